@@ -1,0 +1,57 @@
+"""Classical models trained on GPUs as fast as memory can be read.
+
+Names load on first use, so importing the package costs nothing and needs no GPU.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gpugnok import testing
+    from gpugnok.config import config_context, set_config
+    from gpugnok.data.dataset import Dataset
+    from gpugnok.errors import DeviceError, FallbackWarning, InputError, TrainingCancelled
+    from gpugnok.estimators.kmeans import KMeans
+    from gpugnok.estimators.loading import load
+    from gpugnok.sqlgate import connect
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Dataset",
+    "DeviceError",
+    "FallbackWarning",
+    "InputError",
+    "KMeans",
+    "TrainingCancelled",
+    "config_context",
+    "connect",
+    "load",
+    "set_config",
+    "testing",
+]
+
+_HOMES = {
+    "Dataset": "data.dataset",
+    "DeviceError": "errors",
+    "FallbackWarning": "errors",
+    "InputError": "errors",
+    "KMeans": "estimators.kmeans",
+    "TrainingCancelled": "errors",
+    "config_context": "config",
+    "connect": "sqlgate",
+    "load": "estimators.loading",
+    "set_config": "config",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return import_module("gpugnok.testing")
+    if name in _HOMES:
+        return getattr(import_module(f"gpugnok.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'gpugnok' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

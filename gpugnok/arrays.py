@@ -1,0 +1,21 @@
+"""Names for array types, and the unit in which rows are counted."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+#: Rows in a block. Floats add only inside a block, and blocks start at multiples of this global
+#: row number, so no way of splitting a table changes a sum. kernels/cuda/common.cuh is given it.
+BLOCK_ROWS = 1024
+
+
+def ceil_div(amount: int, unit: int) -> int:
+    return -(-amount // unit)
+
+
+def round_up(amount: int, unit: int) -> int:
+    return ceil_div(amount, unit) * unit

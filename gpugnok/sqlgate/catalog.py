@@ -1,0 +1,223 @@
+"""Stored models, in a SQLite file beside the database.
+
+A process that has a DuckDB file open locks all others out of it. SQLite in WAL mode does not, so
+models can be listed while another process trains.
+"""
+
+import hashlib
+import json
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from gpugnok.errors import InputError
+from gpugnok.sqlgate.lexer import fold
+from gpugnok.sqlgate.positions import suggestion
+
+SUFFIX = ".models"
+SCHEMA_VERSION = 1
+APPLICATION_ID = int.from_bytes(b"gnok")
+BUSY_SECONDS = 30.0
+
+# A row of `versions` never changes and its id is never used again, so an id is a safe cache key.
+# `definition` is JSON, whose unknown keys readers skip: a new fact needs no new schema version.
+_SCHEMA = (
+    """CREATE TABLE versions (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        model_key TEXT NOT NULL,
+        version INTEGER NOT NULL,
+        definition TEXT NOT NULL,
+        sha256 TEXT NOT NULL,
+        model_file BLOB NOT NULL,
+        UNIQUE (model_key, version)
+    )""",
+    """CREATE TABLE models (
+        model_key TEXT PRIMARY KEY,
+        current_id INTEGER NOT NULL REFERENCES versions (id)
+    )""",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {SCHEMA_VERSION}",
+)
+_CURRENT = "SELECT id, version, definition FROM models JOIN versions ON id = current_id"
+
+
+@dataclass(frozen=True)
+class Definition:
+    """All that can be said of a model without loading it."""
+
+    name: str
+    type: str
+    created: str
+    query: str
+    options: dict[str, Any]
+    features: dict[str, str]  # column to SQL type, in the order of the arguments
+    arguments: list[str]
+    returns: str
+    imputed_cells: int
+    report: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Version:
+    id: int
+    number: int
+    definition: Definition
+
+
+class Catalog:
+    """Safe to share between threads. No file is made until there is a model to store."""
+
+    def __init__(self, database: Path | None) -> None:
+        self._path = database and database.with_name(database.name + SUFFIX)
+        self._connection: sqlite3.Connection | None = None
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._connection is not None:
+                self._connection.close()
+                self._connection = None
+
+    def current_ids(self) -> dict[str, int]:
+        """Each model's folded name, and the id of the version in use."""
+        return dict(self._read("SELECT model_key, current_id FROM models"))
+
+    def current(self) -> list[Version]:
+        return [self._version(*row) for row in self._read(f"{_CURRENT} ORDER BY models.model_key")]
+
+    def find(self, name: str) -> Version | None:
+        rows = self._read(f"{_CURRENT} WHERE models.model_key = ?", fold(name))
+        return self._version(*rows[0]) if rows else None
+
+    def require(self, name: str) -> Version:
+        version = self.find(name)
+        if version is None:
+            hint = suggestion(fold(name), self.current_ids())
+            raise InputError(f"there is no model {name!r}{hint}; SHOW MODELS lists them")
+        return version
+
+    def model_file(self, version: Version) -> bytes:
+        name = version.definition.name
+        rows = self._read("SELECT sha256, model_file FROM versions WHERE id = ?", version.id)
+        if not rows:
+            raise InputError(f"model {name!r} was dropped while it was in use")
+        digest, content = rows[0]
+        if not isinstance(content, bytes) or hashlib.sha256(content).hexdigest() != digest:
+            raise InputError(f"model {name!r} is damaged in {self._path}; train it again")
+        return content
+
+    def add(self, definition: Definition, model_file: bytes, *, replace: bool) -> Version | None:
+        """Store a new version and put it in use. None if the name is taken and not `replace`."""
+        key = fold(definition.name)
+        content = json.dumps(asdict(definition)), hashlib.sha256(model_file).hexdigest(), model_file
+        with self._writing() as connection:
+            (latest,) = connection.execute(
+                "SELECT max(version) FROM versions WHERE model_key = ?", (key,)
+            ).fetchone()
+            if latest is not None and not replace:
+                return None
+            number = (latest or 0) + 1
+            (version_id,) = connection.execute(
+                "INSERT INTO versions (model_key, version, definition, sha256, model_file)"
+                " VALUES (?, ?, ?, ?, ?) RETURNING id",
+                (key, number, *content),
+            ).fetchone()
+            connection.execute("REPLACE INTO models VALUES (?, ?)", (key, version_id))
+        return Version(version_id, number, definition)
+
+    def drop(self, name: str) -> None:
+        with self._writing() as connection:
+            connection.execute("DELETE FROM models WHERE model_key = ?", (fold(name),))
+            connection.execute("DELETE FROM versions WHERE model_key = ?", (fold(name),))
+
+    def check_writable(self) -> None:
+        """Fail before a long training run, and not after it."""
+        with self._writing():
+            pass
+
+    def _version(self, version_id: int, number: int, text: str) -> Version:
+        try:
+            stored = json.loads(text)
+            definition = Definition(*(stored[field.name] for field in fields(Definition)))
+        except (ValueError, KeyError, TypeError):
+            raise self._damaged("a model's entry cannot be read") from None
+        return Version(version_id, number, definition)
+
+    def _read(self, query: str, *parameters: object) -> list[Any]:
+        if self._connection is None and not (self._path and self._path.exists()):
+            return []
+        with self._connected() as connection:
+            if not self._has_schema(connection):
+                return []
+            return connection.execute(query, parameters).fetchall()
+
+    @contextmanager
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        with self._connected() as connection:
+            if not self._has_schema(connection):
+                _enter_wal_mode(connection)
+            with connection:  # commits, or rolls back on any exception
+                connection.execute("BEGIN IMMEDIATE")
+                if not self._has_schema(connection):  # another process may have been first
+                    for statement in _SCHEMA:
+                        connection.execute(statement)
+                yield connection
+
+    @contextmanager
+    def _connected(self) -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            try:
+                if self._connection is None:
+                    self._connection = sqlite3.connect(
+                        self._path or ":memory:",
+                        timeout=BUSY_SECONDS,
+                        isolation_level=None,
+                        check_same_thread=False,
+                    )
+                yield self._connection
+            except sqlite3.OperationalError as error:
+                raise InputError(f"cannot use the model catalog {self._path}: {error}") from None
+            except sqlite3.DatabaseError as error:
+                raise self._damaged(str(error)) from None
+
+    def _has_schema(self, connection: sqlite3.Connection) -> bool:
+        """False for an empty file. Refuses what is not ours to read, before any write."""
+        application, version, tables = connection.execute(
+            "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
+            " FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if (application, version, tables) == (0, 0, 0):
+            return False
+        if application != APPLICATION_ID:
+            raise self._damaged("another program wrote it")
+        if version > SCHEMA_VERSION:
+            raise InputError(
+                f"the model catalog {self._path} has schema version {version}, and this gpugnok"
+                f" reads up to {SCHEMA_VERSION}; upgrade gpugnok"
+            )
+        return True
+
+    def _damaged(self, cause: str) -> InputError:
+        return InputError(
+            f"{self._path} is not a usable model catalog ({cause}); restore it from a backup,"
+            " or move it away to start with no models"
+        )
+
+
+def _enter_wal_mode(connection: sqlite3.Connection) -> None:
+    # SQLite's own timeout does not cover two processes that switch the mode at once.
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+        else:
+            return

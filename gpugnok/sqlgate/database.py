@@ -1,0 +1,192 @@
+"""The DuckDB connection: its queries can be interrupted, and its errors have a position."""
+
+import json
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import duckdb
+import pyarrow as pa
+from duckdb.func import FunctionNullHandling, PythonUDFType
+from duckdb.sqltypes import DuckDBPyType
+
+from gpugnok.errors import InputError
+from gpugnok.sqlgate.lexer import tokenize
+from gpugnok.sqlgate.positions import StatementError
+from gpugnok.sqlgate.statements import Forwarded, Span
+
+T = TypeVar("T")
+
+UNSUPPORTED_FUNCTIONS = ("evaluate", "forecast", "predict", "training_runs", "trials")
+
+_QUERY_VERBS = ("SELECT", "WITH", "FROM", "VALUES", "TABLE", "PIVOT", "UNPIVOT", "(")
+_INTERRUPT_EVERY_SECONDS = 0.05
+
+
+class Database:
+    def __init__(self, path: Path | None) -> None:
+        self._functions: list[str] = []
+        self._function_error: BaseException | None = None
+        with self._translated():
+            self._connection = duckdb.connect(path or ":memory:")
+            # The plain form of an error has no position that a program can read.
+            self._connection.execute("SET errors_as_json = true")
+            # Else `FROM name` would find this package's own Python variables.
+            self._connection.execute("SET SESSION python_enable_replacements = false")
+            # DuckDB draws its bar on standard output, among the results.
+            self._connection.execute("SET enable_progress_bar = false")
+
+    def close(self) -> None:
+        # Functions belong to the database, which another connection may keep open.
+        with suppress(duckdb.Error):
+            self._connection.execute("ROLLBACK")
+        with suppress(duckdb.Error):
+            for name in self._functions:
+                self._connection.remove_function(name)
+        self._connection.close()
+
+    def run(self, statement: Forwarded) -> pa.Table:
+        with self._translated(statement):
+            return self._interruptibly(lambda: _fetch(self._connection.sql(statement.text)))
+
+    def bind(self, query: Forwarded) -> duckdb.DuckDBPyRelation:
+        """Resolve a query's columns without running it. What is not a query is refused."""
+        with self._translated(query):
+            (parsed,) = self._connection.extract_statements(query.text)
+            # A PIVOT is MULTI: it first looks up the values that become its columns.
+            kinds = (duckdb.StatementType.SELECT, duckdb.StatementType.MULTI)
+            if query.verb not in _QUERY_VERBS or parsed.type not in kinds:
+                raise StatementError("a model trains on a query, such as SELECT …", query.offset)
+            return self._interruptibly(lambda: self._connection.sql(query.text))
+
+    def fetch(self, relation: duckdb.DuckDBPyRelation, query: Forwarded) -> pa.Table:
+        with self._translated(query):
+            return self._interruptibly(lambda: _fetch(relation))
+
+    def execute(self, text: str, *parameters: object) -> list[Any]:
+        """Run a short statement of the gate's own."""
+        with self._translated():
+            return self._connection.execute(text, parameters).fetchall()
+
+    def resolve_type(self, name: Span) -> DuckDBPyType:
+        try:
+            return self._connection.sqltype(name.text)
+        except duckdb.Error:
+            raise StatementError(f"{name.text} is not a SQL type", name.offset) from None
+
+    def register(self, name: str, frame: object) -> None:
+        with self._translated():
+            self._connection.register(name, frame)
+
+    def add_function(self, name: str, function: Callable[..., pa.Array], returns: str) -> None:
+        """Define a function of any Arrow arguments, NULLs included."""
+
+        def call(*columns: pa.ChunkedArray) -> pa.Array:
+            try:
+                return function(*columns)
+            except BaseException as error:
+                self._function_error = error  # DuckDB passes on only its text
+                raise
+
+        self._connection.create_function(
+            name,
+            call,
+            None,
+            self._connection.sqltype(returns),
+            type=PythonUDFType.ARROW,
+            null_handling=FunctionNullHandling.SPECIAL,
+        )
+        self._functions.append(name)
+
+    def _interruptibly(self, work: Callable[[], T]) -> T:
+        """DuckDB can sit on a Ctrl-C until its query ends, so wait for it from another thread."""
+        if threading.current_thread() is not threading.main_thread():
+            return work()
+        results: list[T] = []
+        errors: list[BaseException] = []
+        done = threading.Event()
+
+        def attempt() -> None:
+            try:
+                results.append(work())
+            except BaseException as error:
+                errors.append(error)
+            finally:
+                done.set()
+
+        threading.Thread(target=attempt, name="gpugnok-query").start()
+        try:
+            done.wait()
+        finally:
+            while not done.is_set():
+                self._connection.interrupt()
+                done.wait(_INTERRUPT_EVERY_SECONDS)
+        if errors:
+            raise errors.pop()
+        return results.pop()
+
+    @contextmanager
+    def _translated(self, statement: Forwarded | None = None) -> Iterator[None]:
+        self._function_error = None
+        try:
+            yield
+        except duckdb.Error as error:
+            if self._function_error is not None:
+                raise self._function_error from None
+            cause, location = _read_error(error)
+            if statement is None:
+                raise InputError(cause) from None
+            if location is None and isinstance(
+                error, duckdb.BinderException | duckdb.CatalogException
+            ):
+                location = self._binding_location(statement)
+            raise StatementError(cause, _offset(statement, location)) from None
+
+    def _binding_location(self, statement: Forwarded) -> tuple[int, int] | None:
+        """A relation's binding errors have no location, but the same error from EXPLAIN has."""
+        if statement.verb not in _QUERY_VERBS:
+            return None
+        prefix = "EXPLAIN "
+        try:
+            self._connection.execute(prefix + statement.text)
+        except duckdb.Error as error:
+            _, location = _read_error(error)
+            return location and (location[0] - len(prefix), location[1])
+        return None
+
+
+def _fetch(relation: duckdb.DuckDBPyRelation | None) -> pa.Table:
+    table = None if relation is None else relation.to_arrow_table()
+    return pa.Table.from_batches([], pa.schema([])) if table is None else table
+
+
+def _read_error(error: duckdb.Error) -> tuple[str, tuple[int, int] | None]:
+    """The message, and its place as a start and a length in UTF-8 bytes."""
+    cause, location = str(error), None
+    kind, _, body = cause.partition(": ")
+    with suppress(ValueError, KeyError, TypeError):
+        details = json.loads(body)
+        cause = f"{kind}: {details['exception_message']}"
+        start, length = json.loads(details["location"])
+        location = (start, length)
+    missing = re.search(r"Function with name (\w+) does not exist", cause)
+    if missing and missing[1].lower() in UNSUPPORTED_FUNCTIONS:
+        cause = f"{missing[1]}(…) is not supported"
+    return cause.rstrip(), location
+
+
+def _offset(statement: Forwarded, location: tuple[int, int] | None) -> int:
+    """Where in the script a location lies; failing that, the statement's start."""
+    if location is None or location[0] < 0:
+        return statement.offset
+    encoded = statement.text.encode()
+    start, end = (
+        len(encoded[:cut].decode(errors="ignore")) for cut in (location[0], sum(location))
+    )
+    # An error inside a view or macro is located in that definition, and misses these edges.
+    edges = {edge for token in tokenize(statement.text) for edge in (token.start, token.end)}
+    fits = sum(location) <= len(encoded) + 1 and {start, end} <= edges
+    return statement.offset + (start if fits else 0)

@@ -1,0 +1,207 @@
+"""Recursive descent over the gate's statements. All other SQL is forwarded unread."""
+
+from gpugnok.sqlgate.lexer import Token, fold, split
+from gpugnok.sqlgate.positions import StatementError
+from gpugnok.sqlgate.statements import (
+    Argument,
+    CreateModel,
+    DescribeModel,
+    DropModel,
+    Forwarded,
+    Option,
+    ShowModels,
+    Span,
+    Statement,
+    Value,
+)
+
+MAX_LIST_DEPTH = 8
+MAX_NUMBER_LENGTH = 100
+
+_CONSTANTS = {"TRUE": True, "FALSE": False, "NULL": None}
+# In `(DOUBLE PRECISION)` the first word is part of the type, and not an argument's name.
+_TWO_WORD_TYPES = {
+    ("DOUBLE", "PRECISION"),
+    ("CHARACTER", "VARYING"),
+    *((clock, word) for clock in ("TIME", "TIMESTAMP") for word in ("WITH", "WITHOUT")),
+}
+
+
+def parse(script: str) -> list[Statement]:
+    return [_Parser(script, tokens).statement() for tokens in split(script)]
+
+
+class _Parser:
+    def __init__(self, script: str, tokens: list[Token]) -> None:
+        self._script = script
+        self._tokens = tokens
+        self._index = 0
+        self._end = Token("symbol", "", tokens[-1].end)
+
+    def statement(self) -> Statement:
+        offset = self._peek().start
+        if self._accept("CREATE", "MODEL"):
+            return self._create_model(offset, or_replace=False)
+        if self._accept("CREATE", "OR", "REPLACE", "MODEL"):
+            return self._create_model(offset, or_replace=True)
+        if self._accept("DROP", "MODEL"):
+            if_exists = self._accept("IF", "EXISTS")
+            return self._finished(DropModel(offset, self._model_name(), if_exists))
+        if self._accept("SHOW", "MODELS"):
+            return self._finished(ShowModels(offset))
+        # `DESCRIBE model` and `DESCRIBE model.t` are about the user's tables.
+        if self._peek(2).kind != "symbol" and self._accept("DESCRIBE", "MODEL"):
+            return self._finished(DescribeModel(offset, self._model_name()))
+        for verb in ("ALTER", "EXPORT", "IMPORT"):
+            if self._accept(verb, "MODEL"):
+                raise StatementError(f"{verb} MODEL is not supported", offset)
+        return self._rest()
+
+    def _create_model(self, offset: int, *, or_replace: bool) -> CreateModel:
+        condition = self._peek()
+        if_not_exists = self._accept("IF", "NOT", "EXISTS")
+        if or_replace and if_not_exists:
+            raise StatementError("use OR REPLACE or IF NOT EXISTS, not both", condition.start)
+        name = self._model_name()
+        signature = self._signature() if self._accept("(") else None
+        returns = self._type(until=("TYPE", "OPTIONS", "AS")) if self._accept("RETURNS") else None
+        self._expect("TYPE", "TYPE, as in TYPE 'kmeans'")
+        model_type = self._string("the model's type in single quotes, such as 'kmeans'")
+        options = self._options() if self._accept("OPTIONS") else []
+        self._expect("AS", "AS and the training query")
+        if self._peek() is self._end:
+            raise self._unexpected("the training query")
+        query = self._rest()
+        return CreateModel(
+            offset, name, or_replace, if_not_exists, signature, returns, model_type, options, query
+        )
+
+    def _model_name(self) -> Span:
+        if self._peek().keyword == "TYPE" and self._peek(1).kind == "string":
+            raise self._unexpected("the model's name")
+        name = self._name("the model's name")
+        if self._peek().keyword == ".":
+            raise StatementError("a model's name has no schema or database", name.offset)
+        return name
+
+    def _signature(self) -> list[Argument]:
+        arguments = [self._argument()]
+        while self._accept(","):
+            arguments.append(self._argument())
+        self._expect(")", "',' or ')'")
+        return arguments
+
+    def _argument(self) -> Argument:
+        first, second = self._peek(), self._peek(1)
+        stops = ("RETURNS", "TYPE")
+        named = (
+            second.kind in ("word", "name")
+            and second.keyword not in stops
+            and (first.keyword, second.keyword) not in _TWO_WORD_TYPES
+        )
+        name = self._name("an argument's name or type") if named else None
+        return Argument(name, self._type(until=stops))
+
+    def _type(self, *, until: tuple[str, ...]) -> Span:
+        """The text of a type, for DuckDB to interpret."""
+        first = last = self._peek()
+        if first.kind not in ("word", "name") or first.keyword in until:
+            raise self._unexpected("a type, such as DOUBLE")
+        depth = 0
+        while self._peek() is not self._end:
+            if depth == 0 and self._peek().keyword in (",", ")", "]", *until):
+                break
+            last = self._take()
+            depth += (last.text in ("(", "[")) - (last.text in (")", "]"))
+        return Span(self._script[first.start : last.end], first.start)
+
+    def _options(self) -> list[Option]:
+        self._expect("(", "'(' and the options")
+        options: list[Option] = []
+        while not self._accept(")"):
+            key = self._name("an option's name")
+            self._expect("=", f"'=' and a value for {key.text}")
+            options.append(Option(Span(fold(key.text), key.offset), self._value(depth=0)))
+            if self._peek().keyword != ")":
+                self._expect(",", "',' or ')'")
+        return options
+
+    def _value(self, depth: int) -> Value:
+        token = self._peek()
+        if token.kind == "string":
+            return self._string("a value").text
+        if token.kind == "number" or token.keyword in ("-", "+"):
+            return self._number()
+        if token.keyword in _CONSTANTS:
+            return _CONSTANTS[self._take().keyword]
+        if self._accept("GRID", "("):
+            raise StatementError("GRID(…) is not supported; give one value", token.start)
+        if not self._accept("["):
+            return self._name("a number, a string, TRUE, FALSE, NULL or a [list]").text
+        if depth == MAX_LIST_DEPTH:
+            raise StatementError(f"lists nest at most {MAX_LIST_DEPTH} deep", token.start)
+        items: list[Value] = []
+        while not self._accept("]"):
+            items.append(self._value(depth + 1))
+            if self._peek().keyword != "]":
+                self._expect(",", "',' or ']'")
+        return items
+
+    def _number(self) -> int | float:
+        sign = self._take().text if self._peek().kind == "symbol" else ""
+        if self._peek().kind != "number":
+            raise self._unexpected("a number")
+        token = self._take()
+        if len(token.text) > MAX_NUMBER_LENGTH:
+            raise StatementError(f"a number has at most {MAX_NUMBER_LENGTH} digits", token.start)
+        is_whole = token.text.replace("_", "").isdigit()
+        return int(sign + token.text) if is_whole else float(sign + token.text)
+
+    def _string(self, expected: str) -> Span:
+        token = self._peek()
+        if token.kind != "string":
+            raise self._unexpected(expected)
+        if not token.text.startswith("'"):
+            raise StatementError("write this string in plain single quotes", token.start)
+        return Span(self._take().text[1:-1].replace("''", "'"), token.start)
+
+    def _name(self, expected: str) -> Span:
+        token = self._peek()
+        if token.kind == "word":
+            return Span(self._take().text, token.start)
+        if token.kind == "name" and len(token.text) > 2:
+            return Span(self._take().text[1:-1].replace('""', '"'), token.start)
+        raise self._unexpected(expected)
+
+    def _rest(self) -> Forwarded:
+        first = self._peek()
+        return Forwarded(first.start, self._script[first.start : self._end.start], first.keyword)
+
+    def _finished(self, statement: Statement) -> Statement:
+        if self._peek() is not self._end:
+            raise self._unexpected("the end of the statement")
+        return statement
+
+    def _peek(self, ahead: int = 0) -> Token:
+        index = self._index + ahead
+        return self._tokens[index] if index < len(self._tokens) else self._end
+
+    def _take(self) -> Token:
+        token = self._peek()
+        self._index += 1
+        return token
+
+    def _accept(self, *keywords: str) -> bool:
+        found = all(self._peek(ahead).keyword == word for ahead, word in enumerate(keywords))
+        if found:
+            self._index += len(keywords)
+        return found
+
+    def _expect(self, keyword: str, expected: str) -> None:
+        if not self._accept(keyword):
+            raise self._unexpected(expected)
+
+    def _unexpected(self, expected: str) -> StatementError:
+        token = self._peek()
+        found = "the end of the statement" if token is self._end else token.text[:40]
+        return StatementError(f"expected {expected}, found {found}", token.start)

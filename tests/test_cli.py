@@ -1,0 +1,162 @@
+"""The `gpugnok` command, run as users run it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+import gpugnok as gg
+from gpugnok.cli import app
+
+pytest.importorskip("duckdb")
+
+COMMAND = [sys.executable, "-m", "gpugnok"]
+CREATE = (
+    "CREATE OR REPLACE MODEL m TYPE 'kmeans' OPTIONS (k = 2, init = [[0], [9]])"
+    " AS SELECT range AS x FROM range(10)"
+)
+
+
+def gpugnok(*arguments, stdin="", command=COMMAND):
+    return subprocess.run(
+        [*command, *map(str, arguments)], input=stdin, capture_output=True, text=True, timeout=300
+    )
+
+
+def start(*arguments, **streams):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([*COMMAND, *arguments], text=True, **pipes, **streams)
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    path = tmp_path_factory.mktemp("cli") / "data.duckdb"
+    with gg.connect(path, device="cpu") as gate:
+        gate.sql(CREATE)
+    return path
+
+
+def test_version():
+    assert gpugnok("--version").stdout == f"gpugnok {gg.__version__}\n"
+
+
+def test_a_later_process_calls_the_model(database):
+    done = gpugnok("sql", database, "--format", "json", "-c", "SELECT m(unnest([1, 8])) AS c")
+    assert (done.returncode, done.stdout, done.stderr) == (0, '{"c": 0}\n{"c": 1}\n', "")
+
+
+@pytest.mark.parametrize(
+    ("statement", "unwanted"),
+    [
+        ("SHOW MODELS; DESCRIBE MODEL m", {"duckdb", "numba", "sklearn", "pandas"}),
+        ("SELECT 'm'", {"numba", "sklearn"}),
+    ],
+)
+def test_a_statement_imports_only_what_it_needs(database, statement, unwanted):
+    command = [sys.executable, "-X", "importtime", "-m", "gpugnok"]
+    done = gpugnok("sql", database, "-c", statement, command=command)
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
+    assert done.returncode == 0
+    assert "pyarrow" in imported
+    assert not imported & unwanted
+
+
+def test_models_are_listed_while_another_process_holds_the_database(database):
+    with gg.connect(database) as gate:
+        gate.sql("SELECT 1")
+        done = gpugnok("sql", database, "--format", "json", "-c", "SHOW MODELS; SELECT 1")
+    assert json.loads(done.stdout)["model"] == "m"
+    assert done.returncode == 1
+    assert "lock" in done.stderr
+
+
+def test_a_forgotten_connection_frees_the_database(database):
+    gg.connect(database).sql("SELECT m(1)")
+    assert gpugnok("sql", database, "-c", "SELECT 1").returncode == 0
+
+
+def test_standard_input_prints_rows_but_no_statuses_and_stops_at_an_error():
+    script = "CREATE TABLE t AS SELECT 7 AS Count;\nFROM t;\nSELECT '[/x]', nope;\nSELECT 8;"
+    done = gpugnok("sql", "--format", "csv", stdin=script)
+    assert (done.returncode, done.stdout) == (1, "Count\n7\n")
+    assert done.stderr.startswith("error: line 3, column 16: ")
+    assert "    SELECT '[/x]', nope;\n" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_script_saved_on_windows_runs(tmp_path, encoding):
+    (tmp_path / "a.sql").write_bytes("-- é\r\nSELECT 'é' AS a;\r\n".encode(encoding))
+    done = CliRunner().invoke(app, ["sql", "--format", "csv", "-f", str(tmp_path / "a.sql")])
+    assert done.stdout == "a\né\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["-f", "absent.sql"], "error: absent.sql: No such file"),
+        (["-f", "latin.sql"], "error: line 2 of latin.sql is not UTF-8"),
+        (["-c", "SELECT 1", "-c", "SELECT 2"], "give one"),
+        (["-c", "SELECT 1", "--device", "gpu0"], "gpu0"),
+    ],
+)
+def test_bad_arguments_end_without_a_traceback(tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "latin.sql").write_bytes("\nSELECT 'é'".encode("latin-1"))
+    done = gpugnok("sql", *arguments)
+    assert done.returncode != 0
+    assert cause in done.stderr
+    assert "Traceback" not in done.stderr + done.stdout
+
+
+def test_a_warning_is_one_line_on_standard_error():
+    create = "CREATE MODEL m TYPE 'kmeans' OPTIONS (k = 3) AS SELECT range % 2 FROM range(9)"
+    done = gpugnok("sql", "--device", "cpu", "--format", "json", "-c", create)
+    assert json.loads(done.stdout)["rows"] == 9
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("warning: ")
+
+
+def test_ctrl_c_ends_a_long_query_cleanly():
+    script = "SELECT 1; SELECT sum(range) FROM range(100_000_000_000)"
+    with start("sql", "--format", "json", "-c", script) as process:
+        try:
+            process.stdout.readline()
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.3)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(10) == 130
+            assert process.stderr.read() == "interrupted\n"
+        finally:
+            process.kill()
+
+
+def test_a_closed_pipe_is_not_an_error_to_report():
+    with start("sql", "--format", "csv", "-c", "FROM range(1_000_000)") as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert process.stderr.read() == ""
+
+
+def test_the_shell_joins_lines_and_outlives_an_error():
+    keyboard, terminal = pytest.importorskip("pty").openpty()
+    with start("sql", "--format", "csv", stdin=terminal) as process:
+        try:
+            os.write(keyboard, b"SELECT nope;\nSELECT 'a;\nb'\nAS t;\n\x04")
+            results, messages = process.communicate(timeout=60)
+        finally:
+            process.kill()
+            os.close(keyboard)
+            os.close(terminal)
+    assert (process.returncode, results) == (0, 't\n"a;\nb"\n')
+    assert "error: line 1, column 8" in messages
+
+
+@pytest.mark.parametrize(("healthy", "status"), [(True, 0), (False, 1)])
+def test_doctor_exits_with_its_verdict(monkeypatch, healthy, status):
+    monkeypatch.setattr("gpugnok.doctor.run", lambda console: healthy)
+    assert CliRunner().invoke(app, ["doctor"], catch_exceptions=False).exit_code == status

@@ -1,0 +1,1 @@
+"""The training loops: plain functions over `Partitions`, with small solves in float64."""

@@ -1,0 +1,1 @@
+"""Arrays and frames in, as tables that the engine can place."""

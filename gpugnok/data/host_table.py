@@ -1,0 +1,81 @@
+"""Tables in host memory. Whatever their layout, they are read in place, a chunk at a time."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from gpugnok.arrays import Array, DType
+from gpugnok.data.table import Table
+from gpugnok.fallback.packing import pack_rows
+from gpugnok.kernels.kernel import C_TYPES
+from gpugnok.kernels.stream import Traffic
+
+
+def _readable(values: Array) -> Array:
+    """Convert only what compiled code cannot load: half and extended floats, foreign byte order."""
+    native = values.dtype.newbyteorder("=") if values.dtype.name in C_TYPES else np.dtype("f8")
+    return np.require(values, native, "A")
+
+
+class HostTable(Table):
+    def __init__(
+        self, values: Array | Sequence[Sequence[Array]], names: Sequence[str] | None = None
+    ) -> None:
+        """Of a matrix, or of columns that are each a list of vectors of one type."""
+        self._matrix: Array | None = None
+        if isinstance(values, np.ndarray):
+            self._matrix = _readable(values).view()
+            self._matrix.flags.writeable = False
+            count, types = len(values), [self._matrix.dtype] * values.shape[1]
+        else:
+            self._columns = [[_readable(chunk) for chunk in column] for column in values]
+            count, types = sum(map(len, values[0])), [column[0].dtype for column in self._columns]
+        super().__init__(count, types, names)
+
+    @property
+    def in_place(self) -> Array | None:
+        matrix = self._matrix
+        ready = matrix is not None and matrix.flags.c_contiguous and matrix.dtype == self.dtype
+        return matrix if ready and self.encoding is None else None
+
+    def on_host(self, traffic: Traffic) -> Self:
+        return self
+
+    def column(self, column: int) -> Array:
+        return np.concatenate(self._chunks(column), dtype=np.float64)
+
+    def read_into(self, first: int, rows: Array) -> None:
+        if (matrix := self.in_place) is not None:
+            rows[:] = matrix[first : first + len(rows)]
+            return
+        cuts, layouts = self._pieces
+        rules, done = self.rules, 0
+        piece = bisect_right(cuts, first) - 1
+        while done < len(rows):
+            stop = min(cuts[piece + 1] - first, len(rows))
+            for dtype, layout in layouts.items():
+                pack_rows(dtype, layout[piece], first + done, rules, rows[done:stop])
+            piece, done = piece + 1, stop
+
+    def _chunks(self, column: int) -> Sequence[Array]:
+        return self._columns[column] if self._matrix is None else [self._matrix[:, column]]
+
+    @cached_property
+    def _pieces(self) -> tuple[list[int], dict[DType, Array]]:
+        """The rows at which any column changes chunk, and the layout of the rows in between."""
+        columns = [self._chunks(column) for column in range(self.width)]
+        starts = [np.cumsum([0, *map(len, column)]) for column in columns]
+        cuts = np.unique(np.concatenate(starts))
+        layout = np.empty((len(cuts) - 1, self.width, 3), np.int64)
+        for target, (column, start) in enumerate(zip(columns, starts, strict=True)):
+            # An address is where row 0 would be, so that global row numbers index every chunk.
+            chunks = [
+                (chunk.ctypes.data - at * chunk.strides[0], chunk.strides[0], target)
+                for chunk, at in zip(column, start.tolist(), strict=False)
+            ]
+            layout[:, target] = np.array(chunks)[np.searchsorted(start, cuts[:-1], "right") - 1]
+        groups = self.columns_by_type().items()
+        return cuts.tolist(), {dtype: np.ascontiguousarray(layout[:, at]) for dtype, at in groups}

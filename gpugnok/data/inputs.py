@@ -1,0 +1,100 @@
+"""Whatever the user passes as rows or as weights, made into a table or a vector."""
+
+import sys
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from gpugnok.arrays import Array
+from gpugnok.data.device_table import DeviceArray, DeviceTable
+from gpugnok.data.frames import as_frame
+from gpugnok.data.host_table import HostTable
+from gpugnok.data.table import Table
+from gpugnok.errors import InputError
+from gpugnok.kernels.stream import Traffic
+
+
+def as_table(data: Any, names: Sequence[str] | None = None) -> Table:
+    """A frame with named columns gives those in `names`, in that order; anything else gives all."""
+    if (frame := as_frame(data)) is not None:
+        return frame.table(names if names is not None and frame.named else frame.labels)
+    data = _without_torch(data)
+    if hasattr(data, "__cuda_array_interface__"):
+        array = DeviceArray.adopt(data, "X")
+        _check_matrix(array.shape)
+        return DeviceTable([array])
+    matrix = _host_array(data, "X")
+    _check_matrix(matrix.shape)
+    return HostTable(matrix)
+
+
+def as_host_array(data: Any, title: str) -> Array:
+    """Numbers of any shape, from wherever they are."""
+    data = _without_torch(data)
+    if hasattr(data, "__cuda_array_interface__"):
+        return DeviceArray.adopt(data, title).download(Traffic())
+    return _host_array(data, title)
+
+
+def as_weights(weights: Any, table: Table, title: str = "sample_weight") -> Array | None:
+    """A checked, private copy, in the rows' type."""
+    if weights is None:
+        return None
+    if isinstance(weights, Real):
+        weights = np.full(table.count, weights)
+    given = as_host_array(weights, title)
+    if given.shape != (table.count,):
+        raise InputError(f"{title} has shape {given.shape}, but there are {table.count} rows")
+    with np.errstate(over="ignore"):
+        values = given.astype(table.dtype)
+    if not (values.min() >= 0 and values.max() < np.inf):
+        row = int(np.argmin((values >= 0) & (values < np.inf)))
+        raise InputError(
+            f"{title} is {given[row]} in row {row}; "
+            f"weights must be present, not negative, and finite in {table.dtype}"
+        )
+    if not values.any():
+        raise InputError(f"{title}: all weights are zero; at least one must be positive")
+    values.flags.writeable = False
+    return values
+
+
+def _without_torch(data: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(data, torch.Tensor):
+        return data
+    if data.layout != torch.strided:
+        raise InputError("sparse tensors are not supported; call .to_dense()")
+    if data.is_floating_point() and data.element_size() < 4:
+        data = data.detach().double()
+    return data.detach() if data.is_cuda else data.numpy(force=True)
+
+
+def _host_array(data: Any, title: str) -> Array:
+    if isinstance(data, np.ma.MaskedArray):
+        data = data.astype(np.float64).filled(np.nan) if data.mask.any() else data.data
+    if hasattr(data, "toarray"):
+        raise InputError(f"{title} is sparse, which is not supported; call .toarray()")
+    if data is None or isinstance(data, str | bytes | dict):
+        raise InputError(f"{title} must be an array or a frame, not {type(data).__name__}")
+    try:
+        array = np.asarray(data)
+        if array.dtype.kind == "O" and array.ndim:
+            array = array.astype(np.float64)
+    except ValueError as error:
+        raise InputError(f"{title} is not a table of numbers: {error}") from None
+    if array.dtype.kind == "c":
+        raise InputError(f"Complex data not supported: {title} has type {array.dtype}")
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{title} has type {array.dtype}, not numbers")
+    return array
+
+
+def _check_matrix(shape: tuple[int, ...]) -> None:
+    if len(shape) != 2:
+        raise InputError(
+            f"X must have rows and columns, but its shape is {shape}. Reshape your data: "
+            "X.reshape(-1, 1) makes one column, and X.reshape(1, -1) one row"
+        )

@@ -1,0 +1,61 @@
+"""Merging the devices' totals, so that each holds the whole."""
+
+from collections.abc import Sequence
+
+from gpugnok.kernels.merging import merge_totals
+from gpugnok.kernels.runtime import Buffer
+from gpugnok.kernels.stream import Stream
+from gpugnok.ops.base import Merge
+
+#: Seconds that an all-reduce may take before its devices count as lost.
+DEADLINE = 60.0
+
+
+class AllReduce:
+    """One rank a device: through NCCL where it loads, else around our own ring."""
+
+    def __init__(self, streams: Sequence[Stream]) -> None:
+        self._streams = streams
+        devices = [stream.device for stream in streams]
+        self._library = devices[0].collective(devices)
+        self._in_flight = False
+
+    def start(self, totals: Sequence[Buffer], merge: Merge) -> None:
+        # A rank that failed would leave the others waiting, so all confirm their partials first.
+        for stream in self._streams:
+            stream.wait(DEADLINE if self._in_flight else None)
+        self._in_flight = True
+        if self._library is None:
+            ring(self._streams, totals, merge)
+        else:
+            self._library.all_reduce([stream.queue for stream in self._streams], totals, merge)
+        self._streams[0].traffic.allreduce_bytes += sum(buffer.nbytes for buffer in totals)
+
+    def finished(self) -> None:
+        """Note that every rank has been waited for."""
+        self._in_flight = False
+
+    def close(self) -> None:
+        if self._in_flight and self._library is not None:
+            self._library.abort()
+
+
+def ring(streams: Sequence[Stream], totals: Sequence[Buffer], merge: Merge) -> None:
+    """Pass every partial once around the ring; then each rank merges them in one launch.
+
+    Totals are small, so steps and launches cost more than bytes. This takes half the steps of a
+    reduce-scatter and all-gather, and one launch where that takes one a step.
+    """
+    ranks, cells = len(streams), totals[0].size
+    inboxes = [stream.device.allocate((ranks - 1) * cells, totals[0].dtype) for stream in streams]
+    outgoing = list(totals)
+    ready = [stream.queue.record() for stream in streams]
+    for step in range(ranks - 1):
+        arrived = [inbox.part(step * cells, (step + 1) * cells) for inbox in inboxes]
+        for rank, stream in enumerate(streams):
+            stream.queue.after(ready[rank - 1])
+            stream.copy(arrived[rank], outgoing[rank - 1])
+        outgoing, ready = arrived, [stream.queue.record() for stream in streams]
+    for rank, stream in enumerate(streams):
+        stream.queue.after(ready[(rank + 1) % ranks])  # the next rank has read what this overwrites
+        merge_totals(stream, inboxes[rank], totals[rank], merge)

@@ -1,0 +1,113 @@
+"""Running ops on devices: launch on all, and wait only when a result is wanted."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gpugnok.arrays import Array
+from gpugnok.engine import allreduce
+from gpugnok.engine.placement import Placement
+from gpugnok.engine.report import Tally
+from gpugnok.kernels.launching import DevicePass, DeviceRows
+from gpugnok.kernels.registry import launch
+from gpugnok.kernels.runtime import Buffer, Event
+from gpugnok.kernels.stream import Stream
+from gpugnok.ops.base import Field, Op, Reduction
+
+
+@dataclass
+class _Site:
+    """One fit's share of one device."""
+
+    stream: Stream
+    rows: DeviceRows
+    fields: dict[Field, Buffer] = field(default_factory=dict)
+    #: The start and end of each op whose time is not yet booked.
+    spans: list[tuple[Event, Event]] = field(default_factory=list)
+
+
+class DeviceExecutor:
+    def __init__(self, placement: Placement, tally: Tally) -> None:
+        self._placement, self._tally = placement, tally
+        self._streams: list[Stream] = []
+        self._all_reduce: allreduce.AllReduce | None = None
+        self._sites: list[_Site] = []
+        try:
+            self._streams += [Stream(device, tally.traffic) for device in placement.devices]
+            placement.make_resident(self._streams)
+        except BaseException:
+            self.close()
+            raise
+        self._sites = [_Site(*pair) for pair in zip(self._streams, placement.resident, strict=True)]
+
+    def run(self, op: Op) -> list[Buffer]:
+        totals, passes = [], 0
+        for site in self._sites:
+            stream, rows = site.stream, site.rows
+            for written in op.writes:
+                if written not in site.fields:
+                    size, dtype = (
+                        rows.count * math.prod(written.shape),
+                        written.dtype_beside(rows.dtype),
+                    )
+                    site.fields[written] = stream.device.allocate(size, dtype)
+            cells = stream.zeros(op.cells, np.uint64) if isinstance(op, Reduction) else None
+            began = stream.queue.record()
+            passes = launch(op, DevicePass(stream, rows, site.fields, cells))
+            site.spans.append((began, stream.queue.record()))
+            if cells is not None:
+                totals.append(cells)
+        self._tally.traffic.passes += passes
+        if isinstance(op, Reduction) and len(self._sites) > 1:
+            self._all_reduce = self._all_reduce or allreduce.AllReduce(self._streams)
+            self._all_reduce.start(totals, op.merge)
+        return totals
+
+    def fetch_totals(self, started: list[Buffer]) -> Array:
+        deadline = None if self._all_reduce is None else allreduce.DEADLINE
+        for stream in self._streams[1:]:
+            stream.wait(deadline)
+        totals = self._streams[0].fetch(started[0], deadline=deadline)
+        if self._all_reduce is not None:
+            self._all_reduce.finished()
+        self._book_time()
+        return totals
+
+    def fetch_field(self, field: Field) -> Array:
+        source = self._placement.source
+        values = np.empty((source.count, *field.shape), field.dtype_beside(source.dtype))
+        for site in self._sites:
+            part = values[site.rows.first_row : site.rows.first_row + site.rows.count]
+            site.stream.fetch(site.fields[field], into=part)
+        self._book_time()
+        return values
+
+    def export_field(self, field: Field) -> Any:
+        """A field as a device array. The rows must all be on one device."""
+        (site,) = self._sites
+        site.stream.wait()
+        self._book_time()
+        return site.stream.device.export(site.fields[field], (site.rows.count, *field.shape))
+
+    def forget(self, field: Field) -> None:
+        for site in self._sites:
+            site.fields.pop(field, None)
+
+    def close(self) -> None:
+        if self._all_reduce is not None:
+            self._all_reduce.close()
+        self._sites.clear()
+        for stream in self._streams:
+            stream.close()
+
+    def _book_time(self) -> None:
+        """A device's partitions share each launch, so they share its time, by their rows."""
+        busy = {}
+        for site in self._sites:
+            seconds = sum(site.stream.queue.seconds_between(*span) for span in site.spans)
+            busy[site.stream.device.name] = seconds / site.rows.count
+            site.spans.clear()
+        for partition, shard in enumerate(self._placement.shard_map):
+            self._tally.seconds[partition] += shard.rows * busy.get(shard.device, 0.0)

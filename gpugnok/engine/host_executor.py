@@ -1,0 +1,106 @@
+"""Running ops on the CPU: every partition on every core."""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpugnok.arrays import BLOCK_ROWS, Array, round_up
+from gpugnok.config import current_config
+from gpugnok.engine.placement import Placement
+from gpugnok.engine.report import Tally
+from gpugnok.fallback.pool import share_out
+from gpugnok.fallback.registry import twin
+from gpugnok.fallback.twins import Chunk
+from gpugnok.ops.base import Field, Op, Reduction
+
+# A chunk is large enough to outweigh the Python around it, and small enough to share out evenly.
+_LEAST_CHUNK_BYTES = 256 << 10
+_MOST_CHUNK_BYTES = 8 << 20
+_CHUNKS_A_THREAD = 8
+# Rows that must be converted are, a chunk at a time, while it fits the second cache.
+_CONVERTED_CHUNK_BYTES = 512 << 10
+# Below this a pass takes about as long as waking a thread.
+_INLINE_BYTES = 1 << 20
+
+
+class HostExecutor:
+    def __init__(self, placement: Placement, tally: Tally) -> None:
+        source = placement.source
+        self._source, self._tally = source, tally
+        self._host = source.on_host(tally.traffic)
+        self._weights = (
+            np.empty(0, source.dtype) if placement.weights is None else placement.weights
+        )
+        self._weights.flags.writeable = False
+        self._fields: dict[Field, Array] = {}
+
+        row_bytes = source.width * source.dtype.itemsize
+        nbytes = source.count * row_bytes
+        self._threads = 1 if nbytes < _INLINE_BYTES else current_config().thread_count
+        most = _CONVERTED_CHUNK_BYTES if self._host.in_place is None else _MOST_CHUNK_BYTES
+        share = nbytes // (_CHUNKS_A_THREAD * self._threads) if self._threads > 1 else most
+        chunk_bytes = min(max(share, _LEAST_CHUNK_BYTES), most)
+        step = round_up(max(chunk_bytes // row_bytes, 1), BLOCK_ROWS)
+        self._chunks = [
+            (partition, start, min(start + step, shard.stop))
+            for partition, shard in enumerate(placement.shard_map)
+            for start in range(shard.start, shard.stop, step)
+        ]
+
+    def run(self, op: Op) -> Array:
+        for field in op.writes:
+            if field not in self._fields:
+                dtype = field.dtype_beside(self._source.dtype)
+                self._fields[field] = np.empty((self._source.count, *field.shape), dtype)
+        results = share_out(self._chunks, lambda chunks: self._work(op, chunks), self._threads)
+
+        merge = np.maximum if isinstance(op, Reduction) and op.merge == "max" else np.add
+        totals = results[0][0]
+        for other, _, _ in results[1:]:
+            merge(totals, other, out=totals)
+        self._tally.traffic.passes += max(passes for _, passes, _ in results)
+        for _, _, timings in results:
+            for partition, seconds in timings:
+                self._tally.seconds[partition] += seconds
+        return totals
+
+    def _work(
+        self, op: Op, chunks: Iterator[tuple[int, int, int]]
+    ) -> tuple[Array, int, list[tuple[int, float]]]:
+        width, dtype, in_place = self._source.width, self._source.dtype, self._host.in_place
+        run = twin(op, width, dtype)
+        totals = np.zeros(op.cells if isinstance(op, Reduction) else 0, np.uint64)
+        fields = {field: self._fields[field] for field in (*op.reads, *op.writes)}
+        room = np.empty((0, width), dtype)
+
+        def read(start: int, stop: int) -> Array:
+            nonlocal room
+            if in_place is not None:
+                return in_place[start:stop]
+            if len(room) < stop - start:
+                room = np.empty((stop - start, width), dtype)
+            self._host.read_into(start, room[: stop - start])
+            rows = room[: stop - start]
+            rows.flags.writeable = False
+            return rows
+
+        passes, timings = 0, []
+        for partition, start, stop in chunks:
+            began = time.perf_counter()
+            parts = {field: values[start:stop] for field, values in fields.items()}
+            passes = run(Chunk(start, stop - start, read, self._weights[start:stop], parts, totals))
+            timings.append((partition, time.perf_counter() - began))
+        return totals, passes, timings
+
+    def fetch_totals(self, started: Array) -> Array:
+        return started
+
+    def fetch_field(self, field: Field) -> Array:
+        return self._fields[field]
+
+    def forget(self, field: Field) -> None:
+        self._fields.pop(field, None)
+
+    def close(self) -> None:
+        self._fields.clear()

@@ -1,0 +1,206 @@
+"""One fit's view of all its shards. Algorithms are written against this and nothing below it."""
+
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any, Generic, Self, TypeVar
+
+from gpugnok.arrays import Array
+from gpugnok.config import current_config
+from gpugnok.engine import progress
+from gpugnok.engine.device_executor import DeviceExecutor
+from gpugnok.engine.executor import Executor
+from gpugnok.engine.host_executor import HostExecutor
+from gpugnok.engine.lineage import Lineage, Step
+from gpugnok.engine.placement import Placement
+from gpugnok.engine.report import Report, Tally
+from gpugnok.errors import DeviceError, DeviceFault, FallbackWarning, warn
+from gpugnok.kernels.stream import Stream
+from gpugnok.ops.base import Field, Op, Reduction
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Pending(Generic[Result]):
+    """A merged result that is still on the devices."""
+
+    fetch: Callable[[], Result]
+
+
+@dataclass
+class History:
+    """The iterations of one training loop."""
+
+    loss: list[float] = field(default_factory=list)
+    converged: bool = False
+
+    def done(self, *, loss: float, converged: bool) -> bool:
+        """Record an iteration, and say whether to stop."""
+        self.loss.append(loss)
+        self.converged = converged
+        return converged
+
+
+class Partitions:
+    """Runs ops on every shard, merges their results, and survives the loss of its devices.
+
+    After a device fault every partition moves to the CPU. The fields and unfetched results are
+    made again there, and the caller carries on from the same place, unaware. Use it in a `with`
+    block, which frees the workspace.
+    """
+
+    def __init__(self, placement: Placement, algorithm: str | None = None) -> None:
+        """Only a run that names its `algorithm` announces its iterations."""
+        self.placement = placement
+        source = placement.source
+        self.count, self.width, self.dtype = source.count, source.width, source.dtype
+        self.tally = Tally([0.0] * len(placement.shard_map))
+        self._algorithm = algorithm
+        self._run_id = uuid.uuid4().hex[:12]
+        self._began = time.perf_counter()
+        self._devices = placement.devices
+        self._executor: Executor | None = None
+        self._lineage = Lineage()
+        self._iteration = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._close()
+        del self.placement  # rows that no Dataset shares are freed here, whoever holds this object
+        self._trim()
+
+    def map(self, op: Op) -> None:
+        """Run an op for the fields that it writes."""
+        self._run(op)
+
+    def reduce(self, op: Reduction[Result]) -> Pending[Result]:
+        """Run an op and merge its totals, which stay on the devices until they are fetched."""
+        step = self._run(op)
+        return Pending(lambda: op.decode(self._guard(lambda on: on.fetch_totals(step.started))))
+
+    def fetch(self, field: Field) -> Array:
+        """Take a field: every row's value, on the host. The workspace no longer has it."""
+        values = self._guard(lambda on: on.fetch_field(field))
+        self.forget(field)
+        return values
+
+    def deliver(self, field: Field) -> Any:
+        """Like `fetch`, but to wherever the rows came from: the host, or their own device."""
+        home = self.placement.source.home
+        if home is None:
+            return self.fetch(field)
+
+        def export(on: Executor) -> Any:
+            if isinstance(on, DeviceExecutor) and list(self.placement.devices) == [home]:
+                return on.export_field(field)
+            values = on.fetch_field(field)
+            stream = None
+            try:
+                stream = Stream(home, self.tally.traffic)
+                buffer = stream.send(values)
+                stream.wait()
+                return home.export(buffer, values.shape)
+            except DeviceFault:
+                if not self.tally.faults:
+                    raise
+                return values  # the fallback has been announced, and the device still has no room
+            finally:
+                if stream is not None:
+                    stream.close()
+
+        return self._guard(export)
+
+    def forget(self, *fields: Field) -> None:
+        """Free fields that are no longer needed."""
+        for forgotten in fields:
+            self._lineage.forget(forgotten)
+            if self._executor is not None:
+                self._executor.forget(forgotten)
+
+    def iterations(self, limit: int, history: History) -> Iterator[History]:
+        """A training loop, which ends after `limit` turns or once the history has converged."""
+        for self._iteration in range(limit):
+            yield history
+            self._iteration += 1
+            if self._algorithm is not None:
+                now = (self._run_id, self._algorithm, self._iteration, limit, history.loss[-1])
+                progress.announce(progress.Progress(*now))
+            if history.converged:
+                return
+
+    def report(self, history: History) -> Report:
+        shards = zip(self.placement.shard_map, self.tally.seconds, strict=True)
+        return Report(
+            {
+                "run_id": self._run_id,
+                "algorithm": self._algorithm,
+                "rows": self.count,
+                "iterations": len(history.loss),
+                "converged": history.converged,
+                "loss": history.loss,
+                "seconds": time.perf_counter() - self._began,
+                "partitions": [
+                    {"rows": s.rows, "device": s.device, "worker": "local", "seconds": seconds}
+                    for s, seconds in shards
+                ],
+                "faults": self.tally.faults,
+                "traffic": asdict(self.tally.traffic),
+            }
+        )
+
+    def _run(self, op: Op) -> Step:
+        progress.stop_if_cancelled()
+        started = self._guard(lambda on: on.run(op))
+        step = self._lineage.add(op)
+        step.started = started
+        return step
+
+    def _guard(self, action: Callable[[Executor], Result]) -> Result:
+        try:
+            return action(self._executor or self._open())
+        except DeviceFault as error:
+            if current_config().on_fault == "raise" or not self.placement.devices:
+                raise
+            fault = DeviceFault(*error.args)  # without the traceback, which holds device memory
+        return action(self._fall_back(fault))
+
+    def _open(self) -> Executor:
+        kind = DeviceExecutor if self.placement.devices else HostExecutor
+        self._executor = kind(self.placement, self.tally)
+        return self._executor
+
+    def _fall_back(self, fault: DeviceFault) -> Executor:
+        self._close()
+        self.placement = self.placement.on_cpu()
+        self._trim()
+        try:
+            executor = self._open()
+        except DeviceFault as second:
+            raise DeviceError(
+                f"{fault}. The only copy of the rows was on {second.device}, so the CPU cannot "
+                "finish; pass rows from the host to survive such a fault"
+            ) from None
+        entry = {"kind": fault.kind, "device": fault.device, "iteration": self._iteration}
+        self.tally.faults.append({**entry, "detail": fault.detail})
+        warn(f"{fault}; finishing on the CPU", FallbackWarning)
+        for step in self._lineage.steps():
+            step.started = executor.run(step.op)
+        return executor
+
+    def _close(self) -> None:
+        if self._executor is not None:
+            self._executor.close()
+        self._executor = None
+        for step in self._lineage.steps():
+            step.started = None
+
+    def _trim(self) -> None:
+        for device in self._devices:
+            if device.failure is None:
+                with suppress(DeviceFault):
+                    device.trim()

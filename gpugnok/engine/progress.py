@@ -1,0 +1,73 @@
+"""Watching a run, and stopping it."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from gpugnok.errors import TrainingCancelled
+
+
+@dataclass(frozen=True)
+class Progress:
+    run_id: str
+    algorithm: str
+    iteration: int
+    max_iterations: int
+    loss: float
+
+
+@dataclass(frozen=True)
+class Watcher:
+    """Told of each iteration, on the run's thread. Any thread may set `cancel`."""
+
+    on_iteration: Callable[[Progress], None] = lambda progress: None
+    cancel: threading.Event = field(default_factory=threading.Event)
+
+
+_watchers: ContextVar[tuple[Watcher, ...]] = ContextVar("watchers", default=())
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Attach a watcher to every run that this thread makes inside the block."""
+    token = _watchers.set((*_watchers.get(), watcher))
+    try:
+        yield
+    finally:
+        _watchers.reset(token)
+
+
+def announce(progress: Progress) -> None:
+    for watcher in _watchers.get():
+        watcher.on_iteration(progress)
+
+
+def stop_if_cancelled() -> None:
+    if any(watcher.cancel.is_set() for watcher in _watchers.get()):
+        raise TrainingCancelled("training was cancelled")
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[None]:
+    """Draw the iterations and the loss on standard error."""
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.TextColumn(title),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TextColumn("{task.description}"),
+        bars.TimeElapsedColumn(),
+    )
+    with bars.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task("starting", total=None)
+
+        def draw(now: Progress) -> None:
+            loss = f"loss {now.loss:.6g}"
+            bar.update(task, completed=now.iteration, total=now.max_iterations, description=loss)
+
+        with watching(Watcher(draw)):
+            yield

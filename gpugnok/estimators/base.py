@@ -1,0 +1,131 @@
+"""What every estimator shares: getting rows onto devices, binding columns, and saving."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, cast
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from gpugnok.arrays import Array
+from gpugnok.data.dataset import Dataset
+from gpugnok.data.encoding import Encoding
+from gpugnok.data.inputs import as_table, as_weights
+from gpugnok.data.statistics import Statistics, finite_ranges, measure
+from gpugnok.data.table import Table
+from gpugnok.engine.partitions import Partitions
+from gpugnok.engine.placement import Placement
+from gpugnok.engine.progress import progress_bar
+from gpugnok.engine.report import Report
+from gpugnok.errors import InputError
+from gpugnok.estimators import model_file, parameters
+from gpugnok.files import write_atomically
+from gpugnok.fixedpoint import TotalsOverflow
+
+
+@dataclass(frozen=True)
+class Training:
+    rows: Partitions
+    table: Table
+    columns: Statistics
+
+
+class Estimator(BaseEstimator):
+    #: The model's name in reports, in model files and in SQL.
+    _algorithm: ClassVar[str]
+    #: The fitted attributes that a model file holds, besides those of every model.
+    _stored: ClassVar[tuple[str, ...]]
+
+    _encoding: Encoding | None = None
+
+    partitions: int | str
+    device: str
+    verbose: bool | int
+    n_features_in_: int
+    feature_names_in_: Array
+    report_: Report
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to one safetensors file, which `gpugnok.load` opens on any machine.
+
+        If writing fails, an earlier file at `path` is left as it was.
+        """
+        write_atomically(Path(path), model_file.to_bytes(self))
+
+    def _check_restored(self) -> None:
+        """Raise ValueError if the attributes that came from a file do not fit one another."""
+        raise NotImplementedError
+
+    @contextmanager
+    def _training(self, X: Any, sample_weight: Any, resume: bool = False) -> Iterator[Training]:
+        """The rows of a fit, placed and measured. To `resume`, they are read as the last were."""
+        bar = progress_bar(self._algorithm) if parameters.verbosity(self.verbose) else nullcontext()
+        with Partitions(self._place(X, sample_weight, resume), self._algorithm) as rows, bar:
+            table = cast(Table, rows.placement.source)
+            try:
+                if isinstance(X, Dataset) and rows.placement is X._placement:
+                    rows.tally.faults += X._faults
+                    yield Training(rows, table, X._statistics)
+                else:
+                    yield Training(rows, table, measure(rows, table))
+            except TotalsOverflow:
+                raise InputError(
+                    f"a sum overflowed {table.dtype}: the values or the weights are too large, "
+                    "or the rows changed after they were placed"
+                ) from None
+
+    def _adopt(self, table: Table, **fitted: Any) -> None:
+        """Take on a finished fit. Nothing is set before, so a failed fit leaves the last whole."""
+        vars(self).pop("feature_names_in_", None)
+        if table.names is not None:
+            self.feature_names_in_ = np.array(table.names, dtype=object)
+        vars(self).update(fitted, n_features_in_=table.width, _encoding=table.encoding)
+
+    @contextmanager
+    def _scoring(self, X: Any, sample_weight: Any = None) -> Iterator[tuple[Partitions, Table]]:
+        """New rows, bound to the model's columns and encoded as its training rows were."""
+        check_is_fitted(self)
+        with Partitions(self._place(X, sample_weight, bind=True, one_pass=True)) as rows:
+            table = cast(Table, rows.placement.source)
+            try:
+                yield rows, table
+            except TotalsOverflow:
+                # Good rows are read only once; the search for the cause is left until there is one.
+                finite_ranges(rows, table)
+                raise InputError(
+                    f"X has values too far from the model's for {table.dtype}"
+                ) from None
+
+    def _place(self, X: Any, sample_weight: Any, bind: bool, one_pass: bool = False) -> Placement:
+        """To `bind` is to take the fitted model's columns, by name, and its encoding."""
+        names = tuple(getattr(self, "feature_names_in_", ())) if bind else ()
+
+        def read(data: Any) -> Table:
+            table = data if isinstance(data, Table) else as_table(data, names or None)
+            return self._check_width(table).encoded(self._encoding) if bind else table
+
+        if not isinstance(X, Dataset):
+            table = read(X)
+            # Moving rows off their device would cost many times one pass over them.
+            partitions = 1 if one_pass and table.home is not None else self.partitions
+            return Placement.plan(table, as_weights(sample_weight, table), partitions, self.device)
+
+        if sample_weight is not None:
+            raise InputError("a Dataset carries its own weights: pass sample_weight when making it")
+        placed, own_names = X._placement, X._table.names
+        table = read(X._input if names and own_names and names != own_names else X._table)
+        if table is X._table:
+            return placed
+        return Placement(table, as_weights(placed.weights, table), placed.shard_map, placed.devices)
+
+    def _check_width(self, table: Table) -> Table:
+        if table.width != self.n_features_in_:
+            raise InputError(
+                f"X has {table.width} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input"
+            )
+        return table

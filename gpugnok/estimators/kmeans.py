@@ -1,0 +1,246 @@
+"""`gpugnok.KMeans`."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
+from sklearn.exceptions import ConvergenceWarning
+
+from gpugnok.algos import kmeans, seeding
+from gpugnok.arrays import BLOCK_ROWS, Array
+from gpugnok.data.inputs import as_host_array
+from gpugnok.data.statistics import finite_ranges
+from gpugnok.data.table import Table
+from gpugnok.draws import derive_key
+from gpugnok.errors import InputError, warn
+from gpugnok.estimators import parameters
+from gpugnok.estimators.base import Estimator, Training
+from gpugnok.ops import kmeans as ops
+
+_SEEDINGS = ("k-means++", "random")
+
+
+class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):
+    """K-means clustering by Lloyd's algorithm, on GPUs or the CPU.
+
+    Parameters
+    ----------
+    n_clusters : int
+    init : "k-means++", "random" or an array of shape (n_clusters, n_features)
+        "k-means++" runs its scalable form, k-means‖, which needs six passes whatever k is.
+    n_init : int or "auto"
+        Runs from different seeds, of which the best is kept. "auto" is 10 for "random", else 1.
+    max_iter : int
+    tol : float
+        Stop when the centres' squared moves add up to at most this share of the mean variance.
+    warm_start : bool
+        Start a further `fit` from the centres of the last.
+    random_state : int, NumPy generator or None
+    partitions : int or "auto"
+        How many pieces the rows are split into; "auto" is one a GPU. It never changes the model.
+    device : str
+        "auto", "cpu", "cuda", cards such as "cuda:0,2", "emulated" or "emulated:N".
+    verbose : bool
+        Draw a progress bar on standard error.
+
+    Attributes
+    ----------
+    cluster_centers_, labels_, inertia_, n_iter_, n_features_in_, feature_names_in_
+        As in scikit-learn.
+    report_
+        Where the run went and what it cost. Print it, or call its `to_dict`.
+    """
+
+    _algorithm = "kmeans"
+    _stored = ("cluster_centers_", "labels_", "inertia_", "n_iter_")
+
+    cluster_centers_: Array
+    labels_: Array
+    inertia_: float
+    n_iter_: int
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        init: Any = "k-means++",
+        n_init: int | str = "auto",
+        max_iter: int = 300,
+        tol: float = 1e-4,
+        warm_start: bool = False,
+        random_state: Any = None,
+        partitions: int | str = 1,
+        device: str = "auto",
+        verbose: bool | int = False,
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.init = init
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.warm_start = warm_start
+        self.random_state = random_state
+        self.partitions = partitions
+        self.device = device
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Find the centres. `X` is an array, a frame or a `Dataset`; `y` is ignored."""
+        self._fit(X, sample_weight)
+        return self
+
+    def _fit(self, X: Any, sample_weight: Any) -> Table:
+        k = parameters.count("n_clusters", self.n_clusters)
+        max_iter = parameters.count("max_iter", self.max_iter)
+        tol = parameters.non_negative("tol", self.tol)
+        warm = parameters.flag("warm_start", self.warm_start) and hasattr(self, "cluster_centers_")
+        given = self._given_centres(k, warm)
+        runs, seed = self._runs(given), parameters.seed(self.random_state)
+
+        with self._training(X, sample_weight, resume=warm) as training:
+            rows, table, columns = training.rows, training.table, training.columns
+            if k > rows.count:
+                raise InputError(f"n_clusters={k} is more than the rows: n_samples={rows.count}")
+            if given is not None and given.shape[1] != rows.width:
+                raise InputError(f"init has {given.shape[1]} columns, but X has {rows.width}")
+            given = None if given is None else _encode(given, table)
+            _check_spans(training, columns.mean[None] if given is None else given)
+
+            best = None
+            for run in range(runs):
+                start = self._seed(training, k, derive_key(seed, run)) if given is None else given
+                clustering = kmeans.lloyd(rows, columns, start, max_iter=max_iter, tol=tol)
+                # Rows are labelled by the centres as published, so that predict agrees.
+                centres = _publish(clustering.centres, table)
+                inertia = kmeans.label(rows, _encode(centres, table))
+                if best is None or inertia < best[0]:
+                    best = inertia, centres, clustering, run
+            assert best is not None
+            inertia, centres, clustering, run = best
+            if run != runs - 1:
+                kmeans.label(rows, _encode(centres, table))
+            labels = rows.fetch(ops.LABELS)
+            report = rows.report(clustering.history)
+
+        if clustering.occupied < k:
+            warn(
+                f"found only {clustering.occupied} distinct clusters for n_clusters={k}; "
+                "X may have too few distinct rows",
+                ConvergenceWarning,
+            )
+        self._adopt(
+            table,
+            cluster_centers_=centres,
+            labels_=labels,
+            inertia_=inertia,
+            n_iter_=len(clustering.history.loss),
+            report_=report,
+        )
+        return table
+
+    def predict(self, X: Any) -> Any:
+        """Each row's cluster, as int32. Rows on a device get their answer on that device."""
+        with self._scoring(X) as (rows, table):
+            kmeans.label(rows, self._centres_for(table))
+            return rows.deliver(ops.LABELS)
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """`fit`, then the training rows' clusters, where `predict` would leave them."""
+        on_host = self._fit(X, sample_weight).home is None
+        return self.labels_ if on_host else self.predict(X)
+
+    def transform(self, X: Any) -> Any:
+        """Each row's Euclidean distance to every centre."""
+        with self._scoring(X) as (rows, table):
+            centres = self._centres_for(table)
+            ranges = finite_ranges(rows, table)
+            _refuse_overflow(table, kmeans.spans(ranges, centres), 1.0)
+            distances = ops.Distances(ops.Centres.of(centres, rows.dtype))
+            rows.map(distances)
+            return rows.deliver(distances.output)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The negative of the rows' inertia."""
+        with self._scoring(X, sample_weight) as (rows, table):
+            return -kmeans.label(rows, self._centres_for(table))
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.cluster_centers_)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _check_restored(self) -> None:
+        _checked_centres(self.cluster_centers_, "cluster_centers_", width=self.n_features_in_)
+
+    def _centres_for(self, table: Table) -> Array:
+        centres = _checked_centres(self.cluster_centers_, "cluster_centers_", width=table.width)
+        return _encode(centres, table)
+
+    def _given_centres(self, k: int, warm: bool) -> Array | None:
+        if warm:
+            return _checked_centres(self.cluster_centers_, "the warm start", k=k)
+        if isinstance(self.init, str) and self.init in _SEEDINGS:
+            return None
+        if isinstance(self.init, str) or callable(self.init):
+            raise InputError(f"init must be 'k-means++', 'random' or an array, not {self.init!r}")
+        return _checked_centres(self.init, "init", k=k)
+
+    def _runs(self, given: Array | None) -> int:
+        if isinstance(self.n_init, str) and self.n_init == "auto":
+            return 10 if given is None and self.init == "random" else 1
+        runs = parameters.count("n_init, unless it is 'auto',", self.n_init)
+        return runs if given is None else 1  # runs from the same centres would all be the same
+
+    def _seed(self, training: Training, k: int, seed: int) -> Array:
+        if self.init == "random":
+            return seeding.random_rows(training.rows, k, seed)
+        return seeding.scalable_plus_plus(training.rows, training.columns, k, seed)
+
+
+def _checked_centres(
+    centres: Any, title: str, *, k: int | None = None, width: int | None = None
+) -> Array:
+    values = as_host_array(centres, title).astype(np.float64)
+    shape = values.shape
+    if len(shape) != 2 or 0 in shape or k not in (None, shape[0]) or width not in (None, shape[1]):
+        needed = f"({k or 'n_clusters'}, {width or 'n_features'})"
+        raise InputError(f"{title} has shape {shape}, but must have shape {needed}")
+    if not np.isfinite(values).all():
+        raise InputError(f"{title} has a NaN or an infinite value")
+    return values
+
+
+def _encode(centres: Array, table: Table) -> Array:
+    return centres.astype(np.float64) if table.encoding is None else table.encoding.encode(centres)
+
+
+def _publish(centres: Array, table: Table) -> Array:
+    return centres.astype(table.dtype) if table.encoding is None else table.encoding.decode(centres)
+
+
+def _check_spans(training: Training, centres: Array) -> None:
+    """Refuse rows whose squared distances would overflow or vanish in their float type."""
+    table, columns = training.table, training.columns
+    with np.errstate(over="ignore"):
+        spans = kmeans.spans(columns, centres)
+    _refuse_overflow(table, spans, BLOCK_ROWS * max(columns.max_weight, 1.0))
+    limits, widest = np.finfo(table.dtype), (columns.high - columns.low).max()
+    if 0 < widest < np.sqrt(limits.tiny / limits.eps):
+        raise InputError(
+            f"no column spans more than {widest:.3g}, so squared distances vanish in "
+            f"{table.dtype}; scale the columns up"
+        )
+
+
+def _refuse_overflow(table: Table, spans: Array, terms: float) -> None:
+    column = int(np.argmax(spans))
+    if spans[column] > np.sqrt(float(np.finfo(table.dtype).max) / (4 * table.width * terms)):
+        remedy = "rescale it" + (", or use float64" if table.dtype == np.float32 else "")
+        raise InputError(
+            f"{table.title(column)} spans {spans[column]:.3g} with the centres, so sums of "
+            f"squared distances overflow {table.dtype}; {remedy}"
+        )

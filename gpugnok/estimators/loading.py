@@ -1,0 +1,49 @@
+"""Opening a saved model."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpugnok.data.encoding import Encoding
+from gpugnok.engine.devices import parse_device
+from gpugnok.engine.report import Report
+from gpugnok.errors import InputError
+from gpugnok.estimators import model_file
+from gpugnok.estimators.base import Estimator
+from gpugnok.estimators.kmeans import KMeans
+
+_CLASSES: dict[str, type[Estimator]] = {kind._algorithm: kind for kind in (KMeans,)}
+
+
+def load(path: str | os.PathLike[str], device: str = "auto") -> Any:
+    """Open a model that `save` wrote. No code from the file runs, and `device` is chosen anew."""
+    return from_bytes(Path(path).read_bytes(), device, repr(os.fspath(path)))
+
+
+def from_bytes(data: bytes, device: str = "auto", origin: str = "the stored model") -> Any:
+    parse_device(device)
+    contents = model_file.parse(data, origin)
+    try:
+        algorithm = contents.description["algorithm"]
+        if algorithm in _CLASSES:
+            return _restore(_CLASSES[algorithm], contents, device)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{origin} is not a valid model: {error!r}") from None
+    raise InputError(f"{origin} holds a model of unknown type {algorithm!r}; upgrade gpugnok")
+
+
+def _restore(kind: type[Estimator], contents: model_file.Contents, device: str) -> Estimator:
+    model = kind(**contents.section("parameters"), device=device)
+    fitted = contents.section("fitted")
+    vars(model).update({name: fitted[name] for name in kind._stored if name in fitted})
+    model.n_features_in_ = width = fitted["n_features_in_"]
+    model.report_ = Report(contents.description["report"])
+    if (names := contents.description["feature_names"]) is not None:
+        model.feature_names_in_ = np.array(names, dtype=object).reshape(width)
+    if encoding := contents.section("encoding"):
+        dtype = np.dtype({"float32": np.float32, "float64": np.float64}[encoding["dtype"]])
+        model._encoding = Encoding(encoding["rules"].astype(np.float64).reshape(width, 3), dtype)
+    model._check_restored()
+    return model

@@ -1,0 +1,49 @@
+"""Checks of estimators' parameters. Each error names the parameter and what it may be."""
+
+import math
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_random_state
+
+from gpugnok.config import is_count
+from gpugnok.errors import InputError
+
+
+def count(name: str, value: Any) -> int:
+    if not is_count(value):
+        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
+    return int(value)
+
+
+def non_negative(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise InputError(f"{name} must be a finite number of at least 0, not {value!r}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be true or false, not {value!r}")
+    return bool(value)
+
+
+def verbosity(value: Any) -> bool:
+    if not isinstance(value, int | np.integer | np.bool_) or value < 0:
+        raise InputError(f"verbose must be true, false or a whole number, not {value!r}")
+    return bool(value)
+
+
+def seed(random_state: Any) -> int:
+    """The number that all of a fit's draws derive from."""
+    if isinstance(random_state, int | np.integer) and random_state >= 0:
+        return int(random_state)
+    if isinstance(random_state, np.random.Generator):
+        return int(random_state.integers(2**62))
+    if random_state is None or isinstance(random_state, np.random.RandomState):
+        return int(check_random_state(random_state).randint(2**62, dtype=np.int64))
+    raise InputError(
+        "random_state must be None, a whole number of at least 0, or a NumPy generator; "
+        f"not {random_state!r}"
+    )

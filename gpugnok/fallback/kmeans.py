@@ -1,0 +1,300 @@
+"""Twins for k-means.
+
+A strip of rows is turned so that a vector holds one column of many rows. Scoring is then one
+fused multiply-add for each column and centre, and choosing the best needs no work across lanes.
+No lane is wasted at any width or k, so nothing is compiled for a shape.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import uint64
+
+from gpugnok.arrays import BLOCK_ROWS, Array, DType, round_up
+from gpugnok.fallback import simd
+from gpugnok.fallback.jit import compiled, inner
+from gpugnok.fallback.scratch import aligned_zeros, padded, padded_width
+from gpugnok.fallback.totals import Pointer, add_exact, add_scaled
+from gpugnok.fallback.twins import Chunk, Twin, twin
+from gpugnok.ops import kmeans as ops
+from gpugnok.ops.kmeans import FINGERPRINT_CELL, INERTIA_CELL, SUMS_CELL
+
+#: Centres scored together, each with a strip of running values.
+_BATCH = 4
+
+
+class Workroom(NamedTuple):
+    """One thread's copy of the centres, padded with zeros, and its room for a strip of rows."""
+
+    origin: Array
+    #: Negated, so that scoring and residuals both add. Padded with centres that never win.
+    negated: Array
+    half_norms: Array
+    #: The strip less the origin, a column to a line.
+    columns: Array
+    #: Holds a last, short strip, which cannot be read in place.
+    spare: Array
+    labels: Array
+
+
+def _prepare(centres: ops.Centres, width: int, dtype: DType) -> Workroom:
+    k, pitch = round_up(len(centres), _BATCH), padded_width(width, dtype)
+    strip = simd.STRIP_BYTES // dtype.itemsize
+    half_norms = np.full(k, np.inf, dtype)
+    half_norms[: len(centres)] = centres.half_norms
+    return Workroom(
+        padded(centres.origin, (pitch,)),
+        padded(-centres.shifted, (k, pitch)),
+        half_norms,
+        aligned_zeros((pitch, strip), dtype),
+        np.zeros(strip * width, dtype),
+        np.zeros(strip, np.int32),
+    )
+
+
+@inner
+def _turn(
+    rows: Pointer, count: int, width: int, origin: Pointer, spare: Pointer, columns: Pointer
+) -> None:
+    strip, lanes = simd.strip_rows(rows), simd.lanes(rows)
+    if count < strip:
+        for i in range(count * width):
+            spare[i] = rows[i]
+        rows = spare
+    for top in range(0, strip, lanes):
+        for j in range(0, width, lanes):
+            square, target = (
+                simd.advance(rows, top * width + j),
+                simd.advance(columns, j * strip + top),
+            )
+            simd.transpose(square, width, width - j, simd.load(origin, j), target)
+
+
+@inner
+def _keep_better(score: Any, centre: int, best: Any, label: Any) -> tuple[Any, Any]:
+    label = simd.if_less(score, best, simd.splat_label(centre, score), label)
+    return simd.if_less(score, best, score, best), label
+
+
+@inner
+def _assign(
+    columns: Pointer, width: int, negated: Pointer, pitch: int, half_norms: Pointer, k: int,
+    labels: Pointer, ahead: Pointer,
+) -> None:  # fmt: skip
+    """Label a strip, and meanwhile fetch the next one from `ahead`."""
+    strip = simd.strip_rows(columns)
+    x = simd.load_strip(columns, 0)
+    best, label = simd.splat(np.inf, x), simd.splat_label(0, x)
+    line, fetched = simd.CACHE_LINE_BYTES * strip // simd.STRIP_BYTES, 0
+    for c in range(0, k, _BATCH):
+        s0, s1 = simd.splat(half_norms[c], x), simd.splat(half_norms[c + 1], x)
+        s2, s3 = simd.splat(half_norms[c + 2], x), simd.splat(half_norms[c + 3], x)
+        centre = simd.advance(negated, c * pitch)
+        for j in range(width):
+            if fetched < strip * width:
+                simd.prefetch(ahead, fetched)
+                simd.prefetch(ahead, fetched + line)
+                fetched += 2 * line
+            x = simd.load_strip(columns, j * strip)
+            s0 = simd.fma(x, simd.splat(centre[j], x), s0)
+            s1 = simd.fma(x, simd.splat(centre[pitch + j], x), s1)
+            s2 = simd.fma(x, simd.splat(centre[2 * pitch + j], x), s2)
+            s3 = simd.fma(x, simd.splat(centre[3 * pitch + j], x), s3)
+        best, label = _keep_better(s0, c, best, label)
+        best, label = _keep_better(s1, c + 1, best, label)
+        best, label = _keep_better(s2, c + 2, best, label)
+        best, label = _keep_better(s3, c + 3, best, label)
+    simd.store(labels, 0, label)
+
+
+@inner
+def _label_strip(rows: Pointer, count: int, width: int, room: Workroom) -> None:
+    columns, (k, pitch) = simd.pointer_to(room.columns), room.negated.shape
+    _turn(rows, count, width, simd.pointer_to(room.origin), simd.pointer_to(room.spare), columns)
+    negated, half_norms = simd.pointer_to(room.negated), simd.pointer_to(room.half_norms)
+    ahead = simd.advance(rows, simd.strip_rows(rows) * width)
+    _assign(columns, width, negated, pitch, half_norms, k, simd.pointer_to(room.labels), ahead)
+
+
+@twin.register
+def _(op: ops.AssignAndSum, width: int, dtype: DType) -> Twin:
+    room = _prepare(op.centres, width, dtype)
+    residuals = aligned_zeros((len(op.centres), room.origin.size), dtype)
+    cluster_weights = np.zeros(len(op.centres))
+
+    def run(chunk: Chunk) -> int:
+        _assign_and_sum(
+            *(chunk.values, chunk.weights, chunk.first_row, room, residuals, cluster_weights),
+            *(op.scale.factors, op.scale.row_limit, chunk.totals),
+        )
+        return 1
+
+    return run
+
+
+@compiled
+def _assign_and_sum(
+    values: Array, row_weights: Array, first_row: int, room: Workroom, residual_sums: Array,
+    weight_sums: Array, scale_factors: Array, row_limit: float, cells: Array,
+) -> None:  # fmt: skip
+    (n, width), (k, pitch) = values.shape, residual_sums.shape
+    totals, factors = simd.pointer_to(cells), simd.pointer_to(scale_factors)
+    residuals, cluster_weights = simd.pointer_to(residual_sums), simd.pointer_to(weight_sums)
+    origin, negated = simd.pointer_to(room.origin), simd.pointer_to(room.negated)
+    labels, weights = simd.pointer_to(room.labels), simd.pointer_to(row_weights)
+    strip, weighted = simd.strip_rows(origin), row_weights.size > 0
+    fingerprint = uint64(0)
+
+    for start in range(0, n, BLOCK_ROWS):
+        stop = min(start + BLOCK_ROWS, n)
+        inertia = 0.0
+        for top in range(start, stop, strip):
+            rows, count = simd.advance(simd.pointer_to(values), top * width), min(strip, stop - top)
+            _label_strip(rows, count, width, room)
+
+            for r in range(count):
+                weight = weights[top + r] if weighted else 1.0
+                if weight > 0:
+                    cluster_weights[labels[r]] += weight
+                    z = uint64(first_row + top + r) * uint64(0x9E3779B97F4A7C15)
+                    fingerprint += (z ^ z >> uint64(29)) * uint64(labels[r])
+
+            # Two sums of squares take turns, so that neither waits for its own last step.
+            squares = other = simd.splat(0, simd.load(origin, 0))
+            for j in range(0, width, simd.lanes(rows)):
+                shift = simd.load(origin, j)
+                for r in range(count):
+                    at = labels[r] * pitch + j
+                    x = simd.subtract(simd.load_first(rows, r * width + j, width - j), shift)
+                    term = residual = simd.add(x, simd.load(negated, at))
+                    if weighted:
+                        if not weights[top + r] > 0:
+                            continue
+                        term = simd.multiply(simd.splat(weights[top + r], x), residual)
+                    simd.store(residuals, at, simd.add(simd.load(residuals, at), term))
+                    squares, other = other, simd.fma(term, residual, squares)
+            inertia += simd.total(simd.add(squares, other))
+
+        add_exact(totals, INERTIA_CELL, inertia)
+        low, limit = k * (width + 1), (stop - start) * row_limit
+        for c in range(k):
+            if cluster_weights[c] > 0:
+                cell, sums = SUMS_CELL + c * (width + 1), simd.advance(residuals, c * pitch)
+                add_scaled(totals, cell, low, sums, factors, width, limit)
+                weight_sum, factor = simd.advance(cluster_weights, c), simd.advance(factors, width)
+                add_scaled(totals, cell + width, low, weight_sum, factor, 1, limit)
+    totals[FINGERPRINT_CELL] += fingerprint
+
+
+@twin.register
+def _(op: ops.Nearest, width: int, dtype: DType) -> Twin:
+    room = _prepare(op.centres, width, dtype)
+
+    def run(chunk: Chunk) -> int:
+        labels, distances = chunk.fields[ops.LABELS], chunk.fields[ops.SQUARED_DISTANCES]
+        _nearest(chunk.values, chunk.weights, room, op.first_label, labels, distances, chunk.totals)
+        return 1
+
+    return run
+
+
+@compiled
+def _nearest(
+    values: Array, weights: Array, room: Workroom, first_label: int, labels: Array, distances: Array,
+    cells: Array,
+) -> None:  # fmt: skip
+    (n, width), pitch = values.shape, room.origin.size
+    origin, negated = simd.pointer_to(room.origin), simd.pointer_to(room.negated)
+    found, strip = simd.pointer_to(room.labels), simd.strip_rows(origin)
+    for start in range(0, n, BLOCK_ROWS):
+        stop = min(start + BLOCK_ROWS, n)
+        inertia = 0.0
+        for top in range(start, stop, strip):
+            rows, count = simd.advance(simd.pointer_to(values), top * width), min(strip, stop - top)
+            _label_strip(rows, count, width, room)
+            for r in range(count):
+                squares = simd.splat(0, simd.load(origin, 0))
+                for j in range(0, width, simd.lanes(rows)):
+                    x = simd.load_first(rows, r * width + j, width - j)
+                    x = simd.subtract(x, simd.load(origin, j))
+                    residual = simd.add(x, simd.load(negated, found[r] * pitch + j))
+                    squares = simd.fma(residual, residual, squares)
+                row, distance = uint64(top + r), simd.total(squares)
+                if first_label == 0 or distance < distances[row]:
+                    labels[row], distances[row] = first_label + found[r], distance
+                weight = np.float64(weights[row]) if weights.size else 1.0
+                if weight > 0:
+                    inertia += weight * distances[row]
+        add_exact(simd.pointer_to(cells), INERTIA_CELL, inertia)
+
+
+@twin.register
+def _(op: ops.LabelWeights, width: int, dtype: DType) -> Twin:
+    sums, factors = np.zeros(op.count), np.repeat(op.scale.factors, op.count)
+
+    def run(chunk: Chunk) -> int:
+        labels = chunk.fields[ops.LABELS]
+        _label_weights(labels, chunk.weights, sums, factors, op.scale.row_limit, chunk.totals)
+        return 0
+
+    return run
+
+
+@compiled
+def _label_weights(
+    labels: Array, weights: Array, sums: Array, factors: Array, row_limit: float, cells: Array
+) -> None:
+    for start in range(0, labels.size, BLOCK_ROWS):
+        stop = min(start + BLOCK_ROWS, labels.size)
+        for row in range(start, stop):
+            sums[labels[row]] += weights[row] if weights.size else 1.0
+        add_scaled(
+            simd.pointer_to(cells), SUMS_CELL, sums.size, simd.pointer_to(sums),
+            simd.pointer_to(factors), sums.size, (stop - start) * row_limit,
+        )  # fmt: skip
+
+
+@twin.register
+def _(op: ops.Distances, width: int, dtype: DType) -> Twin:
+    room = _prepare(op.centres, width, dtype)
+    squares = aligned_zeros((_BATCH, room.labels.size), dtype)
+
+    def run(chunk: Chunk) -> int:
+        _distances(chunk.values, room, squares, chunk.fields[op.output])
+        return 1
+
+    return run
+
+
+@inner
+def _plus_square(total: Any, x: Any, negated: float) -> Any:
+    gap = simd.add(x, simd.splat(negated, x))
+    return simd.fma(gap, gap, total)
+
+
+@compiled
+def _distances(values: Array, room: Workroom, squares: Array, distances: Array) -> None:
+    (n, width), k, pitch = values.shape, distances.shape[1], room.origin.size
+    origin, columns = simd.pointer_to(room.origin), simd.pointer_to(room.columns)
+    sums, out = simd.pointer_to(squares), simd.pointer_to(distances)
+    strip = simd.strip_rows(origin)
+    for top in range(0, n, strip):
+        rows, count = simd.advance(simd.pointer_to(values), top * width), min(strip, n - top)
+        _turn(rows, count, width, origin, simd.pointer_to(room.spare), columns)
+        for c in range(0, k, _BATCH):
+            centre = simd.advance(simd.pointer_to(room.negated), c * pitch)
+            s0 = s1 = s2 = s3 = simd.splat(0, simd.load_strip(columns, 0))
+            for j in range(width):
+                x = simd.load_strip(columns, j * strip)
+                s0, s1 = _plus_square(s0, x, centre[j]), _plus_square(s1, x, centre[pitch + j])
+                s2 = _plus_square(s2, x, centre[2 * pitch + j])
+                s3 = _plus_square(s3, x, centre[3 * pitch + j])
+            simd.store(sums, 0, s0)
+            simd.store(sums, strip, s1)
+            simd.store(sums, 2 * strip, s2)
+            simd.store(sums, 3 * strip, s3)
+            for i in range(_BATCH * strip):
+                sums[i] = np.sqrt(sums[i])
+            for r in range(count):
+                for i in range(min(_BATCH, k - c)):
+                    out[(top + r) * k + c + i] = sums[i * strip + r]

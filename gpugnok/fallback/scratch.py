@@ -1,0 +1,28 @@
+"""Working arrays for the twins, shaped for vector loads."""
+
+import math
+
+import numpy as np
+
+from gpugnok.arrays import Array, DType, round_up
+from gpugnok.fallback.simd import CACHE_LINE_BYTES, REGISTER_BYTES
+
+
+def padded_width(width: int, dtype: DType) -> int:
+    """`width`, rounded up to whole registers."""
+    return round_up(width, REGISTER_BYTES // dtype.itemsize)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DType | type) -> Array:
+    """Zeros that begin a cache line, so that no vector straddles two."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(nbytes + CACHE_LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE_BYTES
+    return memory[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def padded(values: Array, shape: tuple[int, ...]) -> Array:
+    """An aligned copy of `values` in the first corner of zeros of this shape."""
+    result = aligned_zeros(shape, values.dtype)
+    result[tuple(map(slice, values.shape))] = values
+    return result

@@ -1,0 +1,306 @@
+"""A vector type for Numba, and raw pointers to load it from.
+
+Numba's own vectoriser cannot keep a tile of sums in registers. These intrinsics say outright
+which vector instructions to use. A vector may span several registers: LLVM splits it. Nothing
+here checks bounds.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, models, register_model
+
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+_WIDE = "+avx512f" in _FEATURES
+
+REGISTER_BYTES = 64 if _WIDE else 32
+CACHE_LINE_BYTES = 64
+
+#: A strip is the vector that holds one column of neighbouring rows. Four strips of running values
+#: take half the registers: 16 of AVX-512's 32, or 8 of AVX2's 16.
+STRIP_BYTES = REGISTER_BYTES * (4 if _WIDE else 2)
+
+_I32 = ir.IntType(32)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(name=f"Vector({dtype}, {count})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc,unused-ignore]
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.count))
+
+
+def _intrinsic(define: Callable[..., Any]) -> Any:
+    """`define` takes Numba types, and gives a signature and a function that emits the code."""
+    return intrinsic(define)
+
+
+def _spanning(pointer: Any, nbytes: int) -> Vector:
+    return Vector(pointer.dtype, 8 * nbytes // pointer.dtype.bitwidth)
+
+
+def _call(builder: Any, name: str, result: Any, arguments: list[Any]) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _suffix(vector: Any) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def _indices(values: Any) -> Any:
+    return ir.Constant(ir.VectorType(_I32, len(values)), list(values))
+
+
+def _broadcast(builder: Any, value: Any, count: int) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, count), ir.Undefined)
+    first = builder.insert_element(empty, value, _I32(0))
+    return builder.shuffle_vector(first, empty, _indices([0] * count))
+
+
+def _load(builder: Any, pointer: Any, vector: Any) -> Any:
+    return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1, typ=vector)
+
+
+def _store(builder: Any, pointer: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
+
+
+def _load_lines(builder: Any, pointers: list[Any], vector: Any, count: Any) -> list[Any]:
+    """Load the first `count` lanes at each pointer. The rest are zero, and are not touched."""
+    whole_block, part_block, end = (builder.append_basic_block() for _ in range(3))
+    is_whole = builder.icmp_signed(">=", count, count.type(vector.count))
+    builder.cbranch(is_whole, whole_block, part_block)
+
+    builder.position_at_end(whole_block)
+    whole = [_load(builder, pointer, vector) for pointer in pointers]
+    builder.branch(end)
+
+    builder.position_at_end(part_block)
+    limit = _broadcast(builder, builder.trunc(count, _I32), vector.count)
+    mask = builder.icmp_signed("<", _indices(range(vector.count)), limit)
+    name, rest = f"llvm.masked.load.{_suffix(vector)}.p0", [_I32(1), mask, vector(None)]
+    part = [
+        _call(builder, name, vector, [builder.bitcast(pointer, vector.as_pointer()), *rest])
+        for pointer in pointers
+    ]
+    builder.branch(end)
+
+    builder.position_at_end(end)
+    lines = [builder.phi(vector) for _ in pointers]
+    for line, from_whole, from_part in zip(lines, whole, part, strict=True):
+        line.add_incoming(from_whole, whole_block)
+        line.add_incoming(from_part, part_block)
+    return lines
+
+
+@_intrinsic
+def pointer_to(_: Any, array: Any) -> Any:
+    """The first element of a contiguous array, which the caller must keep alive."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return context.make_array(array)(context, builder, values[0]).data
+
+    return types.CPointer(array.dtype)(array), emit
+
+
+@_intrinsic
+def pointer_at(_: Any, address: Any, like: Any) -> Any:
+    """An integer address, as a pointer to the element type of the array `like`."""
+    result = types.CPointer(like.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(result))
+
+    return result(types.int64, like), emit
+
+
+@_intrinsic
+def advance(_: Any, pointer: Any, count: Any) -> Any:
+    return pointer(pointer, types.int64), lambda c, builder, s, v: builder.gep(v[0], [v[1]])
+
+
+def _constant(nbytes: int) -> Any:
+    def define(_: Any, pointer: Any) -> Any:
+        count = _spanning(pointer, nbytes).count
+        return types.int64(pointer), lambda context, b, s, v: ir.IntType(64)(count)
+
+    return _intrinsic(define)
+
+
+def _loader(nbytes: int) -> Any:
+    def define(_: Any, pointer: Any, at: Any) -> Any:
+        result = _spanning(pointer, nbytes)
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            vector = context.get_value_type(result)
+            return _load(builder, builder.gep(values[0], [values[1]]), vector)
+
+        return result(pointer, types.int64), emit
+
+    return _intrinsic(define)
+
+
+#: How many of a pointer's elements fill a register, or a strip.
+lanes, strip_rows = _constant(REGISTER_BYTES), _constant(STRIP_BYTES)
+#: A register, or a strip, of elements from `pointer[at]` on.
+load, load_strip = _loader(REGISTER_BYTES), _loader(STRIP_BYTES)
+
+
+@_intrinsic
+def load_first(_: Any, pointer: Any, at: Any, count: Any) -> Any:
+    """Like `load`, but it reads at most `count` elements and fills up with zeros."""
+    result = _spanning(pointer, REGISTER_BYTES)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        first = builder.gep(values[0], [values[1]])
+        return _load_lines(builder, [first], context.get_value_type(result), values[2])[0]
+
+    return result(pointer, types.int64, types.int64), emit
+
+
+@_intrinsic
+def load_like(_: Any, pointer: Any, at: Any, like: Any) -> Any:
+    """As many elements as `like` has lanes."""
+    result = Vector(pointer.dtype, like.count)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _load(builder, builder.gep(values[0], [values[1]]), context.get_value_type(result))
+
+    return result(pointer, types.int64, like), emit
+
+
+@_intrinsic
+def store(_: Any, pointer: Any, at: Any, vector: Any) -> Any:
+    if pointer.dtype != vector.dtype:
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        _store(builder, builder.gep(values[0], [values[1]]), values[2])
+
+    return types.void(pointer, types.int64, vector), emit
+
+
+@_intrinsic
+def splat(_: Any, value: Any, like: Any) -> Any:
+    """A vector of `like`'s type with `value` in every lane."""
+    return like(like.dtype, like), lambda c, builder, s, v: _broadcast(builder, v[0], like.count)
+
+
+@_intrinsic
+def splat_label(_: Any, value: Any, like: Any) -> Any:
+    """An int32 vector as long as `like`, with `value` in every lane."""
+    signature = Vector(types.int32, like.count)(types.int32, like)
+    return signature, lambda c, builder, s, v: _broadcast(builder, v[0], like.count)
+
+
+@_intrinsic
+def widen(_: Any, vector: Any) -> Any:
+    """The same lanes in float64."""
+    result = Vector(types.float64, vector.count)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if vector == result:
+            return values[0]
+        return builder.fpext(values[0], context.get_value_type(result))
+
+    return result(vector), emit
+
+
+def _lanewise(instruction: str) -> Any:
+    def define(_: Any, a: Any, b: Any) -> Any:
+        return a(a, a), lambda c, builder, s, values: getattr(builder, instruction)(*values)
+
+    return _intrinsic(define)
+
+
+add, subtract, multiply = _lanewise("fadd"), _lanewise("fsub"), _lanewise("fmul")
+
+
+@_intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a × b + c, rounded once."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = values[0].type
+        return _call(builder, f"llvm.fma.{_suffix(vector)}", vector, list(values))
+
+    return a(a, a, a), emit
+
+
+@_intrinsic
+def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """In each lane, `then` where a < b. A NaN is not less."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *values[:2]), *values[2:])
+
+    return then(a, a, then, then), emit
+
+
+@_intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes, by halves."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value = values[0]
+        while (half := value.type.count // 2) > 0:
+            low, high = (_indices(range(start, start + half)) for start in (0, half))
+            value = builder.fadd(*(builder.shuffle_vector(value, value, at) for at in (low, high)))
+        return builder.extract_element(value, _I32(0))
+
+    return vector.dtype(vector), emit
+
+
+@_intrinsic
+def transpose(_: Any, source: Any, pitch: Any, count: Any, origin: Any, target: Any) -> Any:
+    """Turn a square of rows, `pitch` apart and less `origin`, into columns a strip apart.
+
+    Only `count` columns are read, if that is less than the square's side.
+    """
+    side, strip = origin.count, _spanning(source, STRIP_BYTES).count
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        first, step, columns, shift, out = values
+        starts = [builder.gep(first, [builder.mul(step, step.type(i))]) for i in range(side)]
+        lines = [builder.fsub(x, shift) for x in _load_lines(builder, starts, shift.type, columns)]
+        # Each round swaps the off-diagonal squares of side `gap`.
+        for gap in (1 << power for power in range(side.bit_length() - 1)):
+            upper = _indices([side + j - gap if j & gap else j for j in range(side)])
+            lower = _indices([side + j if j & gap else j + gap for j in range(side)])
+            for i in (i for i in range(side) if not i & gap):
+                pair = lines[i], lines[i + gap]
+                lines[i] = builder.shuffle_vector(*pair, upper)
+                lines[i + gap] = builder.shuffle_vector(*pair, lower)
+        for i, line in enumerate(lines):
+            _store(builder, builder.gep(out, [step.type(i * strip)]), line)
+
+    return types.void(source, types.int64, types.int64, origin, target), emit
+
+
+@_intrinsic
+def prefetch(_: Any, pointer: Any, at: Any) -> Any:
+    """Ask for the cache line of `pointer[at]`. Any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = builder.bitcast(builder.gep(values[0], [values[1]]), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _I32(0), _I32(3), _I32(1)])
+
+    return types.void(pointer, types.int64), emit
+
+
+@_intrinsic
+def bits_of(_: Any, value: Any) -> Any:
+    """A float64's bit pattern."""
+    signature = types.uint64(types.float64)
+    return signature, lambda c, builder, s, values: builder.bitcast(values[0], ir.IntType(64))

@@ -1,0 +1,81 @@
+"""Turning float partial sums into integers, so that they merge the same in any order.
+
+A pass leaves its result in one array of 64-bit cells, its *totals*. This module sets the formats
+and reads them back; kernels/cuda/totals.cuh and fallback/totals.py write them.
+
+*Scaled sums* serve values with a known bound. A sum is multiplied by a power of two and kept in
+two cells: its nearest integer, and `LOW_BITS` bits of the remainder.
+
+*Exact sums* serve the odd scalar with no useful bound, such as a loss. A float64 is spread over
+`EXACT_CELLS` digits of 32 bits that span its whole range, so nothing is rounded.
+
+*Ordered keys* are float64 bit patterns that sort as unsigned integers, for merging by maximum.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from gpugnok.arrays import Array
+
+LOW_BITS = 28
+EXACT_CELLS = 66
+
+#: Summed totals begin with a count of the partials that broke their bound or were not finite.
+OVERFLOW_CELL = 0
+
+_HIGH_BITS = 62
+_SIGN = np.uint64(1 << 63)
+
+
+class TotalsOverflow(ArithmeticError):
+    """A partial sum was not finite, or larger than the bound from which its scale was set."""
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The scaling of some sums over rows.
+
+    A partial sum of r rows, times its factor, may be at most r × `row_limit`. Writers check
+    that, and it alone proves that no total wraps.
+    """
+
+    factors: Array
+    row_limit: float
+
+    @classmethod
+    def for_terms(cls, bounds: Array, rows: int) -> Self:
+        """The finest scale for sums of `rows` terms, each at most its bound in size."""
+        limit_exponent = _HIGH_BITS - rows.bit_length()
+        _, exponents = np.frexp(np.asarray(bounds, np.float64))
+        # One spare bit covers the rounding of the terms and of their float sums.
+        powers = np.clip(limit_exponent - 1 - exponents, -1000, 1000)
+        return cls(np.ldexp(1.0, powers), 2.0**limit_exponent)
+
+    def decode(self, cells: Array) -> Array:
+        """Read scaled sums, laid out as all high cells and then all low cells.
+
+        The result has one row for each run of `len(factors)` sums.
+        """
+        high, low = cells.view(np.int64).reshape(2, -1, len(self.factors))
+        return (high + low * 2.0**-LOW_BITS) / self.factors
+
+
+def check_overflow(totals: Array) -> None:
+    if totals[OVERFLOW_CELL]:
+        raise TotalsOverflow
+
+
+def decode_exact(cells: Array) -> float:
+    """The float64 nearest to an exact sum."""
+    digits = cells.view(np.int64)
+    whole = sum(int(digits[place]) << (32 * place) for place in np.flatnonzero(digits).tolist())
+    try:
+        return whole / (1 << 1075)
+    except OverflowError:
+        raise TotalsOverflow from None
+
+
+def decode_ordered(keys: Array) -> Array:
+    return np.where(keys & _SIGN, keys ^ _SIGN, ~keys).view(np.float64)

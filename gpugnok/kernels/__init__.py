@@ -1,0 +1,1 @@
+"""The CUDA kernels, their launchers, and the two runtimes that execute them."""

@@ -1,0 +1,52 @@
+"""Launchers for the column statistics."""
+
+import numpy as np
+
+from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div
+from gpugnok.kernels.kernel import Kernel, pack_length, specialise
+from gpugnok.kernels.launching import DevicePass, launch
+from gpugnok.ops.columns import ColumnRanges, ColumnSpread
+
+_THREADS = 256
+
+
+def _slab_width(width: int, dtype: DType) -> int:
+    return min(width, _THREADS * pack_length(width, dtype))
+
+
+def ranges_kernel(width: int, dtype: DType) -> Kernel:
+    shared = 3 * 8 * _slab_width(width, dtype)
+    return specialise("column_ranges", dtype, threads=_THREADS, shared_bytes=shared, WIDTH=width)
+
+
+def spread_kernel(width: int, dtype: DType) -> Kernel:
+    shared = 2 * 8 * (2 * _slab_width(width, dtype) + 1)
+    return specialise("column_spread", dtype, threads=_THREADS, shared_bytes=shared, WIDTH=width)
+
+
+def _grid(kernel: Kernel, on: DevicePass) -> int:
+    slabs = ceil_div(on.rows.width, _slab_width(on.rows.width, on.rows.dtype))
+    return on.stream.grid(kernel, ceil_div(on.rows.count, BLOCK_ROWS) * slabs, multiple=slabs)
+
+
+@launch.register
+def _(op: ColumnRanges, on: DevicePass) -> int:
+    rows = on.rows
+    kernel = ranges_kernel(rows.width, rows.dtype)
+    on.stream.launch(kernel, _grid(kernel, on), rows.values, rows.weights, rows.count, on.totals)
+    return 1
+
+
+@launch.register
+def _(op: ColumnSpread, on: DevicePass) -> int:
+    rows = on.rows
+    kernel = spread_kernel(rows.width, rows.dtype)
+    rule = on.stream.send(np.concatenate([op.shift, op.shrink]))
+    on.stream.launch(
+        kernel,
+        _grid(kernel, on),
+        *(rows.values, rows.weights, rows.count),
+        *(rule.part(0, rows.width), rule.part(rows.width, rule.size)),
+        *(float(op.scale.factors[0]), op.scale.row_limit, on.totals),
+    )
+    return 1

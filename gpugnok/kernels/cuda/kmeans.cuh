@@ -1,0 +1,46 @@
+// What the k-means kernels share. gpugnok/ops/kmeans.py describes the centres and the totals.
+#pragma once
+
+#include "totals.cuh"
+
+// The centres travel in one buffer: the origin, the shifted centres, then half their squared norms.
+struct Centres {
+  const real *origin, *shifted, *half_norms;
+
+  DEVICE Centres(const real* buffer, i64 k)
+      : origin(buffer), shifted(buffer + WIDTH), half_norms(buffer + (k + 1) * WIDTH) {}
+};
+
+// score - x . c, a column at a time: the order that every back end follows.
+template <int N>
+DEVICE real less_dot(real score, Pack<N> x, Pack<N> c) {
+  UNROLL
+  for (int v = 0; v < N; ++v) score = fma(-x.at[v], c.at[v], score);
+  return score;
+}
+
+// sum + |x - c|^2
+template <int N>
+DEVICE real plus_squared_distance(real sum, Pack<N> x, Pack<N> c) {
+  const Pack<N> gap = x - c;
+  UNROLL
+  for (int v = 0; v < N; ++v) sum = fma(gap.at[v], gap.at[v], sum);
+  return sum;
+}
+
+// One row's share of the fingerprint, which wraps by design.
+DEVICE u64 label_hash(u64 row, int label) {
+  const u64 z = row * 0x9e3779b97f4a7c15ull;
+  return (z ^ z >> 29) * u64(label);
+}
+
+// Add each lane's share of the inertia. All lanes of a warp call this together.
+DEVICE void add_inertia(u64* totals, real share) {
+  const real sum = warp_sum(share);
+  if (threadIdx.x % WARP == 0) add_exact(totals + INERTIA_CELL, sum, totals);
+}
+
+DEVICE void add_fingerprint(u64* totals, u64 share) {
+  const u64 sum = warp_sum(share);
+  if (threadIdx.x % WARP == 0) atomicAdd(totals + FINGERPRINT_CELL, sum);
+}

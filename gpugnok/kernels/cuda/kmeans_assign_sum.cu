@@ -1,0 +1,222 @@
+// A whole Lloyd pass in one read, for K centres whose sums fit in shared memory.
+//
+// Warp:   one block of rows at a time, a tile of 32 * LANE_ROWS rows after another. Warps share
+//         nothing but constants, so there is no block-wide barrier in the loop, and while one
+//         computes the others keep their tiles in flight.
+// Thread: first owns LANE_ROWS rows of the tile and finds their centres, reading the centres as
+//         broadcasts. Then it owns one pack of columns in one of GROUPS row groups, and adds rows
+//         to sums that only it touches: no atomics, no bank conflicts, and a fixed order.
+// Block:  collects its warps' integer sums, and adds them to the totals once.
+// Moves:  WIDTH values a row, and its weight. Nothing is written for a row.
+#include "kmeans.cuh"
+
+constexpr int PACK = pack_length(WIDTH);
+constexpr int PACKS = WIDTH / PACK;
+constexpr int TILE_ROWS = WARP * LANE_ROWS;
+
+// An odd number of packs from row to row puts neighbouring lanes' rows in different banks.
+constexpr int PITCH = (PACKS | 1) * PACK;
+
+constexpr int GROUPS = PACKS < WARP ? WARP / PACKS : 1;
+constexpr int LANE_PACKS = ceil_div(PACKS, WARP);
+
+// Centres are scored in equal batches of at most 8, the last padded with centres that never win.
+constexpr int BATCH = ceil_div(K, ceil_div(K, 8));
+constexpr int PADDED_K = ceil_div(K, BATCH) * BATCH;
+
+constexpr int SUMS = K * (WIDTH + 1);
+constexpr int CELLS = SUMS_CELL + 2 * SUMS;
+
+struct WarpShared {
+  alignas(16) real tile[TILE_ROWS * PITCH];
+  alignas(16) real residuals[K][GROUPS * WIDTH];
+  alignas(16) real weights[K][WARP];
+};
+
+struct Shared {
+  WarpShared warps[THREADS / WARP];
+  alignas(16) real origin[WIDTH];
+  alignas(16) real centres[PADDED_K * WIDTH];
+  alignas(16) real half_norms[PADDED_K];
+  alignas(16) u64 totals[CELLS];
+};
+
+DEVICE int tile_offset(int value) { return value + value / WIDTH * (PITCH - WIDTH); }
+
+// A tile is one run of memory that starts on 16 bytes, whatever the width.
+DEVICE void load_tile(real* tile, const real* from, int count, int lane) {
+  constexpr int COPIES = TILE_ROWS * WIDTH / FULL_PACK;
+  if (count == TILE_ROWS) {
+    UNROLL
+    for (int i = 0; i < ceil_div(COPIES, WARP); ++i) {
+      const int value = (i * WARP + lane) * FULL_PACK;
+      if (COPIES % WARP == 0 || value < TILE_ROWS * WIDTH) {
+        begin_copy(tile + tile_offset(value), from + value);
+      }
+    }
+  } else {
+    for (int value = lane; value < TILE_ROWS * WIDTH; value += WARP) {
+      tile[tile_offset(value)] = value < count * WIDTH ? from[value] : real(0);
+    }
+  }
+}
+
+DEVICE void assign(const Shared& shared, const real* tile, int lane, int (&labels)[LANE_ROWS]) {
+  real best[LANE_ROWS];
+  UNROLL
+  for (int r = 0; r < LANE_ROWS; ++r) best[r] = infinity(), labels[r] = 0;
+
+  for (int first = 0; first < PADDED_K; first += BATCH) {
+    real scores[LANE_ROWS][BATCH];
+    UNROLL
+    for (int c = 0; c < BATCH; ++c) {
+      UNROLL
+      for (int r = 0; r < LANE_ROWS; ++r) scores[r][c] = shared.half_norms[first + c];
+    }
+    UNROLL_BY(4)
+    for (int column = 0; column < WIDTH; column += PACK) {
+      const Pack<PACK> origin = load<PACK>(shared.origin + column);
+      Pack<PACK> x[LANE_ROWS];
+      UNROLL
+      for (int r = 0; r < LANE_ROWS; ++r) {
+        x[r] = load<PACK>(tile + (r * WARP + lane) * PITCH + column) - origin;
+      }
+      UNROLL
+      for (int c = 0; c < BATCH; ++c) {
+        const Pack<PACK> centre = load<PACK>(shared.centres + (first + c) * WIDTH + column);
+        UNROLL
+        for (int r = 0; r < LANE_ROWS; ++r) scores[r][c] = less_dot(scores[r][c], x[r], centre);
+      }
+    }
+    UNROLL
+    for (int c = 0; c < BATCH; ++c) {
+      UNROLL
+      for (int r = 0; r < LANE_ROWS; ++r) {
+        if (scores[r][c] < best[r]) best[r] = scores[r][c], labels[r] = first + c;
+      }
+    }
+  }
+}
+
+// Add 32 rows to their clusters. Each lane brings its row's label (negative to skip) and weight.
+DEVICE void add_rows(const Shared& shared, WarpShared& mine, const real* rows, int lane,
+                     int lane_label, real lane_weight, real& inertia) {
+  const int group = lane / PACKS, first_column = lane % PACKS * PACK;
+  Pack<PACK> origin[LANE_PACKS];
+  UNROLL
+  for (int p = 0; p < LANE_PACKS; ++p) {
+    origin[p] = load<PACK>(shared.origin + lesser(first_column + p * WARP * PACK, WIDTH - PACK));
+  }
+
+  UNROLL_BY(8)
+  for (int step = 0; step < ceil_div(WARP, GROUPS); ++step) {
+    const int row = step * GROUPS + group;
+    const int label = __shfl_sync(ALL_LANES, lane_label, row % WARP);
+    const real weight = WEIGHTED ? __shfl_sync(ALL_LANES, lane_weight, row % WARP) : real(1);
+    if (group >= GROUPS || row >= WARP || label < 0) continue;
+    UNROLL
+    for (int p = 0; p < LANE_PACKS; ++p) {
+      const int column = first_column + p * WARP * PACK;
+      if (column >= WIDTH) break;
+      real* sums = mine.residuals[label] + group * WIDTH + column;
+      const Pack<PACK> residual = load<PACK>(rows + row * PITCH + column) - origin[p] -
+                                  load<PACK>(shared.centres + label * WIDTH + column);
+      Pack<PACK> sum = load<PACK>(sums);
+      UNROLL
+      for (int v = 0; v < PACK; ++v) {
+        const real term = weight * residual.at[v];
+        sum.at[v] += term, inertia = fma(term, residual.at[v], inertia);
+      }
+      store(sums, sum);
+    }
+  }
+}
+
+// Sum and clear COUNT values, STEP apart. Starting at `turn` spreads the lanes over the banks.
+template <int COUNT, int STEP>
+DEVICE real drain(real* values, int turn) {
+  real sum = 0;
+  UNROLL_BY(4)
+  for (int i = 0; i < COUNT; ++i) {
+    real& value = values[u32(i + turn) % COUNT * STEP];
+    sum += value, value = 0;
+  }
+  return sum;
+}
+
+// Turn a finished block's float sums into integers.
+DEVICE void close_block(Shared& shared, WarpShared& mine, int lane, const double* factors,
+                        double limit) {
+  u64* sums = shared.totals + SUMS_CELL;
+  for (int i = lane; i < K * WIDTH; i += WARP) {
+    const int c = i / WIDTH, column = i % WIDTH;
+    const real sum = drain<GROUPS, WIDTH>(mine.residuals[c] + column, c);
+    add_fixed(sums, SUMS, i + c, to_fixed(sum * factors[column], limit, shared.totals));
+  }
+  for (int c = lane; c < K; c += WARP) {
+    const real sum = drain<WARP, 1>(mine.weights[c], c);
+    const int cell = c * (WIDTH + 1) + WIDTH;
+    add_fixed(sums, SUMS, cell, to_fixed(sum * factors[WIDTH], limit, shared.totals));
+  }
+}
+
+KERNEL kmeans_assign_sum(const real* __restrict__ rows, const real* __restrict__ weights, i64 n,
+                         i64 first_row, const real* __restrict__ centre_buffer,
+                         const double* __restrict__ factors, double row_limit, u64* totals) {
+  Shared& shared = shared_memory<Shared>();
+  const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+  WarpShared& mine = shared.warps[warp];
+
+  const Centres centres(centre_buffer, K);
+  for (int i = threadIdx.x; i < WIDTH; i += THREADS) shared.origin[i] = centres.origin[i];
+  for (int i = threadIdx.x; i < PADDED_K * WIDTH; i += THREADS) {
+    shared.centres[i] = i < K * WIDTH ? centres.shifted[i] : real(0);
+  }
+  for (int c = threadIdx.x; c < PADDED_K; c += THREADS) {
+    shared.half_norms[c] = c < K ? centres.half_norms[c] : infinity();
+  }
+  for (int c = 0; c < K; ++c) {
+    for (int i = lane; i < GROUPS * WIDTH; i += WARP) mine.residuals[c][i] = 0;
+    mine.weights[c][lane] = 0;
+  }
+  clear_cells(shared.totals, CELLS);
+  __syncthreads();
+
+  // Numbering warps across the grid first spreads a last, partial round over all processors.
+  const i64 stride = i64(gridDim.x) * (THREADS / WARP) * BLOCK_ROWS;
+  u64 fingerprint = 0;
+  for (i64 start = (i64(warp) * gridDim.x + blockIdx.x) * BLOCK_ROWS; start < n; start += stride) {
+    const i64 stop = lesser<i64>(start + BLOCK_ROWS, n);
+    real inertia = 0;
+    for (i64 top = start; top < stop; top += TILE_ROWS) {
+      const int count = int(lesser<i64>(TILE_ROWS, stop - top));
+      load_tile(mine.tile, rows + top * WIDTH, count, lane);
+      real row_weights[LANE_ROWS];
+      UNROLL
+      for (int r = 0; r < LANE_ROWS; ++r) {
+        const int row = r * WARP + lane;
+        row_weights[r] = row >= count ? real(0) : WEIGHTED ? weights[top + row] : real(1);
+      }
+      await_copies();
+      __syncwarp();
+
+      int labels[LANE_ROWS];
+      assign(shared, mine.tile, lane, labels);
+      UNROLL
+      for (int r = 0; r < LANE_ROWS; ++r) {
+        const bool counts = row_weights[r] > 0;
+        if (counts) {
+          mine.weights[labels[r]][lane] += row_weights[r];
+          fingerprint += label_hash(first_row + top + r * WARP + lane, labels[r]);
+        }
+        add_rows(shared, mine, mine.tile + r * WARP * PITCH, lane, counts ? labels[r] : -1,
+                 row_weights[r], inertia);
+      }
+      __syncwarp();
+    }
+    close_block(shared, mine, lane, factors, (stop - start) * row_limit);
+    add_inertia(shared.totals, inertia);
+  }
+  add_fingerprint(shared.totals, fingerprint);
+  publish_cells(totals, shared.totals, CELLS);
+}

@@ -1,0 +1,185 @@
+"""Launchers for k-means, and the choice of kernel for a shape.
+
+The choice depends on the shape alone, never on the card, because it sets the order of the sums.
+"""
+
+from functools import cache, partial
+
+import numpy as np
+
+from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div, round_up
+from gpugnok.fixedpoint import Scale
+from gpugnok.kernels.kernel import MAX_SHARED_BYTES, WARP, Kernel, pack_length, specialise
+from gpugnok.kernels.launching import DevicePass, launch
+from gpugnok.kernels.runtime import Buffer
+from gpugnok.ops import kmeans as ops
+
+_specialise = partial(
+    specialise,
+    FINGERPRINT_CELL=ops.FINGERPRINT_CELL,
+    INERTIA_CELL=ops.INERTIA_CELL,
+    SUMS_CELL=ops.SUMS_CELL,
+)
+
+_TILE_THREADS = 128
+_THREAD_CENTRES = 8
+
+
+@cache
+def fused_kernel(k: int, width: int, dtype: DType, weighted: bool) -> Kernel | None:
+    """The one-pass kernel, or None where a warp's tile and sums are too large for it.
+
+    The sizes mirror `Shared` in kmeans_assign_sum.cu, whose build fails if they fall short.
+    """
+    pack = pack_length(width, dtype)
+    packs = width // pack
+    groups = max(WARP // packs, 1)
+    batch = ceil_div(k, ceil_div(k, 8))
+    padded_k = round_up(k, batch)
+
+    def size(*counts: int) -> int:
+        return sum(round_up(count * dtype.itemsize, 16) for count in counts)
+
+    common = size(width, padded_k * width, padded_k) + 8 * (ops.SUMS_CELL + 2 * k * (width + 1))
+    # Two rows a lane halve the reads of centres; more warps a block share more of `common`.
+    for warps, lane_rows in ((4, 2), (4, 1), (2, 2), (2, 1)):
+        own = size(WARP * lane_rows * (packs | 1) * pack, k * groups * width, k * WARP)
+        shared = round_up(common + warps * own, 16)
+        if shared <= MAX_SHARED_BYTES:
+            shape = {"WIDTH": width, "K": k, "LANE_ROWS": lane_rows, "WEIGHTED": int(weighted)}
+            return _specialise(
+                "kmeans_assign_sum", dtype, threads=WARP * warps, shared_bytes=shared, **shape
+            )
+    return None
+
+
+@cache
+def _tiled_kernel(name: str, split: int, width: int, dtype: DType) -> Kernel:
+    full_pack = 16 // dtype.itemsize
+    chunk_packs = ceil_div(ceil_div(width, ceil_div(width, 8 * full_pack)), full_pack)
+    tiles = (_TILE_THREADS + _THREAD_CENTRES * split) * (chunk_packs | 1) * 16
+    return _specialise(
+        name,
+        dtype,
+        threads=_TILE_THREADS,
+        shared_bytes=tiles + 8 * ops.SUMS_CELL,
+        resident_blocks=3,
+        WIDTH=width,
+        SPLIT=split,
+    )
+
+
+def _split(k: int, dtype: DType) -> int:
+    """Threads that share a row: enough for k, up to 64 registers of running values a thread."""
+    return min(_power_of_two(ceil_div(k, _THREAD_CENTRES)), 32 // dtype.itemsize)
+
+
+def nearest_kernel(k: int, width: int, dtype: DType) -> Kernel:
+    return _tiled_kernel("kmeans_nearest", _split(k, dtype), width, dtype)
+
+
+def distances_kernel(k: int, width: int, dtype: DType) -> Kernel:
+    return _tiled_kernel("kmeans_distances", _split(k, dtype), width, dtype)
+
+
+def _team(width: int) -> tuple[int, int]:
+    """Lanes that share a row in kmeans_sum.cu, and the columns that each takes."""
+    # Smaller teams would cut runs shorter, and every run ends in atomics.
+    team = min(max(_power_of_two(width), 8), WARP)
+    return team, min(_power_of_two(ceil_div(width, team)), 4)
+
+
+@cache
+def sum_kernel(k: int, width: int, dtype: DType) -> Kernel:
+    team, lane_columns = _team(width)
+    key_bytes = 4 if k * BLOCK_ROWS < 2**32 else 8
+    return _specialise(
+        "kmeans_sum",
+        dtype,
+        shared_bytes=8 * ops.SUMS_CELL + key_bytes * BLOCK_ROWS,
+        resident_blocks=3,
+        WIDTH=width,
+        TEAM=team,
+        LANE_COLUMNS=lane_columns,
+        KEY=f"u{8 * key_bytes}",
+    )
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def _send_centres(centres: ops.Centres, on: DevicePass) -> Buffer:
+    parts = [centres.origin, centres.shifted.ravel(), centres.half_norms]
+    return on.stream.send(np.concatenate(parts))
+
+
+def _find_nearest(
+    on: DevicePass, centres: Buffer, k: int, first: int, labels: Buffer, distances: Buffer | None
+) -> None:
+    rows, kernel = on.rows, nearest_kernel(k, on.rows.width, on.rows.dtype)
+    on.stream.launch(
+        kernel,
+        on.stream.grid(kernel, rows.count, kernel.threads),
+        *(rows.values, rows.weights, rows.count, centres, k, first, labels, distances, on.totals),
+    )
+
+
+def _sum_by_label(
+    on: DevicePass, labels: Buffer, centres: Buffer | None, k: int, scale: Scale
+) -> None:
+    rows, width = on.rows, len(scale.factors) - 1
+    kernel = sum_kernel(k, width, rows.dtype)
+    team, lane_columns = _team(width)
+    slabs = max(ceil_div(width, team * lane_columns), 1)
+    on.stream.launch(
+        kernel,
+        on.stream.grid(kernel, ceil_div(rows.count, BLOCK_ROWS) * slabs),
+        *(rows.values if width else None, rows.weights, rows.count, rows.first_row),
+        *(labels, centres, k, on.stream.send(scale.factors), scale.row_limit, on.totals),
+    )
+
+
+@launch.register
+def _(op: ops.AssignAndSum, on: DevicePass) -> int:
+    rows, k = on.rows, len(op.centres)
+    centres = _send_centres(op.centres, on)
+    kernel = fused_kernel(k, rows.width, rows.dtype, rows.weights is not None)
+    if kernel is None:
+        labels = on.stream.device.allocate(rows.count, np.int32)
+        _find_nearest(on, centres, k, 0, labels, None)
+        _sum_by_label(on, labels, centres, k, op.scale)
+        return 2
+    on.stream.launch(
+        kernel,
+        on.stream.grid(kernel, rows.count, BLOCK_ROWS),
+        *(rows.values, rows.weights, rows.count, rows.first_row),
+        *(centres, on.stream.send(op.scale.factors), op.scale.row_limit, on.totals),
+    )
+    return 1
+
+
+@launch.register
+def _(op: ops.Nearest, on: DevicePass) -> int:
+    labels, distances = on.fields[ops.LABELS], on.fields[ops.SQUARED_DISTANCES]
+    centres = _send_centres(op.centres, on)
+    _find_nearest(on, centres, len(op.centres), op.first_label, labels, distances)
+    return 1
+
+
+@launch.register
+def _(op: ops.LabelWeights, on: DevicePass) -> int:
+    _sum_by_label(on, on.fields[ops.LABELS], None, op.count, op.scale)
+    return 0
+
+
+@launch.register
+def _(op: ops.Distances, on: DevicePass) -> int:
+    rows, k = on.rows, len(op.centres)
+    kernel = distances_kernel(k, rows.width, rows.dtype)
+    on.stream.launch(
+        kernel,
+        on.stream.grid(kernel, rows.count, kernel.threads),
+        *(rows.values, rows.count, _send_centres(op.centres, on), k, on.fields[op.output]),
+    )
+    return 1

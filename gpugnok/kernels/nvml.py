@@ -1,0 +1,67 @@
+"""What the NVIDIA driver says of the cards, through NVML. No CUDA context is created."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import pynvml
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    architecture: int
+    #: None where the card does not tell, as with unified memory or a MIG parent.
+    total_bytes: int | None
+    free_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Driver:
+    version: str
+    #: The newest CUDA that the driver runs, as (major, minor).
+    cuda: tuple[int, int]
+    cards: tuple[Card, ...]
+
+
+def survey() -> Driver | str:
+    """The driver and all its cards, visible to CUDA or not; or else why NVML cannot say."""
+    if (problem := _start()) is not None:
+        return problem
+    try:
+        cuda = pynvml.nvmlSystemGetCudaDriverVersion()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        cards = tuple(map(_describe, handles))
+        return Driver(pynvml.nvmlSystemGetDriverVersion(), (cuda // 1000, cuda % 1000 // 10), cards)
+    except pynvml.NVMLError as error:
+        return str(error)
+
+
+def free_bytes(pci_address: str) -> int | None:
+    """A card's free memory. CUDA and NVML number cards differently, but agree on PCI addresses."""
+    if _start() is not None:
+        return None
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByPciBusId(pci_address)
+        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
+    except pynvml.NVMLError:
+        return None
+
+
+@cache
+def _start() -> str | None:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return str(error)
+    return None
+
+
+def _describe(handle: Any) -> Card:
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        total, free = int(memory.total), int(memory.free)
+    except pynvml.NVMLError:
+        total = free = None
+    return Card(pynvml.nvmlDeviceGetName(handle), 10 * major + minor, total, free)

@@ -1,0 +1,75 @@
+"""Column statistics."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from gpugnok.arrays import Array
+from gpugnok.fixedpoint import Scale, check_overflow, decode_ordered
+from gpugnok.ops.base import Merge, Reduction
+
+
+class Ranges(NamedTuple):
+    low: Array
+    high: Array
+    finite: Array
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnRanges(Reduction[Ranges]):
+    """Each column's extremes over the rows of positive weight, and whether all rows are finite.
+
+    Totals, `width` cells each: the key of the maximum, the key of the negated minimum, and a flag
+    for a value that is not finite.
+    """
+
+    width: int
+    merge: ClassVar[Merge] = "max"
+
+    @property
+    def cells(self) -> int:
+        return 3 * self.width
+
+    def decode(self, totals: Array) -> Ranges:
+        high, negated_low, flags = totals.reshape(3, -1)
+        return Ranges(0.0 - decode_ordered(negated_low), decode_ordered(high) + 0.0, flags == 0)
+
+
+class Spread(NamedTuple):
+    weight: float
+    mean: Array
+    deviation: Array
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnSpread(Reduction[Spread]):
+    """The total weight, and each column's weighted mean and standard deviation.
+
+    Rows are summed in float64 as z = (x − shift) × shrink, which lies within ±1.
+    Totals: the overflow count, then scaled sums of w·z, of w·z² (`width` each) and of w.
+    """
+
+    shift: Array
+    shrink: Array
+    scale: Scale
+
+    @classmethod
+    def within(cls, ranges: Ranges, rows: int, max_weight: float) -> "ColumnSpread":
+        # The point of the range nearest zero cannot overflow a difference, and no outlier moves it.
+        shift = np.clip(0.0, ranges.low, ranges.high)
+        _, exponents = np.frexp(np.maximum(ranges.high - shift, shift - ranges.low))
+        shrink = np.ldexp(1.0, np.minimum(-exponents, 1000))
+        return cls(shift, shrink, Scale.for_terms(np.array([max_weight]), rows))
+
+    @property
+    def cells(self) -> int:
+        return 1 + 2 * (2 * len(self.shift) + 1)
+
+    def decode(self, totals: Array) -> Spread:
+        check_overflow(totals)
+        sums = self.scale.decode(totals[1:]).ravel()
+        weight = float(sums[-1])
+        first, second = sums[:-1].reshape(2, -1) / weight
+        deviation = np.sqrt(np.maximum(second - first * first, 0.0)) / self.shrink
+        return Spread(weight, self.shift + first / self.shrink, deviation)

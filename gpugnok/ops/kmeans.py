@@ -1,0 +1,147 @@
+"""The passes of k-means: assigning rows to centres, summing clusters, measuring distances."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from gpugnok.arrays import Array, DType
+from gpugnok.fixedpoint import EXACT_CELLS, Scale, check_overflow, decode_exact
+from gpugnok.ops.base import Field, Op, Reduction
+
+LABELS = Field("labels", "int32")
+SQUARED_DISTANCES = Field("squared_distances")
+
+#: Where the parts of the totals begin. kernels/cuda/kmeans.cuh is given the same numbers.
+FINGERPRINT_CELL = 1
+INERTIA_CELL = 2
+SUMS_CELL = INERTIA_CELL + EXACT_CELLS
+
+
+@dataclass(frozen=True, eq=False)
+class Centres:
+    """Centres as the passes use them: in the rows' float type, relative to an origin.
+
+    A row x goes to the centre c with the least ½|c|² − x·c, the first on a tie. Every back end
+    starts from ½|c|² and takes the columns in order with fused multiply-adds, so all agree on
+    every label. That form cancels badly far from zero, hence the origin: the centres' median,
+    which follows the data and ignores a cluster of outliers.
+    """
+
+    origin: Array
+    shifted: Array
+    half_norms: Array
+
+    @classmethod
+    def of(cls, centres: Array, dtype: DType) -> Self:
+        ordered = np.sort(np.asarray(centres, np.float64), axis=0)
+        middle = ordered[(len(centres) - 1) // 2], ordered[len(centres) // 2]
+        with np.errstate(over="ignore", invalid="ignore"):  # the pass reports what is not finite
+            origin = np.minimum(np.maximum(0.0, middle[0]), middle[1]).astype(dtype)
+            shifted = (centres - origin.astype(np.float64)).astype(dtype, order="C")
+            half_norms = 0.5 * np.square(shifted, dtype=np.float64).sum(axis=1)
+            return cls(origin, shifted, half_norms.astype(dtype))
+
+    def __len__(self) -> int:
+        return len(self.shifted)
+
+    def positions(self) -> Array:
+        """Where the centres lie after rounding, in float64."""
+        return self.origin.astype(np.float64) + self.shifted
+
+
+class ClusterSums(NamedTuple):
+    #: Σ w·(x − c) for each cluster. Residuals stay small, so they sum without losing digits.
+    residuals: Array
+    weights: Array
+    inertia: float
+    #: A hash of every row's label: equal in two passes when no row changed cluster.
+    fingerprint: int
+
+
+@dataclass(frozen=True, eq=False)
+class AssignAndSum(Reduction[ClusterSums]):
+    """One Lloyd pass: give each row to its nearest centre and sum each cluster.
+
+    Totals: the overflow count, the fingerprint, the inertia as an exact sum, then scaled sums
+    with a row for each cluster: its residuals, then its weight.
+    """
+
+    centres: Centres
+    scale: Scale
+
+    @property
+    def cells(self) -> int:
+        return SUMS_CELL + 2 * len(self.centres) * len(self.scale.factors)
+
+    def decode(self, totals: Array) -> ClusterSums:
+        check_overflow(totals)
+        sums = self.scale.decode(totals[SUMS_CELL:])
+        inertia = decode_exact(totals[INERTIA_CELL:SUMS_CELL])
+        return ClusterSums(sums[:, :-1], sums[:, -1], inertia, int(totals[FINGERPRINT_CELL]))
+
+
+@dataclass(frozen=True, eq=False)
+class Nearest(Reduction[float]):
+    """Each row's nearest centre and squared distance to it. The result is the inertia.
+
+    With `first_label` above zero the centres join those of earlier passes, numbered from there
+    on, and a row changes its label only for a nearer centre.
+    """
+
+    centres: Centres
+    first_label: int = 0
+
+    @property
+    def reads(self) -> tuple[Field, ...]:
+        return self.writes if self.first_label else ()
+
+    @property
+    def writes(self) -> tuple[Field, ...]:
+        return (LABELS, SQUARED_DISTANCES)
+
+    @property
+    def cells(self) -> int:
+        return SUMS_CELL
+
+    def decode(self, totals: Array) -> float:
+        check_overflow(totals)
+        return decode_exact(totals[INERTIA_CELL:SUMS_CELL])
+
+
+@dataclass(frozen=True, eq=False)
+class LabelWeights(Reduction[Array]):
+    """The weight of the rows that carry each of `count` labels.
+
+    Totals are those of `AssignAndSum` for rows of no columns.
+    """
+
+    count: int
+    scale: Scale
+
+    @property
+    def reads(self) -> tuple[Field, ...]:
+        return (LABELS,)
+
+    @property
+    def cells(self) -> int:
+        return SUMS_CELL + 2 * self.count
+
+    def decode(self, totals: Array) -> Array:
+        check_overflow(totals)
+        return self.scale.decode(totals[SUMS_CELL:]).ravel()
+
+
+@dataclass(frozen=True, eq=False)
+class Distances(Op):
+    """The Euclidean distance from each row to every centre, taken from differences."""
+
+    centres: Centres
+
+    @property
+    def output(self) -> Field:
+        return Field("distances", None, (len(self.centres),))
+
+    @property
+    def writes(self) -> tuple[Field, ...]:
+        return (self.output,)

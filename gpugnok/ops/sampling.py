@@ -1,0 +1,73 @@
+"""Choosing rows, and bringing the chosen ones to the host."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from gpugnok.arrays import Array, round_up
+from gpugnok.ops.base import Field, Merge, Reduction
+
+#: The number of slots is a multiple of this, so that a grid of thread blocks covers them evenly.
+SLOT_UNIT = 256
+
+
+def slots_for(count: int, rows: int) -> int:
+    """Enough slots that two of the `count` best rows seldom meet in one."""
+    return round_up(min(max(4096, 8 * count), rows), SLOT_UNIT)
+
+
+@dataclass(frozen=True, eq=False)
+class DrawRows(Reduction[Array]):
+    """The numbers of up to `count` rows of highest priority, best first.
+
+    With a `key`, a row's priority is weight × size / u, for a hashed u in (0, 1]: a sample
+    without replacement, in proportion to weight × size (Ohlsson's sequential Poisson sampling).
+    Without one it is the size alone. Rows of zero weight or size are never drawn.
+
+    Row r competes in slot r % slots, and only each slot's winner is seen. A cell of the totals
+    holds the winner's priority (the upper half of a float64) above r // slots.
+    """
+
+    count: int
+    slots: int
+    size: Field | None
+    key: int | None
+    merge: ClassVar[Merge] = "max"
+
+    @property
+    def reads(self) -> tuple[Field, ...]:
+        return () if self.size is None else (self.size,)
+
+    @property
+    def cells(self) -> int:
+        return self.slots
+
+    def decode(self, totals: Array) -> Array:
+        filled = np.flatnonzero(totals)
+        best = filled[np.argsort(~totals[filled], kind="stable")[: self.count]]
+        return (totals[best] & np.uint64(0xFFFFFFFF)).astype(np.int64) * self.slots + best
+
+
+class TakenRows(NamedTuple):
+    values: Array
+    weights: Array
+
+
+@dataclass(frozen=True, eq=False)
+class TakeRows(Reduction[TakenRows]):
+    """The rows with the given global numbers, and their weights, in float64.
+
+    A row's owner writes its bits and every other shard leaves zeros, so a sum merges them.
+    """
+
+    numbers: Array
+    width: int
+
+    @property
+    def cells(self) -> int:
+        return len(self.numbers) * (self.width + 1)
+
+    def decode(self, totals: Array) -> TakenRows:
+        table = totals.view(np.float64).reshape(-1, self.width + 1)
+        return TakenRows(table[:, :-1].copy(), table[:, -1].copy())

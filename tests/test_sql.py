@@ -276,7 +276,7 @@ def test_numbers_read_as_text_are_refused_with_a_remedy_that_works(gate, tmp_pat
         ("SELECT 1 FROM ^FROM points", "syntax error"),
         ("SELECT ^m(1)", r"m\(x, y\)"),
         ("^SELECT m('one', 2)", "Could not convert"),
-        ("^SELECT m('inf'::DOUBLE, 2)", r"m\(…\): .*'x'.*infinit"),
+        ("^SELECT m('inf'::DOUBLE, 2)", r"m\(…\): .*'x'.*infinite(?!.* row)"),
         ("^FROM weights('mm')", "no model 'mm' .did you mean 'm'"),
         ("FROM ^predict('m', points)", r"predict\(…\) is not supported"),
         ("FROM ^training_runs()", "not supported"),

@@ -6,6 +6,7 @@ rollback. A macro is declared from the catalog entry alone, so a model loads at 
 """
 
 import json
+import re
 import secrets
 import threading
 from typing import Any
@@ -99,7 +100,9 @@ class ModelFunctions:
         try:
             return pa.array(self._estimator(version).predict(rows))
         except InputError as error:
-            raise InputError(f"{version.definition.name}(…): {error}") from None
+            # The estimator counts rows within this batch, which means nothing to the caller.
+            cause = re.sub(r", first in row [0-9,]*[0-9]", "", str(error))
+            raise InputError(f"{version.definition.name}(…): {cause}") from None
 
     def _weights_query(self, names: pa.ChunkedArray) -> pa.Array:
         """SQL that gives the weights. DuckDB asks for it while binding, so views work too."""

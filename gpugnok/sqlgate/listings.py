@@ -11,6 +11,7 @@ from gpugnok.sqlgate.catalog import Version
 from gpugnok.sqlgate.lexer import quote_string
 from gpugnok.sqlgate.statements import Value
 
+_FAULT = "{kind} on {device} after {iteration} iterations: {detail}"
 _FACTS = {
     "model": pa.string(),
     "version": pa.int64(),
@@ -53,9 +54,7 @@ def described(version: Version) -> pa.Table:
     for number, partition in enumerate(report["partitions"]):
         facts[f"partition {number}"] = f"{partition['rows']} rows on {partition['device']}"
     for number, fault in enumerate(report["faults"]):
-        facts[f"fault {number}"] = "{kind} on {device} in iteration {iteration}: {detail}".format(
-            **fault
-        )
+        facts[f"fault {number}"] = _FAULT.format(**fault)
     rows = [
         {"property": name, "value": value if isinstance(value, str) else json.dumps(value)}
         for name, value in facts.items()

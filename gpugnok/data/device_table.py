@@ -50,7 +50,7 @@ class DeviceArray:
         return cls(memory, offset, shape, strides, dtype)
 
     def download(self, traffic: Traffic) -> Array:
-        """A host copy. It needs no kernel and no device memory, so it works when that has run out."""
+        """A host copy. It needs no device memory, so it works when that has run out."""
         stream = Stream(self.memory.device, traffic)
         stream.device.synchronize()
         content = stream.fetch(self.memory)

@@ -74,7 +74,7 @@ def _without_torch(data: Any) -> Any:
 
 def _host_array(data: Any, title: str) -> Array:
     if isinstance(data, np.ma.MaskedArray):
-        data = data.astype(np.float64).filled(np.nan) if data.mask.any() else data.data
+        data = np.where(data.mask, np.nan, data.data) if data.mask.any() else data.data
     if hasattr(data, "toarray"):
         raise InputError(f"{title} is sparse, which is not supported; call .toarray()")
     if data is None or isinstance(data, str | bytes | dict):

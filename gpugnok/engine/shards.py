@@ -31,7 +31,7 @@ class ShardMap:
 
     @classmethod
     def even(cls, rows: int, partitions: int, devices: Sequence[str]) -> Self:
-        """Share the blocks out evenly. A device gets neighbouring shards, so one launch serves all."""
+        """Share blocks out evenly. A device gets neighbouring shards, so one launch serves all."""
         blocks = ceil_div(rows, BLOCK_ROWS)
         cuts = [ceil_div(blocks * i, partitions) * BLOCK_ROWS for i in range(partitions + 1)]
         return cls(

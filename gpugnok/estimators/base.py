@@ -80,10 +80,10 @@ class Estimator(BaseEstimator):
 
     def _adopt(self, table: Table, **fitted: Any) -> None:
         """Take on a finished fit. Nothing is set before, so a failed fit leaves the last whole."""
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if table.names is not None:
             self.feature_names_in_ = np.array(table.names, dtype=object)
-        vars(self).update(fitted, n_features_in_=table.width, _encoding=table.encoding)
+        self.__dict__.update(fitted, n_features_in_=table.width, _encoding=table.encoding)
 
     @contextmanager
     def _scoring(self, X: Any, sample_weight: Any = None) -> Iterator[tuple[Partitions, Table]]:

@@ -40,5 +40,5 @@ def fit_encoded(
     precision = rows.dtype if dtype is None else np.dtype(dtype)
     encoding, imputed = learn_encoding(columns(), weights, standardize, precision)
     estimator.fit(rows.encoded(encoding), sample_weight=weights)
-    vars(estimator).pop("labels_", None)
+    estimator.__dict__.pop("labels_", None)
     return imputed

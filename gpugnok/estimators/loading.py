@@ -37,7 +37,7 @@ def from_bytes(data: bytes, device: str = "auto", origin: str = "the stored mode
 def _restore(kind: type[Estimator], contents: model_file.Contents, device: str) -> Estimator:
     model = kind(**contents.section("parameters"), device=device)
     fitted = contents.section("fitted")
-    vars(model).update({name: fitted[name] for name in kind._stored if name in fitted})
+    model.__dict__.update({name: fitted[name] for name in kind._stored if name in fitted})
     model.n_features_in_ = width = fitted["n_features_in_"]
     model.report_ = Report(contents.description["report"])
     if (names := contents.description["feature_names"]) is not None:

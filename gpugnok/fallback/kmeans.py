@@ -22,6 +22,10 @@ from gpugnok.ops.kmeans import FINGERPRINT_CELL, INERTIA_CELL, SUMS_CELL
 #: Centres scored together, each with a strip of running values.
 _BATCH = 4
 
+# Adding to a sum that the last row just stored waits on that store. So neighbouring rows add to
+# different copies of the sums: up to this many, while all fit well inside the first cache.
+_MOST_COPIES, _COPIES_BYTES = 8, 8 << 10
+
 
 class Workroom(NamedTuple):
     """One thread's copy of the centres, padded with zeros, and its room for a strip of rows."""
@@ -67,7 +71,7 @@ def _turn(
                 simd.advance(rows, top * width + j),
                 simd.advance(columns, j * strip + top),
             )
-            simd.transpose(square, width, width - j, simd.load(origin, j), target)
+            simd.transpose(square, width, width - j, simd.load(origin, j), target, strip)
 
 
 @inner
@@ -119,8 +123,11 @@ def _label_strip(rows: Pointer, count: int, width: int, room: Workroom) -> None:
 @twin.register
 def _(op: ops.AssignAndSum, width: int, dtype: DType) -> Twin:
     room = _prepare(op.centres, width, dtype)
-    residuals = aligned_zeros((len(op.centres), room.origin.size), dtype)
-    cluster_weights = np.zeros(len(op.centres))
+    k, copies = len(op.centres), _MOST_COPIES
+    while copies > 1 and copies * k * room.origin.nbytes > _COPIES_BYTES:
+        copies //= 2
+    residuals = aligned_zeros((copies, k, room.origin.size), dtype)
+    cluster_weights = np.zeros((copies, k))
 
     def run(chunk: Chunk) -> int:
         _assign_and_sum(
@@ -135,15 +142,14 @@ def _(op: ops.AssignAndSum, width: int, dtype: DType) -> Twin:
 @compiled
 def _assign_and_sum(
     values: Array, row_weights: Array, first_row: int, room: Workroom, residual_sums: Array,
-    weight_sums: Array, scale_factors: Array, row_limit: float, cells: Array,
+    weight_sums: Array, factors: Array, row_limit: float, cells: Array,
 ) -> None:  # fmt: skip
-    (n, width), (k, pitch) = values.shape, residual_sums.shape
-    totals, factors = simd.pointer_to(cells), simd.pointer_to(scale_factors)
+    (n, width), (copies, k, pitch) = values.shape, residual_sums.shape
     residuals, cluster_weights = simd.pointer_to(residual_sums), simd.pointer_to(weight_sums)
     origin, negated = simd.pointer_to(room.origin), simd.pointer_to(room.negated)
     labels, weights = simd.pointer_to(room.labels), simd.pointer_to(row_weights)
-    strip, weighted = simd.strip_rows(origin), row_weights.size > 0
-    fingerprint = uint64(0)
+    totals, strip, weighted = simd.pointer_to(cells), simd.strip_rows(origin), row_weights.size > 0
+    zeros, fingerprint = simd.load_first_pair(origin, 0, 0), uint64(0)
 
     for start in range(0, n, BLOCK_ROWS):
         stop = min(start + BLOCK_ROWS, n)
@@ -152,38 +158,47 @@ def _assign_and_sum(
             rows, count = simd.advance(simd.pointer_to(values), top * width), min(strip, stop - top)
             _label_strip(rows, count, width, room)
 
-            for r in range(count):
-                weight = weights[top + r] if weighted else 1.0
-                if weight > 0:
-                    cluster_weights[labels[r]] += weight
-                    z = uint64(first_row + top + r) * uint64(0x9E3779B97F4A7C15)
-                    fingerprint += (z ^ z >> uint64(29)) * uint64(labels[r])
-
-            # Two sums of squares take turns, so that neither waits for its own last step.
-            squares = other = simd.splat(0, simd.load(origin, 0))
-            for j in range(0, width, simd.lanes(rows)):
-                shift = simd.load(origin, j)
+            squares = zeros
+            for j in range(0, width, 2 * simd.lanes(rows)):
+                shift = simd.load_like(origin, j, zeros)
                 for r in range(count):
-                    at = labels[r] * pitch + j
-                    x = simd.subtract(simd.load_first(rows, r * width + j, width - j), shift)
-                    term = residual = simd.add(x, simd.load(negated, at))
+                    label, weight = labels[r], weights[top + r] if weighted else 1.0
+                    if not weight > 0:
+                        continue
+                    slot = (r & copies - 1) * k + label
+                    x = simd.subtract(simd.load_first_pair(rows, r * width + j, width - j), shift)
+                    term = residual = simd.add(x, simd.load_like(negated, label * pitch + j, x))
                     if weighted:
-                        if not weights[top + r] > 0:
-                            continue
                         term = simd.multiply(simd.splat(weights[top + r], x), residual)
-                    simd.store(residuals, at, simd.add(simd.load(residuals, at), term))
-                    squares, other = other, simd.fma(term, residual, squares)
-            inertia += simd.total(simd.add(squares, other))
+                    at = slot * pitch + j
+                    simd.store(residuals, at, simd.add(simd.load_like(residuals, at, x), term))
+                    squares = simd.fma(term, residual, squares)
+                    if j == 0:
+                        cluster_weights[slot] += weight
+                        z = uint64(first_row + top + r) * uint64(0x9E3779B97F4A7C15)
+                        fingerprint += (z ^ z >> uint64(29)) * uint64(label)
+            inertia += simd.total(squares)
 
         add_exact(totals, INERTIA_CELL, inertia)
-        low, limit = k * (width + 1), (stop - start) * row_limit
+        _fold(residuals, copies, k * pitch)
+        _fold(cluster_weights, copies, k)
+        scales, low, limit = simd.pointer_to(factors), k * (width + 1), (stop - start) * row_limit
         for c in range(k):
             if cluster_weights[c] > 0:
                 cell, sums = SUMS_CELL + c * (width + 1), simd.advance(residuals, c * pitch)
-                add_scaled(totals, cell, low, sums, factors, width, limit)
-                weight_sum, factor = simd.advance(cluster_weights, c), simd.advance(factors, width)
-                add_scaled(totals, cell + width, low, weight_sum, factor, 1, limit)
+                add_scaled(totals, cell, low, sums, scales, width, limit)
+                weight_sum, scale = simd.advance(cluster_weights, c), simd.advance(scales, width)
+                add_scaled(totals, cell + width, low, weight_sum, scale, 1, limit)
     totals[FINGERPRINT_CELL] += fingerprint
+
+
+@inner
+def _fold(sums: Pointer, copies: int, size: int) -> None:
+    """Add the later copies to the first, and clear them."""
+    for copy in range(1, copies):
+        for i in range(size):
+            sums[i] += sums[copy * size + i]
+            sums[copy * size + i] = 0
 
 
 @twin.register
@@ -200,8 +215,8 @@ def _(op: ops.Nearest, width: int, dtype: DType) -> Twin:
 
 @compiled
 def _nearest(
-    values: Array, weights: Array, room: Workroom, first_label: int, labels: Array, distances: Array,
-    cells: Array,
+    values: Array, weights: Array, room: Workroom, first_label: int, labels: Array,
+    distances: Array, cells: Array,
 ) -> None:  # fmt: skip
     (n, width), pitch = values.shape, room.origin.size
     origin, negated = simd.pointer_to(room.origin), simd.pointer_to(room.negated)

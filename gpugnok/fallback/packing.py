@@ -4,30 +4,65 @@ import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.fallback import simd
-from gpugnok.fallback.jit import compiled
+from gpugnok.fallback.jit import compiled, inner
+from gpugnok.fallback.totals import Pointer
 
-# Few enough rows that their part of the output stays in the first cache while columns fill it.
-_STRIP_ROWS = 64
+# Rows converted at a time: their lines stay in the first cache until they are turned.
+_LINE = 256
 
 
 def pack_rows(source: DType, layout: Array, first: int, encoding: Array, rows: Array) -> None:
     """Fill some columns of `rows` from source row `first` on. The caller keeps the source alive.
 
-    `layout` has an address, a stride in bytes and a target column for each source column.
-    `encoding` has a fill for NaN, a shift and a factor for each target column.
+    `layout` has an address, a stride in bytes and a target column for each source column, in the
+    order of their targets. `encoding` has a fill for NaN, a shift and a factor for each target.
     """
-    _pack(np.empty(0, source), layout, first, encoding, rows)
+    lines = np.empty(_LINE * simd.REGISTER_BYTES // rows.itemsize, rows.dtype)
+    _pack(np.empty(0, source), layout, first, encoding, lines, rows)
+
+
+@inner
+def _convert(
+    like: Array, address: int, stride: int, count: int, rule: Pointer, line: Pointer
+) -> None:
+    fill, shift, factor = rule[0], rule[1], rule[2]
+    if stride == like.itemsize:  # apart, so that it vectorises
+        source = simd.pointer_at(address, like)
+        for ahead in range(_LINE, 2 * _LINE, simd.CACHE_LINE_BYTES // like.itemsize):
+            simd.prefetch(source, ahead)
+        for r in range(count):
+            value = np.float64(source[r])
+            line[r] = ((fill if value != value else value) - shift) * factor
+    else:
+        for r in range(count):
+            value = np.float64(simd.pointer_at(address + r * stride, like)[0])
+            line[r] = ((fill if value != value else value) - shift) * factor
 
 
 @compiled
-def _pack(like: Array, layout: Array, first: int, encoding: Array, rows: Array) -> None:
-    count, width = rows.shape
-    out = simd.pointer_to(rows)
-    for top in range(0, count, _STRIP_ROWS):
-        for column in range(len(layout)):
-            stride, target = layout[column, 1], layout[column, 2]
-            address = layout[column, 0] + first * stride
-            fill, shift, factor = encoding[target, 0], encoding[target, 1], encoding[target, 2]
-            for row in range(top, min(top + _STRIP_ROWS, count)):
-                value = np.float64(simd.pointer_at(address + row * stride, like)[0])
-                out[row * width + target] = ((fill if value != value else value) - shift) * factor
+def _pack(
+    like: Array, layout: Array, first: int, encoding: Array, room: Array, rows: Array
+) -> None:
+    (n, width), lines, rules = rows.shape, simd.pointer_to(room), simd.pointer_to(encoding)
+    side, zeros = simd.lanes(lines), simd.load_first(lines, 0, 0)
+    for top in range(0, n, _LINE):
+        count, out = min(_LINE, n - top), simd.advance(simd.pointer_to(rows), top * width)
+        for left in range(0, len(layout), side):
+            # A last, short panel reaches back over columns that are done, to be a whole one.
+            left = max(min(left, len(layout) - side), 0)
+            panel = min(side, len(layout) - left)
+            for c in range(panel):
+                stride, rule = layout[left + c, 1], simd.advance(rules, 3 * layout[left + c, 2])
+                address = layout[left + c, 0] + (first + top) * stride
+                _convert(like, address, stride, count, rule, simd.advance(lines, c * _LINE))
+
+            target, turned = layout[left, 2], 0
+            if panel == side and layout[left + side - 1, 2] == target + side - 1:
+                turned = count - count % side
+            for r in range(0, turned, side):
+                square = simd.advance(out, r * width + target)
+                simd.transpose(simd.advance(lines, r), _LINE, side, zeros, square, width)
+            for c in range(panel):
+                column = simd.advance(out, layout[left + c, 2])
+                for r in range(turned, count):
+                    column[r * width] = lines[c * _LINE + r]

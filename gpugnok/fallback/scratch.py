@@ -9,8 +9,8 @@ from gpugnok.fallback.simd import CACHE_LINE_BYTES, REGISTER_BYTES
 
 
 def padded_width(width: int, dtype: DType) -> int:
-    """`width`, rounded up to whole registers."""
-    return round_up(width, REGISTER_BYTES // dtype.itemsize)
+    """`width`, rounded up to whole pairs of registers."""
+    return round_up(width, 2 * REGISTER_BYTES // dtype.itemsize)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DType | type) -> Array:

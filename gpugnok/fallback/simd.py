@@ -5,7 +5,7 @@ which vector instructions to use. A vector may span several registers: LLVM spli
 here checks bounds.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -76,14 +76,26 @@ def _store(builder: Any, pointer: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
-def _load_lines(builder: Any, pointers: list[Any], vector: Any, count: Any) -> list[Any]:
-    """Load the first `count` lanes at each pointer. The rest are zero, and are not touched."""
+def _walk(builder: Any, pointer: Any, step: Any, count: int) -> Iterator[Any]:
+    """Pointers `step` apart. An empty instruction hides how each follows from the last, or LLVM
+    would keep a counter for every one of them, and spill most."""
+    hide = ir.InlineAsm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", side_effect=True)
+    yield pointer
+    for _ in range(count - 1):
+        pointer = builder.gep(builder.call(hide, [pointer]), [step])
+        yield pointer
+
+
+def _load_lines(
+    builder: Any, first: Any, step: Any, lines: int, vector: Any, count: Any
+) -> list[Any]:
+    """Load the first `count` lanes of each line. The rest are zero, and are not touched."""
     whole_block, part_block, end = (builder.append_basic_block() for _ in range(3))
     is_whole = builder.icmp_signed(">=", count, count.type(vector.count))
     builder.cbranch(is_whole, whole_block, part_block)
 
     builder.position_at_end(whole_block)
-    whole = [_load(builder, pointer, vector) for pointer in pointers]
+    whole = [_load(builder, pointer, vector) for pointer in _walk(builder, first, step, lines)]
     builder.branch(end)
 
     builder.position_at_end(part_block)
@@ -92,16 +104,16 @@ def _load_lines(builder: Any, pointers: list[Any], vector: Any, count: Any) -> l
     name, rest = f"llvm.masked.load.{_suffix(vector)}.p0", [_I32(1), mask, vector(None)]
     part = [
         _call(builder, name, vector, [builder.bitcast(pointer, vector.as_pointer()), *rest])
-        for pointer in pointers
+        for pointer in _walk(builder, first, step, lines)
     ]
     builder.branch(end)
 
     builder.position_at_end(end)
-    lines = [builder.phi(vector) for _ in pointers]
-    for line, from_whole, from_part in zip(lines, whole, part, strict=True):
+    loaded = [builder.phi(vector) for _ in range(lines)]
+    for line, from_whole, from_part in zip(loaded, whole, part, strict=True):
         line.add_incoming(from_whole, whole_block)
         line.add_incoming(from_part, part_block)
-    return lines
+    return loaded
 
 
 @_intrinsic
@@ -151,22 +163,25 @@ def _loader(nbytes: int) -> Any:
     return _intrinsic(define)
 
 
+def _first_loader(nbytes: int) -> Any:
+    def define(_: Any, pointer: Any, at: Any, count: Any) -> Any:
+        result = _spanning(pointer, nbytes)
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            first, vector = builder.gep(values[0], [values[1]]), context.get_value_type(result)
+            return _load_lines(builder, first, None, 1, vector, values[2])[0]
+
+        return result(pointer, types.int64, types.int64), emit
+
+    return _intrinsic(define)
+
+
 #: How many of a pointer's elements fill a register, or a strip.
 lanes, strip_rows = _constant(REGISTER_BYTES), _constant(STRIP_BYTES)
 #: A register, or a strip, of elements from `pointer[at]` on.
 load, load_strip = _loader(REGISTER_BYTES), _loader(STRIP_BYTES)
-
-
-@_intrinsic
-def load_first(_: Any, pointer: Any, at: Any, count: Any) -> Any:
-    """Like `load`, but it reads at most `count` elements and fills up with zeros."""
-    result = _spanning(pointer, REGISTER_BYTES)
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        first = builder.gep(values[0], [values[1]])
-        return _load_lines(builder, [first], context.get_value_type(result), values[2])[0]
-
-    return result(pointer, types.int64, types.int64), emit
+#: A register, or two, of which at most `count` elements are read and the rest are zero.
+load_first, load_first_pair = _first_loader(REGISTER_BYTES), _first_loader(2 * REGISTER_BYTES)
 
 
 @_intrinsic
@@ -263,17 +278,19 @@ def total(_: Any, vector: Any) -> Any:
 
 
 @_intrinsic
-def transpose(_: Any, source: Any, pitch: Any, count: Any, origin: Any, target: Any) -> Any:
-    """Turn a square of rows, `pitch` apart and less `origin`, into columns a strip apart.
+def transpose(
+    _: Any, source: Any, pitch: Any, count: Any, origin: Any, target: Any, target_pitch: Any
+) -> Any:
+    """Turn a square of lines, `pitch` apart and less `origin`, into lines `target_pitch` apart.
 
-    Only `count` columns are read, if that is less than the square's side.
+    Only `count` elements of each line are read, if that is less than the square's side.
     """
-    side, strip = origin.count, _spanning(source, STRIP_BYTES).count
+    side = origin.count
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        first, step, columns, shift, out = values
-        starts = [builder.gep(first, [builder.mul(step, step.type(i))]) for i in range(side)]
-        lines = [builder.fsub(x, shift) for x in _load_lines(builder, starts, shift.type, columns)]
+        first, step, columns, shift, out, out_step = values
+        loaded = _load_lines(builder, first, step, side, shift.type, columns)
+        lines = [builder.fsub(line, shift) for line in loaded]
         # Each round swaps the off-diagonal squares of side `gap`.
         for gap in (1 << power for power in range(side.bit_length() - 1)):
             upper = _indices([side + j - gap if j & gap else j for j in range(side)])
@@ -282,10 +299,10 @@ def transpose(_: Any, source: Any, pitch: Any, count: Any, origin: Any, target: 
                 pair = lines[i], lines[i + gap]
                 lines[i] = builder.shuffle_vector(*pair, upper)
                 lines[i + gap] = builder.shuffle_vector(*pair, lower)
-        for i, line in enumerate(lines):
-            _store(builder, builder.gep(out, [step.type(i * strip)]), line)
+        for pointer, line in zip(_walk(builder, out, out_step, side), lines, strict=True):
+            _store(builder, pointer, line)
 
-    return types.void(source, types.int64, types.int64, origin, target), emit
+    return types.void(source, types.int64, types.int64, origin, target, types.int64), emit
 
 
 @_intrinsic

@@ -35,7 +35,7 @@ class CudaDevice(Device):
 
     @contextmanager
     def faults(self) -> Iterator[None]:
-        """Turn CuPy's errors into faults, and retire the device after one that it cannot outlive."""
+        """Turn CuPy's errors into faults, and retire the device after a fatal one."""
         try:
             yield
         except cupy.cuda.memory.OutOfMemoryError as error:

@@ -61,7 +61,7 @@ def _describe(handle: Any) -> Card:
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-        total, free = int(memory.total), int(memory.free)
+        total, free = memory.total, memory.free
     except pynvml.NVMLError:
         total = free = None
     return Card(pynvml.nvmlDeviceGetName(handle), 10 * major + minor, total, free)

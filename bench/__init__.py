@@ -1,0 +1,1 @@
+"""gpugnok beside its floors and its peers. docs/benchmarks.md gives the method."""

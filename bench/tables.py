@@ -1,0 +1,121 @@
+"""Results for a terminal of 100 columns."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from bench.results import CaseResult, Entry, TargetResult
+
+_STYLES = {"met": "green", "missed": "red", "failed": "red", "disagrees": "red", "not run": "dim"}
+_MOST_REASON_CHARACTERS = 400
+
+
+def show_case(console: Console, case: CaseResult, speeds: bool) -> None:
+    shape = f"{case.rows:,} × {case.width}"
+    turns = f", {case.iterations} iteration{'s' * (case.iterations != 1)}" * bool(case.iterations)
+    console.print(f"\n{case.workload}/{case.case}: {case.title}; {shape}{turns}", style="bold")
+    if case.note:
+        _remark(console, case.note)
+    if shown := [entry for entry in case.entries if entry.status != "not run"]:
+        table = _table("", "median", "spread", "GB/s", "speed", "host MB", "GPU MB", "answer")
+        table.columns[0].width = 27
+        for entry in shown:
+            table.add_row(
+                entry.contender,
+                _duration(entry.median_seconds, speeds),
+                _figure(entry.spread if speeds else None, "{:.0%}"),
+                _figure(entry.gb_per_second, "{:,.1f}"),
+                _figure(entry.speed_ratio, "{:,.2f} ×"),
+                _figure(entry.host_peak_bytes, "{:,.1f}", 1e6),
+                _figure(entry.device_peak_bytes, "{:,.1f}", 1e6),
+                _agreement(entry, case),
+                style=_STYLES.get(entry.status),
+            )
+        console.print(table)
+    for status in ("failed", "disagrees", "not run"):
+        reasons = [(e.contender, e.reason) for e in case.entries if e.status == status]
+        for reason, names in _by_reason(reasons).items():
+            _remark(console, f"{status}: {'; '.join(names)} ({reason})", _STYLES[status])
+
+
+def show_targets(console: Console, targets: Sequence[TargetResult]) -> None:
+    reasons = list(_by_reason((target.target, target.reason) for target in targets))
+    table = _table("target", "goal", "measured", "verdict")
+    for target in targets:
+        mark = f" ({reasons.index(_brief(target.reason)) + 1})" if target.reason else ""
+        table.add_row(
+            f"{target.workload}: {target.target}",
+            f"{target.relation} {target.limit:g}",
+            _figure(target.measured, "{:,.2f}"),
+            target.verdict + mark,
+            style=_STYLES.get(target.verdict),
+        )
+    console.print()
+    console.print(table)
+    for number, reason in enumerate(reasons, 1):
+        _remark(console, f"({number}) {reason}")
+
+
+def show_machine(console: Console, machine: dict[str, Any]) -> None:
+    cards = [card["name"] for card in machine["driver"]["cards"]] if machine["driver"] else []
+    kernels = {pool["kernel"] for pool in machine["thread_pools"]} - {None}
+    parts = [machine["cpu"], f"{machine['threads']} threads", *dict.fromkeys(cards)]
+    console.print(f"\n{', '.join(parts)}; BLAS kernel {', '.join(sorted(kernels)) or 'unknown'}")
+    console.print(", ".join(f"{name} {version}" for name, version in machine["versions"].items()))
+    console.print(
+        "speed: against the first timed row. MB: how far one call raises the process's resident "
+        "set, and the devices' used memory (sampled).",
+        style="dim",
+    )
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(first, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for header in others:
+        table.add_column(header, justify="left" if header == others[-1] else "right", no_wrap=True)
+    return table
+
+
+def _remark(console: Console, text: str, style: str = "dim") -> None:
+    console.print(Padding(Text(text, style), (0, 1), expand=False))
+
+
+def _by_reason(reasons: Iterable[tuple[str, str | None]]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name, reason in reasons:
+        if reason:
+            groups.setdefault(_brief(reason), []).append(name)
+    return groups
+
+
+def _brief(reason: str) -> str:
+    return " ".join(reason.split())[:_MOST_REASON_CHARACTERS]
+
+
+def _figure(value: float | None, form: str, unit: float = 1.0) -> str:
+    return "" if value is None else form.format(value / unit)
+
+
+def _duration(seconds: float | None, speeds: bool) -> str:
+    if seconds is None:
+        return "untimed"
+    if not speeds:
+        return "not a speed"
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{1 + (seconds < 0.01)}f} ms"
+
+
+def _agreement(entry: Entry, case: CaseResult) -> str:
+    if entry.status != "ok":
+        return entry.status
+    if entry.role == "floor":
+        return "exact"
+    if entry.checked_against is not None:
+        gap = max(gap or 0.0 for gap in entry.differences.values())
+        return f"agrees, {gap:.0e}" if gap else "the same"
+    confirmed = any(other.checked_against == entry.contender for other in case.entries)
+    return "reference" if confirmed else "unchecked"

@@ -2,12 +2,12 @@
 
 import sys
 import warnings
-from pathlib import Path
 from typing import Literal
 
 FaultKind = Literal["oom", "lost", "bug"]
 
-_PACKAGE_PREFIX = str(Path(__file__).parent / "_")[:-1]
+# Modules whose frames stand between a user's call and ours.
+_INNER_MODULES = ("gpugnok.", "contextlib", "sklearn.utils._set_output")
 
 
 class InputError(ValueError):
@@ -51,6 +51,6 @@ class FallbackWarning(UserWarning):
 def warn(message: str, category: type[Warning]) -> None:
     """Warn, pointing at the nearest caller outside this package."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE_PREFIX):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_INNER_MODULES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

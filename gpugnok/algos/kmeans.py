@@ -44,7 +44,8 @@ def label(rows: Partitions, centres: Array) -> float:
 
 def spans(columns: Statistics | Ranges, centres: Array) -> Array:
     """For each column, the most by which a row can differ from a centre."""
-    return np.maximum(columns.high, centres.max(0)) - np.minimum(columns.low, centres.min(0))
+    with np.errstate(over="ignore"):
+        return np.maximum(columns.high, centres.max(0)) - np.minimum(columns.low, centres.min(0))
 
 
 def _scale(rows: Partitions, columns: Statistics, centres: Array) -> Scale:

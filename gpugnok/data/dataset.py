@@ -93,6 +93,8 @@ def select(
     if label is not None and label not in frame.labels:
         raise InputError(f"the frame has no label column {label!r}")
     names = [c for c in frame.labels if c not in reserved] if features is None else list(features)
+    if features is not None and len(set(names)) < len(names):
+        raise InputError(f"features lists {max(names, key=names.count)!r} twice")
     for name in reserved:
         if name in names:
             raise InputError(f"column {name!r} is the label or the weight, so it is not a feature")

@@ -20,6 +20,10 @@ def _readable(values: Array) -> Array:
     return np.require(values, native, "A")
 
 
+def _runs_along_rows(matrix: Array) -> bool:
+    return abs(matrix.strides[1]) <= abs(matrix.strides[0])
+
+
 class HostTable(Table):
     def __init__(
         self, values: Array | Sequence[Sequence[Array]], names: Sequence[str] | None = None
@@ -48,7 +52,8 @@ class HostTable(Table):
         return np.concatenate(self._chunks(column), dtype=np.float64)
 
     def read_into(self, first: int, rows: Array) -> None:
-        if (matrix := self.in_place) is not None:
+        matrix = self._matrix
+        if matrix is not None and self.encoding is None and _runs_along_rows(matrix):
             rows[:] = matrix[first : first + len(rows)]
             return
         cuts, layouts = self._pieces

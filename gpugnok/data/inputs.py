@@ -51,8 +51,9 @@ def as_weights(weights: Any, table: Table, title: str = "sample_weight") -> Arra
         values = given.astype(table.dtype)
     if not (values.min() >= 0 and values.max() < np.inf):
         row = int(np.argmin((values >= 0) & (values < np.inf)))
+        found = "NaN or missing" if np.isnan(values[row]) else given[row]
         raise InputError(
-            f"{title} is {given[row]} in row {row}; "
+            f"{title} is {found} in row {row}; "
             f"weights must be present, not negative, and finite in {table.dtype}"
         )
     if not values.any():
@@ -83,12 +84,14 @@ def _host_array(data: Any, title: str) -> Array:
         array = np.asarray(data)
         if array.dtype.kind == "O" and array.ndim:
             array = array.astype(np.float64)
-    except ValueError as error:
-        raise InputError(f"{title} is not a table of numbers: {error}") from None
+    except (ValueError, OverflowError) as error:
+        cause = "its rows differ in length" if "inhomogeneous" in str(error) else error
+        raise InputError(f"{title} is not a table of numbers: {cause}") from None
     if array.dtype.kind == "c":
         raise InputError(f"Complex data not supported: {title} has type {array.dtype}")
     if array.dtype.kind not in "biuf":
-        raise InputError(f"{title} has type {array.dtype}, not numbers")
+        kind = "text" if array.dtype.kind in "UST" else f"values of type {array.dtype}"
+        raise InputError(f"{title} holds {kind}, not numbers")
     return array
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gpugnok.errors import DeviceFault
 from gpugnok.kernels.merging import merge_totals
 from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.stream import Stream
@@ -9,6 +10,7 @@ from gpugnok.ops.base import Merge
 
 #: Seconds that an all-reduce may take before its devices count as lost.
 DEADLINE = 60.0
+_CLOSING_DEADLINE = 1.0
 
 
 class AllReduce:
@@ -36,8 +38,13 @@ class AllReduce:
         self._in_flight = False
 
     def close(self) -> None:
+        """Other fits share the library's communicator, so abort it only if a rank is stuck."""
         if self._in_flight and self._library is not None:
-            self._library.abort()
+            try:
+                for stream in self._streams:
+                    stream.wait(_CLOSING_DEADLINE)
+            except DeviceFault:
+                self._library.abort()
 
 
 def ring(streams: Sequence[Stream], totals: Sequence[Buffer], merge: Merge) -> None:

@@ -10,6 +10,7 @@ from gpugnok.arrays import Array
 from gpugnok.engine import allreduce
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import Tally
+from gpugnok.engine.transfers import download
 from gpugnok.kernels.launching import DevicePass, DeviceRows
 from gpugnok.kernels.registry import launch
 from gpugnok.kernels.runtime import Buffer, Event
@@ -80,7 +81,7 @@ class DeviceExecutor:
         values = np.empty((source.count, *field.shape), field.dtype_beside(source.dtype))
         for site in self._sites:
             part = values[site.rows.first_row : site.rows.first_row + site.rows.count]
-            site.stream.fetch(site.fields[field], into=part)
+            download(site.stream, site.fields[field], part.reshape(-1))
         self._book_time()
         return values
 

@@ -1,24 +1,18 @@
 """Rows put where they will be read. A placement never changes, so many fits can share it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import zip_longest
 from typing import Self
 
-from gpugnok.arrays import Array, ceil_div
-from gpugnok.config import current_config
+from gpugnok.arrays import Array
 from gpugnok.engine.devices import check_partitions, choose_devices
 from gpugnok.engine.shards import CPU, Shard, ShardMap, by_device, moved_to_cpu
-from gpugnok.engine.source import HostSource, RowSource
+from gpugnok.engine.source import RowSource
+from gpugnok.engine.transfers import upload_rows
 from gpugnok.errors import DeviceFault
-from gpugnok.fallback.pool import share_out
 from gpugnok.kernels.launching import DeviceRows
 from gpugnok.kernels.runtime import Buffer, Device
-from gpugnok.kernels.stream import STAGING_BYTES, Stream
-
-# One thread cannot fill a pinned buffer as fast as the bus empties it, so several share the work.
-_FILL_BYTES = 2 << 20
+from gpugnok.kernels.stream import Stream
 
 
 @dataclass(eq=False)
@@ -81,17 +75,9 @@ class Placement:
         return None if self.weights is None else stream.send(self.weights[shard.start : shard.stop])
 
     def _upload(self, streams: Sequence[Stream], shards: Sequence[Shard]) -> list[Buffer]:
-        host, width = self.source.on_host(streams[0].traffic), self.source.width
-        buffers = [
-            self._allocate(s.device, shard) for s, shard in zip(streams, shards, strict=True)
-        ]
-        step = max(STAGING_BYTES // (width * self.source.dtype.itemsize), 1)
-        # Devices take turns, so that all their buses are busy at once.
-        for tops in zip_longest(*(range(0, shard.rows, step) for shard in shards)):
-            for stream, shard, buffer, top in zip(streams, shards, buffers, tops, strict=True):
-                if top is not None:
-                    target = buffer.part(top * width, min(top + step, shard.rows) * width)
-                    stream.send_staged(target, partial(_fill, host, shard.start + top, width))
+        host = self.source.on_host(streams[0].traffic)
+        buffers = [self._allocate(s.device, part) for s, part in zip(streams, shards, strict=True)]
+        upload_rows(host, self.source.width, streams, shards, buffers)
         return buffers
 
     def _spread(
@@ -111,14 +97,3 @@ class Placement:
             if stream.device is not home:
                 stream.copy(buffers[-1], part)
         return buffers
-
-
-def _fill(host: HostSource, first: int, width: int, staged: Array) -> None:
-    rows = staged.reshape(-1, width)
-    step = ceil_div(_FILL_BYTES, rows[0].nbytes)
-
-    def work(tops: Iterator[int]) -> None:
-        for top in tops:
-            host.read_into(first + top, rows[top : top + step])
-
-    share_out(range(0, len(rows), step), work, current_config().thread_count)

@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.arrays import Array
+from gpugnok.config import current_config
 from gpugnok.data.dataset import Dataset
 from gpugnok.data.encoding import Encoding
 from gpugnok.data.inputs import as_table, as_weights
@@ -21,7 +22,7 @@ from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import progress_bar
 from gpugnok.engine.report import Report
-from gpugnok.errors import InputError
+from gpugnok.errors import DeviceError, FallbackWarning, InputError, warn
 from gpugnok.estimators import model_file, parameters
 from gpugnok.files import write_atomically
 from gpugnok.fixedpoint import TotalsOverflow
@@ -89,18 +90,19 @@ class Estimator(BaseEstimator):
     def _scoring(self, X: Any, sample_weight: Any = None) -> Iterator[tuple[Partitions, Table]]:
         """New rows, bound to the model's columns and encoded as its training rows were."""
         check_is_fitted(self)
-        with Partitions(self._place(X, sample_weight, bind=True, one_pass=True)) as rows:
+        with Partitions(self._place(X, sample_weight, bind=True, scoring=True)) as rows:
             table = cast(Table, rows.placement.source)
             try:
                 yield rows, table
             except TotalsOverflow:
                 # Good rows are read only once; the search for the cause is left until there is one.
-                finite_ranges(rows, table)
+                ranges = finite_ranges(rows, table)
+                column = table.title(int(np.argmax(np.maximum(ranges.high, -ranges.low))))
                 raise InputError(
-                    f"X has values too far from the model's for {table.dtype}"
+                    f"{column} has values too far from the model's for {table.dtype}"
                 ) from None
 
-    def _place(self, X: Any, sample_weight: Any, bind: bool, one_pass: bool = False) -> Placement:
+    def _place(self, X: Any, sample_weight: Any, bind: bool, scoring: bool = False) -> Placement:
         """To `bind` is to take the fitted model's columns, by name, and its encoding."""
         names = tuple(getattr(self, "feature_names_in_", ())) if bind else ()
 
@@ -110,9 +112,8 @@ class Estimator(BaseEstimator):
 
         if not isinstance(X, Dataset):
             table = read(X)
-            # Moving rows off their device would cost many times one pass over them.
-            partitions = 1 if one_pass and table.home is not None else self.partitions
-            return Placement.plan(table, as_weights(sample_weight, table), partitions, self.device)
+            plan = self._plan_scoring if scoring else self._plan
+            return plan(table, as_weights(sample_weight, table))
 
         if sample_weight is not None:
             raise InputError("a Dataset carries its own weights: pass sample_weight when making it")
@@ -121,6 +122,20 @@ class Estimator(BaseEstimator):
         if table is X._table:
             return placed
         return Placement(table, as_weights(placed.weights, table), placed.shard_map, placed.devices)
+
+    def _plan(self, table: Table, weights: Array | None) -> Placement:
+        return Placement.plan(table, weights, self.partitions, self.device)
+
+    def _plan_scoring(self, table: Table, weights: Array | None) -> Placement:
+        if table.home is not None:  # moving the rows would cost many times one pass over them
+            return Placement.plan(table, weights, 1, self.device)
+        try:
+            return self._plan(table, weights)
+        except DeviceError as absent:  # as when a pickled model has come to another machine
+            if current_config().on_fault == "raise":
+                raise
+            warn(f"scoring on the CPU: {absent}", FallbackWarning)
+            return Placement.plan(table, weights, 1, "cpu")
 
     def _check_width(self, table: Table) -> Table:
         if table.width != self.n_features_in_:

@@ -225,8 +225,7 @@ def _publish(centres: Array, table: Table) -> Array:
 def _check_spans(training: Training, centres: Array) -> None:
     """Refuse rows whose squared distances would overflow or vanish in their float type."""
     table, columns = training.table, training.columns
-    with np.errstate(over="ignore"):
-        spans = kmeans.spans(columns, centres)
+    spans = kmeans.spans(columns, centres)
     _refuse_overflow(table, spans, BLOCK_ROWS * max(columns.max_weight, 1.0))
     limits, widest = np.finfo(table.dtype), (columns.high - columns.low).max()
     if 0 < widest < np.sqrt(limits.tiny / limits.eps):

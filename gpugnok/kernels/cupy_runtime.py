@@ -17,9 +17,12 @@ from gpugnok.kernels.kernel import Kernel
 from gpugnok.kernels.runtime import Buffer, Collective, Device, Event
 
 # Status codes, which the runtime and the driver share.
-_OUT_OF_MEMORY = 2
+_OUT_OF_MEMORY, _NOT_READY = 2, 600
 _KILLS_THE_CONTEXT = {700, 710, 714, 715, 716, 717, 718, 719}  # illegal accesses and their kin
 _REFUSED_CALL = {1, 9, 98, 200, 209, 218, 400, 500, 701}  # a bad argument, image or launch shape
+
+# Values of cudaDeviceAttr for which CuPy has no name.
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 #: Freed memory that a device keeps for the next fit.
 _SPARE_BYTES = 64 << 20
@@ -43,12 +46,13 @@ class CudaDevice(Device):
         except nvrtc.CompileError as error:
             raise DeviceFault("bug", self.name, str(error)) from None
         except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
-            status = error.status
-            kind: FaultKind = "bug" if status in _KILLS_THE_CONTEXT | _REFUSED_CALL else "lost"
-            fault = DeviceFault("oom" if status == _OUT_OF_MEMORY else kind, self.name, str(error))
-            if status != _OUT_OF_MEMORY and status not in _REFUSED_CALL:
-                self.failure = DeviceFault(*fault.args)  # a copy, which holds no traceback
-            raise fault from None
+            if error.status == _OUT_OF_MEMORY:
+                raise DeviceFault("oom", self.name, str(error)) from None
+            if error.status in _REFUSED_CALL:
+                raise DeviceFault("bug", self.name, str(error)) from None
+            kind: FaultKind = "bug" if error.status in _KILLS_THE_CONTEXT else "lost"
+            self.failure = self.failure or DeviceFault(kind, self.name, str(error))
+            self.check()
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -61,8 +65,8 @@ class CudaDevice(Device):
 
     @cached_property
     def architecture(self) -> int:
-        major = self._attribute(runtime.cudaDevAttrComputeCapabilityMajor)
-        return 10 * major + self._attribute(runtime.cudaDevAttrComputeCapabilityMinor)
+        major = self._attribute(_CAPABILITY_MAJOR)
+        return 10 * major + self._attribute(_CAPABILITY_MINOR)
 
     @cached_property
     def processors(self) -> int:
@@ -87,7 +91,7 @@ class CudaDevice(Device):
     def _allocate(self, nbytes: int) -> tuple[int, object]:
         # The pool keeps a free list for each stream; all of ours share the null stream's.
         with self.current(), cupy.cuda.Stream.null:
-            memory = self._pool.malloc(nbytes)
+            memory = self._pool.malloc(nbytes) if self.pooled else cupy.cuda.Memory(nbytes)
         return memory.ptr, memory
 
     def free_bytes(self) -> int:
@@ -177,7 +181,8 @@ class CudaQueue:
     def finish(self, deadline: float | None) -> None:
         began = time.monotonic()
         with self.device.current():
-            while deadline is not None and not self.stream.done:
+            # Stream.done would take a failed stream for a busy one.
+            while deadline is not None and runtime.streamQuery(self.stream.ptr) == _NOT_READY:
                 waited = time.monotonic() - began
                 if waited > deadline:
                     raise DeviceFault("lost", self.device.name, f"no answer in {deadline:g} s")

@@ -46,8 +46,8 @@ def before_launch(device: Device, kernel_name: str) -> None:
             entry.launches_left -= 1
         due = [entry for entry in _drills if entry.launches_left == -1]
     for entry in due:
-        fault = DeviceFault(entry.kind, device.name, f"injected at a launch of {kernel_name}")
+        fault = (entry.kind, device.name, f"injected at a launch of {kernel_name}")
         if entry.kind == "oom":
-            raise fault
+            raise DeviceFault(*fault)
         if device.failure is None:
-            device.failure, entry.lost = fault, device
+            device.failure, entry.lost = DeviceFault(*fault), device

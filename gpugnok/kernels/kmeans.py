@@ -84,8 +84,9 @@ def distances_kernel(k: int, width: int, dtype: DType) -> Kernel:
 
 def _team(width: int) -> tuple[int, int]:
     """Lanes that share a row in kmeans_sum.cu, and the columns that each takes."""
-    # Smaller teams would cut runs shorter, and every run ends in atomics.
-    team = min(max(_power_of_two(width), 8), WARP)
+    # The teams of a warp close their runs together, so small teams share that cost. Below 8 lanes
+    # a load would not fill a sector.
+    team = min(max(_power_of_two(ceil_div(width, 4)), 8), WARP)
     return team, min(_power_of_two(ceil_div(width, team)), 4)
 
 
@@ -97,7 +98,7 @@ def sum_kernel(k: int, width: int, dtype: DType) -> Kernel:
         "kmeans_sum",
         dtype,
         shared_bytes=8 * ops.SUMS_CELL + key_bytes * BLOCK_ROWS,
-        resident_blocks=3,
+        resident_blocks=3 if dtype.itemsize == 4 else 2,
         WIDTH=width,
         TEAM=team,
         LANE_COLUMNS=lane_columns,
@@ -109,9 +110,13 @@ def _power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
-def _send_centres(centres: ops.Centres, on: DevicePass) -> Buffer:
-    parts = [centres.origin, centres.shifted.ravel(), centres.half_norms]
-    return on.stream.send(np.concatenate(parts))
+def _send_centres(centres: ops.Centres, on: DevicePass, tiled: bool = True) -> Buffer:
+    """See `Centres` in kmeans.cuh. For the tiled kernels they are padded to whole tiles."""
+    (k, width), dtype = centres.shifted.shape, on.rows.dtype
+    spare = -k % (_THREAD_CENTRES * _split(k, dtype)) if tiled else 0
+    shifted = [centres.shifted.ravel(), np.zeros(spare * width, dtype)]
+    half_norms = [centres.half_norms, np.full(spare, np.inf, dtype)]
+    return on.stream.send(np.concatenate([centres.origin, *shifted, *half_norms]))
 
 
 def _find_nearest(
@@ -143,8 +148,8 @@ def _sum_by_label(
 @launch.register
 def _(op: ops.AssignAndSum, on: DevicePass) -> int:
     rows, k = on.rows, len(op.centres)
-    centres = _send_centres(op.centres, on)
     kernel = fused_kernel(k, rows.width, rows.dtype, rows.weights is not None)
+    centres = _send_centres(op.centres, on, tiled=kernel is None)
     if kernel is None:
         labels = on.stream.device.allocate(rows.count, np.int32)
         _find_nearest(on, centres, k, 0, labels, None)

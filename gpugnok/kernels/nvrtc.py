@@ -38,7 +38,8 @@ def build(kernel: Kernel, architecture: int, *extra_options: str) -> Build:
     program = nvrtc.createProgram(kernel.source.read_text(), kernel.source.name, [], [])
     try:
         nvrtc.compileProgram(program, [*options, *extra_options])
-        return Build(nvrtc.getCUBIN(program), nvrtc.getProgramLog(program))
+        # CuPy takes a cubin for a C string and cuts off its last byte, a zero that the file needs.
+        return Build(nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program))
     except nvrtc.NVRTCError as error:
         raise CompileError(f"{kernel.name}: {error}\n{nvrtc.getProgramLog(program)}") from None
     finally:

@@ -96,6 +96,8 @@ class Device(ABC):
         #: Set once the device must no longer be used.
         self.failure: DeviceFault | None = None
         self.held_bytes = 0
+        #: Cleared for sanitizers, which cannot see the bounds of blocks inside a pool.
+        self.pooled = True
         self._ledger = threading.RLock()  # a collection may free a buffer while it is held
 
     def check(self) -> None:

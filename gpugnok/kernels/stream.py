@@ -14,9 +14,6 @@ from gpugnok.kernels import drills
 from gpugnok.kernels.kernel import Kernel, Parameter
 from gpugnok.kernels.runtime import Buffer, Device, Event
 
-#: The size of each of the two pinned buffers through which rows are uploaded.
-STAGING_BYTES = 32 << 20
-
 #: How long to let a stream drain after a fault before giving up on it, in seconds.
 _CLOSING_DEADLINE = 10.0
 

@@ -92,7 +92,8 @@ DEVICE void assign(const Shared& shared, const real* tile, int lane, int (&label
     for (int c = 0; c < BATCH; ++c) {
       UNROLL
       for (int r = 0; r < LANE_ROWS; ++r) {
-        if (scores[r][c] < best[r]) best[r] = scores[r][c], labels[r] = first + c;
+        labels[r] = scores[r][c] < best[r] ? first + c : labels[r];
+        best[r] = fmin(best[r], scores[r][c]);
       }
     }
   }

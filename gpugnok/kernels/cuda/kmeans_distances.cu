@@ -8,13 +8,13 @@
 KERNEL kmeans_distances(const real* __restrict__ rows, i64 n,
                         const real* __restrict__ centre_buffer, i32 k, real* distances) {
   Tiles& tiles = shared_memory<Tiles>();
-  const Centres centres(centre_buffer, k);
+  const Centres centres = tiled_centres(centre_buffer, k);
 
   for (i64 top = i64(blockIdx.x) * THREADS; top < n; top += i64(gridDim.x) * THREADS) {
     const int count = int(lesser<i64>(THREADS, n - top));
     for (int first = 0; first < k; first += TILE_CENTRES) {
       real sums[SPLIT][THREAD_CENTRES] = {};
-      compare(tiles, rows + top * WIDTH, count, centres, k, first, sums,
+      compare(tiles, rows + top * WIDTH, count, centres, first, sums,
               [](real sum, Pack<FULL_PACK> x, Pack<FULL_PACK> c) {
                 return plus_squared_distance(sum, x, c);
               });

@@ -24,18 +24,18 @@ DEVICE int nearest_centre(Tiles& tiles, const real* rows, int count, const Centr
     real scores[SPLIT][THREAD_CENTRES];
     UNROLL
     for (int c = 0; c < THREAD_CENTRES; ++c) {
-      const int centre = centre_of(first, c);
-      const real half_norm = centre < k ? centres.half_norms[centre] : infinity();
+      const real half_norm = centres.half_norms[centre_of(first, c)];
       UNROLL
       for (int r = 0; r < SPLIT; ++r) scores[r][c] = half_norm;
     }
-    compare(tiles, rows, count, centres, k, first, scores,
+    compare(tiles, rows, count, centres, first, scores,
             [](real score, Pack<FULL_PACK> x, Pack<FULL_PACK> c) { return less_dot(score, x, c); });
     UNROLL
     for (int c = 0; c < THREAD_CENTRES; ++c) {
       UNROLL
       for (int r = 0; r < SPLIT; ++r) {
-        if (scores[r][c] < best[r]) best[r] = scores[r][c], labels[r] = centre_of(first, c);
+        labels[r] = scores[r][c] < best[r] ? centre_of(first, c) : labels[r];
+        best[r] = fmin(best[r], scores[r][c]);
       }
     }
   }
@@ -84,7 +84,7 @@ KERNEL kmeans_nearest(const real* __restrict__ rows, const real* __restrict__ we
                       real* distances, u64* totals) {
   Shared& shared = shared_memory<Shared>();
   clear_cells(shared.totals, SUMS_CELL);  // compare() has a barrier before the first use
-  const Centres centres(centre_buffer, k);
+  const Centres centres = tiled_centres(centre_buffer, k);
 
   for (i64 top = i64(blockIdx.x) * THREADS; top < n; top += i64(gridDim.x) * THREADS) {
     const int count = int(lesser<i64>(THREADS, n - top));

@@ -19,6 +19,11 @@ constexpr int CHUNK = ceil_div(ceil_div(WIDTH, CHUNKS), FULL_PACK) * FULL_PACK;
 // An odd number of packs from line to line puts neighbouring lines in different banks.
 constexpr int PITCH = (CHUNK / FULL_PACK | 1) * FULL_PACK;
 
+// The launcher pads the centres to whole tiles, with ones that never win.
+DEVICE Centres tiled_centres(const real* buffer, int k) {
+  return Centres(buffer, ceil_div(k, TILE_CENTRES) * TILE_CENTRES);
+}
+
 struct Tiles {
   alignas(16) real rows[THREADS * PITCH];
   alignas(16) real centres[TILE_CENTRES * PITCH];
@@ -50,6 +55,19 @@ DEVICE void stage(real* tile, const real* from, int count, int chunk, const real
   }
 }
 
+DEVICE void stage_centres(real* tile, const real* from, int chunk) {
+  constexpr int LINE_PACKS = CHUNK / FULL_PACK;
+  if (WIDTH % CHUNK) return stage<TILE_CENTRES, false>(tile, from, TILE_CENTRES, chunk, nullptr);
+  UNROLL
+  for (int step = 0; step < ceil_div(TILE_CENTRES * LINE_PACKS, THREADS); ++step) {
+    const u32 pack = step * THREADS + threadIdx.x;
+    const int line = pack / LINE_PACKS, offset = pack % LINE_PACKS * FULL_PACK;
+    if (TILE_CENTRES * LINE_PACKS % THREADS == 0 || line < TILE_CENTRES) {
+      begin_copy(tile + line * PITCH + offset, from + line * WIDTH + chunk * CHUNK + offset);
+    }
+  }
+}
+
 // The centre behind value `c` of this thread, in the tile of centres that starts at `first`.
 DEVICE int centre_of(int first, int c) { return first + c * SPLIT + threadIdx.x % SPLIT; }
 
@@ -59,15 +77,15 @@ DEVICE int first_shared_row() { return threadIdx.x / SPLIT * SPLIT; }
 // Fold every column into `values` by step(value, row pack, centre pack), for `count` rows and the
 // tile of centres at `first`. Rows of one chunk are staged for the first tile only, and stay.
 template <class Step>
-DEVICE void compare(Tiles& tiles, const real* rows, int count, const Centres& centres, int k,
-                    int first, real (&values)[SPLIT][THREAD_CENTRES], Step step) {
+DEVICE void compare(Tiles& tiles, const real* rows, int count, const Centres& centres, int first,
+                    real (&values)[SPLIT][THREAD_CENTRES], Step step) {
   for (int chunk = 0; chunk < CHUNKS; ++chunk) {
     __syncthreads();
+    stage_centres(tiles.centres, centres.shifted + i64(first) * WIDTH, chunk);
     if (CHUNKS > 1 || first == 0) {
       stage<THREADS, true>(tiles.rows, rows, count, chunk, centres.origin);
     }
-    stage<TILE_CENTRES, false>(tiles.centres, centres.shifted + i64(first) * WIDTH,
-                               lesser(TILE_CENTRES, k - first), chunk, nullptr);
+    await_copies();
     __syncthreads();
 
     UNROLL_BY(2)

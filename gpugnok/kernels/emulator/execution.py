@@ -33,10 +33,8 @@ class _Launch(ctypes.Structure):
 
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("entry", "arguments", "regions", "stacks")),
-        *(
-            (name, ctypes.c_uint64)
-            for name in ("region_count", "stack_bytes", "blocks", "threads", "shared", "order")
-        ),
+        *((name, ctypes.c_uint64) for name in ("region_count", "stack_bytes", "first_block")),
+        *((name, ctypes.c_uint64) for name in ("blocks", "threads", "shared_bytes", "order")),
         ("error", ctypes.c_char * 256),
     )
 
@@ -47,9 +45,16 @@ def _stacks() -> Array:
 
 
 def execute(
-    kernel: Kernel, blocks: int, arguments: Sequence[Any], touches: Sequence[Buffer]
+    kernel: Kernel,
+    blocks: int,
+    arguments: Sequence[Any],
+    touches: Sequence[Buffer],
+    first_block: int = 0,
 ) -> int:
-    """Run a kernel that may touch only these buffers. Gives the bytes that it read from them."""
+    """Run a kernel that may touch only these buffers. Gives the bytes that it read from them.
+
+    Blocks before `first_block` are left out, so that a test can reach the end of a huge table.
+    """
     library = compiler.load(kernel)
     words = np.frombuffer(b"".join(a.tobytes().ljust(8, b"\0") for a in arguments), np.uint64)
     regions = np.array([(b.address, b.nbytes, 0) for b in touches], np.uint64).reshape(-1, 3)
@@ -61,6 +66,7 @@ def execute(
             round_up(_stacks().ctypes.data, 16),
             len(regions),
             _STACK_BYTES,
+            first_block,
             blocks,
             kernel.threads,
             kernel.shared_bytes,

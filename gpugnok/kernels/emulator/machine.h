@@ -23,7 +23,7 @@ struct Launch {
   const Word* arguments;
   Region* regions;
   char* stacks;
-  Word region_count, stack_bytes, blocks, threads, shared_bytes, order;
+  Word region_count, stack_bytes, first_block, blocks, threads, shared_bytes, order;
   char error[256];
 };
 

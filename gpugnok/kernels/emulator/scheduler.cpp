@@ -172,8 +172,8 @@ extern "C" void run_launch(emulator::Launch* request) {
   using namespace emulator;
   launch = request;
   const auto warp_order = arrange(launch->threads / WARP), lane_order = arrange(WARP);
-  for (unsigned next : arrange(launch->blocks)) {
-    block = next;
+  for (unsigned next : arrange(launch->blocks - launch->first_block)) {
+    block = launch->first_block + next;
     if (!run_block(warp_order, lane_order)) return;
   }
 }

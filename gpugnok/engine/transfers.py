@@ -1,0 +1,68 @@
+"""Moving large arrays between the host and devices, through pinned buffers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import zip_longest
+
+import numpy as np
+
+from gpugnok.arrays import Array, ceil_div
+from gpugnok.config import current_config
+from gpugnok.engine.shards import Shard
+from gpugnok.engine.source import HostSource
+from gpugnok.fallback.pool import share_out
+from gpugnok.kernels.runtime import Buffer
+from gpugnok.kernels.stream import Stream
+
+_STAGING_BYTES = 32 << 20
+
+# One thread cannot keep up with the bus, so several share each pinned buffer, in pieces this large.
+_PIECE_BYTES = 2 << 20
+
+
+def upload_rows(
+    host: HostSource,
+    width: int,
+    streams: Sequence[Stream],
+    shards: Sequence[Shard],
+    buffers: Sequence[Buffer],
+) -> None:
+    """Queue each shard's rows for its buffer. Devices take turns, so all their buses stay busy."""
+
+    def fill(first: int, staged: Array) -> None:
+        rows = staged.reshape(-1, width)
+        _in_pieces(rows, lambda piece: host.read_into(first + piece.start, rows[piece]))
+
+    step = max(_STAGING_BYTES // (width * buffers[0].dtype.itemsize), 1)
+    for tops in zip_longest(*(range(0, shard.rows, step) for shard in shards)):
+        for stream, shard, buffer, top in zip(streams, shards, buffers, tops, strict=True):
+            if top is not None:
+                target = buffer.part(top * width, min(top + step, shard.rows) * width)
+                stream.send_staged(target, partial(fill, shard.start + top))
+
+
+def download(stream: Stream, source: Buffer, values: Array) -> None:
+    """Wait for the stream, and copy a buffer into a vector of the same length."""
+    if source.nbytes <= _PIECE_BYTES:
+        stream.fetch(source, into=values)
+        return
+    step = min(_STAGING_BYTES // values.itemsize, source.size)
+    pinned = stream.device.pinned(step * values.itemsize).view(values.dtype)
+    for start in range(0, source.size, step):
+        part = values[start : start + step]
+        stream.fetch(source.part(start, start + len(part)), into=pinned[: len(part)])
+        _in_pieces(part, partial(_copy, part, pinned[: len(part)]))
+
+
+def _copy(target: Array, source: Array, piece: slice) -> None:
+    np.copyto(target[piece], source[piece])
+
+
+def _in_pieces(array: Array, work: Callable[[slice], None]) -> None:
+    def run(pieces: Iterator[slice]) -> None:
+        for piece in pieces:
+            work(piece)
+
+    step = ceil_div(_PIECE_BYTES, array[0].nbytes)
+    pieces = (slice(top, top + step) for top in range(0, len(array), step))
+    share_out(pieces, run, current_config().thread_count)

@@ -1,0 +1,112 @@
+"""Offsets past 2³¹ cells. The tables are zeros that the system never really allocates."""
+
+import numpy as np
+import pytest
+
+import gpugnok as gg
+from gpugnok.data.encoding import Encoding
+from gpugnok.data.inputs import as_table
+from gpugnok.engine.partitions import Partitions
+from gpugnok.engine.placement import Placement
+from gpugnok.fixedpoint import Scale
+from gpugnok.kernels.emulator import device as emulator
+from gpugnok.kernels.emulator import execution
+from gpugnok.kernels.runtime import Buffer
+from gpugnok.kernels.stream import Stream, Traffic
+from gpugnok.ops import kmeans
+from gpugnok.ops.columns import ColumnRanges, ColumnSpread, Ranges
+from gpugnok.ops.sampling import TakeRows
+
+FLOAT = np.dtype("float32")
+
+
+def huge_table(width):
+    """Zeros, then from cell 2³¹ on, 32 rows of fives."""
+    try:
+        values = np.zeros((2**31 // width + 32, width), FLOAT)
+    except MemoryError:
+        pytest.skip("this system will not reserve 8 GiB of address space")
+    values[-32:] = 5
+    return values
+
+
+def test_a_whole_fit(device):
+    if device == "emulated":
+        pytest.skip("it would take minutes; the tests below give the emulator the table's end")
+    values = huge_table(64)
+    start = np.outer([1, 4], np.ones(values.shape[1]))
+    model = gg.KMeans(2, init=start, max_iter=1, device=device).fit(values)
+    np.testing.assert_array_equal(model.cluster_centers_, np.outer([0, 5], start[0]))
+    assert np.flatnonzero(model.labels_).tolist() == list(range(len(values) - 32, len(values)))
+
+
+@pytest.mark.host_only
+def test_converting_columns_reaches_the_end():
+    rows = np.empty((2, 64), FLOAT)
+    table = as_table(huge_table(64)).encoded(Encoding.identity(64, FLOAT))
+    table.read_into(table.count - 33, rows)
+    np.testing.assert_array_equal(rows, np.outer([0, 5], np.ones(64)))
+
+
+@pytest.fixture
+def last_block_only(monkeypatch):
+    """An emulated device with a thread block for every piece of work, which runs only the last."""
+    card, execute = emulator.EmulatedDevice(0), execution.execute
+    monkeypatch.setattr(emulator, "CAPACITY_BYTES", 1 << 40)
+    monkeypatch.setattr(emulator, "_devices", [card])
+    monkeypatch.setattr(emulator, "device_holding", lambda address: card)
+    monkeypatch.setattr(card, "resident_blocks", lambda kernel: 2**29)
+    monkeypatch.setattr(
+        execution, "execute", lambda k, blocks, *a: execute(k, blocks, *a, max(blocks - 8, 0))
+    )
+
+    def allocate(nbytes):
+        memory = np.zeros(nbytes, np.uint8)
+        return memory.ctypes.data, memory
+
+    monkeypatch.setattr(card, "_allocate", allocate)
+    return card
+
+
+def as_device_array(card, values):
+    buffer = Buffer(card, values.ctypes.data, values.size, values.dtype, values)
+    return card.export(buffer, values.shape)
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("width", [32, 512])  # the one-pass kernel, and the two general ones
+def test_kernels_reach_the_end(last_block_only, width):
+    values = huge_table(width)
+    n, table = len(values), as_table(as_device_array(last_block_only, values))
+    centres = kmeans.Centres.of(np.outer([0, 4], np.ones(width)), FLOAT)
+    ranges = Ranges(np.zeros(width), np.full(width, 5.0), np.ones(width, bool))
+    with Partitions(Placement.plan(table, None, 1, "auto")) as rows:
+        assert (rows.reduce(ColumnRanges(width)).fetch().high == 5).all()
+        spread = rows.reduce(ColumnSpread.within(ranges, n, 1)).fetch()
+        np.testing.assert_allclose(spread.mean * spread.weight, 32 * 5)
+        scale = Scale.for_terms(np.full(width + 1, 5), n)
+        sums = rows.reduce(kmeans.AssignAndSum(centres, scale)).fetch()
+        assert (sums.weights[1], *sums.residuals[1]) == (32,) * (width + 1)
+        assert rows.reduce(kmeans.Nearest(centres)).fetch() == 32 * width
+        assert (rows.reduce(TakeRows(np.array([n - 1]), width)).fetch().values == 5).all()
+
+
+@pytest.mark.host_only
+def test_packing_and_distances_write_to_the_end(last_block_only):
+    def last_value(buffer):
+        stream = Stream(last_block_only, Traffic())
+        last_block_only.synchronize()
+        return stream.fetch(buffer.part(buffer.size - 1, buffer.size))[0]
+
+    values = huge_table(64)
+    shifted = as_device_array(last_block_only, values.reshape(-1)[1:-63].reshape(-1, 64))
+    stream = Stream(last_block_only, Traffic())
+    assert last_value(as_table(shifted).at_home(stream)) == 5
+
+    column = np.full((2**21 + 32, 1), 3, FLOAT)
+    op = kmeans.Distances(kmeans.Centres.of(np.arange(1024.0)[:, None], FLOAT))
+    with Partitions(
+        Placement.plan(as_table(as_device_array(last_block_only, column)), None, 1, "auto")
+    ) as rows:
+        rows.map(op)
+        assert last_value(rows.deliver(op.output).buffer) == 1020

@@ -1,0 +1,103 @@
+"""Every kernel builds for every card, and the hot ones build well."""
+
+import re
+import subprocess
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpugnok.kernels import columns, kmeans, merging, nvrtc, packing, sampling
+from gpugnok.kernels.kernel import CUDA_FOLDER, specialise
+
+pytestmark = pytest.mark.host_only
+
+SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
+ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
+
+
+def kernels_for(width, dtype, weighted):
+    return [
+        columns.ranges_kernel(width, dtype),
+        columns.spread_kernel(width, dtype),
+        kmeans.fused_kernel(8, min(width, 33), dtype, weighted),
+        kmeans.nearest_kernel(8, width, dtype),
+        kmeans.nearest_kernel(256, width, dtype),
+        kmeans.sum_kernel(256, width, dtype),
+        kmeans.sum_kernel(80, 0, dtype),
+        kmeans.distances_kernel(8, width, dtype),
+        sampling.draw_kernel(dtype),
+        sampling.take_kernel(dtype),
+        packing.pack_kernel(np.dtype("int16") if weighted else dtype, dtype),
+        merging.merge_kernel(),
+    ]
+
+
+BENCHMARKED = [*kernels_for(32, SINGLE, False), kmeans.fused_kernel(16, 16, SINGLE, False)]
+AWKWARD = kernels_for(2051, DOUBLE, True)
+
+
+@pytest.fixture(autouse=True)
+def needs_nvrtc(missing_tool):
+    try:
+        nvrtc.version()
+    except (ImportError, RuntimeError) as error:
+        missing_tool(f"NVRTC does not load: {error}")
+
+
+def test_every_source_is_listed():
+    assert {kernel.source for kernel in BENCHMARKED} == set(CUDA_FOLDER.glob("*.cu"))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_kernels_build_cleanly_and_do_not_spill_at_the_benchmarks_shapes(architecture):
+    for kernel in [*BENCHMARKED, *AWKWARD]:
+        build = nvrtc.build(kernel, architecture, "--ptxas-options=-v")
+        assert build.cubin.startswith(b"\x7fELF")
+        assert "warning" not in build.log, build.log
+        if kernel in BENCHMARKED and architecture in (80, 90):
+            local = re.findall(r"(\d+) bytes (?:stack frame|spill)", build.log)
+            assert set(local) == {"0"}, build.log
+
+
+@pytest.mark.parametrize(
+    ("kernel", "architecture", "instruction"),
+    [
+        (kmeans.fused_kernel(8, 32, SINGLE, False), 90, r"LDGSTS\S*\.128"),
+        (kmeans.fused_kernel(8, 7, SINGLE, False), 90, r"LDGSTS\S*\.128"),
+        (kmeans.fused_kernel(8, 32, SINGLE, False), 75, r"LDG\S*\.128"),
+        (kmeans.nearest_kernel(256, 32, SINGLE), 90, r"LDG\S*\.128"),
+        (columns.ranges_kernel(32, SINGLE), 90, r"LDG\S*\.128"),
+        (columns.spread_kernel(32, SINGLE), 90, r"LDG\S*\.128"),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_rows_load_16_bytes_at_a_time_and_no_atomic_is_a_float(
+    kernel, architecture, instruction, missing_tool
+):
+    folders = find_spec("nvidia").submodule_search_locations
+    tools = [tool for folder in folders for tool in Path(folder).glob("*/bin/nvdisasm")]
+    if not tools:
+        missing_tool("nvidia-cuda-nvdisasm is not installed")
+    cubin = nvrtc.cubin_file(kernel, architecture)
+    code = subprocess.run(
+        [tools[0], "-c", cubin], capture_output=True, text=True, check=True
+    ).stdout
+    assert len(re.findall(instruction, code)) >= 4
+    assert not re.search(r"(ATOM|RED)\S*\.F(32|64)", code)
+
+
+def test_a_compile_error_carries_the_log(tmp_path):
+    source = tmp_path / "broken.cu"
+    source.write_text('#include "common.cuh"\nKERNEL broken(real* out) { *out = nonsense; }\n')
+    with pytest.raises(nvrtc.CompileError, match="nonsense"):
+        nvrtc.build(specialise(source, SINGLE), 90)
+
+
+def test_the_cache_tells_builds_apart_and_survives_an_unwritable_home(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    builds = [(SINGLE, 80), (SINGLE, 90), (DOUBLE, 90)]
+    files = {nvrtc.cubin_file(sampling.take_kernel(dtype), target) for dtype, target in builds}
+    assert len({file.read_bytes() for file in files}) == 3

@@ -12,34 +12,60 @@ if TYPE_CHECKING:
     from gpugnok.data.dataset import Dataset
     from gpugnok.errors import DeviceError, FallbackWarning, InputError, TrainingCancelled
     from gpugnok.estimators.kmeans import KMeans
+    from gpugnok.estimators.linear import LinearRegression
     from gpugnok.estimators.loading import load
+    from gpugnok.estimators.logistic import LogisticRegression
+    from gpugnok.estimators.many import fit_many
+    from gpugnok.estimators.moments import Moments
+    from gpugnok.estimators.pca import PCA
     from gpugnok.sqlgate import connect
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "PCA",
     "Dataset",
     "DeviceError",
     "FallbackWarning",
     "InputError",
     "KMeans",
+    "LinearRegression",
+    "LogisticRegression",
+    "Moments",
     "TrainingCancelled",
     "config_context",
     "connect",
+    "fit_many",
     "load",
     "set_config",
     "testing",
 ]
 
 _HOMES = {
+    "ARIMA": "estimators.arima",
+    "DecisionTreeClassifier": "estimators.forests",
+    "DecisionTreeRegressor": "estimators.forests",
+    "GradientBoostingClassifier": "estimators.boosting",
+    "GradientBoostingRegressor": "estimators.boosting",
+    "MLPClassifier": "estimators.mlp",
+    "MLPRegressor": "estimators.mlp",
+    "RandomForestClassifier": "estimators.forests",
+    "RandomForestRegressor": "estimators.forests",
+    "query": "data.sources",
+    "read": "data.sources",
     "Dataset": "data.dataset",
     "DeviceError": "errors",
     "FallbackWarning": "errors",
     "InputError": "errors",
     "KMeans": "estimators.kmeans",
+    "LinearRegression": "estimators.linear",
+    "LogisticRegression": "estimators.logistic",
+    "Moments": "estimators.moments",
+    "PCA": "estimators.pca",
     "TrainingCancelled": "errors",
     "config_context": "config",
     "connect": "sqlgate",
+    "fit_many": "estimators.many",
     "load": "estimators.loading",
     "set_config": "config",
 }

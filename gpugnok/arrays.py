@@ -19,3 +19,7 @@ def ceil_div(amount: int, unit: int) -> int:
 
 def round_up(amount: int, unit: int) -> int:
     return ceil_div(amount, unit) * unit
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()

@@ -14,6 +14,10 @@ class InputError(ValueError):
     """The data, a parameter, a statement or a file is at fault. The message names the cause."""
 
 
+class NoRows(InputError):
+    """A table has no rows, or none of any weight."""
+
+
 class DeviceError(RuntimeError):
     """A device is absent or has failed, and the work could not go on without it."""
 

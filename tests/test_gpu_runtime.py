@@ -12,7 +12,7 @@ from samples import bits, blobs, from_device, on_device
 
 import gpugnok as gg
 from gpugnok import doctor
-from gpugnok.doctor import parity
+from gpugnok.doctor.checks import moving
 from gpugnok.engine import allreduce
 from gpugnok.kernels import discovery
 
@@ -167,7 +167,7 @@ def test_the_doctor_without_a_driver_checks_the_emulator_and_sees_a_wrong_kernel
     assert "install the NVIDIA driver" in text
     assert "Kernels on emulated:2" in text
 
-    monkeypatch.setattr(parity, "ring", lambda streams, totals, merge: None)
+    monkeypatch.setattr(moving, "ring", lambda streams, totals, merge: None)
     healthy, text = examine()
     assert not healthy
     assert "FAILS: value 0" in text

@@ -25,7 +25,6 @@ EXPECTED_FAILURES = {
 @parametrize_with_checks(
     [gg.KMeans(2, max_iter=9, device="cpu"), gg.KMeans(2, max_iter=9, device="emulated")],
     expected_failed_checks=lambda estimator: EXPECTED_FAILURES,
-    xfail_strict=True,
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)

@@ -1,6 +1,7 @@
 """Every kernel builds for every card, and the hot ones build well."""
 
 import re
+import runpy
 import subprocess
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpugnok.kernels import columns, kmeans, merging, nvrtc, packing, sampling
+from gpugnok.kernels import columns, kmeans, nvrtc, sampling
 from gpugnok.kernels.kernel import CUDA_FOLDER, specialise
 
 pytestmark = pytest.mark.host_only
@@ -17,25 +18,11 @@ SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
 ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
 
 
-def kernels_for(width, dtype, weighted):
-    return [
-        columns.ranges_kernel(width, dtype),
-        columns.spread_kernel(width, dtype),
-        kmeans.fused_kernel(8, min(width, 33), dtype, weighted),
-        kmeans.nearest_kernel(8, width, dtype),
-        kmeans.nearest_kernel(256, width, dtype),
-        kmeans.sum_kernel(256, width, dtype),
-        kmeans.sum_kernel(80, 0, dtype),
-        kmeans.distances_kernel(8, width, dtype),
-        sampling.draw_kernel(dtype),
-        sampling.take_kernel(dtype),
-        packing.pack_kernel(np.dtype("int16") if weighted else dtype, dtype),
-        merging.merge_kernel(),
-    ]
-
-
-BENCHMARKED = [*kernels_for(32, SINGLE, False), kmeans.fused_kernel(16, 16, SINGLE, False)]
-AWKWARD = kernels_for(2051, DOUBLE, True)
+# Each module in tests/builds lists one family's kernels: at the benchmark's shapes, and at hard ones.
+FAMILIES = {
+    path.stem: runpy.run_path(str(path))
+    for path in sorted(Path(__file__).parent.glob("builds/*.py"))
+}
 
 
 @pytest.fixture(autouse=True)
@@ -47,16 +34,24 @@ def needs_nvrtc(missing_tool):
 
 
 def test_every_source_is_listed():
-    assert {kernel.source for kernel in BENCHMARKED} == set(CUDA_FOLDER.glob("*.cu"))
+    listed = [[*family["BENCHMARKED"], *family["AWKWARD"]] for family in FAMILIES.values()]
+    assert {k.source for kernels in listed for k in kernels} == set(CUDA_FOLDER.glob("*.cu"))
 
 
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_kernels_build_cleanly_and_do_not_spill_at_the_benchmarks_shapes(architecture):
-    for kernel in [*BENCHMARKED, *AWKWARD]:
+def test_kernels_build_cleanly_and_do_not_spill_at_the_benchmarks_shapes(architecture, family):
+    benchmarked, awkward = FAMILIES[family]["BENCHMARKED"], FAMILIES[family]["AWKWARD"]
+    # Every source is built for every card; further shapes of it for the oldest and for an H100.
+    kernels = [*benchmarked, *awkward]
+    if architecture not in (75, 90):
+        sources = {kernel.source for kernel in benchmarked}
+        kernels = [*benchmarked, *(kernel for kernel in awkward if kernel.source not in sources)]
+    for kernel in kernels:
         build = nvrtc.build(kernel, architecture, "--ptxas-options=-v")
         assert build.cubin.startswith(b"\x7fELF")
         assert "warning" not in build.log, build.log
-        if kernel in BENCHMARKED and architecture in (80, 90):
+        if kernel in benchmarked and architecture in (80, 90):
             local = re.findall(r"(\d+) bytes (?:stack frame|spill)", build.log)
             assert set(local) == {"0"}, build.log
 

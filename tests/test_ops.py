@@ -1,23 +1,28 @@
 """Each op's kernel against its twin, and each twin against plain NumPy in float64."""
 
+import inspect
 import math
 import os
+import pkgutil
 import subprocess
 import sys
+from importlib import import_module
 
 import numpy as np
 import pytest
 
+from gpugnok import ops as ops_package
 from gpugnok.data.host_table import HostTable
 from gpugnok.doctor import parity
+from gpugnok.doctor.checks.kmeans import every_op
 from gpugnok.doctor.parity import Shape
+from gpugnok.engine.device_executor import DeviceExecutor
+from gpugnok.engine.host_executor import HostExecutor
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
-from gpugnok.fallback.registry import twin
 from gpugnok.fixedpoint import Scale, TotalsOverflow
 from gpugnok.kernels import kmeans as launchers
 from gpugnok.kernels.kernel import CUDA_FOLDER
-from gpugnok.kernels.registry import launch
 from gpugnok.kernels.stream import Stream
 from gpugnok.ops import kmeans
 from gpugnok.ops.base import Op
@@ -47,27 +52,35 @@ def place(values, weights=None, device="cpu"):
     return Placement.plan(HostTable(values), weights, 1, device)
 
 
-def test_every_op_has_a_launcher_a_twin_and_a_place_in_the_parity_check():
-    checked = {type(op) for op in parity.every_op(np.ones((4, 2)), 2)}
-    assert checked == set(launch.registry) - {object} == set(twin.registry) - {object}
+def test_the_doctors_checks_run_every_op_on_both_sides_and_launch_every_kernel(
+    accelerator, monkeypatch
+):
+    seen = {Stream: set(), DeviceExecutor: set(), HostExecutor: set()}
+
+    def spy(kind, method, note):
+        real = getattr(kind, method)
+
+        def watched(self, first, *arguments, **options):
+            seen[kind].add(note(first))
+            return real(self, first, *arguments, **options)
+
+        monkeypatch.setattr(kind, method, watched)
+
+    spy(Stream, "launch", lambda kernel: kernel.source)
+    spy(DeviceExecutor, "run", type)
+    spy(HostExecutor, "run", type)
+    assert [verdict for verdict in parity.quick_checks(accelerator) if verdict[1]] == []
+    assert seen[Stream] == set(CUDA_FOLDER.glob("*.cu"))
 
     def concrete(kind):
         below = kind.__subclasses__()
         return set().union(*map(concrete, below)) if below else {kind}
 
-    assert checked == {kind for kind in concrete(Op) if kind.__module__.startswith("gpugnok.")}
-
-
-def test_the_doctors_checks_launch_every_kernel(accelerator, monkeypatch):
-    launched, real_launch = set(), Stream.launch
-
-    def spy(self, kernel, *arguments, **options):
-        launched.add(kernel.source)
-        real_launch(self, kernel, *arguments, **options)
-
-    monkeypatch.setattr(Stream, "launch", spy)
-    assert [verdict for verdict in parity.quick_checks(accelerator) if verdict[1]] == []
-    assert launched == set(CUDA_FOLDER.glob("*.cu"))
+    for module in pkgutil.iter_modules(ops_package.__path__):
+        import_module(f"gpugnok.ops.{module.name}")
+    declared = {kind for kind in concrete(Op) if kind.__module__.startswith("gpugnok.")}
+    declared = {kind for kind in declared if not inspect.isabstract(kind)}
+    assert seen[DeviceExecutor] == seen[HostExecutor] == declared
 
 
 def test_the_shapes_reach_every_plan_of_the_one_pass_kernel():
@@ -80,7 +93,8 @@ def test_the_shapes_reach_every_plan_of_the_one_pass_kernel():
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_kernels_agree_with_their_twins(shape, accelerator):
-    assert [verdict for verdict in parity.compare_ops(accelerator, shape) if verdict[1]] == []
+    verdicts = parity.compare_ops(every_op, accelerator, shape)
+    assert [verdict for verdict in verdicts if verdict[1]] == []
 
 
 def test_the_comparison_can_fail():
@@ -93,9 +107,9 @@ def test_the_comparison_can_fail():
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_twins_agree_with_numpy(shape):
     values, weights = parity.sample(shape)
-    ops = parity.every_op(values, shape.k)
+    ops = every_op(values, shape.k)
     found = dict(zip(ops, parity.run_ops(ops, place(values, weights)), strict=True))
-    ranges, spread, assign, nearest, nearer, label_weights, _, take, distances = ops[:9]
+    ranges, spread, assign, nearest, nearer, label_weights, _, take, distances = ops
     x = values.astype(np.float64)
     w = np.ones(len(x)) if weights is None else weights.astype(np.float64)
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import Statistics
-from gpugnok.engine.partitions import History, Partitions
+from gpugnok.engine.partitions import Partitions
+from gpugnok.engine.report import History
 from gpugnok.fixedpoint import Scale
 from gpugnok.ops import kmeans as ops
 from gpugnok.ops.columns import Ranges

@@ -1,13 +1,14 @@
 """Rows placed once, for many fits."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Sequence, Sized
+from typing import Any, cast
 
 from gpugnok.arrays import Array
-from gpugnok.data.frames import as_frame
+from gpugnok.data.frames import Frame, as_frame
 from gpugnok.data.inputs import as_table, as_weights
 from gpugnok.data.statistics import measure
 from gpugnok.data.table import Table
+from gpugnok.data.targets import Targets
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.shards import ShardMap
@@ -23,9 +24,10 @@ class Dataset:
     Parameters
     ----------
     X : array or frame
-    y : ignored by unsupervised models
+    y : array, optional
+        What supervised models predict. It is placed by the first fit that needs it.
     label : str, optional
-        A column of `X` that is not a feature.
+        The column of `X` that holds `y`.
     features : list of str, optional
         The columns to use, in this order. By default, all but the label and the weights.
     sample_weight : array or str, optional
@@ -49,8 +51,11 @@ class Dataset:
         self._table, weights = select(X, label, features, sample_weight)
         if y is not None and label is not None:
             raise InputError("give y or label, not both")
-        if y is not None and len(y) != self._table.count:
+        self._y = y if label is None else cast(Frame, as_frame(X)).column(label)
+        if isinstance(y, Sized) and len(y) != self._table.count:
             raise InputError(f"y has {len(y)} rows, but X has {self._table.count}")
+        #: The placement with `y` beside it, read as classes (True) or as numbers.
+        self._supervised: dict[bool, tuple[Placement, Targets]] = {}
         with Partitions(Placement.plan(self._table, weights, partitions, device)) as rows:
             self._statistics = measure(rows, self._table)
             self._placement, self._faults = rows.placement, rows.tally.faults

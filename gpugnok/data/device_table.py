@@ -10,7 +10,7 @@ import numpy as np
 from gpugnok.arrays import Array, DType
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.table import Table
-from gpugnok.errors import InputError
+from gpugnok.errors import InputError, NoRows
 from gpugnok.kernels.discovery import device_holding
 from gpugnok.kernels.kernel import C_TYPES
 from gpugnok.kernels.packing import pack_rows
@@ -38,7 +38,7 @@ class DeviceArray:
         if interface.get("mask") is not None:
             raise InputError(f"{title} has masked values; fill them or drop their rows")
         if 0 in shape:
-            raise InputError(f"{title} is empty: its shape is {shape}")
+            raise NoRows(f"{title} is empty: its shape is {shape}")
         packed = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
         strides, address = tuple(interface.get("strides") or packed), interface["data"][0]
         if any(step % dtype.itemsize for step in (address, *strides)):
@@ -100,8 +100,8 @@ class DeviceTable(Table):
 
     def _usable_in_place(self) -> bool:
         first, item = self._arrays[0], self.dtype.itemsize
-        if not self._is_matrix or self.encoding is not None or first.dtype != self.dtype:
+        if len(self._arrays) > 1 or self.encoding is not None or first.dtype != self.dtype:
             return False
-        steps = zip(first.shape, first.strides, (self.width * item, item), strict=True)
+        steps = zip(first.shape, first.strides, (self.width * item, item), strict=False)
         packed = all(length == 1 or stride == step for length, stride, step in steps)
         return packed and first.memory.address % 16 == 0

@@ -22,6 +22,10 @@ class Encoding:
     def identity(cls, width: int, dtype: DType) -> Self:
         return cls(np.tile([np.nan, 0.0, 1.0], (width, 1)), dtype)
 
+    @property
+    def factors(self) -> Array:
+        return self.rules[:, 2]
+
     def encode(self, points: Array) -> Array:
         return (points - self.rules[:, 1]) * self.rules[:, 2]
 

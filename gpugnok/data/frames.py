@@ -19,12 +19,15 @@ class Frame:
     def __init__(self, native: Any, labels: Sequence[Any], on_device: bool) -> None:
         self._native, self._on_device = native, on_device
         self.labels = list(labels)
-        #: As in scikit-learn, columns have names only when all their labels are text.
-        self.named = all(isinstance(label, str) for label in self.labels)
+        #: False where labels are mere positions, as in a frame made from an array.
+        self.has_names = any(isinstance(label, str) for label in self.labels)
 
-    def table(self, labels: Sequence[Any]) -> Table:
-        if not labels:
-            raise InputError("the frame has no feature columns")
+    def column(self, label: Any) -> Any:
+        """In the frame's own library."""
+        self._check([label])
+        return self._native[label]
+
+    def _check(self, labels: Sequence[Any]) -> None:
         counts = Counter(self.labels)
         if absent := [label for label in labels if label not in counts]:
             raise InputError(
@@ -32,6 +35,12 @@ class Frame:
             )
         if repeated := [label for label in labels if counts[label] > 1]:
             raise InputError(f"the frame has more than one column {repeated[0]!r}; rename them")
+
+    def table(self, labels: Sequence[Any]) -> Table:
+        if not labels:
+            raise InputError("the frame has no feature columns")
+        self._check(labels)
+        # As in scikit-learn, a model's columns have names only when all their labels are text.
         names = labels if all(isinstance(label, str) for label in labels) else None
         columns = [(self._native[label], f"column {label!r}") for label in labels]
         if self._on_device:

@@ -12,16 +12,16 @@ from gpugnok.data.device_table import DeviceArray, DeviceTable
 from gpugnok.data.frames import as_frame
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.table import Table
-from gpugnok.errors import InputError
+from gpugnok.errors import InputError, NoRows
 from gpugnok.kernels.stream import Traffic
 
 
 def as_table(data: Any, names: Sequence[str] | None = None) -> Table:
     """A frame with named columns gives those in `names`, in that order; anything else gives all."""
     if (frame := as_frame(data)) is not None:
-        return frame.table(names if names is not None and frame.named else frame.labels)
-    data = _without_torch(data)
-    if hasattr(data, "__cuda_array_interface__"):
+        return frame.table(names if names is not None and frame.has_names else frame.labels)
+    data = without_torch(data)
+    if is_on_device(data):
         array = DeviceArray.adopt(data, "X")
         _check_matrix(array.shape)
         return DeviceTable([array])
@@ -32,8 +32,8 @@ def as_table(data: Any, names: Sequence[str] | None = None) -> Table:
 
 def as_host_array(data: Any, title: str) -> Array:
     """Numbers of any shape, from wherever they are."""
-    data = _without_torch(data)
-    if hasattr(data, "__cuda_array_interface__"):
+    data = without_torch(data)
+    if is_on_device(data):
         return DeviceArray.adopt(data, title).download(Traffic())
     return _host_array(data, title)
 
@@ -57,12 +57,16 @@ def as_weights(weights: Any, table: Table, title: str = "sample_weight") -> Arra
             f"weights must be present, not negative, and finite in {table.dtype}"
         )
     if not values.any():
-        raise InputError(f"{title}: all weights are zero; at least one must be positive")
+        raise NoRows(f"{title}: all weights are zero; at least one must be positive")
     values.flags.writeable = False
     return values
 
 
-def _without_torch(data: Any) -> Any:
+def is_on_device(data: Any) -> bool:
+    return hasattr(data, "__cuda_array_interface__")
+
+
+def without_torch(data: Any) -> Any:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(data, torch.Tensor):
         return data

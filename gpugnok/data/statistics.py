@@ -1,6 +1,7 @@
 """Column statistics, taken once when rows are placed. They check the rows and set every scale."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -21,24 +22,32 @@ class Statistics:
     deviation: Array
     weight: float
     max_weight: float
+    rows: int
+
+    def beside(self, other: "Statistics") -> "Statistics":
+        """Of these columns followed by the other's, over the same rows."""
+        names = ("low", "high", "mean", "deviation")
+        joined: dict[str, Any] = {n: np.append(getattr(self, n), getattr(other, n)) for n in names}
+        return replace(self, **joined)
 
 
 def measure(rows: Partitions, table: Table) -> Statistics:
-    ranges = finite_ranges(rows, table)
-    weights = rows.placement.weights
+    """Of the placement's features or its targets, whichever `table` is."""
+    ranges, weights = finite_ranges(rows, table), rows.placement.weights
     max_weight = 1.0 if weights is None else float(weights.max())
-    spread = rows.reduce(ColumnSpread.within(ranges, rows.count, max_weight)).fetch()
-    return Statistics(
-        ranges.low, ranges.high, spread.mean, spread.deviation, spread.weight, max_weight
-    )
+    op = ColumnSpread.within(ranges, rows.count, max_weight, table is rows.placement.targets)
+    weight, mean, deviation = rows.reduce(op).fetch()
+    counted = rows.count if weights is None else int(np.count_nonzero(weights))
+    return Statistics(ranges.low, ranges.high, mean, deviation, weight, max_weight, counted)
 
 
 def finite_ranges(rows: Partitions, table: Table) -> Ranges:
     """Each column's range, or an error that names the first column with a NaN or an infinity."""
-    ranges = rows.reduce(ColumnRanges(rows.width)).fetch()
+    ranges = rows.reduce(ColumnRanges(table.width, table is rows.placement.targets)).fetch()
     if not ranges.finite.all():
         column = int(np.argmin(ranges.finite))
-        refuse_non_finite(table.title(column), table.column(column), table.encoding is not None)
+        imputed = not np.isnan(table.rules[column, 0])
+        refuse_non_finite(table.title(column), table.column(column), imputed)
         raise InputError(f"{table.title(column)} has values too large for {table.dtype}")
     return ranges
 

@@ -10,7 +10,7 @@ import numpy as np
 from gpugnok.arrays import Array, DType
 from gpugnok.data.encoding import Encoding
 from gpugnok.engine.source import HostSource
-from gpugnok.errors import InputError
+from gpugnok.errors import InputError, NoRows
 from gpugnok.kernels.runtime import Buffer, Device
 from gpugnok.kernels.stream import Stream, Traffic
 
@@ -19,11 +19,13 @@ class Table(ABC):
     """A `RowSource` over the user's own memory, which it never changes."""
 
     home: Device | None = None
+    #: "y" for targets, to tell them from the features in messages.
+    role = ""
 
     def __init__(self, count: int, types: Sequence[DType], names: Sequence[str] | None) -> None:
         if count == 0 or not types:
             what = "sample" if count == 0 else "feature"
-            raise InputError(
+            raise (NoRows if count == 0 else InputError)(
                 f"Found array with 0 {what}(s) (shape=({count}, {len(types)})) "
                 "while a minimum of 1 is required."
             )
@@ -45,6 +47,8 @@ class Table(ABC):
 
     def title(self, column: int) -> str:
         """How a message names a column."""
+        if self.role and self.names is None:
+            return self.role if self.width == 1 else f"column {column} of {self.role}"
         return f"column {column if self.names is None else self.names[column]!r}"
 
     def columns_by_type(self) -> dict[DType, Array]:

@@ -1,6 +1,7 @@
 """Running ops on devices: launch on all, and wait only when a result is wanted."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +16,7 @@ from gpugnok.kernels.launching import DevicePass, DeviceRows
 from gpugnok.kernels.registry import launch
 from gpugnok.kernels.runtime import Buffer, Event
 from gpugnok.kernels.stream import Stream
-from gpugnok.ops.base import Field, Op, Reduction
+from gpugnok.ops.base import Field, Op, Reduction, Totalling
 
 
 @dataclass
@@ -43,20 +44,19 @@ class DeviceExecutor:
             raise
         self._sites = [_Site(*pair) for pair in zip(self._streams, placement.resident, strict=True)]
 
-    def run(self, op: Op) -> list[Buffer]:
+    def run(self, op: Op, given: Sequence[list[Buffer]]) -> list[Buffer]:
         totals, passes = [], 0
-        for site in self._sites:
+        for rank, site in enumerate(self._sites):
             stream, rows = site.stream, site.rows
             for written in op.writes:
                 if written not in site.fields:
-                    size, dtype = (
-                        rows.count * math.prod(written.shape),
-                        written.dtype_beside(rows.dtype),
-                    )
+                    size = rows.count * math.prod(written.shape)
+                    dtype = written.dtype_beside(rows.dtype)
                     site.fields[written] = stream.device.allocate(size, dtype)
-            cells = stream.zeros(op.cells, np.uint64) if isinstance(op, Reduction) else None
+            cells = stream.zeros(op.cells, np.uint64) if isinstance(op, Totalling) else None
             began = stream.queue.record()
-            passes = launch(op, DevicePass(stream, rows, site.fields, cells))
+            own = [copies[rank] for copies in given]
+            passes = launch(op, DevicePass(stream, rows, site.fields, cells, own, rank))
             site.spans.append((began, stream.queue.record()))
             if cells is not None:
                 totals.append(cells)

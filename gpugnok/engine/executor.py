@@ -1,5 +1,6 @@
 """What `Partitions` needs of the place where its rows are."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from gpugnok.arrays import Array
@@ -9,8 +10,8 @@ from gpugnok.ops.base import Field, Op
 class Executor(Protocol):
     """One fit's workspace on a placement. Any call may raise `DeviceFault`, except `close`."""
 
-    def run(self, op: Op) -> Any:
-        """Start an op on every shard. For a reduction, gives what `fetch_totals` takes."""
+    def run(self, op: Op, given: Sequence[Any]) -> Any:
+        """Start an op on every shard. What it gives stands for the op's totals, here and below."""
 
     def fetch_totals(self, started: Any) -> Array: ...
 

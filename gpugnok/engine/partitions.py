@@ -1,10 +1,9 @@
 """One fit's view of all its shards. Algorithms are written against this and nothing below it."""
 
 import time
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
 from gpugnok.arrays import Array
@@ -13,35 +12,22 @@ from gpugnok.engine import progress
 from gpugnok.engine.device_executor import DeviceExecutor
 from gpugnok.engine.executor import Executor
 from gpugnok.engine.host_executor import HostExecutor
-from gpugnok.engine.lineage import Lineage, Step
+from gpugnok.engine.lineage import Held, Lineage
 from gpugnok.engine.placement import Placement
-from gpugnok.engine.report import Report, Tally
+from gpugnok.engine.report import History, Report, Run, Tally, new_run_id
 from gpugnok.errors import DeviceError, DeviceFault, FallbackWarning, warn
 from gpugnok.kernels.stream import Stream
-from gpugnok.ops.base import Field, Op, Reduction
+from gpugnok.ops.base import Derivation, Field, Op, Reduction, Totalling
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Pending(Generic[Result]):
-    """A merged result that is still on the devices."""
+    """Totals that every device has, for as long as this is kept. Later ops may be given them."""
 
+    held: Held
     fetch: Callable[[], Result]
-
-
-@dataclass
-class History:
-    """The iterations of one training loop."""
-
-    loss: list[float] = field(default_factory=list)
-    converged: bool = False
-
-    def done(self, *, loss: float, converged: bool) -> bool:
-        """Record an iteration, and say whether to stop."""
-        self.loss.append(loss)
-        self.converged = converged
-        return converged
 
 
 class Partitions:
@@ -59,7 +45,7 @@ class Partitions:
         self.count, self.width, self.dtype = source.count, source.width, source.dtype
         self.tally = Tally([0.0] * len(placement.shard_map))
         self._algorithm = algorithm
-        self._run_id = uuid.uuid4().hex[:12]
+        self._run_id = new_run_id()
         self._began = time.perf_counter()
         self._devices = placement.devices
         self._executor: Executor | None = None
@@ -74,14 +60,27 @@ class Partitions:
         del self.placement  # rows that no Dataset shares are freed here, whoever holds this object
         self._trim()
 
-    def map(self, op: Op) -> None:
-        """Run an op for the fields that it writes."""
-        self._run(op)
+    @property
+    def ranks(self) -> int:
+        """How many places merge their totals. A fault can only lower it."""
+        return max(len(self.placement.devices), 1)
 
-    def reduce(self, op: Reduction[Result]) -> Pending[Result]:
+    def map(self, op: Op, *given: Pending[Any]) -> None:
+        """Run an op for the fields that it writes."""
+        self._run(op, given)
+
+    def reduce(self, op: Reduction[Result], *given: Pending[Any]) -> Pending[Result]:
         """Run an op and merge its totals, which stay on the devices until they are fetched."""
-        step = self._run(op)
-        return Pending(lambda: op.decode(self._guard(lambda on: on.fetch_totals(step.started))))
+        return self._pending(op, given)
+
+    def apply(self, op: Derivation[Result], *given: Pending[Any]) -> Pending[Result]:
+        """Derive totals from earlier ones, on every device alike. It never waits."""
+        return self._pending(op, given)
+
+    def rebase(self, op: Op) -> None:
+        """State that `op` would give its fields the values they have. It runs only after a fault,
+        in place of all the ops that really made them."""
+        self._lineage.add(op, (), None)
 
     def fetch(self, field: Field) -> Array:
         """Take a field: every row's value, on the host. The workspace no longer has it."""
@@ -135,30 +134,25 @@ class Partitions:
 
     def report(self, history: History) -> Report:
         shards = zip(self.placement.shard_map, self.tally.seconds, strict=True)
-        return Report(
-            {
-                "run_id": self._run_id,
-                "algorithm": self._algorithm,
-                "rows": self.count,
-                "iterations": len(history.loss),
-                "converged": history.converged,
-                "loss": history.loss,
-                "seconds": time.perf_counter() - self._began,
-                "partitions": [
-                    {"rows": s.rows, "device": s.device, "worker": "local", "seconds": seconds}
-                    for s, seconds in shards
-                ],
-                "faults": self.tally.faults,
-                "traffic": asdict(self.tally.traffic),
-            }
+        partitions = [
+            {"rows": shard.rows, "device": shard.device, "worker": "local", "seconds": seconds}
+            for shard, seconds in shards
+        ]
+        seconds = time.perf_counter() - self._began
+        run = Run(self._algorithm, self.count, history, self._run_id, seconds)
+        return Report.of(run, partitions, self.tally)
+
+    def _pending(self, op: Totalling[Result], given: Sequence[Pending[Any]]) -> Pending[Result]:
+        held = self._run(op, given)
+        return Pending(
+            held, lambda: op.decode(self._guard(lambda on: on.fetch_totals(held.totals)))
         )
 
-    def _run(self, op: Op) -> Step:
+    def _run(self, op: Op, given: Sequence[Pending[Any]]) -> Held:
         progress.stop_if_cancelled()
-        started = self._guard(lambda on: on.run(op))
-        step = self._lineage.add(op)
-        step.started = started
-        return step
+        inputs = [pending.held for pending in given]
+        totals = self._guard(lambda on: on.run(op, [held.totals for held in inputs]))
+        return self._lineage.add(op, inputs, totals)
 
     def _guard(self, action: Callable[[Executor], Result]) -> Result:
         try:
@@ -188,16 +182,14 @@ class Partitions:
         entry = {"kind": fault.kind, "device": fault.device, "iteration": self._iteration}
         self.tally.faults.append({**entry, "detail": fault.detail})
         warn(f"{fault}; finishing on the CPU", FallbackWarning)
-        for step in self._lineage.steps():
-            step.started = executor.run(step.op)
+        self._lineage.replay(executor.run)
         return executor
 
     def _close(self) -> None:
         if self._executor is not None:
             self._executor.close()
         self._executor = None
-        for step in self._lineage.steps():
-            step.started = None
+        self._lineage.release()
 
     def _trim(self) -> None:
         for device in self._devices:

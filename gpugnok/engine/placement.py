@@ -1,7 +1,8 @@
 """Rows put where they will be read. A placement never changes, so many fits can share it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from gpugnok.arrays import Array
@@ -25,6 +26,10 @@ class Placement:
     devices: Sequence[Device]
     #: Each device's rows. Filled by the first run that needs them.
     resident: list[DeviceRows] = field(default_factory=list)
+    #: What a supervised model predicts, in the rows' type.
+    targets: RowSource | None = None
+    #: The placement without targets, whose resident rows this one shares.
+    base: "Placement | None" = None
 
     @classmethod
     def plan(
@@ -38,62 +43,63 @@ class Placement:
         used = [devices[shard.device] for shard in by_device(shard_map)] if devices else []
         return cls(source, weights, shard_map, used)
 
+    def with_targets(self, targets: RowSource) -> "Placement":
+        return replace(self, resident=[], targets=targets, base=self)
+
     def on_cpu(self) -> "Placement":
-        return Placement(self.source, self.weights, moved_to_cpu(self.shard_map), [])
+        return replace(
+            self, shard_map=moved_to_cpu(self.shard_map), devices=[], resident=[], base=None
+        )
 
     def make_resident(self, streams: Sequence[Stream]) -> None:
         """Bring each device its rows, once. `streams` has one for each device."""
         if self.resident:
             return
-        shards = by_device(self.shard_map)
-        if self.source.home is None:
-            buffers = self._upload(streams, shards)
+        shards, source = by_device(self.shard_map), self.source
+        if self.base is not None and self.targets is not None:
+            self.base.make_resident(streams)
+            pairs = zip(self.base.resident, _distribute(self.targets, streams, shards), strict=True)
+            resident = [replace(rows, targets=targets) for rows, targets in pairs]
         else:
-            buffers = self._spread(self.source.home, streams, shards)
-        resident = [
-            DeviceRows(
-                buffer,
-                self._send_weights(stream, shard),
-                shard.start,
-                shard.rows,
-                self.source.width,
-            )
-            for stream, shard, buffer in zip(streams, shards, buffers, strict=True)
-        ]
+            resident = []
+            buffers = _distribute(source, streams, shards)
+            for stream, shard, values in zip(streams, shards, buffers, strict=True):
+                part = slice(shard.start, shard.stop)
+                weights = None if self.weights is None else stream.send(self.weights[part])
+                resident.append(
+                    DeviceRows(values, weights, shard.start, shard.rows, source.width, source.count)
+                )
         for stream in streams:
             stream.wait()  # other fits will read these rows on streams of their own
         self.resident = resident
 
-    def _allocate(self, device: Device, shard: Shard) -> Buffer:
-        size = shard.rows * self.source.width
-        needed, free = size * self.source.dtype.itemsize, device.free_bytes()
-        if needed > free:
-            raise DeviceFault("oom", device.name, f"rows need {needed:,} bytes; {free:,} are free")
-        return device.allocate(size, self.source.dtype)
 
-    def _send_weights(self, stream: Stream, shard: Shard) -> Buffer | None:
-        return None if self.weights is None else stream.send(self.weights[shard.start : shard.stop])
-
-    def _upload(self, streams: Sequence[Stream], shards: Sequence[Shard]) -> list[Buffer]:
-        host = self.source.on_host(streams[0].traffic)
-        buffers = [self._allocate(s.device, part) for s, part in zip(streams, shards, strict=True)]
-        upload_rows(host, self.source.width, streams, shards, buffers)
+def _distribute(
+    source: RowSource, streams: Sequence[Stream], shards: Sequence[Shard]
+) -> list[Buffer]:
+    """Each shard's rows on its stream's device. Rows that are there already stay in place."""
+    home, traffic = source.home, streams[0].traffic
+    # An emulated device and a real one can reach each other only through the host.
+    if home is None or type(home) is not type(streams[0].device):
+        buffers = [_allocate(source, s.device, at) for s, at in zip(streams, shards, strict=True)]
+        upload_rows(source.on_host(traffic), source.width, streams, shards, buffers)
         return buffers
 
-    def _spread(
-        self, home: Device, streams: Sequence[Stream], shards: Sequence[Shard]
-    ) -> list[Buffer]:
-        """Rows that are on a device stay in place there, and go to others directly."""
-        packer = Stream(home, streams[0].traffic)
-        try:
-            whole = self.source.at_home(packer)
-            packer.wait()
-        finally:
-            packer.close()
-        buffers = []
-        for stream, shard in zip(streams, shards, strict=True):
-            part = whole.part(shard.start * self.source.width, shard.stop * self.source.width)
-            buffers.append(part if stream.device is home else self._allocate(stream.device, shard))
-            if stream.device is not home:
-                stream.copy(buffers[-1], part)
-        return buffers
+    with closing(Stream(home, traffic)) as packer:
+        whole = source.at_home(packer)
+        packer.wait()
+    buffers = []
+    for stream, shard in zip(streams, shards, strict=True):
+        part = whole.part(shard.start * source.width, shard.stop * source.width)
+        buffers.append(part if stream.device is home else _allocate(source, stream.device, shard))
+        if stream.device is not home:
+            stream.copy(buffers[-1], part)
+    return buffers
+
+
+def _allocate(source: RowSource, device: Device, shard: Shard) -> Buffer:
+    size = shard.rows * source.width
+    needed, free = size * source.dtype.itemsize, device.free_bytes()
+    if needed > free:
+        raise DeviceFault("oom", device.name, f"rows need {needed:,} bytes; {free:,} are free")
+    return device.allocate(size, source.dtype)

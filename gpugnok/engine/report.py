@@ -1,10 +1,38 @@
 """What a run did: where its partitions were, how it converged, what failed and what it cost."""
 
 import copy
-from dataclasses import dataclass, field
-from typing import Any
+import uuid
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
 
 from gpugnok.kernels.stream import Traffic
+
+
+def new_run_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+@dataclass
+class History:
+    """The iterations of one training loop."""
+
+    loss: list[float] = field(default_factory=list)
+    converged: bool = False
+
+    def done(self, *, loss: float, converged: bool) -> bool:
+        """Record an iteration, and say whether to stop."""
+        self.loss.append(float(loss))
+        self.converged = bool(converged)
+        return self.converged
+
+
+@dataclass(frozen=True)
+class Run:
+    algorithm: str | None
+    rows: int
+    history: History
+    id: str = field(default_factory=new_run_id)
+    seconds: float = 0.0
 
 
 @dataclass
@@ -22,6 +50,23 @@ class Report:
 
     def __init__(self, facts: dict[str, Any]) -> None:
         self._facts = facts
+
+    @classmethod
+    def of(cls, run: Run, partitions: list[dict[str, Any]], tally: Tally) -> Self:
+        return cls(
+            {
+                "run_id": run.id,
+                "algorithm": run.algorithm,
+                "rows": run.rows,
+                "iterations": len(run.history.loss),
+                "converged": bool(run.history.converged),
+                "loss": run.history.loss,
+                "seconds": run.seconds,
+                "partitions": partitions,
+                "faults": tally.faults,
+                "traffic": asdict(tally.traffic),
+            }
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy(self._facts)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, Literal, Protocol, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -18,6 +18,7 @@ from gpugnok.data.encoding import Encoding
 from gpugnok.data.inputs import as_table, as_weights
 from gpugnok.data.statistics import Statistics, finite_ranges, measure
 from gpugnok.data.table import Table
+from gpugnok.data.targets import Targets, as_classes, as_numbers
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import progress_bar
@@ -26,6 +27,22 @@ from gpugnok.errors import DeviceError, FallbackWarning, InputError, warn
 from gpugnok.estimators import model_file, parameters
 from gpugnok.files import write_atomically
 from gpugnok.fixedpoint import TotalsOverflow
+from gpugnok.ops.scores import Scorers, affine
+
+Task = Literal["numbers", "classes"] | None
+
+
+class Columns(Protocol):
+    """What a model remembers of its training table."""
+
+    @property
+    def names(self) -> tuple[str, ...] | None: ...
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def encoding(self) -> Encoding | None: ...
 
 
 @dataclass(frozen=True)
@@ -33,6 +50,7 @@ class Training:
     rows: Partitions
     table: Table
     columns: Statistics
+    targets: Targets | None
 
 
 class Estimator(BaseEstimator):
@@ -62,24 +80,47 @@ class Estimator(BaseEstimator):
         raise NotImplementedError
 
     @contextmanager
-    def _training(self, X: Any, sample_weight: Any, resume: bool = False) -> Iterator[Training]:
+    def _training(
+        self, X: Any, sample_weight: Any, resume: bool = False, y: Any = None, task: Task = None
+    ) -> Iterator[Training]:
         """The rows of a fit, placed and measured. To `resume`, they are read as the last were."""
         bar = progress_bar(self._algorithm) if parameters.verbosity(self.verbose) else nullcontext()
-        with Partitions(self._place(X, sample_weight, resume), self._algorithm) as rows, bar:
+        placement, targets = self._place(X, sample_weight, resume), None
+        measured = isinstance(X, Dataset) and placement is X._placement
+        if task is not None:
+            placement, targets = self._supervise(X, placement, y, task == "classes")
+        rows = Partitions(placement, self._algorithm)
+        del placement  # a traceback keeps this frame, which must not keep the devices' memory
+        with rows, bar:
             table = cast(Table, rows.placement.source)
             try:
-                if isinstance(X, Dataset) and rows.placement is X._placement:
-                    rows.tally.faults += X._faults
-                    yield Training(rows, table, X._statistics)
-                else:
-                    yield Training(rows, table, measure(rows, table))
+                rows.tally.faults += X._faults if measured else []
+                columns = X._statistics if measured else measure(rows, table)
+                if targets is not None and task == "numbers" and targets.statistics is None:
+                    targets.statistics = measure(rows, targets.table)
+                yield Training(rows, table, columns, targets)
             except TotalsOverflow:
                 raise InputError(
                     f"a sum overflowed {table.dtype}: the values or the weights are too large, "
                     "or the rows changed after they were placed"
                 ) from None
 
-    def _adopt(self, table: Table, **fitted: Any) -> None:
+    def _supervise(
+        self, X: Any, placement: Placement, y: Any, classes: bool
+    ) -> tuple[Placement, Targets]:
+        kept: dict[bool, tuple[Placement, Targets]] = {}
+        if isinstance(X, Dataset) and y is None:
+            y, kept = X._y, X._supervised if placement is X._placement else {}
+        if y is None:
+            name = type(self).__name__
+            raise InputError(f"{name} requires y to be passed, but the target y is None")
+        if classes not in kept:
+            table = cast(Table, placement.source)
+            targets = as_classes(y, table, placement.weights) if classes else as_numbers(y, table)
+            kept[classes] = placement.with_targets(targets.table), targets
+        return kept[classes]
+
+    def _adopt(self, table: Columns, **fitted: Any) -> None:
         """Take on a finished fit. Nothing is set before, so a failed fit leaves the last whole."""
         self.__dict__.pop("feature_names_in_", None)
         if table.names is not None:
@@ -87,10 +128,12 @@ class Estimator(BaseEstimator):
         self.__dict__.update(fitted, n_features_in_=table.width, _encoding=table.encoding)
 
     @contextmanager
-    def _scoring(self, X: Any, sample_weight: Any = None) -> Iterator[tuple[Partitions, Table]]:
+    def _scoring(
+        self, X: Any, sample_weight: Any = None, bind: bool = True
+    ) -> Iterator[tuple[Partitions, Table]]:
         """New rows, bound to the model's columns and encoded as its training rows were."""
         check_is_fitted(self)
-        with Partitions(self._place(X, sample_weight, bind=True, scoring=True)) as rows:
+        with Partitions(self._place(X, sample_weight, bind, scoring=True)) as rows:
             table = cast(Table, rows.placement.source)
             try:
                 yield rows, table
@@ -137,7 +180,17 @@ class Estimator(BaseEstimator):
             warn(f"scoring on the CPU: {absent}", FallbackWarning)
             return Placement.plan(table, weights, 1, "cpu")
 
-    def _check_width(self, table: Table) -> Table:
+    def _scorers(self, table: Table, origin: Array, slopes: Array, at_origin: Array) -> Scorers:
+        """For `at_origin + slopes @ (x − origin)` in source units, on rows that may be encoded."""
+        if slopes.shape[1:] != (table.width,):
+            raise InputError(
+                f"the model has {slopes.shape[-1]} slopes, but X has {table.width} features"
+            )
+        if table.encoding is not None:
+            origin, slopes = table.encoding.encode(origin), slopes / table.encoding.factors
+        return affine(origin, slopes, at_origin, table.dtype)
+
+    def _check_width(self, table: Any) -> Any:
         if table.width != self.n_features_in_:
             raise InputError(
                 f"X has {table.width} features, but {type(self).__name__} is expecting "

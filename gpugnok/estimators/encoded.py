@@ -18,18 +18,19 @@ def fit_encoded(
     table: Any,
     *,
     features: Sequence[str],
+    label: str | None = None,
     sample_weight: str | None,
     standardize: bool,
     dtype: str | None,
 ) -> int:
     """Learn an encoding from a frame, and fit through it. Gives the number of imputed cells.
 
-    The estimator keeps the encoding and applies it to all later rows. It does not keep a label for
-    each training row, so that its size does not grow with the table.
+    The estimator keeps the encoding and applies it to all later rows. It keeps neither a label
+    for each training row nor the columns' moments, so that it stays small.
     """
     if dtype not in (None, "float32", "float64"):
         raise InputError(f"dtype must be 'float32' or 'float64', not {dtype!r}")
-    rows, weights = select(table, None, features, sample_weight)
+    rows, weights = select(table, label, features, sample_weight)
 
     def columns() -> Iterator[tuple[str, Array]]:
         for column in range(rows.width):
@@ -39,6 +40,8 @@ def fit_encoded(
 
     precision = rows.dtype if dtype is None else np.dtype(dtype)
     encoding, imputed = learn_encoding(columns(), weights, standardize, precision)
-    estimator.fit(rows.encoded(encoding), sample_weight=weights)
-    estimator.__dict__.pop("labels_", None)
+    y = None if label is None else table[label]
+    estimator.fit(rows.encoded(encoding), y, sample_weight=weights)
+    for bulky in ("labels_", "_summary"):
+        estimator.__dict__.pop(bulky, None)
     return imputed

@@ -1,6 +1,7 @@
 """Opening a saved model."""
 
 import os
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,28 @@ from gpugnok.engine.report import Report
 from gpugnok.errors import InputError
 from gpugnok.estimators import model_file
 from gpugnok.estimators.base import Estimator
-from gpugnok.estimators.kmeans import KMeans
+from gpugnok.estimators.moments import Moments
 
-_CLASSES: dict[str, type[Estimator]] = {kind._algorithm: kind for kind in (KMeans,)}
+#: Each stored type's module in this package, and its class.
+_CLASSES = {
+    "arima": "arima.ARIMA",
+    "decision_tree_classifier": "forests.DecisionTreeClassifier",
+    "decision_tree_regressor": "forests.DecisionTreeRegressor",
+    "gradient_boosting_classifier": "boosting.GradientBoostingClassifier",
+    "gradient_boosting_regressor": "boosting.GradientBoostingRegressor",
+    "kmeans": "kmeans.KMeans",
+    "linear_regression": "linear.LinearRegression",
+    "logistic_regression": "logistic.LogisticRegression",
+    "mlp_classifier": "mlp.MLPClassifier",
+    "mlp_regressor": "mlp.MLPRegressor",
+    "pca": "pca.PCA",
+    "random_forest_classifier": "forests.RandomForestClassifier",
+    "random_forest_regressor": "forests.RandomForestRegressor",
+}
 
 
 def load(path: str | os.PathLike[str], device: str = "auto") -> Any:
-    """Open a model that `save` wrote. No code from the file runs, and `device` is chosen anew."""
+    """Open a saved model or `Moments`. No code from the file runs, and `device` is chosen anew."""
     return from_bytes(Path(path).read_bytes(), device, repr(os.fspath(path)))
 
 
@@ -27,8 +43,12 @@ def from_bytes(data: bytes, device: str = "auto", origin: str = "the stored mode
     contents = model_file.parse(data, origin)
     try:
         algorithm = contents.description["algorithm"]
+        if algorithm == Moments._algorithm:
+            return Moments._restore(contents)
         if algorithm in _CLASSES:
-            return _restore(_CLASSES[algorithm], contents, device)
+            module, name = _CLASSES[algorithm].split(".")
+            kind = getattr(import_module(f"gpugnok.estimators.{module}"), name)
+            return _restore(kind, contents, device)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{origin} is not a valid model: {error!r}") from None
     raise InputError(f"{origin} holds a model of unknown type {algorithm!r}; upgrade gpugnok")

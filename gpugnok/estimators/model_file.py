@@ -3,7 +3,9 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -26,12 +28,13 @@ class Contents:
     tensors: Mapping[str, Array]
 
     def section(self, name: str) -> dict[str, Any]:
-        """A part of the description, together with the tensors named `name.<key>`."""
-        prefix = f"{name}."
-        tensors = {
-            k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)
-        }
-        return {**self.description[name], **tensors}
+        """A part of the description, with the tensors named `name.<key>` put back in it."""
+        entries = {key: _restored(value) for key, value in self.description[name].items()}
+        for path, tensor in self.tensors.items():
+            section, *parents, key = path.split(".")
+            if section == name:
+                reduce(getitem, parents, entries)[key] = tensor
+        return entries
 
 
 def to_bytes(estimator: Any) -> bytes:
@@ -41,32 +44,61 @@ def to_bytes(estimator: Any) -> bytes:
     if isinstance(settings.get("random_state"), np.random.RandomState | np.random.Generator):
         settings["random_state"] = None
     stored = (*estimator._stored, "n_features_in_")
-    encoding, names = estimator._encoding, getattr(estimator, "feature_names_in_", None)
-    sections = {
-        "parameters": settings,
-        "fitted": {name: getattr(estimator, name) for name in stored if hasattr(estimator, name)},
-        "encoding": {"rules": encoding.rules, "dtype": encoding.dtype.name} if encoding else {},
-    }
+    encoding = estimator._encoding
+    return encode(
+        estimator._algorithm,
+        getattr(estimator, "feature_names_in_", None),
+        estimator.report_.to_dict(),
+        parameters=settings,
+        fitted={name: getattr(estimator, name) for name in stored if hasattr(estimator, name)},
+        encoding={"rules": encoding.rules, "dtype": encoding.dtype.name} if encoding else {},
+    )
 
+
+def encode(algorithm: str, names: Any, report: Any, **sections: dict[str, Any]) -> bytes:
+    tensors: dict[str, Array] = {}
     description = {
-        "algorithm": estimator._algorithm,
+        "algorithm": algorithm,
         "written_by": __version__,
         "feature_names": None if names is None else list(names),
-        "report": estimator.report_.to_dict(),
+        "report": report,
+        **{name: _described(entries, name, tensors) for name, entries in sections.items()},
     }
-    tensors = {}
-    for section, entries in sections.items():
-        description[section] = {}
-        for key, value in entries.items():
-            value = value.item() if isinstance(value, np.generic) else value
-            if value is None or isinstance(value, str | int | float):
-                description[section][key] = value
-            else:
-                tensors[f"{section}.{key}"] = np.ascontiguousarray(as_host_array(value, key))
-
     text = json.dumps(description)
     header = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "model": text}
     return safetensors.numpy.save(tensors, {**header, "sha256": _checksum(text, tensors)})
+
+
+def _described(entries: Mapping[str, Any], path: str, tensors: dict[str, Array]) -> dict[str, Any]:
+    """The entries that JSON holds. Arrays of numbers go to `tensors` instead."""
+    described: dict[str, Any] = {}
+    for key, value in entries.items():
+        value = _scalar(value)
+        if value is None or isinstance(value, str | int | float):
+            described[key] = value
+        elif isinstance(value, Mapping):  # JSON's own keys could only be text
+            described[key] = {"$pairs": [list(map(_scalar, pair)) for pair in value.items()]}
+        elif is_dataclass(value):
+            described[key] = _described(vars(value), f"{path}.{key}", tensors)
+        elif isinstance(value, np.ndarray) and value.size and isinstance(value.flat[0], str):
+            described[key] = {"$text": value.tolist(), "objects": value.dtype == object}
+        else:
+            tensors[f"{path}.{key}"] = np.ascontiguousarray(as_host_array(value, key))
+    return described
+
+
+def _scalar(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _restored(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if "$pairs" in value:
+        return dict(value["$pairs"])
+    if "$text" in value:
+        return np.array(value["$text"], dtype=object if value["objects"] else str)
+    return dict(value)
 
 
 def parse(data: bytes, origin: str) -> Contents:

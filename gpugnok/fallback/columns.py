@@ -15,12 +15,14 @@ _STRIP_ROWS = 32
 
 @twin.register
 def _(op: ColumnRanges, width: int, dtype: DType) -> Twin:
-    state = aligned_zeros((3, padded_width(width, dtype)), dtype)
+    state = aligned_zeros((3, padded_width(op.width, dtype)), dtype)
     state[0], state[1] = np.inf, -np.inf
 
     def run(chunk: Chunk) -> int:
-        _ranges(chunk.values, chunk.weights, state, chunk.totals)
-        return 1
+        _ranges(
+            chunk.targets if op.of_targets else chunk.values, chunk.weights, state, chunk.totals
+        )
+        return int(not op.of_targets)
 
     return run
 
@@ -36,7 +38,8 @@ def _ranges(values: Array, weights: Array, state: Array, cells: Array) -> None:
             for row in range(top, min(top + _STRIP_ROWS, count)):
                 simd.prefetch(rows, (row + _STRIP_ROWS) * width + j)
                 x = simd.load_first(rows, row * width + j, width - j)
-                probe = simd.add(probe, simd.subtract(x, x))  # turns NaN at a NaN or an infinity
+                zero = simd.subtract(x, x)  # NaN for a NaN or an infinity
+                probe, x = simd.add(probe, zero), simd.add(x, zero)
                 if weights.size == 0 or weights[row] > 0:
                     low, high = simd.if_less(x, low, x, low), simd.if_less(high, x, x, high)
             simd.store(lows, j, low)
@@ -50,13 +53,21 @@ def _ranges(values: Array, weights: Array, state: Array, cells: Array) -> None:
 
 @twin.register
 def _(op: ColumnSpread, width: int, dtype: DType) -> Twin:
+    width = len(op.shift)
     pitch = padded_width(width, dtype)
     rule = padded(np.stack([op.shift, op.shrink, np.repeat(op.scale.factors, width)]), (3, pitch))
     sums = aligned_zeros((3, pitch), np.float64)
 
     def run(chunk: Chunk) -> int:
-        _spread(chunk.values, chunk.weights, rule, op.scale.row_limit, sums, chunk.totals)
-        return 1
+        _spread(
+            chunk.targets if op.of_targets else chunk.values,
+            chunk.weights,
+            rule,
+            op.scale.row_limit,
+            sums,
+            chunk.totals,
+        )
+        return int(not op.of_targets)
 
     return run
 

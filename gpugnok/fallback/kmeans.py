@@ -1,77 +1,31 @@
-"""Twins for k-means.
+"""Twins for k-means. Rows are scored in strips, so choosing a centre needs no work across lanes."""
 
-A strip of rows is turned so that a vector holds one column of many rows. Scoring is then one
-fused multiply-add for each column and centre, and choosing the best needs no work across lanes.
-No lane is wasted at any width or k, so nothing is compiled for a shape.
-"""
-
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy import uint64
 
-from gpugnok.arrays import BLOCK_ROWS, Array, DType, round_up
+from gpugnok.arrays import BLOCK_ROWS, Array, DType
 from gpugnok.fallback import simd
 from gpugnok.fallback.jit import compiled, inner
-from gpugnok.fallback.scratch import aligned_zeros, padded, padded_width
+from gpugnok.fallback.scratch import aligned_zeros
+from gpugnok.fallback.strips import (
+    BATCH,
+    Workroom,
+    prepare,
+    score_batch,
+    store_batch,
+    turn_strip,
+    write_batch,
+)
 from gpugnok.fallback.totals import Pointer, add_exact, add_scaled
 from gpugnok.fallback.twins import Chunk, Twin, twin
 from gpugnok.ops import kmeans as ops
 from gpugnok.ops.kmeans import FINGERPRINT_CELL, INERTIA_CELL, SUMS_CELL
 
-#: Centres scored together, each with a strip of running values.
-_BATCH = 4
-
 # Adding to a sum that the last row just stored waits on that store. So neighbouring rows add to
 # different copies of the sums: up to this many, while all fit well inside the first cache.
 _MOST_COPIES, _COPIES_BYTES = 8, 8 << 10
-
-
-class Workroom(NamedTuple):
-    """One thread's copy of the centres, padded with zeros, and its room for a strip of rows."""
-
-    origin: Array
-    #: Negated, so that scoring and residuals both add. Padded with centres that never win.
-    negated: Array
-    half_norms: Array
-    #: The strip less the origin, a column to a line.
-    columns: Array
-    #: Holds a last, short strip, which cannot be read in place.
-    spare: Array
-    labels: Array
-
-
-def _prepare(centres: ops.Centres, width: int, dtype: DType) -> Workroom:
-    k, pitch = round_up(len(centres), _BATCH), padded_width(width, dtype)
-    strip = simd.STRIP_BYTES // dtype.itemsize
-    half_norms = np.full(k, np.inf, dtype)
-    half_norms[: len(centres)] = centres.half_norms
-    return Workroom(
-        padded(centres.origin, (pitch,)),
-        padded(-centres.shifted, (k, pitch)),
-        half_norms,
-        aligned_zeros((pitch, strip), dtype),
-        np.zeros(strip * width, dtype),
-        np.zeros(strip, np.int32),
-    )
-
-
-@inner
-def _turn(
-    rows: Pointer, count: int, width: int, origin: Pointer, spare: Pointer, columns: Pointer
-) -> None:
-    strip, lanes = simd.strip_rows(rows), simd.lanes(rows)
-    if count < strip:
-        for i in range(count * width):
-            spare[i] = rows[i]
-        rows = spare
-    for top in range(0, strip, lanes):
-        for j in range(0, width, lanes):
-            square, target = (
-                simd.advance(rows, top * width + j),
-                simd.advance(columns, j * strip + top),
-            )
-            simd.transpose(square, width, width - j, simd.load(origin, j), target, strip)
 
 
 @inner
@@ -81,48 +35,22 @@ def _keep_better(score: Any, centre: int, best: Any, label: Any) -> tuple[Any, A
 
 
 @inner
-def _assign(
-    columns: Pointer, width: int, negated: Pointer, pitch: int, half_norms: Pointer, k: int,
-    labels: Pointer, ahead: Pointer,
-) -> None:  # fmt: skip
-    """Label a strip, and meanwhile fetch the next one from `ahead`."""
-    strip = simd.strip_rows(columns)
-    x = simd.load_strip(columns, 0)
-    best, label = simd.splat(np.inf, x), simd.splat_label(0, x)
-    line, fetched = simd.CACHE_LINE_BYTES * strip // simd.STRIP_BYTES, 0
-    for c in range(0, k, _BATCH):
-        s0, s1 = simd.splat(half_norms[c], x), simd.splat(half_norms[c + 1], x)
-        s2, s3 = simd.splat(half_norms[c + 2], x), simd.splat(half_norms[c + 3], x)
-        centre = simd.advance(negated, c * pitch)
-        for j in range(width):
-            if fetched < strip * width:
-                simd.prefetch(ahead, fetched)
-                simd.prefetch(ahead, fetched + line)
-                fetched += 2 * line
-            x = simd.load_strip(columns, j * strip)
-            s0 = simd.fma(x, simd.splat(centre[j], x), s0)
-            s1 = simd.fma(x, simd.splat(centre[pitch + j], x), s1)
-            s2 = simd.fma(x, simd.splat(centre[2 * pitch + j], x), s2)
-            s3 = simd.fma(x, simd.splat(centre[3 * pitch + j], x), s3)
+def _label_strip(rows: Pointer, count: int, width: int, room: Workroom) -> None:
+    columns = turn_strip(rows, count, width, room)
+    like = simd.load_strip(columns, 0)
+    best, label = simd.splat(np.inf, like), simd.splat_label(0, like)
+    for c in range(0, room.offsets.size, BATCH):
+        s0, s1, s2, s3 = score_batch(rows, width, room, c)
         best, label = _keep_better(s0, c, best, label)
         best, label = _keep_better(s1, c + 1, best, label)
         best, label = _keep_better(s2, c + 2, best, label)
         best, label = _keep_better(s3, c + 3, best, label)
-    simd.store(labels, 0, label)
-
-
-@inner
-def _label_strip(rows: Pointer, count: int, width: int, room: Workroom) -> None:
-    columns, (k, pitch) = simd.pointer_to(room.columns), room.negated.shape
-    _turn(rows, count, width, simd.pointer_to(room.origin), simd.pointer_to(room.spare), columns)
-    negated, half_norms = simd.pointer_to(room.negated), simd.pointer_to(room.half_norms)
-    ahead = simd.advance(rows, simd.strip_rows(rows) * width)
-    _assign(columns, width, negated, pitch, half_norms, k, simd.pointer_to(room.labels), ahead)
+    simd.store(simd.pointer_to(room.labels), 0, label)
 
 
 @twin.register
 def _(op: ops.AssignAndSum, width: int, dtype: DType) -> Twin:
-    room = _prepare(op.centres, width, dtype)
+    room = prepare(op.centres)
     k, copies = len(op.centres), _MOST_COPIES
     while copies > 1 and copies * k * room.origin.nbytes > _COPIES_BYTES:
         copies //= 2
@@ -203,7 +131,7 @@ def _fold(sums: Pointer, copies: int, size: int) -> None:
 
 @twin.register
 def _(op: ops.Nearest, width: int, dtype: DType) -> Twin:
-    room = _prepare(op.centres, width, dtype)
+    room = prepare(op.centres)
 
     def run(chunk: Chunk) -> int:
         labels, distances = chunk.fields[ops.LABELS], chunk.fields[ops.SQUARED_DISTANCES]
@@ -271,8 +199,8 @@ def _label_weights(
 
 @twin.register
 def _(op: ops.Distances, width: int, dtype: DType) -> Twin:
-    room = _prepare(op.centres, width, dtype)
-    squares = aligned_zeros((_BATCH, room.labels.size), dtype)
+    room = prepare(op.centres)
+    squares = aligned_zeros((BATCH, room.labels.size), dtype)
 
     def run(chunk: Chunk) -> int:
         _distances(chunk.values, room, squares, chunk.fields[op.output])
@@ -289,14 +217,12 @@ def _plus_square(total: Any, x: Any, negated: float) -> Any:
 
 @compiled
 def _distances(values: Array, room: Workroom, squares: Array, distances: Array) -> None:
-    (n, width), k, pitch = values.shape, distances.shape[1], room.origin.size
-    origin, columns = simd.pointer_to(room.origin), simd.pointer_to(room.columns)
-    sums, out = simd.pointer_to(squares), simd.pointer_to(distances)
-    strip = simd.strip_rows(origin)
+    (n, width), pitch = values.shape, room.origin.size
+    sums, strip = simd.pointer_to(squares), room.labels.size
     for top in range(0, n, strip):
         rows, count = simd.advance(simd.pointer_to(values), top * width), min(strip, n - top)
-        _turn(rows, count, width, origin, simd.pointer_to(room.spare), columns)
-        for c in range(0, k, _BATCH):
+        columns = turn_strip(rows, count, width, room)
+        for c in range(0, room.offsets.size, BATCH):
             centre = simd.advance(simd.pointer_to(room.negated), c * pitch)
             s0 = s1 = s2 = s3 = simd.splat(0, simd.load_strip(columns, 0))
             for j in range(width):
@@ -304,12 +230,7 @@ def _distances(values: Array, room: Workroom, squares: Array, distances: Array) 
                 s0, s1 = _plus_square(s0, x, centre[j]), _plus_square(s1, x, centre[pitch + j])
                 s2 = _plus_square(s2, x, centre[2 * pitch + j])
                 s3 = _plus_square(s3, x, centre[3 * pitch + j])
-            simd.store(sums, 0, s0)
-            simd.store(sums, strip, s1)
-            simd.store(sums, 2 * strip, s2)
-            simd.store(sums, 3 * strip, s3)
-            for i in range(_BATCH * strip):
+            store_batch(sums, (s0, s1, s2, s3))
+            for i in range(BATCH * strip):
                 sums[i] = np.sqrt(sums[i])
-            for r in range(count):
-                for i in range(min(_BATCH, k - c)):
-                    out[(top + r) * k + c + i] = sums[i * strip + r]
+            write_batch(sums, distances, top, count, c)

@@ -54,10 +54,13 @@ def _(op: TakeRows, width: int, dtype: DType) -> Twin:
     def run(chunk: Chunk) -> int:
         table = chunk.totals.view(np.float64).reshape(-1, width + 1)
         places = op.numbers - chunk.first_row
-        for wanted in np.flatnonzero((places >= 0) & (places < chunk.count)).tolist():
-            number = int(op.numbers[wanted])
-            table[wanted, :width] = chunk.read(number, number + 1)
-            table[wanted, width] = chunk.weights[places[wanted]] if chunk.weights.size else 1
+        wanted = np.flatnonzero((places >= 0) & (places < chunk.count))
+        if len(wanted):
+            places = places[wanted]
+            first, last = int(places.min()), int(places.max())
+            rows = chunk.read(chunk.first_row + first, chunk.first_row + last + 1)
+            table[wanted, :width] = rows[places - first]
+            table[wanted, width] = chunk.weights[places] if chunk.weights.size else 1
         return 0
 
     return run

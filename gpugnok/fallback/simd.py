@@ -24,6 +24,9 @@ CACHE_LINE_BYTES = 64
 #: take half the registers: 16 of AVX-512's 32, or 8 of AVX2's 16.
 STRIP_BYTES = REGISTER_BYTES * (4 if _WIDE else 2)
 
+#: The side of the square of sums that `dot_square` keeps in registers, beside its operands.
+SQUARE = 4 if _WIDE else 3
+
 _I32 = ir.IntType(32)
 
 
@@ -40,7 +43,7 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc,unused-ignore]
         super().__init__(manager, vector, ir.VectorType(element, vector.count))
 
 
-def _intrinsic(define: Callable[..., Any]) -> Any:
+def typed_intrinsic(define: Callable[..., Any]) -> Any:
     """`define` takes Numba types, and gives a signature and a function that emits the code."""
     return intrinsic(define)
 
@@ -62,10 +65,14 @@ def _indices(values: Any) -> Any:
     return ir.Constant(ir.VectorType(_I32, len(values)), list(values))
 
 
-def _broadcast(builder: Any, value: Any, count: int) -> Any:
+def broadcast(builder: Any, value: Any, count: int) -> Any:
     empty = ir.Constant(ir.VectorType(value.type, count), ir.Undefined)
     first = builder.insert_element(empty, value, _I32(0))
     return builder.shuffle_vector(first, empty, _indices([0] * count))
+
+
+def fused_multiply_add(builder: Any, *terms: Any) -> Any:
+    return _call(builder, f"llvm.fma.{_suffix(terms[0].type)}", terms[0].type, list(terms))
 
 
 def _load(builder: Any, pointer: Any, vector: Any) -> Any:
@@ -99,7 +106,7 @@ def _load_lines(
     builder.branch(end)
 
     builder.position_at_end(part_block)
-    limit = _broadcast(builder, builder.trunc(count, _I32), vector.count)
+    limit = broadcast(builder, builder.trunc(count, _I32), vector.count)
     mask = builder.icmp_signed("<", _indices(range(vector.count)), limit)
     name, rest = f"llvm.masked.load.{_suffix(vector)}.p0", [_I32(1), mask, vector(None)]
     part = [
@@ -116,7 +123,7 @@ def _load_lines(
     return loaded
 
 
-@_intrinsic
+@typed_intrinsic
 def pointer_to(_: Any, array: Any) -> Any:
     """The first element of a contiguous array, which the caller must keep alive."""
 
@@ -126,7 +133,7 @@ def pointer_to(_: Any, array: Any) -> Any:
     return types.CPointer(array.dtype)(array), emit
 
 
-@_intrinsic
+@typed_intrinsic
 def pointer_at(_: Any, address: Any, like: Any) -> Any:
     """An integer address, as a pointer to the element type of the array `like`."""
     result = types.CPointer(like.dtype)
@@ -137,7 +144,7 @@ def pointer_at(_: Any, address: Any, like: Any) -> Any:
     return result(types.int64, like), emit
 
 
-@_intrinsic
+@typed_intrinsic
 def advance(_: Any, pointer: Any, count: Any) -> Any:
     return pointer(pointer, types.int64), lambda c, builder, s, v: builder.gep(v[0], [v[1]])
 
@@ -147,7 +154,7 @@ def _constant(nbytes: int) -> Any:
         count = _spanning(pointer, nbytes).count
         return types.int64(pointer), lambda context, b, s, v: ir.IntType(64)(count)
 
-    return _intrinsic(define)
+    return typed_intrinsic(define)
 
 
 def _loader(nbytes: int) -> Any:
@@ -160,7 +167,7 @@ def _loader(nbytes: int) -> Any:
 
         return result(pointer, types.int64), emit
 
-    return _intrinsic(define)
+    return typed_intrinsic(define)
 
 
 def _first_loader(nbytes: int) -> Any:
@@ -173,7 +180,7 @@ def _first_loader(nbytes: int) -> Any:
 
         return result(pointer, types.int64, types.int64), emit
 
-    return _intrinsic(define)
+    return typed_intrinsic(define)
 
 
 #: How many of a pointer's elements fill a register, or a strip.
@@ -184,7 +191,7 @@ load, load_strip = _loader(REGISTER_BYTES), _loader(STRIP_BYTES)
 load_first, load_first_pair = _first_loader(REGISTER_BYTES), _first_loader(2 * REGISTER_BYTES)
 
 
-@_intrinsic
+@typed_intrinsic
 def load_like(_: Any, pointer: Any, at: Any, like: Any) -> Any:
     """As many elements as `like` has lanes."""
     result = Vector(pointer.dtype, like.count)
@@ -195,7 +202,7 @@ def load_like(_: Any, pointer: Any, at: Any, like: Any) -> Any:
     return result(pointer, types.int64, like), emit
 
 
-@_intrinsic
+@typed_intrinsic
 def store(_: Any, pointer: Any, at: Any, vector: Any) -> Any:
     if pointer.dtype != vector.dtype:
         return None
@@ -206,20 +213,20 @@ def store(_: Any, pointer: Any, at: Any, vector: Any) -> Any:
     return types.void(pointer, types.int64, vector), emit
 
 
-@_intrinsic
+@typed_intrinsic
 def splat(_: Any, value: Any, like: Any) -> Any:
     """A vector of `like`'s type with `value` in every lane."""
-    return like(like.dtype, like), lambda c, builder, s, v: _broadcast(builder, v[0], like.count)
+    return like(like.dtype, like), lambda c, builder, s, v: broadcast(builder, v[0], like.count)
 
 
-@_intrinsic
+@typed_intrinsic
 def splat_label(_: Any, value: Any, like: Any) -> Any:
     """An int32 vector as long as `like`, with `value` in every lane."""
     signature = Vector(types.int32, like.count)(types.int32, like)
-    return signature, lambda c, builder, s, v: _broadcast(builder, v[0], like.count)
+    return signature, lambda c, builder, s, v: broadcast(builder, v[0], like.count)
 
 
-@_intrinsic
+@typed_intrinsic
 def widen(_: Any, vector: Any) -> Any:
     """The same lanes in float64."""
     result = Vector(types.float64, vector.count)
@@ -236,24 +243,19 @@ def _lanewise(instruction: str) -> Any:
     def define(_: Any, a: Any, b: Any) -> Any:
         return a(a, a), lambda c, builder, s, values: getattr(builder, instruction)(*values)
 
-    return _intrinsic(define)
+    return typed_intrinsic(define)
 
 
-add, subtract, multiply = _lanewise("fadd"), _lanewise("fsub"), _lanewise("fmul")
+add, subtract, multiply, divide = map(_lanewise, ("fadd", "fsub", "fmul", "fdiv"))
 
 
-@_intrinsic
+@typed_intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a × b + c, rounded once."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = values[0].type
-        return _call(builder, f"llvm.fma.{_suffix(vector)}", vector, list(values))
-
-    return a(a, a, a), emit
+    return a(a, a, a), lambda c, builder, s, values: fused_multiply_add(builder, *values)
 
 
-@_intrinsic
+@typed_intrinsic
 def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     """In each lane, `then` where a < b. A NaN is not less."""
 
@@ -263,21 +265,69 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     return then(a, a, then, then), emit
 
 
-@_intrinsic
+@typed_intrinsic
+def fold(_: Any, a: Any, b: Any, register: Any) -> Any:
+    """`register` plus the products of two strips, taken a register at a time."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        *strips, sums = values
+        for first in range(0, a.count, register.count):
+            at = _indices(range(first, first + register.count))
+            factors = (builder.shuffle_vector(strip, strip, at) for strip in strips)
+            sums = fused_multiply_add(builder, *factors, sums)
+        return sums
+
+    return register(a, a, register), emit
+
+
+def _halved(builder: Any, value: Any, count: int) -> Any:
+    while (half := value.type.count // 2) >= count:
+        low, high = (_indices(range(start, start + half)) for start in (0, half))
+        value = builder.fadd(*(builder.shuffle_vector(value, value, at) for at in (low, high)))
+    return value
+
+
+@typed_intrinsic
+def dot_square(_: Any, left: Any, right: Any, pitch: Any, length: Any, out: Any, step: Any) -> Any:
+    """The dot products of `SQUARE` lines with `SQUARE` others, into rows of `out`, `step` apart.
+
+    Lines are `pitch` apart, and their `length` is whole registers.
+    """
+    register = _spanning(left, REGISTER_BYTES)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        *starts, pitch, length, out, step = values
+        vector, index = context.get_value_type(register), pitch.type
+
+        def line(start: Any, number: int, apart: Any) -> Any:
+            return builder.gep(start, [builder.mul(apart, index(number))])
+
+        lines = [[line(start, i, pitch) for i in range(SQUARE)] for start in starts]
+        pairs = [(i, j) for i in range(SQUARE) for j in range(SQUARE)]
+        sums = {pair: cgutils.alloca_once_value(builder, vector(None)) for pair in pairs}
+        with cgutils.for_range_slice(builder, index(0), length, index(vector.count)) as (at, _):
+            a, b = ([_load(builder, builder.gep(p, [at]), vector) for p in side] for side in lines)
+            for (i, j), cell in sums.items():
+                terms = [a[i], b[j], builder.load(cell)]
+                builder.store(fused_multiply_add(builder, *terms), cell)
+        for (i, j), cell in sums.items():
+            result = builder.extract_element(_halved(builder, builder.load(cell), 1), _I32(0))
+            builder.store(result, builder.gep(line(out, i, step), [index(j)]))
+
+    return types.void(left, left, types.int64, types.int64, left, types.int64), emit
+
+
+@typed_intrinsic
 def total(_: Any, vector: Any) -> Any:
     """The sum of the lanes, by halves."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        value = values[0]
-        while (half := value.type.count // 2) > 0:
-            low, high = (_indices(range(start, start + half)) for start in (0, half))
-            value = builder.fadd(*(builder.shuffle_vector(value, value, at) for at in (low, high)))
-        return builder.extract_element(value, _I32(0))
+        return builder.extract_element(_halved(builder, values[0], 1), _I32(0))
 
     return vector.dtype(vector), emit
 
 
-@_intrinsic
+@typed_intrinsic
 def transpose(
     _: Any, source: Any, pitch: Any, count: Any, origin: Any, target: Any, target_pitch: Any
 ) -> Any:
@@ -305,7 +355,7 @@ def transpose(
     return types.void(source, types.int64, types.int64, origin, target, types.int64), emit
 
 
-@_intrinsic
+@typed_intrinsic
 def prefetch(_: Any, pointer: Any, at: Any) -> Any:
     """Ask for the cache line of `pointer[at]`. Any address is safe."""
 
@@ -316,7 +366,7 @@ def prefetch(_: Any, pointer: Any, at: Any) -> Any:
     return types.void(pointer, types.int64), emit
 
 
-@_intrinsic
+@typed_intrinsic
 def bits_of(_: Any, value: Any) -> Any:
     """A float64's bit pattern."""
     signature = types.uint64(types.float64)

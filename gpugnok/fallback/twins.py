@@ -1,6 +1,6 @@
 """How an op finds its CPU twin, and what the twin is handed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import singledispatch
 
@@ -14,21 +14,46 @@ class Chunk:
 
     first_row: int
     count: int
-    #: Gives the rows in a range of global numbers: read-only, row-major, valid until the next call.
+    #: Gives the rows in a range of global numbers: read-only, row-major, valid until this thread
+    #: calls it again.
     read: Callable[[int, int], Array]
+    read_targets: Callable[[int, int], Array] | None
     #: Read-only, and empty when every row weighs one.
     weights: Array
     fields: Mapping[Field, Array]
-    #: This thread's own totals; empty unless the op is a reduction.
+    #: This thread's own totals; empty unless the op has any.
     totals: Array
+    #: The totals of earlier ops that this one was given. They must not be changed.
+    given: Sequence[Array] = ()
+    #: Which of the places that merge totals this is. A process's threads count as one.
+    rank: int = 0
 
     @property
     def values(self) -> Array:
         return self.read(self.first_row, self.first_row + self.count)
 
+    @property
+    def targets(self) -> Array:
+        assert self.read_targets is not None
+        return self.read_targets(self.first_row, self.first_row + self.count)
+
 
 #: Runs an op on a chunk, and gives the times that it scanned the rows.
 Twin = Callable[[Chunk], int]
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A twin that takes all the rows as one chunk, and shares its work out among threads itself.
+
+    It suits work that divides by something other than rows, and totals too large to copy for each
+    thread. Every derivation's twin is one.
+    """
+
+    run: Twin
+
+    def __call__(self, chunk: Chunk) -> int:
+        return self.run(chunk)
 
 
 @singledispatch

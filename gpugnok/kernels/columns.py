@@ -4,7 +4,8 @@ import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div
 from gpugnok.kernels.kernel import Kernel, pack_length, specialise
-from gpugnok.kernels.launching import DevicePass, launch
+from gpugnok.kernels.launching import DevicePass, DeviceRows, launch
+from gpugnok.kernels.stream import Stream
 from gpugnok.ops.columns import ColumnRanges, ColumnSpread
 
 _THREADS = 256
@@ -24,29 +25,31 @@ def spread_kernel(width: int, dtype: DType) -> Kernel:
     return specialise("column_spread", dtype, threads=_THREADS, shared_bytes=shared, WIDTH=width)
 
 
-def _grid(kernel: Kernel, on: DevicePass) -> int:
-    slabs = ceil_div(on.rows.width, _slab_width(on.rows.width, on.rows.dtype))
-    return on.stream.grid(kernel, ceil_div(on.rows.count, BLOCK_ROWS) * slabs, multiple=slabs)
+def _grid(kernel: Kernel, stream: Stream, rows: DeviceRows) -> int:
+    slabs = ceil_div(rows.width, _slab_width(rows.width, rows.dtype))
+    return stream.grid(kernel, ceil_div(rows.count, BLOCK_ROWS) * slabs, multiple=slabs)
 
 
 @launch.register
 def _(op: ColumnRanges, on: DevicePass) -> int:
-    rows = on.rows
+    rows = on.rows.of_targets() if op.of_targets else on.rows
     kernel = ranges_kernel(rows.width, rows.dtype)
-    on.stream.launch(kernel, _grid(kernel, on), rows.values, rows.weights, rows.count, on.totals)
-    return 1
+    on.stream.launch(
+        kernel, _grid(kernel, on.stream, rows), rows.values, rows.weights, rows.count, on.totals
+    )
+    return int(not op.of_targets)
 
 
 @launch.register
 def _(op: ColumnSpread, on: DevicePass) -> int:
-    rows = on.rows
+    rows = on.rows.of_targets() if op.of_targets else on.rows
     kernel = spread_kernel(rows.width, rows.dtype)
     rule = on.stream.send(np.concatenate([op.shift, op.shrink]))
     on.stream.launch(
         kernel,
-        _grid(kernel, on),
+        _grid(kernel, on.stream, rows),
         *(rows.values, rows.weights, rows.count),
         *(rule.part(0, rows.width), rule.part(rows.width, rule.size)),
         *(float(op.scale.factors[0]), op.scale.row_limit, on.totals),
     )
-    return 1
+    return int(not op.of_targets)

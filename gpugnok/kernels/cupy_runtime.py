@@ -1,4 +1,4 @@
-"""Real devices, through CuPy: the only code that cannot run without a GPU, with `nccl.py`."""
+"""Real devices, through CuPy: with `nccl.py` and `cublas.py`, all that needs a GPU."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -12,9 +12,9 @@ from cupy.cuda import driver, runtime
 
 from gpugnok.arrays import Array
 from gpugnok.errors import DeviceFault, FaultKind
-from gpugnok.kernels import nccl, nvml, nvrtc
+from gpugnok.kernels import cublas, nccl, nvml, nvrtc
 from gpugnok.kernels.kernel import Kernel
-from gpugnok.kernels.runtime import Buffer, Collective, Device, Event
+from gpugnok.kernels.runtime import Buffer, Collective, Device, Event, Matrices
 
 # Status codes, which the runtime and the driver share.
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
@@ -161,6 +161,10 @@ class CudaQueue:
         function, _ = self.device.function(kernel)
         with self.device.current(), self.stream:
             function((blocks,), (kernel.threads,), tuple(arguments), shared_mem=kernel.shared_bytes)
+
+    def multiply(self, out: Matrices, left: Matrices, right: Matrices, batch: int) -> None:
+        with self.device.current(), self.stream:
+            cublas.multiply(out, left, right, batch)
 
     def record(self) -> Event:
         with self.device.current():

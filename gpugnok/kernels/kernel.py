@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpugnok.arrays import BLOCK_ROWS, DType
+from gpugnok.arrays import BLOCK_ROWS, DType, round_up
 from gpugnok.fixedpoint import LOW_BITS
 
 CUDA_FOLDER = Path(__file__).parent / "cuda"
@@ -66,7 +66,7 @@ class Kernel:
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
-        return _read_parameters(self.source, self.dtype)
+        return _read_parameters(self.source, self.dtype, dict(self.shape).get("SOURCE"))
 
     def compiler_options(self) -> list[str]:
         macros = {
@@ -82,7 +82,7 @@ class Kernel:
 
     def fingerprint(self, *toolchain: str) -> str:
         """A name for a build, which changes with the source, a header, an option or a tool."""
-        files = digest_of(self.source, *sorted(CUDA_FOLDER.glob("*.cuh")))
+        files = digest_of(self.source, *sorted(_headers(self.source)))
         parts = "\0".join([files, *self.compiler_options(), *toolchain])
         return f"{self.name}-{hashlib.sha256(parts.encode()).hexdigest()[:24]}"
 
@@ -106,20 +106,33 @@ def pack_length(width: int, dtype: DType) -> int:
     return int(np.gcd(width, 16 // dtype.itemsize))
 
 
+def shared_size(dtype: DType, *counts: int) -> int:
+    """The bytes of arrays of these lengths in a struct, each aligned to 16."""
+    return sum(round_up(count * dtype.itemsize, 16) for count in counts)
+
+
 @cache
 def digest_of(*files: Path) -> str:
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
 
 
 @cache
-def _read_parameters(source: Path, real: DType) -> tuple[Parameter, ...]:
+def _headers(source: Path) -> frozenset[Path]:
+    """Our headers that a file includes, at any depth."""
+    names = re.findall(r'#include "(\w+\.cuh)"', source.read_text())
+    direct = [CUDA_FOLDER / name for name in names]
+    return frozenset(direct).union(*map(_headers, direct))
+
+
+@cache
+def _read_parameters(source: Path, real: DType, source_type: object) -> tuple[Parameter, ...]:
     declaration = re.search(rf"^KERNEL {source.stem}\(([^)]*)\)", source.read_text(), re.MULTILINE)
     if declaration is None:
         raise ValueError(f"{source.name} declares no KERNEL {source.stem}(...)")
     parameters = []
     for text in declaration[1].split(","):
         *words, name = (w for w in re.findall(r"\w+", text) if w not in ("const", "__restrict__"))
-        c_type = " ".join(words)
+        c_type = " ".join(words).replace("SOURCE", str(source_type))
         dtype = real if c_type == "real" else _NUMPY_TYPES[c_type]
         parameters.append(Parameter(name, dtype, "*" in text))
     return tuple(parameters)

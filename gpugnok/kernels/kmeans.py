@@ -4,25 +4,31 @@ The choice depends on the shape alone, never on the card, because it sets the or
 """
 
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
-from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div, round_up
+from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div, power_of_two, round_up
 from gpugnok.fixedpoint import Scale
-from gpugnok.kernels.kernel import MAX_SHARED_BYTES, WARP, Kernel, pack_length, specialise
+from gpugnok.kernels.kernel import (
+    MAX_SHARED_BYTES,
+    WARP,
+    Kernel,
+    pack_length,
+    shared_size,
+    specialise,
+)
 from gpugnok.kernels.launching import DevicePass, launch
 from gpugnok.kernels.runtime import Buffer
+from gpugnok.kernels.scores import send_scorers, tiled_kernel
 from gpugnok.ops import kmeans as ops
 
-_specialise = partial(
-    specialise,
-    FINGERPRINT_CELL=ops.FINGERPRINT_CELL,
-    INERTIA_CELL=ops.INERTIA_CELL,
-    SUMS_CELL=ops.SUMS_CELL,
-)
-
-_TILE_THREADS = 128
-_THREAD_CENTRES = 8
+_CELLS: dict[str, Any] = {
+    "FINGERPRINT_CELL": ops.FINGERPRINT_CELL,
+    "INERTIA_CELL": ops.INERTIA_CELL,
+    "SUMS_CELL": ops.SUMS_CELL,
+}
+_specialise = partial(specialise, **_CELLS)
 
 
 @cache
@@ -37,9 +43,7 @@ def fused_kernel(k: int, width: int, dtype: DType, weighted: bool) -> Kernel | N
     batch = ceil_div(k, ceil_div(k, 8))
     padded_k = round_up(k, batch)
 
-    def size(*counts: int) -> int:
-        return sum(round_up(count * dtype.itemsize, 16) for count in counts)
-
+    size = partial(shared_size, dtype)
     common = size(width, padded_k * width, padded_k) + 8 * (ops.SUMS_CELL + 2 * k * (width + 1))
     # Two rows a lane halve the reads of centres; more warps a block share more of `common`.
     for warps, lane_rows in ((4, 2), (4, 1), (2, 2), (2, 1)):
@@ -53,41 +57,20 @@ def fused_kernel(k: int, width: int, dtype: DType, weighted: bool) -> Kernel | N
     return None
 
 
-@cache
-def _tiled_kernel(name: str, split: int, width: int, dtype: DType) -> Kernel:
-    full_pack = 16 // dtype.itemsize
-    chunk_packs = ceil_div(ceil_div(width, ceil_div(width, 8 * full_pack)), full_pack)
-    tiles = (_TILE_THREADS + _THREAD_CENTRES * split) * (chunk_packs | 1) * 16
-    return _specialise(
-        name,
-        dtype,
-        threads=_TILE_THREADS,
-        shared_bytes=tiles + 8 * ops.SUMS_CELL,
-        resident_blocks=3,
-        WIDTH=width,
-        SPLIT=split,
-    )
-
-
-def _split(k: int, dtype: DType) -> int:
-    """Threads that share a row: enough for k, up to 64 registers of running values a thread."""
-    return min(_power_of_two(ceil_div(k, _THREAD_CENTRES)), 32 // dtype.itemsize)
-
-
 def nearest_kernel(k: int, width: int, dtype: DType) -> Kernel:
-    return _tiled_kernel("kmeans_nearest", _split(k, dtype), width, dtype)
+    return tiled_kernel("kmeans_nearest", k, width, dtype, 8 * ops.SUMS_CELL, **_CELLS)
 
 
 def distances_kernel(k: int, width: int, dtype: DType) -> Kernel:
-    return _tiled_kernel("kmeans_distances", _split(k, dtype), width, dtype)
+    return tiled_kernel("kmeans_distances", k, width, dtype, **_CELLS)
 
 
 def _team(width: int) -> tuple[int, int]:
     """Lanes that share a row in kmeans_sum.cu, and the columns that each takes."""
     # The teams of a warp close their runs together, so small teams share that cost. Below 8 lanes
     # a load would not fill a sector.
-    team = min(max(_power_of_two(ceil_div(width, 4)), 8), WARP)
-    return team, min(_power_of_two(ceil_div(width, team)), 4)
+    team = min(max(power_of_two(ceil_div(width, 4)), 8), WARP)
+    return team, min(power_of_two(ceil_div(width, team)), 4)
 
 
 @cache
@@ -104,19 +87,6 @@ def sum_kernel(k: int, width: int, dtype: DType) -> Kernel:
         LANE_COLUMNS=lane_columns,
         KEY=f"u{8 * key_bytes}",
     )
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
-
-
-def _send_centres(centres: ops.Centres, on: DevicePass, tiled: bool = True) -> Buffer:
-    """See `Centres` in kmeans.cuh. For the tiled kernels they are padded to whole tiles."""
-    (k, width), dtype = centres.shifted.shape, on.rows.dtype
-    spare = -k % (_THREAD_CENTRES * _split(k, dtype)) if tiled else 0
-    shifted = [centres.shifted.ravel(), np.zeros(spare * width, dtype)]
-    half_norms = [centres.half_norms, np.full(spare, np.inf, dtype)]
-    return on.stream.send(np.concatenate([centres.origin, *shifted, *half_norms]))
 
 
 def _find_nearest(
@@ -149,7 +119,7 @@ def _sum_by_label(
 def _(op: ops.AssignAndSum, on: DevicePass) -> int:
     rows, k = on.rows, len(op.centres)
     kernel = fused_kernel(k, rows.width, rows.dtype, rows.weights is not None)
-    centres = _send_centres(op.centres, on, tiled=kernel is None)
+    centres = send_scorers(op.centres, on.stream, tiled=kernel is None)
     if kernel is None:
         labels = on.stream.device.allocate(rows.count, np.int32)
         _find_nearest(on, centres, k, 0, labels, None)
@@ -167,7 +137,7 @@ def _(op: ops.AssignAndSum, on: DevicePass) -> int:
 @launch.register
 def _(op: ops.Nearest, on: DevicePass) -> int:
     labels, distances = on.fields[ops.LABELS], on.fields[ops.SQUARED_DISTANCES]
-    centres = _send_centres(op.centres, on)
+    centres = send_scorers(op.centres, on.stream)
     _find_nearest(on, centres, len(op.centres), op.first_label, labels, distances)
     return 1
 
@@ -185,6 +155,6 @@ def _(op: ops.Distances, on: DevicePass) -> int:
     on.stream.launch(
         kernel,
         on.stream.grid(kernel, rows.count, kernel.threads),
-        *(rows.values, rows.count, _send_centres(op.centres, on), k, on.fields[op.output]),
+        *(rows.values, rows.count, send_scorers(op.centres, on.stream), k, on.fields[op.output]),
     )
     return 1

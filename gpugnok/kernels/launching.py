@@ -1,7 +1,7 @@
 """How an op finds its launcher, and what the launcher is handed."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import singledispatch
 
 from gpugnok.arrays import DType
@@ -19,10 +19,18 @@ class DeviceRows:
     first_row: int
     count: int
     width: int
+    #: The rows of the whole table, on all devices.
+    table_rows: int
+    #: Row-major values to predict, or class numbers, in the rows' type.
+    targets: Buffer | None = None
 
     @property
     def dtype(self) -> DType:
         return self.values.dtype
+
+    def of_targets(self) -> "DeviceRows":
+        assert self.targets is not None
+        return replace(self, values=self.targets, width=self.targets.size // self.count)
 
 
 @dataclass(frozen=True)
@@ -30,8 +38,12 @@ class DevicePass:
     stream: Stream
     rows: DeviceRows
     fields: Mapping[Field, Buffer]
-    #: Zeroed cells for a reduction, else None.
+    #: Zeroed cells, if the op has totals.
     totals: Buffer | None
+    #: This device's copy of the earlier totals that the op was given. They must not be changed.
+    given: Sequence[Buffer] = ()
+    #: This device's place among those that merge totals.
+    rank: int = 0
 
 
 @singledispatch

@@ -1,6 +1,12 @@
-"""`launch`, with every op's launcher registered on it."""
+"""Finding an op's launcher, in the module named like the op's own."""
 
-from gpugnok.kernels import columns, kmeans, sampling  # noqa: F401
-from gpugnok.kernels.launching import launch
+from importlib import import_module
 
-__all__ = ["launch"]
+from gpugnok.kernels import launching
+from gpugnok.ops.base import Op
+
+
+def launch(op: Op, on: launching.DevicePass) -> int:
+    if type(op) not in launching.launch.registry:
+        import_module(f"gpugnok.kernels.{op.topic}")
+    return launching.launch(op, on)

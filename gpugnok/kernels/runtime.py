@@ -42,6 +42,26 @@ class Buffer:
             raise IndexError(f"[{start}, {stop}) lies outside a buffer of {self.size}")
         return replace(self, address=self.address + start * self.dtype.itemsize, size=stop - start)
 
+    def view(self, dtype: DType | type) -> "Buffer":
+        return replace(self, size=self.nbytes // np.dtype(dtype).itemsize, dtype=np.dtype(dtype))
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A batch of row-major matrices in one buffer, from its start on."""
+
+    buffer: Buffer
+    shape: tuple[int, int]
+    #: Elements from one row to the next, and from one matrix to the next.
+    pitch: int
+    stride: int
+    #: Whether a product takes each matrix's transpose.
+    transposed: bool = False
+
+    @property
+    def used_shape(self) -> tuple[int, int]:
+        return self.shape[::-1] if self.transposed else self.shape
+
 
 class Queue(Protocol):
     """Work for one device, done in order. Only `download`, `finish` and `reach` block."""
@@ -58,6 +78,9 @@ class Queue(Protocol):
         self, kernel: Kernel, blocks: int, arguments: Sequence[Any], touches: Sequence[Buffer]
     ) -> None:
         """Arguments are NumPy scalars of the parameters' exact types, and pointers are uint64."""
+
+    def multiply(self, out: Matrices, left: Matrices, right: Matrices, batch: int) -> None:
+        """The same shapes and batch must give the same bits."""
 
     def record(self) -> Event: ...
 

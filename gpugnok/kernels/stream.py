@@ -12,7 +12,7 @@ from gpugnok.arrays import Array, DType, ceil_div, round_up
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels import drills
 from gpugnok.kernels.kernel import Kernel, Parameter
-from gpugnok.kernels.runtime import Buffer, Device, Event
+from gpugnok.kernels.runtime import Buffer, Device, Event, Matrices
 
 #: How long to let a stream drain after a fault before giving up on it, in seconds.
 _CLOSING_DEADLINE = 10.0
@@ -96,11 +96,28 @@ class Stream:
             raise ValueError(f"{kernel.name}: a grid cannot have {blocks} blocks")
         values = [self._bind(kernel, *pair) for pair in zip(parameters, arguments, strict=True)]
         touches = [*(value for value in arguments if isinstance(value, Buffer)), *indirect]
-        self.traffic.launches += 1
-        drills.before_launch(self.device, kernel.name)
-        if self.device.failure is None:
-            self._in_use.append(touches)
+        if self._admit(kernel.name, touches):
             self.queue.launch(kernel, blocks, values, touches)
+
+    def multiply(self, out: Matrices, left: Matrices, right: Matrices, batch: int) -> None:
+        """out = left × right for each of a batch, through BLAS. It counts as a launch."""
+        (rows, inner), (right_inner, columns) = left.used_shape, right.used_shape
+        if inner != right_inner or out.shape != (rows, columns) or out.transposed:
+            raise ValueError(f"cannot multiply {left} by {right} into {out}")
+        for part in (out, left, right):
+            (lines, length), buffer = part.shape, part.buffer
+            end = (batch - 1) * part.stride + (lines - 1) * part.pitch + length
+            fits = end <= buffer.size and length <= part.pitch
+            if not fits or (buffer.dtype, buffer.device) != (out.buffer.dtype, self.device):
+                raise ValueError(f"{part} does not fit its buffer or the product")
+        if self._admit("a matrix product", [out.buffer, left.buffer, right.buffer]):
+            self.queue.multiply(out, left, right, batch)
+
+    def _admit(self, name: str, touches: Sequence[Buffer]) -> bool:
+        self.traffic.launches += 1
+        drills.before_launch(self.device, name)
+        self._in_use.append(touches)
+        return self.device.failure is None
 
     def wait(self, deadline: float | None = None) -> None:
         self.queue.finish(deadline)

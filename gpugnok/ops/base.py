@@ -29,9 +29,14 @@ class Field:
 class Op:
     """One pass over rows, with its parameters.
 
-    An op never changes once made, and its effect depends only on the rows and on the fields it
-    reads. So the engine can run it again, elsewhere, after a fault.
+    An op never changes once made, and its effect depends only on the rows, the fields it reads
+    and the totals it is given. So the engine can run it again, elsewhere, after a fault.
     """
+
+    @property
+    def topic(self) -> str:
+        """The name of its module, which its launcher's and its twin's modules share."""
+        return type(self).__module__.rpartition(".")[2]
 
     @property
     def reads(self) -> tuple[Field, ...]:
@@ -42,10 +47,8 @@ class Op:
         return ()
 
 
-class Reduction(Op, ABC, Generic[Result]):
-    """An op that also leaves totals: uint64 cells that start at zero and merge cell by cell."""
-
-    merge: ClassVar[Merge] = "sum"
+class Totalling(Op, ABC, Generic[Result]):
+    """An op that leaves totals: uint64 cells that start at zero. Later ops may be given them."""
 
     @property
     @abstractmethod
@@ -54,4 +57,14 @@ class Reduction(Op, ABC, Generic[Result]):
 
     @abstractmethod
     def decode(self, totals: Array) -> Result:
-        """Read the merged totals."""
+        """Read the totals."""
+
+
+class Reduction(Totalling[Result]):
+    """A pass whose totals merge over all shards, cell by cell."""
+
+    merge: ClassVar[Merge] = "sum"
+
+
+class Derivation(Totalling[Result]):
+    """Work on earlier totals, not on rows. Each device does all of it, so nothing merges."""

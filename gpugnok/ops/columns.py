@@ -18,13 +18,14 @@ class Ranges(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ColumnRanges(Reduction[Ranges]):
-    """Each column's extremes over the rows of positive weight, and whether all rows are finite.
+    """Each column's finite extremes over the rows of positive weight, and whether all are finite.
 
     Totals, `width` cells each: the key of the maximum, the key of the negated minimum, and a flag
     for a value that is not finite.
     """
 
     width: int
+    of_targets: bool = False
     merge: ClassVar[Merge] = "max"
 
     @property
@@ -53,14 +54,17 @@ class ColumnSpread(Reduction[Spread]):
     shift: Array
     shrink: Array
     scale: Scale
+    of_targets: bool = False
 
     @classmethod
-    def within(cls, ranges: Ranges, rows: int, max_weight: float) -> "ColumnSpread":
+    def within(
+        cls, ranges: Ranges, rows: int, max_weight: float, of_targets: bool = False
+    ) -> "ColumnSpread":
         # The point of the range nearest zero cannot overflow a difference, and no outlier moves it.
         shift = np.clip(0.0, ranges.low, ranges.high)
         _, exponents = np.frexp(np.maximum(ranges.high - shift, shift - ranges.low))
         shrink = np.ldexp(1.0, np.minimum(-exponents, 1000))
-        return cls(shift, shrink, Scale.for_terms(np.array([max_weight]), rows))
+        return cls(shift, shrink, Scale.for_terms(np.array([max_weight]), rows), of_targets)
 
     @property
     def cells(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from gpugnok.arrays import Array, DType
 from gpugnok.fixedpoint import EXACT_CELLS, Scale, check_overflow, decode_exact
 from gpugnok.ops.base import Field, Op, Reduction
+from gpugnok.ops.scores import Scorers
 
 LABELS = Field("labels", "int32")
 SQUARED_DISTANCES = Field("squared_distances")
@@ -19,7 +20,7 @@ SUMS_CELL = INERTIA_CELL + EXACT_CELLS
 
 
 @dataclass(frozen=True, eq=False)
-class Centres:
+class Centres(Scorers):
     """Centres as the passes use them: in the rows' float type, relative to an origin.
 
     A row x goes to the centre c with the least ½|c|² − x·c, the first on a tie. Every back end
@@ -27,10 +28,6 @@ class Centres:
     every label. That form cancels badly far from zero, hence the origin: the centres' median,
     which follows the data and ignores a cluster of outliers.
     """
-
-    origin: Array
-    shifted: Array
-    half_norms: Array
 
     @classmethod
     def of(cls, centres: Array, dtype: DType) -> Self:
@@ -42,12 +39,9 @@ class Centres:
             half_norms = 0.5 * np.square(shifted, dtype=np.float64).sum(axis=1)
             return cls(origin, shifted, half_norms.astype(dtype))
 
-    def __len__(self) -> int:
-        return len(self.shifted)
-
     def positions(self) -> Array:
         """Where the centres lie after rounding, in float64."""
-        return self.origin.astype(np.float64) + self.shifted
+        return self.origin.astype(np.float64) + self.lines
 
 
 class ClusterSums(NamedTuple):

@@ -1,4 +1,4 @@
-// Each column's extremes, and whether it holds a value that is not finite.
+// Each column's finite extremes, and whether it holds a value that is not finite.
 //
 // Thread: the running extremes of one pack of columns, in registers (see columns.cuh).
 // Block:  merges its threads in shared memory, then issues three atomics a column.
@@ -25,8 +25,9 @@ KERNEL column_ranges(const real* __restrict__ rows, const real* __restrict__ wei
       share.scan(rows, weights, n, start, [&](Pack<PACK> x, real weight) {
         UNROLL
         for (int v = 0; v < PACK; ++v) {
-          probe[v] = fma(x.at[v], real(0), probe[v]);  // turns NaN at a NaN or an infinity
-          if (weight > 0) low[v] = fmin(low[v], x.at[v]), high[v] = fmax(high[v], x.at[v]);
+          const real finite = fma(x.at[v], real(0), x.at[v]);  // NaN for an infinity too
+          probe[v] = fma(finite, real(0), probe[v]);
+          if (weight > 0) low[v] = fmin(low[v], finite), high[v] = fmax(high[v], finite);
         }
       });
     }

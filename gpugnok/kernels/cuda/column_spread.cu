@@ -13,8 +13,6 @@ struct Shared {
   u64 sums[2 * SLAB_SUMS];
 };
 
-DEVICE void accumulate(Fixed& total, Fixed part) { total.high += part.high, total.low += part.low; }
-
 KERNEL column_spread(const real* __restrict__ rows, const real* __restrict__ weights, i64 n,
                      const double* __restrict__ shift, const double* __restrict__ shrink,
                      double factor, double row_limit, u64* totals) {

@@ -1,23 +1,8 @@
 // What the k-means kernels share. gpugnok/ops/kmeans.py describes the centres and the totals.
 #pragma once
 
+#include "scorers.cuh"
 #include "totals.cuh"
-
-// The centres travel in one buffer: the origin, the shifted centres, then half their squared norms.
-struct Centres {
-  const real *origin, *shifted, *half_norms;
-
-  DEVICE Centres(const real* buffer, i64 k)
-      : origin(buffer), shifted(buffer + WIDTH), half_norms(buffer + (k + 1) * WIDTH) {}
-};
-
-// score - x . c, a column at a time: the order that every back end follows.
-template <int N>
-DEVICE real less_dot(real score, Pack<N> x, Pack<N> c) {
-  UNROLL
-  for (int v = 0; v < N; ++v) score = fma(-x.at[v], c.at[v], score);
-  return score;
-}
 
 // sum + |x - c|^2
 template <int N>

@@ -9,16 +9,7 @@
 // Block:  collects its warps' integer sums, and adds them to the totals once.
 // Moves:  WIDTH values a row, and its weight. Nothing is written for a row.
 #include "kmeans.cuh"
-
-constexpr int PACK = pack_length(WIDTH);
-constexpr int PACKS = WIDTH / PACK;
-constexpr int TILE_ROWS = WARP * LANE_ROWS;
-
-// An odd number of packs from row to row puts neighbouring lanes' rows in different banks.
-constexpr int PITCH = (PACKS | 1) * PACK;
-
-constexpr int GROUPS = PACKS < WARP ? WARP / PACKS : 1;
-constexpr int LANE_PACKS = ceil_div(PACKS, WARP);
+#include "warp_tile.cuh"
 
 // Centres are scored in equal batches of at most 8, the last padded with centres that never win.
 constexpr int BATCH = ceil_div(K, ceil_div(K, 8));
@@ -41,26 +32,6 @@ struct Shared {
   alignas(16) u64 totals[CELLS];
 };
 
-DEVICE int tile_offset(int value) { return value + value / WIDTH * (PITCH - WIDTH); }
-
-// A tile is one run of memory that starts on 16 bytes, whatever the width.
-DEVICE void load_tile(real* tile, const real* from, int count, int lane) {
-  constexpr int COPIES = TILE_ROWS * WIDTH / FULL_PACK;
-  if (count == TILE_ROWS) {
-    UNROLL
-    for (int i = 0; i < ceil_div(COPIES, WARP); ++i) {
-      const int value = (i * WARP + lane) * FULL_PACK;
-      if (COPIES % WARP == 0 || value < TILE_ROWS * WIDTH) {
-        begin_copy(tile + tile_offset(value), from + value);
-      }
-    }
-  } else {
-    for (int value = lane; value < TILE_ROWS * WIDTH; value += WARP) {
-      tile[tile_offset(value)] = value < count * WIDTH ? from[value] : real(0);
-    }
-  }
-}
-
 DEVICE void assign(const Shared& shared, const real* tile, int lane, int (&labels)[LANE_ROWS]) {
   real best[LANE_ROWS];
   UNROLL
@@ -68,26 +39,8 @@ DEVICE void assign(const Shared& shared, const real* tile, int lane, int (&label
 
   for (int first = 0; first < PADDED_K; first += BATCH) {
     real scores[LANE_ROWS][BATCH];
-    UNROLL
-    for (int c = 0; c < BATCH; ++c) {
-      UNROLL
-      for (int r = 0; r < LANE_ROWS; ++r) scores[r][c] = shared.half_norms[first + c];
-    }
-    UNROLL_BY(4)
-    for (int column = 0; column < WIDTH; column += PACK) {
-      const Pack<PACK> origin = load<PACK>(shared.origin + column);
-      Pack<PACK> x[LANE_ROWS];
-      UNROLL
-      for (int r = 0; r < LANE_ROWS; ++r) {
-        x[r] = load<PACK>(tile + (r * WARP + lane) * PITCH + column) - origin;
-      }
-      UNROLL
-      for (int c = 0; c < BATCH; ++c) {
-        const Pack<PACK> centre = load<PACK>(shared.centres + (first + c) * WIDTH + column);
-        UNROLL
-        for (int r = 0; r < LANE_ROWS; ++r) scores[r][c] = less_dot(scores[r][c], x[r], centre);
-      }
-    }
+    score_rows(tile, lane, shared.origin, shared.centres + first * WIDTH, shared.half_norms + first,
+               scores);
     UNROLL
     for (int c = 0; c < BATCH; ++c) {
       UNROLL
@@ -102,11 +55,11 @@ DEVICE void assign(const Shared& shared, const real* tile, int lane, int (&label
 // Add 32 rows to their clusters. Each lane brings its row's label (negative to skip) and weight.
 DEVICE void add_rows(const Shared& shared, WarpShared& mine, const real* rows, int lane,
                      int lane_label, real lane_weight, real& inertia) {
-  const int group = lane / PACKS, first_column = lane % PACKS * PACK;
+  const int group = lane / PACKS;
   Pack<PACK> origin[LANE_PACKS];
   UNROLL
   for (int p = 0; p < LANE_PACKS; ++p) {
-    origin[p] = load<PACK>(shared.origin + lesser(first_column + p * WARP * PACK, WIDTH - PACK));
+    origin[p] = load<PACK>(shared.origin + lesser(lane_column(lane, p), WIDTH - PACK));
   }
 
   UNROLL_BY(8)
@@ -117,7 +70,7 @@ DEVICE void add_rows(const Shared& shared, WarpShared& mine, const real* rows, i
     if (group >= GROUPS || row >= WARP || label < 0) continue;
     UNROLL
     for (int p = 0; p < LANE_PACKS; ++p) {
-      const int column = first_column + p * WARP * PACK;
+      const int column = lane_column(lane, p);
       if (column >= WIDTH) break;
       real* sums = mine.residuals[label] + group * WIDTH + column;
       const Pack<PACK> residual = load<PACK>(rows + row * PITCH + column) - origin[p] -
@@ -168,13 +121,13 @@ KERNEL kmeans_assign_sum(const real* __restrict__ rows, const real* __restrict__
   const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
   WarpShared& mine = shared.warps[warp];
 
-  const Centres centres(centre_buffer, K);
+  const Scorers centres(centre_buffer, K);
   for (int i = threadIdx.x; i < WIDTH; i += THREADS) shared.origin[i] = centres.origin[i];
   for (int i = threadIdx.x; i < PADDED_K * WIDTH; i += THREADS) {
-    shared.centres[i] = i < K * WIDTH ? centres.shifted[i] : real(0);
+    shared.centres[i] = i < K * WIDTH ? centres.lines[i] : real(0);
   }
   for (int c = threadIdx.x; c < PADDED_K; c += THREADS) {
-    shared.half_norms[c] = c < K ? centres.half_norms[c] : infinity();
+    shared.half_norms[c] = c < K ? centres.offsets[c] : infinity();
   }
   for (int c = 0; c < K; ++c) {
     for (int i = lane; i < GROUPS * WIDTH; i += WARP) mine.residuals[c][i] = 0;
@@ -183,21 +136,13 @@ KERNEL kmeans_assign_sum(const real* __restrict__ rows, const real* __restrict__
   clear_cells(shared.totals, CELLS);
   __syncthreads();
 
-  // Numbering warps across the grid first spreads a last, partial round over all processors.
-  const i64 stride = i64(gridDim.x) * (THREADS / WARP) * BLOCK_ROWS;
   u64 fingerprint = 0;
-  for (i64 start = (i64(warp) * gridDim.x + blockIdx.x) * BLOCK_ROWS; start < n; start += stride) {
+  for (i64 start = first_block_start(); start < n; start += block_stride()) {
     const i64 stop = lesser<i64>(start + BLOCK_ROWS, n);
     real inertia = 0;
     for (i64 top = start; top < stop; top += TILE_ROWS) {
-      const int count = int(lesser<i64>(TILE_ROWS, stop - top));
-      load_tile(mine.tile, rows + top * WIDTH, count, lane);
       real row_weights[LANE_ROWS];
-      UNROLL
-      for (int r = 0; r < LANE_ROWS; ++r) {
-        const int row = r * WARP + lane;
-        row_weights[r] = row >= count ? real(0) : WEIGHTED ? weights[top + row] : real(1);
-      }
+      fetch_tile(mine.tile, rows, weights, top, stop, lane, row_weights);
       await_copies();
       __syncwarp();
 

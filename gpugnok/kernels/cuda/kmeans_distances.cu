@@ -1,32 +1,25 @@
 // The distance from each row to every centre.
 //
-// Block:  THREADS rows at a time, against every tile of centres (see kmeans_tiles.cuh).
+// Block:  THREADS rows at a time, against every tile of centres (see score_tiles.cuh).
 // Thread: SPLIT rows by 8 centres; neighbouring threads write neighbouring centres.
 // Moves:  WIDTH values in and k out, a row.
-#include "kmeans_tiles.cuh"
+#include "kmeans.cuh"
+#include "score_tiles.cuh"
 
 KERNEL kmeans_distances(const real* __restrict__ rows, i64 n,
                         const real* __restrict__ centre_buffer, i32 k, real* distances) {
   Tiles& tiles = shared_memory<Tiles>();
-  const Centres centres = tiled_centres(centre_buffer, k);
+  const Scorers centres = tiled_scorers(centre_buffer, k);
 
   for (i64 top = i64(blockIdx.x) * THREADS; top < n; top += i64(gridDim.x) * THREADS) {
     const int count = int(lesser<i64>(THREADS, n - top));
-    for (int first = 0; first < k; first += TILE_CENTRES) {
-      real sums[SPLIT][THREAD_CENTRES] = {};
+    for (int first = 0; first < k; first += TILE_SCORERS) {
+      real sums[SPLIT][THREAD_SCORERS] = {};
       compare(tiles, rows + top * WIDTH, count, centres, first, sums,
               [](real sum, Pack<FULL_PACK> x, Pack<FULL_PACK> c) {
                 return plus_squared_distance(sum, x, c);
               });
-      UNROLL
-      for (int r = 0; r < SPLIT; ++r) {
-        const i64 row = top + first_shared_row() + r;
-        UNROLL
-        for (int c = 0; c < THREAD_CENTRES; ++c) {
-          const int centre = centre_of(first, c);
-          if (row < n && centre < k) distances[row * k + centre] = sqrt(sums[r][c]);
-        }
-      }
+      write_tile(distances, n, k, top, first, sums, [](real sum) { return sqrt(sum); });
     }
   }
 }

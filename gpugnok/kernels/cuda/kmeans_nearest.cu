@@ -1,40 +1,34 @@
 // Each row's nearest centre and, unless `distances` is null, its squared distance and the inertia.
 //
-// Block:  THREADS rows at a time, against every tile of centres (see kmeans_tiles.cuh).
+// Block:  THREADS rows at a time, against every tile of centres (see score_tiles.cuh).
 // Thread: keeps the best centre so far for each of its SPLIT rows. Shuffles then leave each thread
 //         with the winner of one row, whose distance it takes from differences, free of the
 //         cancellation in a score.
 // Moves:  WIDTH values in, and a label and a distance out, a row. Rows wider than a chunk are
 //         staged again for each tile of centres, from cache as far as it holds them.
-#include "kmeans_tiles.cuh"
+#include "kmeans.cuh"
+#include "score_tiles.cuh"
 
 struct Shared {
   Tiles tiles;
   u64 totals[SUMS_CELL];
 };
 
-DEVICE int nearest_centre(Tiles& tiles, const real* rows, int count, const Centres& centres,
+DEVICE int nearest_centre(Tiles& tiles, const real* rows, int count, const Scorers& centres,
                           int k) {
   real best[SPLIT];
   int labels[SPLIT];
   UNROLL
   for (int r = 0; r < SPLIT; ++r) best[r] = infinity(), labels[r] = 0;
 
-  for (int first = 0; first < k; first += TILE_CENTRES) {
-    real scores[SPLIT][THREAD_CENTRES];
+  for (int first = 0; first < k; first += TILE_SCORERS) {
+    real scores[SPLIT][THREAD_SCORERS];
+    score_tile(tiles, rows, count, centres, first, scores);
     UNROLL
-    for (int c = 0; c < THREAD_CENTRES; ++c) {
-      const real half_norm = centres.half_norms[centre_of(first, c)];
-      UNROLL
-      for (int r = 0; r < SPLIT; ++r) scores[r][c] = half_norm;
-    }
-    compare(tiles, rows, count, centres, first, scores,
-            [](real score, Pack<FULL_PACK> x, Pack<FULL_PACK> c) { return less_dot(score, x, c); });
-    UNROLL
-    for (int c = 0; c < THREAD_CENTRES; ++c) {
+    for (int c = 0; c < THREAD_SCORERS; ++c) {
       UNROLL
       for (int r = 0; r < SPLIT; ++r) {
-        labels[r] = scores[r][c] < best[r] ? centre_of(first, c) : labels[r];
+        labels[r] = scores[r][c] < best[r] ? scorer_of(first, c) : labels[r];
         best[r] = fmin(best[r], scores[r][c]);
       }
     }
@@ -57,9 +51,9 @@ DEVICE int nearest_centre(Tiles& tiles, const real* rows, int count, const Centr
   return labels[0];
 }
 
-DEVICE real squared_distance(Tiles& tiles, const real* rows, int count, const Centres& centres,
+DEVICE real squared_distance(Tiles& tiles, const real* rows, int count, const Scorers& centres,
                              int label) {
-  const real* centre = centres.shifted + i64(label) * WIDTH;
+  const real* centre = centres.lines + i64(label) * WIDTH;
   real sum = 0;
   for (int chunk = 0; chunk < CHUNKS; ++chunk) {
     if (CHUNKS > 1) {
@@ -84,7 +78,7 @@ KERNEL kmeans_nearest(const real* __restrict__ rows, const real* __restrict__ we
                       real* distances, u64* totals) {
   Shared& shared = shared_memory<Shared>();
   clear_cells(shared.totals, SUMS_CELL);  // compare() has a barrier before the first use
-  const Centres centres = tiled_centres(centre_buffer, k);
+  const Scorers centres = tiled_scorers(centre_buffer, k);
 
   for (i64 top = i64(blockIdx.x) * THREADS; top < n; top += i64(gridDim.x) * THREADS) {
     const int count = int(lesser<i64>(THREADS, n - top));

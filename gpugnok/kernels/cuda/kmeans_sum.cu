@@ -72,7 +72,7 @@ KERNEL kmeans_sum(const real* __restrict__ rows, const real* __restrict__ weight
                   double row_limit, u64* totals) {
   Shared& shared = shared_memory<Shared>();
   clear_cells(shared.totals, SUMS_CELL);
-  const Centres centres(centre_buffer, k);
+  const Scorers centres(centre_buffer, k);
   const i64 items = (n + BLOCK_ROWS - 1) / BLOCK_ROWS * SLABS;
   u64 fingerprint = 0;
 
@@ -113,7 +113,7 @@ KERNEL kmeans_sum(const real* __restrict__ rows, const real* __restrict__ weight
         for (int i = 0; i < LANE_COLUMNS; ++i) {
           const int j = column + i * TEAM;
           if (j < WIDTH) {
-            x[b][i] = rows[row * WIDTH + j], centre[b][i] = centres.shifted[label * WIDTH + j];
+            x[b][i] = rows[row * WIDTH + j], centre[b][i] = centres.lines[label * WIDTH + j];
           }
         }
       }

@@ -18,6 +18,11 @@ DEVICE Fixed to_fixed(double scaled, double limit, u64* overflows) {
   return {u64(i64(whole)), u64(__double2ll_rn((scaled - whole) * (1 << LOW_BITS)))};
 }
 
+DEVICE void accumulate(Fixed& total, Fixed part) { total.high += part.high, total.low += part.low; }
+
+// Where row i and column j >= i lie in the upper triangle of a matrix of this size.
+DEVICE i64 triangle_cell(i64 i, i64 j, i64 size) { return i * (2 * size - i - 1) / 2 + j; }
+
 // Add to sum number `cell` of `count`. Most float32 sums have no low part, which saves an atomic.
 DEVICE void add_fixed(u64* sums, i64 count, i64 cell, Fixed value) {
   if (value.high) atomicAdd(sums + cell, value.high);

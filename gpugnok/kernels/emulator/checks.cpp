@@ -67,9 +67,10 @@ bool within(Word address, std::size_t bytes, Word start, Word length) {
   return address - start < length && address - start + bytes <= length;
 }
 
-Word* checked_cell(Word* cell) {
-  if (Word(cell) % sizeof(Word)) fail("misaligned atomic");
-  check_access(cell, sizeof(Word), Access::atomic);
+template <class T>
+T* checked_cell(T* cell) {
+  if (Word(cell) % sizeof(T)) fail("misaligned atomic");
+  check_access(cell, sizeof(T), Access::atomic);
   return cell;
 }
 
@@ -99,6 +100,12 @@ void check_access(const void* pointer, std::size_t bytes, Access access) {
 
 Word atomic_add(Word* cell, Word value) {
   const Word old = *checked_cell(cell);
+  *cell = old + value;
+  return old;
+}
+
+unsigned atomic_add(unsigned* cell, unsigned value) {
+  const unsigned old = *checked_cell(cell);
   *cell = old + value;
   return old;
 }

@@ -34,7 +34,9 @@ void sync_block();
 void sync_warp();
 Word shuffle(unsigned mask, Word value, unsigned source_lane);
 Word atomic_add(Word* cell, Word value);
+unsigned atomic_add(unsigned* cell, unsigned value);
 Word atomic_max(Word* cell, Word value);
+unsigned ballot(unsigned mask, bool vote);
 void begin_copy(void* to, const void* from);
 void await_copies();
 
@@ -88,8 +90,15 @@ __forceinline__ T __shfl_xor_sync(unsigned mask, T value, int flip) {
   return __shfl_sync(mask, value, threadIdx.x % 32 ^ flip);
 }
 
+__forceinline__ unsigned __ballot_sync(unsigned mask, bool vote) {
+  return emulator::ballot(mask, vote);
+}
+
 // Integer atomics only: a float atomic would make a sum depend on timing, so it does not compile.
 __forceinline__ emulator::Word atomicAdd(emulator::Word* cell, emulator::Word value) {
+  return emulator::atomic_add(cell, value);
+}
+__forceinline__ unsigned atomicAdd(unsigned* cell, unsigned value) {
   return emulator::atomic_add(cell, value);
 }
 __forceinline__ emulator::Word atomicMax(emulator::Word* cell, emulator::Word value) {
@@ -101,6 +110,14 @@ __forceinline__ float fmin(float a, float b) { return __builtin_fminf(a, b); }
 __forceinline__ float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
 __forceinline__ float fabs(float a) { return __builtin_fabsf(a); }
 __forceinline__ float sqrt(float a) { return __builtin_sqrtf(a); }
+__forceinline__ float exp(float a) { return __builtin_expf(a); }
+__forceinline__ float log(float a) { return __builtin_logf(a); }
+__forceinline__ float tanh(float a) { return __builtin_tanhf(a); }
+__forceinline__ float log1p(float a) { return __builtin_log1pf(a); }
+__forceinline__ double exp(double a) { return __builtin_exp(a); }
+__forceinline__ double log(double a) { return __builtin_log(a); }
+__forceinline__ double tanh(double a) { return __builtin_tanh(a); }
+__forceinline__ double log1p(double a) { return __builtin_log1p(a); }
 __forceinline__ double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 __forceinline__ double fmin(double a, double b) { return __builtin_fmin(a, b); }
 __forceinline__ double fmax(double a, double b) { return __builtin_fmax(a, b); }
@@ -108,6 +125,7 @@ __forceinline__ double fabs(double a) { return __builtin_fabs(a); }
 __forceinline__ double sqrt(double a) { return __builtin_sqrt(a); }
 __forceinline__ double rint(double a) { return __builtin_rint(a); }
 
+__forceinline__ int __popc(unsigned a) { return __builtin_popcount(a); }
 __forceinline__ long long __double2ll_rn(double a) { return (long long)__builtin_rint(a); }
 __forceinline__ long long __double_as_longlong(double a) { return emulator::to_word(a); }
 __forceinline__ double __longlong_as_double(long long a) { return emulator::from_word<double>(a); }

@@ -19,7 +19,7 @@ from gpugnok.errors import DeviceFault
 from gpugnok.kernels.emulator import execution
 from gpugnok.kernels.kernel import Kernel
 from gpugnok.kernels.nvrtc import CompileError
-from gpugnok.kernels.runtime import Buffer, Device
+from gpugnok.kernels.runtime import Buffer, Device, Matrices
 
 CAPACITY_BYTES = 16 << 30
 
@@ -128,6 +128,19 @@ class EmulatedQueue:
             except execution.KernelError as error:
                 # As on a card, nothing more runs on the device after an illegal access.
                 device.failure = DeviceFault("bug", device.name, str(error))
+
+        self._work.append(run)
+
+    def multiply(self, out: Matrices, left: Matrices, right: Matrices, batch: int) -> None:
+        def view(part: Matrices) -> Array:
+            memory: Any = (ctypes.c_char * part.buffer.nbytes).from_address(part.buffer.address)
+            strides = np.array([part.stride, part.pitch, 1]) * part.buffer.dtype.itemsize
+            array: Array = np.ndarray((batch, *part.shape), part.buffer.dtype, memory, 0, strides)
+            return array.mT if part.transposed else array
+
+        def run() -> None:
+            with np.errstate(all="ignore"):  # a card raises nothing at an overflow either
+                view(out)[:] = view(left) @ view(right)
 
         self._work.append(run)
 

@@ -18,7 +18,7 @@ Position position;
 
 namespace {
 
-enum class State { ready, at_shuffle, at_warp_barrier, at_block_barrier, finished };
+enum class State { ready, at_shuffle, at_ballot, at_warp_barrier, at_block_barrier, finished };
 
 struct Copy {
   void* to;
@@ -82,7 +82,10 @@ bool run_warp(unsigned warp, const std::vector<unsigned>& lane_order) {
       if (lanes[lane].state != state) return report("a warp's lanes wait at different barriers");
     }
     if (state == State::at_block_barrier || state == State::finished) return true;
+    Word votes = 0;
+    for (int lane = 0; lane < WARP; ++lane) votes |= (lanes[lane].offered & 1) << lane;
     for (int lane = 0; lane < WARP; ++lane) {
+      if (state == State::at_ballot) lanes[lane].received = votes;
       if (state == State::at_shuffle) lanes[lane].received = lanes[lanes[lane].source_lane].offered;
       if (state == State::at_warp_barrier) ++lanes[lane].warp_barriers;
       lanes[lane].state = State::ready;
@@ -146,6 +149,13 @@ Word shuffle(unsigned mask, Word value, unsigned source_lane) {
   running().offered = value, running().source_lane = source_lane;
   pause(State::at_shuffle);
   return running().received;
+}
+
+unsigned ballot(unsigned mask, bool vote) {
+  if (mask != 0xffffffffu) fail("only ballots of a whole warp are emulated");
+  running().offered = vote;
+  pause(State::at_ballot);
+  return unsigned(running().received);
 }
 
 // The target counts as written from the start of the copy, and holds poison until it is awaited.

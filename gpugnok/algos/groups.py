@@ -1,0 +1,66 @@
+"""Least squares for many groups of rows at once."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gpugnok.algos import moments
+from gpugnok.algos.linear import Problem, Solution, normal_equations
+from gpugnok.arrays import Array
+from gpugnok.engine.partitions import Partitions
+from gpugnok.fixedpoint import LOW_BITS, Scale
+from gpugnok.ops.columns import ColumnRanges
+from gpugnok.ops.products import GroupProducts, triangle
+from gpugnok.ops.sampling import TakeRows
+
+#: The most features and targets that the batched pass takes.
+MOST_COLUMNS = 63
+
+# Each thread or device holds 16 bytes for every sum. More groups than fit take further passes.
+_MOST_SUMS = 4 << 20
+
+
+class Batch(NamedTuple):
+    """Arrays have a first axis over neighbouring groups."""
+
+    first: int
+    solutions: Solution
+    #: False for a group that must be fitted alone: to refine it, or to learn what is wrong with it.
+    reliable: Array
+    rows: Array
+    mean: Array
+    products: Array
+
+
+def least_squares_by_group(
+    rows: Partitions, problem: Problem, first_rows: Array, first_targets: Array
+) -> Iterator[Batch]:
+    """A row's last target is its group's number. Each group is summed about its own first row."""
+    epsilon = float(np.finfo(np.float64).eps)
+    ranges = [
+        rows.reduce(ColumnRanges(rows.width)),
+        rows.reduce(ColumnRanges(first_targets.shape[1] + 1, of_targets=True)),
+    ]
+    half_spans = np.concatenate([r.high / 2 - r.low / 2 for r in (p.fetch() for p in ranges)])[:-1]
+    exponents = np.frexp(np.where(np.isfinite(half_spans), half_spans, 0))[1]
+    shrink = np.ldexp(1.0, np.minimum(-exponents - 1, 1000))
+    scale, lengths = Scale.for_terms(np.ones(1), rows.count), np.append(shrink, 1.0)
+
+    step = _MOST_SUMS // triangle(len(lengths))
+    for first in range(0, len(first_rows), step):
+        taken = rows.reduce(TakeRows(first_rows[first : first + step], rows.width)).fetch()
+        shifts = np.hstack([taken.values, first_targets[first : first + step]])
+        sums, sound = rows.reduce(GroupProducts(first, shifts, shrink, scale)).fetch()
+        with np.errstate(all="ignore"):  # a group that goes wrong is not reliable
+            # Another group's wild values may have made the integers too coarse for this one.
+            squares = np.diagonal(sums, axis1=1, axis2=2)
+            rounding = squares[:, -1:] * 2.0**-LOW_BITS / scale.factors
+            sound &= np.all(rounding <= 100 * epsilon * squares, axis=1)
+            count, mean, products = moments.centre(sums / lengths / lengths[:, None])
+            mean += shifts
+            sound &= np.isfinite(products).all(axis=(1, 2))
+        solutions, reliable = normal_equations(
+            problem, count, count, mean, products, epsilon=epsilon
+        )
+        yield Batch(first, solutions, reliable & sound, count, mean, products)

@@ -1,0 +1,226 @@
+"""Least squares and ridge regression, from moments.
+
+A summary's first `features` columns are the features, and the rest are targets.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpugnok.algos import moments
+from gpugnok.algos.moments import Spectrum, Summary, column_lengths
+from gpugnok.arrays import Array
+from gpugnok.data.statistics import Statistics
+from gpugnok.engine.partitions import Partitions
+
+# The normal equations lose about as many digits as their inverse is large. Three are tolerated.
+_MOST_AMPLIFICATION = 1e3
+
+_MOST_REFINEMENTS = 3
+
+
+@dataclass(frozen=True)
+class Problem:
+    features: int
+    alpha: float
+    intercept: bool
+
+
+class Solution(NamedTuple):
+    """Arrays have a row for each target, behind any axes of a stack of problems."""
+
+    coefficients: Array
+    intercepts: Array
+    coefficient_errors: Array
+    intercept_errors: Array
+    #: The weighted sum of squared residuals.
+    residual: Array
+    rank: int
+
+
+def least_squares(
+    problem: Problem, summary: Summary, source: tuple[Partitions, Statistics] | None
+) -> Solution:
+    """Further passes over `source`, if there is one, are spent only where the first is not enough."""
+    solution, reliable = normal_equations(
+        problem,
+        *map(np.asarray, (summary.rows, summary.weight, summary.mean, summary.products)),
+        epsilon=summary.sum_epsilon,
+    )
+    return solution if reliable else _orthogonal(problem, summary, source)
+
+
+def normal_equations(
+    problem: Problem, rows: Array, weight: Array, mean: Array, products: Array, *, epsilon: float
+) -> tuple[Solution, Array]:
+    """Solve a problem, or a stack of them, and say of each whether its answer can be trusted."""
+    p = problem.features
+    sums = _second_moments(problem, weight, mean, products)
+    xx, yx, yy = sums[..., :p, :p], sums[..., p:, :p], _diagonal(sums)[..., p:]
+    lengths = column_lengths(_diagonal(xx) + problem.alpha)
+    scaling = lengths[..., :, None] * lengths[..., None, :]
+    with np.errstate(all="ignore"):  # what goes wrong is not trusted
+        inverse = _inverse((xx + problem.alpha * np.eye(p)) / scaling)
+        amplification = np.abs(inverse).sum(axis=-1).max(axis=-1)
+        inverse /= scaling
+        coefficients = yx @ inverse
+        residual = yy - ((2 * yx - coefficients @ xx) * coefficients).sum(axis=-1)
+        cancelled = yy + np.square(coefficients * lengths[..., None, :]).sum(axis=-1)
+        reliable = (amplification <= _MOST_AMPLIFICATION) & np.all(
+            30 * residual >= math.sqrt(epsilon) * cancelled, axis=-1
+        )
+
+        x_mean, y_mean = mean[..., None, :p], mean[..., p:]
+        intercepts = y_mean - (coefficients * x_mean).sum(axis=-1)
+        fitted, spread = np.asarray(p), inverse
+        if problem.alpha:
+            hat = inverse @ xx
+            fitted, spread = _diagonal(hat).sum(axis=-1), hat @ inverse
+        at_mean = (x_mean @ spread * x_mean).sum(axis=(-2, -1))
+        errors = _errors(problem, rows - fitted, weight, residual, _diagonal(spread), at_mean)
+    intercepts = intercepts if problem.intercept else np.zeros_like(intercepts)
+    return Solution(coefficients, intercepts, *errors, residual, p), reliable
+
+
+def _second_moments(problem: Problem, weight: Array | float, mean: Array, products: Array) -> Array:
+    if problem.intercept:
+        return products
+    return products + np.asarray(weight)[..., None, None] * mean[..., :, None] * mean[..., None, :]
+
+
+def _diagonal(matrices: Array) -> Array:
+    return np.diagonal(matrices, axis1=-2, axis2=-1)
+
+
+def _inverse(matrices: Array) -> Array:
+    """NaN for a singular matrix, which would otherwise fail its whole stack."""
+    try:
+        return np.linalg.inv(matrices)
+    except np.linalg.LinAlgError:
+        singular = (np.linalg.slogdet(matrices).sign == 0)[..., None, None]
+        stand_ins = np.where(singular, np.eye(matrices.shape[-1]), matrices)
+        return np.where(singular, np.nan, np.linalg.inv(stand_ins))
+
+
+def _errors(
+    problem: Problem, spare: Array, weight: Array, residual: Array, spread: Array, at_mean: Array
+) -> tuple[Array, Array]:
+    """Standard errors. `spare` is the rows less the degrees of freedom that the slopes took."""
+    freedom = np.asarray(spare - problem.intercept)[..., None]
+    variance = np.maximum(residual, 0) / np.where(freedom > 1e-6, freedom, np.nan)
+    of_intercept = np.sqrt(variance * np.asarray(1 / weight + at_mean)[..., None])
+    of_slopes = np.sqrt(variance[..., None] * spread[..., None, :])
+    return of_slopes, of_intercept if problem.intercept else np.zeros_like(of_intercept)
+
+
+class _Step(NamedTuple):
+    #: To add to the coefficients; a column for each target.
+    change: Array
+    residual: Array
+    #: F, where the coefficients' covariance is the residual variance times F·Fᵀ.
+    spread: Array
+    fitted: float
+    rank: int
+
+
+def _orthogonal(
+    problem: Problem, summary: Summary, source: tuple[Partitions, Statistics] | None
+) -> Solution:
+    """Solve through a factor of the features. Each pass measures that factor and the residuals."""
+    p, targets = problem.features, len(summary.mean) - problem.features
+    sums = _second_moments(problem, summary.weight, summary.mean, summary.products)
+    spectrum = Spectrum.of(sums[:p, :p], summary.sum_epsilon)
+    squares, x_mean = np.diag(sums), summary.mean[:p]
+    lengths = column_lengths(squares[:p] + problem.alpha)
+    # What rounding the rows to their own type does to each column, against the column's length.
+    sizes = np.hypot(
+        np.sqrt(np.abs(np.diag(summary.products)[:p])), math.sqrt(summary.weight) * x_mean
+    )
+    grain = np.where(squares[:p] > 0, summary.row_epsilon * sizes / lengths, 0)
+
+    def solve(factor: tuple[Array, Array], sums: Array, start: Array) -> _Step:
+        projected, residual = factor[1] @ sums[:p, p:], np.diag(sums)[p:]
+        return _solve(problem.alpha, factor[0], projected, residual, start, lengths, grain)
+
+    step = solve(spectrum.factor(), sums, np.zeros((p, targets)))
+    coefficients = step.change
+    intercepts = summary.mean[p:] - x_mean @ coefficients
+    back, whiten = spectrum.whitening()
+    for _ in range(_MOST_REFINEMENTS if source else 0):
+        assert source is not None
+        mapping = np.block([[whiten, np.zeros((p, targets))], [-coefficients.T, np.eye(targets)]])
+        cancelled = squares[p:] + np.square(coefficients * lengths[:, None]).sum(axis=0)
+        doubt = np.maximum(step.residual, 0) + 8 * (p + 1) * summary.sum_epsilon * cancelled
+        found = moments.remeasure(*source, mapping, np.append(np.ones(p), column_lengths(doubt)))
+        mean = np.array(
+            [
+                _exact_dot(line, found.shift, *parts)
+                for line, *parts in zip(mapping, *found.mean, strict=True)
+            ]
+        )
+        sums = _second_moments(problem, summary.weight, mean, found.products)
+        step = solve(moments.refined_factor(sums[:p, :p], back), sums, coefficients)
+        coefficients, intercepts = coefficients + step.change, mean[p:] - x_mean @ step.change
+        # A step is right to several digits of its own size, so a small one leaves nothing to mend.
+        moved, size = (
+            np.linalg.norm(c * lengths[:, None], axis=0) for c in (step.change, coefficients)
+        )
+        if np.all(moved <= 1e-3 * size):
+            break
+
+    coefficients[squares[:p] <= 0] = 0
+    errors = _errors(
+        problem,
+        np.asarray(summary.rows - step.fitted),
+        np.asarray(summary.weight),
+        step.residual,
+        np.square(step.spread).sum(axis=1),
+        np.square(x_mean @ step.spread).sum(),
+    )
+    intercepts = intercepts if problem.intercept else np.zeros(targets)
+    return Solution(coefficients.T, intercepts, *errors, np.maximum(step.residual, 0), step.rank)
+
+
+def _solve(
+    alpha: float, factor: Array, projected: Array, residual: Array, start: Array, lengths: Array,
+    grain: Array,
+) -> _Step:  # fmt: skip
+    """Minimise |factor·change − projected|² + alpha·|start + change|², with least |start + change|."""
+    p, system, wanted = len(lengths), factor, projected
+    if alpha:
+        system = np.vstack([factor, math.sqrt(alpha) * np.eye(p)])
+        wanted = np.vstack([projected, -math.sqrt(alpha) * start])
+    left, values, right = np.linalg.svd(system / lengths, full_matrices=False)
+    # A direction is lost if the rows' own rounding could account for all that varies along it.
+    rounding = np.minimum(2 * np.linalg.norm(right * grain, axis=1), 1e-3)
+    limits = np.maximum(rounding, 4 * p * np.finfo(np.float64).eps * values[0])
+    kept = values > limits
+    solver = (right[kept].T / values[kept] / lengths[:, None]) @ left[:, kept].T
+    change, spread = solver @ wanted, solver[:, :p]
+
+    if not kept.all():
+        lost = right[~kept].T
+        # Noise in a lost direction must not pull in a column that has no part in it, as it would
+        # if that column's units were tiny.
+        lost[np.linalg.norm(lost, axis=1) < min(max(100 * limits[~kept].max(), 1e-8), 1e-3)] = 0
+        basis, _ = np.linalg.qr(lost / lengths[:, None])
+        change = change - basis @ (basis.T @ (start + change))
+        spread = spread - basis @ (basis.T @ spread)
+    unexplained = np.square(projected - factor @ change).sum(axis=0)
+    residual = residual - np.square(projected).sum(axis=0) + unexplained
+    return _Step(change, residual, spread, np.square(left[:p, kept]).sum(), int(kept.sum()))
+
+
+def _exact_dot(line: Array, point: Array, *more: float) -> float:
+    """line·point + Σ more, rounded once: an intercept is often a small difference of large terms."""
+    terms = [a * b for a in _halves(line) for b in _halves(point)]
+    return math.fsum([*np.concatenate(terms).tolist(), *more])
+
+
+def _halves(values: Array) -> tuple[Array, Array]:
+    """Two parts of 26 bits, whose products with another such part are exact."""
+    fraction, exponent = np.frexp(values)
+    high = np.ldexp(np.rint(np.ldexp(fraction, 26)), exponent - 26)
+    return high, values - high

@@ -1,0 +1,240 @@
+"""Logistic regression, binary and multinomial, with scikit-learn's objective.
+
+The unknowns are one row of slopes, and a score at the origin, for each of K − 1 orthonormal
+contrasts of the K classes. Adding the same to every class's score changes nothing, so the optimum
+has scores that sum to zero, and contrasts leave no flat direction for the optimiser to drift in.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from gpugnok.algos import moments
+from gpugnok.algos.quasi_newton import Point, Preconditioner, minimise
+from gpugnok.arrays import Array
+from gpugnok.data.statistics import Statistics
+from gpugnok.engine.partitions import Partitions
+from gpugnok.engine.report import History
+from gpugnok.fixedpoint import Scale, TotalsOverflow
+from gpugnok.ops.logistic import LossAndGradient, shares_field
+from gpugnok.ops.products import Pair
+from gpugnok.ops.scores import affine
+
+# Past this many unknowns a matrix costs more to hold and factor than it saves.
+_LARGEST_MATRIX = 2500
+
+# A first preconditioner may cost this many passes; wider tables start from their variances alone.
+_FIRST_BUDGET = 8
+
+
+@dataclass(frozen=True)
+class Problem:
+    #: 1 / C, or 0 for no penalty.
+    penalty: float
+    intercept: bool
+    class_weights: Array
+    #: The rows' weight in each class, before `class_weights`.
+    class_totals: Array
+
+
+class Fit(NamedTuple):
+    coefficients: Array
+    intercepts: Array
+    history: History
+    #: Found only where there is no penalty, as a penalty makes both harmless.
+    separable: bool
+    rank: int
+
+
+def logistic_regression(
+    rows: Partitions,
+    columns: Statistics,
+    problem: Problem,
+    start: tuple[Array, Array] | None,
+    *,
+    max_iter: int,
+    tol: float,
+) -> Fit:
+    """`start` is earlier coefficients and intercepts; by default, the classes' frequencies."""
+    objective = _Objective(rows, columns, problem, max_iter)
+    first = objective.evaluate(objective.position_of(start), 0)
+    if not math.isfinite(first.value):
+        raise TotalsOverflow
+    found = minimise(rows, objective, first, max_iter=max_iter, tol=tol)
+    rows.forget(shares_field(len(problem.class_weights)))
+
+    scores = objective.scores_of(found.position)
+    slopes, separable, rank = scores[:, :-1], False, rows.width
+    if not problem.penalty:
+        # Along a separating direction the curvature dies away while the steps stay long.
+        flat = -found.slope < 1e-4 * objective.first_curvature(found.step)
+        separable, rank = flat or found.value < math.log(2) / columns.rows, objective.rank()
+    intercepts = (
+        scores[:, -1] - slopes @ objective.origin if problem.intercept else 0 * scores[:, -1]
+    )
+    return Fit(slopes, intercepts, found.history, bool(separable), rank)
+
+
+class _Objective:
+    """The mean weighted log loss, plus the penalty."""
+
+    def __init__(
+        self, rows: Partitions, columns: Statistics, problem: Problem, max_iter: int
+    ) -> None:
+        self._rows, self._columns, self._problem = rows, columns, problem
+        self.epsilon = float(np.finfo(rows.dtype).eps)
+        self._basis = moments.Basis.of(columns, rows.dtype)
+        self.origin = self._basis.shift.astype(np.float64)
+
+        totals = problem.class_totals * problem.class_weights
+        self._weight, classes = float(totals.sum()), len(totals)
+        self._priors = np.maximum(totals / self._weight, 1e-3 / columns.rows)
+        # A row for each class. Of two, only the second is scored, and takes the whole penalty.
+        self._contrasts = np.eye(2)[:, 1:] if classes == 2 else linalg.helmert(classes).T
+        self._scored = self._contrasts[classes == 2 :]
+        self._ridge = np.full(rows.width + problem.intercept, problem.penalty / self._weight)
+        self._ridge[rows.width :] = 0
+
+        self._max_weight = columns.max_weight * float(problem.class_weights.max())
+        reach = np.append(1 / self._basis.shrink.astype(np.float64), 1.0)
+        self._scale = Scale.for_terms(reach * self._max_weight, rows.count)
+
+        # Costs are in passes for a gradient. Paying for a Hessian once as much has gone on
+        # gradients never takes more than twice the better choice's time.
+        size = len(self._ridge)
+        cost = 1 + size / (32 + 8 * len(self._scored))
+        self._newton = size * (classes - 1) <= _LARGEST_MATRIX
+        self._gram_first = cost <= _FIRST_BUDGET and size <= _LARGEST_MATRIX
+        self._gram_later = not self._gram_first and size <= _LARGEST_MATRIX
+        cost *= math.comb(classes, 2) if self._newton else 1
+        self._interval = max(min(round(cost), max_iter // 3), 1)
+        self._gram: Array | None = None
+
+    def position_of(self, start: tuple[Array, Array] | None) -> Array:
+        if start is None:
+            odds = np.log(self._priors) - math.log(self._priors[0])
+            start = np.zeros((len(self._scored), self._rows.width)), odds[-len(self._scored) :]
+        slopes, intercepts = start
+        scores = np.column_stack([slopes, intercepts + slopes @ self.origin])
+        return self._scored.T @ scores[:, : len(self._ridge)]
+
+    def scores_of(self, position: Array) -> Array:
+        """For each scored class, its slopes and its score at the origin."""
+        scores = self._scored @ position
+        return (
+            scores if self._problem.intercept else np.column_stack([scores, scores @ self.origin])
+        )
+
+    def _pulled_back(self, by_score: Array) -> Array:
+        """Derivatives by slopes and the score at the origin, as derivatives by the unknowns."""
+        if self._problem.intercept:
+            return by_score
+        return by_score[:, :-1] + by_score[:, -1:] * self.origin
+
+    def renews(self, iteration: int) -> bool:
+        if self._newton:
+            return iteration % self._interval == 0
+        return iteration == 0 or (self._gram_later and iteration == self._interval)
+
+    def evaluate(self, position: Array, iteration: int) -> Point:
+        dtype, scores = self._rows.dtype, self.scores_of(position)
+        op = LossAndGradient(
+            affine(self.origin, scores[:, :-1], scores[:, -1], dtype),
+            self._problem.class_weights.astype(dtype),
+            self._scale,
+            keep_shares=self._newton and iteration > 0 and self.renews(iteration),
+        )
+        try:
+            loss, gradient = self._rows.reduce(op).fetch()
+        except TotalsOverflow:
+            return Point(position, math.inf, np.zeros_like(position))
+        pull = self._ridge * position
+        gradient = self._scored.T @ self._pulled_back(gradient) / self._weight + pull
+        return Point(position, loss / self._weight + np.vdot(pull, position) / 2, gradient)
+
+    def preconditioner(self, iteration: int) -> Preconditioner:
+        if iteration and self._newton:
+            return self._inverse_hessian()
+        if iteration or self._gram_first:
+            self._gram = self._products(None) / self._columns.weight
+        return self._inverse_at_priors()
+
+    def _products(self, pair: Pair | None) -> Array:
+        largest = self._columns.max_weight if pair is None else self._max_weight
+        sums = moments.products_about(self._rows, self._basis, largest, pair)
+        return self._pulled_back(self._pulled_back(sums).T)
+
+    def _inverse_hessian(self) -> Preconditioner:
+        """The Hessian is a sum over pairs of classes, in which nothing cancels."""
+        classes, size = len(self._contrasts), len(self._ridge)
+        pairs = list(combinations(range(classes), 2))
+        gaps = np.array([self._contrasts[a] - self._contrasts[b] for a, b in pairs])
+        sums = np.array([self._products(Pair(shares_field(classes), *pair)) for pair in pairs])
+        blocks = np.tensordot(gaps[:, :, None] * gaps[:, None, :], sums, (0, 0)) / self._weight
+        hessian = blocks.transpose(0, 2, 1, 3).reshape((classes - 1) * size, -1)
+        solve = _solver(hessian + np.diag(np.tile(self._ridge, classes - 1)), self.epsilon)
+        return lambda gradient: solve(gradient.ravel()).reshape(gradient.shape)
+
+    def _class_curvature(self) -> Array:
+        covariance = (
+            np.diag(self._priors) - np.outer(self._priors, self._priors) / self._priors.sum()
+        )
+        return self._contrasts.T @ covariance @ self._contrasts
+
+    def _mean_squares(self) -> Array:
+        deviation, mean = self._columns.deviation, self._columns.mean
+        if self._problem.intercept:
+            return np.append(np.square(deviation), 1.0)
+        return np.square(np.hypot(deviation, mean))
+
+    def _inverse_at_priors(self) -> Preconditioner:
+        """Where all rows have the same probabilities, the Hessian is a Kronecker product."""
+        strengths, axes = np.linalg.eigh(self._class_curvature())
+        gram, squares = self._gram, self._mean_squares()
+
+        @cache
+        def solver(strength: float) -> Preconditioner:
+            if gram is not None:
+                return _solver(strength * gram + np.diag(self._ridge), self.epsilon)
+            diagonal = np.square(moments.column_lengths(strength * squares + self._ridge))
+            return lambda gradient: gradient / diagonal
+
+        # Like strengths share one factorisation.
+        solvers = [solver(2 ** (round(4 * math.log2(strength)) / 4)) for strength in strengths]
+        return lambda gradient: (
+            axes
+            @ np.array(
+                [solve(line) for solve, line in zip(solvers, axes.T @ gradient, strict=True)]
+            )
+        )
+
+    def first_curvature(self, step: Array) -> float:
+        spread = step * self._mean_squares() if self._gram is None else step @ self._gram
+        return float(np.vdot(self._class_curvature() @ step, spread))
+
+    def rank(self) -> int:
+        """Of the features, as far as the sums can tell."""
+        if self._gram is None and len(self._ridge) > _LARGEST_MATRIX:
+            return int(np.count_nonzero(self._mean_squares())) - self._problem.intercept
+        gram = self._products(None) if self._gram is None else self._gram
+        factor, _ = moments.Spectrum.of(gram, self.epsilon).factor()
+        return int(factor.any(axis=1).sum()) - self._problem.intercept
+
+
+def _solver(matrix: Array, epsilon: float) -> Preconditioner:
+    """Solves with a matrix of sums, damped by as little as outweighs their rounding."""
+    lengths = moments.column_lengths(np.diag(matrix))
+    scaled, damping = matrix / lengths / lengths[:, None], max(4 * epsilon, 1e-13)
+    while True:
+        try:
+            factor = linalg.cho_factor(scaled + damping * np.eye(len(matrix)))
+            break
+        except linalg.LinAlgError:
+            damping *= 10
+    solve = partial(linalg.cho_solve, factor, check_finite=False)
+    return lambda gradient: solve(gradient / lengths) / lengths

@@ -1,0 +1,119 @@
+"""L-BFGS on top of a preconditioner that the objective may renew. Renewed at every step, it is
+Newton's method."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from gpugnok.arrays import Array
+from gpugnok.engine.partitions import Partitions
+from gpugnok.engine.report import History
+
+#: Multiplies by an estimate of the inverse Hessian.
+Preconditioner = Callable[[Array], Array]
+
+_MEMORY = 30
+_MOST_TRIALS = 30
+
+
+class Point(NamedTuple):
+    position: Array
+    value: float
+    gradient: Array
+
+
+class Objective(Protocol):
+    #: The relative rounding of a value.
+    epsilon: float
+
+    def renews(self, iteration: int) -> bool:
+        """Whether this iteration gets a new preconditioner. The first must."""
+
+    def evaluate(self, position: Array, iteration: int) -> Point:
+        """The value is infinite where it cannot be computed."""
+
+    def preconditioner(self, iteration: int) -> Preconditioner:
+        """At the point that was evaluated last."""
+
+
+class Minimum(NamedTuple):
+    position: Array
+    value: float
+    history: History
+    #: The last step, and the objective's slope along it.
+    step: Array
+    slope: float
+
+
+def minimise(
+    rows: Partitions, objective: Objective, start: Point, *, max_iter: int, tol: float
+) -> Minimum:
+    """Stops when the Newton decrement, √(gᵀH⁻¹g), is at most `tol`, or only rounding is left.
+
+    Unlike the size of the gradient, the decrement does not depend on the columns' units.
+    """
+    history, here = History(), start
+    pairs: deque[tuple[Array, Array]] = deque(maxlen=_MEMORY)
+    precondition = objective.preconditioner(0)
+    for iteration, record in enumerate(rows.iterations(max_iter, history)):
+        step = -_two_loops(here.gradient, pairs, precondition)
+        if iteration and objective.renews(iteration) and -np.sum(step * here.gradient) > tol**2:
+            precondition = objective.preconditioner(iteration)
+            pairs.clear()
+            step = -precondition(here.gradient)
+        slope = float(np.vdot(step, here.gradient))
+        if record.done(loss=here.value, converged=-slope <= tol**2):
+            if tol < 1e-2:  # so short a step needs no check
+                here = here._replace(position=here.position + step)
+            continue
+
+        there = _search(objective, here, step, slope, iteration + 1)
+        if there is None:
+            record.converged = -slope <= 1000 * objective.epsilon * here.value
+            break
+        moved, change = there.position - here.position, there.gradient - here.gradient
+        if np.vdot(moved, change) > 0:
+            pairs.append((moved, change))
+        here = there
+    return Minimum(here.position, here.value, history, step, slope)
+
+
+def _two_loops(
+    gradient: Array, pairs: deque[tuple[Array, Array]], precondition: Preconditioner
+) -> Array:
+    """Nocedal's recursion, with the preconditioner rescaled to the latest curvature."""
+    weights = []
+    for moved, change in reversed(pairs):
+        weights.append(np.vdot(moved, gradient) / np.vdot(moved, change))
+        gradient = gradient - weights[-1] * change
+    result = precondition(gradient)
+    if pairs:
+        moved, change = pairs[-1]
+        result = result * (np.vdot(moved, change) / np.vdot(change, precondition(change)))
+    for (moved, change), weight in zip(pairs, reversed(weights), strict=True):
+        result = result + (weight - np.vdot(change, result) / np.vdot(moved, change)) * moved
+    return result
+
+
+def _search(
+    objective: Objective, here: Point, step: Array, slope: float, iteration: int
+) -> Point | None:
+    """Backtrack to a point that is better, or give None where rounding hides whether any is."""
+    length, noise = 1.0, 16 * objective.epsilon * here.value
+    for _ in range(_MOST_TRIALS):
+        there = objective.evaluate(here.position + length * step, iteration)
+        rise, slope_there = there.value - here.value, float(np.vdot(step, there.gradient))
+        if rise < min(1e-4 * length * slope, -noise):
+            return there
+        if rise <= noise:  # values cannot tell the points apart, but slopes still may
+            if abs(slope_there) <= -0.9 * slope:
+                return there
+            if slope_there < 0 or length < 0.1:
+                return None
+        # The slope's zero, if it is linear in between.
+        share = slope / (slope - slope_there) if math.isfinite(rise) and slope_there > 0 else 0.1
+        length *= min(max(share, 0.1), 0.5)
+    return None

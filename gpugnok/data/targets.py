@@ -1,0 +1,155 @@
+"""What a supervised model predicts: numbers or classes, as a table beside the features."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from sklearn.exceptions import DataConversionWarning
+
+from gpugnok.arrays import Array
+from gpugnok.data.device_table import DeviceArray, DeviceTable
+from gpugnok.data.encoding import Encoding
+from gpugnok.data.frames import as_frame
+from gpugnok.data.host_table import HostTable
+from gpugnok.data.inputs import as_host_array, is_on_device, without_torch
+from gpugnok.data.statistics import Statistics
+from gpugnok.data.table import Table
+from gpugnok.errors import InputError, warn
+
+#: Numbers of classes and groups travel in the rows' float type, which must hold them exactly.
+MOST_CLASSES = 1 << 24
+
+
+@dataclass(eq=False)
+class Targets:
+    #: In the features' type.
+    table: Table
+    #: Whether y had one dimension, as predictions then have.
+    flat: bool = True
+    #: For classes: the labels in order, and each one's total weight. The table holds their numbers.
+    classes: Array | None = None
+    class_totals: Array | None = None
+    #: For numbers; filled by the first fit.
+    statistics: Statistics | None = None
+
+
+def as_numbers(y: Any, features: Table) -> Targets:
+    y, flat = without_torch(y), False
+    if (frame := as_frame(y)) is not None:
+        table = frame.table(frame.labels)
+    elif is_on_device(y):
+        array = DeviceArray.adopt(y, "y")
+        _check_dimensions(array.shape)
+        table, flat = DeviceTable([array]), len(array.shape) == 1
+    else:
+        values = as_host_array(_plain(y), "y")
+        _check_dimensions(values.shape)
+        flat = values.ndim == 1
+        table = HostTable(values[:, None] if flat else values)
+    _check_length(table.count, features)
+    table.role = "y"
+    if table.dtype != features.dtype:
+        table = table.encoded(Encoding.identity(table.width, features.dtype))
+    return Targets(table, flat)
+
+
+def as_classes(y: Any, features: Table, weights: Array | None) -> Targets:
+    classes, codes = encode_labels(y, "y")
+    _check_length(len(codes), features)
+    text = classes.dtype.kind in "OTU" and isinstance(classes[0], str)
+    if not text and classes.dtype.kind not in "biuf":
+        raise InputError(
+            f"Unknown label type: {type(classes[0]).__name__}; use numbers, text or booleans"
+        )
+    if classes.dtype.kind == "f" and not np.all(classes == np.rint(classes)):
+        example = classes[classes != np.rint(classes)][0]
+        raise InputError(f"Unknown label type: continuous. y holds {example}, which is no class")
+    totals = np.bincount(codes, weights, len(classes)).astype(np.float64)
+    return Targets(HostTable(codes.astype(features.dtype)[:, None]), True, classes, totals)
+
+
+def encode_labels(labels: Any, title: str) -> tuple[Array, Array]:
+    """The distinct labels in order, in the type they came in, and each row's place among them."""
+    values = as_labels(labels, title)
+    if len(values) == 0:
+        raise InputError(f"{title} is empty")
+    if values.dtype.kind in "biu":
+        low, high = int(values.min()), int(values.max())
+        if high - low < 1 << 16 and high < 1 << 63:  # counting is many times quicker than sorting
+            codes = values.astype(np.intp, copy=False)
+            codes = codes - low if low else codes
+            present = np.bincount(codes) > 0 if high - low > 1 else np.ones(high - low + 1, bool)
+            classes = (np.flatnonzero(present) + low).astype(values.dtype)
+            return classes, codes if present.all() else (np.cumsum(present) - 1)[codes]
+
+    try:
+        column = pa.array(values + 0.0 if values.dtype.kind == "f" else values, from_pandas=True)
+        whole = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+        encoded = whole.dictionary_encode()
+    except (pa.ArrowException, OverflowError) as error:
+        raise InputError(
+            f"Unknown label type: {title} must hold values of one kind ({error})"
+        ) from None
+    bad = encoded.is_null().to_numpy(zero_copy_only=False)
+    if values.dtype.kind == "f":
+        bad = ~np.isfinite(values)
+    if bad.any():
+        raise InputError(
+            f"{title} is NaN, missing or infinite in row {np.argmax(bad)}; drop such rows"
+        )
+    distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
+    if len(distinct) > MOST_CLASSES:
+        raise InputError(
+            f"{title} has {len(distinct):,} distinct values; the limit is {MOST_CLASSES:,}"
+        )
+    order = np.argsort(distinct)
+    classes = distinct[order] if values.dtype.kind == "O" else distinct[order].astype(values.dtype)
+    return classes, np.argsort(order)[encoded.indices.to_numpy()]
+
+
+def as_labels(labels: Any, title: str) -> Array:
+    """A vector on the host, of any type."""
+    labels = without_torch(labels)
+    if (frame := as_frame(labels)) is not None and len(frame.labels) == 1:
+        labels = frame.column(frame.labels[0])
+    if hasattr(labels, "to_cupy") and hasattr(labels, "to_arrow"):  # cuDF, which may hold text
+        labels = labels.to_arrow()
+    try:
+        values = (
+            as_host_array(labels, title) if is_on_device(labels) else np.asarray(_plain(labels))
+        )
+    except ValueError as error:
+        raise InputError(f"{title} is not a vector of labels: {error}") from None
+    if values.ndim == 2 and values.shape[1] == 1:
+        warn(
+            "A column-vector y was passed when a 1d array was expected; it is read as one",
+            DataConversionWarning,
+        )
+        values = values[:, 0]
+    if values.ndim != 1:
+        raise InputError(f"{title} should be a 1d array, but its shape is {values.shape}")
+    return values
+
+
+def _plain(column: Any) -> Any:
+    """Arrow columns and pandas's own types as NumPy, with None or NaN for what is missing."""
+    if hasattr(column, "isna") and not isinstance(getattr(column, "dtype", None), np.dtype | None):
+        column = pa.array(column)
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        if pa.types.is_dictionary(column.type):
+            column = column.cast(column.type.value_type)
+        if pa.types.is_decimal(column.type):
+            column = column.cast(pa.float64())
+        return column.to_numpy(zero_copy_only=False)
+    return column
+
+
+def _check_dimensions(shape: tuple[int, ...]) -> None:
+    if len(shape) not in (1, 2):
+        raise InputError(f"y must have one or two dimensions, but its shape is {shape}")
+
+
+def _check_length(count: int, features: Table) -> None:
+    if count != features.count:
+        raise InputError(f"y has {count} rows, but X has {features.count}")

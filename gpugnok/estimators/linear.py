@@ -1,0 +1,128 @@
+"""`gpugnok.LinearRegression`."""
+
+from typing import Any, Self
+
+import numpy as np
+from scipy.linalg import LinAlgWarning
+from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
+
+from gpugnok.algos import linear
+from gpugnok.algos.moments import Summary
+from gpugnok.arrays import Array
+from gpugnok.data.inputs import as_host_array
+from gpugnok.errors import warn
+from gpugnok.estimators import parameters
+from gpugnok.estimators.moments import Layout, MomentsEstimator, Source, in_source_units
+from gpugnok.estimators.supervised import check_shapes, linear_scores, truth_and_weights
+
+
+class LinearRegression(MultiOutputMixin, RegressorMixin, MomentsEstimator):
+    """Least squares or ridge regression, from one pass over well-conditioned rows.
+
+    Parameters
+    ----------
+    fit_intercept : bool
+    alpha : float
+        The ridge penalty on the squared coefficients, as in scikit-learn's `Ridge`.
+    partitions, device, verbose
+        As for `KMeans`.
+
+    Attributes
+    ----------
+    coef_, intercept_, rank_, n_features_in_, feature_names_in_
+        As in scikit-learn. Where rank is lost, `coef_` is the answer of least norm.
+    coef_stderr_, intercept_stderr_
+        Standard errors, for independent residuals whose variance is inverse to their weight.
+    report_
+    """
+
+    _algorithm = "linear_regression"
+    _task = "numbers"
+    _stored = (
+        "coef_",
+        "intercept_",
+        "coef_stderr_",
+        "intercept_stderr_",
+        "rank_",
+        "_origin",
+        "_summary",
+    )
+
+    coef_: Array
+    intercept_: Any
+    _origin: Array
+
+    def __init__(
+        self,
+        *,
+        fit_intercept: bool = True,
+        alpha: float = 0.0,
+        partitions: int | str = 1,
+        device: str = "auto",
+        verbose: bool | int = False,
+    ) -> None:
+        self.fit_intercept = fit_intercept
+        self.alpha = alpha
+        self.partitions = partitions
+        self.device = device
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """`X` is an array, a frame, a `Dataset` or `Moments`. `y` may have many columns."""
+        self._problem(0)
+        return self._fit_moments(self._solve, X, y, sample_weight, partial=False)
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Add rows, or `Moments`, to all those fitted so far."""
+        self._problem(0)
+        return self._fit_moments(self._solve, X, y, sample_weight, partial=True)
+
+    def predict(self, X: Any) -> Any:
+        with self._scoring(X) as (rows, table):
+            return rows.deliver(linear_scores(self, rows, table, flat=np.ndim(self.coef_) == 1))
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """R², as in scikit-learn. A `Dataset` may bring its own `y`."""
+        truth, weights = truth_and_weights(X, y, sample_weight)
+        predicted = as_host_array(self.predict(X), "the predictions")
+        return float(r2_score(as_host_array(truth, "y"), predicted, sample_weight=weights))
+
+    def _problem(self, features: int) -> linear.Problem:
+        alpha = parameters.non_negative("alpha", self.alpha)
+        return linear.Problem(features, alpha, parameters.flag("fit_intercept", self.fit_intercept))
+
+    def _solve(
+        self, summary: Summary, layout: Layout, source: Source
+    ) -> tuple[dict[str, Any], float]:
+        solution = linear.least_squares(self._problem(layout.width), summary, source)
+        if solution.rank < layout.width:
+            warn(
+                f"the {layout.width} features have rank {solution.rank}: some are constant or follow "
+                "from others, or there are too few rows; the coefficients of least norm were chosen",
+                LinAlgWarning,
+            )
+        loss = float(solution.residual.mean() / summary.weight)
+        return attributes(solution, summary.mean[: layout.width], layout), loss
+
+    def _check_restored(self) -> None:
+        super()._check_restored()
+        check_shapes(self)
+
+
+def attributes(solution: linear.Solution, mean: Array, layout: Layout) -> dict[str, Any]:
+    slopes, intercepts, slope_errors, intercept_errors = solution[:4]
+    if (encoding := layout.encoding) is not None:
+        zero = encoding.encode(np.zeros(layout.width))
+        if zero.any():  # its error is known only at the encoded zero
+            intercepts, intercept_errors = intercepts + slopes @ zero, intercept_errors * np.nan
+        slopes, slope_errors = slopes * encoding.factors, slope_errors * encoding.factors
+    at = 0 if layout.flat else slice(None)
+    return {
+        "coef_": slopes[at],
+        "intercept_": intercepts[at],
+        "coef_stderr_": slope_errors[at],
+        "intercept_stderr_": intercept_errors[at],
+        "rank_": solution.rank,
+        "_origin": in_source_units(mean, layout),
+    }

@@ -1,0 +1,206 @@
+"""`gpugnok.LogisticRegression`."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from scipy.linalg import LinAlgWarning
+from sklearn.base import ClassifierMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import accuracy_score
+
+from gpugnok.algos import logistic
+from gpugnok.arrays import Array
+from gpugnok.data.targets import as_labels
+from gpugnok.errors import InputError, warn
+from gpugnok.estimators import parameters
+from gpugnok.estimators.base import Estimator
+from gpugnok.estimators.supervised import check_shapes, linear_scores, truth_and_weights
+from gpugnok.kernels.kernel import C_TYPES
+from gpugnok.ops.scores import ChooseClass, Softmax
+
+_MOST_CLASSES = 4096
+
+
+class LogisticRegression(ClassifierMixin, Estimator):
+    """Logistic regression with an L2 penalty; multinomial past two classes. No scaling is needed.
+
+    Parameters
+    ----------
+    C : float
+        The inverse of the penalty's strength, as in scikit-learn. Infinity means no penalty.
+    fit_intercept : bool
+    class_weight : None, "balanced" or a mapping from label to weight
+    max_iter : int
+    tol : float
+        Stop when the Newton decrement is at most this: the mean loss is then within about tol² / 2
+        of its minimum, whatever the columns' units.
+    warm_start : bool
+        Start a further `fit` from the last one's coefficients.
+    partitions, device, verbose
+        As for `KMeans`.
+
+    Attributes
+    ----------
+    classes_, coef_, intercept_, n_iter_, n_features_in_, feature_names_in_
+        As in scikit-learn.
+    report_
+    """
+
+    _algorithm = "logistic_regression"
+    _stored = ("classes_", "coef_", "intercept_", "n_iter_", "_origin")
+
+    classes_: Array
+    coef_: Array
+    intercept_: Array
+
+    def __init__(
+        self,
+        *,
+        C: float = 1.0,
+        fit_intercept: bool = True,
+        class_weight: Any = None,
+        max_iter: int = 100,
+        tol: float = 1e-4,
+        warm_start: bool = False,
+        partitions: int | str = 1,
+        device: str = "auto",
+        verbose: bool | int = False,
+    ) -> None:
+        self.C = C
+        self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
+        self.max_iter = max_iter
+        self.tol = tol
+        self.warm_start = warm_start
+        self.partitions = partitions
+        self.device = device
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """`X` is an array, a frame or a `Dataset`. Labels are numbers, text or booleans."""
+        penalty = 1 / parameters.positive("C", self.C)
+        intercept = parameters.flag("fit_intercept", self.fit_intercept)
+        max_iter = parameters.count("max_iter", self.max_iter)
+        tol = parameters.non_negative("tol", self.tol)
+        warm = parameters.flag("warm_start", self.warm_start) and hasattr(self, "coef_")
+
+        with self._training(X, sample_weight, warm, y, "classes") as run:
+            assert (
+                run.targets
+                and run.targets.classes is not None
+                and run.targets.class_totals is not None
+            )
+            table, classes, totals = run.table, run.targets.classes, run.targets.class_totals
+            class_weights = self._class_weights(classes, totals)
+            _check_classes(classes, totals * class_weights)
+            zero, factors = table.rules[:, 1], table.rules[:, 2]
+            start = None
+            if warm:
+                if not np.array_equal(classes, self.classes_):
+                    raise InputError(f"a warm start needs the same classes: {self.classes_}")
+                start = self.coef_ / factors, self.intercept_ + self.coef_ @ zero
+            problem = logistic.Problem(penalty, intercept, class_weights, totals)
+            fit = logistic.logistic_regression(
+                run.rows, run.columns, problem, start, max_iter=max_iter, tol=tol
+            )
+            report = run.rows.report(fit.history)
+
+        _warn_of(fit, table.width, max_iter)
+        slopes = fit.coefficients * factors
+        self._adopt(
+            table,
+            classes_=classes.copy(),
+            coef_=slopes,
+            intercept_=fit.intercepts - slopes @ zero,
+            n_iter_=np.array([len(fit.history.loss)], np.int32),
+            _origin=run.columns.mean / factors + zero,
+            report_=report,
+        )
+        return self
+
+    def decision_function(self, X: Any) -> Any:
+        """Each class's score; of two classes, only the second's."""
+        with self._scoring(X) as (rows, table):
+            return rows.deliver(linear_scores(self, rows, table, len(self.classes_) == 2))
+
+    def predict(self, X: Any) -> Any:
+        """Labels as they came. For rows on a device they stay there, unless they are text."""
+        with self._scoring(X) as (rows, table):
+            numbers = self.classes_.dtype.name in C_TYPES and self.classes_.dtype.isnative
+            labels = self.classes_ if numbers else np.arange(len(self.classes_), dtype=np.int32)
+            op = ChooseClass(linear_scores(self, rows, table, len(labels) == 2), labels)
+            rows.map(op)
+            return rows.deliver(op.output) if numbers else self.classes_[rows.fetch(op.output)]
+
+    def predict_proba(self, X: Any) -> Any:
+        return self._softmax(X, logarithm=False)
+
+    def predict_log_proba(self, X: Any) -> Any:
+        return self._softmax(X, logarithm=True)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Accuracy. A `Dataset` may bring its own `y`."""
+        truth, weights = truth_and_weights(X, y, sample_weight)
+        labels = as_labels(truth, "y"), as_labels(self.predict(X), "the predictions")
+        return float(accuracy_score(*labels, sample_weight=weights))
+
+    def _softmax(self, X: Any, logarithm: bool) -> Any:
+        with self._scoring(X) as (rows, table):
+            op = Softmax(linear_scores(self, rows, table, len(self.classes_) == 2), logarithm)
+            rows.map(op)
+            return rows.deliver(op.output)
+
+    def _class_weights(self, classes: Array, totals: Array) -> Array:
+        given = self.class_weight
+        if given is None:
+            return np.ones(len(classes))
+        if isinstance(given, str) and given == "balanced":
+            return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
+        if not isinstance(given, Mapping):
+            raise InputError(f"class_weight must be None, 'balanced' or a mapping, not {given!r}")
+        labels = classes.tolist()
+        # As in scikit-learn, a spare label is a mistake only if some class was left without one.
+        if (spare := [key for key in given if key not in labels]) and not set(labels) <= set(given):
+            raise InputError(f"class_weight names {spare[0]!r}, but the classes are {labels[:20]}")
+        return np.array(
+            [parameters.non_negative(f"class_weight[{c!r}]", given.get(c, 1)) for c in labels]
+        )
+
+    def _check_restored(self) -> None:
+        check_shapes(self)
+        (classes,) = self.classes_.shape
+        if classes < 2 or self.intercept_.shape != (1 if classes == 2 else classes,):
+            raise ValueError("classes_ does not fit coef_")
+
+
+def _check_classes(classes: Array, totals: Array) -> None:
+    if np.count_nonzero(totals) < 2:
+        only = classes[np.argmax(totals)]
+        raise InputError(
+            f"y needs at least 2 classes of positive weight, but has one class: {only}"
+        )
+    if len(classes) > _MOST_CLASSES:
+        raise InputError(
+            f"y has {len(classes):,} classes, and the limit is {_MOST_CLASSES:,}; "
+            "is it a quantity or an identifier?"
+        )
+
+
+def _warn_of(fit: logistic.Fit, width: int, max_iter: int) -> None:
+    if fit.separable:
+        warn(
+            "the classes are separable, at least in part, so without a penalty no best "
+            "coefficients exist and these are arbitrarily large; set a finite C",
+            ConvergenceWarning,
+        )
+    elif not fit.history.converged:
+        stuck = len(fit.history.loss) < max_iter
+        remedy = "rounding hides any better point; use float64" if stuck else "raise max_iter"
+        warn(f"no convergence in {len(fit.history.loss)} iterations: {remedy}", ConvergenceWarning)
+    if fit.rank < width:
+        warn(
+            f"the {width} features have rank {fit.rank}, so without a penalty the coefficients "
+            "are not unique; set a finite C",
+            LinAlgWarning,
+        )

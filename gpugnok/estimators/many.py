@@ -1,0 +1,197 @@
+"""`gpugnok.fit_many`: one model for each group of rows."""
+
+from collections.abc import Iterator, Mapping
+from contextvars import copy_context
+from functools import cached_property
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pyarrow as pa
+from sklearn.base import clone
+from sklearn.exceptions import FitFailedWarning
+
+from gpugnok.algos.groups import MOST_COLUMNS, least_squares_by_group
+from gpugnok.algos.linear import Solution
+from gpugnok.algos.moments import Summary
+from gpugnok.arrays import Array
+from gpugnok.config import config_context, current_config
+from gpugnok.data.dataset import Dataset
+from gpugnok.data.frames import as_frame
+from gpugnok.data.host_table import HostTable
+from gpugnok.data.inputs import as_host_array, as_table, is_on_device, without_torch
+from gpugnok.data.targets import as_numbers, encode_labels
+from gpugnok.engine.devices import check_partitions, parse_device
+from gpugnok.engine.partitions import Partitions
+from gpugnok.engine.placement import Placement
+from gpugnok.engine.report import History
+from gpugnok.errors import DeviceError, InputError, TrainingCancelled, warn
+from gpugnok.estimators.base import Estimator
+from gpugnok.estimators.linear import LinearRegression, attributes
+from gpugnok.estimators.moments import Layout
+from gpugnok.fallback.pool import share_out
+
+
+class Models(Mapping[Any, Any]):
+    """Fitted estimators by group, in the groups' order. `failures` has each failed group's error."""
+
+    def __init__(self, models: dict[Any, Any], failures: dict[Any, Exception]) -> None:
+        self._models, self.failures = models, failures
+
+    def __getitem__(self, group: Any) -> Any:
+        if group in self.failures:
+            raise KeyError(f"group {group!r} failed: {self.failures[group]}")
+        return self._models[group]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._models)
+
+    def __len__(self) -> int:
+        return len(self._models)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} models by group; {len(self.failures):,} groups failed>"
+
+
+def fit_many(estimator: Any, X: Any, y: Any = None, *, groups: Any) -> Models:
+    """Fit a copy of `estimator` to each group's rows, and give a mapping from group to model.
+
+    `groups` has a value for each row. Where `X` is a frame, `groups` and `y` may name its columns,
+    which then are not features. `LinearRegression` fits all groups in one pass; any other
+    scikit-learn estimator runs on a pool of threads. A group that fails is left out, with one
+    warning for all, and its error is in the result's `failures`.
+    """
+    estimator = clone(estimator)
+    if isinstance(estimator, Estimator):  # a mistake here would only fail every group in turn
+        parse_device(estimator.device)
+        check_partitions(estimator.partitions)
+    rows = _GroupedRows(X, y, groups)
+    outcomes = _fit_together(estimator, rows) if type(estimator) is LinearRegression else {}
+    outcomes |= _fit_apart(estimator, rows, [g for g in range(len(rows.keys)) if g not in outcomes])
+
+    by_key = {key: outcomes[group] for group, key in enumerate(rows.keys)}
+    failures = {key: error for key, error in by_key.items() if isinstance(error, Exception)}
+    if failures:
+        key, error = next(iter(failures.items()))
+        summary = (
+            f"{len(failures):,} of {len(by_key):,} groups failed; the first is {key!r}: {error}"
+        )
+        warn(f"{summary}. The result's `failures` has them all", FitFailedWarning)
+    return Models({key: model for key, model in by_key.items() if key not in failures}, failures)
+
+
+class _GroupedRows:
+    def __init__(self, X: Any, y: Any, groups: Any) -> None:
+        if isinstance(X, Dataset):
+            raise InputError("fit_many takes an array or a frame, not a Dataset")
+        X = X.read_all() if isinstance(X, pa.RecordBatchReader) else X
+        if named := [name for name in (y, groups) if isinstance(name, str)]:
+            if (frame := as_frame(X)) is None:
+                raise InputError("y and groups can name columns only if X is a frame")
+            y, groups = (frame.column(v) if isinstance(v, str) else v for v in (y, groups))
+            whole = pa.Table.from_batches([X]) if isinstance(X, pa.RecordBatch) else X
+            X = nw.from_native(whole, eager_only=True).drop(named).to_native()
+        self.X, self.y = X, y
+        keys, self.codes = encode_labels(groups, "groups")
+        self.keys = list(keys) if keys.dtype.kind in "Mm" else keys.tolist()
+
+    @cached_property
+    def _indexable(self) -> list[Any]:
+        sources = [None if values is None else _indexable(values) for values in (self.X, self.y)]
+        for title, values in zip("Xy", sources, strict=True):
+            if values is not None:
+                self.check_length(title, len(values))
+        return sources
+
+    def check_length(self, title: str, count: int) -> None:
+        if count != len(self.codes):
+            raise InputError(f"groups has {len(self.codes)} rows, but {title} has {count}")
+
+    def members(self) -> list[Array]:
+        self._indexable  # noqa: B018  (a mistake in the whole is not one group's failure)
+        return np.split(
+            np.argsort(self.codes, kind="stable"), np.cumsum(np.bincount(self.codes))[:-1]
+        )
+
+    def take(self, numbers: Array) -> list[Any]:
+        parts = [values[numbers] for values in self._indexable if values is not None]
+        return [p.to_native() if isinstance(p, nw.DataFrame | nw.Series) else p for p in parts]
+
+
+def _indexable(values: Any) -> Any:
+    """Something whose rows an array of numbers picks."""
+    values = without_torch(values)
+    if isinstance(values, pa.RecordBatch | pa.Array):
+        values = (
+            pa.table(values) if isinstance(values, pa.RecordBatch) else pa.chunked_array([values])
+        )
+    wrapped = nw.from_native(values, allow_series=True, pass_through=True)
+    if isinstance(wrapped, nw.DataFrame | nw.Series):
+        return wrapped
+    if is_on_device(values):
+        return values if hasattr(values, "__getitem__") else as_host_array(values, "the rows")
+    if hasattr(values, "toarray") or np.ndim(values) == 0:
+        raise InputError(f"fit_many takes dense arrays and frames, not {type(values).__name__}")
+    return np.asarray(values)
+
+
+def _fit_apart(estimator: Any, rows: _GroupedRows, groups: list[int]) -> dict[int, Any]:
+    if not groups:
+        return {}
+    members, context, outcomes = rows.members(), copy_context(), {}
+    threads = current_config().thread_count
+
+    def work(tasks: Iterator[int]) -> None:
+        with config_context(threads=max(threads // len(groups), 1)):
+            for group in tasks:
+                try:
+                    outcomes[group] = clone(estimator).fit(*rows.take(members[group]))
+                except (TrainingCancelled, DeviceError):
+                    raise
+                except Exception as error:
+                    outcomes[group] = error.with_traceback(None)
+
+    share_out(groups, lambda tasks: context.copy().run(work, tasks), threads)
+    return outcomes
+
+
+def _fit_together(estimator: LinearRegression, rows: _GroupedRows) -> dict[int, Any]:
+    """The groups whose answer the batched pass can vouch for."""
+    table = as_table(rows.X)
+    rows.check_length("X", table.count)
+    if rows.y is None:
+        raise InputError("LinearRegression requires y to be passed, but the target y is None")
+    problem, targets = estimator._problem(table.width), as_numbers(rows.y, table)
+    if table.width + targets.table.width > MOST_COLUMNS:
+        return {}
+    beside = np.empty((table.count, targets.table.width + 1), table.dtype)
+    with np.errstate(over="ignore"):
+        for column in range(targets.table.width):
+            beside[:, column] = targets.table.column(column)
+    beside[:, -1] = rows.codes
+    first_rows = np.full(len(rows.keys), table.count)
+    np.minimum.at(first_rows, rows.codes, np.arange(table.count))
+
+    placement = Placement.plan(table, None, estimator.partitions, estimator.device)
+    with Partitions(placement.with_targets(HostTable(beside)), estimator._algorithm) as placed:
+        batches = list(least_squares_by_group(placed, problem, first_rows, beside[first_rows, :-1]))
+        report = placed.report(History([], True))
+
+    layout, models = Layout(table.width, table.names, targets.flat), {}
+    estimator._adopt(layout, report_=report)
+    epsilons = float(np.finfo(np.float64).eps), float(np.finfo(table.dtype).eps)
+    for batch in batches:
+        parts = zip(*batch.solutions[:-1], strict=True)
+        each = zip(
+            batch.reliable, parts, batch.rows.tolist(), batch.mean, batch.products, strict=True
+        )
+        for group, (reliable, solution, count, mean, products) in enumerate(each, batch.first):
+            if reliable:
+                # Thousands of calls to `clone` would take longer than all the fitting.
+                model = models[group] = object.__new__(LinearRegression)
+                model.__dict__.update(
+                    estimator.__dict__,
+                    **attributes(Solution(*solution, table.width), mean[: table.width], layout),
+                    _summary=Summary(round(count), count, mean, products, *epsilons),
+                )
+    return models

@@ -1,0 +1,228 @@
+"""`gpugnok.Moments`, and what the estimators that fit from moments share."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from gpugnok.algos.moments import DOUBLE, Summary, summarise
+from gpugnok.arrays import Array
+from gpugnok.data.dataset import Dataset
+from gpugnok.data.encoding import Encoding
+from gpugnok.data.statistics import Statistics
+from gpugnok.engine.partitions import Partitions
+from gpugnok.engine.report import History, Report, Run, Tally
+from gpugnok.errors import InputError, NoRows
+from gpugnok.estimators import model_file
+from gpugnok.estimators.base import Estimator, Task, Training
+from gpugnok.files import write_atomically
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which columns a summary has: `width` features, and then any targets."""
+
+    width: int
+    names: tuple[str, ...] | None
+    #: Whether y had one dimension.
+    flat: bool
+    encoding: Encoding | None = None
+
+
+class Moments:
+    """A mergeable summary of rows: their weight, means and centred products, in float64.
+
+    Make one with `Moments.of`, add them with `+` or `sum` in any order, and pass the total to the
+    `fit` of `LinearRegression` or `PCA`. `None`, for a shard that is missing, adds nothing, and so
+    does the summary of a shard with no rows.
+    """
+
+    _algorithm: ClassVar[str] = "moments"
+
+    def __init__(self) -> None:
+        """The summary of no rows."""
+        self._content: tuple[Summary, Layout] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        X: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        partitions: int | str = 1,
+        device: str = "auto",
+    ) -> Self:
+        """Summarise an array, a frame or a `Dataset`, with its targets if there are any."""
+        supervised = y is not None or (isinstance(X, Dataset) and X._y is not None)
+        reader = _Reader(partitions, device)
+        try:
+            with reader._training(
+                X, sample_weight, y=y, task="numbers" if supervised else None
+            ) as run:
+                return cls._holding(summarise(run.rows, _columns(run), DOUBLE), _layout(run))
+        except NoRows:
+            return cls()
+
+    @classmethod
+    def _holding(cls, summary: Summary, layout: Layout) -> Self:
+        moments = cls()
+        moments._content = summary, layout
+        return moments
+
+    @property
+    def rows(self) -> int:
+        """How many rows of positive weight it stands for."""
+        return 0 if self._content is None else self._content[0].rows
+
+    def __add__(self, other: "Moments | None") -> "Moments":
+        if other is None or (isinstance(other, int) and other == 0):  # `sum` starts from 0
+            return self
+        if not isinstance(other, Moments):
+            return NotImplemented
+        if self._content is None or other._content is None:
+            return self if other._content is None else other
+        return self._holding(*_merged(self._content, other._content))
+
+    __radd__ = __add__
+
+    def __repr__(self) -> str:
+        if self._content is None:
+            return "<Moments of no rows>"
+        summary, layout = self._content
+        targets = len(summary.mean) - layout.width
+        return f"<Moments of {summary.rows:,} rows: {layout.width} features, {targets} targets>"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, atomically, which `gpugnok.load` opens."""
+        names, fitted = None, {}
+        if self._content is not None:
+            summary, layout = self._content
+            names = layout.names
+            fitted = {"_summary": summary, "n_features_in_": layout.width, "flat": layout.flat}
+        write_atomically(Path(path), model_file.encode(self._algorithm, names, None, fitted=fitted))
+
+    @classmethod
+    def _restore(cls, contents: model_file.Contents) -> Self:
+        fitted, names = contents.section("fitted"), contents.description["feature_names"]
+        if not fitted:
+            return cls()
+        width = fitted["n_features_in_"]
+        if names is not None and len(names) != width:
+            raise ValueError("the names do not fit the columns")
+        layout = Layout(width, None if names is None else tuple(names), bool(fitted["flat"]))
+        return cls._holding(_restored_summary(fitted["_summary"], width), layout)
+
+
+class _Reader(Estimator):
+    _algorithm = Moments._algorithm
+
+    def __init__(self, partitions: int | str, device: str) -> None:
+        self.partitions, self.device, self.verbose = partitions, device, False
+
+
+def _columns(run: Training) -> Statistics:
+    of_targets = run.targets and run.targets.statistics
+    return run.columns.beside(of_targets) if of_targets else run.columns
+
+
+def _layout(run: Training) -> Layout:
+    table = run.table
+    return Layout(table.width, table.names, run.targets is None or run.targets.flat, table.encoding)
+
+
+def _merged(
+    first: tuple[Summary, Layout], second: tuple[Summary, Layout]
+) -> tuple[Summary, Layout]:
+    """Named columns are matched by name, and keep the first's order."""
+    (summary, layout), (other, other_layout) = first, second
+    names, other_names, size = layout.names, other_layout.names, len(summary.mean)
+    shapes = [(at.width, len(s.mean) - at.width) for s, at in (first, second)]
+    if shapes[0] != shapes[1]:
+        described = (f"{features} features and {targets} targets" for features, targets in shapes)
+        raise InputError("cannot add moments of {} to moments of {}".format(*described))
+    if names and other_names and names != other_names:
+        if unmatched := sorted(set(names) ^ set(other_names)):
+            raise InputError(f"cannot add moments of which only one has column {unmatched[0]!r}")
+        other = other.select(np.array([*map(other_names.index, names), *range(layout.width, size)]))
+    flat = layout.flat and other_layout.flat
+    return summary + other, replace(layout, names=names or other_names, flat=flat)
+
+
+def _restored_summary(stored: dict[str, Any], width: int) -> Summary:
+    summary = Summary(**stored)
+    (size,) = summary.mean.shape
+    if summary.products.shape != (size, size) or not 0 < width <= size or not summary.weight > 0:
+        raise ValueError("the moments do not fit one another")
+    return summary
+
+
+#: The rows behind a summary, for further passes.
+Source = tuple[Partitions, Statistics] | None
+#: Gives the fitted attributes, and the loss.
+Solve = Callable[[Summary, Layout, Source], tuple[dict[str, Any], float]]
+
+
+class MomentsEstimator(Estimator):
+    """A model that is a function of moments. It keeps them, so that more rows can be added."""
+
+    _task: ClassVar[Task]
+    _summary: Summary
+
+    def _fit_moments(self, solve: Solve, X: Any, y: Any, sample_weight: Any, partial: bool) -> Self:
+        more = partial and hasattr(self, "n_features_in_")
+        if more and not hasattr(self, "_summary"):
+            raise InputError("a model trained in SQL keeps no moments, so it cannot take more rows")
+
+        def finish(
+            summary: Summary, layout: Layout, source: Source
+        ) -> tuple[Layout, dict[str, Any], History]:
+            if more:
+                summary, layout = _merged((self._summary, self._fitted_layout()), (summary, layout))
+            fitted, loss = solve(summary, layout, None if more else source)
+            return layout, {**fitted, "_summary": summary}, History([loss], True)
+
+        if isinstance(X, Moments):
+            if y is not None or sample_weight is not None:
+                raise InputError("Moments carry their own y and weights: give them to Moments.of")
+            if more and X._content is None:
+                return self
+            began = time.perf_counter()
+            layout, fitted, history = finish(*self._opened(X), None)
+            facts = Run(self._algorithm, X.rows, history, seconds=time.perf_counter() - began)
+            report = Report.of(facts, [], Tally([]))
+        else:
+            with self._training(X, sample_weight, more, y, self._task) as run:
+                # Rows that will not come again are summed in float64, as nothing can be refined.
+                columns, dtype = _columns(run), DOUBLE if partial else run.rows.dtype
+                summary = summarise(run.rows, columns, dtype)
+                layout, fitted, history = finish(summary, _layout(run), (run.rows, columns))
+                report = run.rows.report(history)
+        self._adopt(layout, **fitted, report_=report)
+        return self
+
+    def _opened(self, moments: Moments) -> tuple[Summary, Layout]:
+        if moments._content is None:
+            raise InputError("these Moments summarise no rows")
+        summary, layout = moments._content
+        if self._task is None:
+            return summary.select(np.arange(layout.width)), replace(layout, flat=True)
+        if len(summary.mean) == layout.width:
+            raise InputError("these Moments have no targets; make them with Moments.of(X, y)")
+        return summary, layout
+
+    def _fitted_layout(self) -> Layout:
+        names = tuple(getattr(self, "feature_names_in_", ())) or None
+        return Layout(self.n_features_in_, names, np.ndim(getattr(self, "intercept_", 0)) == 0)
+
+    def _check_restored(self) -> None:
+        if isinstance(stored := self.__dict__.get("_summary"), dict):
+            self._summary = _restored_summary(stored, self.n_features_in_)
+
+
+def in_source_units(point: Array, layout: Layout) -> Array:
+    return point if layout.encoding is None else layout.encoding.decode(point)

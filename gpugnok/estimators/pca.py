@@ -1,0 +1,161 @@
+"""`gpugnok.PCA`."""
+
+from functools import partial
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+
+from gpugnok.algos.moments import Summary
+from gpugnok.algos.pca import principal_components
+from gpugnok.arrays import Array
+from gpugnok.config import is_count
+from gpugnok.errors import InputError
+from gpugnok.estimators import parameters
+from gpugnok.estimators.moments import Layout, MomentsEstimator, Source, in_source_units
+from gpugnok.ops.scores import Score
+
+
+class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MomentsEstimator):
+    """Principal component analysis, from one pass over well-conditioned rows.
+
+    Parameters
+    ----------
+    n_components : int, float or None
+        A count; or a share of the variance, between 0 and 1, to exceed; or None for all.
+    whiten : bool
+        Scale what `transform` gives to unit variance.
+    partitions, device, verbose
+        As for `KMeans`.
+
+    Attributes
+    ----------
+    components_, explained_variance_, explained_variance_ratio_, singular_values_, mean_, \
+noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
+        As in scikit-learn. Each component's largest entry is positive.
+    report_
+    """
+
+    _algorithm = "pca"
+    _task = None
+    _stored = (
+        *("components_", "explained_variance_", "explained_variance_ratio_", "singular_values_"),
+        *("mean_", "noise_variance_", "n_components_", "n_samples_", "_summary"),
+    )
+
+    components_: Array
+    explained_variance_: Array
+    mean_: Array
+
+    def __init__(
+        self,
+        n_components: int | float | None = None,
+        *,
+        whiten: bool = False,
+        partitions: int | str = 1,
+        device: str = "auto",
+        verbose: bool | int = False,
+    ) -> None:
+        self.n_components = n_components
+        self.whiten = whiten
+        self.partitions = partitions
+        self.device = device
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """`X` is an array, a frame, a `Dataset` or `Moments`; `y` is ignored."""
+        solve = partial(self._solve, self._wanted(), True)
+        return self._fit_moments(solve, X, None, sample_weight, partial=False)
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Add rows, or `Moments`, to all those fitted so far. A batch may be of any size."""
+        solve = partial(self._solve, self._wanted(), False)
+        return self._fit_moments(solve, X, None, sample_weight, partial=True)
+
+    def transform(self, X: Any) -> Any:
+        with self._scoring(X) as (rows, table):
+            slopes = self.components_ / self._stretch()[:, None] * self._factors()
+            op = Score(self._scorers(table, self.mean_, slopes, np.zeros(len(slopes))))
+            rows.reduce(op).fetch()
+            return rows.deliver(op.output)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """From components back to the columns' own units."""
+        with self._scoring(X, bind=False) as (rows, table):
+            if table.width != len(self.components_):
+                raise InputError(
+                    f"X has {table.width} columns, for {len(self.components_)} components"
+                )
+            slopes = (self.components_ * self._stretch()[:, None] / self._factors()).T
+            op = Score(self._scorers(table, np.zeros(table.width), slopes, self.mean_))
+            rows.reduce(op).fetch()
+            return rows.deliver(op.output)
+
+    def _stretch(self) -> Array:
+        deviations = np.sqrt(self.explained_variance_)
+        if not self.whiten:
+            return np.ones_like(deviations)
+        # A component with no variance holds only rounding, which whitening must not blow up.
+        return np.where(deviations > 1e-14 * deviations[0], deviations, max(deviations[0], 1.0))
+
+    def _factors(self) -> Array | float:
+        """A model trained in SQL has components of the standardised columns."""
+        return 1.0 if self._encoding is None else self._encoding.factors
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _wanted(self) -> int | float | None:
+        parameters.flag("whiten", self.whiten)
+        wanted = self.n_components
+        if wanted is None or is_count(wanted):
+            return wanted and int(wanted)
+        if isinstance(wanted, Real) and 0 < float(wanted) < 1:
+            return float(wanted)
+        raise InputError(
+            f"n_components must be a count, a share between 0 and 1, or None; not {wanted!r}"
+        )
+
+    def _solve(
+        self,
+        wanted: int | float | None,
+        final: bool,
+        summary: Summary,
+        layout: Layout,
+        source: Source,
+    ) -> tuple[dict[str, Any], float]:
+        rows, width = summary.rows, layout.width
+        most = min(rows, width)
+        if wanted is not None and wanted > (most if final else width):
+            raise InputError(
+                f"n_components={wanted} is more than the rows or the columns: "
+                f"n_samples={rows}, n_features={width}"
+            )
+        directions, squares = principal_components(summary, wanted or most, source)
+        # Weights count as repeats. Ones too small for that are taken as shares of the rows.
+        freedom = summary.weight - min(1.0, summary.weight / rows)
+        variances, kept = squares / (freedom or 1.0), len(directions)
+        fitted = {
+            "components_": directions,
+            "explained_variance_": variances[:kept],
+            "explained_variance_ratio_": squares[:kept] / (squares.sum() or 1.0),
+            "singular_values_": np.sqrt(squares[:kept]),
+            "mean_": in_source_units(summary.mean, layout),
+            "noise_variance_": float(variances[kept:most].mean()) if kept < most else 0.0,
+            "n_components_": kept,
+            "n_samples_": rows,
+        }
+        return fitted, float(squares[kept:].sum() / summary.weight)
+
+    def _check_restored(self) -> None:
+        super()._check_restored()
+        (kept,), width = self.explained_variance_.shape, self.n_features_in_
+        if not kept or (self.components_.shape, self.mean_.shape) != ((kept, width), (width,)):
+            raise ValueError(f"components_ has shape {self.components_.shape}")

@@ -1,0 +1,168 @@
+"""The twin for logistic regression. A strip stays turned from its scores to its gradient."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpugnok.arrays import BLOCK_ROWS, Array, DType
+from gpugnok.fallback import simd
+from gpugnok.fallback.exponentials import exp, log1p
+from gpugnok.fallback.jit import compiled, inner
+from gpugnok.fallback.scratch import aligned_zeros
+from gpugnok.fallback.strips import (
+    BATCH,
+    Workroom,
+    prepare,
+    score_batch,
+    score_one,
+    store_batch,
+    turn_strip,
+)
+from gpugnok.fallback.totals import Pointer, add_exact, add_scaled
+from gpugnok.fallback.twins import Chunk, Twin, twin
+from gpugnok.ops.logistic import GRADIENT_CELL, LOSS_CELL, LossAndGradient
+
+
+class _Strips(NamedTuple):
+    #: A line for each class: its scores, then its exponentials, then its residuals.
+    classes: Array
+    #: Three lines: the rows' classes, their weights, and one over their sums of exponentials.
+    rows: Array
+    #: A register of partial sums for each scorer and column, and one for its intercept.
+    gradient: Array
+    sums: Array
+
+
+@twin.register
+def _(op: LossAndGradient, width: int, dtype: DType) -> Twin:
+    room = prepare(op.scorers)
+    strip, lanes = room.labels.size, simd.REGISTER_BYTES // dtype.itemsize
+    strips = _Strips(
+        aligned_zeros((room.offsets.size + 1, strip), dtype),
+        aligned_zeros((3, strip), dtype),
+        aligned_zeros((len(op.scorers), width + 1, lanes), dtype),
+        np.zeros(width + 1, dtype),
+    )
+
+    def run(chunk: Chunk) -> int:
+        shares = chunk.fields[op.writes[0]] if op.writes else np.empty((0, 0), dtype)
+        _loss_and_gradient(
+            *(chunk.values, chunk.targets, chunk.weights, op.class_weights, room, strips, shares),
+            *(op.scale.factors, op.scale.row_limit, chunk.totals),
+        )
+        return 1
+
+    return run
+
+
+@inner
+def _if_class(labels: Any, number: int, then: Any, otherwise: Any) -> Any:
+    gap = simd.subtract(labels, simd.splat(number, labels))
+    return simd.if_less(simd.multiply(gap, gap), simd.splat(0.5, gap), then, otherwise)
+
+
+@inner
+def _exponentiate(lines: Pointer, classes: int, labels: Any) -> tuple[Any, Any, Any]:
+    """Turn scores into exponentials, as logistic.cuh does. Gives their sum, the sum of the other
+    classes', and the loss."""
+    strip = simd.strip_rows(lines)
+    top = own_score = simd.load_strip(lines, 0)
+    for c in range(1, classes):
+        score = simd.load_strip(lines, c * strip)
+        top, own_score = (
+            simd.if_less(top, score, score, top),
+            _if_class(labels, c, score, own_score),
+        )
+    own = others = zero = simd.splat(0, top)
+    for c in range(classes):
+        power = exp(simd.subtract(simd.load_strip(lines, c * strip), top))
+        simd.store(lines, c * strip, power)
+        own = _if_class(labels, c, power, own)
+        others = simd.add(others, _if_class(labels, c, zero, power))
+    total, one = simd.add(own, others), simd.splat(1, top)
+    rest = simd.if_less(own, one, simd.subtract(total, one), others)
+    return total, others, simd.add(simd.subtract(top, own_score), log1p(rest))
+
+
+@compiled
+def _loss_and_gradient(
+    values: Array, targets: Array, weights: Array, class_weights: Array, room: Workroom,
+    strips: _Strips, shares: Array, factors: Array, row_limit: float, cells: Array,
+) -> None:  # fmt: skip
+    (n, width), classes, scored = values.shape, class_weights.size, len(strips.gradient)
+    lines, facts = simd.pointer_to(strips.classes), simd.pointer_to(strips.rows)
+    gradient, totals = simd.pointer_to(strips.gradient), simd.pointer_to(cells)
+    y, by_class, out = (
+        simd.pointer_to(targets),
+        simd.pointer_to(class_weights),
+        simd.pointer_to(shares),
+    )
+    strip, lanes = simd.strip_rows(lines), simd.lanes(lines)
+    zero = simd.splat(0, simd.load_strip(lines, 0))
+    uniform = weights.size == 0 and class_weights.min() == class_weights.max()
+
+    for start in range(0, n, BLOCK_ROWS):
+        stop, losses = min(start + BLOCK_ROWS, n), zero
+        for top in range(start, stop, strip):
+            rows, count = simd.advance(simd.pointer_to(values), top * width), min(strip, stop - top)
+            columns = turn_strip(rows, count, width, room)
+            if scored == 1:
+                simd.store(lines, 0, zero)
+                simd.store(lines, strip, score_one(rows, width, room))
+            else:
+                for c in range(0, scored, BATCH):
+                    store_batch(simd.advance(lines, c * strip), score_batch(rows, width, room, c))
+
+            if uniform and count == strip:
+                labels, weight = simd.load_strip(y, top), simd.splat(by_class[0], zero)
+            else:
+                simd.store(facts, strip, zero)
+                for r in range(count):
+                    facts[r], own = y[top + r], weights[top + r] if weights.size else 1
+                    facts[strip + r] = by_class[np.int64(y[top + r])] * own
+                labels, weight = simd.load_strip(facts, 0), simd.load_strip(facts, strip)
+            total, others, loss = _exponentiate(lines, classes, labels)
+            losses = simd.if_less(zero, weight, simd.fma(weight, loss, losses), losses)
+            inverse = simd.divide(simd.splat(1, zero), total)
+
+            if shares.size:
+                simd.store(facts, strip, weight)
+                simd.store(facts, 2 * strip, inverse)
+                for r in range(strip):
+                    facts[strip + r] = np.sqrt(facts[strip + r]) * facts[2 * strip + r]
+                for c in range(classes):
+                    share = simd.multiply(
+                        simd.load_strip(facts, strip), simd.load_strip(lines, c * strip)
+                    )
+                    simd.store(facts, 2 * strip, simd.if_less(zero, weight, share, zero))
+                    for r in range(count):
+                        out[(top + r) * classes + c] = facts[2 * strip + r]
+
+            part = simd.multiply(weight, inverse)
+            for m in range(scored):
+                c = m + classes - scored
+                power = _if_class(
+                    labels, c, simd.subtract(zero, others), simd.load_strip(lines, c * strip)
+                )
+                residual = simd.if_less(zero, weight, simd.multiply(part, power), zero)
+                sums = simd.advance(gradient, m * (width + 1) * lanes)
+                for j in range(width):
+                    column = simd.load_strip(columns, j * strip)
+                    simd.store(
+                        sums, j * lanes, simd.fold(column, residual, simd.load(sums, j * lanes))
+                    )
+                at = width * lanes
+                simd.store(sums, at, simd.fold(simd.splat(1, zero), residual, simd.load(sums, at)))
+
+        add_exact(totals, LOSS_CELL, np.float64(simd.total(losses)))
+        for m in range(scored):
+            for j in range(width + 1):
+                at = (m * (width + 1) + j) * lanes
+                partial = simd.load(gradient, at)
+                strips.sums[j] = simd.total(partial)
+                simd.store(gradient, at, simd.splat(0, partial))
+            add_scaled(
+                totals, GRADIENT_CELL + m * (width + 1), scored * (width + 1),
+                simd.pointer_to(strips.sums), simd.pointer_to(factors), width + 1,
+                (stop - start) * row_limit,
+            )  # fmt: skip

@@ -1,0 +1,208 @@
+"""Twins for products of columns.
+
+A block is turned into one line for each column of z, and the products are the lines' dot products.
+Lanes hold different rows, so none is wasted on a narrow table, and each adds few terms.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy import uint64
+
+from gpugnok.arrays import BLOCK_ROWS, Array, DType
+from gpugnok.fallback import simd
+from gpugnok.fallback.jit import compiled, inner
+from gpugnok.fallback.scores import Scoring
+from gpugnok.fallback.scratch import aligned_zeros, padded, padded_width
+from gpugnok.fallback.strips import turn
+from gpugnok.fallback.totals import Pointer, add_scaled
+from gpugnok.fallback.twins import Chunk, Twin, twin
+from gpugnok.ops.products import GroupProducts, Products, triangle
+from gpugnok.ops.scores import affine
+
+# Lines meet in panels of this many bytes, which stay in the second cache.
+_PANEL_BYTES = 384 << 10
+
+
+class _Room(NamedTuple):
+    shift: Array
+    shrink: Array
+    #: A line for each column of z; a little longer than a block, to fall in other cache sets.
+    lines: Array
+    spare: Array
+    sums: Array
+    factors: Array
+
+
+def _prepare(shift: Array, shrink: Array, factor: float) -> _Room:
+    dtype, size = shift.dtype, len(shift) + 1
+    most = padded_width(size + simd.SQUARE, dtype)
+    return _Room(
+        padded(shift, (most,)),
+        shrink,
+        aligned_zeros((most, BLOCK_ROWS + simd.CACHE_LINE_BYTES // dtype.itemsize), dtype),
+        np.zeros(simd.STRIP_BYTES // dtype.itemsize * size, dtype),
+        aligned_zeros((size + simd.SQUARE, most), dtype),
+        np.full(size, factor),
+    )
+
+
+def _read_only(values: Array, dtype: DType) -> Array:
+    """One array type, so that Numba compiles once."""
+    view = np.ascontiguousarray(values, dtype).view()
+    view.flags.writeable = False
+    return view
+
+
+@twin.register
+def _(op: Products, width: int, dtype: DType) -> Twin:
+    factor, columns = op.scale.factors[0], op.size - 1
+    if op.transform is None:
+        room = _prepare(op.shift, op.shrink, factor)
+    else:
+        room = _prepare(np.zeros_like(op.shift), np.ones_like(op.shift), factor)
+        slopes = op.transform[:-1, :-1] * op.shrink
+        transform = Scoring(affine(op.shift, slopes, op.transform[:-1, -1], op.dtype))
+    plain = op.transform is None and op.dtype == dtype
+
+    def run(chunk: Chunk) -> int:
+        values, weights = chunk.values, chunk.weights
+        targets = chunk.targets if columns > width else values[:, :0]
+        if op.pair is not None:
+            shares = chunk.fields[op.pair.field]
+            weights = shares[:, op.pair.first] * shares[:, op.pair.second]
+        roots = np.sqrt(weights, dtype=op.dtype)
+        # Rows that must be widened or transformed first are, a few blocks at a time.
+        step = chunk.count if plain else 2 * BLOCK_ROWS
+        for part in (slice(top, top + step) for top in range(0, chunk.count, step)):
+            x, y = values[part], targets[part]
+            if op.transform is not None:
+                joined = _read_only(np.hstack([x, y]), op.dtype)
+                x, y = np.empty_like(joined), y[:, :0]
+                transform(joined, x)
+            x, y = _read_only(x, op.dtype), _read_only(y, op.dtype)
+            _products(x, y, roots[part], room, op.scale.row_limit, chunk.totals)
+        return 1
+
+    return run
+
+
+@inner
+def _write_lines(
+    values: Array, targets: Array, roots: Array, room: _Room, start: int, count: int
+) -> None:
+    """Fill the lines with √w·z for a block, and with zeros to the end of its last strip."""
+    width, columns, pitch = values.shape[1], room.shrink.size, room.lines.shape[1]
+    shift, shrink = simd.pointer_to(room.shift), simd.pointer_to(room.shrink)
+    strip, y = simd.strip_rows(shift), simd.pointer_to(targets)
+    for top in range(0, count, strip):
+        first, rows_here = start + top, min(strip, count - top)
+        rows = simd.advance(simd.pointer_to(values), first * width)
+        lines = simd.advance(simd.pointer_to(room.lines), top)
+        turn(rows, rows_here, width, shift, simd.pointer_to(room.spare), lines, pitch)
+        for j in range(width, columns):
+            for r in range(rows_here):
+                lines[j * pitch + r] = y[(first + r) * (columns - width) + j - width] - shift[j]
+        for r in range(strip):
+            lines[columns * pitch + r] = r < rows_here
+        for r in range(rows_here if roots.size else 0):
+            lines[columns * pitch + r] = roots[first + r]
+
+        root = simd.load_strip(lines, columns * pitch)
+        zero = simd.splat(0, root)
+        for j in range(columns):
+            z = simd.multiply(simd.load_strip(lines, j * pitch), simd.splat(shrink[j], root))
+            simd.store(lines, j * pitch, simd.if_less(zero, root, simd.multiply(z, root), zero))
+
+
+@compiled
+def _products(
+    values: Array, targets: Array, roots: Array, room: _Room, row_limit: float, cells: Array
+) -> None:
+    size, pitch, step = room.shrink.size + 1, room.lines.shape[1], room.sums.shape[1]
+    lines, sums = simd.pointer_to(room.lines), simd.pointer_to(room.sums)
+    totals, factors = simd.pointer_to(cells), simd.pointer_to(room.factors)
+    panel = _PANEL_BYTES // room.lines.strides[0] // simd.SQUARE * simd.SQUARE
+    squares = (size // simd.SQUARE + 1) * (size // simd.SQUARE + 2) // 2
+    cache_line = simd.CACHE_LINE_BYTES // values.itemsize
+    for start in range(0, len(values), BLOCK_ROWS):
+        count = min(BLOCK_ROWS, len(values) - start)
+        _write_lines(values, targets, roots, room, start, count)
+
+        length = count + -count % simd.lanes(lines)
+        # The next block is fetched a share at a time, while this one is multiplied.
+        ahead, share = (start + count) * values.shape[1], count * values.shape[1] // squares
+        for corner in range(0, size, panel):
+            for i in range(0, min(corner + panel, size), simd.SQUARE):
+                for j in range(max(i, corner), min(corner + panel, size), simd.SQUARE):
+                    for at in range(ahead, ahead + share if size <= panel else 0, cache_line):
+                        simd.prefetch(simd.pointer_to(values), at)
+                    ahead += share
+                    left, right = simd.advance(lines, i * pitch), simd.advance(lines, j * pitch)
+                    simd.dot_square(
+                        left, right, pitch, length, simd.advance(sums, i * step + j), step
+                    )
+
+        cell, low = 1, size * (size + 1) // 2
+        for i in range(size):
+            line = simd.advance(sums, i * step + i)
+            add_scaled(totals, cell, low, line, factors, size - i, count * row_limit)
+            cell += size - i
+
+
+@twin.register
+def _(op: GroupProducts, width: int, dtype: DType) -> Twin:
+    z, sums = np.ones(op.size), np.zeros(triangle(op.size))
+    factors = np.repeat(op.scale.factors, len(sums))
+
+    def run(chunk: Chunk) -> int:
+        _group_products(
+            *(chunk.values, chunk.targets, op.first_group, op.shifts, op.shrink),
+            *(z, sums, factors, op.scale.row_limit, chunk.totals),
+        )
+        return 1
+
+    return run
+
+
+@inner
+def _add_triangle(sums: Pointer, z: Pointer, size: int) -> None:
+    for i in range(size):
+        for j in range(size - i):
+            sums[j] += z[i] * z[i + j]
+        sums = simd.advance(sums, size - i)
+
+
+@compiled
+def _group_products(
+    values: Array, targets: Array, first_group: int, shifts: Array, shrink: Array, z: Array,
+    sums: Array, factors: Array, row_limit: float, cells: Array,
+) -> None:  # fmt: skip
+    (n, width), groups, last = values.shape, len(shifts), targets.shape[1] - 1
+    run = 0
+    for row in range(n):
+        group = np.int64(targets[row, last]) - first_group
+        if not 0 <= group < groups:
+            continue
+        at = uint64(group)
+        for j in range(width):
+            z[j] = (values[row, j] - shifts[at, j]) * shrink[j]
+        for j in range(width, width + last):
+            z[j] = (targets[row, j - width] - shifts[at, j]) * shrink[j]
+        _add_triangle(simd.pointer_to(sums), simd.pointer_to(z), z.size)
+        run += 1
+        if (
+            row + 1 == n
+            or (row + 1) % BLOCK_ROWS == 0
+            or targets[row + 1, last] != targets[row, last]
+        ):
+            # Counted from the group's own overflow cell.
+            totals, cell = (
+                simd.advance(simd.pointer_to(cells), group),
+                groups - group + group * sums.size,
+            )
+            add_scaled(
+                totals, cell, groups * sums.size, simd.pointer_to(sums), simd.pointer_to(factors),
+                sums.size, run * row_limit,
+            )  # fmt: skip
+            run = 0

@@ -1,0 +1,46 @@
+// What the logistic kernels share. gpugnok/ops/logistic.py describes the totals.
+#pragma once
+
+#include "totals.cuh"
+
+// Of two classes only the second is scored.
+constexpr int UNSCORED = CLASSES == 2;
+constexpr int SCORED = CLASSES - UNSCORED;
+
+// Replace a row's scores by weight * (p - y), and give weight * its loss. Nothing is found by
+// taking from 1, so a row that is classified almost surely still has all its digits.
+DEVICE real to_residuals(real* values, int label, real weight, real* shares) {
+  real top = UNSCORED ? real(0) : values[0], own_score = 0;
+  UNROLL_BY(32)
+  for (int m = 0; m < SCORED; ++m) {
+    top = fmax(top, values[m]);
+    if (m + UNSCORED == label) own_score = values[m];
+  }
+  const real unscored = UNSCORED ? exp(-top) : real(0);
+  real own = label ? real(0) : unscored, others = label ? unscored : real(0);
+  UNROLL_BY(32)
+  for (int m = 0; m < SCORED; ++m) {
+    values[m] = exp(values[m] - top);
+    if (m + UNSCORED == label) {
+      own = values[m];
+    } else {
+      others += values[m];
+    }
+  }
+
+  const bool counts = weight > 0;  // else the scores may have overflowed
+  const real total = own + others, share = sqrt(weight) / total, part = weight / total;
+  if (shares && UNSCORED) shares[0] = counts ? share * unscored : real(0);
+  UNROLL_BY(32)
+  for (int m = 0; m < SCORED; ++m) {
+    if (shares) shares[m + UNSCORED] = counts ? share * values[m] : real(0);
+    values[m] = counts ? part * (m + UNSCORED == label ? -others : values[m]) : real(0);
+  }
+  return counts ? weight * (top - own_score + log1p(own == 1 ? others : total - 1)) : real(0);
+}
+
+// Add each lane's share of the loss. All lanes of a warp call this together.
+DEVICE void add_loss(u64* totals, real share) {
+  const real sum = warp_sum(share);
+  if (threadIdx.x % WARP == 0) add_exact(totals + LOSS_CELL, sum, totals);
+}

@@ -1,0 +1,139 @@
+// The log loss and its gradient in one read, where the gradient fits a warp's registers.
+//
+// Warp:   one block of rows at a time, a tile after another (see warp_tile.cuh), with no
+//         block-wide barrier in the loop.
+// Thread: first scores its rows and leaves their residuals in shared memory. Then it owns a pack of
+//         columns for every class, and adds residual * value in registers.
+// Block:  collects its warps' integer sums, and adds them to the totals once.
+// Moves:  WIDTH values, a class and a weight, a row; and its shares out, if they are wanted.
+#include "logistic.cuh"
+#include "warp_tile.cuh"
+
+constexpr int RESIDUAL_PACK = SCORED == 1 ? 1 : FULL_PACK;
+constexpr int RESIDUAL_PITCH = (ceil_div(SCORED, RESIDUAL_PACK) | 1) * RESIDUAL_PACK;
+
+constexpr int SUMS = SCORED * (WIDTH + 1);
+constexpr int CELLS = GRADIENT_CELL + 2 * SUMS;
+
+struct WarpShared {
+  alignas(16) real tile[TILE_ROWS * PITCH];
+  alignas(16) real residuals[TILE_ROWS * RESIDUAL_PITCH];
+};
+
+struct Shared {
+  WarpShared warps[THREADS / WARP];
+  alignas(16) real scorers[(SCORED + 1) * WIDTH + SCORED];
+  alignas(16) u64 totals[CELLS];
+};
+
+using Gradient = Pack<PACK>[SCORED][LANE_PACKS];
+
+DEVICE void add_rows(const WarpShared& mine, const real* origin, int lane, Gradient& gradient) {
+  const int group = lane / PACKS;
+  UNROLL
+  for (int p = 0; p < LANE_PACKS; ++p) {
+    const int column = lane_column(lane, p);
+    if (group >= GROUPS || column >= WIDTH) break;
+    const Pack<PACK> shift = load<PACK>(origin + column);
+    UNROLL_BY(4)
+    for (int row = group; row < TILE_ROWS; row += GROUPS) {
+      const Pack<PACK> x = load<PACK>(mine.tile + row * PITCH + column) - shift;
+      UNROLL
+      for (int first = 0; first < SCORED; first += RESIDUAL_PACK) {
+        const auto residuals = load<RESIDUAL_PACK>(mine.residuals + row * RESIDUAL_PITCH + first);
+        UNROLL
+        for (int m = first; m < lesser(first + RESIDUAL_PACK, SCORED); ++m) {
+          UNROLL
+          for (int v = 0; v < PACK; ++v) {
+            gradient[m][p].at[v] = fma(residuals.at[m - first], x.at[v], gradient[m][p].at[v]);
+          }
+        }
+      }
+    }
+  }
+}
+
+// Add up the groups' sums in order, and turn them into integers.
+DEVICE void close_block(u64* totals, int lane, Gradient& gradient, real (&intercepts)[SCORED],
+                        const double* factors, double limit) {
+  UNROLL
+  for (int m = 0; m < SCORED; ++m) {
+    UNROLL
+    for (int p = 0; p < LANE_PACKS; ++p) {
+      UNROLL
+      for (int v = 0; v < PACK; ++v) {
+        real sum = gradient[m][p].at[v];
+        UNROLL_BY(4)
+        for (int g = 1; g < GROUPS; ++g) {
+          sum += __shfl_sync(ALL_LANES, gradient[m][p].at[v], g * PACKS + lane % PACKS);
+        }
+        const int column = lane_column(lane, p) + v;
+        if (lane >= PACKS || column >= WIDTH) continue;
+        const Fixed fixed = to_fixed(sum * factors[column], limit, totals);
+        add_fixed(totals + GRADIENT_CELL, SUMS, m * (WIDTH + 1) + column, fixed);
+      }
+    }
+    const real sum = warp_sum(intercepts[m]);
+    if (lane == 0) {
+      const Fixed fixed = to_fixed(sum * factors[WIDTH], limit, totals);
+      add_fixed(totals + GRADIENT_CELL, SUMS, m * (WIDTH + 1) + WIDTH, fixed);
+    }
+  }
+}
+
+KERNEL logistic_gradient(const real* __restrict__ rows, const real* __restrict__ classes,
+                         const real* __restrict__ weights, i64 n,
+                         const real* __restrict__ scorer_buffer,
+                         const real* __restrict__ class_weights, const double* __restrict__ factors,
+                         double row_limit, real* shares, u64* totals) {
+  Shared& shared = shared_memory<Shared>();
+  const int lane = threadIdx.x % WARP;
+  WarpShared& mine = shared.warps[threadIdx.x / WARP];
+  for (int i = threadIdx.x; i < (SCORED + 1) * WIDTH + SCORED; i += THREADS) {
+    shared.scorers[i] = scorer_buffer[i];
+  }
+  clear_cells(shared.totals, CELLS);
+  __syncthreads();
+  const Scorers scorers(shared.scorers, SCORED);
+
+  for (i64 start = first_block_start(); start < n; start += block_stride()) {
+    const i64 stop = lesser<i64>(start + BLOCK_ROWS, n);
+    Gradient gradient = {};
+    real intercepts[SCORED] = {}, loss = 0;
+    for (i64 top = start; top < stop; top += TILE_ROWS) {
+      real row_weights[LANE_ROWS], scores[LANE_ROWS][SCORED];
+      int labels[LANE_ROWS];
+      fetch_tile(mine.tile, rows, weights, top, stop, lane, row_weights);
+      UNROLL
+      for (int r = 0; r < LANE_ROWS; ++r) {
+        labels[r] = int(classes[lesser<i64>(top + r * WARP + lane, stop - 1)]);
+        row_weights[r] *= class_weights[labels[r]];
+      }
+      await_copies();
+      __syncwarp();
+
+      score_rows(mine.tile, lane, scorers.origin, scorers.lines, scorers.offsets, scores);
+      UNROLL
+      for (int r = 0; r < LANE_ROWS; ++r) {
+        const int row = r * WARP + lane;
+        real* row_shares = shares && top + row < stop ? shares + (top + row) * CLASSES : nullptr;
+        loss += to_residuals(scores[r], labels[r], row_weights[r], row_shares);
+        UNROLL
+        for (int first = 0; first < SCORED; first += RESIDUAL_PACK) {
+          Pack<RESIDUAL_PACK> residuals = {};
+          UNROLL
+          for (int m = first; m < lesser(first + RESIDUAL_PACK, SCORED); ++m) {
+            intercepts[m] += residuals.at[m - first] = scores[r][m];
+          }
+          store(mine.residuals + row * RESIDUAL_PITCH + first, residuals);
+        }
+      }
+      __syncwarp();
+      add_rows(mine, scorers.origin, lane, gradient);
+      __syncwarp();
+    }
+    close_block(shared.totals, lane, gradient, intercepts, factors, (stop - start) * row_limit);
+    add_loss(shared.totals, loss);
+  }
+  publish_cells(totals, shared.totals, CELLS);
+}

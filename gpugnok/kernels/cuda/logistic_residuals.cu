@@ -1,0 +1,19 @@
+// Between two cuBLAS products: turn a batch's scores into residuals in place, and sum the loss.
+//
+// Thread: one row. A warp's 32 rows give one float sum of the loss.
+// Moves:  a row's scores in and out, and its class and weight.
+#include "logistic.cuh"
+
+// The batch has `count` rows, a multiple of 32, from row `start` of the shard.
+KERNEL logistic_residuals(real* scores, i64 start, i64 count, const real* __restrict__ classes,
+                          const real* __restrict__ weights, i64 n,
+                          const real* __restrict__ class_weights, real* shares, u64* totals) {
+  const i64 grid = i64(gridDim.x) * THREADS;
+  for (i64 at = i64(blockIdx.x) * THREADS + threadIdx.x; at < count; at += grid) {
+    const i64 row = start + at;
+    const int label = row < n ? int(classes[row]) : 0;
+    const real weight = row >= n ? real(0) : class_weights[label] * (weights ? weights[row] : 1);
+    real* row_shares = shares && row < n ? shares + row * CLASSES : nullptr;
+    add_loss(totals, to_residuals(scores + at * SCORED, label, weight, row_shares));
+  }
+}

@@ -1,0 +1,103 @@
+"""Launchers for logistic regression: one fused kernel where the gradient fits, else cuBLAS."""
+
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+
+from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div, round_up
+from gpugnok.kernels.batches import Batches
+from gpugnok.kernels.kernel import (
+    MAX_SHARED_BYTES,
+    WARP,
+    Kernel,
+    pack_length,
+    shared_size,
+    specialise,
+)
+from gpugnok.kernels.launching import DevicePass, launch
+from gpugnok.kernels.runtime import Buffer
+from gpugnok.kernels.scores import send_scorers
+from gpugnok.ops.logistic import GRADIENT_CELL, LOSS_CELL, LossAndGradient
+
+_specialise = partial(specialise, LOSS_CELL=LOSS_CELL, GRADIENT_CELL=GRADIENT_CELL)
+
+#: What a thread may spend on scores and sums, of its 255 registers.
+_REGISTER_BYTES = 4 * 192
+
+
+@cache
+def fused_kernel(classes: int, width: int, dtype: DType, weighted: bool) -> Kernel | None:
+    """The sizes mirror `Shared` in logistic_gradient.cu, whose build fails if they fall short."""
+    scored, pack = 1 if classes == 2 else classes, pack_length(width, dtype)
+    packs, residual_pack = width // pack, 1 if scored == 1 else 16 // dtype.itemsize
+    pitches = (packs | 1) * pack, (ceil_div(scored, residual_pack) | 1) * residual_pack
+    common = shared_size(dtype, (scored + 1) * width + scored)
+    common += 8 * (GRADIENT_CELL + 2 * scored * (width + 1))
+    for warps, lane_rows in ((4, 2), (4, 1), (2, 1), (1, 1)):
+        held = scored * (ceil_div(packs, WARP) * pack + lane_rows + 1) * dtype.itemsize
+        own = shared_size(dtype, *(WARP * lane_rows * pitch for pitch in pitches))
+        shared = round_up(common + warps * own, 16)
+        if shared <= MAX_SHARED_BYTES and held <= _REGISTER_BYTES and scored <= 32:
+            return _specialise(
+                "logistic_gradient",
+                dtype,
+                threads=WARP * warps,
+                shared_bytes=shared,
+                resident_blocks=3 if held <= _REGISTER_BYTES // 2 else 2,
+                WIDTH=width,
+                CLASSES=classes,
+                LANE_ROWS=lane_rows,
+                WEIGHTED=int(weighted),
+            )
+    return None
+
+
+@cache
+def residuals_kernel(classes: int, dtype: DType) -> Kernel:
+    return _specialise("logistic_residuals", dtype, CLASSES=classes)
+
+
+@launch.register
+def _(op: LossAndGradient, on: DevicePass) -> int:
+    rows, stream = on.rows, on.stream
+    class_weights = stream.send(op.class_weights)
+    shares = on.fields[op.writes[0]] if op.writes else None
+    kernel = fused_kernel(op.classes, rows.width, rows.dtype, rows.weights is not None)
+    if kernel is None:
+        _through_blas(op, on, class_weights, shares)
+        return 1
+    stream.launch(
+        kernel,
+        stream.grid(kernel, rows.count, BLOCK_ROWS),
+        *(rows.values, rows.targets, rows.weights, rows.count),
+        *(send_scorers(op.scorers, stream, tiled=False), class_weights),
+        *(stream.send(op.scale.factors), op.scale.row_limit, shares, on.totals),
+    )
+    return 1
+
+
+def _through_blas(
+    op: LossAndGradient, on: DevicePass, class_weights: Buffer, shares: Buffer | None
+) -> None:
+    rows, stream, scorers = on.rows, on.stream, op.scorers
+    size, scored = rows.width + 1, len(scorers)
+    batches = Batches(on, rows.dtype, max(size, scored, size * scored // BLOCK_ROWS), op.scale)
+    z, scores = batches.room(BLOCK_ROWS, size), batches.room(BLOCK_ROWS, scored)
+    gradients = batches.room(scored, size)
+    slopes = batches.constant(np.column_stack([-scorers.lines, scorers.offsets]))
+    rule = stream.send(scorers.origin), stream.send(np.ones_like(scorers.origin))
+    sources = (rows.values, None, rows.count, rows.weights, None, 1, *rule)
+    kernel, count = residuals_kernel(op.classes, rows.dtype), batches.size * BLOCK_ROWS
+
+    for start in batches.starts():
+        batches.stage(z, start, False, sources)
+        stream.multiply(scores, z, slopes, batches.size)
+        stream.launch(
+            kernel,
+            stream.grid(kernel, count, kernel.threads),
+            *(scores.buffer, start, count, rows.targets, rows.weights, rows.count),
+            *(class_weights, shares, on.totals),
+        )
+        stream.multiply(gradients, replace(scores, transposed=True), z, batches.size)
+        batches.collect(gradients, start, (0, 0), size, GRADIENT_CELL)

@@ -1,0 +1,116 @@
+"""Launchers for products of columns: one fused kernel for narrow tables, cuBLAS for the rest."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div, round_up
+from gpugnok.kernels.batches import Batches
+from gpugnok.kernels.kernel import C_TYPES, WARP, Kernel, shared_size, specialise
+from gpugnok.kernels.launching import DevicePass, launch
+from gpugnok.kernels.runtime import Matrices
+from gpugnok.kernels.stream import Argument
+from gpugnok.ops.products import GroupProducts, Products, triangle
+
+_THREADS = 128
+
+#: The longest z of the fused kernel: 64 columns, a few targets and the 1.
+_FUSED_SIZE = 72
+#: About the bytes of z that it stages at once, which are also the bytes it has in flight.
+_STAGE_BYTES = 20 << 10
+
+#: Columns in one tile of a cuBLAS product. Tiles below the diagonal are left out.
+_TILE = 512
+
+
+@cache
+def fused_kernel(width: int, targets: int, source: DType, dtype: DType) -> Kernel | None:
+    """The sizes mirror `Shared` in products.cu, whose build fails if they fall short."""
+    size = width + targets + 1
+    if size > _FUSED_SIZE:
+        return None
+    side, full_pack = 8 if size > 16 else 4, 16 // dtype.itemsize
+    pitch = (round_up(size, side) // full_pack | 1) * full_pack
+    stage_rows = BLOCK_ROWS
+    while stage_rows > 32 and stage_rows * size * dtype.itemsize > _STAGE_BYTES:
+        stage_rows //= 2
+    return specialise(
+        "products",
+        dtype,
+        threads=_THREADS,
+        shared_bytes=shared_size(dtype, stage_rows * pitch, _THREADS * side, stage_rows),
+        resident_blocks=3 if dtype.itemsize == 4 else 2,
+        WIDTH=width,
+        TARGETS=targets,
+        SOURCE=C_TYPES[source.name],
+        SIDE=side,
+        STAGE_ROWS=stage_rows,
+    )
+
+
+@cache
+def group_kernel(width: int, targets: int, source: DType, dtype: DType) -> Kernel:
+    size = width + targets + 1
+    shared = _THREADS // WARP * size * dtype.itemsize + 2 * round_up(triangle(size), WARP)
+    shape: dict[str, Any] = {"WIDTH": width, "TARGETS": targets, "SOURCE": C_TYPES[source.name]}
+    return specialise("group_products", dtype, threads=_THREADS, shared_bytes=shared, **shape)
+
+
+@launch.register
+def _(op: Products, on: DevicePass) -> int:
+    rows, stream = on.rows, on.stream
+    weights: tuple[Argument, ...] = (rows.weights, None, 1)
+    if op.pair is not None:
+        field = on.fields[op.pair.field]
+        parts = (field.part(at, field.size) for at in (op.pair.first, op.pair.second))
+        weights = (*parts, *op.pair.field.shape)
+    rule = stream.send(op.shift), stream.send(op.shrink)
+    sources = (rows.values, rows.targets, rows.count, *weights, *rule)
+
+    kernel = fused_kernel(rows.width, op.size - 1 - rows.width, rows.dtype, op.dtype)
+    if kernel is None or op.transform is not None:
+        _through_blas(op, on, sources)
+    else:
+        scale = float(op.scale.factors[0]), op.scale.row_limit
+        blocks = stream.grid(kernel, rows.count, BLOCK_ROWS)
+        stream.launch(kernel, blocks, *sources, *scale, on.totals)
+    return 1
+
+
+def _through_blas(op: Products, on: DevicePass, sources: tuple[Argument, ...]) -> None:
+    batches, size = Batches(on, op.dtype, op.size, op.scale), op.size
+    staged = z = batches.room(BLOCK_ROWS, size)
+    if op.transform is not None:
+        z, transform = batches.room(BLOCK_ROWS, size), batches.constant(op.transform)
+    step = ceil_div(size, ceil_div(size, _TILE))
+    room = batches.room(step, step).buffer
+
+    def columns(first: int) -> Matrices:
+        shape = BLOCK_ROWS, min(step, size - first)
+        return replace(z, buffer=z.buffer.part(first, z.buffer.size), shape=shape)
+
+    for start in batches.starts():
+        batches.stage(staged, start, True, sources)
+        if op.transform is not None:
+            on.stream.multiply(z, staged, transform, batches.size)
+        for top in range(0, size, step):
+            for left in range(top, size, step):
+                first, second = replace(columns(top), transposed=True), columns(left)
+                lines, length = first.shape[1], second.shape[1]
+                results = Matrices(room, (lines, length), length, lines * length)
+                on.stream.multiply(results, first, second, batches.size)
+                batches.collect(results, start, (top, left), size, 1)
+
+
+@launch.register
+def _(op: GroupProducts, on: DevicePass) -> int:
+    rows, stream = on.rows, on.stream
+    kernel = group_kernel(rows.width, op.size - 1 - rows.width, rows.dtype, op.shifts.dtype)
+    stream.launch(
+        kernel,
+        stream.grid(kernel, rows.count, kernel.threads),
+        *(rows.values, rows.targets, rows.count, op.first_group, len(op.shifts)),
+        *(stream.send(op.shifts), stream.send(op.shrink)),
+        *(float(op.scale.factors[0]), op.scale.row_limit, on.totals),
+    )
+    return 1

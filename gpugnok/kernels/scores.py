@@ -1,0 +1,89 @@
+"""Launchers for linear scores and classes, and the tiling that k-means shares."""
+
+from functools import cache
+
+import numpy as np
+
+from gpugnok.arrays import DType, ceil_div, power_of_two
+from gpugnok.kernels.kernel import Kernel, specialise
+from gpugnok.kernels.launching import DevicePass, launch
+from gpugnok.kernels.runtime import Buffer
+from gpugnok.kernels.stream import Stream
+from gpugnok.ops.scores import ChooseClass, Score, Scorers, Softmax
+
+_TILE_THREADS = 128
+_THREAD_SCORERS = 8
+
+
+def _split(count: int, dtype: DType) -> int:
+    """Threads that share a row: enough for all scorers, up to 64 registers of values a thread."""
+    return min(power_of_two(ceil_div(count, _THREAD_SCORERS)), 32 // dtype.itemsize)
+
+
+@cache
+def tiled_kernel(
+    name: str, count: int, width: int, dtype: DType, more_bytes: int = 0, **shape: int
+) -> Kernel:
+    """A kernel built on score_tiles.cuh, for `count` scorers."""
+    full_pack, split = 16 // dtype.itemsize, _split(count, dtype)
+    chunk_packs = ceil_div(ceil_div(width, ceil_div(width, 8 * full_pack)), full_pack)
+    tiles = (_TILE_THREADS + _THREAD_SCORERS * split) * (chunk_packs | 1) * 16
+    return specialise(
+        name,
+        dtype,
+        threads=_TILE_THREADS,
+        shared_bytes=tiles + more_bytes,
+        resident_blocks=3,
+        WIDTH=width,
+        SPLIT=split,
+        **shape,
+    )
+
+
+def score_kernel(count: int, width: int, dtype: DType) -> Kernel:
+    return tiled_kernel("score_rows", count, width, dtype)
+
+
+@cache
+def classify_kernel(dtype: DType) -> Kernel:
+    return specialise("classify", dtype)
+
+
+def send_scorers(scorers: Scorers, stream: Stream, tiled: bool = True) -> Buffer:
+    """See scorers.cuh. For the tiled kernels they are padded to whole tiles."""
+    (count, width), dtype = scorers.lines.shape, scorers.lines.dtype
+    spare = -count % (_THREAD_SCORERS * _split(count, dtype)) if tiled else 0
+    lines = [scorers.lines.ravel(), np.zeros(spare * width, dtype)]
+    offsets = [scorers.offsets, np.full(spare, np.inf, dtype)]
+    return stream.send(np.concatenate([scorers.origin, *lines, *offsets]))
+
+
+@launch.register
+def _(op: Score, on: DevicePass) -> int:
+    rows, count = on.rows, len(op.scorers)
+    kernel = score_kernel(count, rows.width, rows.dtype)
+    on.stream.launch(
+        kernel,
+        on.stream.grid(kernel, rows.count, kernel.threads),
+        *(rows.values, rows.count, send_scorers(op.scorers, on.stream), count),
+        *(on.fields[op.output], on.totals),
+    )
+    return 1
+
+
+def _classify(op: Softmax | ChooseClass, on: DevicePass, *arguments: Buffer | int | None) -> int:
+    kernel = classify_kernel(on.rows.dtype)
+    blocks = on.stream.grid(kernel, on.rows.count, kernel.threads)
+    on.stream.launch(kernel, blocks, on.fields[op.scores], on.rows.count, op.classes, *arguments)
+    return 0
+
+
+@launch.register
+def _(op: Softmax, on: DevicePass) -> int:
+    return _classify(op, on, op.logarithm, on.fields[op.output], None, 0, None)
+
+
+@launch.register
+def _(op: ChooseClass, on: DevicePass) -> int:
+    labels, chosen = on.stream.send(op.labels).view(np.uint8), on.fields[op.output].view(np.uint8)
+    return _classify(op, on, False, None, labels, op.labels.itemsize, chosen)

@@ -1,0 +1,102 @@
+"""Sums of products of columns: the one pass behind least squares, PCA and Newton steps."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpugnok.arrays import Array, DType
+from gpugnok.fixedpoint import Scale, check_overflow
+from gpugnok.ops.base import Field, Reduction
+
+
+def triangle(size: int) -> int:
+    """The cells of a symmetric matrix, kept as its upper triangle, row after row."""
+    return size * (size + 1) // 2
+
+
+def _symmetric(triangles: Array, size: int) -> Array:
+    places = np.empty((size, size), np.intp)
+    upper = np.triu_indices(size)
+    places[upper] = places.T[upper] = np.arange(triangle(size))
+    return triangles[..., places]
+
+
+class Pair(NamedTuple):
+    """Row weights that are the product of two of a field's values."""
+
+    field: Field
+    first: int
+    second: int
+
+
+@dataclass(frozen=True, eq=False)
+class Products(Reduction[Array]):
+    """Σ w·z·zᵀ, where z is (a row's columns − shift) × shrink, and then a 1.
+
+    The columns are the row's own, followed by its targets if `shift` is long enough for them.
+    The type of `shift` is the type to compute in, and may be wider than the rows'.
+    Totals: the overflow count, then the scaled sums of the upper triangle.
+    """
+
+    shift: Array
+    shrink: Array
+    scale: Scale
+    #: A square matrix that z is multiplied by first, from the left.
+    transform: Array | None = None
+    #: Stands in for the rows' own weights.
+    pair: Pair | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.shift.dtype
+
+    @property
+    def size(self) -> int:
+        return len(self.shift) + 1
+
+    @property
+    def reads(self) -> tuple[Field, ...]:
+        return () if self.pair is None else (self.pair.field,)
+
+    @property
+    def cells(self) -> int:
+        return 1 + 2 * triangle(self.size)
+
+    def decode(self, totals: Array) -> Array:
+        check_overflow(totals)
+        return _symmetric(self.scale.decode(totals[1:]).ravel(), self.size)
+
+
+class GroupSums(NamedTuple):
+    products: Array
+    #: False for a group with a value that is not finite. Its products mean nothing.
+    sound: Array
+
+
+@dataclass(frozen=True, eq=False)
+class GroupProducts(Reduction[GroupSums]):
+    """`Products` in float64 for each of several groups, about its own shift, without weights.
+
+    A row's last target is its group's number; rows of other groups are passed over.
+    Totals: an overflow count for each group, then the scaled sums of all their triangles.
+    """
+
+    first_group: int
+    #: A row for each group.
+    shifts: Array
+    shrink: Array
+    scale: Scale
+
+    @property
+    def size(self) -> int:
+        return len(self.shrink) + 1
+
+    @property
+    def cells(self) -> int:
+        return len(self.shifts) * (1 + 2 * triangle(self.size))
+
+    def decode(self, totals: Array) -> GroupSums:
+        groups = len(self.shifts)
+        sums = self.scale.decode(totals[groups:]).reshape(groups, -1)
+        return GroupSums(_symmetric(sums, self.size), totals[:groups] == 0)

@@ -1,0 +1,102 @@
+"""Linear scores of rows, and what classifiers make of them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpugnok.arrays import Array, DType
+from gpugnok.fixedpoint import check_overflow
+from gpugnok.ops.base import Field, Op, Reduction
+
+
+@dataclass(frozen=True, eq=False)
+class Scorers:
+    """Scorer c gives a row x the score `offsets[c] − (x − origin)·lines[c]`.
+
+    Every back end starts from the offset and takes the columns in order, with fused multiply-adds,
+    so all give the same bits. The origin keeps rows far from zero from cancelling.
+    """
+
+    origin: Array
+    lines: Array
+    offsets: Array
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+
+def affine(origin: Array, slopes: Array, at_origin: Array, dtype: DType) -> Scorers:
+    """Scorers for `at_origin + slopes @ (x − origin)`, which are given in float64."""
+    with np.errstate(over="ignore", invalid="ignore"):  # the pass reports what is not finite
+        rounded = origin.astype(dtype)
+        offsets = at_origin + (slopes * (rounded - origin)).sum(axis=1)
+        return Scorers(rounded, (-slopes).astype(dtype, order="C"), offsets.astype(dtype))
+
+
+@dataclass(frozen=True, eq=False)
+class Score(Reduction[None]):
+    """Every row's scores. The one cell of the totals counts those that are not finite."""
+
+    scorers: Scorers
+    #: With one scorer, give a value for each row, rather than a list of one.
+    flat: bool = False
+
+    @property
+    def output(self) -> Field:
+        return Field("scores", None, () if self.flat else (len(self.scorers),))
+
+    @property
+    def writes(self) -> tuple[Field, ...]:
+        return (self.output,)
+
+    @property
+    def cells(self) -> int:
+        return 1
+
+    def decode(self, totals: Array) -> None:
+        check_overflow(totals)
+
+
+@dataclass(frozen=True, eq=False)
+class _OfScores(Op):
+    """Two classes have one score, that of the second; the first scores zero."""
+
+    scores: Field
+
+    @property
+    def classes(self) -> int:
+        return self.scores.shape[0] if self.scores.shape else 2
+
+    @property
+    def output(self) -> Field:
+        raise NotImplementedError
+
+    @property
+    def reads(self) -> tuple[Field, ...]:
+        return (self.scores,)
+
+    @property
+    def writes(self) -> tuple[Field, ...]:
+        return (self.output,)
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax(_OfScores):
+    """Each class's probability, or its logarithm."""
+
+    logarithm: bool = False
+
+    @property
+    def output(self) -> Field:
+        return Field("probabilities", None, (self.classes,))
+
+
+@dataclass(frozen=True, eq=False)
+class ChooseClass(_OfScores):
+    """The entry of `labels` for the class of highest score, the first on a tie."""
+
+    labels: Array
+
+    @property
+    def output(self) -> Field:
+        return Field("classes", self.labels.dtype.name)

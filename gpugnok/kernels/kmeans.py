@@ -28,7 +28,10 @@ _CELLS: dict[str, Any] = {
     "INERTIA_CELL": ops.INERTIA_CELL,
     "SUMS_CELL": ops.SUMS_CELL,
 }
-_specialise = partial(specialise, **_CELLS)
+
+
+def _specialise(source: str, dtype: DType, **settings: Any) -> Kernel:
+    return specialise(source, dtype, **_CELLS, **settings)
 
 
 @cache

@@ -18,7 +18,7 @@ SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
 ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
 
 
-# Each module in tests/builds lists one family's kernels: at the benchmark's shapes, and at hard ones.
+# Each module in tests/builds lists one family's kernels: at the benchmark's shapes and hard ones.
 FAMILIES = {
     path.stem: runpy.run_path(str(path))
     for path in sorted(Path(__file__).parent.glob("builds/*.py"))

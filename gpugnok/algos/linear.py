@@ -43,7 +43,7 @@ class Solution(NamedTuple):
 def least_squares(
     problem: Problem, summary: Summary, source: tuple[Partitions, Statistics] | None
 ) -> Solution:
-    """Further passes over `source`, if there is one, are spent only where the first is not enough."""
+    """Further passes over `source`, if there is one, are spent only where they are needed."""
     solution, reliable = normal_equations(
         problem,
         *map(np.asarray, (summary.rows, summary.weight, summary.mean, summary.products)),
@@ -187,7 +187,7 @@ def _solve(
     alpha: float, factor: Array, projected: Array, residual: Array, start: Array, lengths: Array,
     grain: Array,
 ) -> _Step:  # fmt: skip
-    """Minimise |factor·change − projected|² + alpha·|start + change|², with least |start + change|."""
+    """Minimise |factor·change − projected|² + alpha·|end|² with least end = start + change."""
     p, system, wanted = len(lengths), factor, projected
     if alpha:
         system = np.vstack([factor, math.sqrt(alpha) * np.eye(p)])
@@ -214,7 +214,7 @@ def _solve(
 
 
 def _exact_dot(line: Array, point: Array, *more: float) -> float:
-    """line·point + Σ more, rounded once: an intercept is often a small difference of large terms."""
+    """line·point + Σ more, rounded once: an intercept is often a small gap between big terms."""
     terms = [a * b for a in _halves(line) for b in _halves(point)]
     return math.fsum([*np.concatenate(terms).tolist(), *more])
 

@@ -87,7 +87,7 @@ def products_about(
 
 
 def centre(sums: Array) -> tuple[Array, Array, Array]:
-    """The weight, mean and centred products, from (a stack of) sums whose last column is of ones."""
+    """The weight, mean and centred products, from (a stack of) sums that end in a column of ones."""
     weight, first = sums[..., -1, -1], sums[..., :-1, -1]
     mean = first / weight[..., None]
     outer = mean[..., :, None] * mean[..., None, :]
@@ -112,7 +112,7 @@ class Remeasured(NamedTuple):
 
 
 def remeasure(rows: Partitions, columns: Statistics, mapping: Array, norms: Array) -> Remeasured:
-    """A pass in float64. `norms` bounds each output's √Σ w·(u − mean)², give or take a few times."""
+    """A pass in float64. `norms` bounds each output's √Σ w·(u − mean)², within a small factor."""
     shift, shrink = Basis.of(columns, DOUBLE)
     gain = np.ldexp(1.0, -np.frexp(norms / np.sqrt(columns.weight))[1])
     guess = mapping @ (columns.mean - shift)
@@ -141,7 +141,7 @@ class Spectrum:
         return float(self._values[0] / max(self._values[-1], 1.0))
 
     def factor(self) -> tuple[Array, Array]:
-        """R with RᵀR = products, and a pseudo-inverse of Rᵀ. What is noise becomes rows of zeros."""
+        """R with RᵀR = products, and a pseudo-inverse of Rᵀ. Noise becomes rows of zeros."""
         clear = self._values > self._noise
         return self._pair(np.sqrt(np.where(clear, self._values, 1.0)), clear)
 

@@ -98,8 +98,9 @@ class LinearRegression(MultiOutputMixin, RegressorMixin, MomentsEstimator):
         solution = linear.least_squares(self._problem(layout.width), summary, source)
         if solution.rank < layout.width:
             warn(
-                f"the {layout.width} features have rank {solution.rank}: some are constant or follow "
-                "from others, or there are too few rows; the coefficients of least norm were chosen",
+                f"the {layout.width} features have rank {solution.rank}: some are constant or "
+                "follow from others, or there are too few rows; the coefficients of least norm "
+                "were chosen",
                 LinAlgWarning,
             )
         loss = float(solution.residual.mean() / summary.weight)

@@ -1,6 +1,5 @@
 """`gpugnok.LogisticRegression`."""
 
-from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -15,11 +14,15 @@ from gpugnok.data.targets import as_labels
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators import parameters
 from gpugnok.estimators.base import Estimator
-from gpugnok.estimators.supervised import check_shapes, linear_scores, truth_and_weights
+from gpugnok.estimators.supervised import (
+    check_classes,
+    check_shapes,
+    class_weights,
+    linear_scores,
+    truth_and_weights,
+)
 from gpugnok.kernels.kernel import C_TYPES
 from gpugnok.ops.scores import ChooseClass, Softmax
-
-_MOST_CLASSES = 4096
 
 
 class LogisticRegression(ClassifierMixin, Estimator):
@@ -92,15 +95,15 @@ class LogisticRegression(ClassifierMixin, Estimator):
                 and run.targets.class_totals is not None
             )
             table, classes, totals = run.table, run.targets.classes, run.targets.class_totals
-            class_weights = self._class_weights(classes, totals)
-            _check_classes(classes, totals * class_weights)
+            weights = class_weights(self.class_weight, classes, totals)
+            check_classes(classes, totals * weights)
             zero, factors = table.rules[:, 1], table.rules[:, 2]
             start = None
             if warm:
                 if not np.array_equal(classes, self.classes_):
                     raise InputError(f"a warm start needs the same classes: {self.classes_}")
                 start = self.coef_ / factors, self.intercept_ + self.coef_ @ zero
-            problem = logistic.Problem(penalty, intercept, class_weights, totals)
+            problem = logistic.Problem(penalty, intercept, weights, totals)
             fit = logistic.logistic_regression(
                 run.rows, run.columns, problem, start, max_iter=max_iter, tol=tol
             )
@@ -151,40 +154,11 @@ class LogisticRegression(ClassifierMixin, Estimator):
             rows.map(op)
             return rows.deliver(op.output)
 
-    def _class_weights(self, classes: Array, totals: Array) -> Array:
-        given = self.class_weight
-        if given is None:
-            return np.ones(len(classes))
-        if isinstance(given, str) and given == "balanced":
-            return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
-        if not isinstance(given, Mapping):
-            raise InputError(f"class_weight must be None, 'balanced' or a mapping, not {given!r}")
-        labels = classes.tolist()
-        # As in scikit-learn, a spare label is a mistake only if some class was left without one.
-        if (spare := [key for key in given if key not in labels]) and not set(labels) <= set(given):
-            raise InputError(f"class_weight names {spare[0]!r}, but the classes are {labels[:20]}")
-        return np.array(
-            [parameters.non_negative(f"class_weight[{c!r}]", given.get(c, 1)) for c in labels]
-        )
-
     def _check_restored(self) -> None:
         check_shapes(self)
         (classes,) = self.classes_.shape
         if classes < 2 or self.intercept_.shape != (1 if classes == 2 else classes,):
             raise ValueError("classes_ does not fit coef_")
-
-
-def _check_classes(classes: Array, totals: Array) -> None:
-    if np.count_nonzero(totals) < 2:
-        only = classes[np.argmax(totals)]
-        raise InputError(
-            f"y needs at least 2 classes of positive weight, but has one class: {only}"
-        )
-    if len(classes) > _MOST_CLASSES:
-        raise InputError(
-            f"y has {len(classes):,} classes, and the limit is {_MOST_CLASSES:,}; "
-            "is it a quantity or an identifier?"
-        )
 
 
 def _warn_of(fit: logistic.Fit, width: int, max_iter: int) -> None:

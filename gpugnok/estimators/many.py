@@ -33,7 +33,7 @@ from gpugnok.fallback.pool import share_out
 
 
 class Models(Mapping[Any, Any]):
-    """Fitted estimators by group, in the groups' order. `failures` has each failed group's error."""
+    """Fitted estimators by group, in the groups' order. `failures` has the other groups' errors."""
 
     def __init__(self, models: dict[Any, Any], failures: dict[Any, Exception]) -> None:
         self._models, self.failures = models, failures

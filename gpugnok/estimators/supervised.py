@@ -1,5 +1,6 @@
-"""What the linear and logistic estimators share."""
+"""What the supervised estimators share."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,42 @@ from gpugnok.data.inputs import as_host_array
 from gpugnok.data.table import Table
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
+from gpugnok.estimators import parameters
 from gpugnok.ops.base import Field
 from gpugnok.ops.scores import Score
+
+_MOST_CLASSES = 4096
+
+
+def class_weights(given: Any, classes: Array, totals: Array) -> Array:
+    """A weight for each class, from the `class_weight` parameter and the classes' total weights."""
+    if given is None:
+        return np.ones(len(classes))
+    if isinstance(given, str) and given == "balanced":
+        return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
+    if not isinstance(given, Mapping):
+        raise InputError(f"class_weight must be None, 'balanced' or a mapping, not {given!r}")
+    labels = classes.tolist()
+    # As in scikit-learn, a spare label is a mistake only if some class was left without one.
+    if (spare := [key for key in given if key not in labels]) and not set(labels) <= set(given):
+        raise InputError(f"class_weight names {spare[0]!r}, but the classes are {labels[:20]}")
+    return np.array(
+        [parameters.non_negative(f"class_weight[{c!r}]", given.get(c, 1)) for c in labels]
+    )
+
+
+def check_classes(classes: Array, totals: Array) -> None:
+    """Refuse too few classes or too many. `totals` already includes the class weights."""
+    if np.count_nonzero(totals) < 2:
+        only = classes[np.argmax(totals)]
+        raise InputError(
+            f"y needs at least 2 classes of positive weight, but has one class: {only}"
+        )
+    if len(classes) > _MOST_CLASSES:
+        raise InputError(
+            f"y has {len(classes):,} classes, and the limit is {_MOST_CLASSES:,}; "
+            "is it a quantity or an identifier?"
+        )
 
 
 def linear_scores(model: Any, rows: Partitions, table: Table, flat: bool) -> Field:

@@ -31,6 +31,9 @@ _LARGEST_MATRIX = 2500
 # A first preconditioner may cost this many passes; wider tables start from their variances alone.
 _FIRST_BUDGET = 8
 
+# Most well-conditioned problems end within this many iterations, and need no Hessian.
+_PLAIN_ITERATIONS = 8
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -113,6 +116,7 @@ class _Objective:
         self._gram_later = not self._gram_first and size <= _LARGEST_MATRIX
         cost *= math.comb(classes, 2) if self._newton else 1
         self._interval = max(min(round(cost), max_iter // 3), 1)
+        self._first_renewal = max(self._interval, min(_PLAIN_ITERATIONS, max_iter // 3))
         self._gram: Array | None = None
 
     def position_of(self, start: tuple[Array, Array] | None) -> Array:
@@ -137,9 +141,10 @@ class _Objective:
         return by_score[:, :-1] + by_score[:, -1:] * self.origin
 
     def renews(self, iteration: int) -> bool:
+        since = iteration - self._first_renewal
         if self._newton:
-            return iteration % self._interval == 0
-        return iteration == 0 or (self._gram_later and iteration == self._interval)
+            return since >= 0 and since % self._interval == 0
+        return self._gram_later and since == 0
 
     def evaluate(self, position: Array, iteration: int) -> Point:
         dtype, scores = self._rows.dtype, self.scores_of(position)
@@ -147,7 +152,7 @@ class _Objective:
             affine(self.origin, scores[:, :-1], scores[:, -1], dtype),
             self._problem.class_weights.astype(dtype),
             self._scale,
-            keep_shares=self._newton and iteration > 0 and self.renews(iteration),
+            keep_shares=self._newton and self.renews(iteration),
         )
         try:
             loss, gradient = self._rows.reduce(op).fetch()

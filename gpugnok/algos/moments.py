@@ -87,7 +87,7 @@ def products_about(
 
 
 def centre(sums: Array) -> tuple[Array, Array, Array]:
-    """The weight, mean and centred products, from (a stack of) sums that end in a column of ones."""
+    """The weight, mean and centred products, from (stacked) sums that end in a column of ones."""
     weight, first = sums[..., -1, -1], sums[..., :-1, -1]
     mean = first / weight[..., None]
     outer = mean[..., :, None] * mean[..., None, :]

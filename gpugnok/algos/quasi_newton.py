@@ -17,6 +17,8 @@ Preconditioner = Callable[[Array], Array]
 
 _MEMORY = 30
 _MOST_TRIALS = 30
+# The sharpest curvature of these last steps sets the scale; one flat step would make it overshoot.
+_SCALING_PAIRS = 3
 
 
 class Point(NamedTuple):
@@ -30,7 +32,7 @@ class Objective(Protocol):
     epsilon: float
 
     def renews(self, iteration: int) -> bool:
-        """Whether this iteration gets a new preconditioner. The first must."""
+        """Whether this iteration gets a new preconditioner. The first has one in any case."""
 
     def evaluate(self, position: Array, iteration: int) -> Point:
         """The value is infinite where it cannot be computed."""
@@ -60,7 +62,7 @@ def minimise(
     precondition = objective.preconditioner(0)
     for iteration, record in enumerate(rows.iterations(max_iter, history)):
         step = -_two_loops(here.gradient, pairs, precondition)
-        if iteration and objective.renews(iteration) and -np.sum(step * here.gradient) > tol**2:
+        if objective.renews(iteration) and -np.sum(step * here.gradient) > tol**2:
             precondition = objective.preconditioner(iteration)
             pairs.clear()
             step = -precondition(here.gradient)
@@ -76,23 +78,35 @@ def minimise(
             break
         moved, change = there.position - here.position, there.gradient - here.gradient
         if np.vdot(moved, change) > 0:
-            pairs.append((moved, change))
+            pairs.append((moved, change * _bend(here, there, objective.epsilon)))
         here = there
     return Minimum(here.position, here.value, history, step, slope)
+
+
+def _bend(here: Point, there: Point, epsilon: float) -> float:
+    """The curvature at a step's end over its mean along the step, from a cubic through both ends.
+
+    A log loss flattens as the slopes grow, so the mean would keep every next step too short.
+    """
+    moved, drop = there.position - here.position, here.value - there.value
+    if drop < 1e3 * epsilon * here.value:  # the values have too few digits to tell
+        return 1.0
+    before, after = np.vdot(moved, here.gradient), np.vdot(moved, there.gradient)
+    return float(np.clip(1 + (6 * drop + 3 * (before + after)) / (after - before), 0.3, 1.0))
 
 
 def _two_loops(
     gradient: Array, pairs: deque[tuple[Array, Array]], precondition: Preconditioner
 ) -> Array:
-    """Nocedal's recursion, with the preconditioner rescaled to the latest curvature."""
+    """Nocedal's recursion, with the preconditioner rescaled to recent curvature."""
     weights = []
     for moved, change in reversed(pairs):
         weights.append(np.vdot(moved, gradient) / np.vdot(moved, change))
         gradient = gradient - weights[-1] * change
     result = precondition(gradient)
     if pairs:
-        moved, change = pairs[-1]
-        result = result * (np.vdot(moved, change) / np.vdot(change, precondition(change)))
+        latest = list(pairs)[-_SCALING_PAIRS:]
+        result = result * min(np.vdot(s, y) / np.vdot(y, precondition(y)) for s, y in latest)
     for (moved, change), weight in zip(pairs, reversed(weights), strict=True):
         result = result + (weight - np.vdot(change, result) / np.vdot(moved, change)) * moved
     return result

@@ -38,7 +38,7 @@ def fused_kernel(width: int, targets: int, source: DType, dtype: DType) -> Kerne
         "products",
         dtype,
         threads=_THREADS,
-        shared_bytes=shared_size(dtype, stage_rows * pitch, _THREADS * side, stage_rows),
+        shared_bytes=shared_size(dtype, stage_rows * pitch, _THREADS * side),
         resident_blocks=3 if dtype.itemsize == 4 else 2,
         WIDTH=width,
         TARGETS=targets,

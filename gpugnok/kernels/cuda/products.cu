@@ -1,9 +1,11 @@
 // The products of all pairs of columns in one read, for tables of up to some 64 columns.
 //
 // Block:  one block of rows at a time, staged as z in shared memory, STAGE_ROWS rows after another.
-// Thread: one SIDE x SIDE square of the upper triangle, in registers, for one of GROUPS groups of
-//         rows. With SIDE = 8, four 16-byte loads feed 64 multiply-adds. When a block of rows
-//         ends, the groups' squares are added in order, and turned into integers.
+//         The next stage's loads are in flight while this one is multiplied.
+// Thread: to stage, the same LOAD columns of every STEP_ROWS-th row. To multiply, one SIDE x SIDE
+//         square of the upper triangle, in registers, for one of GROUPS groups of rows. With
+//         SIDE = 8, four 16-byte loads feed 64 multiply-adds. When a block of rows ends, the
+//         groups' squares are added in order, and turned into integers.
 // Moves:  WIDTH + TARGETS values a row, and its weight.
 #include "products.cuh"
 
@@ -15,6 +17,9 @@ constexpr int PITCH = (ACROSS * SIDE / FULL_PACK | 1) * FULL_PACK;
 // Values in the widest load that divides a row.
 constexpr int LOAD = WIDTH * sizeof(SOURCE) % 16 == 0 ? 16 / sizeof(SOURCE) : WIDTH % 2 ? 1 : 2;
 constexpr int STORE = lesser(LOAD, FULL_PACK);
+constexpr int ROW_LOADS = WIDTH / LOAD;
+constexpr int STEP_ROWS = THREADS / ROW_LOADS;
+constexpr int STEPS = ceil_div(STAGE_ROWS, STEP_ROWS);
 
 struct alignas(LOAD * sizeof(SOURCE)) Loaded {
   SOURCE at[LOAD];
@@ -23,7 +28,6 @@ struct alignas(LOAD * sizeof(SOURCE)) Loaded {
 struct Shared {
   alignas(16) real z[STAGE_ROWS * PITCH];
   alignas(16) real lines[THREADS * SIDE];
-  real roots[STAGE_ROWS];
 };
 
 // The top row and left column of a square.
@@ -31,6 +35,48 @@ DEVICE void locate(int square, int& top, int& left) {
   int row = 0;
   while (square >= ACROSS - row) square -= ACROSS - row++;
   top = row * SIDE, left = (row + square) * SIDE;
+}
+
+// Where there are threads left over, they begin past the stage's end.
+DEVICE int first_own_row() {
+  return threadIdx.x < STEP_ROWS * ROW_LOADS ? threadIdx.x / ROW_LOADS : STAGE_ROWS;
+}
+
+DEVICE int own_column() { return threadIdx.x % ROW_LOADS * LOAD; }
+
+// Begin to load this thread's part of the stage at row `first`.
+DEVICE void fetch_stage(Loaded (&x)[STEPS], const SOURCE* rows, i64 first, i64 n) {
+  const int count = int(lesser<i64>(STAGE_ROWS, n - first));
+  const SOURCE* from = rows + (first + first_own_row()) * WIDTH + own_column();
+  UNROLL
+  for (int step = 0; step < STEPS; ++step) {
+    if (first_own_row() + step * STEP_ROWS < count) {
+      x[step] = *reinterpret_cast<const Loaded*>(from + step * STEP_ROWS * WIDTH);
+    }
+  }
+}
+
+// If WEIGHTED, the last value of each row of z must already be there: it is the weight's root.
+template <bool WEIGHTED>
+DEVICE void write_stage(real* z, const Loaded (&x)[STEPS], int count, const real* shift,
+                        const real* shrink) {
+  UNROLL
+  for (int part = 0; part < LOAD; part += STORE) {
+    const int column = own_column() + part;
+    const Pack<STORE> from = load<STORE>(shift + column), by = load<STORE>(shrink + column);
+    UNROLL
+    for (int step = 0; step < STEPS; ++step) {
+      const int r = first_own_row() + step * STEP_ROWS;
+      if (r >= count) continue;
+      const real root = WEIGHTED ? z[r * PITCH + SIZE - 1] : real(1);
+      Pack<STORE> values;
+      UNROLL
+      for (int v = 0; v < STORE; ++v) {
+        values.at[v] = standardise(x[step].at[part + v], from.at[v], by.at[v], root);
+      }
+      store(z + r * PITCH + column, values);
+    }
+  }
 }
 
 KERNEL products(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targets, i64 n,
@@ -43,23 +89,18 @@ KERNEL products(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targ
   int top, left;
   locate(threadIdx.x % SQUARES, top, left);
 
-  for (i64 start = i64(blockIdx.x) * BLOCK_ROWS; start < n; start += i64(gridDim.x) * BLOCK_ROWS) {
+  const i64 stride = i64(gridDim.x) * BLOCK_ROWS;
+  Loaded x[STEPS] = {};
+  if (i64(blockIdx.x) * BLOCK_ROWS < n) fetch_stage(x, rows, i64(blockIdx.x) * BLOCK_ROWS, n);
+  for (i64 start = i64(blockIdx.x) * BLOCK_ROWS; start < n; start += stride) {
     const i64 stop = lesser<i64>(start + BLOCK_ROWS, n);
     real sums[SIDE][SIDE] = {};
     for (i64 first = start; first < stop; first += STAGE_ROWS) {
       const int count = int(lesser<i64>(STAGE_ROWS, stop - first));
-
-      // The rows' loads are all in flight before the barrier that frees the stage for them.
-      constexpr int STEPS = ceil_div(STAGE_ROWS * WIDTH / LOAD, THREADS);
-      Loaded x[STEPS];
-      UNROLL
-      for (int step = 0; step < STEPS; ++step) {
-        const int value = lesser<int>((step * THREADS + threadIdx.x) * LOAD, count * WIDTH - LOAD);
-        x[step] = *reinterpret_cast<const Loaded*>(rows + first * WIDTH + value);
-      }
       __syncthreads();
+      UNROLL_BY(1)
       for (int r = threadIdx.x; r < count; r += THREADS) {
-        const real root = shared.roots[r] = root_weight(weights, partners, weight_pitch, first + r);
+        const real root = root_weight(weights, partners, weight_pitch, first + r);
         real* tail = shared.z + r * PITCH + WIDTH;
         for (int t = 0; t < TARGETS; ++t) {
           const real value = targets[(first + r) * TARGETS + t];
@@ -67,25 +108,14 @@ KERNEL products(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targ
         }
         tail[TARGETS] = root;
       }
-      if (weights) __syncthreads();
-      UNROLL
-      for (int step = 0; step < STEPS; ++step) {
-        const u32 value = (step * THREADS + threadIdx.x) * LOAD;
-        const int r = value / WIDTH;
-        if (r >= count) break;
-        const real root = weights ? shared.roots[r] : real(1);
-        UNROLL
-        for (int part = 0; part < LOAD; part += STORE) {
-          const int column = value % WIDTH + part;
-          const Pack<STORE> from = load<STORE>(shift + column), by = load<STORE>(shrink + column);
-          Pack<STORE> z;
-          UNROLL
-          for (int v = 0; v < STORE; ++v) {
-            z.at[v] = standardise(x[step].at[part + v], from.at[v], by.at[v], root);
-          }
-          store(shared.z + r * PITCH + column, z);
-        }
+      if (weights) {
+        __syncthreads();
+        write_stage<true>(shared.z, x, count, shift, shrink);
+      } else {
+        write_stage<false>(shared.z, x, count, shift, shrink);
       }
+      const i64 next = first + STAGE_ROWS < stop ? first + STAGE_ROWS : start + stride;
+      if (next < n) fetch_stage(x, rows, next, n);
       __syncthreads();
 
       UNROLL_BY(2)

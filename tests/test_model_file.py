@@ -3,6 +3,9 @@
 import json
 import os
 import pickle
+from dataclasses import dataclass
+from datetime import date, datetime
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -135,3 +138,37 @@ def test_an_encoding_matches_scikit_learn_and_travels_with_the_model(path, devic
     labels = from_device(loaded.predict(on_device(values, accelerator)))
     np.testing.assert_array_equal(labels, expected.labels_)
     assert bits(loaded.fit(X)) == bits(gg.KMeans(4, init=start).fit(X))  # a new fit starts plain
+
+
+@dataclass
+class Inner:
+    count: int
+    arrays: list
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        (64, 64),
+        [64, (0, 1, 1), (), []],
+        [X, X[:, 0], (X.astype("int8"),)],
+        {"a": (1, 2), 3: X, (1, 2): None},
+        np.array(2.5, "float32"),
+        np.empty((0, 3), "int32"),
+        np.array([True, False]),
+        np.array(["a\0b", "東京", "\ud800"]),
+        np.array(["a\0", "$tensor", ""], object),
+        np.array([["a"], ["b"]], "T"),
+        np.array([], str),
+        np.array([True, 2**70, None, date(2024, 2, 1), datetime(2024, 2, 1), Decimal("1.10")]),
+        np.array(["2024-02-01", "NaT"], "M8[D]"),
+        float("inf"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_nested_state_comes_back_as_what_it_was(value):
+    data = model_file.encode("any", None, None, fitted={"it": value, "inner": Inner(1, [value])})
+    restored = model_file.parse(data, "it").section("fitted")
+    for copy in (restored["it"], Inner(**restored["inner"]).arrays[0]):
+        assert repr(copy) == repr(value)
+        np.testing.assert_equal(copy, value)

@@ -1,22 +1,45 @@
-"""Imputing and scaling, learnt from training rows and applied as rows are read."""
+"""How source columns become a model's columns. It is learnt once, and applied as rows are read."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
 from gpugnok.arrays import Array, DType
-from gpugnok.errors import InputError
+
+Level = str | int | float
+
+
+@dataclass(frozen=True)
+class Category:
+    """A source column whose values are levels."""
+
+    column: int
+    #: In order of falling training weight. A level's code is its place here.
+    levels: tuple[Level, ...]
+    #: How many of the last levels have a 0/1 column each. With none, one column holds the code.
+    indicators: int
+
+    @cached_property
+    def codes(self) -> dict[Level, int]:
+        return {level: code for code, level in enumerate(self.levels)}
 
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """A value becomes ((fill if it is missing, else itself) − shift) × factor, of type `dtype`."""
+    """A value becomes ((fill if it is missing, else itself) − shift) × factor, of type `dtype`.
 
-    #: A row for each column: fill, shift, factor.
+    Codes and indicators are never shifted or scaled.
+    """
+
+    #: A row for each of the model's columns: fill, shift, factor.
     rules: Array
     dtype: DType
+    categories: tuple[Category, ...] = ()
+    #: The source columns that hold dates, times or durations, which are read as days.
+    times: tuple[int, ...] = ()
 
     @classmethod
     def identity(cls, width: int, dtype: DType) -> Self:
@@ -26,39 +49,46 @@ class Encoding:
     def factors(self) -> Array:
         return self.rules[:, 2]
 
+    @property
+    def source_width(self) -> int:
+        return len(self.rules) - sum(max(c.indicators - 1, 0) for c in self.categories)
+
+    @cached_property
+    def columns(self) -> list[tuple[int, Level | None]]:
+        """For each of the model's columns: its source column, and the level that it indicates."""
+        spread = {c.column: c.levels[-c.indicators :] for c in self.categories if c.indicators}
+        return [(at, level) for at in range(self.source_width) for level in spread.get(at, [None])]
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for encodings that give the same rows."""
+        return self.rules.tobytes(), self.dtype, self.categories, self.times
+
     def encode(self, points: Array) -> Array:
         return (points - self.rules[:, 1]) * self.rules[:, 2]
 
     def decode(self, points: Array) -> Array:
         return points / self.rules[:, 2] + self.rules[:, 1]
 
+    def stored(self) -> dict[str, Any]:
+        return {
+            **{n: getattr(self, n) for n in ("rules", "categories", "times")},
+            "dtype": self.dtype.name,
+        }
 
-def learn_encoding(
-    columns: Iterable[tuple[str, Array]], weights: Array | None, standardize: bool, dtype: DType
-) -> tuple[Encoding, int]:
-    """Fill with the weighted mean and, if asked, scale to unit variance. Also counts the fills.
-
-    Columns come as (how to name it in an error, float64 values without infinities).
-    """
-    rules, missing = [], 0
-    for title, values in columns:
-        known = ~np.isnan(values)
-        missing += len(values) - int(np.count_nonzero(known))
-        if weights is not None:
-            known &= weights > 0
-        if not known.any():
-            raise InputError(f"{title} is NULL in every training row; leave it out")
-        mean, deviation = _spread(values[known], None if weights is None else weights[known])
-        scaled = standardize and deviation > np.finfo(np.float64).tiny
-        rules.append((mean, mean if standardize else 0.0, 1 / deviation if scaled else 1.0))
-    return Encoding(np.array(rules), dtype), missing
-
-
-def _spread(values: Array, weights: Array | None) -> tuple[float, float]:
-    low, high = values.min(), values.max()
-    if low == high:  # a rounded mean would leave a deviation that scaling blows up
-        return low, 0.0
-    size = max(-low, high)
-    unit = values / size  # squares of these neither overflow nor vanish
-    mean = np.average(unit, weights=weights)
-    return mean * size, np.sqrt(np.average((unit - mean) ** 2, weights=weights)) * size
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any], source_width: int) -> Self:
+        """From what `stored` gave. Raises ValueError if its parts do not fit one another."""
+        dtype = np.dtype({"float32": np.float32, "float64": np.float64}[stored["dtype"]])
+        categories = tuple(Category(**category) for category in stored["categories"])
+        encoding = cls(stored["rules"].astype(np.float64), dtype, categories, stored["times"])
+        special = [*(category.column for category in categories), *encoding.times]
+        if (
+            encoding.rules.shape[1:] != (3,)
+            or encoding.source_width != source_width
+            or len(set(special) & set(range(source_width))) != len(special)
+            or any(c.indicators not in range(len(c.codes) + 1) for c in categories)
+            or any(len(c.codes) != len(c.levels) for c in categories)
+        ):
+            raise ValueError("the encoding does not fit the columns")
+        return encoding

@@ -1,18 +1,21 @@
 """Columns out of pandas, Polars, Arrow and cuDF frames, without a copy where their type allows."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import compress
+from numbers import Integral
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 import pyarrow as pa
 
-from gpugnok.arrays import Array
+from gpugnok.data.columns import read_columns
 from gpugnok.data.device_table import DeviceArray, DeviceTable
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.table import Table
 from gpugnok.errors import InputError
+from gpugnok.kernels.stream import Traffic
 
 
 class Frame:
@@ -36,16 +39,52 @@ class Frame:
         if repeated := [label for label in labels if counts[label] > 1]:
             raise InputError(f"the frame has more than one column {repeated[0]!r}; rename them")
 
-    def table(self, labels: Sequence[Any]) -> Table:
+    def table(self, labels: Sequence[Any], categorical: Sequence[Any] | None = None) -> Table:
+        """Only numbers are taken, unless `categorical` is a list, which may be empty."""
         if not labels:
             raise InputError("the frame has no feature columns")
         self._check(labels)
         # As in scikit-learn, a model's columns have names only when all their labels are text.
         names = labels if all(isinstance(label, str) for label in labels) else None
-        columns = [(self._native[label], f"column {label!r}") for label in labels]
+        declared = positions(categorical or (), names, len(labels))
+        columns, titles = [self._native[label] for label in labels], titled(labels)
+        home = None
         if self._on_device:
-            return DeviceTable([_device_vector(*column) for column in columns], names)
-        return HostTable([_host_vectors(*column) for column in columns], names)
+            numeric = [getattr(column.dtype, "kind", "O") in "biuf" for column in columns]
+            pairs = compress(zip(columns, titles, strict=True), numeric)
+            vectors = [_device_vector(*pair) for pair in pairs]
+            if all(numeric) and not declared:
+                return DeviceTable(vectors, names)
+            home = vectors[0].memory.device if vectors else None
+            copies = (vector.download(Traffic()) for vector in vectors)
+            columns = [
+                next(copies) if n else c.to_arrow() for c, n in zip(columns, numeric, strict=True)
+            ]
+        table = HostTable.of(
+            read_columns(columns, titles, None if categorical is None else declared),
+            names,
+            declared,
+        )
+        table.home = home
+        return table
+
+
+def titled(labels: Iterable[Any]) -> list[str]:
+    return [f"column {label!r}" for label in labels]
+
+
+def positions(columns: Iterable[Any], names: Sequence[str] | None, width: int) -> set[int]:
+    """Of categorical columns, which are given by name or by position."""
+    found = set()
+    for column in columns:
+        if isinstance(column, str) and names is not None and column in names:
+            found.add(names.index(column))
+        elif isinstance(column, Integral) and 0 <= int(column) < width:
+            found.add(int(column))
+        else:
+            features = f"are {_listed(names)}" if names else f"have no names, and number {width}"
+            raise InputError(f"categorical column {column!r} is not a feature; those {features}")
+    return found
 
 
 def as_frame(data: Any) -> Frame | None:
@@ -71,32 +110,7 @@ def _listed(labels: Sequence[Any], most: int = 10) -> str:
     return ", ".join(map(repr, labels[:most])) + more
 
 
-def _not_numbers(title: str, kind: object) -> InputError:
-    return InputError(f"{title} has type {kind}, not numbers; convert it or leave it out")
-
-
-def _host_vectors(column: Any, title: str) -> list[Array]:
-    if not isinstance(column, pa.Array | pa.ChunkedArray):  # a pandas Series
-        if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
-            return [column.to_numpy()]
-        try:
-            column = pa.array(column)
-        except (pa.ArrowException, TypeError, OverflowError):
-            raise _not_numbers(title, column.dtype) from None
-    kind, is_a = column.type, pa.types
-    if not (is_a.is_integer(kind) or is_a.is_floating(kind) or is_a.is_boolean(kind)):
-        if not (is_a.is_decimal(kind) or is_a.is_null(kind)):
-            raise _not_numbers(title, kind)
-        column = column.cast(pa.float64())
-    if column.null_count and not is_a.is_float32(kind):
-        column = column.cast(pa.float64(), safe=False)  # so that every chunk can hold a NaN
-    chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
-    return [chunk.to_numpy(zero_copy_only=False) for chunk in chunks] or [np.empty(0)]
-
-
 def _device_vector(column: Any, title: str) -> DeviceArray:
-    if getattr(column.dtype, "kind", "O") not in "biuf":
-        raise _not_numbers(title, column.dtype)
     if column.has_nulls:
         kind = "float32" if column.dtype == np.float32 else "float64"
         column = column.astype(kind).to_cupy(na_value=np.nan)

@@ -1,13 +1,14 @@
 """Tables in host memory. Whatever their layout, they are read in place, a chunk at a time."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from gpugnok.arrays import Array, DType
+from gpugnok.data.columns import Column
 from gpugnok.data.table import Table
 from gpugnok.fallback.packing import pack_rows
 from gpugnok.kernels.kernel import C_TYPES
@@ -38,6 +39,20 @@ class HostTable(Table):
             self._columns = [[_readable(chunk) for chunk in column] for column in values]
             count, types = sum(map(len, values[0])), [column[0].dtype for column in self._columns]
         super().__init__(count, types, names)
+
+    @classmethod
+    def of(
+        cls, columns: Sequence[Column], names: Sequence[str] | None, declared: Iterable[int]
+    ) -> Self:
+        table = cls([column.chunks for column in columns], names)
+        table.dictionaries = {
+            at: c.dictionary for at, c in enumerate(columns) if c.dictionary is not None
+        }
+        table.times = tuple(at for at, column in enumerate(columns) if column.is_time)
+        table.declared = frozenset(declared)
+        numbers = {c.chunks[0].dtype for c in columns if c.dictionary is None}
+        table.dtype = np.dtype("f4" if numbers == {np.dtype("f4")} else "f8")
+        return table
 
     @property
     def in_place(self) -> Array | None:

@@ -1,33 +1,57 @@
 """Whatever the user passes as rows or as weights, made into a table or a vector."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from gpugnok.arrays import Array
+from gpugnok.data.columns import read_columns
 from gpugnok.data.device_table import DeviceArray, DeviceTable
-from gpugnok.data.frames import as_frame
+from gpugnok.data.frames import as_frame, positions, titled
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.table import Table
 from gpugnok.errors import InputError, NoRows
 from gpugnok.kernels.stream import Traffic
 
 
-def as_table(data: Any, names: Sequence[str] | None = None) -> Table:
-    """A frame with named columns gives those in `names`, in that order; anything else gives all."""
+def as_table(
+    data: Any,
+    names: Sequence[str] | None = None,
+    categorical: Sequence[Any] | None = None,
+    check_width: Callable[[int], None] = lambda width: None,
+) -> Table:
+    """A frame with named columns gives those in `names`, in that order; anything else gives all.
+
+    Only numbers are taken, unless there is a list, however empty, of `categorical` columns.
+    """
     if (frame := as_frame(data)) is not None:
-        return frame.table(names if names is not None and frame.has_names else frame.labels)
-    data = without_torch(data)
+        labels = names if names is not None and frame.has_names else frame.labels
+        check_width(len(labels))
+        return frame.table(labels, categorical)
+    data, home = without_torch(data), None
     if is_on_device(data):
         array = DeviceArray.adopt(data, "X")
         _check_matrix(array.shape)
-        return DeviceTable([array])
-    matrix = _host_array(data, "X")
+        if not categorical:
+            return DeviceTable([array])
+        data, home = array.download(Traffic()), array.memory.device
+    if categorical and isinstance(data, list | tuple):
+        data = np.array(data, object)
+    mixed = categorical and isinstance(data, np.ndarray) and data.dtype.kind in "OUT"
+    matrix = data if mixed else _host_array(data, "X")
     _check_matrix(matrix.shape)
-    return HostTable(matrix)
+    if not categorical:
+        return HostTable(matrix)
+
+    check_width(width := matrix.shape[1])
+    declared, titles = positions(categorical, None, width), titled(range(width))
+    columns = [c if at in declared else _host_array(c, titles[at]) for at, c in enumerate(matrix.T)]
+    table = HostTable.of(read_columns(columns, titles, declared), None, declared)
+    table.home = home
+    return table
 
 
 def as_host_array(data: Any, title: str) -> Array:

@@ -31,9 +31,9 @@ class Statistics:
         return replace(self, **joined)
 
 
-def measure(rows: Partitions, table: Table) -> Statistics:
+def measure(rows: Partitions, table: Table, ranges: Ranges | None = None) -> Statistics:
     """Of the placement's features or its targets, whichever `table` is."""
-    ranges, weights = finite_ranges(rows, table), rows.placement.weights
+    ranges, weights = ranges or finite_ranges(rows, table), rows.placement.weights
     max_weight = 1.0 if weights is None else float(weights.max())
     op = ColumnSpread.within(ranges, rows.count, max_weight, table is rows.placement.targets)
     weight, mean, deviation = rows.reduce(op).fetch()
@@ -50,6 +50,15 @@ def finite_ranges(rows: Partitions, table: Table) -> Ranges:
         refuse_non_finite(table.title(column), table.column(column), imputed)
         raise InputError(f"{table.title(column)} has values too large for {table.dtype}")
     return ranges
+
+
+def refuse_infinite(table: Table) -> None:
+    """For models that take NaN: raise for the first column that is infinite as they read it."""
+    for column in range(table.width):
+        values = table.column(column)
+        refuse_non_finite(table.title(column), values, imputed=True)
+        if (np.abs(values) > np.finfo(table.dtype).max).any():
+            raise InputError(f"{table.title(column)} has values too large for {table.dtype}")
 
 
 def refuse_non_finite(title: str, values: Array, imputed: bool) -> None:

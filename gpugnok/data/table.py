@@ -2,14 +2,18 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Self
 
 import numpy as np
+import pyarrow as pa
 
 from gpugnok.arrays import Array, DType
 from gpugnok.data.encoding import Encoding
+from gpugnok.engine.shards import Shard
 from gpugnok.engine.source import HostSource
+from gpugnok.engine.transfers import upload_rows
 from gpugnok.errors import InputError, NoRows
 from gpugnok.kernels.runtime import Buffer, Device
 from gpugnok.kernels.stream import Stream, Traffic
@@ -21,6 +25,12 @@ class Table(ABC):
     home: Device | None = None
     #: "y" for targets, to tell them from the features in messages.
     role = ""
+    #: The columns that hold places in a dictionary, or −1. No model reads those directly.
+    dictionaries: Mapping[int, pa.Array] = MappingProxyType({})
+    #: Those of them that the user called categorical.
+    declared: frozenset[int] = frozenset()
+    #: The columns that hold dates, times or durations, as days.
+    times: tuple[int, ...] = ()
 
     def __init__(self, count: int, types: Sequence[DType], names: Sequence[str] | None) -> None:
         if count == 0 or not types:
@@ -36,6 +46,19 @@ class Table(ABC):
         #: None where rows are used as they are.
         self.encoding: Encoding | None = None
         self.rules = Encoding.identity(self.width, self.dtype).rules
+        #: For each column of codes 0, 1, 2…, how many there are; 0 for the others.
+        self.levels = (0,) * self.width
+        self._source: Table | None = None
+
+    @property
+    def source(self) -> "Table":
+        """The rows before any encoding."""
+        return self._source or self
+
+    def doubles(self) -> HostSource:
+        """The rows before any encoding, for the host to read as float64."""
+        identity = Encoding.identity(self.source.width, np.dtype(np.float64))
+        return self.source.encoded(identity).on_host(Traffic())
 
     def encoded(self, encoding: Encoding | None) -> Self:
         """The same rows, read through an encoding."""
@@ -43,6 +66,7 @@ class Table(ABC):
             return self
         table = copy.copy(self)
         table.encoding, table.rules, table.dtype = encoding, encoding.rules, encoding.dtype
+        table._source = self.source
         return table
 
     def title(self, column: int) -> str:
@@ -63,4 +87,8 @@ class Table(ABC):
     def on_host(self, traffic: Traffic) -> HostSource: ...
 
     def at_home(self, stream: Stream) -> Buffer:
-        raise TypeError("these rows are on the host")
+        """Rows that had to come to the host, to have their levels looked up, go back."""
+        rows = stream.device.allocate(self.count * self.width, self.dtype)
+        whole = Shard(0, self.count, stream.device.name)
+        upload_rows(self.on_host(stream.traffic), self.width, [stream], [whole], [rows])
+        return rows

@@ -1,11 +1,12 @@
 """What every estimator shares: getting rows onto devices, binding columns, and saving."""
 
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol, cast
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -13,10 +14,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
-from gpugnok.data.dataset import Dataset
-from gpugnok.data.encoding import Encoding
+from gpugnok.data.binding import Binding, Columns, for_training, listed
+from gpugnok.data.dataset import Dataset, Form
+from gpugnok.data.encoding import Encoding, Level
 from gpugnok.data.inputs import as_table, as_weights
-from gpugnok.data.statistics import Statistics, finite_ranges, measure
+from gpugnok.data.learning import Layout
+from gpugnok.data.statistics import Statistics, finite_ranges, measure, refuse_infinite
 from gpugnok.data.table import Table
 from gpugnok.data.targets import Targets, as_classes, as_numbers
 from gpugnok.engine.partitions import Partitions
@@ -32,25 +35,18 @@ from gpugnok.ops.scores import Scorers, affine
 Task = Literal["numbers", "classes"] | None
 
 
-class Columns(Protocol):
-    """What a model remembers of its training table."""
-
-    @property
-    def names(self) -> tuple[str, ...] | None: ...
-
-    @property
-    def width(self) -> int: ...
-
-    @property
-    def encoding(self) -> Encoding | None: ...
-
-
 @dataclass(frozen=True)
 class Training:
     rows: Partitions
     table: Table
-    columns: Statistics
+    _columns: Statistics | None
     targets: Targets | None
+
+    @property
+    def columns(self) -> Statistics:
+        """Rows are not measured for a native estimator."""
+        assert self._columns is not None
+        return self._columns
 
 
 class Estimator(BaseEstimator):
@@ -58,6 +54,8 @@ class Estimator(BaseEstimator):
     _algorithm: ClassVar[str]
     #: The fitted attributes that a model file holds, besides those of every model.
     _stored: ClassVar[tuple[str, ...]]
+    #: Whether it takes NaN as missing and categories as codes, with no statistics and no scaling.
+    _native: ClassVar[bool] = False
 
     _encoding: Encoding | None = None
 
@@ -76,41 +74,82 @@ class Estimator(BaseEstimator):
         write_atomically(Path(path), model_file.to_bytes(self))
 
     def _check_restored(self) -> None:
-        """Raise ValueError if the attributes that came from a file do not fit one another."""
+        """Raise ValueError if the attributes that came from a file do not fit one another.
+
+        While this runs, `n_features_in_` counts the model's own columns, indicators included.
+        """
         raise NotImplementedError
+
+    @property
+    def encoded_features_(self) -> list[str]:
+        """A name for each column of the coefficients, centres or components: `x` or `x=level`."""
+        columns = self._model_columns()
+        return [name if level is None else f"{name}={level}" for name, level in columns]
+
+    def _model_columns(self) -> list[tuple[str, Level | None]]:
+        """Each of the model's columns: its source's name, and the level that it indicates."""
+        width = self.n_features_in_
+        names = getattr(self, "feature_names_in_", [f"x{at}" for at in range(width)])
+        if self._encoding is None:
+            return [(name, None) for name in names]
+        return [(names[at], level) for at, level in self._encoding.columns]
+
+    def _layout(self) -> Layout:
+        """What categories become. Without a penalty, a linear model needs columns of full rank."""
+        if self._native:
+            return "codes"
+        settings = vars(self)
+        if "fit_intercept" in settings and (
+            settings.get("alpha") == 0 or settings.get("C") == np.inf
+        ):
+            return "contrasts" if settings["fit_intercept"] else "contrasts but one"
+        return "indicators"
 
     @contextmanager
     def _training(
-        self, X: Any, sample_weight: Any, resume: bool = False, y: Any = None, task: Task = None
+        self,
+        X: Any,
+        sample_weight: Any,
+        resume: bool = False,
+        y: Any = None,
+        task: Task = None,
+        categorical: Any = None,
     ) -> Iterator[Training]:
-        """The rows of a fit, placed and measured. To `resume`, they are read as the last were."""
+        """The rows of a fit, placed and measured. To `resume`, they are read as the last were.
+
+        `Binding.of(training.table).read` reads validation rows in the same way.
+        """
         bar = progress_bar(self._algorithm) if parameters.verbosity(self.verbose) else nullcontext()
-        placement, targets = self._place(X, sample_weight, resume), None
-        measured = isinstance(X, Dataset) and placement is X._placement
+        form, targets = self._place(X, sample_weight, resume, categorical=listed(categorical)), None
+        placement, columns, faults = form.placement, form.statistics, form.faults
         if task is not None:
-            placement, targets = self._supervise(X, placement, y, task == "classes")
-        rows = Partitions(placement, self._algorithm)
-        del placement  # a traceback keeps this frame, which must not keep the devices' memory
+            placement, targets = self._supervise(X, form, y, task == "classes")
+        rows, kept = Partitions(placement, self._algorithm), weakref.ref(form)
+        del placement, form  # a traceback keeps this frame, which must not keep the devices' memory
         with rows, bar:
             table = cast(Table, rows.placement.source)
+            if table.encoding and not hasattr(self, "_stored"):
+                raise InputError(f"{self._algorithm} take columns of numbers only")
             try:
-                rows.tally.faults += X._faults if measured else []
-                columns = X._statistics if measured else measure(rows, table)
+                rows.tally.faults += faults
+                if columns is None and not self._native:
+                    columns = measure(rows, table)
+                    _keep(kept(), columns)
                 if targets is not None and task == "numbers" and targets.statistics is None:
                     targets.statistics = measure(rows, targets.table)
                 yield Training(rows, table, columns, targets)
             except TotalsOverflow:
+                if self._native:
+                    refuse_infinite(table)
                 raise InputError(
                     f"a sum overflowed {table.dtype}: the values or the weights are too large, "
                     "or the rows changed after they were placed"
                 ) from None
 
-    def _supervise(
-        self, X: Any, placement: Placement, y: Any, classes: bool
-    ) -> tuple[Placement, Targets]:
-        kept: dict[bool, tuple[Placement, Targets]] = {}
+    def _supervise(self, X: Any, form: Form, y: Any, classes: bool) -> tuple[Placement, Targets]:
+        placement, kept = form.placement, {}
         if isinstance(X, Dataset) and y is None:
-            y, kept = X._y, X._supervised if placement is X._placement else {}
+            y, kept = X._y, form.supervised
         if y is None:
             name = type(self).__name__
             raise InputError(f"{name} requires y to be passed, but the target y is None")
@@ -125,7 +164,11 @@ class Estimator(BaseEstimator):
         self.__dict__.pop("feature_names_in_", None)
         if table.names is not None:
             self.feature_names_in_ = np.array(table.names, dtype=object)
-        self.__dict__.update(fitted, n_features_in_=table.width, _encoding=table.encoding)
+        self.__dict__.update(
+            fitted, n_features_in_=Binding.of(table).width, _encoding=table.encoding
+        )
+        if table.encoding is not None:
+            self.__dict__.pop("_summary", None)  # moments merge only in the source's own units
 
     @contextmanager
     def _scoring(
@@ -133,38 +176,52 @@ class Estimator(BaseEstimator):
     ) -> Iterator[tuple[Partitions, Table]]:
         """New rows, bound to the model's columns and encoded as its training rows were."""
         check_is_fitted(self)
-        with Partitions(self._place(X, sample_weight, bind, scoring=True)) as rows:
+        with Partitions(self._place(X, sample_weight, bind, scoring=True).placement) as rows:
             table = cast(Table, rows.placement.source)
             try:
                 yield rows, table
             except TotalsOverflow:
                 # Good rows are read only once; the search for the cause is left until there is one.
+                if self._native:
+                    refuse_infinite(table)
+                    raise InputError("the rows changed while they were read") from None
                 ranges = finite_ranges(rows, table)
                 column = table.title(int(np.argmax(np.maximum(ranges.high, -ranges.low))))
                 raise InputError(
                     f"{column} has values too far from the model's for {table.dtype}"
                 ) from None
 
-    def _place(self, X: Any, sample_weight: Any, bind: bool, scoring: bool = False) -> Placement:
+    def _place(
+        self,
+        X: Any,
+        sample_weight: Any,
+        bind: bool,
+        scoring: bool = False,
+        categorical: Sequence[Any] = (),
+    ) -> Form:
         """To `bind` is to take the fitted model's columns, by name, and its encoding."""
-        names = tuple(getattr(self, "feature_names_in_", ())) if bind else ()
+        if isinstance(X, Dataset):
+            if sample_weight is not None:
+                raise InputError(
+                    "a Dataset carries its own weights: pass sample_weight when making it"
+                )
+            return X._form_for(self._binding()) if bind else X._form(self._layout(), categorical)
 
-        def read(data: Any) -> Table:
-            table = data if isinstance(data, Table) else as_table(data, names or None)
-            return self._check_width(table).encoded(self._encoding) if bind else table
+        learning = not bind and not isinstance(X, Table) and (self._native or bool(categorical))
+        if bind:
+            table = self._binding().read(X)
+        else:
+            table = (
+                X if isinstance(X, Table) else as_table(X, None, categorical if learning else None)
+            )
+        weights = as_weights(sample_weight, table)
+        if learning:
+            table = for_training(table, weights, self._layout())
+        return Form((self._plan_scoring if scoring else self._plan)(table, weights))
 
-        if not isinstance(X, Dataset):
-            table = read(X)
-            plan = self._plan_scoring if scoring else self._plan
-            return plan(table, as_weights(sample_weight, table))
-
-        if sample_weight is not None:
-            raise InputError("a Dataset carries its own weights: pass sample_weight when making it")
-        placed, own_names = X._placement, X._table.names
-        table = read(X._input if names and own_names and names != own_names else X._table)
-        if table is X._table:
-            return placed
-        return Placement(table, as_weights(placed.weights, table), placed.shard_map, placed.devices)
+    def _binding(self) -> Binding:
+        names = tuple(getattr(self, "feature_names_in_", ())) or None
+        return Binding(names, self.n_features_in_, self._encoding, type(self).__name__)
 
     def _plan(self, table: Table, weights: Array | None) -> Placement:
         return Placement.plan(table, weights, self.partitions, self.device)
@@ -190,10 +247,8 @@ class Estimator(BaseEstimator):
             origin, slopes = table.encoding.encode(origin), slopes / table.encoding.factors
         return affine(origin, slopes, at_origin, table.dtype)
 
-    def _check_width(self, table: Any) -> Any:
-        if table.width != self.n_features_in_:
-            raise InputError(
-                f"X has {table.width} features, but {type(self).__name__} is expecting "
-                f"{self.n_features_in_} features as input"
-            )
-        return table
+
+def _keep(form: Form | None, statistics: Statistics) -> None:
+    """For later fits, if a Dataset holds the form."""
+    if form is not None:
+        form.statistics = statistics

@@ -1,14 +1,14 @@
-"""Fitting on a table's columns as they come: with NULLs, and on unlike scales."""
+"""Fitting on a table's columns as they come: of any type, with NULLs, and on unlike scales."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gpugnok.arrays import Array
+from gpugnok.data.binding import listed
+from gpugnok.data.coded_table import through
 from gpugnok.data.dataset import select
-from gpugnok.data.encoding import learn_encoding
-from gpugnok.data.statistics import refuse_non_finite
+from gpugnok.data.learning import Recipe, learn
 from gpugnok.errors import InputError
 from gpugnok.estimators.base import Estimator
 
@@ -22,26 +22,23 @@ def fit_encoded(
     sample_weight: str | None,
     standardize: bool,
     dtype: str | None,
+    categorical: Sequence[str] = (),
 ) -> int:
-    """Learn an encoding from a frame, and fit through it. Gives the number of imputed cells.
+    """Learn an encoding from a frame, and fit through it. Gives the number of missing cells,
+    which are imputed or, by a native estimator, routed.
 
     The estimator keeps the encoding and applies it to all later rows. It keeps neither a label
     for each training row nor the columns' moments, so that it stays small.
     """
     if dtype not in (None, "float32", "float64"):
         raise InputError(f"dtype must be 'float32' or 'float64', not {dtype!r}")
-    rows, weights = select(table, label, features, sample_weight)
-
-    def columns() -> Iterator[tuple[str, Array]]:
-        for column in range(rows.width):
-            values = rows.column(column)
-            refuse_non_finite(rows.title(column), values, imputed=True)
-            yield rows.title(column), values
-
-    precision = rows.dtype if dtype is None else np.dtype(dtype)
-    encoding, imputed = learn_encoding(columns(), weights, standardize, precision)
+    declared = [*listed(categorical), *listed(getattr(estimator, "categorical_features", None))]
+    rows, weights = select(table, label, features, sample_weight, declared)
+    precision = None if dtype is None else np.dtype(dtype)
+    centre = bool(getattr(estimator, "fit_intercept", True))
+    recipe = Recipe(estimator._layout(), True, standardize, precision, centre)
+    encoding, missing = learn(rows, weights, recipe)
     y = None if label is None else table[label]
-    estimator.fit(rows.encoded(encoding), y, sample_weight=weights)
-    for bulky in ("labels_", "_summary"):
-        estimator.__dict__.pop(bulky, None)
-    return imputed
+    estimator.fit(through(rows, encoding), y, sample_weight=weights)
+    estimator.__dict__.pop("labels_", None)
+    return missing

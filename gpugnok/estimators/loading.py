@@ -49,7 +49,7 @@ def from_bytes(data: bytes, device: str = "auto", origin: str = "the stored mode
             module, name = _CLASSES[algorithm].split(".")
             kind = getattr(import_module(f"gpugnok.estimators.{module}"), name)
             return _restore(kind, contents, device)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{origin} is not a valid model: {error!r}") from None
     raise InputError(f"{origin} holds a model of unknown type {algorithm!r}; upgrade gpugnok")
 
@@ -63,7 +63,8 @@ def _restore(kind: type[Estimator], contents: model_file.Contents, device: str) 
     if (names := contents.description["feature_names"]) is not None:
         model.feature_names_in_ = np.array(names, dtype=object).reshape(width)
     if encoding := contents.section("encoding"):
-        dtype = np.dtype({"float32": np.float32, "float64": np.float64}[encoding["dtype"]])
-        model._encoding = Encoding(encoding["rules"].astype(np.float64).reshape(width, 3), dtype)
+        model._encoding = Encoding.restored(encoding, width)
+        model.n_features_in_ = len(model._encoding.rules)
     model._check_restored()
+    model.n_features_in_ = width
     return model

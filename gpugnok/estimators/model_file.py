@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, is_dataclass
-from functools import reduce
-from operator import getitem
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from datetime import date, datetime
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,13 @@ from gpugnok.errors import InputError
 FORMAT = "gpugnok-model"
 FORMAT_VERSION = 1
 
+#: Values that are stored as their text, and what reads each back. A datetime is also a date.
+_AS_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
+    "$datetime": (datetime, datetime.fromisoformat),
+    "$date": (date, date.fromisoformat),
+    "$decimal": (Decimal, Decimal),
+}
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -28,13 +35,8 @@ class Contents:
     tensors: Mapping[str, Array]
 
     def section(self, name: str) -> dict[str, Any]:
-        """A part of the description, with the tensors named `name.<key>` put back in it."""
-        entries = {key: _restored(value) for key, value in self.description[name].items()}
-        for path, tensor in self.tensors.items():
-            section, *parents, key = path.split(".")
-            if section == name:
-                reduce(getitem, parents, entries)[key] = tensor
-        return entries
+        """A part of the description, with its tensors put back in it."""
+        return _restored(dict(self.description[name]), self.tensors)
 
 
 def to_bytes(estimator: Any) -> bytes:
@@ -51,7 +53,7 @@ def to_bytes(estimator: Any) -> bytes:
         estimator.report_.to_dict(),
         parameters=settings,
         fitted={name: getattr(estimator, name) for name in stored if hasattr(estimator, name)},
-        encoding={"rules": encoding.rules, "dtype": encoding.dtype.name} if encoding else {},
+        encoding=encoding.stored() if encoding else {},
     )
 
 
@@ -62,43 +64,67 @@ def encode(algorithm: str, names: Any, report: Any, **sections: dict[str, Any]) 
         "written_by": __version__,
         "feature_names": None if names is None else list(names),
         "report": report,
-        **{name: _described(entries, name, tensors) for name, entries in sections.items()},
+        **{name: _fields(entries, name, tensors) for name, entries in sections.items()},
     }
     text = json.dumps(description)
     header = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "model": text}
     return safetensors.numpy.save(tensors, {**header, "sha256": _checksum(text, tensors)})
 
 
-def _described(entries: Mapping[str, Any], path: str, tensors: dict[str, Array]) -> dict[str, Any]:
-    """The entries that JSON holds. Arrays of numbers go to `tensors` instead."""
-    described: dict[str, Any] = {}
-    for key, value in entries.items():
-        value = _scalar(value)
-        if value is None or isinstance(value, str | int | float):
-            described[key] = value
-        elif isinstance(value, Mapping):  # JSON's own keys could only be text
-            described[key] = {"$pairs": [list(map(_scalar, pair)) for pair in value.items()]}
-        elif is_dataclass(value):
-            described[key] = _described(vars(value), f"{path}.{key}", tensors)
-        elif isinstance(value, np.ndarray) and value.size and isinstance(value.flat[0], str):
-            described[key] = {"$text": value.tolist(), "objects": value.dtype == object}
-        else:
-            tensors[f"{path}.{key}"] = np.ascontiguousarray(as_host_array(value, key))
-    return described
+def _fields(entries: Mapping[str, Any], path: str, tensors: dict[str, Array]) -> dict[str, Any]:
+    return {key: _described(value, f"{path}.{key}", tensors) for key, value in entries.items()}
 
 
-def _scalar(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
+def _described(value: Any, path: str, tensors: dict[str, Array]) -> Any:
+    """What JSON holds of a value. Arrays of numbers go to `tensors`, under their path."""
+
+    def each(items: Any) -> list[Any]:
+        return [_described(item, f"{path}.{at}", tensors) for at, item in enumerate(items)]
+
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple | range):
+        return each(value) if isinstance(value, list) else {"$tuple": each(value)}
+    if isinstance(value, Mapping):  # JSON's own keys could only be text
+        return {"$pairs": each(map(list, value.items()))}
+    if is_dataclass(value):
+        return _fields({f.name: getattr(value, f.name) for f in fields(value)}, path, tensors)
+    for tag, (kind, _) in _AS_TEXT.items():
+        if isinstance(value, kind):
+            return {tag: str(value)}
+    if getattr(getattr(value, "dtype", None), "kind", "f") in "OUT":
+        value = np.asarray(value)
+        return {"$items": each(value.flat), "shape": value.shape, "kind": value.dtype.kind}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "Mm":
+        return {
+            "$ticks": _described(value.astype(np.int64), path, tensors),
+            "type": value.dtype.name,
+        }
+    tensors[path] = np.asarray(as_host_array(value, path), order="C")
+    return {"$tensor": path}
 
 
-def _restored(value: Any) -> Any:
+def _restored(value: Any, tensors: Mapping[str, Array]) -> Any:
+    """A dataclass comes back as a dict of its fields, and all else as what it was."""
+    if isinstance(value, list):
+        return [_restored(item, tensors) for item in value]
     if not isinstance(value, dict):
         return value
-    if "$pairs" in value:
-        return dict(value["$pairs"])
-    if "$text" in value:
-        return np.array(value["$text"], dtype=object if value["objects"] else str)
-    return dict(value)
+    match {key: _restored(item, tensors) for key, item in value.items()}:
+        case {"$tensor": name}:
+            return tensors[name]
+        case {"$tuple": items}:
+            return tuple(items)
+        case {"$pairs": pairs}:
+            return dict(pairs)
+        case {"$items": items, "shape": shape, "kind": "O" | "U" | "T" as kind}:
+            return np.fromiter(items, object, len(items)).astype(kind).reshape(shape)
+        case {"$ticks": ticks, "type": name} if np.dtype(name).kind in "Mm":
+            return ticks.astype(name)
+        case entries:
+            tag = next(iter(entries.keys() & _AS_TEXT), None)
+            return entries if tag is None else _AS_TEXT[tag][1](entries[tag])
 
 
 def parse(data: bytes, origin: str) -> Contents:

@@ -9,6 +9,8 @@ from gpugnok.fallback.totals import Pointer
 
 # Rows converted at a time: their lines stay in the first cache until they are turned.
 _LINE = 256
+# Rows expanded at a time: they are cleared, and still in the first cache when they are set.
+_TILE = 16
 
 
 def pack_rows(source: DType, layout: Array, first: int, encoding: Array, rows: Array) -> None:
@@ -66,3 +68,28 @@ def _pack(
                 column = simd.advance(out, layout[left + c, 2])
                 for r in range(turned, count):
                     column[r * width] = lines[c * _LINE + r]
+
+
+@compiled
+def expand_rows(source: Array, plan: Array, lookups: Array, encoding: Array, rows: Array) -> None:
+    """Encode float64 rows, some of whose columns hold places in a dictionary.
+
+    `plan` has, for each source column: its first target; where place 0 is in `lookups`, or −1 for
+    a column of numbers; how many indicators it has; and the code that the first of them indicates.
+    """
+    flat = rows.reshape(-1)
+    for top in range(0, len(rows), _TILE):
+        bottom = min(top + _TILE, len(rows))
+        flat[top * rows.shape[1] : bottom * rows.shape[1]] = 0
+        for c in range(len(plan)):
+            target, start, indicators, first = plan[c, 0], plan[c, 1], plan[c, 2], plan[c, 3]
+            fill, shift, factor = encoding[target, 0], encoding[target, 1], encoding[target, 2]
+            for r in range(top, bottom):
+                value = source[r, c] if start < 0 else lookups[start + np.int64(source[r, c])]
+                if indicators == 0:
+                    rows[r, target] = ((fill if value != value else value) - shift) * factor
+                elif value != value:
+                    for j in range(target, target + indicators):
+                        rows[r, j] = encoding[j, 0]
+                elif value >= first:
+                    rows[r, target + np.int64(value) - first] = 1

@@ -1,0 +1,136 @@
+"""One column of a frame, as vectors that compiled code can read."""
+
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpugnok.arrays import Array
+from gpugnok.config import current_config
+from gpugnok.errors import InputError
+from gpugnok.fallback.pool import share_out
+
+_TICKS_A_DAY = {"s": 86_400, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
+_INLINE_ROWS = 50_000
+_is = pa.types
+
+
+class Column(NamedTuple):
+    #: Numbers with NaN for what is missing; or places in `dictionary`, with −1.
+    chunks: list[Array]
+    #: Text or numbers. As in Arrow, an entry may be NULL, repeated or unused.
+    dictionary: pa.Array | None = None
+    is_time: bool = False
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return _is.is_string(kind) or _is.is_large_string(kind) or _is.is_string_view(kind)
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    tests = _is.is_integer, _is.is_floating, _is.is_boolean, _is.is_decimal, _is.is_null
+    return any(test(kind) for test in tests)
+
+
+def read_columns(
+    columns: Sequence[Any], titles: Sequence[str], categorical: Container[int] | None
+) -> list[Column]:
+    """Only numbers are taken if `categorical`, which has positions, is None."""
+    read: dict[int, Column | InputError] = {}
+
+    def work(tasks: Iterator[int]) -> None:
+        for at in tasks:
+            try:
+                declared = categorical is not None and at in categorical
+                read[at] = _read(columns[at], titles[at], categorical is not None, declared)
+            except InputError as error:
+                read[at] = error
+
+    threads = current_config().thread_count if len(columns[0]) > _INLINE_ROWS else 1
+    share_out(range(len(columns)), work, threads)
+    # The error is that of the first bad column, whichever thread was quicker.
+    return [_raised(read[at]) for at in range(len(columns))]
+
+
+def _raised(outcome: Column | InputError) -> Column:
+    if isinstance(outcome, InputError):
+        raise outcome
+    return outcome
+
+
+def _read(values: Any, title: str, any_type: bool, categorical: bool) -> Column:
+    """From Arrow, pandas or NumPy. Numbers stay in place where they can."""
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"
+        if plain and not categorical:
+            return Column([np.asarray(values)])
+        values = _to_arrow(values, title, plain)
+    column = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
+    kind = column.type
+    if not any_type and not _is_number(kind):
+        usable = is_text(kind) or _is.is_dictionary(kind) or _is.is_temporal(kind)
+        remedy = "pass the frame through gpugnok.Dataset, which encodes it, " if usable else ""
+        raise InputError(
+            f"{title} has type {kind}, not numbers; {remedy}convert it or leave it out"
+        )
+    if _is.is_dictionary(kind) or is_text(kind) or categorical:
+        return _coded(column, title)
+    return Column(_vectors(_as_numbers(column, title)), is_time=_is.is_temporal(kind))
+
+
+def _to_arrow(values: Any, title: str, plain: bool) -> pa.Array | pa.ChunkedArray:
+    if plain:
+        values = np.asarray(values, values.dtype.newbyteorder("="))
+    elif isinstance(values, np.ndarray) and values.dtype.kind in "UT":
+        values = values.astype(object)  # Arrow would end fixed-width text at its first NUL
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, TypeError, OverflowError, UnicodeError) as error:
+        raise InputError(
+            f"{title} has type {values.dtype}, and its values are not of one kind ({error})"
+        ) from None
+
+
+def _coded(column: pa.ChunkedArray, title: str) -> Column:
+    if _is.is_null(column.type) or not len(column):
+        return Column([np.full(len(column), -1, np.int8)], pa.array([], pa.null()))
+    if not _is.is_dictionary(column.type):
+        plain = is_text(column.type) or _is.is_integer(column.type) or _is.is_boolean(column.type)
+        column = (column if plain else _as_numbers(column, title)).dictionary_encode()
+    elif column.num_chunks > 1:
+        first = column.chunk(0).dictionary
+        if not all(chunk.dictionary.equals(first) for chunk in column.chunks):
+            return _coded(pa.chunked_array([c.dictionary_decode() for c in column.chunks]), title)
+    dictionary = column.chunk(0).dictionary
+    if is_text(dictionary.type):
+        dictionary = dictionary.cast(pa.large_string())
+    elif not (_is.is_integer(dictionary.type) or _is.is_boolean(dictionary.type)):
+        dictionary = _as_numbers(dictionary, title)
+    places = pa.chunked_array([chunk.indices for chunk in column.chunks])
+    if places.null_count:
+        places = places.cast(pa.int32()).fill_null(-1)
+    return Column(_vectors(places), dictionary)
+
+
+def _as_numbers(column: Any, title: str) -> Any:
+    kind = column.type
+    if _is.is_temporal(kind) and not _is.is_interval(kind):
+        ticks = column.cast(pa.int32() if kind.bit_width == 32 else pa.int64())
+        a_day = 1 if _is.is_date32(kind) else _TICKS_A_DAY[getattr(kind, "unit", "ms")]
+        # Whole days first: that makes an instant the same number whatever its unit.
+        days = pc.divide(ticks, int(a_day))
+        rest = pc.subtract(ticks, pc.multiply(days, int(a_day))).cast(pa.float64())
+        return pc.add(days.cast(pa.float64()), pc.divide(rest, float(a_day)))
+    if not _is_number(kind):
+        raise InputError(
+            f"{title} has type {kind}, which no model takes; convert it or leave it out"
+        )
+    exact = _is.is_float32(kind) or _is.is_float64(kind)
+    whole = (_is.is_integer(kind) or _is.is_boolean(kind)) and not column.null_count
+    return column if exact or whole else column.cast(pa.float64(), safe=False)
+
+
+def _vectors(column: pa.ChunkedArray) -> list[Array]:
+    return [chunk.to_numpy(zero_copy_only=False) for chunk in column.chunks] or [np.empty(0)]

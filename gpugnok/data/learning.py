@@ -1,0 +1,128 @@
+"""Learning an encoding from the training rows of positive weight."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from gpugnok.arrays import Array, DType
+from gpugnok.data.encoding import Category, Encoding, Level
+from gpugnok.data.statistics import refuse_non_finite
+from gpugnok.data.survey import Survey, survey
+from gpugnok.data.table import Table
+from gpugnok.errors import InputError, warn
+
+MOST_INDICATORS = 1024
+MOST_CODES = 65_536
+# With fewer levels than this, a column is too short to tell an identifier from a category.
+_LEAST_IDENTIFIERS = 20
+_NUMBER = re.compile(r"\s*[-+]?(0|[1-9][0-9,]*|(?=\.))(\.[0-9]+)?([eE][-+]?[0-9]+)?\s*")
+
+#: What a categorical column becomes: one column of codes; an indicator for each level; or one for
+#: each but the heaviest, so that they are not collinear with an intercept or, for "contrasts but
+#: one", with the first categorical column's, which keeps all of its.
+Layout = Literal["codes", "indicators", "contrasts", "contrasts but one"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    layout: Layout
+    #: These two apply to numbers, and not where the layout is "codes".
+    impute: bool = False
+    standardize: bool = False
+    dtype: DType | None = None
+    #: Whether standardising may shift. That would give an intercept to a model that has none.
+    centre: bool = True
+
+
+def learn(table: Table, weights: Array | None, recipe: Recipe) -> tuple[Encoding | None, int]:
+    """The encoding, or None if the rows serve as they are; and how many cells are missing."""
+    seen, native = survey(table, weights), recipe.layout == "codes"
+    rules: list[tuple[float, float, float]] = []
+    categories: list[Category] = []
+    missing = int(seen.missing.sum())
+    for column in range(table.width):
+        if column in table.dictionaries:
+            levels, shares, absent = _levels(table, seen, column, native)
+            dropped = recipe.layout == "contrasts" or (
+                recipe.layout == "contrasts but one" and bool(categories)
+            )
+            shares = shares[:0] if native else shares[dropped and len(levels) > 1 :]
+            categories.append(Category(column, levels, len(shares)))
+            rules += [(fill, 0.0, 1.0) for fill in shares or [np.nan]]
+            missing += absent
+        else:
+            rules.append(_rule(table, seen, column, recipe))
+    dtype = recipe.dtype or table.dtype
+    encoding = Encoding(np.array(rules), dtype, tuple(categories), table.times)
+    needed = categories or table.times or dtype != table.dtype or (recipe.impute and not native)
+    return encoding if needed else None, missing
+
+
+def _rule(table: Table, seen: Survey, column: int, recipe: Recipe) -> tuple[float, float, float]:
+    if seen.low[column] == -np.inf or seen.high[column] == np.inf:
+        refuse_non_finite(table.title(column), table.column(column), imputed=True)
+    if recipe.layout == "codes" or not recipe.impute:
+        return np.nan, 0.0, 1.0
+    mean, deviation = seen.mean[column], seen.deviation[column]
+    if np.isnan(mean):
+        raise _all_missing(table.title(column))
+    scaled = recipe.standardize and deviation > np.finfo(np.float64).tiny
+    shift = mean if recipe.standardize and recipe.centre else 0.0
+    return mean, shift, 1 / deviation if scaled else 1.0
+
+
+def _all_missing(title: str) -> InputError:
+    return InputError(f"{title} is NULL in every training row; leave it out")
+
+
+def _levels(
+    table: Table, seen: Survey, column: int, native: bool
+) -> tuple[tuple[Level, ...], list[float], int]:
+    """The levels in order, each one's share of the weight, and how many cells are missing."""
+    dictionary, title = table.dictionaries[column], table.title(column)
+    counts, masses = seen.counts[column][1:], seen.weights[column][1:]
+    blank = dictionary.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+    used = np.flatnonzero((masses > 0) & ~blank)
+    if not len(used) and not native:
+        raise _all_missing(title)
+    declared = column in table.declared
+    _check_count(title, len(used), int(counts[used].sum()), native, declared)
+
+    weights: Counter[Level] = Counter()
+    for level, mass in zip(dictionary.take(used).to_pylist(), masses[used].tolist(), strict=True):
+        weights[level] += mass
+    levels, total = sorted(weights, key=lambda level: (-weights[level], level)), weights.total()
+    if not declared:
+        _warn_of_numbers(title, levels)
+    absent = int(seen.counts[column][0] + counts[blank].sum())
+    return tuple(levels), [weights[level] / total for level in levels], absent
+
+
+def _check_count(title: str, levels: int, rows: int, native: bool, declared: bool) -> None:
+    most = MOST_CODES if native else MOST_INDICATORS
+    if levels >= _LEAST_IDENTIFIERS and 2 * levels > rows and (not declared or levels > most):
+        remedy = "" if levels > most else ", or list it as categorical if it is not one"
+        raise InputError(
+            f"{title} looks like an identifier: it has {levels:,} distinct values in {rows:,} "
+            f"rows; leave it out{remedy}"
+        )
+    if levels > most:
+        trees = ", use a tree model" if levels <= MOST_CODES else ""
+        raise InputError(
+            f"{title} has {levels:,} distinct values, and the limit is {most:,}; if it is not an "
+            f"identifier, group its rare values{trees} or leave it out"
+        )
+
+
+def _warn_of_numbers(title: str, levels: list[Level]) -> None:
+    words = [text for text in levels if not (isinstance(text, str) and _NUMBER.fullmatch(text))]
+    if len(levels) > 2 and 5 * len(words) <= len(levels):
+        but = f", but for {words[0]!r}" if words else ""
+        warn(
+            f"{title} is text that reads as numbers{but}. It is used as {len(levels):,} "
+            "categories; convert it to numbers, or list it as categorical",
+            UserWarning,
+        )

@@ -1,0 +1,173 @@
+"""Seasonal ARIMA by exact maximum likelihood, for many series at once.
+
+The optimiser moves angles whose sines are the reflection coefficients. So every point is
+stationary and invertible, an optimum on the edge is as smooth as any other, and the curvature is
+near 1 along each axis.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpugnok.algos.batched_bfgs import Descent, total
+from gpugnok.arrays import Array
+from gpugnok.data.series import Series
+from gpugnok.engine.partitions import Partitions
+from gpugnok.engine.report import History
+from gpugnok.ops import arima as ops
+
+# The largest reflection coefficient. At 1 the AR part would have no stationary variance.
+_EDGE = 1 - 1e-6
+# In radians: half the span of a central difference, and the longest step.
+_NUDGE, _REACH = 2e-5, 0.5
+# An angle that puts a root near the unit circle.
+_PERSISTENT = 1.2
+
+#: A Gaussian value's negative log-likelihood, beyond its misfit.
+_GAUSSIAN = (np.log(2 * np.pi) + 1) / 2
+
+
+@dataclass(frozen=True)
+class Problem:
+    rows: Partitions
+    series: Series
+    season: int
+    max_iter: int
+    tol: float
+
+
+@dataclass
+class Candidates:
+    """Models, each of one series."""
+
+    owners: Array
+    #: A row for each, with the first columns of `ops.Jobs.table`.
+    orders: Array
+    #: Of shape (axes, models), and zero past a model's own axes.
+    angles: Array
+    #: Negative log-likelihoods, in the series' own units.
+    losses: Array
+    converged: Array
+
+    @classmethod
+    def untried(cls, owners: Array, orders: Array) -> "Candidates":
+        count, axes = len(owners), int(count_terms(orders).max(initial=1))
+        angles = np.zeros((axes, count))
+        return cls(owners, orders, angles, np.full(count, np.inf), np.zeros(count, bool))
+
+    def take(self, chosen: Array) -> "Candidates":
+        models = self.owners[chosen], self.orders[chosen], self.angles.take(chosen, axis=1)
+        return Candidates(*models, self.losses[chosen], self.converged[chosen])
+
+
+def count_terms(orders: Array) -> Array:
+    return orders[:, : ops.DIFFERENCES].sum(axis=1)
+
+
+def reflections(angles: Array) -> Array:
+    return np.sin(np.ascontiguousarray(angles)) * _EDGE
+
+
+def factors(orders: Array, angles: Array) -> list[Array]:
+    """The four polynomials, by Levinson's recursion: each (terms, models), without its first 1."""
+    points, first, models = reflections(angles), np.zeros(len(orders), int), np.arange(len(orders))
+    polynomials = []
+    for degrees in orders[:, : ops.DIFFERENCES].T:
+        terms = np.zeros((degrees.max(initial=0), len(orders)))
+        for k in range(len(terms)):
+            terms[k] = np.where(k < degrees, points[(first + k) % len(points), models], 0)
+            terms[:k] += terms[k] * terms[:k][::-1]
+        polynomials.append(terms)
+        first = first + degrees
+    return polynomials
+
+
+def jobs_for(series: Series, season: int, models: Candidates, to_end: bool = False) -> ops.Jobs:
+    """Missing values at a series' end add nothing to its likelihood, but do move its state."""
+    owners, orders = models.owners, models.orders
+    starts, spans = series.starts[owners], series.spans[owners]
+    lengths = series.lengths[owners] if to_end else spans
+    table = np.column_stack([orders, starts, lengths, series.present[owners] < lengths])
+
+    lost, intercept = ops.rows_lost(orders, season), orders[:, ops.INTERCEPT] > 0
+    first, run = series.values[starts], spans - 1 - (spans - 1) % np.maximum(lost, 1)
+    run = np.where(np.isnan(series.values[starts + run]), spans - 1, run)
+    slopes = (series.values[starts + run] - first) / np.maximum(run, 1)
+    lines = [first * (intercept | (lost > 0)), slopes * (intercept & (lost > 0))]
+    return ops.Jobs(np.ascontiguousarray(table, np.int64), np.column_stack(lines), season)
+
+
+def losses_of(misfits: Array, counts: Array, scales: Array) -> Array:
+    return counts * (misfits + _GAUSSIAN + (np.frexp(scales)[1] - 1) * np.log(2))
+
+
+def aicc(losses: Array, orders: Array, counts: Array) -> Array:
+    """Akaike's criterion, corrected for short series; infinite where too few values are spare."""
+    unknowns = count_terms(orders) + orders[:, ops.INTERCEPT] + 1
+    spare = counts - unknowns - 1
+    return np.where(spare > 0, 2 * losses + 2 * unknowns * counts / np.maximum(spare, 1), np.inf)
+
+
+def counts_of(problem: Problem, owners: Array, orders: Array) -> Array:
+    """The values that are left to estimate from, after differencing."""
+    return problem.series.present[owners] - ops.rows_lost(orders, problem.season)
+
+
+class Estimation:
+    """Moves candidates from their angles to the nearest maxima of their likelihoods."""
+
+    def __init__(self, problem: Problem, models: Candidates) -> None:
+        self._rows, self._models = problem.rows, models
+        self._jobs = jobs_for(problem.series, problem.season, models)
+        self._counts = counts_of(problem, models.owners, models.orders)
+        self._scales = problem.series.scales[models.owners]
+        self._axes = count_terms(models.orders)
+        self._descent = Descent(self._misfits, models.angles, problem.tol, _REACH)
+
+    def advance(self) -> bool:
+        """One pass. Brings the candidates up to date, and says whether all have converged."""
+        descent, models = self._descent, self._models
+        descent.advance()
+        models.angles = descent.points
+        models.losses = losses_of(descent.values, self._counts, self._scales)
+        models.converged[:] = True
+        models.converged[descent.live] = False
+        return len(descent.live) == 0
+
+    def _misfits(self, live: Array, angles: Array) -> tuple[Array, Array]:
+        """The mean of the probes stands for the value between them, which saves a probe."""
+        axes = self._axes[live]
+        nudges = _NUDGE * (np.arange(len(angles))[:, None] < axes)
+        points = reflections(np.stack([angles - nudges, angles + nudges, angles]))
+        below, above = self._rows.reduce(ops.Likelihoods(self._jobs.take(live), points)).fetch()
+        with np.errstate(invalid="ignore"):
+            return total(below + above) / (2 * np.maximum(axes, 1)), (above - below) / (2 * _NUDGE)
+
+
+def estimate(problem: Problem, owners: Array, orders: Array, history: History) -> Candidates:
+    """Fit one order, the same for all series, from each of its starts."""
+    starts = _starts(orders[0])
+    models = Candidates.untried(np.tile(owners, len(starts)), np.tile(orders, (len(starts), 1)))
+    models.angles = np.repeat(starts.T, len(owners), axis=1)
+    estimation = Estimation(problem, models)
+    for step in problem.rows.iterations(problem.max_iter, history):
+        converged = estimation.advance()
+        losses = models.losses.reshape(len(starts), -1).min(axis=0)
+        step.done(loss=losses[np.isfinite(losses)].sum(), converged=converged)
+    best = models.losses.reshape(len(starts), -1).argmin(axis=0)
+    return models.take(best * len(owners) + np.arange(len(owners)))
+
+
+def _starts(order: Array) -> Array:
+    """White noise, in several forms.
+
+    Equal AR and MA factors cancel, so a mixed model's likelihood has a ridge, often with a peak
+    near each end. A start at either end finds what one in the middle would miss.
+    """
+    degrees = order[: ops.DIFFERENCES]
+    firsts, starts = np.cumsum(degrees) - degrees, [np.zeros(max(degrees.sum(), 1))]
+    for pair in ([ops.AR, ops.MA], [ops.SEASONAL_AR, ops.SEASONAL_MA]):
+        for angle in (-_PERSISTENT, _PERSISTENT) if degrees[pair].all() else ():
+            starts.append(np.zeros_like(starts[0]))
+            starts[-1][firsts[pair]] = angle
+    return np.array(starts)

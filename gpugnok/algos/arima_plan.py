@@ -1,0 +1,102 @@
+"""From what was asked for to a model for each series, or the reason that it has none."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpugnok.algos import arima, differencing
+from gpugnok.algos.arima_forecasts import Models, finish
+from gpugnok.algos.arima_search import search
+from gpugnok.arrays import Array
+from gpugnok.data.series import Series
+from gpugnok.engine.report import History
+from gpugnok.ops import arima as ops
+
+# The highest orders that a search tries. A long season's second lag would double a large state.
+_MOST_PLAIN, _MOST_SEASONAL, _LONG_SEASON = 5, 2, 24
+# A search wants this many values, or cycles, for each lag; and no model takes fewer values.
+_VALUES_A_LAG = 3
+
+_PLAIN = [ops.AR, ops.DIFFERENCES, ops.MA]
+_SEASONAL = [ops.SEASONAL_AR, ops.SEASONAL_DIFFERENCES, ops.SEASONAL_MA]
+
+
+@dataclass(frozen=True)
+class Request:
+    """None leaves a part to be chosen for each series."""
+
+    plain: tuple[int, ...] | None
+    seasonal: tuple[int, ...] | None
+    season: int
+    intercept: bool | None
+
+    @property
+    def searches(self) -> bool:
+        return self.plain is None or self.seasonal is None
+
+    @property
+    def simplest(self) -> Array:
+        """The lowest orders allowed, as one row."""
+        orders = np.zeros((1, ops.FIRST_ROW), np.int64)
+        orders[:, _PLAIN], orders[:, _SEASONAL] = self.plain or 0, self.seasonal or 0
+        undifferenced = not self.searches and not ops.rows_lost(orders, self.season)[0]
+        orders[:, ops.INTERCEPT] = undifferenced if self.intercept is None else self.intercept
+        return orders
+
+
+def refusals(series: Series, request: Request) -> dict[int, str]:
+    """Why each series that cannot be fitted cannot."""
+    order = request.simplest
+    unknowns = arima.count_terms(order) + order[:, ops.INTERCEPT] + 1
+    needed = max(int((ops.rows_lost(order, request.season) + unknowns)[0]), _VALUES_A_LAG)
+    reasons = {
+        at: f"is too short: it has {series.present[at]} values, and the model needs {needed}"
+        for at in np.flatnonzero(series.present < needed).tolist()
+    }
+    return reasons | {
+        at: f"has an infinite value at position {series.infinite[at]}; mark it missing or drop it"
+        for at in np.flatnonzero(series.infinite >= 0).tolist()
+    }
+
+
+def fit(problem: arima.Problem, request: Request, owners: Array, history: History) -> Models:
+    """Models for the series numbered in `owners`. A constant one gets its mean and nothing else."""
+    varies = ~problem.series.constant[owners]
+    models = arima.Candidates.untried(owners, np.zeros((len(owners), ops.FIRST_ROW), np.int64))
+    models.orders[:, ops.INTERCEPT] = models.converged[:] = history.converged = True
+    if varies.any():
+        low = np.repeat(request.simplest, np.count_nonzero(varies), axis=0)
+        if request.searches:
+            high = _widen(problem.series, request, owners[varies], low)
+            found = search(problem, owners[varies], low, high, history)
+        else:
+            found = arima.estimate(problem, owners[varies], low, history)
+        models.angles = np.zeros((len(found.angles), len(owners)))
+        models.orders[varies], models.angles[:, varies] = found.orders, found.angles
+        models.converged[varies] = found.converged
+    history.converged = bool(models.converged.all())
+    return finish(problem, models)
+
+
+def _widen(series: Series, request: Request, owners: Array, low: Array) -> Array:
+    """Settle the differencing in `low`, and give the highest orders to try."""
+    season, present = request.season, series.present[owners]
+    given = (None if part is None else part[1] for part in (request.plain, request.seasonal))
+    plain, seasonal = differencing.choose(series, owners, season, *given)
+    chosen = low.copy()
+    chosen[:, ops.DIFFERENCES], chosen[:, ops.SEASONAL_DIFFERENCES] = plain, seasonal
+    enough = present - ops.rows_lost(chosen, season) > arima.count_terms(low) + 1
+    low[enough] = chosen[enough]
+    has_trend = low[:, ops.DIFFERENCES] + low[:, ops.SEASONAL_DIFFERENCES] < 2
+    low[:, ops.INTERCEPT] &= has_trend
+
+    high = low.copy()
+    high[:, ops.INTERCEPT] = has_trend & (request.intercept is not False)
+    if request.plain is None:
+        most = min(_MOST_PLAIN, season - 1) if season > 1 else _MOST_PLAIN
+        high[:, ops.AR] = high[:, ops.MA] = np.minimum(present // _VALUES_A_LAG, most)
+    if request.seasonal is None:
+        most = _MOST_SEASONAL if season <= _LONG_SEASON else 1
+        cycles = present // (_VALUES_A_LAG * season)
+        high[:, ops.SEASONAL_AR] = high[:, ops.SEASONAL_MA] = np.minimum(cycles, most)
+    return high

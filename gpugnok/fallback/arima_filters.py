@@ -1,0 +1,329 @@
+"""The Kalman filters of `kernels/cuda/arima.cuh`, for a register of models at once.
+
+The lanes share a series and its orders, and differ in their coefficients, so every branch is the
+same for all. A line is an array of registers. Lanes never mix: a result does not depend on its
+neighbours, nor on the register's width.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpugnok.arrays import Array
+from gpugnok.fallback.jit import inner
+from gpugnok.fallback.simd import (
+    REGISTER_BYTES,
+    add,
+    advance,
+    divide,
+    fma,
+    if_less,
+    load,
+    multiply,
+    splat,
+    store,
+    subtract,
+)
+from gpugnok.ops import arima as ops
+
+LANES = REGISTER_BYTES // 8
+
+# The lines. Those from GAIN on are borrowed while a model is set up. After the last come one for
+# each unknown starting value, and then the covariance's rows.
+AR, MA, COLUMN, GAIN, CHANGE, STATE, TREND, INTEGRATED = range(ops.LINES)
+
+#: The product of the variances is kept below this, by taking it out and counting how often.
+CARRY = 2.0**400
+# Dropping a correction whose square is below this keeps the recursion clear of denormal numbers.
+_NEGLIGIBLE = 1e-60
+# A value tells of the unknown start if its variance from there is above this. That variance is a
+# ratio of whole numbers, or else rounding.
+_INFORMATIVE = 1e-10
+
+
+class Model(NamedTuple):
+    """The degrees of a job's polynomials, and the room for its lines."""
+
+    ar: int
+    ma: int
+    lost: int
+    size: int
+    room: Any
+
+
+class Sums(NamedTuple):
+    """Over the predictions: products of the series' and the trend's errors, over the variance F;
+    the product of F, with its carries; and the least F."""
+
+    series: Any
+    mixed: Any
+    trend: Any
+    product: Any
+    carries: Any
+    least: Any
+
+
+@inner
+def get(values: Any, at: int) -> Any:
+    return load(values, at * LANES)
+
+
+@inner
+def put(values: Any, at: int, register: Any) -> None:
+    store(values, at * LANES, register)
+
+
+@inner
+def line(model: Model, number: int) -> Any:
+    return advance(model.room, number * (model.size + 1) * LANES)
+
+
+@inner
+def _all(model: Model, value: float) -> Any:
+    return splat(value, get(model.room, 0))
+
+
+@inner
+def _minus(register: Any) -> Any:
+    return subtract(splat(-0.0, register), register)
+
+
+@inner
+def _clear(values: Any, count: int) -> None:
+    for at in range(count * LANES):
+        values[at] = 0.0
+
+
+@inner
+def _copy(target: Any, source: Any, count: int) -> None:
+    for at in range(count):
+        put(target, at, get(source, at))
+
+
+@inner
+def _dot(total: Any, left: Any, first: int, right: Any, start: int, step: int, count: int) -> Any:
+    for at in range(count):
+        total = fma(get(left, first + at), get(right, start + step * at), total)
+    return total
+
+
+@inner
+def _reflect(polynomial: Any, degree: int, by: Any, scale: Any) -> None:
+    """Levinson's step, on the terms between the first and the one of this degree."""
+    for low in range(1, degree // 2 + 1):
+        a, b = get(polynomial, low), get(polynomial, degree - low)
+        put(polynomial, low, multiply(fma(by, b, a), scale))
+        put(polynomial, degree - low, multiply(fma(by, a, b), scale))
+
+
+@inner
+def _factor(polynomial: Any, point: Any, first: int, degree: int, one: Any) -> None:
+    put(polynomial, 0, one)
+    for k in range(1, degree + 1):
+        put(polynomial, k, get(point, first + k - 1))
+        _reflect(polynomial, k, get(polynomial, k), one)
+
+
+@inner
+def set_up(job: Array, season: int, point: Any, room: Any) -> Model:
+    """Fill the lines AR, MA and COLUMN, from a line of reflection coefficients."""
+    ar = job[ops.AR] + season * job[ops.SEASONAL_AR]
+    ma = job[ops.MA] + season * job[ops.SEASONAL_MA]
+    lost = job[ops.DIFFERENCES] + season * job[ops.SEASONAL_DIFFERENCES]
+    model = Model(ar, ma, lost, max(ar + lost, ma + 1), room)
+    plain, seasonal, one = line(model, GAIN), line(model, CHANGE), _all(model, 1.0)
+    _clear(room, GAIN * (model.size + 1))
+    for side in range(2):
+        degree, seasonal_degree = job[ops.AR + side], job[ops.SEASONAL_AR + side]
+        _factor(plain, point, side * job[ops.AR], degree, one)
+        first = job[ops.AR] + job[ops.MA] + side * job[ops.SEASONAL_AR]
+        _factor(seasonal, point, first, seasonal_degree, one)
+        product = line(model, AR + side)
+        for j in range(seasonal_degree + 1):
+            for i in range(degree + 1):
+                at = i + season * j
+                put(product, at, fma(get(plain, i), get(seasonal, j), get(product, at)))
+    _first_column(model)
+    return model
+
+
+@inner
+def _first_column(model: Model) -> None:
+    """The stationary state's covariance with the series, without solving any system."""
+    p, q, zero, one = model.ar, model.ma, _all(model, 0.0), _all(model, 1.0)
+    ar, ma, column = line(model, AR), line(model, MA), line(model, COLUMN)
+    work, covariances, pure = line(model, GAIN), line(model, CHANGE), line(model, STATE)
+
+    # The autocovariances of the AR part alone: down to its reflections, and up again.
+    _copy(work, ar, p + 1)
+    variance = one
+    for k in range(p, 0, -1):
+        by = _minus(get(work, k))
+        scale = divide(one, fma(by, get(work, k), one))
+        _reflect(work, k, by, scale)
+        variance = multiply(variance, scale)
+    put(pure, 0, variance)
+    for k in range(1, p + q + 1):
+        if k <= p:
+            _reflect(work, k, get(work, k), one)
+        put(pure, k, _minus(_dot(zero, work if k <= p else ar, 1, pure, k - 1, -1, min(k, p))))
+
+    _clear(covariances, p + 1)
+    for lag in range(q + 1):
+        weight = _dot(zero, ma, 0, ma, lag, 1, q + 1 - lag)
+        for k in range(1, p + 1):
+            both = add(get(pure, k + lag), get(pure, abs(k - lag))) if lag else get(pure, k)
+            put(covariances, k, fma(weight, both, get(covariances, k)))
+
+    responses = work
+    for k in range(q + 1):
+        past = _dot(zero, ar, 1, responses, k - 1, -1, min(k, p))
+        put(responses, k, subtract(get(ma, k), past))
+    for i in range(max(p, q + 1)):
+        shocks = _dot(zero, ma, i, responses, 0, 1, q + 1 - i)
+        put(column, i, subtract(shocks, _dot(zero, ar, i + 1, covariances, 1, 1, p - i)))
+
+
+@inner
+def _no_sums(model: Model) -> Sums:
+    zero, one = _all(model, 0.0), _all(model, 1.0)
+    return Sums(zero, zero, zero, one, zero, one)
+
+
+@inner
+def _added(sums: Sums, error: Any, trend_error: Any, variance: Any, inverse: Any) -> Sums:
+    product, carry = multiply(sums.product, variance), splat(CARRY, variance)
+    weighted = multiply(error, inverse)
+    return Sums(
+        fma(weighted, error, sums.series),
+        fma(weighted, trend_error, sums.mixed),
+        fma(multiply(trend_error, inverse), trend_error, sums.trend),
+        if_less(product, carry, product, multiply(product, splat(1 / CARRY, carry))),
+        if_less(product, carry, sums.carries, add(sums.carries, splat(1.0, carry))),
+        if_less(variance, sums.least, variance, sums.least),
+    )
+
+
+@inner
+def _advance(state: Any, size: int, ar: Any, value: Any, gain: Any, by: Any) -> None:
+    """Shift a state, and add multiples of the AR terms and of the gain."""
+    for i in range(size):
+        put(state, i, fma(get(gain, i), by, fma(get(ar, i + 1), value, get(state, i + 1))))
+
+
+@inner
+def filter_whole(model: Model, differenced: Any, count: int, intercept: bool) -> Sums:
+    """For a series without gaps. The covariance then changes by rank one a step, so a vector
+    stands in for it (the Chandrasekhar recursions), and a step is linear in the state's size."""
+    ar, column, size = line(model, AR), line(model, COLUMN), max(model.ar, model.ma + 1)
+    gain, change = line(model, GAIN), line(model, CHANGE)
+    state, trend = line(model, STATE), line(model, TREND)
+    _clear(gain, (INTEGRATED - GAIN) * (model.size + 1))
+    variance, sums = get(column, 0), _no_sums(model)
+    for i in range(size):
+        put(gain, i, get(column, i + 1))
+        put(change, i, fma(get(ar, i + 1), _minus(variance), get(column, i + 1)))
+
+    zero, one = _all(model, 0.0), _all(model, 1.0)
+    unit = _all(model, float(max(model.lost, 1)) if intercept else 0.0)
+    for t in range(count):
+        value, inverse = splat(differenced[t], one), divide(one, variance)
+        error, trend_error = subtract(value, get(state, 0)), subtract(unit, get(trend, 0))
+        sums = _added(sums, error, trend_error, variance, inverse)
+        if intercept:
+            _advance(trend, size, ar, _minus(unit), gain, multiply(trend_error, inverse))
+        turn = multiply(_minus(get(change, 0)), inverse)
+        turn = if_less(multiply(turn, turn), splat(_NEGLIGIBLE, one), zero, turn)
+        variance = fma(turn, get(change, 0), variance)
+        value, by = _minus(value), multiply(error, inverse)
+        for i in range(size):
+            own, later = get(gain, i), get(change, i + 1)
+            put(state, i, fma(own, by, fma(get(ar, i + 1), value, get(state, i + 1))))
+            put(change, i, fma(turn, own, later))
+            put(gain, i, fma(turn, later, own))
+    return sums
+
+
+@inner
+def _advance_covariance(model: Model, start: bool) -> None:
+    """Shift it, and add what the shock and the line GAIN bring. To `start` is to go from the last
+    row up, which solves for the covariance that this step leaves as it is."""
+    size, ma, gain, half = model.size, line(model, MA), line(model, GAIN), line(model, CHANGE)
+    column = line(model, COLUMN)
+    middle = multiply(get(column, 0), _all(model, 0.5))
+    for i in range(size):
+        put(half, i, fma(get(gain, i), middle, get(column, i + 1)))
+    for step in range(size):
+        i = size - 1 - step if start else step
+        row = line(model, ops.LINES + model.lost + i)
+        below = advance(row, (size + 2) * LANES)
+        a, b, c = get(ma, i), get(gain, i), get(half, i)
+        for j in range(i, size):
+            shocked = fma(a, get(ma, j), get(below, j))
+            put(row, j, fma(c, get(gain, j), fma(b, get(half, j), shocked)))
+
+
+@inner
+def _start_any(model: Model, job: Array, season: int) -> None:
+    size, lost, ar, integrated = model.size, model.lost, line(model, AR), line(model, INTEGRATED)
+    _clear(line(model, GAIN), (ops.LINES - GAIN + lost + size + 1) * (size + 1))
+    for i in range(size):
+        put(line(model, GAIN), i, _minus(get(ar, i + 1)))
+    _advance_covariance(model, True)
+    for k in range(lost):
+        _copy(advance(line(model, ops.LINES + k), k * LANES), ar, model.ar + 1)
+    _copy(integrated, ar, size + 1)
+    for k in range(job[ops.DIFFERENCES] + job[ops.SEASONAL_DIFFERENCES]):
+        lag = 1 if k < job[ops.DIFFERENCES] else season
+        for i in range(size, lag - 1, -1):
+            put(integrated, i, subtract(get(integrated, i), get(integrated, i - lag)))
+
+
+@inner
+def filter_any(
+    model: Model, job: Array, season: int, series: Any, height: float, slope: float
+) -> tuple[Sums, int, int]:
+    """For any series, with the differencing inside the state and its start exactly diffuse.
+
+    Also gives the count of values in the sums, and of starting values that are still unknown.
+    """
+    _start_any(model, job, season)
+    size, lost, zero, one = model.size, model.lost, _all(model, 0.0), _all(model, 1.0)
+    ar, column, gain = line(model, INTEGRATED), line(model, COLUMN), line(model, GAIN)
+    state, trend = line(model, STATE), line(model, TREND)
+    starts, covariance = line(model, ops.LINES), line(model, ops.LINES + lost)
+    sums, count, unknown = _no_sums(model), 0, lost
+    for t in range(job[ops.LENGTH]):
+        _copy(column, covariance, size)
+        present = not np.isnan(series[t])
+        value = splat(series[t] - height - slope * t if present else 0.0, one)
+        unit = splat((float(t) if lost else 1.0) if present and job[ops.INTERCEPT] else 0.0, one)
+        error, trend_error = subtract(value, get(state, 0)), subtract(unit, get(trend, 0))
+        spread = zero
+        for k in range(lost if unknown else 0):
+            spread = fma(get(starts, k * (size + 1)), get(starts, k * (size + 1)), spread)
+        put(gain, 0, spread)
+        if not present:
+            for i in range(size):
+                put(gain, i, _minus(get(ar, i + 1)))
+        elif gain[0] > _INFORMATIVE:  # the gaps decide this, not the coefficients
+            unknown -= 1
+            _clear(gain, size)
+            for k in range(lost):
+                start = line(model, ops.LINES + k)
+                by = _minus(divide(get(start, 0), spread))
+                for i in range(size):
+                    put(gain, i, fma(get(start, i + 1), by, get(gain, i)))
+        else:
+            inverse = divide(one, get(column, 0))
+            sums, count = _added(sums, error, trend_error, get(column, 0), inverse), count + 1
+            for i in range(size):
+                put(gain, i, multiply(get(column, i + 1), _minus(inverse)))
+        _advance(state, size, ar, _minus(value), gain, _minus(error))
+        if job[ops.INTERCEPT]:
+            _advance(trend, size, ar, _minus(unit), gain, _minus(trend_error))
+        for k in range(lost if unknown else 0):
+            start = line(model, ops.LINES + k)
+            _advance(start, size, ar, zero, gain, get(start, 0))
+        _advance_covariance(model, False)
+    return sums, count, unknown

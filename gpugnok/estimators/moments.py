@@ -176,7 +176,9 @@ class MomentsEstimator(Estimator):
     def _fit_moments(self, solve: Solve, X: Any, y: Any, sample_weight: Any, partial: bool) -> Self:
         more = partial and hasattr(self, "n_features_in_")
         if more and not hasattr(self, "_summary"):
-            raise InputError("a model trained in SQL keeps no moments, so it cannot take more rows")
+            raise InputError(
+                "a model of encoded columns keeps no moments, so it cannot take more rows"
+            )
 
         def finish(
             summary: Summary, layout: Layout, source: Source
@@ -196,12 +198,17 @@ class MomentsEstimator(Estimator):
             facts = Run(self._algorithm, X.rows, history, seconds=time.perf_counter() - began)
             report = Report.of(facts, [], Tally([]))
         else:
-            with self._training(X, sample_weight, more, y, self._task) as run:
-                # Rows that will not come again are summed in float64, as nothing can be refined.
-                columns, dtype = _columns(run), DOUBLE if partial else run.rows.dtype
-                summary = summarise(run.rows, columns, dtype)
-                layout, fitted, history = finish(summary, _layout(run), (run.rows, columns))
-                report = run.rows.report(history)
+            try:
+                with self._training(X, sample_weight, more, y, self._task) as run:
+                    # Rows that will not come again cannot be refined, so are summed in float64.
+                    columns, dtype = _columns(run), DOUBLE if partial else run.rows.dtype
+                    summary = summarise(run.rows, columns, dtype)
+                    layout, fitted, history = finish(summary, _layout(run), (run.rows, columns))
+                    report = run.rows.report(history)
+            except NoRows:
+                if more:
+                    return self
+                raise
         self._adopt(layout, **fitted, report_=report)
         return self
 

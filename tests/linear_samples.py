@@ -1,0 +1,48 @@
+"""Data for the tests of linear models and PCA. One width serves most, so few kernels are built."""
+
+import numpy as np
+
+WIDTH = 5
+
+
+def regression(rows=2500, width=WIDTH, dtype="float64", seed=0):
+    """Mildly correlated columns, off centre, and a noisy linear target."""
+    generator = np.random.default_rng(seed)
+    mixing = np.eye(width) + generator.normal(0, 0.3 * width**-0.5, (width, width))
+    X = generator.normal(size=(rows, width)) @ mixing + generator.normal(0, 2, width)
+    y = X @ generator.normal(size=width) + 3 + generator.normal(size=rows)
+    return X.astype(dtype), y.astype(dtype)
+
+
+def classification(classes, rows=2500, width=WIDTH, dtype="float64", seed=0):
+    """Labels drawn from a softmax whose scores have about unit variance."""
+    X, _ = regression(rows, width, dtype, seed)
+    generator = np.random.default_rng([seed, classes])
+    scores = (X - X.mean(axis=0)) @ generator.normal(0, width**-0.5, (width, classes))
+    return X, (scores + generator.gumbel(size=scores.shape)).argmax(axis=1)
+
+
+def uneven_weights(rows):
+    return np.random.default_rng(1).choice([0, 0.25, 1, 6], rows)
+
+
+def fitted(model):
+    """Every public fitted attribute that is made of numbers."""
+    found = {n: np.asarray(v) for n, v in vars(model).items() if n[-1] == "_" and n != "report_"}
+    return {name: value for name, value in found.items() if value.dtype.kind in "biuf"}
+
+
+def fitted_bits(model):
+    return {name: (v.dtype, v.shape, v.tobytes()) for name, v in fitted(model).items()}
+
+
+def gap(found, expected):
+    """The largest difference, over the largest expected value."""
+    assert np.shape(found) == np.shape(expected)
+    return np.abs(np.subtract(found, expected, dtype=float)).max() / (np.abs(expected).max() or 1.0)
+
+
+def assert_alike(model, expected, tolerance):
+    assert fitted(model).keys() == fitted(expected).keys()
+    for name, value in fitted(expected).items():
+        assert gap(fitted(model)[name], value) <= tolerance, name

@@ -4,6 +4,7 @@ import numpy as np
 from numpy import uint64
 
 from gpugnok.arrays import Array, DType
+from gpugnok.fallback.hashing import mix
 from gpugnok.fallback.jit import compiled, inner
 from gpugnok.fallback.simd import bits_of
 from gpugnok.fallback.twins import Chunk, Twin, twin
@@ -24,10 +25,7 @@ def _(op: DrawRows, width: int, dtype: DType) -> Twin:
 
 @inner
 def _uniform(key: uint64, row: uint64) -> float:
-    z = key + row * uint64(0x9E3779B97F4A7C15)
-    z = (z ^ z >> uint64(30)) * uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ z >> uint64(27)) * uint64(0x94D049BB133111EB)
-    return (np.int64((z ^ z >> uint64(31)) >> uint64(11)) + 1) * 2.0**-53
+    return (np.int64(mix(key, row) >> uint64(11)) + 1) * 2.0**-53
 
 
 @compiled

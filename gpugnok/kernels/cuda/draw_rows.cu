@@ -3,14 +3,11 @@
 // Thread: the rows a grid apart. The grid is a multiple of `slots`, so they share one slot, and
 //         the thread issues one atomic.
 // Moves:  a row's size and weight; the row itself is not read.
-#include "common.cuh"
+#include "hashing.cuh"
 
 // A number in (0, 1] from a key and a row number.
 DEVICE double uniform(u64 key, u64 row) {
-  u64 z = key + row * 0x9e3779b97f4a7c15ull;
-  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
-  z = (z ^ z >> 27) * 0x94d049bb133111ebull;
-  return double(((z ^ z >> 31) >> 11) + 1) * (1.0 / (1ull << 53));
+  return double((mix(key, row) >> 11) + 1) * (1.0 / (1ull << 53));
 }
 
 KERNEL draw_rows(const real* __restrict__ sizes, const real* __restrict__ weights, i64 n,

@@ -45,7 +45,9 @@ def learn(rows: Partitions, levels: Sequence[int], max_bins: int) -> Binning:
     sample, weights = _sample(rows)
     cuts = np.full((rows.width, BINS), np.inf)
     for own, values, count in zip(cuts, sample, levels, strict=True):
-        found = np.arange(min(count, max_bins) - 1) + 0.5 if count else _cuts(values, weights, max_bins)
+        found = (
+            np.arange(min(count, max_bins) - 1) + 0.5 if count else _cuts(values, weights, max_bins)
+        )
         own[: len(found)] = found
     return Binning(cuts, np.array(levels) > 0)
 

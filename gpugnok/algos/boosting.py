@@ -48,7 +48,9 @@ def boost(
     """Go on from the `earlier` trees. Early stopping watches `validation`, or else the held rows."""
     fit, outputs = Boosted(), len(objective.base)
     heaviest, weights = heaviest_row(rows, objective), rows.placement.weights
-    typical = 1.0 if weights is None else float(weights.sum(dtype=float) / np.count_nonzero(weights))
+    typical = (
+        1.0 if weights is None else float(weights.sum(dtype=float) / np.count_nonzero(weights))
+    )
 
     def add(trees: Trees, fresh: bool) -> Losses:
         op = AddTrees(trees, rows.width, outputs, fresh)
@@ -136,7 +138,9 @@ def _quantiles(rows: Partitions, objective: Objective, leaves: Array, count: int
         below = weights.cumsum(axis=1)
         if wanted is None:
             filled = below[:, -1] > 0
-            wanted = np.minimum(np.ceil(below[:, -1] * objective.quantile).astype(int), below[:, -1])
+            wanted = np.minimum(
+                np.ceil(below[:, -1] * objective.quantile).astype(int), below[:, -1]
+            )
         digits = np.argmax(below >= wanted[:, None], axis=1)
         wanted = wanted - (below - weights)[each, digits]
         prefixes = prefixes * DIGITS + digits

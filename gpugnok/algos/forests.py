@@ -21,7 +21,12 @@ BOOTSTRAP = np.rint(_POISSON_BELOW * 2**32).astype(np.uint64)
 
 
 def forest(
-    rows: Partitions, plan: Plan, objective: Objective, reach: float, numbers: range, history: History
+    rows: Partitions,
+    plan: Plan,
+    objective: Objective,
+    reach: float,
+    numbers: range,
+    history: History,
 ) -> Iterator[tuple[Trees, Array]]:
     """The trees with these numbers, each with its columns' gains.
 
@@ -42,6 +47,8 @@ def forest(
             means *= planted.weight_scale / planted.value_scale / objective.unit
             tree = planted.tree.with_values(means.astype(rows.dtype))
             rows.map(AddTrees(tree, rows.width, 1, fresh=True))
-            loss = 2 * rows.reduce(Loss(objective)).fetch().trained / objective.unit / objective.unit
+            loss = (
+                2 * rows.reduce(Loss(objective)).fetch().trained / objective.unit / objective.unit
+            )
         record.done(loss=loss, converged=number == numbers[-1])
         yield tree, planted.tree.gains

@@ -167,7 +167,9 @@ def _loss(
             _log_of_one_more(rest, count)
             for i in range(count):
                 normalisers[top + i] = sizes[i] + rest[i]
-                losses[i] = sizes[i] + rest[i] - (base[int64(y[i])] + own[i * outputs + int64(y[i])])
+                losses[i] = (
+                    sizes[i] + rest[i] - (base[int64(y[i])] + own[i * outputs + int64(y[i])])
+                )
         elif kind == _POISSON:
             for i in range(count):
                 mean = np.exp(origin + own[i])

@@ -81,7 +81,12 @@ def _move(
     lookup: Array, counts: Array,
 ) -> None:  # fmt: skip
     rows, tags, table = pointer_to(bins), pointer_to(nodes), pointer_to(moves)
-    slots, tally, pitch, last = pointer_to(lookup), pointer_to(counts), bins.shape[1], len(lookup) - 1
+    slots, tally, pitch, last = (
+        pointer_to(lookup),
+        pointer_to(counts),
+        bins.shape[1],
+        len(lookup) - 1,
+    )
     for i in range(start, stop):
         tag = np.int64(tags[i])
         if np.uint64((tag >> 1) - first_moved) < np.uint64(len(moves)):
@@ -110,7 +115,12 @@ def _scatter(
     nodes: Array, start: int, stop: int, first: int, lookup: Array, cursors: Array, order: Array
 ) -> None:
     """Rows that no histogram wants overwrite a scrap, which spares a branch."""
-    tags, slots, at, out = pointer_to(nodes), pointer_to(lookup), pointer_to(cursors), pointer_to(order)
+    tags, slots, at, out = (
+        pointer_to(nodes),
+        pointer_to(lookup),
+        pointer_to(cursors),
+        pointer_to(order),
+    )
     last, scrap = len(lookup) - 1, lookup[-1]
     for i in range(start, stop):
         slot = slots[min(np.uint64(tags[i] - 2 * first), np.uint64(last))]
@@ -294,6 +304,8 @@ def _subtract(
 ) -> None:  # fmt: skip
     for k in range(first, stop):
         start, other, own = parents[k], pointer_to(built[others[k] :]), pointer_to(out[k])
-        parent = pointer_to(above[start:] if start < len(above) else derived_above[start - len(above) :])
+        parent = pointer_to(
+            above[start:] if start < len(above) else derived_above[start - len(above) :]
+        )
         for i in range(out.shape[1]):
             own[i] = parent[i] - other[i]

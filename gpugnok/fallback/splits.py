@@ -95,7 +95,9 @@ def _find(
                     )  # fmt: skip
                     if score > best:
                         best, result[0] = score, j + 1
-                        _record(cells, channels, occupied, skipped, last, count, categorical[j], result)
+                        _record(
+                            cells, channels, occupied, skipped, last, count, categorical[j], result
+                        )
             for k in range(count if entries else 0):
                 for c in range(channels):
                     cells[occupied[k] * channels + c] = 0

@@ -21,13 +21,17 @@ _WORD_BYTES = BINS * WORD_BINS * 16
 @cache
 def list_kernel() -> Kernel:
     shared = 4 * MOST_FULL
-    return tree_kernel("list_rows", ANY_TYPE, shared_bytes=shared, resident_blocks=3, MOST_FULL=MOST_FULL)
+    return tree_kernel(
+        "list_rows", ANY_TYPE, shared_bytes=shared, resident_blocks=3, MOST_FULL=MOST_FULL
+    )
 
 
 @cache
 def pairs_kernel(tile_words: int) -> Kernel:
     shared = tile_words * _WORD_BYTES
-    return tree_kernel("pair_histograms", ANY_TYPE, threads=512, shared_bytes=shared, TILE_WORDS=tile_words)
+    return tree_kernel(
+        "pair_histograms", ANY_TYPE, threads=512, shared_bytes=shared, TILE_WORDS=tile_words
+    )
 
 
 @cache

@@ -30,7 +30,9 @@ def tree_kernel(source: str, dtype: DType, **settings: Any) -> Kernel:
 def add_kernel(pitch: int, dtype: DType) -> Kernel:
     words = pitch // WORD_BINS if pitch <= WORD_BINS * _MOST_STAGED_WORDS else 0
     shared = _THREADS * max(8 * words, 4)
-    return tree_kernel("add_trees", dtype, shared_bytes=shared, resident_blocks=4, STAGED_WORDS=words)
+    return tree_kernel(
+        "add_trees", dtype, shared_bytes=shared, resident_blocks=4, STAGED_WORDS=words
+    )
 
 
 @cache
@@ -41,7 +43,10 @@ def scale_kernel(dtype: DType) -> Kernel:
 @launch.register
 def _(op: AddTrees, on: DevicePass) -> int:
     rows, trees, bins = on.rows, op.trees, op.reads[0]
-    kernel, values = add_kernel(bins.shape[0], rows.dtype), trees.values.astype(rows.dtype, copy=False)
+    kernel, values = (
+        add_kernel(bins.shape[0], rows.dtype),
+        trees.values.astype(rows.dtype, copy=False),
+    )
     arrays = trees.nodes, trees.every_mask(), values, trees.starts, trees.depths
     on.stream.launch(
         kernel,

@@ -86,7 +86,9 @@ class Loss(Reduction[Losses]):
     def decode(self, totals: Array) -> Losses:
         check_overflow(totals)
         *sums, powers = map(decode_exact, totals[1:].reshape(LOSS_SUMS, -1))
-        trained, held = (loss / weight if weight else np.nan for loss, weight in (sums[:2], sums[2:]))
+        trained, held = (
+            loss / weight if weight else np.nan for loss, weight in (sums[:2], sums[2:])
+        )
         return Losses(trained, held, max(powers, 1e-300) ** 0.125)
 
 

@@ -58,7 +58,9 @@ class Trees:
     @classmethod
     def none(cls) -> Self:
         nodes, masks = np.empty((0, 4), np.int32), np.empty((0, MASK_WORDS), np.uint32)
-        return cls(nodes, masks, np.empty((0, 1)), np.zeros((1, 2), np.int64), np.empty(0, np.int32))
+        return cls(
+            nodes, masks, np.empty((0, 1)), np.zeros((1, 2), np.int64), np.empty(0, np.int32)
+        )
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:

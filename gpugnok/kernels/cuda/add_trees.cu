@@ -19,7 +19,8 @@ KERNEL add_trees(const unsigned char* __restrict__ bins, i64 n, i32 pitch,
                  const i32* __restrict__ depths, i32 trees, i32 leaf_size, i32 outputs, i32 fresh,
                  real* __restrict__ sums) {
   Shared& shared = shared_memory<Shared>();
-  for (i64 row = i64(blockIdx.x) * THREADS + threadIdx.x; row < n; row += i64(gridDim.x) * THREADS) {
+  for (i64 row = i64(blockIdx.x) * THREADS + threadIdx.x; row < n;
+       row += i64(gridDim.x) * THREADS) {
     const unsigned char* own = bins + row * pitch;
 #if STAGED_WORDS
     UNROLL

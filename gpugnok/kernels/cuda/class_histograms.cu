@@ -17,8 +17,8 @@ DEVICE void add_to_bin(u64* bin, i64 label, u64 count, u64 weight) {
 
 KERNEL class_histograms(const unsigned char* __restrict__ bins, const i64* __restrict__ pairs,
                         i32 width, i32 used_bins, const i64* __restrict__ items, i64 item_count,
-                        const u32* __restrict__ order, const u32* __restrict__ lengths,
-                        u64* totals, i32 classes, i32 tile) {
+                        const u32* __restrict__ order, const u32* __restrict__ lengths, u64* totals,
+                        i32 classes, i32 tile) {
   Shared& shared = shared_memory<Shared>();
   const int pitch = ceil_div(width, WORD_BINS) * WORD_BINS, channels = VALUES + classes;
   const int tiles = tile ? ceil_div(width, tile) : 1;

@@ -46,7 +46,8 @@ struct Column {
                         : channel == WEIGHT ? weight
                         : h.classes         ? weight * (entry[0] == channel - VALUES)
                                             : entry[0];
-      if (value) atomicAdd(cell_of(reinterpret_cast<const unsigned char*>(entry + 2)[column]), u64(value));
+      if (value)
+        atomicAdd(cell_of(reinterpret_cast<const unsigned char*>(entry + 2)[column]), u64(value));
     }
     for (int bin = lane; !h.entries && bin < h.used_bins; bin += WARP) {
       *cell_of(bin) = h.data[(i64(column) * h.used_bins + bin) * h.channels + channel];

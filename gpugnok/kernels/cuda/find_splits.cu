@@ -90,7 +90,8 @@ DEVICE Choice search(Column& column, bool categorical, const i64* whole, Limits 
   UNROLL
   for (int k = 0; k < 2 * SPAN; ++k) {
     const i64 rows = values[k % SPAN] - k / SPAN * missing_rows;
-    allowed |= u32(ends >> k % SPAN & (lesser(rows, whole[COUNT] - rows) >= limits.least_rows)) << k;
+    allowed |= u32(ends >> k % SPAN & (lesser(rows, whole[COUNT] - rows) >= limits.least_rows))
+               << k;
   }
   column.load(WEIGHT, weights);
   const i64 missing_weight = column.accumulate(weights), all_weight = whole[WEIGHT];
@@ -119,7 +120,8 @@ DEVICE Choice search(Column& column, bool categorical, const i64* whole, Limits 
       const double left = double(weight), right = double(all_weight - weight);
       if (!(allowed >> (side * SPAN + s) & 1) || fmin(left, right) < limits.least_weight) continue;
       const double score = squares[s] / ((left + limits.penalty) * (right + limits.penalty));
-      if (score > best.score) best = {score, side * BINS + column.lane * SPAN + s, weight, best.occupied};
+      if (score > best.score)
+        best = {score, side * BINS + column.lane * SPAN + s, weight, best.occupied};
     }
   }
   UNROLL
@@ -142,7 +144,8 @@ DEVICE u32 mask_bits(const Column& column, Choice choice, i64 all_weight) {
   for (int s = SPAN - 1; s >= 0; --s) {
     if (choice.occupied >> s & 1 && first + s > last) next = first + s;
   }
-  for (int step = WARP / 2; step; step /= 2) next = lesser(next, __shfl_xor_sync(ALL_LANES, next, step));
+  for (int step = WARP / 2; step; step /= 2)
+    next = lesser(next, __shfl_xor_sync(ALL_LANES, next, step));
 
   u32 bits = 0;
   for (int s = 0; s < SPAN; ++s) {
@@ -165,11 +168,13 @@ KERNEL find_splits(const i64* __restrict__ built, i64 built_cells, const i64* __
                    i64* results) {
   Shared& shared = shared_memory<Shared>();
   const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-  const int channels = VALUES + (classes ? classes : 1), entry_cells = 2 + ceil_div(width, WORD_BINS);
+  const int channels = VALUES + (classes ? classes : 1),
+            entry_cells = 2 + ceil_div(width, WORD_BINS);
   for (i64 job = blockIdx.x; job < job_count; job += gridDim.x) {
     const i64 start = jobs[3 * job + 1];
     const i64* data = start < built_cells ? built + start : derived + (start - built_cells);
-    const Histogram histogram = {data, jobs[3 * job + 2], entry_cells, used_bins, classes, channels};
+    const Histogram histogram = {data,      jobs[3 * job + 2], entry_cells,
+                                 used_bins, classes,           channels};
     i64* result = results + job * (SUMS_CELL + 2 * channels);
     i64* whole = result + SUMS_CELL + channels;
     unsigned char* mask = reinterpret_cast<unsigned char*>(result + MASK_CELL);
@@ -183,7 +188,9 @@ KERNEL find_splits(const i64* __restrict__ built, i64 built_cells, const i64* __
     __syncthreads();
 
     const u64 node_key = mix(key, jobs[3 * job]);
-    const auto column_at = [&](int turn) { return shuffle ? shuffled(turn, width, node_key) : turn; };
+    const auto column_at = [&](int turn) {
+      return shuffle ? shuffled(turn, width, node_key) : turn;
+    };
     double best = NO_SPLIT;
     int best_turn = -1;
     for (int top = 0, tried = 0; top < width && tried < features; top += WARPS) {
@@ -191,7 +198,8 @@ KERNEL find_splits(const i64* __restrict__ built, i64 built_cells, const i64* __
       Choice choice = {CONSTANT, 0, 0, 0};
       if (top + warp < width) {
         column.column = column_at(top + warp);
-        choice = search(column, categorical[column.column], whole, {least_rows, least_weight, penalty});
+        choice =
+            search(column, categorical[column.column], whole, {least_rows, least_weight, penalty});
       }
       if (lane == 0) shared.scores[warp] = choice.score;
       __syncthreads();

@@ -21,7 +21,8 @@ KERNEL list_rows(const unsigned char* __restrict__ bins, const i64* __restrict__
                  u64* __restrict__ totals, u64* entries) {
   Shared& shared = shared_memory<Shared>();
   const int words = pitch / WORD_BINS;
-  for (i64 top = i64(blockIdx.x) * THREADS * BATCH; top < n; top += i64(gridDim.x) * THREADS * BATCH) {
+  for (i64 top = i64(blockIdx.x) * THREADS * BATCH; top < n;
+       top += i64(gridDim.x) * THREADS * BATCH) {
     for (int s = threadIdx.x; s < full; s += THREADS) shared.counts[s] = 0;
     __syncthreads();
 
@@ -29,7 +30,8 @@ KERNEL list_rows(const unsigned char* __restrict__ bins, const i64* __restrict__
     i32 tags[BATCH], slot[BATCH], bin[BATCH];
     u32 place[BATCH];
     UNROLL
-    for (int k = 0; k < BATCH; ++k) tags[k] = mine + k * THREADS < n ? nodes[mine + k * THREADS] : -1;
+    for (int k = 0; k < BATCH; ++k)
+      tags[k] = mine + k * THREADS < n ? nodes[mine + k * THREADS] : -1;
     UNROLL
     for (int k = 0; k < BATCH; ++k) {
       const u32 at = (tags[k] >> 1) - first_moved;
@@ -56,11 +58,13 @@ KERNEL list_rows(const unsigned char* __restrict__ bins, const i64* __restrict__
     for (int k = 0; k < BATCH; ++k) {
       const i64 row = mine + k * THREADS;
       if (slot[k] >= full) {
-        u64* entry = totals + starts[slot[k]] + atomicAdd(entries + slot[k] - full, 1ull) * (2 + words);
+        u64* entry =
+            totals + starts[slot[k]] + atomicAdd(entries + slot[k] - full, 1ull) * (2 + words);
         const Pair pair = load_pair(pairs, row);
         entry[0] = pair.value, entry[1] = pair.packed;
         UNROLL_BY(2)
-        for (int w = 0; w < words; ++w) entry[2 + w] = reinterpret_cast<const u64*>(bins)[row * words + w];
+        for (int w = 0; w < words; ++w)
+          entry[2 + w] = reinterpret_cast<const u64*>(bins)[row * words + w];
       } else if (slot[k] >= 0) {
         order[starts[slot[k]] + shared.counts[slot[k]] + place[k]] = u32(row);
       }

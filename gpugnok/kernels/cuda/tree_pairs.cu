@@ -13,7 +13,8 @@ KERNEL tree_pairs(const double* __restrict__ packed, const real* __restrict__ ta
   const Objective objective(packed);
   const int kind = objective.kind;
   const double origin = objective.base[output], ratio = value_scale / weight_scale;
-  for (i64 row = i64(blockIdx.x) * THREADS + threadIdx.x; row < n; row += i64(gridDim.x) * THREADS) {
+  for (i64 row = i64(blockIdx.x) * THREADS + threadIdx.x; row < n;
+       row += i64(gridDim.x) * THREADS) {
     const real y = targets[row], sum = sums ? sums[row * objective.outputs + output] : real(0);
     const double margin = origin + sum;
     double value, curve = 1;

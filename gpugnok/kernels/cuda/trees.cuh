@@ -44,5 +44,6 @@ struct Item {
 DEVICE Item load_item(const i64* items, i64 item, const u32* order, const u32* lengths) {
   const i64 slot = items[3 * item], place = items[3 * item + 2];
   const i64 left = i64(lengths[slot]) - place;
-  return {slot, order + items[3 * item + 1] + place, left < 0 ? 0 : int(lesser<i64>(left, ITEM_ROWS))};
+  return {slot, order + items[3 * item + 1] + place,
+          left < 0 ? 0 : int(lesser<i64>(left, ITEM_ROWS))};
 }

@@ -1,0 +1,278 @@
+"""`gpugnok.DecisionTreeClassifier`, `RandomForestClassifier`, and their regressors."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from gpugnok.algos.forests import BOOTSTRAP, forest
+from gpugnok.algos.planting import EVERY_ROW
+from gpugnok.engine.report import History
+from gpugnok.errors import InputError
+from gpugnok.estimators import parameters
+from gpugnok.estimators.base import Task, Training
+from gpugnok.estimators.trees import TreeClassifier, TreeModel, TreeRegressor, unit_for
+from gpugnok.ops.gradients import Kind, Objective
+from gpugnok.ops.trees import ScaleSums, Trees
+
+
+class _Averaged(TreeModel):
+    _task: Task
+    categorical_features: Any
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """`X` is an array, a frame or a `Dataset`. It may have missing values and text."""
+        count, bootstrap, warm = self._forest()
+        resume = warm and hasattr(self, "_trees")
+        planner = self._planner(BOOTSTRAP if bootstrap else EVERY_ROW)
+        if resume and count < self._rounds:
+            raise InputError(f"n_estimators is {count}, but a warm start has {self._rounds} trees")
+
+        history, categorical = History(), self.categorical_features
+        with self._training(X, sample_weight, resume, y, self._task, categorical) as run:
+            objective, reach, fitted = self._objective(run, resume)
+            plan = planner(run, resume)
+            trees = [self._trees] if resume else []
+            gains = self._gains.copy() if resume else np.zeros(run.rows.width)
+            numbers = range(self._rounds if resume else 0, count)
+            for tree, own in forest(run.rows, plan, objective, reach, numbers, history):
+                trees.append(tree)
+                gains += own / (own.sum() or 1)
+            fitted["report_"] = run.rows.report(history)
+        fitted.update(_trees=Trees.joined(trees), _binning=plan.binning, _gains=gains)
+        self._adopt(run.table, _base=objective.base, **fitted)
+        return self
+
+    def _forest(self) -> tuple[int, bool, bool]:
+        """How many trees, whether on drawn rows, and whether to keep those of the last fit."""
+        raise NotImplementedError
+
+    def _objective(self, run: Training, resume: bool) -> tuple[Objective, float, dict[str, Any]]:
+        """Also how far a target may be from the base, and any fitted attributes."""
+        raise NotImplementedError
+
+    def _scale(self, rounds: int) -> ScaleSums:
+        return ScaleSums(self._base, rounds)
+
+
+class _Classifier(TreeClassifier, _Averaged):
+    _task = "classes"
+
+    def _objective(self, run: Training, resume: bool) -> tuple[Objective, float, dict[str, Any]]:
+        classes, weights, _ = self._classes(run, resume)
+        objective = Objective(Kind.CLASSES, np.zeros(len(classes)), class_weights=weights)
+        return objective, 1.0, {"classes_": classes}
+
+    def _outputs(self) -> tuple[int, int]:
+        (classes,) = self.classes_.shape
+        return max(classes, 2), classes
+
+
+class _Regressor(TreeRegressor, _Averaged):
+    _task = "numbers"
+
+    def _objective(self, run: Training, resume: bool) -> tuple[Objective, float, dict[str, Any]]:
+        target = self._target(run)
+        # No target is further from this than from zero, so none loses digits to it.
+        base = self._base if resume else np.clip(0.0, target.low, target.high)
+        reach = float(np.maximum(target.high - base, base - target.low)[0])
+        return Objective(Kind.SQUARED, base, unit_for(reach)), reach, {}
+
+
+class _Single(_Averaged):
+    def get_depth(self) -> int:
+        check_is_fitted(self)
+        return int(self._trees.depths[0])
+
+    def get_n_leaves(self) -> int:
+        check_is_fitted(self)
+        return len(self._trees.values)
+
+    def _forest(self) -> tuple[int, bool, bool]:
+        return 1, False, False
+
+
+class _Forest(_Averaged):
+    n_estimators: int
+    bootstrap: bool
+    warm_start: bool
+
+    def _forest(self) -> tuple[int, bool, bool]:
+        return (
+            parameters.count("n_estimators", self.n_estimators),
+            parameters.flag("bootstrap", self.bootstrap),
+            parameters.flag("warm_start", self.warm_start),
+        )
+
+
+class DecisionTreeClassifier(_Classifier, _Single):
+    """A tree that lowers the Gini impurity, on columns cut into bins.
+
+    Parameters
+    ----------
+    max_depth : int or None
+    min_samples_split, min_samples_leaf : int
+        The fewest rows in a node that is split, and in a leaf.
+    max_features : int, float, "sqrt", "log2" or None
+        How many columns each node searches, drawn anew from those that vary in it.
+    max_bins : int
+        The most bins of a column, up to 255. Missing values have one more.
+    categorical_features : list of str or int, optional
+        Columns whose numbers are categories. Text and categorical columns need no listing.
+    class_weight : None, "balanced" or a mapping from label to weight
+    random_state, partitions, device, verbose
+        As for `KMeans`.
+
+    Attributes
+    ----------
+    classes_, feature_importances_, n_features_in_, feature_names_in_
+        As in scikit-learn.
+    report_
+    """
+
+    _algorithm = "decision_tree_classifier"
+
+    def __init__(
+        self,
+        *,
+        max_depth: int | None = None,
+        min_samples_split: int = 2,
+        min_samples_leaf: int = 1,
+        max_features: int | float | str | None = None,
+        max_bins: int = 255,
+        categorical_features: Any = None,
+        class_weight: Any = None,
+        random_state: Any = None,
+        partitions: int | str = 1,
+        device: str = "auto",
+        verbose: bool | int = False,
+    ) -> None:
+        self.max_depth = max_depth
+        self.min_samples_split = min_samples_split
+        self.min_samples_leaf = min_samples_leaf
+        self.max_features = max_features
+        self.max_bins = max_bins
+        self.categorical_features = categorical_features
+        self.class_weight = class_weight
+        self.random_state = random_state
+        self.partitions = partitions
+        self.device = device
+        self.verbose = verbose
+
+
+class DecisionTreeRegressor(_Regressor, _Single):
+    """A tree that lowers the squared error. See `DecisionTreeClassifier` for the parameters."""
+
+    _algorithm = "decision_tree_regressor"
+
+    def __init__(
+        self,
+        *,
+        max_depth: int | None = None,
+        min_samples_split: int = 2,
+        min_samples_leaf: int = 1,
+        max_features: int | float | str | None = None,
+        max_bins: int = 255,
+        categorical_features: Any = None,
+        random_state: Any = None,
+        partitions: int | str = 1,
+        device: str = "auto",
+        verbose: bool | int = False,
+    ) -> None:
+        self.max_depth = max_depth
+        self.min_samples_split = min_samples_split
+        self.min_samples_leaf = min_samples_leaf
+        self.max_features = max_features
+        self.max_bins = max_bins
+        self.categorical_features = categorical_features
+        self.random_state = random_state
+        self.partitions = partitions
+        self.device = device
+        self.verbose = verbose
+
+
+class RandomForestClassifier(_Classifier, _Forest):
+    """The mean of many trees' probabilities.
+
+    Parameters
+    ----------
+    n_estimators : int
+    bootstrap : bool
+        Weigh each row, for each tree, by a Poisson count of mean one.
+    warm_start : bool
+        Keep the last fit's trees and bins, and grow the rest of `n_estimators`.
+
+    The other parameters, and the attributes, are those of `DecisionTreeClassifier`.
+    """
+
+    _algorithm = "random_forest_classifier"
+
+    def __init__(
+        self,
+        n_estimators: int = 100,
+        *,
+        max_depth: int | None = None,
+        min_samples_split: int = 2,
+        min_samples_leaf: int = 1,
+        max_features: int | float | str | None = "sqrt",
+        max_bins: int = 255,
+        categorical_features: Any = None,
+        bootstrap: bool = True,
+        warm_start: bool = False,
+        class_weight: Any = None,
+        random_state: Any = None,
+        partitions: int | str = 1,
+        device: str = "auto",
+        verbose: bool | int = False,
+    ) -> None:
+        self.n_estimators = n_estimators
+        self.max_depth = max_depth
+        self.min_samples_split = min_samples_split
+        self.min_samples_leaf = min_samples_leaf
+        self.max_features = max_features
+        self.max_bins = max_bins
+        self.categorical_features = categorical_features
+        self.bootstrap = bootstrap
+        self.warm_start = warm_start
+        self.class_weight = class_weight
+        self.random_state = random_state
+        self.partitions = partitions
+        self.device = device
+        self.verbose = verbose
+
+
+class RandomForestRegressor(_Regressor, _Forest):
+    """The mean of many trees' predictions. See `RandomForestClassifier` for the parameters."""
+
+    _algorithm = "random_forest_regressor"
+
+    def __init__(
+        self,
+        n_estimators: int = 100,
+        *,
+        max_depth: int | None = None,
+        min_samples_split: int = 2,
+        min_samples_leaf: int = 1,
+        max_features: int | float | str | None = 1.0,
+        max_bins: int = 255,
+        categorical_features: Any = None,
+        bootstrap: bool = True,
+        warm_start: bool = False,
+        random_state: Any = None,
+        partitions: int | str = 1,
+        device: str = "auto",
+        verbose: bool | int = False,
+    ) -> None:
+        self.n_estimators = n_estimators
+        self.max_depth = max_depth
+        self.min_samples_split = min_samples_split
+        self.min_samples_leaf = min_samples_leaf
+        self.max_features = max_features
+        self.max_bins = max_bins
+        self.categorical_features = categorical_features
+        self.bootstrap = bootstrap
+        self.warm_start = warm_start
+        self.random_state = random_state
+        self.partitions = partitions
+        self.device = device
+        self.verbose = verbose

@@ -1,0 +1,216 @@
+"""What decision trees, forests and boosting share: their settings, their columns, and scoring."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils.validation import check_is_fitted
+
+from gpugnok.algos import binning
+from gpugnok.algos.binning import Binning
+from gpugnok.algos.grower import Limits
+from gpugnok.algos.planting import Plan, power_of_two_under
+from gpugnok.arrays import Array
+from gpugnok.config import is_count
+from gpugnok.data.inputs import as_host_array
+from gpugnok.data.statistics import Statistics
+from gpugnok.data.targets import as_labels
+from gpugnok.engine.partitions import Partitions
+from gpugnok.errors import InputError
+from gpugnok.estimators import parameters
+from gpugnok.estimators.base import Estimator, Training
+from gpugnok.estimators.supervised import check_classes, class_weights, truth_and_weights
+from gpugnok.kernels.kernel import C_TYPES
+from gpugnok.ops.base import Field
+from gpugnok.ops.binning import BINS
+from gpugnok.ops.scores import ChooseClass
+from gpugnok.ops.trees import AddTrees, ScaleSums, Trees
+
+#: Makes the user's result from the scores, which are in this field.
+Finish = Callable[[Partitions, Field], Any]
+
+
+class TreeModel(Estimator):
+    """A *round* is one tree, or in boosting past two classes one for each class."""
+
+    _native = True
+    _stored: tuple[str, ...] = ("classes_", "_trees", "_binning", "_base", "_gains")
+
+    max_depth: int | None
+    min_samples_split: int
+    min_samples_leaf: int
+    max_features: int | float | str | None
+    max_bins: int
+    random_state: Any
+
+    _trees: Trees
+    _binning: Binning
+    #: What each output's sum of leaves is added to.
+    _base: Array
+    _gains: Array
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    @property
+    def feature_importances_(self) -> Array:
+        """Each column's share of the gain of all splits; zeros if there was no split."""
+        check_is_fitted(self)
+        return self._gains / (self._gains.sum() or 1)
+
+    @property
+    def _round_trees(self) -> int:
+        return len(self._base) // self._trees.values.shape[1]
+
+    @property
+    def _rounds(self) -> int:
+        return len(self._trees) // self._round_trees
+
+    def _planner(self, bars: Array) -> Callable[[Training, bool], Plan]:
+        """Check the settings at once. What it gives bins the rows, anew or as the last were."""
+        depth = None if self.max_depth is None else parameters.count("max_depth", self.max_depth)
+        limits = Limits(depth, parameters.count("min_samples_split", self.min_samples_split))
+        leaf_rows = parameters.count("min_samples_leaf", self.min_samples_leaf)
+        if not is_count(self.max_bins) or not 2 <= self.max_bins < BINS:
+            raise InputError(f"max_bins must be from 2 to {BINS - 1}, not {self.max_bins!r}")
+        _columns_searched(self.max_features, 1)
+        seed = parameters.seed(self.random_state)
+
+        def plan(run: Training, resume: bool) -> Plan:
+            rows = run.rows
+            bins = self._binning if resume else binning.learn(rows, run.table.levels, self.max_bins)
+            bins.apply(rows)
+            features = _columns_searched(self.max_features, rows.width)
+            return Plan(bins, limits, min(leaf_rows, rows.count), features, bars, seed)
+
+        return plan
+
+    def _scale(self, rounds: int) -> ScaleSums:
+        """What makes scores of the sums of this many rounds."""
+        raise NotImplementedError
+
+    def _stages(self, X: Any, stops: Iterable[int], finish: Finish) -> Iterator[Any]:
+        """The result after each of these ascending numbers of rounds. Rows are binned once."""
+        with self._scoring(X) as (rows, _):
+            self._binning.apply(rows)
+            done, step = 0, self._round_trees
+            for stop in stops:
+                trees = self._trees[done * step : stop * step]
+                rows.map(AddTrees(trees, rows.width, len(self._base), fresh=not done))
+                rows.map(op := self._scale(stop))
+                yield finish(rows, op.output)
+                done = stop
+
+    def _final(self, X: Any, finish: Finish) -> Any:
+        check_is_fitted(self)
+        (result,) = self._stages(X, [self._rounds], finish)
+        return result
+
+    def _check_restored(self) -> None:
+        self._trees = Trees(**self._trees)  # type: ignore[arg-type]
+        self._binning = Binning(**self._binning)  # type: ignore[arg-type]
+        self._trees.check(self.n_features_in_)
+        self._binning.check(self.n_features_in_)
+        outputs, leaf_size = self._outputs()
+        if (self._base.shape, self._base.dtype) != ((outputs,), np.float64):
+            raise ValueError("the base does not fit the outputs")
+        if self._trees.values.shape[1] != leaf_size or len(self._trees) % self._round_trees:
+            raise ValueError("the trees do not fit the outputs")
+        if self._gains.shape != (self.n_features_in_,):
+            raise ValueError("the gains do not fit the columns")
+
+    def _outputs(self) -> tuple[int, int]:
+        """How many sums a row has, and how many values a leaf."""
+        return 1, 1
+
+
+def taken(rows: Partitions, field: Field) -> Any:
+    """Deliver a field that the next stage will write anew."""
+    values = rows.deliver(field)
+    rows.forget(field)
+    return values
+
+
+class TreeClassifier(ClassifierMixin, TreeModel):
+    class_weight: Any
+    classes_: Array
+
+    def predict(self, X: Any) -> Any:
+        """Labels as they came. For rows on a device they stay there, unless they are text."""
+        return self._final(X, self._labels)
+
+    def predict_proba(self, X: Any) -> Any:
+        return self._final(X, self._probabilities)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Accuracy. A `Dataset` may bring its own `y`."""
+        truth, weights = truth_and_weights(X, y, sample_weight)
+        labels = as_labels(truth, "y"), as_labels(self.predict(X), "the predictions")
+        return float(accuracy_score(*labels, sample_weight=weights))
+
+    def _probabilities(self, rows: Partitions, scores: Field) -> Any:
+        return taken(rows, scores)
+
+    def _labels(self, rows: Partitions, scores: Field) -> Any:
+        if scores.shape == (2,):
+            return self.classes_[rows.fetch(scores).argmax(axis=1)]
+        numbers = self.classes_.dtype.name in C_TYPES and self.classes_.dtype.isnative
+        labels = self.classes_ if numbers else np.arange(len(self.classes_), dtype=np.int32)
+        rows.map(op := ChooseClass(scores, labels))
+        return taken(rows, op.output) if numbers else self.classes_[rows.fetch(op.output)]
+
+    def _classes(self, run: Training, resume: bool) -> tuple[Array, Array, Array]:
+        """The classes, their weights (none if all are one) and their weighted totals."""
+        assert run.targets and run.targets.classes is not None
+        classes, totals = run.targets.classes, np.asarray(run.targets.class_totals)
+        weights = class_weights(self.class_weight, classes, totals)
+        check_classes(classes, totals * weights)
+        if resume and not np.array_equal(classes, self.classes_):
+            raise InputError(f"a warm start needs the same classes: {self.classes_}")
+        return classes.copy(), weights[: 0 if np.all(weights == 1) else None], totals * weights
+
+
+class TreeRegressor(RegressorMixin, TreeModel):
+    def predict(self, X: Any) -> Any:
+        return self._final(X, taken)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """R². A `Dataset` may bring its own `y`."""
+        truth, weights = truth_and_weights(X, y, sample_weight)
+        values = as_host_array(as_labels(truth, "y"), "y"), as_host_array(self.predict(X), "y")
+        return float(r2_score(*values, sample_weight=weights))
+
+    def _target(self, run: Training) -> Statistics:
+        assert run.targets and run.targets.statistics
+        if run.targets.table.width > 1:
+            raise InputError(
+                f"y should be a 1d array, but has {run.targets.table.width} columns; "
+                "fit a model for each"
+            )
+        if not run.targets.flat and run.targets.table.names is None:
+            as_labels(np.zeros((1, 1)), "y")  # for its warning about a column vector
+        return run.targets.statistics
+
+
+def unit_for(reach: float) -> float:
+    return power_of_two_under(1.0, reach)
+
+
+def _columns_searched(given: Any, width: int) -> int:
+    if given is None:
+        return width
+    if isinstance(given, str) and given in ("sqrt", "log2"):
+        return max(int(math.sqrt(width) if given == "sqrt" else math.log2(width)), 1)
+    if is_count(given):
+        return min(int(given), width)
+    if isinstance(given, Real) and not isinstance(given, bool) and 0 < float(given) <= 1:
+        return max(int(float(given) * width), 1)
+    raise InputError(
+        f"max_features must be a count, a share up to 1.0, 'sqrt', 'log2' or None, not {given!r}"
+    )

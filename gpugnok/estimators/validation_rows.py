@@ -1,0 +1,70 @@
+"""Rows that a fit watches but does not train on, read as its own rows are."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from gpugnok.data.binding import Binding
+from gpugnok.data.dataset import Dataset
+from gpugnok.data.host_table import HostTable
+from gpugnok.data.inputs import as_weights
+from gpugnok.data.statistics import finite_ranges, refuse_infinite
+from gpugnok.data.table import Table
+from gpugnok.data.targets import as_classes, as_numbers
+from gpugnok.engine.partitions import Partitions
+from gpugnok.engine.placement import Placement
+from gpugnok.engine.shards import CPU, ShardMap
+from gpugnok.errors import InputError
+from gpugnok.estimators.base import Training
+from gpugnok.estimators.supervised import truth_and_weights
+from gpugnok.fixedpoint import TotalsOverflow
+
+
+@contextmanager
+def validation_rows(
+    run: Training, X: Any, y: Any, sample_weight: Any, prepare: Callable[[Partitions], None]
+) -> Iterator[Partitions]:
+    """On the fit's first device, once `prepare` has made the first pass over them."""
+    if X is None or (y is None and not isinstance(X, Dataset)):
+        raise InputError("X_val and y_val must be given together")
+    devices = run.rows.placement.devices[:1]
+    try:
+        y, sample_weight = truth_and_weights(X, y, sample_weight)
+        table = Binding.of(run.table).read(X._input if isinstance(X, Dataset) else X)
+        shards = ShardMap.even(table.count, 1, [device.name for device in devices] or [CPU])
+        placement = Placement(table, as_weights(sample_weight, table), shards, devices)
+        targets = _targets(run, y, table)
+    except InputError as error:
+        raise InputError(f"in the validation rows, {error}") from None
+    with Partitions(placement.with_targets(targets)) as rows:
+        try:
+            finite_ranges(rows, targets)
+            try:
+                prepare(rows)
+            except TotalsOverflow:
+                refuse_infinite(table)
+                raise
+        except InputError as error:
+            raise InputError(f"in the validation rows, {error}") from None
+        try:
+            yield rows
+        finally:
+            run.rows.tally.faults += rows.tally.faults
+
+
+def _targets(run: Training, y: Any, table: Table) -> Table:
+    assert run.targets
+    if run.targets.classes is None:
+        targets = as_numbers(y, table).table
+        if targets.width != run.targets.table.width:
+            raise InputError(f"y has {targets.width} columns, not {run.targets.table.width}")
+        return targets
+    own = as_classes(y, table, None)
+    assert own.classes is not None
+    numbers = {label: number for number, label in enumerate(run.targets.classes.tolist())}
+    if unseen := [label for label in own.classes.tolist() if label not in numbers]:
+        raise InputError(f"y has the class {unseen[0]!r}, which the training rows lack")
+    renumbered = np.array([numbers[label] for label in own.classes.tolist()], table.dtype)
+    return HostTable(renumbered[own.table.column(0).astype(np.intp)][:, None])

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
@@ -33,6 +33,9 @@ def main(
     device: Annotated[
         str, typer.Option(help="auto, cpu, cuda, cards such as cuda:0,2, or emulated:N.")
     ] = "auto",
+    devices_only: Annotated[
+        bool, typer.Option("--devices-only", help="Leave out CPU peers and CPU-only cases.")
+    ] = False,
 ) -> None:
     """Time gpugnok beside its floors and its peers.
 
@@ -43,7 +46,7 @@ def main(
             known = ", ".join(workloads.names())
             raise typer.BadParameter(f"there is no workload {name!r}; choose from {known}")
     try:
-        setting = Setting.choose(device, quick)
+        setting = replace(Setting.choose(device, quick), devices_only=devices_only)
     except (InputError, DeviceError) as error:
         raise typer.BadParameter(str(error), param_hint="--device") from None
 
@@ -61,6 +64,7 @@ def main(
             "began": began,
             "complete": complete,
             "quick": quick,
+            "devices_only": devices_only,
             "emulated": setting.emulated,
             "cautions": cautions,
             "machine": machine.describe(setting),

@@ -76,6 +76,11 @@ def _prepare(case: Case, contender: Contender, setting: Setting) -> _Runner:
     with runner.guarded():
         if not setting.devices and (case.needs_device or contender.side == "device"):
             raise NotRun(setting.obstacle)
+        if setting.devices_only and contender.side == "host":
+            ours_on_device = any((c.role, c.side) == ("ours", "device") for c in case.contenders)
+            # Ours on the CPU stays, to check the devices' answers.
+            if contender.role == "peer" or not ours_on_device:
+                raise NotRun("--devices-only was given")
         runner.call = contender.prepare()
     return runner
 
@@ -133,7 +138,8 @@ def difference(values: ArrayLike, reference: ArrayLike) -> float:
 
 def _weigh(runner: _Runner, setting: Setting) -> None:
     entry = runner.entry
-    if runner.timed and entry.role != "floor":
+    # An emulated run is of our own logic, so there a peer need not be called a third time.
+    if runner.timed and entry.role != "floor" and not (setting.emulated and entry.role == "peer"):
         with runner.guarded():
             devices = setting.devices if entry.side == "device" else ()
             entry.host_peak_bytes, entry.device_peak_bytes = memory.peaks(runner.call, devices)

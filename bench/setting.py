@@ -44,6 +44,8 @@ class Setting:
     devices: tuple[Device, ...]
     #: Why there are no devices.
     obstacle: str | None = None
+    #: Whether to leave out the peers on the host, and the cases with nothing on a device.
+    devices_only: bool = False
 
     @classmethod
     def choose(cls, device: str, quick: bool) -> Self:
@@ -85,6 +87,13 @@ class Setting:
         if (host := memory.available_bytes()) is not None:
             room = min(room, host // _HOST_COPIES)
         return room // row_bytes
+
+    def rows_for_devices(self, case: str, full: int, row_bytes: int) -> tuple[int, str | None]:
+        """`rows`, or fewer and a note where the devices have no room for them."""
+        count, room = self.rows(full), self.rows_that_fit(row_bytes)
+        if room is None or room >= count:
+            return count, None
+        return room, f"{case} has {room:,} rows, not {count:,}, as memory is short"
 
     def cupy(self) -> Any:
         """CuPy, turned to the first card."""

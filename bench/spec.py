@@ -15,6 +15,7 @@ Call = Callable[[], Any]
 # The same contender has the same name in every workload.
 CPU, TRANSFER, RESIDENT = "gpugnok CPU", "gpugnok GPU, transfer", "gpugnok GPU, resident"
 DEVICE_ARRAY, PLAIN_CUPY = "gpugnok GPU, device array", "plain CuPy"
+FOUR_PARTITIONS = "gpugnok CPU, 4 partitions"
 SKLEARN, FAISS, CUML, FLASHLIB = "scikit-learn", "faiss", "cuML", "FlashLib"
 
 

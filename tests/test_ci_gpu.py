@@ -68,7 +68,9 @@ def scripted(tmp_path):
 
 
 def test_every_step_passes_on_emulated_devices(tmp_path):
-    done = run("--emulated", "--out", tmp_path, "--", "tests/test_bench.py", "-k", "reads_every")
+    # test_bench.py runs every workload.
+    narrowed = ["--bench", "placement", "--", "tests/test_bench.py", "-k", "reads_every"]
+    done = run("--emulated", "--out", tmp_path, *narrowed)
     assert done.returncode == 0, done.stdout
     assert {"doctor", "tests", "memcheck", "bench"} <= set(verdicts(tmp_path))
     assert set(verdicts(tmp_path).values()) == {"passed"}
@@ -77,6 +79,7 @@ def test_every_step_passes_on_emulated_devices(tmp_path):
     assert " passed" in (tmp_path / "tests.log").read_text()
     results = json.loads((tmp_path / "bench.json").read_text())
     assert results["complete"] and results["machine"]["devices"] == ["emulated:0", "emulated:1"]
+    assert {case["workload"] for case in results["cases"]} == {"placement"}
 
 
 def test_it_stops_at_once_without_a_gpu(tmp_path):
@@ -101,7 +104,7 @@ def test_each_step_gets_the_device(scripted, tmp_path, flags, device):
     assert tests.startswith(f"-m pytest --device {device.split(':')[0]} -m not host_only")
     assert tests.endswith("-k a or b")
     assert checks == [f"-m gpugnok.doctor {device}"] * 3
-    assert bench == f"-m bench --device {device} --json {tmp_path}/out/bench.json"
+    assert bench == f"-m bench --device {device} --devices-only --json {tmp_path}/out/bench.json"
     assert len(list((tmp_path / "out").iterdir())) + 1 <= 8  # and the benchmark's JSON
 
 
@@ -141,7 +144,7 @@ def test_a_missing_sanitizer_is_shown_and_fails_only_ci(scripted, tmp_path, in_c
     assert verdicts(tmp_path / "out")["sanitizer"] == "NOT RUN"
 
 
-@pytest.mark.parametrize("arguments", [["--fast"], ["--out"], ["--seconds", "soon"]])
+@pytest.mark.parametrize("arguments", [["--fast"], ["--out"], ["--bench"], ["--seconds", "soon"]])
 def test_bad_arguments_are_refused(scripted, tmp_path, arguments):
     done = scripted(*arguments)
     assert done.returncode == 2 and arguments[0] in done.stderr

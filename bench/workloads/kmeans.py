@@ -19,6 +19,7 @@ from bench.spec import (
     DEVICE_ARRAY,
     FAISS,
     FLASHLIB,
+    FOUR_PARTITIONS,
     PLAIN_CUPY,
     RESIDENT,
     SKLEARN,
@@ -31,8 +32,6 @@ from bench.spec import (
     Workload,
 )
 from gpugnok.arrays import Array
-
-FOUR_PARTITIONS = "gpugnok CPU, 4 partitions"
 
 _WIDTH, _HOST_ROWS, _DEVICE_ROWS = 32, 2_000_000, 50_000_000
 _ON_HOST = (CPU, SKLEARN, FAISS, floors.HOST_READ)
@@ -131,10 +130,7 @@ def _device_cases(
     setting: Setting, name: str, wanted: int, width: int, k: int, iterations: int
 ) -> tuple[Case, Case]:
     """A long fit on many rows, and a short one whose counts are taken from the long one's."""
-    count = setting.rows(wanted)
-    room, note = setting.rows_that_fit(width * DTYPE.itemsize), None
-    if room is not None and room < count:
-        count, note = room, f"{name} has {room:,} rows, not {count:,}, as memory is short"
+    count, note = setting.rows_for_devices(name, wanted, width * DTYPE.itemsize)
     rows = Rows(setting, count, width)
     # Past a few centres the CPU would take most of the run, so there it only checks the answers.
     heavy = k > 64

@@ -18,7 +18,7 @@ MOST_INDICATORS = 1024
 MOST_CODES = 65_536
 # With fewer levels than this, a column is too short to tell an identifier from a category.
 _LEAST_IDENTIFIERS = 20
-_NUMBER = re.compile(r"\s*[-+]?(0|[1-9][0-9,]*|(?=\.))(\.[0-9]+)?([eE][-+]?[0-9]+)?\s*")
+_NUMBER = re.compile(r"\s*[-+]?([0-9][0-9,]*|(?=\.[0-9]))(\.[0-9]+)?([eE][-+]?[0-9]+)?\s*")
 
 #: What a categorical column becomes: one column of codes; an indicator for each level; or one for
 #: each but the heaviest, so that they are not collinear with an intercept or, for "contrasts but

@@ -1,0 +1,109 @@
+"""CSV files as people save them. Each gives the clean file's table, or an error with the cause.
+
+`select_sql` looks through the files once, and gives a DuckDB query that reads them with nothing
+left to guess. `install` makes a plain `FROM 'file.csv'` on a connection go the same way. Neither
+loads Numba or scikit-learn, and Arrow is loaded with the first file.
+"""
+
+import re
+import secrets
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gpugnok.data.sql_text import Paths, literal, matching_files, patterns_of
+from gpugnok.errors import InputError, warn
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+    from gpugnok.data.csv_files.query import Query
+
+_MOST_REMEMBERED = 256
+#: DuckDB binds a query several times, and people ask about one file again and again.
+_remembered: dict[tuple[object, ...], "Query | str"] = {}
+_lock = threading.Lock()
+_MOST_OPTIONS = 16
+_AUTO = re.compile(rb"(?i)read_csv_auto\s*\(")
+
+
+def select_sql(path_or_glob: Paths, scratch: Path) -> str:
+    """A SELECT over the files, for any connection.
+
+    A file that DuckDB cannot read as it is gets a tidy copy in `scratch`, which the caller removes.
+    A fault in a file's structure is raised here. One in a column's values is raised by the query,
+    and only if it uses that column.
+    """
+    patterns = patterns_of(path_or_glob)
+    files = [] if any("://" in pattern for pattern in patterns) else matching_files(patterns)
+    if not files or not all(file.is_file() for file in files):  # they can be read only once
+        return f"SELECT * FROM read_csv({literal(patterns)})"
+
+    from gpugnok.data.csv_files.query import query_over
+
+    states = [(file.absolute(), file.stat()) for file in files]
+    key = (
+        scratch,
+        *((path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in states),
+    )
+    with _lock:
+        known = _remembered.pop(key, None)
+    if known is None or not (isinstance(known, str) or all(map(Path.exists, known.copies))):
+        try:
+            known = query_over(files, scratch)
+        except InputError as error:
+            known = str(error)
+        else:
+            for note in known.notes:
+                warn(note, UserWarning)
+    with _lock:
+        _remembered[key] = known
+        if len(_remembered) > _MOST_REMEMBERED:
+            del _remembered[next(iter(_remembered))]
+    if isinstance(known, str):
+        raise InputError(known)
+    return known.sql
+
+
+def install(connection: "DuckDBPyConnection", scratch: Path) -> str:
+    """Send this connection's `FROM 'file.csv'` through `select_sql`. `read_csv` stays DuckDB's.
+
+    DuckDB turns a plain path into a call of `read_csv_auto`, so this replaces that with a macro.
+    Pass statements through `with_own_reader`, so that people can still call it with options.
+
+    Gives the name of the function that it adds. That belongs to the database, so pass it to
+    `remove_function` before closing a connection to a database that others keep open.
+    """
+    from duckdb.func import FunctionNullHandling
+
+    def answer(want_error: bool, paths: Any) -> str | None:
+        # An exception would reach the user inside DuckDB's account of a Python traceback.
+        try:
+            return select_sql(paths, scratch)
+        except (InputError, OSError) as error:
+            return str(error) if want_error else None
+
+    name, text = f"gpugnok_csv_{secrets.token_hex(4)}", connection.sqltype("VARCHAR")
+    connection.create_function(
+        name, lambda *given: answer(*given), None, text, null_handling=FunctionNullHandling.SPECIAL
+    )
+    # To a macro, `delim = ';'` is a comparison, so options cannot be passed on.
+    options = ", ".join(f"option{at} := NULL" for at in range(_MOST_OPTIONS))
+    connection.execute(
+        "CREATE OR REPLACE TEMP MACRO read_csv_auto(path) AS TABLE"
+        f" FROM query(coalesce({name}(false, path), error({name}(true, path)))),"
+        f" (path, first_option, {options}) AS TABLE"
+        " FROM query(error('read_csv_auto takes no options here; call read_csv instead'))"
+    )
+    return name
+
+
+def with_own_reader(sql: str) -> str:
+    """The statement with its calls of `read_csv_auto` turned to `read_csv`. No position moves."""
+    if _AUTO.search(text := bytearray(sql.encode(errors="surrogatepass"))):
+        from duckdb import tokenize
+
+        for start, _ in tokenize(sql):
+            if _AUTO.match(text, start):
+                text[start : start + len("read_csv_auto")] = b"read_csv     "
+    return text.decode(errors="surrogatepass")

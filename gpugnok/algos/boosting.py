@@ -45,7 +45,7 @@ def boost(
     earlier: Trees,
     validation: Partitions | None,
 ) -> Boosted:
-    """Go on from the `earlier` trees. Early stopping watches `validation`, or else the held rows."""
+    """Go on from the `earlier` trees. Early stopping watches `validation`, or the held rows."""
     fit, outputs = Boosted(), len(objective.base)
     heaviest, weights = heaviest_row(rows, objective), rows.placement.weights
     typical = (

@@ -158,8 +158,6 @@ class TreeClassifier(ClassifierMixin, TreeModel):
         return taken(rows, scores)
 
     def _labels(self, rows: Partitions, scores: Field) -> Any:
-        if scores.shape == (2,):
-            return self.classes_[rows.fetch(scores).argmax(axis=1)]
         numbers = self.classes_.dtype.name in C_TYPES and self.classes_.dtype.isnative
         labels = self.classes_ if numbers else np.arange(len(self.classes_), dtype=np.int32)
         rows.map(op := ChooseClass(scores, labels))

@@ -1,13 +1,15 @@
-"""Twins for a level's histograms: move the rows, list them by node, and add each list up."""
+"""Twins for a level's histograms: add up each node's list of rows."""
 
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from gpugnok.arrays import Array, DType
 from gpugnok.fallback.jit import compiled, inner
+from gpugnok.fallback.row_lists import AHEAD, list_rows
 from gpugnok.fallback.shares import cut, each
 from gpugnok.fallback.simd import advance, pointer_at, pointer_to, prefetch, typed_intrinsic
 from gpugnok.fallback.twins import Chunk, Twin, Whole, twin
@@ -19,20 +21,19 @@ Pointer = Any
 
 # Rows are gathered a run at a time, for a panel of columns. Then one word of bins after another is
 # added up, so that its cells stay in the first cache.
-_RUN_ROWS, _PANEL_WORDS = 4096, 4
-_AHEAD = 24
+_RUN_ROWS, _PANEL_WORDS = 2048, 4
+# While a run is added up, the next is fetched: some of it after each of these steps.
+_STEP_ROWS = 16
 # A count shares its word with a weight for this many rows.
 _PACKED_ROWS = 1 << COUNT_BITS - 1
 _COUNT_MASK = (1 << COUNT_BITS) - 1
-# The pieces' scraps lie a cache line apart.
-_SCRAP_STEP = 16
 
 
 @twin.register
 def _(op: Histograms, width: int, dtype: DType) -> Twin:
     def run(chunk: Chunk) -> int:
         bins, pairs, nodes = (chunk.fields[field] for field in op.reads)
-        order, ends = _list_rows(op, bins, nodes)
+        order, ends = list_rows(op, bins, nodes)
         words, totals = bins.view(np.int64), chunk.totals.view(np.int64)
         if op.full:
             _build_full(op, words, pairs, order, ends, totals)
@@ -48,87 +49,6 @@ def _(op: Histograms, width: int, dtype: DType) -> Twin:
     return Whole(run)
 
 
-def _list_rows(op: Histograms, bins: Array, nodes: Array) -> tuple[Array, Array]:
-    """Row numbers grouped by histogram, and where each group ends, after a zero."""
-    pieces = cut(len(nodes), 2 * len(nodes))
-    counts = np.zeros((len(pieces) - 1, len(op.rows) + _SCRAP_STEP), np.int64)
-    lookup = _lookup(op.slots, len(op.rows))
-    plan = op.moves.first, op.moves.table, op.first, lookup
-    each(pieces, lambda piece, *part: _move(bins, nodes, *part, *plan, counts[piece]))
-
-    ends = _to_cursors(counts, len(op.rows))
-    kind = np.uint32 if len(nodes) < 2**32 else np.int64
-    order = np.empty(ends[-1] + len(counts) * _SCRAP_STEP + _AHEAD, kind)
-    order[ends[-1] :] = 0
-    if ends[-1]:
-        each(pieces, lambda p, *part: _scatter(nodes, *part, op.first, lookup, counts[p], order))
-    return order, ends
-
-
-@compiled
-def _lookup(slots: Array, scrap: int) -> Array:
-    """The histogram for each tag from that of the first node on; the last serves all others."""
-    lookup = np.full(2 * len(slots) + 1, scrap, np.int32)
-    for node in range(len(slots)):
-        if slots[node] >= 0:
-            lookup[2 * node] = slots[node]
-    return lookup
-
-
-@compiled
-def _move(
-    bins: Array, nodes: Array, start: int, stop: int, first_moved: int, moves: Array, first: int,
-    lookup: Array, counts: Array,
-) -> None:  # fmt: skip
-    rows, tags, table = pointer_to(bins), pointer_to(nodes), pointer_to(moves)
-    slots, tally, pitch, last = (
-        pointer_to(lookup),
-        pointer_to(counts),
-        bins.shape[1],
-        len(lookup) - 1,
-    )
-    for i in range(start, stop):
-        tag = np.int64(tags[i])
-        if np.uint64((tag >> 1) - first_moved) < np.uint64(len(moves)):
-            move = advance(table, ((tag >> 1) - first_moved) * 10)
-            prefetch(rows, (i + 2 * _AHEAD) * pitch + move[0])
-            found = rows[i * pitch + move[0]]
-            tag = 2 * (move[1] + (move[2 + (found >> 5)] >> (found & 31) & 1)) + (tag & 1)
-            tags[i] = tag
-        tally[slots[min(np.uint64(tag - 2 * first), np.uint64(last))]] += 1
-
-
-@compiled
-def _to_cursors(counts: Array, scrap: int) -> Array:
-    ends, at = np.zeros(scrap + 1, np.int64), 0
-    for slot in range(scrap):
-        for piece in range(len(counts)):
-            counts[piece, slot], at = at, at + counts[piece, slot]
-        ends[slot + 1] = at
-    for piece in range(len(counts)):
-        counts[piece, scrap] = at + piece * _SCRAP_STEP
-    return ends
-
-
-@compiled
-def _scatter(
-    nodes: Array, start: int, stop: int, first: int, lookup: Array, cursors: Array, order: Array
-) -> None:
-    """Rows that no histogram wants overwrite a scrap, which spares a branch."""
-    tags, slots, at, out = (
-        pointer_to(nodes),
-        pointer_to(lookup),
-        pointer_to(cursors),
-        pointer_to(order),
-    )
-    last, scrap = len(lookup) - 1, lookup[-1]
-    for i in range(start, stop):
-        slot = slots[min(np.uint64(tags[i] - 2 * first), np.uint64(last))]
-        place = at[slot]
-        out[place] = i
-        at[slot] = place + (slot != scrap)
-
-
 @compiled
 def _copy(
     words: Array, pairs: Array, order: Array, ends: Array, first: int, stop: int, starts: Array,
@@ -138,7 +58,7 @@ def _copy(
     for slot in range(first, stop):
         out = advance(pointer_to(totals), starts[slot] + rank * room[slot] * (2 + size))
         for at in range(ends[slot], ends[slot + 1]):
-            row, coming = np.int64(order[at]), np.int64(order[at + _AHEAD])
+            row, coming = np.int64(order[at]), np.int64(order[at + AHEAD])
             prefetch(source, coming * size)
             prefetch(paired, 2 * coming)
             out[0], out[1] = paired[2 * row], paired[2 * row + 1]
@@ -187,18 +107,26 @@ def _accumulate(
         out = pointer_to(aside) if aside.size else pointer_to(histograms[slot])
         for panel in range(0, size, _PANEL_WORDS):
             count = min(_PANEL_WORDS, size - panel)
+            share = -(-_STEP_ROWS // count)
             for top in range(start, end, _RUN_ROWS):
                 rows = min(_RUN_ROWS, end - top)
                 source, listed = advance(pointer_to(words), panel), advance(pointer_to(order), top)
                 _gather(source, size, count, pointer_to(pairs), listed, rows, run_words, run_pairs)
+                fetched, last = top + rows, min(top + rows + _RUN_ROWS, stop)
                 for word in range(count):
                     found = pointer_at(gathered.ctypes.data + 8 * (2 + word) * _RUN_ROWS, like)
                     own = advance(cells, word * WORD_BINS * stride * cell)
                     columns = min(width - (panel + word) * WORD_BINS, WORD_BINS)
-                    if classes:
-                        _add_classes(found, run_pairs, rows, columns, bins, classes, own)
-                    else:
-                        _add_pairs(found, run_pairs, rows, columns, own)
+                    for i in range(0, rows, _STEP_ROWS):
+                        until = min(fetched + share, last)
+                        for at in range(fetched, until):
+                            _fetch(source, size, count, pointer_to(pairs), pointer_to(order)[at])
+                        fetched, step = until, min(_STEP_ROWS, rows - i)
+                        own_bins, paired = advance(found, WORD_BINS * i), advance(run_pairs, 2 * i)
+                        if classes:
+                            _add_classes(own_bins, paired, step, columns, bins, classes, own)
+                        else:
+                            _add_pairs(own_bins, paired, step, columns, own)
             for j in range(min(width - panel * WORD_BINS, count * WORD_BINS)):
                 column = advance(out, (panel * WORD_BINS + j) * bins * channels)
                 _unpack(advance(cells, j * stride * cell), bins, classes, column)
@@ -208,16 +136,35 @@ def _accumulate(
     gathered[0] = scratch[0]  # keeps both alive until here
 
 
+@typed_intrinsic
+def _prefetch_far(_: Any, pointer: Any, at: Any) -> Any:
+    """Into the second cache, which leaves the first to the cells."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        word, address = ir.IntType(32), builder.gep(values[0], [values[1]])
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.bitcast(address, kind.args[0]), word(0), word(2), word(1)])
+
+    return types.void(pointer, types.int64), emit
+
+
+@inner
+def _fetch(source: Pointer, size: int, count: int, pairs: Pointer, row: int) -> None:
+    _prefetch_far(source, np.int64(row) * size)
+    _prefetch_far(source, np.int64(row) * size + count - 1)
+    _prefetch_far(pairs, 2 * np.int64(row))
+
+
 @inner
 def _gather(
     source: Pointer, size: int, count: int, pairs: Pointer, listed: Pointer, rows: int,
     run_words: Pointer, run_pairs: Pointer,
 ) -> None:  # fmt: skip
     for i in range(rows):
-        row, coming = np.int64(listed[i]), np.int64(listed[i + _AHEAD])
-        prefetch(source, coming * size)
-        prefetch(source, coming * size + count - 1)
-        prefetch(pairs, 2 * coming)
+        row = np.int64(listed[i])
+        prefetch(source, np.int64(listed[i + AHEAD]) * size)
+        prefetch(pairs, 2 * np.int64(listed[i + AHEAD]))
         run_pairs[2 * i], run_pairs[2 * i + 1] = pairs[2 * row], pairs[2 * row + 1]
         for word in range(_PANEL_WORDS):
             if word < count:
@@ -226,27 +173,37 @@ def _gather(
 
 @typed_intrinsic
 def _add_to_columns(_: Any, cells: Any, found: Any, pair: Any, columns: Any) -> Any:
-    """Add a pair, as one vector, to its bin in each of the first `columns` columns."""
+    """Add a pair, as one vector, to its bin in each of the first `columns` columns, or in all."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         first, bins, source, wanted = values
         index, vector = ir.IntType(64), ir.VectorType(ir.IntType(64), 2)
         addend = builder.load(builder.bitcast(source, vector.as_pointer()), align=8, typ=vector)
         table = builder.bitcast(first, vector.as_pointer())
+
+        def cell(j: int) -> Any:
+            at = builder.zext(builder.load(builder.gep(bins, [index(j)])), index)
+            return builder.gep(table, [builder.add(at, index(j * BINS))])
+
+        if isinstance(columns, types.NoneType):  # all loads first, so none waits on a store
+            every = [cell(j) for j in range(WORD_BINS)]
+            sums = [builder.add(builder.load(own, align=8), addend) for own in every]
+            for own, total in zip(every, sums, strict=True):
+                builder.store(total, own, align=8)
+            return
         for j in range(WORD_BINS):
             with builder.if_then(builder.icmp_signed("<", index(j), wanted)):
-                at = builder.zext(builder.load(builder.gep(bins, [index(j)])), index)
-                cell = builder.gep(table, [builder.add(at, index(j * BINS))])
-                builder.store(builder.add(builder.load(cell, align=8), addend), cell, align=8)
+                own = cell(j)
+                builder.store(builder.add(builder.load(own, align=8), addend), own, align=8)
 
-    return types.void(cells, found, pair, types.int64), emit
+    return types.void(cells, found, pair, columns), emit
 
 
 @inner
 def _add_pairs(found: Pointer, pairs: Pointer, rows: int, columns: int, cells: Pointer) -> None:
     if columns == WORD_BINS:
         for i in range(rows):
-            _add_to_columns(cells, advance(found, WORD_BINS * i), advance(pairs, 2 * i), WORD_BINS)
+            _add_to_columns(cells, advance(found, WORD_BINS * i), advance(pairs, 2 * i), None)
     else:
         for i in range(rows):
             _add_to_columns(cells, advance(found, WORD_BINS * i), advance(pairs, 2 * i), columns)

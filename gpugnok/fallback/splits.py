@@ -52,7 +52,7 @@ def _find(
     width, channels = len(categorical), VALUES + max(classes, 1)
     integers = np.zeros((bins + 1) * channels + BINS + 1, np.int64)
     means, like = np.empty(BINS), np.empty(0, np.uint8)
-    scratch = pointer_to(integers)
+    scratch, limits = pointer_to(integers), (least_rows, least_weight, penalty)
     running, occupied = advance(scratch, bins * channels), advance(scratch, (bins + 1) * channels)
 
     for job in range(len(jobs)):
@@ -89,10 +89,13 @@ def _find(
                     _order(cells, channels, whole, heaviest, occupied, count, pointer_to(means))
                 missing = not categorical[j] and occupied[0] == 0
                 for skipped in range(1 + missing):
-                    score, last = _scan(
-                        cells, channels, whole, occupied, skipped, int64(missing), count,
-                        least_rows, least_weight, penalty, running,
-                    )  # fmt: skip
+                    own = cells, whole, occupied, running, skipped, int64(missing), count
+                    if channels == VALUES + 1:  # a constant lets the loops over classes unroll
+                        score, last = _scan(VALUES + 1, own, limits)
+                    elif channels == VALUES + 2:
+                        score, last = _scan(VALUES + 2, own, limits)
+                    else:
+                        score, last = _scan(channels, own, limits)
                     if score > best:
                         best, result[0] = score, j + 1
                         _record(
@@ -173,11 +176,12 @@ def _order(
 
 @inner
 def _scan(
-    cells: Pointer, channels: int, whole: Pointer, occupied: Pointer, first: int, earliest: int,
-    count: int, least_rows: int, least_weight: float, penalty: float, running: Pointer,
-) -> tuple[float, int]:  # fmt: skip
+    channels: int, column: tuple[Any, ...], limits: tuple[int, float, float]
+) -> tuple[float, int]:
     """The best score with the occupied bins from `first` to some last one on the left, and that
     last one, which is not before `earliest`."""
+    cells, whole, occupied, running, first, earliest, count = column
+    least_rows, least_weight, penalty = limits
     best, last, rows, weight, value = -1.0, 0, 0, 0, 0
     all_rows, all_weight, all_value = whole[COUNT], whole[WEIGHT], whole[VALUES]
     for c in range(VALUES + 1, channels):

@@ -44,15 +44,21 @@ def _add_trees(
         tile, rows = min(_TILE_ROWS, count - top), advance(pointer_to(bins), top * pitch)
         for tree in range(len(depths)):
             table = advance(pointer_to(nodes), 4 * starts[tree, 0])
+            column, root = advance(rows, table[FEATURE]), advance(rules, table[RULE] * MASK_WORDS)
             for i in range(tile):
-                at[i], walking[i] = 0, i
-            for _ in range(min(depths[tree], _LOCKSTEP_DEPTH)):
+                found = column[i * pitch]
+                at[i] = table[CHILD] + (root[found >> 5] >> (found & 31) & 1)
+            for level in range(1, min(depths[tree], _LOCKSTEP_DEPTH)):
+                coming = tile * pitch if level == 1 and tree == 0 else 0
                 for i in range(tile):
+                    prefetch(rows, i * pitch + coming)
                     node = advance(table, 4 * at[i])
                     found = rows[i * pitch + node[FEATURE]]
                     word = rules[node[RULE] * MASK_WORDS + (found >> 5)]
                     at[i] = node[CHILD] + (word >> (found & 31) & 1)
-            left = tile
+            left = tile * (depths[tree] > _LOCKSTEP_DEPTH)
+            for i in range(left):
+                walking[i] = i
             for _ in range(_LOCKSTEP_DEPTH, depths[tree]):
                 before, left = left, 0
                 for k in range(before):

@@ -74,7 +74,8 @@ def _(op: Score, on: DevicePass) -> int:
 def _classify(op: Softmax | ChooseClass, on: DevicePass, *arguments: Buffer | int | None) -> int:
     kernel = classify_kernel(on.rows.dtype)
     blocks = on.stream.grid(kernel, on.rows.count, kernel.threads)
-    on.stream.launch(kernel, blocks, on.fields[op.scores], on.rows.count, op.classes, *arguments)
+    shape = on.rows.count, op.classes, not op.scores.shape
+    on.stream.launch(kernel, blocks, on.fields[op.scores], *shape, *arguments)
     return 0
 
 

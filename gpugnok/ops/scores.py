@@ -59,7 +59,7 @@ class Score(Reduction[None]):
 
 @dataclass(frozen=True, eq=False)
 class _OfScores(Op):
-    """Two classes have one score, that of the second; the first scores zero."""
+    """A lone score is that of the second of two classes; the first scores zero."""
 
     scores: Field
 

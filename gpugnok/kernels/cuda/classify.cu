@@ -6,13 +6,13 @@
 
 // `probabilities` or `chosen` is null. Labels are copied as `label_bytes` bytes, whatever their
 // type.
-KERNEL classify(const real* __restrict__ scores, i64 n, i32 classes, i32 logarithm,
+KERNEL classify(const real* __restrict__ scores, i64 n, i32 classes, i32 lone, i32 logarithm,
                 real* probabilities, const unsigned char* __restrict__ labels, i32 label_bytes,
                 unsigned char* chosen) {
   const i64 grid = i64(gridDim.x) * THREADS;
   for (i64 row = i64(blockIdx.x) * THREADS + threadIdx.x; row < n; row += grid) {
     const auto score = [&](int c) {
-      return classes > 2 ? scores[row * classes + c] : c ? scores[row] : real(0);
+      return !lone ? scores[row * classes + c] : c ? scores[row] : real(0);
     };
     int best = 0;
     real top = score(0);

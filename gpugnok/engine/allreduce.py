@@ -12,6 +12,10 @@ from gpugnok.ops.base import Merge
 DEADLINE = 60.0
 _CLOSING_DEADLINE = 1.0
 
+# Behind a rank that failed, the others' work piles up, and a launch into a full queue would block
+# with no deadline. This many rounds stay well inside CUDA's queue of about a thousand entries.
+_ROUNDS_A_WAIT = 16
+
 
 class AllReduce:
     """One rank a device: through NCCL where it loads, else around our own ring."""
@@ -21,14 +25,30 @@ class AllReduce:
         devices = [stream.device for stream in streams]
         self._library = devices[0].collective(devices)
         self._in_flight = False
+        self._inboxes: list[Buffer] = []
 
     def start(self, totals: Sequence[Buffer], merge: Merge) -> None:
         # A rank that failed would leave the others waiting, so all confirm their partials first.
+        self._confirm()
+        self._queue(totals, merge)
+
+    def start_round(self, cells: Sequence[Buffer], number: int) -> None:
+        """Sum one of a chain of rounds. They are too short for the host to confirm each."""
+        if number % _ROUNDS_A_WAIT == 0:
+            self._confirm()
+        self._queue(cells, "sum")
+
+    def _confirm(self) -> None:
         for stream in self._streams:
             stream.wait(DEADLINE if self._in_flight else None)
+
+    def _queue(self, totals: Sequence[Buffer], merge: Merge) -> None:
         self._in_flight = True
         if self._library is None:
-            ring(self._streams, totals, merge)
+            size = (len(totals) - 1) * totals[0].size
+            if not self._inboxes or self._inboxes[0].size != size:
+                self._inboxes = [part.device.allocate(size, part.dtype) for part in totals]
+            ring(self._streams, totals, merge, self._inboxes)
         else:
             self._library.all_reduce([stream.queue for stream in self._streams], totals, merge)
         self._streams[0].traffic.allreduce_bytes += sum(buffer.nbytes for buffer in totals)
@@ -36,9 +56,11 @@ class AllReduce:
     def finished(self) -> None:
         """Note that every rank has been waited for."""
         self._in_flight = False
+        self._inboxes = []
 
     def close(self) -> None:
         """Other fits share the library's communicator, so abort it only if a rank is stuck."""
+        self._inboxes = []
         if self._in_flight and self._library is not None:
             try:
                 for stream in self._streams:
@@ -47,14 +69,16 @@ class AllReduce:
                 self._library.abort()
 
 
-def ring(streams: Sequence[Stream], totals: Sequence[Buffer], merge: Merge) -> None:
+def ring(
+    streams: Sequence[Stream], totals: Sequence[Buffer], merge: Merge, inboxes: Sequence[Buffer]
+) -> None:
     """Pass every partial once around the ring; then each rank merges them in one launch.
 
     Totals are small, so steps and launches cost more than bytes. This takes half the steps of a
-    reduce-scatter and all-gather, and one launch where that takes one a step.
+    reduce-scatter and all-gather, and one launch where that takes one a step. An inbox has room
+    for all the other ranks' partials, and the next call may use it again at once.
     """
     ranks, cells = len(streams), totals[0].size
-    inboxes = [stream.device.allocate((ranks - 1) * cells, totals[0].dtype) for stream in streams]
     outgoing = list(totals)
     ready = [stream.queue.record() for stream in streams]
     for step in range(ranks - 1):

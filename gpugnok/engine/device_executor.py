@@ -10,13 +10,14 @@ import numpy as np
 from gpugnok.arrays import Array
 from gpugnok.engine import allreduce
 from gpugnok.engine.placement import Placement
+from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.engine.report import Tally
 from gpugnok.engine.transfers import download
 from gpugnok.kernels.launching import DevicePass, DeviceRows
-from gpugnok.kernels.registry import launch
+from gpugnok.kernels.registry import launch, launch_rounds
 from gpugnok.kernels.runtime import Buffer, Event
 from gpugnok.kernels.stream import Stream
-from gpugnok.ops.base import Field, Op, Reduction, Totalling
+from gpugnok.ops.base import Field, Op, Reduction, Rounds, Totalling
 
 
 @dataclass
@@ -45,26 +46,42 @@ class DeviceExecutor:
         self._sites = [_Site(*pair) for pair in zip(self._streams, placement.resident, strict=True)]
 
     def run(self, op: Op, given: Sequence[list[Buffer]]) -> list[Buffer]:
-        totals, passes = [], 0
-        for rank, site in enumerate(self._sites):
-            stream, rows = site.stream, site.rows
-            for written in op.writes:
-                if written not in site.fields:
-                    size = rows.count * math.prod(written.shape)
-                    dtype = written.dtype_beside(rows.dtype)
-                    site.fields[written] = stream.device.allocate(size, dtype)
-            cells = stream.zeros(op.cells, np.uint64) if isinstance(op, Totalling) else None
-            began = stream.queue.record()
-            own = [copies[rank] for copies in given]
-            passes = launch(op, DevicePass(stream, rows, site.fields, cells, own, rank))
-            site.spans.append((began, stream.queue.record()))
-            if cells is not None:
-                totals.append(cells)
-        self._tally.traffic.passes += passes
+        shares = [self._share(op, given, rank) for rank in range(len(self._sites))]
+        starts = [stream.queue.record() for stream in self._streams]
+        if isinstance(op, Rounds):
+            self._run_rounds(op, shares)
+            self._tally.traffic.passes += 1
+        else:
+            self._tally.traffic.passes += max(launch(op, share) for share in shares)
+        for site, began in zip(self._sites, starts, strict=True):
+            site.spans.append((began, site.stream.queue.record()))
+        totals = [share.totals for share in shares if share.totals is not None]
         if isinstance(op, Reduction) and len(self._sites) > 1:
-            self._all_reduce = self._all_reduce or allreduce.AllReduce(self._streams)
-            self._all_reduce.start(totals, op.merge)
+            self._merger().start(totals, op.merge)
         return totals
+
+    def _share(self, op: Op, given: Sequence[list[Buffer]], rank: int) -> DevicePass:
+        site = self._sites[rank]
+        stream, rows = site.stream, site.rows
+        for written in op.writes:
+            if written not in site.fields:
+                size = rows.count * math.prod(written.shape)
+                dtype = written.dtype_beside(rows.dtype)
+                site.fields[written] = stream.device.allocate(size, dtype)
+        cells = stream.zeros(op.cells, np.uint64) if isinstance(op, Totalling) else None
+        own = [copies[rank] for copies in given]
+        return DevicePass(stream, rows, site.fields, cells, own, rank)
+
+    def _run_rounds(self, op: Rounds[Any], shares: Sequence[DevicePass]) -> None:
+        rounds = zip(*(launch_rounds(op, share) for share in shares), strict=True)
+        for number, cells in enumerate(rounds):
+            if len(cells) > 1:
+                self._merger().start_round(cells, number)
+            stop_if_cancelled()
+
+    def _merger(self) -> allreduce.AllReduce:
+        self._all_reduce = self._all_reduce or allreduce.AllReduce(self._streams)
+        return self._all_reduce
 
     def fetch_totals(self, started: list[Buffer]) -> Array:
         deadline = None if self._all_reduce is None else allreduce.DEADLINE

@@ -3,18 +3,21 @@
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, Array, round_up
 from gpugnok.config import current_config
 from gpugnok.engine.placement import Placement
+from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.engine.report import Tally
 from gpugnok.engine.source import HostSource, RowSource
 from gpugnok.fallback.pool import share_out
-from gpugnok.fallback.registry import twin
+from gpugnok.fallback.registry import twin, twin_rounds
 from gpugnok.fallback.twins import Chunk, Twin, Whole
-from gpugnok.ops.base import Field, Op, Reduction, Totalling
+from gpugnok.ops.base import Field, Op, Reduction, Rounds, Totalling
 
 # A chunk is large enough to outweigh the Python around it, and small enough to share out evenly.
 _LEAST_CHUNK_BYTES = 256 << 10
@@ -47,12 +50,18 @@ class _Reader(threading.local):
         return rows
 
 
+def _run_rounds(op: Rounds[Any], chunk: Chunk) -> int:
+    for _ in twin_rounds(op, chunk):  # the only rank's cells are their own sum
+        stop_if_cancelled()
+    return 1
+
+
 class HostExecutor:
     def __init__(self, placement: Placement, tally: Tally) -> None:
         source = placement.source
         self._source, self._tally = source, tally
         host, targets = source.on_host(tally.traffic), placement.targets
-        self._read = _Reader(source, host)
+        self._read, self._in_place = _Reader(source, host), host.in_place is not None
         self._read_targets = (
             None if targets is None else _Reader(targets, targets.on_host(tally.traffic))
         )
@@ -81,6 +90,8 @@ class HostExecutor:
             if field not in self._fields:
                 dtype = field.dtype_beside(self._source.dtype)
                 self._fields[field] = np.empty((self._source.count, *field.shape), dtype)
+        if isinstance(op, Rounds):
+            return self._run_whole(op, given, partial(_run_rounds, op))
         twins = [self._twin(op)]
         if isinstance(twins[0], Whole):
             return self._run_whole(op, given, twins[0])
@@ -128,7 +139,8 @@ class HostExecutor:
             began = time.perf_counter()
             parts = {field: values[start:stop] for field, values in fields.items()}
             weights = self._weights[start:stop]
-            passes = run(Chunk(start, stop - start, *readers, weights, parts, totals, given))
+            state = weights, parts, totals, given
+            passes = run(Chunk(start, stop - start, *readers, *state, in_place=self._in_place))
             timings.append((partition, time.perf_counter() - began))
         return totals, passes, timings
 

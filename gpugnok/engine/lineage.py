@@ -49,6 +49,11 @@ class Lineage:
         self._held.add(held)
         return held
 
+    def restate(self, held: Held, op: Op) -> None:
+        """Let `op`, which needs no earlier step, stand for the steps that made these totals."""
+        held.step = Step(next(self._numbers), op, (), ())
+        self._live.add(held.step)
+
     def forget(self, field: Field) -> None:
         self._writers.pop(field, None)
 

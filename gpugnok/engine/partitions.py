@@ -17,7 +17,8 @@ from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import History, Report, Run, Tally, new_run_id
 from gpugnok.errors import DeviceError, DeviceFault, FallbackWarning, warn
 from gpugnok.kernels.stream import Stream
-from gpugnok.ops.base import Derivation, Field, Op, Reduction, Totalling
+from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds, Totalling
+from gpugnok.ops.known import Known
 
 Result = TypeVar("Result")
 
@@ -28,6 +29,7 @@ class Pending(Generic[Result]):
 
     held: Held
     fetch: Callable[[], Result]
+    decode: Callable[[Array], Result]
 
 
 class Partitions:
@@ -65,6 +67,11 @@ class Partitions:
         """How many places merge their totals. A fault can only lower it."""
         return max(len(self.placement.devices), 1)
 
+    @property
+    def cuts(self) -> tuple[int, ...]:
+        """The row at which each partition that has any begins, and then the number of rows."""
+        return (*(shard.start for shard in self.placement.shard_map if shard.rows), self.count)
+
     def map(self, op: Op, *given: Pending[Any]) -> None:
         """Run an op for the fields that it writes."""
         self._run(op, given)
@@ -76,6 +83,17 @@ class Partitions:
     def apply(self, op: Derivation[Result], *given: Pending[Any]) -> Pending[Result]:
         """Derive totals from earlier ones, on every device alike. It never waits."""
         return self._pending(op, given)
+
+    def chain(self, op: Rounds[Result], *given: Pending[Any]) -> Pending[Result]:
+        """Run an op's rounds, and merge the cells of each. One device never waits."""
+        return self._pending(op, given)
+
+    def checkpoint(self, pending: Pending[Result]) -> Result:
+        """Fetch totals that stay on the devices too. After a fault the host's copy is used, in
+        place of all the ops that made them."""
+        totals = self._fetch_totals(pending.held)
+        self._lineage.restate(pending.held, Known(totals))
+        return pending.decode(totals)
 
     def rebase(self, op: Op) -> None:
         """State that `op` would give its fields the values they have. It runs only after a fault,
@@ -144,9 +162,10 @@ class Partitions:
 
     def _pending(self, op: Totalling[Result], given: Sequence[Pending[Any]]) -> Pending[Result]:
         held = self._run(op, given)
-        return Pending(
-            held, lambda: op.decode(self._guard(lambda on: on.fetch_totals(held.totals)))
-        )
+        return Pending(held, lambda: op.decode(self._fetch_totals(held)), op.decode)
+
+    def _fetch_totals(self, held: Held) -> Array:
+        return self._guard(lambda on: on.fetch_totals(held.totals))
 
     def _run(self, op: Op, given: Sequence[Pending[Any]]) -> Held:
         progress.stop_if_cancelled()

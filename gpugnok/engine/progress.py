@@ -45,8 +45,9 @@ def announce(progress: Progress) -> None:
 
 
 def stop_if_cancelled() -> None:
-    if any(watcher.cancel.is_set() for watcher in _watchers.get()):
-        raise TrainingCancelled("training was cancelled")
+    for watcher in _watchers.get():
+        if watcher.cancel.is_set():
+            raise TrainingCancelled("training was cancelled")
 
 
 @contextmanager

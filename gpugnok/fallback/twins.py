@@ -1,11 +1,12 @@
 """How an op finds its CPU twin, and what the twin is handed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import singledispatch
+from typing import Any
 
 from gpugnok.arrays import Array, DType
-from gpugnok.ops.base import Field, Op
+from gpugnok.ops.base import Field, Op, Rounds
 
 
 @dataclass(slots=True)
@@ -27,6 +28,8 @@ class Chunk:
     given: Sequence[Array] = ()
     #: Which of the places that merge totals this is. A process's threads count as one.
     rank: int = 0
+    #: Whether `read` gives any range without converting or loading it.
+    in_place: bool = False
 
     @property
     def values(self) -> Array:
@@ -59,4 +62,10 @@ class Whole:
 @singledispatch
 def twin(op: Op, width: int, dtype: DType) -> Twin:
     """Prepare an op for one thread, with working memory of its own."""
+    raise NotImplementedError(f"{type(op).__name__} has no CPU twin")
+
+
+@singledispatch
+def twin_rounds(op: Rounds[Any], chunk: Chunk) -> Iterator[Array]:
+    """Run each round on all the rows, and yield the cells to be summed before the next."""
     raise NotImplementedError(f"{type(op).__name__} has no CPU twin")

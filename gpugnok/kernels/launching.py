@@ -1,13 +1,14 @@
 """How an op finds its launcher, and what the launcher is handed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import singledispatch
+from typing import Any
 
-from gpugnok.arrays import DType
+from gpugnok.arrays import Array, DType
 from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.stream import Stream
-from gpugnok.ops.base import Field, Op
+from gpugnok.ops.base import Field, Op, Rounds
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,18 @@ class DevicePass:
     given: Sequence[Buffer] = ()
     #: This device's place among those that merge totals.
     rank: int = 0
+    #: For `Rounds` on rows that are not resident: queues the upload of the blocks with these global
+    #: numbers, and gives them end to end, `BLOCK_ROWS` apart. They serve until the next call.
+    page: Callable[[Array], DeviceRows] | None = None
 
 
 @singledispatch
 def launch(op: Op, on: DevicePass) -> int:
     """Queue an op's kernels, without waiting for them. Gives the times they scan the rows."""
+    raise NotImplementedError(f"{type(op).__name__} has no launcher")
+
+
+@singledispatch
+def launch_rounds(op: Rounds[Any], on: DevicePass) -> Iterator[Buffer]:
+    """Queue each round's kernels, and yield the cells to be summed before the next."""
     raise NotImplementedError(f"{type(op).__name__} has no launcher")

@@ -32,6 +32,11 @@ class Traffic:
     allreduce_bytes: int = 0
 
 
+def _owners(buffers: Sequence[Buffer]) -> dict[int, object]:
+    """By identity, so that a stream holds each once however many launches touch it."""
+    return {id(buffer.owner): buffer.owner for buffer in buffers}
+
+
 class Stream:
     def __init__(self, device: Device, traffic: Traffic) -> None:
         device.check()
@@ -39,7 +44,7 @@ class Stream:
         self.traffic = traffic
         self.queue = device.queue()
         # Freed memory is reused at once, so whatever queued work touches is held until a wait.
-        self._in_use: list[object] = []
+        self._in_use: dict[int, object] = {}
         self._staging: list[tuple[Array, Event]] = []
 
     def zeros(self, size: int, dtype: DType | type) -> Buffer:
@@ -89,18 +94,47 @@ class Stream:
         CuPy passes whatever it is given, a Python int as 64 bits and a float as a double.
         `indirect` lists the buffers that the kernel reaches through addresses held in others.
         """
-        parameters = kernel.parameters
-        if len(arguments) != len(parameters):
-            raise TypeError(f"{kernel.name} takes {len(parameters)} arguments: {len(arguments)}")
+        self.prepare(kernel, blocks, *arguments, indirect=indirect)()
+
+    def prepare(
+        self,
+        kernel: Kernel,
+        blocks: int,
+        *arguments: Argument,
+        indirect: Sequence[Buffer] = (),
+        varying: int = 0,
+    ) -> Callable[..., None]:
+        """A launch that is checked once and made many times.
+
+        The kernel's first `varying` parameters are numbers, which each call supplies.
+        """
+        name, own, parameters = (
+            kernel.name,
+            kernel.parameters[:varying],
+            kernel.parameters[varying:],
+        )
+        if len(arguments) != len(parameters) or any(parameter.pointer for parameter in own):
+            raise TypeError(f"{name} takes {len(parameters)} arguments: {len(arguments)}")
         if not 0 < blocks < 2**31:
             raise ValueError(f"{kernel.name}: a grid cannot have {blocks} blocks")
         values = [self._bind(kernel, *pair) for pair in zip(parameters, arguments, strict=True)]
         touches = [*(value for value in arguments if isinstance(value, Buffer)), *indirect]
-        if self._admit(kernel.name, touches):
-            self.queue.launch(kernel, blocks, values, touches)
+        owners = _owners(touches)
+
+        def launch(*numbers: float) -> None:
+            first = [self._bind(kernel, *pair) for pair in zip(own, numbers, strict=True)]
+            if self._admit(name, owners):
+                self.queue.launch(kernel, blocks, first + values, touches)
+
+        return launch
 
     def multiply(self, out: Matrices, left: Matrices, right: Matrices, batch: int) -> None:
         """out = left × right for each of a batch, through BLAS. It counts as a launch."""
+        self.prepare_product(out, left, right, batch)()
+
+    def prepare_product(
+        self, out: Matrices, left: Matrices, right: Matrices, batch: int = 1
+    ) -> Callable[[], None]:
         (rows, inner), (right_inner, columns) = left.used_shape, right.used_shape
         if inner != right_inner or out.shape != (rows, columns) or out.transposed:
             raise ValueError(f"cannot multiply {left} by {right} into {out}")
@@ -110,13 +144,18 @@ class Stream:
             fits = end <= buffer.size and length <= part.pitch
             if not fits or (buffer.dtype, buffer.device) != (out.buffer.dtype, self.device):
                 raise ValueError(f"{part} does not fit its buffer or the product")
-        if self._admit("a matrix product", [out.buffer, left.buffer, right.buffer]):
-            self.queue.multiply(out, left, right, batch)
+        owners = _owners([out.buffer, left.buffer, right.buffer])
 
-    def _admit(self, name: str, touches: Sequence[Buffer]) -> bool:
+        def multiply() -> None:
+            if self._admit("a matrix product", owners):
+                self.queue.multiply(out, left, right, batch)
+
+        return multiply
+
+    def _admit(self, name: str, owners: dict[int, object]) -> bool:
         self.traffic.launches += 1
         drills.before_launch(self.device, name)
-        self._in_use.append(touches)
+        self._in_use.update(owners)
         return self.device.failure is None
 
     def wait(self, deadline: float | None = None) -> None:
@@ -153,7 +192,7 @@ class Stream:
         self.device.check()
 
     def _hold(self, buffer: Buffer) -> Buffer:
-        self._in_use.append(buffer)
+        self._in_use[id(buffer.owner)] = buffer.owner
         return buffer
 
     def _bind(self, kernel: Kernel, parameter: Parameter, value: Argument) -> Any:

@@ -68,3 +68,12 @@ class Reduction(Totalling[Result]):
 
 class Derivation(Totalling[Result]):
     """Work on earlier totals, not on rows. Each device does all of it, so nothing merges."""
+
+
+class Rounds(Totalling[Result]):
+    """A chain of small passes, each of which needs the merged sums of the one before.
+
+    Its launcher and its twin are generators. Each round yields cells, which the engine replaces by
+    their sum over all ranks before it resumes. Every rank yields equally often, and ends with the
+    same totals. The rounds of one op count as one pass.
+    """

@@ -1,0 +1,158 @@
+"""Training a multi-layer perceptron by Adam on mini-batches."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpugnok.arrays import Array, ceil_div
+from gpugnok.data.statistics import Statistics
+from gpugnok.draws import derive_key, host_generator
+from gpugnok.engine.partitions import Partitions
+from gpugnok.engine.report import History
+from gpugnok.errors import InputError
+from gpugnok.fixedpoint import TotalsOverflow
+from gpugnok.ops.batching import Batches, Holdout
+from gpugnok.ops.known import Known
+from gpugnok.ops.mlp import Adam, Epoch, Forward, Loss, MeanLoss, Network, first_state
+
+# A fit has diverged once its loss is this many times what any random start could give.
+_DIVERGENCE = 1e3
+
+
+@dataclass(frozen=True)
+class Schedule:
+    adam: Adam
+    alpha: float
+    batch_size: int
+    shuffle: bool
+    max_iter: int
+    tol: float
+    patience: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Problem:
+    network: Network
+    loss: Loss
+    columns: Statistics
+    #: Of all rows, class weights included.
+    weight: float
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Rows of their own, or the training rows with some held out."""
+
+    rows: Partitions
+    holdout: Holdout
+
+
+@dataclass(frozen=True)
+class Fit:
+    parameters: Array
+    history: History
+    validation_losses: list[float]
+    #: The epochs that `parameters` have had in this fit.
+    best_iteration: int
+
+
+def hold_out(rows: Partitions, fraction: float, seed: int) -> Validation:
+    count = round(fraction * rows.count)
+    if not 0 < count < rows.count:
+        raise InputError(
+            f"validation_fraction={fraction:g} of {rows.count:,} rows holds out {count:,} and "
+            f"leaves {rows.count - count:,}; both must be at least 1"
+        )
+    return Validation(rows, Holdout(rows.count, derive_key(seed, "holdout") >> 1, count))
+
+
+def random_start(network: Network, seed: int) -> Array:
+    """Uniform within the bound of Glorot and Bengio, with scikit-learn's constants."""
+    parameters = host_generator(seed, "start").uniform(-1, 1, network.size)
+    for layer in network.layers(parameters):
+        layer *= math.sqrt((2 if network.activation == "logistic" else 6) / (sum(layer.shape) - 1))
+    return parameters
+
+
+def train(
+    rows: Partitions,
+    problem: Problem,
+    schedule: Schedule,
+    validation: Validation | None,
+    start: Array | None = None,
+    epochs_done: int = 0,
+) -> Fit:
+    network, columns = problem.network, problem.columns
+    holdout = validation.holdout if validation else Holdout()
+    steps = ceil_div(rows.count - holdout.count, schedule.batch_size)
+    batch_weight = problem.weight * (1 - holdout.count / rows.count) / steps
+    reach = float(np.maximum(columns.high, -columns.low).max())
+    ceiling = _loss_ceiling(problem) if start is None else math.inf
+    start = random_start(network, schedule.seed) if start is None else start
+
+    state = rows.apply(Known(first_state(start.astype(rows.dtype))))
+    history, watched, kept, stale = History(), list[float](), (start, 0), 0
+    for epoch, _ in enumerate(rows.iterations(schedule.max_iter, history)):
+        key = derive_key(schedule.seed, "order", epochs_done + epoch) if schedule.shuffle else None
+        batches = Batches(rows.cuts, steps, rows.width * rows.dtype.itemsize, key, holdout)
+        descent = schedule.adam, epoch * steps, batch_weight, schedule.alpha, reach
+        next_state = rows.chain(Epoch(network, rows.dtype, problem.loss, batches, *descent), state)
+        try:
+            parameters, loss = rows.checkpoint(next_state)
+        except TotalsOverflow:
+            raise _divergence(schedule, epoch) from None
+        if loss > ceiling or not np.isfinite(parameters).all():
+            raise _divergence(schedule, epoch)
+        if math.isnan(loss):
+            raise InputError("every row of positive weight was held out for validation")
+        state = next_state  # type: ignore[assignment]
+
+        loss = _per_target(problem, loss) + schedule.alpha * _squares(network, parameters) / (
+            2 * batch_weight
+        )
+        score = _validate(validation, problem, parameters) if validation else loss
+        best = min(watched, default=math.inf)
+        watched.append(score)
+        stale = 0 if score < best - schedule.tol else stale + 1
+        if score < best or not validation:
+            kept = parameters, epoch + 1
+        history.done(loss=loss, converged=stale >= schedule.patience)
+    return Fit(kept[0], history, watched if validation else [], kept[1])
+
+
+def _validate(validation: Validation, problem: Problem, parameters: Array) -> float:
+    rows = validation.rows
+    forward = Forward(problem.network, parameters.astype(rows.dtype))
+    try:
+        rows.reduce(forward).fetch()
+        loss = rows.reduce(MeanLoss(forward.output, problem.loss, validation.holdout)).fetch()
+    except TotalsOverflow:
+        raise InputError(f"the validation rows have values too large for {rows.dtype}") from None
+    if math.isnan(loss):
+        raise InputError("no validation row has any weight; give more of them")
+    return _per_target(problem, loss)
+
+
+def _per_target(problem: Problem, loss: float) -> float:
+    return loss if problem.loss.classes else loss / problem.network.sizes[-1]
+
+
+def _squares(network: Network, parameters: Array) -> float:
+    return sum(float(np.square(a[:-1], dtype=np.float64).sum()) for a in network.layers(parameters))
+
+
+def _loss_ceiling(problem: Problem) -> float:
+    """A random start gives outputs about as large as a row is long, at most."""
+    length = math.hypot(1, *problem.columns.mean, *problem.columns.deviation)
+    return (
+        _DIVERGENCE * length * (1 if problem.loss.classes else length * problem.network.sizes[-1])
+    )
+
+
+def _divergence(schedule: Schedule, epoch: int) -> InputError:
+    return InputError(
+        f"the network diverged in epoch {epoch + 1}: lower the learning rate "
+        f"(learning_rate_init={schedule.adam.learning_rate:g}), or standardise the features"
+    )

@@ -1,0 +1,493 @@
+"""`gpugnok.MLPClassifier` and `gpugnok.MLPRegressor`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils import Tags
+
+from gpugnok.algos import mlp
+from gpugnok.arrays import Array
+from gpugnok.data.binding import Binding
+from gpugnok.data.dataset import Dataset
+from gpugnok.data.host_table import HostTable
+from gpugnok.data.inputs import as_host_array, as_weights
+from gpugnok.data.statistics import finite_ranges
+from gpugnok.data.table import Table
+from gpugnok.data.targets import Targets, as_classes, as_labels, as_numbers
+from gpugnok.engine.partitions import Partitions
+from gpugnok.errors import InputError, warn
+from gpugnok.estimators import parameters
+from gpugnok.estimators.base import Estimator, Task, Training
+from gpugnok.estimators.supervised import check_classes, class_weights, truth_and_weights
+from gpugnok.kernels.kernel import C_TYPES
+from gpugnok.ops.base import Field
+from gpugnok.ops.batching import Holdout
+from gpugnok.ops.mlp import ACTIVATIONS, Adam, Forward, Loss, Network
+from gpugnok.ops.scores import ChooseClass, Softmax
+
+_AUTO_BATCH = 200
+_MOST_PARAMETERS = 2**31 - 1
+_CURVES = ("loss_curve_", "validation_loss_curve_")
+
+
+class _Perceptron(Estimator):
+    _task: ClassVar[Task]
+    _stored: ClassVar[tuple[str, ...]] = (
+        *("coefs_", "intercepts_", "_activation", "n_iter_", "best_iteration_"),
+        *_CURVES,
+    )
+
+    coefs_: list[Array]
+    intercepts_: list[Array]
+    loss_curve_: list[float]
+    #: As it was in the fit, whatever the parameter has been set to since.
+    _activation: str
+
+    def __init__(
+        self,
+        hidden_layer_sizes: int | Sequence[int] = (100,),
+        activation: str = "relu",
+        *,
+        alpha: float = 1e-4,
+        batch_size: int | str = "auto",
+        learning_rate_init: float = 1e-3,
+        max_iter: int = 200,
+        shuffle: bool = True,
+        tol: float = 1e-4,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        n_iter_no_change: int = 10,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        warm_start: bool = False,
+        random_state: Any = None,
+        partitions: int | str = 1,
+        device: str = "auto",
+        verbose: bool | int = False,
+    ) -> None:
+        self.hidden_layer_sizes = hidden_layer_sizes
+        self.activation = activation
+        self.alpha = alpha
+        self.batch_size = batch_size
+        self.learning_rate_init = learning_rate_init
+        self.max_iter = max_iter
+        self.shuffle = shuffle
+        self.tol = tol
+        self.early_stopping = early_stopping
+        self.validation_fraction = validation_fraction
+        self.n_iter_no_change = n_iter_no_change
+        self.beta_1 = beta_1
+        self.beta_2 = beta_2
+        self.epsilon = epsilon
+        self.warm_start = warm_start
+        self.random_state = random_state
+        self.partitions = partitions
+        self.device = device
+        self.verbose = verbose
+
+    @property
+    def loss_(self) -> float:
+        return self.loss_curve_[-1]
+
+    @property
+    def n_layers_(self) -> int:
+        return len(self.coefs_) + 1
+
+    @property
+    def n_outputs_(self) -> int:
+        return len(self.intercepts_[-1])
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Self:
+        """`X` is an array, a frame or a `Dataset`, and so is `X_val`, which early stopping
+        watches in place of `validation_fraction` of the rows."""
+        hidden, schedule = self._hidden(), self._schedule()
+        fraction = _below_one("validation_fraction", self.validation_fraction)
+        stopping = parameters.flag("early_stopping", self.early_stopping)
+        warm = parameters.flag("warm_start", self.warm_start) and hasattr(self, "coefs_")
+        if X_val is None and (y_val is not None or sample_weight_val is not None):
+            raise InputError("y_val and sample_weight_val need X_val")
+        if X_val is not None and not stopping:
+            raise InputError("X_val is watched by early stopping alone: set early_stopping=True")
+
+        with self._training(X, sample_weight, warm, y, self._task) as run, ExitStack() as stack:
+            assert run.targets is not None
+            loss, outputs, weight = self._objective(run, run.targets, warm)
+            network = Network((run.table.width, *hidden, outputs), self.activation)
+            if network.size > _MOST_PARAMETERS:
+                raise InputError(f"hidden_layer_sizes gives {network.size:,} parameters: too many")
+            start = self._warm_start(network, run.targets) if warm else None
+            validation = None
+            if X_val is not None:
+                given = self._validation_rows(run, X_val, y_val, sample_weight_val)
+                validation = mlp.Validation(stack.enter_context(given), Holdout())
+            elif stopping:
+                validation = mlp.hold_out(run.rows, fraction, schedule.seed)
+            earlier = self.loss_curve_ if warm else []
+            problem = mlp.Problem(network, loss, run.columns, weight)
+            fit = mlp.train(run.rows, problem, schedule, validation, start, len(earlier))
+            report = run.rows.report(fit.history)
+
+        if not fit.history.converged:
+            epochs = schedule.max_iter
+            warn(f"no convergence in {epochs} epochs: raise max_iter", ConvergenceWarning)
+        layers = network.layers(fit.parameters)
+        own = self._finish(layers[-1], run.targets)
+        self._adopt(
+            run.table,
+            coefs_=[layer[:-1].copy() for layer in layers],
+            intercepts_=[layer[-1].copy() for layer in layers],
+            _activation=network.activation,
+            n_iter_=len(fit.history.loss),
+            best_iteration_=fit.best_iteration,
+            loss_curve_=[*earlier, *fit.history.loss],
+            validation_loss_curve_=fit.validation_losses,
+            report_=report,
+            **own,
+        )
+        return self
+
+    def _objective(self, run: Training, targets: Targets, warm: bool) -> tuple[Loss, int, float]:
+        """The loss, the number of outputs, and the rows' total weight."""
+        raise NotImplementedError
+
+    def _resume(self, last: Array, targets: Targets) -> None:
+        """Turn a copy of the fitted last layer into the one that is trained."""
+
+    def _finish(self, last: Array, targets: Targets) -> dict[str, Any]:
+        """The reverse of `_resume`. Gives the fitted attributes of this kind of model alone."""
+        raise NotImplementedError
+
+    def _validation_targets(self, y: Any, table: Table, trained: Targets) -> Table:
+        raise NotImplementedError
+
+    def _hidden(self) -> list[int]:
+        if not isinstance(self.activation, str) or self.activation not in ACTIVATIONS:
+            raise InputError(f"activation must be one of {ACTIVATIONS}, not {self.activation!r}")
+        given: Any = self.hidden_layer_sizes
+        several = isinstance(given, list | tuple | range) or np.ndim(given) == 1
+        name = "each of hidden_layer_sizes"
+        return [parameters.count(name, size) for size in (given if several else [given])]
+
+    def _schedule(self) -> mlp.Schedule:
+        auto = isinstance(self.batch_size, str) and self.batch_size == "auto"
+        adam = Adam(
+            _above_zero("learning_rate_init", self.learning_rate_init),
+            _below_one("beta_1", self.beta_1),
+            _below_one("beta_2", self.beta_2),
+            _above_zero("epsilon", self.epsilon),
+        )
+        return mlp.Schedule(
+            adam,
+            parameters.non_negative("alpha", self.alpha),
+            _AUTO_BATCH if auto else parameters.count("batch_size", self.batch_size),
+            parameters.flag("shuffle", self.shuffle),
+            parameters.count("max_iter", self.max_iter),
+            parameters.non_negative("tol", self.tol),
+            parameters.count("n_iter_no_change", self.n_iter_no_change),
+            parameters.seed(self.random_state),
+        )
+
+    def _warm_start(self, network: Network, targets: Targets) -> Array:
+        fitted, start = self._fitted(np.dtype(np.float64))
+        if fitted != network:
+            raise InputError(
+                f"a warm start needs the same network: {fitted.activation} layers of "
+                f"{fitted.sizes}, not {network.activation} layers of {network.sizes}"
+            )
+        self._resume(network.layers(start)[-1], targets)
+        return start
+
+    @contextmanager
+    def _validation_rows(self, run: Training, X: Any, y: Any, weights: Any) -> Iterator[Partitions]:
+        """On the training rows' devices, and counted in their report."""
+        assert run.targets is not None
+        binding, placed = Binding.of(run.table), run.rows.placement
+        if isinstance(X, Dataset):
+            if weights is not None:
+                raise InputError("a Dataset carries its own weights: leave sample_weight_val out")
+            placement, y = X._form_for(binding).placement, X._y if y is None else y
+            table: Any = placement.source
+        else:
+            table = binding.read(X)
+            placement = placed.beside(table, as_weights(weights, table, "sample_weight_val"))
+        if y is None:
+            raise InputError("X_val needs y_val")
+        try:
+            targets = self._validation_targets(y, table, run.targets)
+        except InputError as error:
+            raise InputError(f"in the validation rows, {error}") from None
+        with Partitions(placement.with_targets(targets)) as rows:
+            rows.tally.traffic, rows.tally.faults = run.rows.tally.traffic, run.rows.tally.faults
+            try:
+                finite_ranges(rows, table)
+                finite_ranges(rows, targets)
+            except InputError as error:
+                raise InputError(f"in the validation rows, {error}") from None
+            yield rows
+
+    def _fitted(self, dtype: np.dtype[Any]) -> tuple[Network, Array]:
+        sizes = len(self.coefs_[0]), *map(len, self.intercepts_)
+        shapes = [np.shape(coefficients) for coefficients in self.coefs_]
+        if shapes != list(pairwise(sizes)) or any(np.ndim(b) != 1 for b in self.intercepts_):
+            raise InputError(f"coefs_ has shapes {shapes}, which do not fit intercepts_")
+        pairs = zip(self.coefs_, self.intercepts_, strict=True)
+        with np.errstate(over="ignore"):  # the pass reports what is not finite
+            vector = np.concatenate([np.ravel(a) for pair in pairs for a in pair]).astype(dtype)
+        return Network(sizes, self._activation), vector
+
+    def _scores(self, rows: Partitions, flat: bool) -> Field:
+        op = Forward(*self._fitted(rows.dtype), flat)
+        if op.network.sizes[0] != rows.width:
+            raise InputError(f"the model has {op.network.sizes[0]} inputs, but X has {rows.width}")
+        rows.reduce(op).fetch()
+        return op.output
+
+    def _check_restored(self) -> None:
+        if not self.coefs_ or self._activation not in ACTIVATIONS:
+            raise ValueError("the network has no layers, or an unknown activation")
+        network, _ = self._fitted(np.dtype(np.float64))
+        if network.sizes[0] != self.n_features_in_ or 0 in network.sizes:
+            raise ValueError(f"the layers have sizes {network.sizes}")
+
+
+class MLPClassifier(ClassifierMixin, _Perceptron):
+    """A multi-layer perceptron, trained by Adam on the log loss. Standardise the features first.
+
+    Parameters
+    ----------
+    hidden_layer_sizes : int or sequence of int
+    activation : "relu", "tanh", "logistic" or "identity"
+    alpha : float
+        The strength of the L2 penalty, as in scikit-learn.
+    batch_size : int or "auto"
+        The rows of a step, over all partitions together; "auto" is 200.
+    learning_rate_init, beta_1, beta_2, epsilon : float
+        Adam's step size, the decay of its two moments, and its guard against division by zero.
+    max_iter : int
+        The most epochs.
+    shuffle : bool
+    tol : float
+    n_iter_no_change : int
+        Stop once the loss has not fallen by `tol` below its best for this many epochs.
+    early_stopping : bool
+        Watch the loss on `X_val`, or on `validation_fraction` of the rows, and keep the best epoch.
+    class_weight : None, "balanced" or a mapping from label to weight
+    warm_start : bool
+        Start a further `fit` from the last one's weights.
+    random_state, partitions, device, verbose
+        As for `KMeans`, except that the model's bits also depend on the number of partitions.
+
+    Attributes
+    ----------
+    classes_, coefs_, intercepts_, loss_, loss_curve_, n_iter_, n_layers_, n_outputs_
+        As in scikit-learn.
+    best_iteration_ : int
+        The epoch that was kept, counted from 1.
+    validation_loss_curve_ : list of float
+        Empty without early stopping.
+    n_features_in_, feature_names_in_, report_
+    """
+
+    _algorithm = "mlp_classifier"
+    _stored = (*_Perceptron._stored, "classes_")
+    _task = "classes"
+
+    classes_: Array
+
+    def __init__(
+        self,
+        hidden_layer_sizes: int | Sequence[int] = (100,),
+        activation: str = "relu",
+        *,
+        alpha: float = 1e-4,
+        batch_size: int | str = "auto",
+        learning_rate_init: float = 1e-3,
+        max_iter: int = 200,
+        shuffle: bool = True,
+        tol: float = 1e-4,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        n_iter_no_change: int = 10,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        class_weight: Any = None,
+        warm_start: bool = False,
+        random_state: Any = None,
+        partitions: int | str = 1,
+        device: str = "auto",
+        verbose: bool | int = False,
+    ) -> None:
+        super().__init__(
+            hidden_layer_sizes,
+            activation,
+            alpha=alpha,
+            batch_size=batch_size,
+            learning_rate_init=learning_rate_init,
+            max_iter=max_iter,
+            shuffle=shuffle,
+            tol=tol,
+            early_stopping=early_stopping,
+            validation_fraction=validation_fraction,
+            n_iter_no_change=n_iter_no_change,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            warm_start=warm_start,
+            random_state=random_state,
+            partitions=partitions,
+            device=device,
+            verbose=verbose,
+        )
+        self.class_weight = class_weight
+
+    def predict(self, X: Any) -> Any:
+        """Labels as they came. For rows on a device they stay there, unless they are text."""
+        with self._scoring(X) as (rows, _):
+            numbers = self.classes_.dtype.name in C_TYPES and self.classes_.dtype.isnative
+            labels = self.classes_ if numbers else np.arange(len(self.classes_), dtype=np.int32)
+            op = ChooseClass(self._scores(rows, len(labels) == 2), labels)
+            rows.map(op)
+            return rows.deliver(op.output) if numbers else self.classes_[rows.fetch(op.output)]
+
+    def predict_proba(self, X: Any) -> Any:
+        return self._softmax(X, logarithm=False)
+
+    def predict_log_proba(self, X: Any) -> Any:
+        return self._softmax(X, logarithm=True)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Accuracy. A `Dataset` may bring its own `y`."""
+        truth, weights = truth_and_weights(X, y, sample_weight)
+        labels = as_labels(truth, "y"), as_labels(self.predict(X), "the predictions")
+        return float(accuracy_score(*labels, sample_weight=weights))
+
+    def _softmax(self, X: Any, logarithm: bool) -> Any:
+        with self._scoring(X) as (rows, _):
+            op = Softmax(self._scores(rows, len(self.classes_) == 2), logarithm)
+            rows.map(op)
+            return rows.deliver(op.output)
+
+    def _objective(self, run: Training, targets: Targets, warm: bool) -> tuple[Loss, int, float]:
+        classes, totals = targets.classes, targets.class_totals
+        assert classes is not None and totals is not None
+        weights = class_weights(self.class_weight, classes, totals)
+        check_classes(classes, totals * weights)
+        if warm and not np.array_equal(classes, self.classes_):
+            raise InputError(f"a warm start needs the same classes: {self.classes_}")
+        return Loss(len(classes), weights), _outputs(classes), float((totals * weights).sum())
+
+    def _finish(self, last: Array, targets: Targets) -> dict[str, Any]:
+        return {"classes_": np.array(targets.classes)}
+
+    def _validation_targets(self, y: Any, table: Table, trained: Targets) -> Table:
+        own = as_classes(y, table, None)
+        assert own.classes is not None and trained.classes is not None
+        numbers = {label: at for at, label in enumerate(trained.classes.tolist())}
+        if unseen := [label for label in own.classes.tolist() if label not in numbers]:
+            raise InputError(f"y has the label {unseen[0]!r}, which no training row has")
+        codes = np.array([numbers[label] for label in own.classes.tolist()], table.dtype)
+        return HostTable(codes[own.table.column(0).astype(np.intp), None])
+
+    def _check_restored(self) -> None:
+        super()._check_restored()
+        (count,) = self.classes_.shape
+        if count < 2 or self.n_outputs_ != _outputs(self.classes_):
+            raise ValueError("classes_ does not fit the last layer")
+
+
+class MLPRegressor(RegressorMixin, _Perceptron):
+    """A multi-layer perceptron, trained by Adam on the squared error. `y` may have many columns.
+
+    It trains on standardised targets and folds their scale into the last layer, so their units do
+    not matter. Losses and `tol` are in those standard units. Standardise the features first.
+
+    The parameters and attributes are those of `MLPClassifier`, without the ones about classes.
+    """
+
+    _algorithm = "mlp_regressor"
+    _stored = (*_Perceptron._stored, "_flat")
+    _task = "numbers"
+
+    #: Whether y had one dimension, as predictions then have.
+    _flat: bool
+
+    def predict(self, X: Any) -> Any:
+        with self._scoring(X) as (rows, _):
+            return rows.deliver(self._scores(rows, self._flat and self.n_outputs_ == 1))
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """R². A `Dataset` may bring its own `y`."""
+        truth, weights = truth_and_weights(X, y, sample_weight)
+        values = as_host_array(truth, "y"), as_host_array(self.predict(X), "the predictions")
+        return float(r2_score(*values, sample_weight=weights))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _objective(self, run: Training, targets: Targets, warm: bool) -> tuple[Loss, int, float]:
+        mean, _, factors = _scaling(targets)
+        return Loss(0, np.concatenate([mean, factors])), len(mean), run.columns.weight
+
+    def _resume(self, last: Array, targets: Targets) -> None:
+        mean, _, factors = _scaling(targets)
+        last[-1] -= mean
+        last *= factors
+
+    def _finish(self, last: Array, targets: Targets) -> dict[str, Any]:
+        mean, deviation, _ = _scaling(targets)
+        last[:-1] *= deviation
+        last[-1] = last[-1] * deviation + mean
+        return {"_flat": targets.flat}
+
+    def _validation_targets(self, y: Any, table: Table, trained: Targets) -> Table:
+        own = as_numbers(y, table).table
+        if own.width != trained.table.width:
+            raise InputError(f"y has {own.width} columns, but {trained.table.width} in training")
+        return own
+
+    def _check_restored(self) -> None:
+        super()._check_restored()
+        if not isinstance(self._flat, bool):
+            raise ValueError("the targets' shape is missing")
+
+
+def _outputs(classes: Array) -> int:
+    return 1 if len(classes) == 2 else len(classes)
+
+
+def _scaling(targets: Targets) -> tuple[Array, Array, Array]:
+    """Each target's mean, deviation and the inverse of that, which is 0 for a constant."""
+    columns, dtype = targets.statistics, targets.table.dtype
+    assert columns is not None
+    varies = (columns.high > columns.low) & (columns.deviation > np.finfo(dtype).tiny)
+    mean = np.where(varies, columns.mean, columns.low).astype(dtype).astype(np.float64)
+    return mean, columns.deviation * varies, 1 / np.where(varies, columns.deviation, np.inf)
+
+
+def _above_zero(name: str, value: Any) -> float:
+    return parameters.non_negative(name, parameters.positive(name, value))
+
+
+def _below_one(name: str, value: Any) -> float:
+    if parameters.non_negative(name, value) >= 1:
+        raise InputError(f"{name} must be below 1, not {value!r}")
+    return float(value)

@@ -1,0 +1,200 @@
+"""The two halves of a training step: a slice's gradient into cells, and Adam out of them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import float64, int64, uint64
+
+from gpugnok.arrays import BLOCK_ROWS, Array
+from gpugnok.fallback import batching, layers, simd
+from gpugnok.fallback.jit import compiled, inner
+from gpugnok.fallback.layers import GRADIENT, PARAMETERS, PITCH, TILE_ROWS, UNITS, Pointer, Tile
+from gpugnok.fixedpoint import LOW_BITS, OVERFLOW_CELL
+
+# Adding this leaves the nearest integer in a float64's low bits. Unlike a conversion to int64, it
+# vectorises on AVX2.
+_ROUNDER = 1.5 * 2.0**52
+
+# The weights of dead units shrink without end, and subnormal numbers are slow.
+_LEAST_PARAMETER, _LEAST_MOMENT = 2.0**-40, 2.0**-100
+
+
+class Page(NamedTuple):
+    """A window of an epoch, and its rows."""
+
+    shares: Array
+    blocks: Array
+    #: The global number of the first of `values`, or -1 if they are the blocks end to end.
+    first_row: int
+    values: Array
+    targets: Array
+    weights: Array
+
+
+class Terms(NamedTuple):
+    classes: int
+    loss: Array
+    batch_weight: float
+    factor: float
+    limit: float
+    slices: int
+
+
+class Room(NamedTuple):
+    """One thread's own."""
+
+    picks: Array
+    weights: Array
+    gradient: Array
+    cells: Array
+
+
+@inner
+def _add_fixed(high: Pointer, low_offset: int, sums: Pointer, count: int, terms: Terms) -> Any:
+    factor, limit, overflows = terms.factor, terms.limit, 0
+    low, zero = simd.advance(high, low_offset), simd.bits_of(_ROUNDER)
+    for i in range(count):
+        scaled = float64(sums[i]) * factor
+        overflows += not abs(scaled) <= limit  # the cells then mean nothing, whatever is added
+        shifted = scaled + _ROUNDER
+        high[i] += simd.bits_of(shifted) - zero
+        low[i] += simd.bits_of((scaled - (shifted - _ROUNDER)) * 2.0**LOW_BITS + _ROUNDER) - zero
+    return uint64(overflows)
+
+
+@inner
+def _publish(plan: Array, room: Room, terms: Terms) -> None:
+    """The padded gradient ends in the loss and the weight, as the sums do."""
+    cells, gradient = simd.advance(simd.pointer_to(room.cells), 1), simd.pointer_to(room.gradient)
+    overflows = uint64(0)
+    for layer in range(len(plan)):
+        lines, length, pitch = 1, 2, 2
+        if layer + 1 < len(plan):
+            lines = plan[layer, UNITS] + 1
+            length, pitch = plan[layer + 1, UNITS], plan[layer + 1, PITCH]
+        if length == pitch:
+            lines, length = 1, lines * length
+        for line in range(lines):
+            high = simd.advance(cells, plan[layer, PARAMETERS] + line * length)
+            sums = simd.advance(gradient, plan[layer, GRADIENT] + line * pitch)
+            overflows += _add_fixed(high, len(room.cells) // 2, sums, length, terms)
+    room.cells[OVERFLOW_CELL] += overflows
+
+
+@inner
+def _pick(page: Page, share: Array, first: int, stop: int, picks: Array) -> int:
+    """List where the rows at these places of a share are, unless they are held out or weightless."""
+    low, span = share[batching.LOW], share[batching.HIGH] - share[batching.LOW]
+    bits, width, count = batching.bits_for(span), page.values.shape[1], 0
+    table_rows, held = share[batching.TABLE_ROWS], share[batching.HELD]
+    for place in range(first, stop):
+        moved = low + batching.permute(place - low, span, bits, share[batching.KEY])
+        entry = share[batching.FIRST_BLOCK] + moved // BLOCK_ROWS
+        row = page.blocks[entry] * BLOCK_ROWS + moved % BLOCK_ROWS
+        at = row - page.first_row if page.first_row >= 0 else entry * BLOCK_ROWS + row % BLOCK_ROWS
+        if batching.is_held(row, table_rows, share[batching.HOLDOUT_KEY], held):
+            continue
+        if len(page.weights) and page.weights[at] == 0:
+            continue
+        picks[count] = at
+        count += 1
+        for j in range(0, min(width, 64), simd.CACHE_LINE_BYTES // page.values.itemsize):
+            simd.prefetch(simd.pointer_to(page.values), at * width + j)
+        simd.prefetch(simd.pointer_to(page.values), at * width + width - 1)
+        simd.prefetch(simd.pointer_to(page.targets), at * page.targets.shape[1])
+    return count
+
+
+@inner
+def _add_tile(
+    page: Page, terms: Terms, parameters: Pointer, tile: Tile, room: Room, count: int, onto: bool
+) -> None:
+    last, width, wanted = len(tile.plan) - 1, page.values.shape[1], simd.pointer_to(tile.spare)
+    outputs, total = tile.plan[last, UNITS], 0.0
+    for i in range(count):
+        at = room.picks[i]
+        layers.put_row(tile, i, simd.advance(simd.pointer_to(page.values), at * width), width)
+        target = simd.advance(simd.pointer_to(page.targets), at * page.targets.shape[1])
+        own = layers.put_target(simd.advance(wanted, i), target, outputs, terms.classes, terms.loss)
+        own *= (page.weights[at] if len(page.weights) else 1.0) / terms.batch_weight
+        room.weights[i] = own
+        total += own
+    layers.forward(tile, parameters, count)
+    scores, weights = layers.lines_of(tile, last), simd.pointer_to(room.weights)
+    loss = layers.residuals(scores, outputs, terms.classes, wanted, weights, count)
+    layers.backward(tile, parameters, count, simd.pointer_to(room.gradient), onto)
+    room.gradient[-2] = room.gradient[-2] + loss if onto else loss
+    room.gradient[-1] = room.gradient[-1] + total if onto else total
+
+
+@compiled
+def add_gradient(
+    step: int, first: int, stop: int, page: Page, terms: Terms, parameters: Array, tile: Tile,
+    room: Room,
+) -> None:  # fmt: skip
+    """Add the slices from `first` up to `stop`, counted through all partitions, to the cells."""
+    for number in range(first, stop):
+        share, part, onto = page.shares[number // terms.slices], number % terms.slices, False
+        begin = share[batching.ROWS] * step // share[batching.STEPS]
+        end = share[batching.ROWS] * (step + 1) // share[batching.STEPS]
+        for top in range(begin + part * TILE_ROWS, end, terms.slices * TILE_ROWS):
+            count = _pick(page, share, top, min(top + TILE_ROWS, end), room.picks)
+            if count:
+                _add_tile(page, terms, simd.pointer_to(parameters), tile, room, count, onto)
+                onto = True
+        if onto:
+            _publish(tile.plan, room, terms)
+
+
+@compiled
+def move_cells(cells: Array, first: int, stop: int) -> None:
+    """Add a range of every thread's cells to the first's, and clear them."""
+    total = cells[0, first:stop]
+    for thread in range(1, len(cells)):
+        own = cells[thread, first:stop]
+        for i in range(len(own)):
+            total[i] += own[i]
+            own[i] = 0
+
+
+@inner
+def _take_sum(high: Pointer, low: Pointer, i: int, unit: float) -> Any:
+    value = (float64(int64(high[i])) + float64(int64(low[i])) * 2.0**-LOW_BITS) * unit
+    high[i] = low[i] = 0
+    return value
+
+
+@compiled
+def adam(
+    first: int, stop: int, cells: Array, unit: float, state: Array, decays: Array, rates: Array
+) -> None:
+    """Step a range of the parameters, and clear their cells.
+
+    `rates` are the step's own, β₁, 1 − β₁, β₂, 1 − β₂ and ε.
+    """
+    rate, keep, take, keep_square, take_square, epsilon = rates
+    real, high = state.dtype.type, simd.advance(simd.pointer_to(cells), 1 + first)
+    low, gradient = simd.advance(high, len(cells) // 2), state[3, first:stop]
+    for i in range(stop - first):
+        gradient[i] = _take_sum(high, low, i, unit)
+    values, means, squares = state[0, first:stop], state[1, first:stop], state[2, first:stop]
+    decay, least, least_moment = decays[first:stop], real(_LEAST_PARAMETER), real(_LEAST_MOMENT)
+    for i in range(stop - first):
+        slope = gradient[i] + decay[i] * values[i]
+        mean = keep * means[i] + take * slope
+        square = keep_square * squares[i] + take_square * slope * slope
+        value = values[i] - rate * mean / (np.sqrt(square) + epsilon)
+        values[i] = real(0) if abs(value) < least else value
+        means[i] = real(0) if abs(mean) < least_moment else mean
+        squares[i] = real(0) if square < least_moment else square
+
+
+@compiled
+def close_step(cells: Array, unit: float, totals: Array) -> None:
+    """Move the overflow count, the loss and the weight into the header."""
+    count, sums = len(cells) // 2, totals[1:3].view(float64)
+    high = simd.advance(simd.pointer_to(cells), count - 1)
+    for i in range(2):
+        sums[i] += _take_sum(high, simd.advance(high, count), i, unit)
+    totals[OVERFLOW_CELL] += cells[OVERFLOW_CELL]
+    cells[OVERFLOW_CELL] = 0

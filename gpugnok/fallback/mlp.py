@@ -1,0 +1,192 @@
+"""Twins for multi-layer perceptrons."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+from scipy.special import logsumexp
+
+from gpugnok.arrays import BLOCK_ROWS, Array, DType, ceil_div
+from gpugnok.config import current_config
+from gpugnok.fallback import descent, layers, simd
+from gpugnok.fallback.batching import gather, held_rows
+from gpugnok.fallback.jit import compiled
+from gpugnok.fallback.layers import GRADIENT, TILE_ROWS, Tile, make_tile
+from gpugnok.fallback.pool import share_out
+from gpugnok.fallback.scratch import aligned_zeros
+from gpugnok.fallback.totals import add_exact
+from gpugnok.fallback.twins import Chunk, Twin, twin, twin_rounds
+from gpugnok.fixedpoint import EXACT_CELLS, OVERFLOW_CELL
+from gpugnok.ops.batching import Window
+from gpugnok.ops.mlp import HEADER_CELLS, MOST_SLICES, Epoch, Forward, MeanLoss
+
+# Rows × parameters that take about 0.4 ms, which outweighs waking a thread.
+_THREAD_WORK = 5_000_000
+# Turning a slice's sums into integers costs as much as about ten of its rows.
+_LEAST_SLICE_ROWS = 2 * TILE_ROWS
+# Parameters whose update takes about as long.
+_THREAD_PARAMETERS = 100_000
+
+
+class _Trainer:
+    def __init__(self, op: Epoch, chunk: Chunk) -> None:
+        self._op, self._totals, network, dtype = op, chunk.totals, op.network, op.dtype
+        share = op.batches.largest_share
+        slices = ceil_div(share, max(_THREAD_WORK // network.size, _LEAST_SLICE_ROWS))
+        terms = op.loss.classes, op.loss.terms.astype(dtype), op.batch_weight, op.factor, op.limit
+        self._terms = descent.Terms(*terms, min(slices, MOST_SLICES))
+
+        work = chunk.count * network.size // op.batches.steps
+        most = min(work // _THREAD_WORK, self._terms.slices * (len(op.batches.cuts) - 1))
+        self._threads = max(min(current_config().thread_count, most), 1)
+        self._all_cells = np.zeros((self._threads, op.round_cells), np.uint64)
+        self.cells = self._all_cells[0]
+        self._rooms = []
+        for cells in self._all_cells:
+            tile = make_tile(network, dtype)
+            gradient = aligned_zeros((tile.plan[-1, GRADIENT] + 2,), dtype)
+            picks, weights = np.zeros(TILE_ROWS, np.int64), np.zeros(TILE_ROWS, dtype)
+            self._rooms.append((tile, descent.Room(picks, weights, gradient, cells)))
+
+        # The parameters, their two moments, and room for the gradient.
+        self._state = np.empty((4, network.size), dtype)
+        self._state[:3] = self._body(chunk.given[0])
+        self._parameters, self._decays = self._state[0], np.zeros(network.size, dtype)
+        for layer in network.layers(self._decays):
+            layer[:-1] = op.alpha / op.batch_weight
+        _, first, second, epsilon = op.adam
+        self._rates = np.array([0, first, 1 - first, second, 1 - second, epsilon], dtype)
+        self._unit = 1 / op.factor
+
+    def add_gradient(self, step: int, page: descent.Page) -> None:
+        count, shared = len(page.shares) * self._terms.slices, (page, self._terms, self._parameters)
+        if self._threads == 1:
+            descent.add_gradient(step, 0, count, *shared, *self._rooms[0])
+            return
+        rooms = self._rooms.copy()
+
+        def work(slices: Iterator[int]) -> None:
+            room = rooms.pop()
+            for number in slices:
+                descent.add_gradient(step, number, number + 1, *shared, *room)
+
+        share_out(range(count), work, self._threads)
+        self._in_ranges(partial(descent.move_cells, self._all_cells), len(self.cells))
+
+    def descend(self, step: int) -> None:
+        self._rates[0] = self._op.adam.rate(self._op.steps_done + step)
+        self._in_ranges(self._adam, len(self._parameters))
+        descent.close_step(self.cells, self._unit, self._totals)
+
+    def finish(self) -> None:
+        self._body(self._totals)[:] = self._state[:3]
+
+    def _adam(self, first: int, stop: int) -> None:
+        descent.adam(first, stop, self.cells, self._unit, self._state, self._decays, self._rates)
+
+    def _in_ranges(self, run: Callable[[int, int], None], count: int) -> None:
+        parts = min(self._threads, count // _THREAD_PARAMETERS)
+        if parts < 2:
+            run(0, count)
+            return
+
+        def work(numbers: Iterator[int]) -> None:
+            for part in numbers:
+                run(count * part // parts, count * (part + 1) // parts)
+
+        share_out(range(parts), work, parts)
+
+    def _body(self, totals: Array) -> Array:
+        return (
+            totals[HEADER_CELLS:].view(self._op.dtype)[: 3 * self._op.network.size].reshape(3, -1)
+        )
+
+
+def _page(op: Epoch, chunk: Chunk, window: Window) -> descent.Page:
+    """Rows that must be converted or loaded are, a window at a time."""
+    first, stop = chunk.first_row, chunk.first_row + chunk.count
+    if chunk.in_place:
+        arrays = [chunk.values, chunk.targets, chunk.weights]
+    else:
+        assert chunk.read_targets is not None
+        rows, sizes = len(window.blocks) * BLOCK_ROWS, op.network.sizes
+        shapes = (rows, sizes[0]), (rows, 1 if op.loss.classes else sizes[-1])
+        arrays = [np.empty(shape, op.dtype) for shape in (*shapes, rows * bool(chunk.weights.size))]
+        readers = chunk.read, chunk.read_targets, lambda a, b: chunk.weights[a - first : b - first]
+        for read, room in zip(readers, arrays, strict=True):
+            if room.size:
+                gather(read, window.blocks, stop, room)
+            room.flags.writeable = False
+    return descent.Page(window.shares, window.blocks, first if chunk.in_place else -1, *arrays)
+
+
+@twin_rounds.register
+def _(op: Epoch, chunk: Chunk) -> Iterator[Array]:
+    trainer = _Trainer(op, chunk)
+    for window in op.batches.windows(chunk.first_row, chunk.count):
+        page = _page(op, chunk, window)
+        for step in window.steps:
+            trainer.add_gradient(step, page)
+            yield trainer.cells
+            trainer.descend(step)
+        del page  # or two windows would be held while the next is read
+    trainer.finish()
+
+
+@twin.register
+def _(op: Forward, width: int, dtype: DType) -> Twin:
+    tile = make_tile(op.network, dtype)
+
+    def run(chunk: Chunk) -> int:
+        values, scores = chunk.values, chunk.fields[op.output].reshape(chunk.count, -1)
+        _forward(values, op.parameters, tile, scores)
+        chunk.totals[OVERFLOW_CELL] += not (np.isfinite(values).all() and np.isfinite(scores).all())
+        return 1
+
+    return run
+
+
+@compiled
+def _forward(values: Array, parameters: Array, tile: Tile, scores: Array) -> None:
+    (n, width), lines = values.shape, layers.lines_of(tile, len(tile.plan) - 1)
+    for top in range(0, n, TILE_ROWS):
+        count = min(TILE_ROWS, n - top)
+        for i in range(count):
+            layers.put_row(tile, i, simd.advance(simd.pointer_to(values), (top + i) * width), width)
+        layers.forward(tile, simd.pointer_to(parameters), count)
+        for i in range(count):
+            for j in range(scores.shape[1]):
+                scores[top + i, j] = lines[j * TILE_ROWS + i]
+
+
+@twin.register
+def _(op: MeanLoss, width: int, dtype: DType) -> Twin:
+    terms, holdout = op.loss.terms.astype(dtype), op.holdout
+
+    def run(chunk: Chunk) -> int:
+        weights = chunk.weights if chunk.weights.size else np.ones(chunk.count, dtype)
+        if holdout.count:
+            weights = weights * held_rows(chunk.first_row, chunk.count, *holdout)
+        rows = np.flatnonzero(weights)
+        scores = chunk.fields[op.scores].reshape(chunk.count, -1)[rows].astype(np.float64)
+        targets, weights = chunk.targets[rows], weights[rows]
+        if op.loss.classes:
+            labels = targets[:, 0].astype(np.intp)
+            scores = np.pad(scores, ((0, 0), (op.loss.classes - scores.shape[1], 0)))
+            losses = logsumexp(scores, axis=1) - scores[np.arange(len(rows)), labels]
+            weights = weights * terms[labels]
+        else:
+            shift, factors = terms.reshape(2, -1)
+            losses = np.square(scores - (targets - shift) * factors).sum(axis=1) / 2
+        for cell, values in ((1, losses * weights), (1 + EXACT_CELLS, weights)):
+            sums = np.bincount(rows // BLOCK_ROWS, values).astype(np.float64)
+            _add_each(chunk.totals, cell, sums)
+        return 0
+
+    return run
+
+
+@compiled
+def _add_each(totals: Array, cell: int, values: Array) -> None:
+    for value in values:
+        add_exact(simd.pointer_to(totals), cell, value)

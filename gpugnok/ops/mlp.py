@@ -1,0 +1,183 @@
+"""Multi-layer perceptrons: an epoch of Adam, the forward pass, and the loss."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from gpugnok.arrays import Array, DType, ceil_div, power_of_two
+from gpugnok.fixedpoint import EXACT_CELLS, check_overflow, decode_exact
+from gpugnok.ops.base import Field, Reduction, Rounds
+from gpugnok.ops.batching import Batches, Holdout
+
+#: The back ends know each by its place here.
+ACTIVATIONS = ("relu", "tanh", "logistic", "identity")
+
+#: A state begins with the overflow count, then the epoch's loss and weight as float64.
+HEADER_CELLS = 8
+
+#: The most float sums that one partition's share of a step is split into.
+MOST_SLICES = 256
+
+# A gradient of 1 on rows of size 1 is 2 to this power in its high cell.
+_UNIT_BITS = 14
+
+
+@dataclass(frozen=True)
+class Network:
+    """The parameters are one vector: for each layer a row for each input, then one of biases."""
+
+    #: The features, each hidden layer's units, and the outputs.
+    sizes: tuple[int, ...]
+    activation: str
+
+    @cached_property
+    def offsets(self) -> tuple[int, ...]:
+        """Where each layer's parameters begin, and then their number."""
+        return (0, *accumulate((a + 1) * b for a, b in pairwise(self.sizes)))
+
+    @property
+    def size(self) -> int:
+        return self.offsets[-1]
+
+    @property
+    def activation_number(self) -> int:
+        return ACTIVATIONS.index(self.activation)
+
+    def layers(self, parameters: Array) -> list[Array]:
+        """A view of each layer's matrix."""
+        ranges = zip(pairwise(self.offsets), self.sizes[1:], strict=True)
+        return [parameters[a:b].reshape(-1, outputs) for (a, b), outputs in ranges]
+
+
+@dataclass(frozen=True, eq=False)
+class Loss:
+    """Log loss, where two classes have one output. With no classes, half the squared error."""
+
+    classes: int
+    #: Each class's weight; or each target's shift, and then each one's factor.
+    terms: Array
+
+
+class Adam(NamedTuple):
+    learning_rate: float
+    beta_1: float
+    beta_2: float
+    epsilon: float
+
+    def rate(self, done: int) -> float:
+        """For the step after `done` others, corrected for the moments' start at zero."""
+        first, second = (1 - beta ** (done + 1) for beta in (self.beta_1, self.beta_2))
+        return self.learning_rate * math.sqrt(second) / first
+
+
+class Trained(NamedTuple):
+    parameters: Array
+    #: The weighted mean over the epoch's steps, without the penalty.
+    loss: float
+
+
+def first_state(parameters: Array) -> Array:
+    """The header, the parameters, and Adam's two moments of each."""
+    state = np.zeros(HEADER_CELLS + ceil_div(3 * parameters.nbytes, 8), np.uint64)
+    state[HEADER_CELLS:].view(parameters.dtype)[: len(parameters)] = parameters
+    return state
+
+
+@dataclass(frozen=True, eq=False)
+class Epoch(Rounds[Trained]):
+    """From the state that it is given to the next, with one round a step.
+
+    A partition's share of a step is cut into slices by its size alone. Floats add inside a slice.
+    A round's cells are the overflow count, then scaled sums of the gradient, the loss and the
+    weight. So the result depends on the partitions, but not on who holds them.
+    """
+
+    network: Network
+    dtype: DType
+    loss: Loss
+    batches: Batches
+    adam: Adam
+    steps_done: int
+    #: The mean weight of a batch, by which its sums are divided.
+    batch_weight: float
+    alpha: float
+    #: The largest feature's size. Gradients grow with it, so it sets their scale.
+    reach: float
+
+    @property
+    def cells(self) -> int:
+        return HEADER_CELLS + ceil_div(3 * self.network.size * self.dtype.itemsize, 8)
+
+    @property
+    def round_cells(self) -> int:
+        return 1 + 2 * (self.network.size + 2)
+
+    @property
+    def factor(self) -> float:
+        return 2.0 ** (_UNIT_BITS - min(math.frexp(max(self.reach, 1))[1], 32))
+
+    @property
+    def limit(self) -> float:
+        """On a slice's scaled sum. No total wraps, and float64 arithmetic can round it exactly."""
+        return min(2.0**50, 2.0**62 / power_of_two(MOST_SLICES * len(self.batches.cuts)))
+
+    def decode(self, totals: Array) -> Trained:
+        check_overflow(totals)
+        loss, weight = totals[1:3].view(np.float64).tolist()
+        parameters = totals[HEADER_CELLS:].view(self.dtype)[: self.network.size]
+        return Trained(parameters.copy(), loss / weight if weight else math.nan)
+
+
+@dataclass(frozen=True, eq=False)
+class Forward(Reduction[None]):
+    """Every row's outputs. The one cell counts the values in or out that are not finite."""
+
+    network: Network
+    #: In the rows' type.
+    parameters: Array
+    #: With one output, give a value for each row, rather than a list of one.
+    flat: bool = False
+
+    @property
+    def output(self) -> Field:
+        return Field("scores", None, () if self.flat else self.network.sizes[-1:])
+
+    @property
+    def writes(self) -> tuple[Field, ...]:
+        return (self.output,)
+
+    @property
+    def cells(self) -> int:
+        return 1
+
+    def decode(self, totals: Array) -> None:
+        check_overflow(totals)
+
+
+@dataclass(frozen=True, eq=False)
+class MeanLoss(Reduction[float]):
+    """Of the rows held out, or of all if none are. NaN if they have no weight.
+
+    Totals: the overflow count, then the loss and the weight as exact sums.
+    """
+
+    scores: Field
+    loss: Loss
+    holdout: Holdout
+
+    @property
+    def reads(self) -> tuple[Field, ...]:
+        return (self.scores,)
+
+    @property
+    def cells(self) -> int:
+        return 1 + 2 * EXACT_CELLS
+
+    def decode(self, totals: Array) -> float:
+        check_overflow(totals)
+        loss, weight = map(decode_exact, totals[1:].reshape(2, -1))
+        return loss / weight if weight else math.nan

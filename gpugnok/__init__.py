@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gpugnok.estimators.loading import load
     from gpugnok.estimators.logistic import LogisticRegression
     from gpugnok.estimators.many import fit_many
+    from gpugnok.estimators.mlp import MLPClassifier, MLPRegressor
     from gpugnok.estimators.moments import Moments
     from gpugnok.estimators.pca import PCA
     from gpugnok.sqlgate import connect
@@ -31,6 +32,8 @@ __all__ = [
     "KMeans",
     "LinearRegression",
     "LogisticRegression",
+    "MLPClassifier",
+    "MLPRegressor",
     "Moments",
     "TrainingCancelled",
     "config_context",

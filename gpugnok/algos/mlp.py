@@ -86,8 +86,8 @@ def train(
 ) -> Fit:
     network, columns = problem.network, problem.columns
     holdout = validation.holdout if validation else Holdout()
-    steps = ceil_div(rows.count - holdout.count, schedule.batch_size)
-    batch_weight = problem.weight * (1 - holdout.count / rows.count) / steps
+    steps = ceil_div(rows.count - holdout.held, schedule.batch_size)
+    batch_weight = problem.weight * (1 - holdout.held / rows.count) / steps
     reach = float(np.maximum(columns.high, -columns.low).max())
     ceiling = _loss_ceiling(problem) if start is None else math.inf
     start = random_start(network, schedule.seed) if start is None else start

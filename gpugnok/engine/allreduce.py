@@ -25,7 +25,7 @@ class AllReduce:
         devices = [stream.device for stream in streams]
         self._library = devices[0].collective(devices)
         self._in_flight = False
-        self._inboxes: list[Buffer] = []
+        self._inboxes: Sequence[Buffer] = ()
 
     def start(self, totals: Sequence[Buffer], merge: Merge) -> None:
         # A rank that failed would leave the others waiting, so all confirm their partials first.
@@ -45,10 +45,7 @@ class AllReduce:
     def _queue(self, totals: Sequence[Buffer], merge: Merge) -> None:
         self._in_flight = True
         if self._library is None:
-            size = (len(totals) - 1) * totals[0].size
-            if not self._inboxes or self._inboxes[0].size != size:
-                self._inboxes = [part.device.allocate(size, part.dtype) for part in totals]
-            ring(self._streams, totals, merge, self._inboxes)
+            self._inboxes = ring(self._streams, totals, merge, self._inboxes)
         else:
             self._library.all_reduce([stream.queue for stream in self._streams], totals, merge)
         self._streams[0].traffic.allreduce_bytes += sum(buffer.nbytes for buffer in totals)
@@ -56,11 +53,11 @@ class AllReduce:
     def finished(self) -> None:
         """Note that every rank has been waited for."""
         self._in_flight = False
-        self._inboxes = []
+        self._inboxes = ()
 
     def close(self) -> None:
         """Other fits share the library's communicator, so abort it only if a rank is stuck."""
-        self._inboxes = []
+        self._inboxes = ()
         if self._in_flight and self._library is not None:
             try:
                 for stream in self._streams:
@@ -70,15 +67,21 @@ class AllReduce:
 
 
 def ring(
-    streams: Sequence[Stream], totals: Sequence[Buffer], merge: Merge, inboxes: Sequence[Buffer]
-) -> None:
+    streams: Sequence[Stream],
+    totals: Sequence[Buffer],
+    merge: Merge,
+    inboxes: Sequence[Buffer] = (),
+) -> Sequence[Buffer]:
     """Pass every partial once around the ring; then each rank merges them in one launch.
 
     Totals are small, so steps and launches cost more than bytes. This takes half the steps of a
-    reduce-scatter and all-gather, and one launch where that takes one a step. An inbox has room
-    for all the other ranks' partials, and the next call may use it again at once.
+    reduce-scatter and all-gather, and one launch where that takes one a step. It gives the
+    ranks' inboxes, which the next call may use again at once.
     """
     ranks, cells = len(streams), totals[0].size
+    size = (ranks - 1) * cells
+    if not inboxes or inboxes[0].size != size:
+        inboxes = [stream.device.allocate(size, totals[0].dtype) for stream in streams]
     outgoing = list(totals)
     ready = [stream.queue.record() for stream in streams]
     for step in range(ranks - 1):
@@ -90,3 +93,4 @@ def ring(
     for rank, stream in enumerate(streams):
         stream.queue.after(ready[(rank + 1) % ranks])  # the next rank has read what this overwrites
         merge_totals(stream, inboxes[rank], totals[rank], merge)
+    return inboxes

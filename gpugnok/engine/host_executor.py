@@ -139,8 +139,9 @@ class HostExecutor:
             began = time.perf_counter()
             parts = {field: values[start:stop] for field, values in fields.items()}
             weights = self._weights[start:stop]
-            state = weights, parts, totals, given
-            passes = run(Chunk(start, stop - start, *readers, *state, in_place=self._in_place))
+            chunk = Chunk(start, stop - start, *readers, weights, parts, totals, given)
+            chunk.in_place = self._in_place
+            passes = run(chunk)
             timings.append((partition, time.perf_counter() - began))
         return totals, passes, timings
 

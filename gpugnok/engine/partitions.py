@@ -95,11 +95,6 @@ class Partitions:
         self._lineage.restate(pending.held, Known(totals))
         return pending.decode(totals)
 
-    def rebase(self, op: Op) -> None:
-        """State that `op` would give its fields the values they have. It runs only after a fault,
-        in place of all the ops that really made them."""
-        self._lineage.add(op, (), None)
-
     def fetch(self, field: Field) -> Array:
         """Take a field: every row's value, on the host. The workspace no longer has it."""
         values = self._guard(lambda on: on.fetch_field(field))

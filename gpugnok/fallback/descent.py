@@ -83,7 +83,7 @@ def _publish(plan: Array, room: Room, terms: Terms) -> None:
 
 @inner
 def _pick(page: Page, share: Array, first: int, stop: int, picks: Array) -> int:
-    """List where the rows at these places of a share are, unless they are held out or weightless."""
+    """List the rows at these places of a share, but for those held out or of no weight."""
     low, span = share[batching.LOW], share[batching.HIGH] - share[batching.LOW]
     bits, width, count = batching.bits_for(span), page.values.shape[1], 0
     table_rows, held = share[batching.TABLE_ROWS], share[batching.HELD]

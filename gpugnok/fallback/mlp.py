@@ -165,7 +165,7 @@ def _(op: MeanLoss, width: int, dtype: DType) -> Twin:
 
     def run(chunk: Chunk) -> int:
         weights = chunk.weights if chunk.weights.size else np.ones(chunk.count, dtype)
-        if holdout.count:
+        if holdout.held:
             weights = weights * held_rows(chunk.first_row, chunk.count, *holdout)
         rows = np.flatnonzero(weights)
         scores = chunk.fields[op.scores].reshape(chunk.count, -1)[rows].astype(np.float64)

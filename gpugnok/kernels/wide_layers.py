@@ -72,7 +72,8 @@ class WideLayers:
             above = self._units[at + 1]
             calls.append(product(own, replace(self.layers[at], transposed=True), above))
             if at:
-                slopes = replace(self._matrices[at], shape=self._network.sizes[at : at + 2])
+                inputs, outputs = self._network.sizes[at : at + 2]
+                slopes = replace(self._matrices[at], shape=(inputs, outputs))
                 out = replace(self._units[at], buffer=sums)
                 calls.append(product(out, above, replace(slopes, transposed=True)))
                 calls.append(self._activate(at, sums))

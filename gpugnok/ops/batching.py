@@ -24,11 +24,11 @@ _WINDOW_BYTES, _LEAST_WINDOW_BLOCKS = 64 << 20, 128
 
 
 class Holdout(NamedTuple):
-    """The table's `rows` are cut into `count` even runs, and one row of each is drawn."""
+    """The table's `rows` are cut into `held` even runs, and one row of each is drawn."""
 
     rows: int = 0
     key: int = 0
-    count: int = 0
+    held: int = 0
 
 
 class Window(NamedTuple):

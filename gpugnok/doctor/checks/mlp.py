@@ -15,7 +15,7 @@ from gpugnok.ops.mlp import Adam, Epoch, Forward, Loss, MeanLoss, Network, first
 
 _STEPS = 3
 
-# With ε at 1 a step is nearly the gradient itself, so a wrong one shows, and rounding does not grow.
+# With ε at 1 a step is nearly the gradient itself, so a wrong one shows and rounding stays small.
 _ADAM = Adam(0.1, 0.5, 0.5, 1.0)
 
 # A round's sums are good to 2⁻³⁶ at these rows' scale, which is coarser than float64.

@@ -4,7 +4,7 @@
 #include "common.cuh"
 
 struct Holdout {
-  i64 rows, key, count;
+  i64 rows, key, held;
 };
 
 // One partition in one window, which covers the places from `low` up to `high` of its `rows`.
@@ -19,10 +19,10 @@ struct Share {
 };
 
 DEVICE bool is_held(i64 row, Holdout holdout) {
-  if (holdout.count == 0) return false;
-  const i64 run = ((row + 1) * holdout.count - 1) / holdout.rows;
-  const i64 first = holdout.rows * run / holdout.count;
-  const i64 length = holdout.rows * (run + 1) / holdout.count - first;
+  if (holdout.held == 0) return false;
+  const i64 run = ((row + 1) * holdout.held - 1) / holdout.rows;
+  const i64 first = holdout.rows * run / holdout.held;
+  const i64 length = holdout.rows * (run + 1) / holdout.held - first;
   u64 bits = u64(holdout.key) + u64(run);
   bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
   bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;

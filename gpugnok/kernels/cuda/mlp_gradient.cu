@@ -4,8 +4,8 @@
 //         gradient, which stay in its registers from tile to tile.
 // Warp:   the first finds the tile's rows, and turns their scores into residuals.
 // Block:  one slice of one partition's share: every `slices`-th tile. Its sums become integers
-// once. Moves:  a row's values, target and weight, once; the parameters and their cells, once a
-// block.
+//         once.
+// Moves:  a row's values, target and weight, once; the parameters and their cells, once a block.
 #include "mlp_batches.cuh"
 #include "mlp_tile.cuh"
 

@@ -12,6 +12,7 @@ from gpugnok.fallback.scratch import aligned_zeros
 from gpugnok.fallback.strips import (
     BATCH,
     Workroom,
+    fetch_ahead,
     prepare,
     score_batch,
     score_one,
@@ -147,6 +148,8 @@ def _loss_and_gradient(
                 residual = simd.if_less(zero, weight, simd.multiply(part, power), zero)
                 sums = simd.advance(gradient, m * (width + 1) * lanes)
                 for j in range(width):
+                    if scored == 1:
+                        fetch_ahead(rows, width, width + j)
                     column = simd.load_strip(columns, j * strip)
                     simd.store(
                         sums, j * lanes, simd.fold(column, residual, simd.load(sums, j * lanes))

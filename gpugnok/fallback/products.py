@@ -124,24 +124,21 @@ def _products(
     totals, factors = simd.pointer_to(cells), simd.pointer_to(room.factors)
     panel = _PANEL_BYTES // room.lines.strides[0] // simd.SQUARE * simd.SQUARE
     squares = (size // simd.SQUARE + 1) * (size // simd.SQUARE + 2) // 2
-    cache_line = simd.CACHE_LINE_BYTES // values.itemsize
     for start in range(0, len(values), BLOCK_ROWS):
         count = min(BLOCK_ROWS, len(values) - start)
         _write_lines(values, targets, roots, room, start, count)
 
         length = count + -count % simd.lanes(lines)
         # The next block is fetched a share at a time, while this one is multiplied.
-        ahead, share = (start + count) * values.shape[1], count * values.shape[1] // squares
+        ahead = simd.advance(simd.pointer_to(values), (start + count) * values.shape[1])
+        share = count * values.shape[1] // squares if size <= panel else 0
         for corner in range(0, size, panel):
             for i in range(0, min(corner + panel, size), simd.SQUARE):
                 for j in range(max(i, corner), min(corner + panel, size), simd.SQUARE):
-                    for at in range(ahead, ahead + share if size <= panel else 0, cache_line):
-                        simd.prefetch(simd.pointer_to(values), at)
-                    ahead += share
                     left, right = simd.advance(lines, i * pitch), simd.advance(lines, j * pitch)
-                    simd.dot_square(
-                        left, right, pitch, length, simd.advance(sums, i * step + j), step
-                    )
+                    out = simd.advance(sums, i * step + j)
+                    simd.dot_square(left, right, pitch, length, out, step, ahead)
+                    ahead = simd.advance(ahead, share)
 
         cell, low = 1, size * (size + 1) // 2
         for i in range(size):

@@ -28,6 +28,8 @@ STRIP_BYTES = REGISTER_BYTES * (4 if _WIDE else 2)
 SQUARE = 4 if _WIDE else 3
 
 _I32 = ir.IntType(32)
+# LLVM's numbers for where a prefetch leaves its line.
+_FIRST_CACHE, _SECOND_CACHE = 3, 2
 
 
 class Vector(types.Type):
@@ -288,15 +290,18 @@ def _halved(builder: Any, value: Any, count: int) -> Any:
 
 
 @typed_intrinsic
-def dot_square(_: Any, left: Any, right: Any, pitch: Any, length: Any, out: Any, step: Any) -> Any:
+def dot_square(
+    _: Any, left: Any, right: Any, pitch: Any, length: Any, out: Any, step: Any, ahead: Any
+) -> Any:
     """The dot products of `SQUARE` lines with `SQUARE` others, into rows of `out`, `step` apart.
 
-    Lines are `pitch` apart, and their `length` is whole registers.
+    Lines are `pitch` apart, and their `length` is whole registers. Meanwhile `length` elements
+    from `ahead` on are fetched, a line a turn: asked for all at once, they would stall the sums.
     """
     register = _spanning(left, REGISTER_BYTES)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        *starts, pitch, length, out, step = values
+        *starts, pitch, length, out, step, ahead = values
         vector, index = context.get_value_type(register), pitch.type
 
         def line(start: Any, number: int, apart: Any) -> Any:
@@ -306,6 +311,7 @@ def dot_square(_: Any, left: Any, right: Any, pitch: Any, length: Any, out: Any,
         pairs = [(i, j) for i in range(SQUARE) for j in range(SQUARE)]
         sums = {pair: cgutils.alloca_once_value(builder, vector(None)) for pair in pairs}
         with cgutils.for_range_slice(builder, index(0), length, index(vector.count)) as (at, _):
+            _prefetch(builder, builder.gep(ahead, [at]), _SECOND_CACHE)
             a, b = ([_load(builder, builder.gep(p, [at]), vector) for p in side] for side in lines)
             for (i, j), cell in sums.items():
                 terms = [a[i], b[j], builder.load(cell)]
@@ -314,7 +320,7 @@ def dot_square(_: Any, left: Any, right: Any, pitch: Any, length: Any, out: Any,
             result = builder.extract_element(_halved(builder, builder.load(cell), 1), _I32(0))
             builder.store(result, builder.gep(line(out, i, step), [index(j)]))
 
-    return types.void(left, left, types.int64, types.int64, left, types.int64), emit
+    return types.void(left, left, types.int64, types.int64, left, types.int64, left), emit
 
 
 @typed_intrinsic
@@ -355,15 +361,23 @@ def transpose(
     return types.void(source, types.int64, types.int64, origin, target, types.int64), emit
 
 
-@typed_intrinsic
-def prefetch(_: Any, pointer: Any, at: Any) -> Any:
-    """Ask for the cache line of `pointer[at]`. Any address is safe."""
+def _prefetch(builder: Any, pointer: Any, locality: int) -> None:
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _I32(0), _I32(locality), _I32(1)])
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = builder.bitcast(builder.gep(values[0], [values[1]]), cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _I32(0), _I32(3), _I32(1)])
 
-    return types.void(pointer, types.int64), emit
+def _prefetcher(locality: int) -> Any:
+    def define(_: Any, pointer: Any, at: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            _prefetch(builder, builder.gep(values[0], [values[1]]), locality)
+
+        return types.void(pointer, types.int64), emit
+
+    return typed_intrinsic(define)
+
+
+#: Ask for the cache line of `pointer[at]`, into the first cache or the second. Any address is safe.
+prefetch, prefetch_far = _prefetcher(_FIRST_CACHE), _prefetcher(_SECOND_CACHE)
 
 
 @typed_intrinsic

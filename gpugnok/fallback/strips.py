@@ -101,14 +101,22 @@ def score_batch(rows: Pointer, width: int, room: Workroom, first: int) -> tuple[
 
 
 @inner
+def fetch_ahead(rows: Pointer, width: int, part: int) -> None:
+    """Ask for one of the 2 × width parts of the strip after next. Spread over the loops of a
+    strip, the requests never queue."""
+    strip = simd.strip_rows(rows)
+    for at in range(0, strip // 2, simd.CACHE_LINE_BYTES * strip // simd.STRIP_BYTES):
+        simd.prefetch_far(rows, 2 * width * strip + part * (strip // 2) + at)
+
+
+@inner
 def score_one(rows: Pointer, width: int, room: Workroom) -> Any:
     """The same for a lone scorer."""
     columns, line = simd.pointer_to(room.columns), simd.pointer_to(room.negated)
     strip = simd.strip_rows(columns)
     score = simd.splat(room.offsets[0], simd.load_strip(columns, 0))
     for j in range(width):
-        for ahead in range(0, strip, simd.CACHE_LINE_BYTES * strip // simd.STRIP_BYTES):
-            simd.prefetch(rows, (width + j) * strip + ahead)
+        fetch_ahead(rows, width, j)
         score = simd.fma(simd.load_strip(columns, j * strip), simd.splat(line[j], score), score)
     return score
 

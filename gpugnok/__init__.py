@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gpugnok.config import config_context, set_config
     from gpugnok.data.dataset import Dataset
     from gpugnok.errors import DeviceError, FallbackWarning, InputError, TrainingCancelled
+    from gpugnok.estimators.arima import ARIMA
     from gpugnok.estimators.kmeans import KMeans
     from gpugnok.estimators.linear import LinearRegression
     from gpugnok.estimators.loading import load
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "ARIMA",
     "PCA",
     "Dataset",
     "DeviceError",

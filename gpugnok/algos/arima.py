@@ -27,15 +27,6 @@ _PERSISTENT = 1.2
 _GAUSSIAN = (np.log(2 * np.pi) + 1) / 2
 
 
-@dataclass(frozen=True)
-class Problem:
-    rows: Partitions
-    series: Series
-    season: int
-    max_iter: int
-    tol: float
-
-
 @dataclass
 class Candidates:
     """Models, each of one series."""
@@ -59,6 +50,26 @@ class Candidates:
         models = self.owners[chosen], self.orders[chosen], self.angles.take(chosen, axis=1)
         return Candidates(*models, self.losses[chosen], self.converged[chosen])
 
+    def start_from(self, parents: "Candidates") -> None:
+        """Take the angles of the terms that each shares with its parent."""
+        degrees, known = (models.orders[:, : ops.DIFFERENCES] for models in (self, parents))
+        firsts, sources = (np.cumsum(counts, axis=1) - counts for counts in (degrees, known))
+        shared = np.minimum(degrees, known)
+        for lag in range(shared.max(initial=0)):
+            at, kind = np.nonzero(shared > lag)
+            self.angles[firsts[at, kind] + lag, at] = parents.angles[sources[at, kind] + lag, at]
+
+
+@dataclass(frozen=True)
+class Problem:
+    rows: Partitions
+    series: Series
+    season: int
+    max_iter: int
+    tol: float
+    #: A model for every series to start from. One without terms says nothing.
+    earlier: Candidates
+
 
 def count_terms(orders: Array) -> Array:
     return orders[:, : ops.DIFFERENCES].sum(axis=1)
@@ -80,6 +91,21 @@ def factors(orders: Array, angles: Array) -> list[Array]:
         polynomials.append(terms)
         first = first + degrees
     return polynomials
+
+
+def reflections_of(terms: Array) -> Array:
+    """Levinson's recursion backwards. Below a coefficient of 1 or more, the rest mean nothing."""
+    terms = terms.copy()
+    for k in reversed(range(len(terms))):
+        reflection = np.where(np.abs(terms[k]) < 1, terms[k], 0)
+        terms[:k] = (terms[:k] - reflection * terms[:k][::-1]) / (1 - reflection**2)
+    return terms
+
+
+def least_of_each(owners: Array, scores: Array) -> Array:
+    """The place of each owner's lowest score, by owner. Of equal ones the first is taken."""
+    ranked = np.lexsort((scores, owners))
+    return ranked[np.diff(owners[ranked], prepend=-1) > 0]
 
 
 def jobs_for(series: Series, season: int, models: Candidates, to_end: bool = False) -> ops.Jobs:
@@ -134,6 +160,11 @@ class Estimation:
         models.converged[descent.live] = False
         return len(descent.live) == 0
 
+    def run(self, max_iter: int) -> None:
+        for _ in range(max_iter):
+            if self.advance():
+                break
+
     def _misfits(self, live: Array, angles: Array) -> tuple[Array, Array]:
         """The mean of the probes stands for the value between them, which saves a probe."""
         axes = self._axes[live]
@@ -145,29 +176,31 @@ class Estimation:
 
 
 def estimate(problem: Problem, owners: Array, orders: Array, history: History) -> Candidates:
-    """Fit one order, the same for all series, from each of its starts."""
-    starts = _starts(orders[0])
-    models = Candidates.untried(np.tile(owners, len(starts)), np.tile(orders, (len(starts), 1)))
-    models.angles = np.repeat(starts.T, len(owners), axis=1)
-    estimation = Estimation(problem, models)
+    """Fit one order, the same for all series: from an earlier model, or else from each start."""
+    starts, fresh = _starts(orders[0]), count_terms(problem.earlier.orders[owners]) == 0
+    places, tries = np.nonzero(fresh[:, None] | (np.arange(len(starts)) == 0))
+    models = Candidates.untried(owners[places], orders[places])
+    models.angles[:] = starts[tries].T
+    models.start_from(problem.earlier.take(models.owners))
+    estimation, firsts = Estimation(problem, models), np.flatnonzero(tries == 0)
     for step in problem.rows.iterations(problem.max_iter, history):
         converged = estimation.advance()
-        losses = models.losses.reshape(len(starts), -1).min(axis=0)
+        losses = np.minimum.reduceat(models.losses, firsts)
         step.done(loss=losses[np.isfinite(losses)].sum(), converged=converged)
-    best = models.losses.reshape(len(starts), -1).argmin(axis=0)
-    return models.take(best * len(owners) + np.arange(len(owners)))
+    return models.take(least_of_each(places, models.losses))
 
 
 def _starts(order: Array) -> Array:
-    """White noise, in several forms.
+    """White noise first, and then points from which other peaks of the likelihood are reached.
 
     Equal AR and MA factors cancel, so a mixed model's likelihood has a ridge, often with a peak
-    near each end. A start at either end finds what one in the middle would miss.
+    near each end. A longer MA part alone often has a second peak near a unit root.
     """
     degrees = order[: ops.DIFFERENCES]
     firsts, starts = np.cumsum(degrees) - degrees, [np.zeros(max(degrees.sum(), 1))]
-    for pair in ([ops.AR, ops.MA], [ops.SEASONAL_AR, ops.SEASONAL_MA]):
-        for angle in (-_PERSISTENT, _PERSISTENT) if degrees[pair].all() else ():
-            starts.append(np.zeros_like(starts[0]))
-            starts[-1][firsts[pair]] = angle
+    for ar, ma in ((ops.AR, ops.MA), (ops.SEASONAL_AR, ops.SEASONAL_MA)):
+        if degrees[ma] > 1 or (degrees[ma] and degrees[ar]):
+            for angle in (-_PERSISTENT, _PERSISTENT):
+                starts.append(np.zeros_like(starts[0]))
+                starts[-1][firsts[[ar, ma]]] = angle  # without AR terms, both are the MA's first
     return np.array(starts)

@@ -14,6 +14,8 @@ from gpugnok.ops import arima as ops
 _BATCH_CELLS = 1 << 20
 # Below this, the part of a forecast that rests on unknown starting values is rounding.
 _UNKNOWN = 1e-6
+# The factors by which a model that breaks the filter is drawn back from the edge, one by one.
+_RETREATS = (0.9999, 0.999, 0.99, 0.9)
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,7 @@ def finish(problem: arima.Problem, fitted: arima.Candidates) -> Models:
     """Filter each series to its end. `fitted` is in the series' order, and may leave some out."""
     series, season, owners = problem.series, problem.season, fitted.owners
     jobs = arima.jobs_for(series, season, fitted, to_end=True)
-    op = ops.FinalStates(jobs, arima.reflections(fitted.angles))
-    found = problem.rows.reduce(op).fetch() if len(owners) else op.decode(np.empty(0, np.uint64))
+    op, found = _final_states(problem, jobs, fitted)
     scales, sound = series.scales[owners], np.isfinite(found.misfit)
 
     def spread(values: Array, otherwise: float = np.nan) -> Array:
@@ -105,6 +106,22 @@ def finish(problem: arima.Problem, fitted: arima.Candidates) -> Models:
         converged=spread(fitted.converged, False),
         states=states,
     )
+
+
+def _final_states(
+    problem: arima.Problem, jobs: ops.Jobs, fitted: arima.Candidates
+) -> tuple[ops.FinalStates, ops.Filtered]:
+    """A series without noise can lead a model so near to several unit roots that rounding breaks
+    the filter. Such a model is moved inward, in `fitted`, and so has not converged."""
+    retreats = iter(_RETREATS)
+    while True:
+        op = ops.FinalStates(jobs, arima.reflections(fitted.angles))
+        found = problem.rows.reduce(op).fetch() if len(jobs) else op.decode(np.empty(0, np.uint64))
+        broken, factor = ~np.isfinite(found.misfit), next(retreats, None)
+        if factor is None or not broken.any():
+            return op, found
+        fitted.angles[:, broken] = np.arcsin(factor * np.sin(fitted.angles[:, broken]))
+        fitted.converged[broken] = False
 
 
 def forecast(models: Models, steps: int, with_errors: bool) -> tuple[Array, Array]:

@@ -16,6 +16,8 @@ from gpugnok.ops import arima as ops
 _MOST_PLAIN, _MOST_SEASONAL, _LONG_SEASON = 5, 2, 24
 # A search wants this many values, or cycles, for each lag; and no model takes fewer values.
 _VALUES_A_LAG = 3
+# The likelihood is level at an MA unit root whatever the data, so a start there would never leave.
+_WARM_MA_EDGE = 0.98
 
 _PLAIN = [ops.AR, ops.DIFFERENCES, ops.MA]
 _SEASONAL = [ops.SEASONAL_AR, ops.SEASONAL_DIFFERENCES, ops.SEASONAL_MA]
@@ -59,11 +61,28 @@ def refusals(series: Series, request: Request) -> dict[int, str]:
     }
 
 
+def starts_from(last: Models | None, places: Array) -> arima.Candidates:
+    """For each series, the model at its place in `last`; or none, where that place is −1."""
+    orders = np.zeros((len(places), ops.FIRST_ROW), np.int64)
+    found = np.flatnonzero(places >= 0)
+    if last is not None:
+        orders[found] = last.orders[places[found]]
+    starts = arima.Candidates.untried(np.arange(len(places)), orders)
+    for kind, terms in enumerate(() if last is None else last.terms):
+        is_ma = kind in (ops.MA, ops.SEASONAL_MA)
+        points = arima.reflections_of(terms[places[found]].T * (1 if is_ma else -1))
+        edge = _WARM_MA_EDGE if is_ma else 1
+        lags, at = np.nonzero(np.arange(len(points))[:, None] < orders[found, kind])
+        axes = orders[found[at], :kind].sum(axis=1) + lags
+        starts.angles[axes, found[at]] = np.arcsin(np.clip(points[lags, at], -edge, edge))
+    return starts
+
+
 def fit(problem: arima.Problem, request: Request, owners: Array, history: History) -> Models:
     """Models for the series numbered in `owners`. A constant one gets its mean and nothing else."""
     varies = ~problem.series.constant[owners]
     models = arima.Candidates.untried(owners, np.zeros((len(owners), ops.FIRST_ROW), np.int64))
-    models.orders[:, ops.INTERCEPT] = models.converged[:] = history.converged = True
+    models.orders[:, ops.INTERCEPT] = models.converged[:] = True
     if varies.any():
         low = np.repeat(request.simplest, np.count_nonzero(varies), axis=0)
         if request.searches:
@@ -74,8 +93,9 @@ def fit(problem: arima.Problem, request: Request, owners: Array, history: Histor
         models.angles = np.zeros((len(found.angles), len(owners)))
         models.orders[varies], models.angles[:, varies] = found.orders, found.angles
         models.converged[varies] = found.converged
+    finished = finish(problem, models)
     history.converged = bool(models.converged.all())
-    return finish(problem, models)
+    return finished
 
 
 def _widen(series: Series, request: Request, owners: Array, low: Array) -> Array:

@@ -1,9 +1,10 @@
 """Choosing each series' orders by AICc, in Hyndman and Khandakar's stepwise search.
 
 Each round fits the untried neighbours of every series' best model, all in one batch. A series
-stops when none of them is better.
+stops when none of them is better. Its winner is then fitted to the full tolerance.
 """
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -15,6 +16,8 @@ from gpugnok.engine.report import History
 from gpugnok.ops import arima as ops
 
 _MOST_ROUNDS = 30
+# Ranking needs fewer digits than the winner does. What takes longer is creeping along a ridge.
+_RANKING_TOL, _RANKING_ITERATIONS = 2e-4, 80
 # The optimiser keeps a matrix for each model, so it takes this many at a time.
 _BATCH_MODELS = 1 << 15
 # A model with a root nearer than this to the origin forecasts unsteadily, and is passed over.
@@ -47,7 +50,10 @@ def search(
     best, scores = Candidates.untried(owners, high.copy()), np.full(len(owners), np.nan)
     spans = (len(owners), *((high - low).max(axis=0) + 1))
     moving, tried = np.arange(len(owners)), np.empty(0, np.int64)
-    proposed = np.broadcast_to(_FIRST_MODELS[:, None], (len(_FIRST_MODELS), *low.shape))
+    parents = problem.earlier.take(owners)
+    proposed = np.repeat(_FIRST_MODELS[:, None], len(owners), axis=1)
+    known = arima.count_terms(parents.orders) > 0
+    proposed[2:, known] = parents.orders[known]
     for step in problem.rows.iterations(_MOST_ROUNDS, history):
         above = np.clip(proposed, low[moving], high[moving]) - low[moving]
         keys = np.ravel_multi_index((moving, *np.moveaxis(above, 2, 0)), spans)
@@ -58,26 +64,26 @@ def search(
         for top in range(0, len(keys), _BATCH_MODELS):
             places, *columns = np.unravel_index(keys[top : top + _BATCH_MODELS], spans)
             models = Candidates.untried(owners[places], low[places] + np.column_stack(columns))
+            models.start_from(parents.take(places))
             found = _score(problem, models, low[places] < high[places])
-            # Of equal scores the first wins, which is the simplest, even if all are infinite.
-            ranked = np.lexsort((found, places))
-            winners = ranked[np.unique(places[ranked], return_index=True)[1]]
+            winners = arima.least_of_each(places, found)  # the simplest, if all are infinite
             winners = winners[~(found[winners] >= scores[places[winners]])]
             at = places[winners]
             _replace(best, at, models.take(winners))
             scores[at], improved[at] = found[winners], True
 
-        moving = np.flatnonzero(improved)
+        moving, parents = np.flatnonzero(improved), best.take(np.arange(len(owners)))
         proposed = best.orders[moving] + _MOVES[:, None]
         step.done(loss=best.losses[np.isfinite(best.losses)].sum(), converged=len(moving) == 0)
+    best.angles = best.angles[: arima.count_terms(best.orders).max(initial=1)]
+    arima.Estimation(problem, best).run(problem.max_iter)
     return best
 
 
 def _score(problem: Problem, models: Candidates, free: Array) -> Array:
-    estimation = arima.Estimation(problem, models)
-    for _ in range(problem.max_iter):
-        if estimation.advance():
-            break
+    """`free` marks the orders that the search chooses. Given ones may have any roots."""
+    coarse = replace(problem, tol=max(problem.tol, _RANKING_TOL))
+    arima.Estimation(coarse, models).run(min(problem.max_iter, _RANKING_ITERATIONS))
     counts = arima.counts_of(problem, models.owners, models.orders)
     scores = arima.aicc(models.losses, models.orders, counts)
     for kind, terms in enumerate(arima.factors(models.orders, models.angles)):
@@ -87,17 +93,12 @@ def _score(problem: Problem, models: Candidates, free: Array) -> Array:
 
 
 def _roots_beyond(terms: Array, radius: float) -> Array:
-    """By Schur and Cohn's test, which is Levinson's recursion backwards."""
-    terms = terms * np.cumprod(np.full(len(terms), radius))[:, None]
-    beyond = np.ones(terms.shape[1], bool)
-    for k in reversed(range(len(terms))):
-        beyond &= np.abs(terms[k]) < 1
-        reflection = np.where(beyond, terms[k], 0)
-        terms[:k] = (terms[:k] - reflection * terms[:k][::-1]) / (1 - reflection**2)
-    return beyond
+    """By Schur and Cohn's test."""
+    stretched = terms * np.cumprod(np.full(len(terms), radius))[:, None]
+    return np.all(np.abs(arima.reflections_of(stretched)) < 1, axis=0)
 
 
 def _replace(best: Candidates, at: Array, winners: Candidates) -> None:
     best.orders[at], best.losses[at] = winners.orders, winners.losses
-    best.converged[at], best.angles[:, at] = winners.converged, 0
+    best.angles[:, at] = 0
     best.angles[: len(winners.angles), at] = winners.angles

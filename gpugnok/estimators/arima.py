@@ -47,6 +47,8 @@ class ARIMA(Estimator):
         The most evaluations of the likelihood and its gradient for any one model.
     tol : float
         Stop when no slope of the log-likelihood of one value is above this.
+    warm_start : bool
+        Start a further `fit` from the last models, for the series that have the same labels.
     partitions : 1
         A series cannot be split. Speed comes from fitting many together.
     device : str
@@ -89,6 +91,7 @@ class ARIMA(Estimator):
         fit_intercept: bool | str = "auto",
         max_iter: int = 300,
         tol: float = 1e-6,
+        warm_start: bool = False,
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
@@ -99,6 +102,7 @@ class ARIMA(Estimator):
         self.fit_intercept = fit_intercept
         self.max_iter = max_iter
         self.tol = tol
+        self.warm_start = warm_start
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
@@ -115,6 +119,7 @@ class ARIMA(Estimator):
         )
         max_iter = parameters.count("max_iter", self.max_iter)
         tol = parameters.non_negative("tol", self.tol)
+        warm = parameters.flag("warm_start", self.warm_start) and hasattr(self, "_models")
         bar = progress_bar(self._algorithm) if parameters.verbosity(self.verbose) else nullcontext()
         if not is_count(self.partitions) or self.partitions != 1:
             raise InputError(
@@ -126,9 +131,11 @@ class ARIMA(Estimator):
         batch, labels = as_series(y, series)
         reasons, history = arima_plan.refusals(batch, request), History()
         owners = np.delete(np.arange(len(batch)), list(reasons))
+        places = _places(labels, self.series_) if warm else np.full(len(batch), -1)
+        earlier = arima_plan.starts_from(self._models if warm else None, places)
         table = HostTable(batch.values[:, None])
         with Partitions(Placement.plan(table, None, 1, self.device), self._algorithm) as rows, bar:
-            problem = arima.Problem(rows, batch, request.season, max_iter, tol)
+            problem = arima.Problem(rows, batch, request.season, max_iter, tol, earlier)
             models = arima_plan.fit(problem, request, owners, history)
             report = rows.report(history)
 
@@ -268,6 +275,13 @@ class ARIMA(Estimator):
         for name in ("order", "seasonal_order"):
             if isinstance(stored[name], np.ndarray | list):
                 stored[name] = tuple(map(int, stored[name]))
+
+
+def _places(labels: Array | None, among: Array | None) -> Array:
+    """Where each label is among others, or −1. A series without one matches only another such."""
+    wanted, known = ([None] if names is None else list(names) for names in (labels, among))
+    places = {label: at for at, label in enumerate(known)}
+    return np.array([places.get(label, -1) for label in wanted])
 
 
 def _title(labels: Array | None, at: int) -> str:

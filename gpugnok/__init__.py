@@ -12,6 +12,13 @@ if TYPE_CHECKING:
     from gpugnok.data.dataset import Dataset
     from gpugnok.errors import DeviceError, FallbackWarning, InputError, TrainingCancelled
     from gpugnok.estimators.arima import ARIMA
+    from gpugnok.estimators.boosting import GradientBoostingClassifier, GradientBoostingRegressor
+    from gpugnok.estimators.forests import (
+        DecisionTreeClassifier,
+        DecisionTreeRegressor,
+        RandomForestClassifier,
+        RandomForestRegressor,
+    )
     from gpugnok.estimators.kmeans import KMeans
     from gpugnok.estimators.linear import LinearRegression
     from gpugnok.estimators.loading import load
@@ -28,8 +35,12 @@ __all__ = [
     "ARIMA",
     "PCA",
     "Dataset",
+    "DecisionTreeClassifier",
+    "DecisionTreeRegressor",
     "DeviceError",
     "FallbackWarning",
+    "GradientBoostingClassifier",
+    "GradientBoostingRegressor",
     "InputError",
     "KMeans",
     "LinearRegression",
@@ -37,6 +48,8 @@ __all__ = [
     "MLPClassifier",
     "MLPRegressor",
     "Moments",
+    "RandomForestClassifier",
+    "RandomForestRegressor",
     "TrainingCancelled",
     "config_context",
     "connect",

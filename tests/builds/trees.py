@@ -1,0 +1,28 @@
+"""The kernels of trees, for test_nvrtc.py."""
+
+import numpy as np
+
+from gpugnok.kernels import binning, gradients, histograms, splits, trees
+
+SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
+
+BENCHMARKED = [
+    binning.bin_kernel(32, SINGLE),
+    gradients.loss_kernel(SINGLE),
+    gradients.pairs_kernel(SINGLE),
+    gradients.digits_kernel(SINGLE),
+    histograms.list_kernel(),
+    histograms.pairs_kernel(2),
+    histograms.classes_kernel(),
+    histograms.siblings_kernel(),
+    splits.splits_kernel(),
+    trees.add_kernel(32, SINGLE),
+    trees.scale_kernel(SINGLE),
+]
+AWKWARD = [
+    binning.bin_kernel(3, DOUBLE),
+    gradients.loss_kernel(DOUBLE),
+    gradients.pairs_kernel(DOUBLE),
+    histograms.pairs_kernel(1),
+    trees.add_kernel(1000, DOUBLE),
+]

@@ -85,7 +85,9 @@ class Job:
     @cached_property
     def cupy(self) -> tuple[Any, ...]:
         cupy = self.rows.setting.cupy()
-        return (self.rows.cupy,) if self.y is None else (self.rows.cupy, cupy.asarray(self.y, DTYPE))
+        return (
+            (self.rows.cupy,) if self.y is None else (self.rows.cupy, cupy.asarray(self.y, DTYPE))
+        )
 
 
 @dataclass(frozen=True)

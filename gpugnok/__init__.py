@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from gpugnok import testing
     from gpugnok.config import config_context, set_config
     from gpugnok.data.dataset import Dataset
+    from gpugnok.data.sources import Source, query, read
     from gpugnok.errors import DeviceError, FallbackWarning, InputError, TrainingCancelled
     from gpugnok.estimators.arima import ARIMA
     from gpugnok.estimators.boosting import GradientBoostingClassifier, GradientBoostingRegressor
@@ -50,11 +51,14 @@ __all__ = [
     "Moments",
     "RandomForestClassifier",
     "RandomForestRegressor",
+    "Source",
     "TrainingCancelled",
     "config_context",
     "connect",
     "fit_many",
     "load",
+    "query",
+    "read",
     "set_config",
     "testing",
 ]
@@ -69,6 +73,7 @@ _HOMES = {
     "MLPRegressor": "estimators.mlp",
     "RandomForestClassifier": "estimators.forests",
     "RandomForestRegressor": "estimators.forests",
+    "Source": "data.sources",
     "query": "data.sources",
     "read": "data.sources",
     "Dataset": "data.dataset",

@@ -16,6 +16,7 @@ class Config:
     on_fault: Literal["fallback", "raise"] = "fallback"
     memory_limit: int | None = None
     threads: int | None = None
+    temp_directory: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         if self.on_fault not in ("fallback", "raise"):
@@ -24,6 +25,8 @@ class Config:
             value = getattr(self, name)
             if value is not None and not is_count(value):
                 raise InputError(f"{name} must be a positive whole number or None, not {value!r}")
+        if not isinstance(self.temp_directory, str | os.PathLike | None):
+            raise InputError(f"temp_directory must be a path or None, not {self.temp_directory!r}")
 
     @property
     def thread_count(self) -> int:
@@ -56,6 +59,8 @@ def set_config(**settings: Any) -> None:
         `DeviceError`.
     memory_limit
         Bytes that gpugnok may hold on one GPU. None (the default) allows all that is free.
+    temp_directory
+        Where rows that outgrow memory are spooled. None (the default) is the system's folder.
     threads
         Threads for passes on the CPU. None (the default) uses every core this process may run on.
     """

@@ -75,7 +75,7 @@ def test_one_groups_units_cost_nobody_digits(size):
     rows = np.where((SHUFFLED == 1)[:, None], size * X, X)
     models = gg.fit_many(gg.LinearRegression(device="cpu"), rows, y, groups=SHUFFLED)
     for group in (0, 1):
-        alone = gg.LinearRegression(device="cpu").fit(rows[SHUFFLED == group], y[SHUFFLED == group])
+        alone = gg.LinearRegression(device="cpu").fit(rows[group == SHUFFLED], y[group == SHUFFLED])
         assert_alike(models[group], alone, 1e-11)
 
 

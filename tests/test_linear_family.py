@@ -50,7 +50,11 @@ def frame(values, names="abcde"):
 @pytest.mark.filterwarnings("ignore::scipy.linalg.LinAlgWarning")
 @parametrize_with_checks(
     # PCA's default count follows the number of rows, which repeats change and weights do not.
-    [gg.LinearRegression(device="cpu"), gg.LogisticRegression(device="cpu"), gg.PCA(2, device="cpu")]
+    [
+        gg.LinearRegression(device="cpu"),
+        gg.LogisticRegression(device="cpu"),
+        gg.PCA(2, device="cpu"),
+    ]
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)

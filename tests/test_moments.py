@@ -12,7 +12,9 @@ import gpugnok as gg
 pytestmark = pytest.mark.filterwarnings("error")
 
 X, y = regression(8000)
-SHARDS = np.split(np.argsort(X[:, 0]), [700, 701, 1500, 3000, 3100, 5000, 7000])  # unlike each other
+SHARDS = np.split(
+    np.argsort(X[:, 0]), [700, 701, 1500, 3000, 3100, 5000, 7000]
+)  # unlike each other
 MODELS = [gg.LinearRegression, gg.PCA]
 
 

@@ -84,7 +84,9 @@ def plain_logistic(xp: Any, X: Any, y: Any, *, C: float) -> Any:
             gradient[:, :width] += residuals @ X[chunk]
             gradient[:, width] += residuals.sum(axis=1)
         pull = unknowns / C * (np.arange(width + 1) < width)
-        return (float(loss) + np.vdot(pull, unknowns) / 2) / n, (to_host(gradient) + pull).ravel() / n
+        return (float(loss) + np.vdot(pull, unknowns) / 2) / n, (
+            to_host(gradient) + pull
+        ).ravel() / n
 
     start, options = np.zeros(scored * (width + 1)), {"gtol": 1e-4, "ftol": 1e-14}
     found = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options)

@@ -29,7 +29,7 @@ def is_text(kind: pa.DataType) -> bool:
     return _is.is_string(kind) or _is.is_large_string(kind) or _is.is_string_view(kind)
 
 
-def _is_number(kind: pa.DataType) -> bool:
+def is_number(kind: pa.DataType) -> bool:
     tests = _is.is_integer, _is.is_floating, _is.is_boolean, _is.is_decimal, _is.is_null
     return any(test(kind) for test in tests)
 
@@ -54,6 +54,11 @@ def read_columns(
     return [_raised(read[at]) for at in range(len(columns))]
 
 
+def numbers_of(column: pa.Array) -> list[Array]:
+    """Of a column for which `is_number` holds."""
+    return [_as_numbers(column, "").to_numpy(zero_copy_only=False)]
+
+
 def _raised(outcome: Column | InputError) -> Column:
     if isinstance(outcome, InputError):
         raise outcome
@@ -69,7 +74,7 @@ def _read(values: Any, title: str, any_type: bool, categorical: bool) -> Column:
         values = _to_arrow(values, title, plain)
     column = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
     kind = column.type
-    if not any_type and not _is_number(kind):
+    if not any_type and not is_number(kind):
         usable = is_text(kind) or _is.is_dictionary(kind) or _is.is_temporal(kind)
         remedy = "pass the frame through gpugnok.Dataset, which encodes it, " if usable else ""
         raise InputError(
@@ -123,7 +128,7 @@ def _as_numbers(column: Any, title: str) -> Any:
         days = pc.divide(ticks, int(a_day))
         rest = pc.subtract(ticks, pc.multiply(days, int(a_day))).cast(pa.float64())
         return pc.add(days.cast(pa.float64()), pc.divide(rest, float(a_day)))
-    if not _is_number(kind):
+    if not is_number(kind):
         raise InputError(
             f"{title} has type {kind}, which no model takes; convert it or leave it out"
         )

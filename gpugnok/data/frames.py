@@ -13,6 +13,8 @@ import pyarrow as pa
 from gpugnok.data.columns import read_columns
 from gpugnok.data.device_table import DeviceArray, DeviceTable
 from gpugnok.data.host_table import HostTable
+from gpugnok.data.source_table import read_table
+from gpugnok.data.sources import Source
 from gpugnok.data.table import Table
 from gpugnok.errors import InputError
 from gpugnok.kernels.stream import Traffic
@@ -39,11 +41,14 @@ class Frame:
         if repeated := [label for label in labels if counts[label] > 1]:
             raise InputError(f"the frame has more than one column {repeated[0]!r}; rename them")
 
-    def table(self, labels: Sequence[Any], categorical: Sequence[Any] | None = None) -> Table:
-        """Only numbers are taken, unless `categorical` is a list, which may be empty."""
+    def _check_features(self, labels: Sequence[Any]) -> None:
         if not labels:
             raise InputError("the frame has no feature columns")
         self._check(labels)
+
+    def table(self, labels: Sequence[Any], categorical: Sequence[Any] | None = None) -> Table:
+        """Only numbers are taken, unless `categorical` is a list, which may be empty."""
+        self._check_features(labels)
         # As in scikit-learn, a model's columns have names only when all their labels are text.
         names = labels if all(isinstance(label, str) for label in labels) else None
         declared = positions(categorical or (), names, len(labels))
@@ -69,6 +74,25 @@ class Frame:
         return table
 
 
+class SourceFrame(Frame):
+    """Only the columns that are asked for are read, and to a file if they outgrow memory."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source, source.schema.names, on_device=False)
+
+    def column(self, label: Any) -> Any:
+        self._check([label])
+        return self._native.select([label]).to_arrow().column(0)
+
+    def table(self, labels: Sequence[Any], categorical: Sequence[Any] | None = None) -> Table:
+        self._check_features(labels)
+        source = self._native.select(labels)
+        declared = positions(categorical or (), labels, len(labels))
+        table = read_table(source, titled(labels), None if categorical is None else declared)
+        table.origin = source
+        return table
+
+
 def titled(labels: Iterable[Any]) -> list[str]:
     return [f"column {label!r}" for label in labels]
 
@@ -91,6 +115,8 @@ def as_frame(data: Any) -> Frame | None:
     """`data` as a frame, or None if it is not one."""
     if isinstance(data, np.ndarray):
         return None
+    if isinstance(data, Source):
+        return SourceFrame(data)
     if nw.dependencies.is_pandas_dataframe(data):
         return Frame(data, data.columns, on_device=False)
     if hasattr(data, "to_cupy") and hasattr(data, "columns"):

@@ -1,13 +1,14 @@
 """Fitting on a table's columns as they come: of any type, with NULLs, and on unlike scales."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from gpugnok.data.binding import listed
 from gpugnok.data.coded_table import through
 from gpugnok.data.dataset import select
+from gpugnok.data.frames import Frame, as_frame
 from gpugnok.data.learning import Recipe, learn
 from gpugnok.errors import InputError
 from gpugnok.estimators.base import Estimator
@@ -24,8 +25,8 @@ def fit_encoded(
     dtype: str | None,
     categorical: Sequence[str] = (),
 ) -> int:
-    """Learn an encoding from a frame, and fit through it. Gives the number of missing cells,
-    which are imputed or, by a native estimator, routed.
+    """Learn an encoding from a frame or a Source, and fit through it. Gives the number of missing
+    cells, which are imputed or, by a native estimator, routed.
 
     The estimator keeps the encoding and applies it to all later rows. It keeps neither a label
     for each training row nor the columns' moments, so that it stays small.
@@ -38,7 +39,7 @@ def fit_encoded(
     centre = bool(getattr(estimator, "fit_intercept", True))
     recipe = Recipe(estimator._layout(), True, standardize, precision, centre)
     encoding, missing = learn(rows, weights, recipe)
-    y = None if label is None else table[label]
+    y = None if label is None else cast(Frame, as_frame(table)).column(label)
     estimator.fit(through(rows, encoding), y, sample_weight=weights)
     estimator.__dict__.pop("labels_", None)
     return missing

@@ -20,6 +20,7 @@ from gpugnok.data.dataset import Dataset
 from gpugnok.data.frames import as_frame
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.inputs import as_host_array, as_table, is_on_device, without_torch
+from gpugnok.data.sources import Source
 from gpugnok.data.targets import as_numbers, encode_labels
 from gpugnok.engine.devices import check_partitions, parse_device
 from gpugnok.engine.partitions import Partitions
@@ -85,6 +86,8 @@ class _GroupedRows:
         if isinstance(X, Dataset):
             raise InputError("fit_many takes an array or a frame, not a Dataset")
         X = X.read_all() if isinstance(X, pa.RecordBatchReader) else X
+        X = X.to_arrow() if isinstance(X, Source) else X
+        y = y.to_arrow() if isinstance(y, Source) else y
         if named := [name for name in (y, groups) if isinstance(name, str)]:
             if (frame := as_frame(X)) is None:
                 raise InputError("y and groups can name columns only if X is a frame")

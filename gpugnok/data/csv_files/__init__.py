@@ -91,9 +91,10 @@ def install(connection: "DuckDBPyConnection", scratch: Path) -> str:
     options = ", ".join(f"option{at} := NULL" for at in range(_MOST_OPTIONS))
     connection.execute(
         "CREATE OR REPLACE TEMP MACRO read_csv_auto(path) AS TABLE"
-        f" FROM query(coalesce({name}(false, path), error({name}(true, path)))),"
+        f" (FROM query(coalesce({name}(false, path), error({name}(true, path))))),"
         f" (path, first_option, {options}) AS TABLE"
-        " FROM query(error('read_csv_auto takes no options here; call read_csv instead'))"
+        " (FROM query(error('read_csv_auto takes no options here; call read_csv instead'"
+        " || left(path::VARCHAR, 0))))"  # a constant error would be raised by this definition
     )
     return name
 

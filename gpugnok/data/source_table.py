@@ -1,0 +1,43 @@
+"""Reading a `Source` for a fit: into memory if it fits there, and else into a spool."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+import pyarrow as pa
+
+from gpugnok.data.columns import is_number, read_columns
+from gpugnok.data.host_table import HostTable
+from gpugnok.data.sources import Source, count_rows
+from gpugnok.data.sources.matrices import matrix_type
+from gpugnok.data.sources.spool import host_budget
+from gpugnok.data.spooled_table import SpooledTable
+from gpugnok.data.table import Table
+
+
+def read_table(source: Source, titles: Sequence[str], categorical: set[int] | None) -> Table:
+    """Only numbers are taken if `categorical`, which has positions, is None."""
+    schema, room = source.schema, host_budget()
+    read_columns(schema.empty_table().columns, titles, categorical)  # refuse a type before reading
+    if not categorical and all(map(is_number, schema.types)) and source._runs():
+        # Passes read a row-major matrix in place, but must turn columns each time.
+        if count_rows(source) * len(schema) * matrix_type(schema).itemsize <= room:
+            return HostTable(source.to_numpy(), schema.names)
+        room = 0
+
+    with closing(source._pieces()) as pieces:
+        held: deque[pa.RecordBatch] = deque()
+        for piece in pieces:
+            held.append(piece)
+            if (room := room - piece.nbytes) < 0:
+                return SpooledTable(_emptying(held, pieces), schema.names, titles, categorical)
+    columns = read_columns(pa.Table.from_batches(held, schema).columns, titles, categorical)
+    return HostTable.of(columns, schema.names, categorical or ())
+
+
+def _emptying(
+    held: deque[pa.RecordBatch], rest: Iterator[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    while held:
+        yield held.popleft()
+    yield from rest

@@ -1,0 +1,102 @@
+"""Making a `Source`: of files, of a query, of a stream, or of another's description."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from gpugnok.data.sources.listing import File, Format, format_of, list_files
+from gpugnok.data.sources.scan import Pieces, Scan
+from gpugnok.data.sources.source import Source
+from gpugnok.data.sources.streams import StreamScan
+from gpugnok.data.sql_text import Paths
+from gpugnok.errors import InputError
+
+
+def read(path_or_glob: Paths) -> Source:
+    """The rows of Parquet, CSV or JSON files, in order of their names. Nothing is read yet.
+
+    It takes a file, a folder, a pattern such as `trips/**/*.parquet`, or a list of them. Folders
+    named like `year=2024` become columns. The files must not change while the source is in use.
+    """
+    files = list_files(path_or_glob)
+    return Source(_file_scan(files, format_of(files)))
+
+
+def query(sql: str, database: Any = None) -> Source:
+    """The result of a DuckDB query. It runs once, when its rows or columns are first needed.
+
+    `database` is a DuckDB file or an open DuckDB connection; by default there is none, and the
+    query reads files. The result is kept for later passes, on disk if it outgrows `memory_limit`.
+    """
+    from gpugnok.data.sources import duck, queries
+
+    if not isinstance(sql, str):
+        raise InputError(f"sql must be text, not {type(sql).__name__}")
+    queries.check_query(sql)
+    if isinstance(database, str | os.PathLike):
+        path = Path(database).expanduser().absolute()
+        if os.fspath(database) != ":memory:" and not path.is_file():
+            raise InputError(f"there is no database file {os.fspath(database)!r}")
+        database = None if os.fspath(database) == ":memory:" else str(path)
+    elif database is not None and not isinstance(database, duck.Connection):
+        raise InputError(
+            f"database must be a path or a DuckDB connection, not {type(database).__name__}"
+        )
+    # A connection takes no other statement while a result is open, and this one is not ours.
+    at_once = isinstance(database, duck.Connection)
+    return Source(StreamScan(partial(queries.run, sql, database), at_once))
+
+
+def spooled(reader: pa.RecordBatchReader) -> Source:
+    """Read a stream to its end, here and now. Its errors pass through as they are."""
+
+    def pieces() -> Pieces:
+        yield pa.RecordBatch.from_pylist([], reader.schema)
+        yield from reader
+
+    scan = StreamScan(pieces, at_once=True)
+    scan.count  # noqa: B018
+    return Source(scan)
+
+
+def describe(source: Source) -> dict[str, Any] | None:
+    """What `restore` takes, as JSON could hold it. None unless the source is of files."""
+    scan = source._scan
+    if scan.files is None:
+        return None
+    return {
+        "format": scan.format,
+        "files": [list(file) for file in scan.files],
+        "columns": None if source._columns is None else list(source._columns),
+        "start": source._start,
+        "stop": source._stop,
+    }
+
+
+def restore(description: Mapping[str, Any]) -> Source:
+    """Reading it raises `InputError` if a file is absent here, or is not as it was described."""
+    scan = _file_scan([File(*file) for file in description["files"]], description["format"])
+    return Source(scan, description["columns"], description["start"], description["stop"])
+
+
+def fingerprint(source: Source) -> str | None:
+    """Of the files' paths, sizes and times, and of the rows and columns that are taken."""
+    if (description := describe(source)) is None:
+        return None
+    return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:16]
+
+
+def _file_scan(files: list[File], format: Format) -> Scan:
+    if format == "parquet":
+        from gpugnok.data.sources.parquet import ParquetScan
+
+        return ParquetScan(files)
+    from gpugnok.data.sources.text_files import TextScan
+
+    return TextScan(files, format)

@@ -1,0 +1,140 @@
+"""Keeping rows for later passes: in memory while they fit, and then in a temporary file."""
+
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from gpugnok.config import current_config
+
+# With no limit set, a source leaves room for a second copy of its rows and for a fit's own state.
+_SHARE_OF_FREE_MEMORY = 1 / 3
+_UNKNOWN_FREE_BYTES = 8 << 30
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def host_budget() -> int:
+    """The bytes of rows that a source may hold in memory."""
+    if (limit := current_config().memory_limit) is not None:
+        return limit
+    bounds = []
+    with suppress(OSError):
+        if found := re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text()):
+            bounds.append(1024 * int(found[1]))
+    for file in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            bounds.append(int(Path(file).read_text()))
+    return int(min(bounds, default=_UNKNOWN_FREE_BYTES) * _SHARE_OF_FREE_MEMORY)
+
+
+def _temp_directory() -> str:
+    return os.fspath(current_config().temp_directory or tempfile.gettempdir())
+
+
+@contextmanager
+def _explained(directory: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"cannot write temporary data under {directory!r}: {error.strerror}; "
+            "set temp_directory to a folder that has room",
+        ) from None
+
+
+class Scratch:
+    """A private folder, which goes when this does."""
+
+    def __init__(self) -> None:
+        with _explained(directory := _temp_directory()):
+            self.path = Path(tempfile.mkdtemp(prefix="gpugnok-", dir=directory)).absolute()
+        self.remove = weakref.finalize(self, _remove, self.path, os.getpid())
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child shares the folder
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class SpoolFile:
+    """A file with no name, so it goes even if the process is killed. Threads may read at once.
+
+    It is read by copying: mapped pages would count as the process's memory.
+    """
+
+    def __init__(self) -> None:
+        self._directory, self.size = _temp_directory(), 0
+        with _explained(self._directory):
+            self._file = tempfile.TemporaryFile(buffering=0, dir=self._directory)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def append(self, content: Any) -> tuple[int, int]:
+        """Gives its offset and its length."""
+        rest, start = memoryview(content).cast("B"), self.size
+        with _explained(self._directory):
+            while len(rest):
+                written = os.pwrite(self._file.fileno(), rest, self.size)
+                rest, self.size = rest[written:], self.size + written
+        return start, self.size - start
+
+    def read_into(self, offset: int, room: Any) -> None:
+        rest = memoryview(room).cast("B")
+        while len(rest):
+            if not (got := os.preadv(self._file.fileno(), [rest], offset)):
+                raise OSError(f"a temporary file under {self._directory!r} was cut short")
+            rest, offset = rest[got:], offset + got
+
+
+class Spool:
+    """A list of batches that one thread adds to while others read.
+
+    Once they outgrow the budget all go to the file, which leaves the memory to their readers.
+    """
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self.schema, self._room = schema, host_budget()
+        #: The first row of each batch, and then the count of all.
+        self.starts = [0]
+        self._batches: list[pa.RecordBatch | list[tuple[int, int]]] = []
+        self._file: SpoolFile | None = None
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def append(self, batch: pa.RecordBatch) -> None:
+        self._room -= batch.get_total_buffer_size()
+        if self._file is None and self._room < 0:
+            self._file = SpoolFile()
+            for at, held in enumerate(self._batches):
+                self._batches[at] = self._written(held, self._file)
+        self._batches.append(batch if self._file is None else self._written(batch, self._file))
+        self.starts.append(self.starts[-1] + len(batch))
+
+    def batch(self, at: int, columns: Sequence[int]) -> pa.RecordBatch:
+        if isinstance(held := self._batches[at], pa.RecordBatch):
+            return held.select(columns)
+        assert self._file is not None
+        arrays = []
+        for offset, length in (held[column] for column in columns):
+            self._file.read_into(offset, room := pa.allocate_buffer(length))
+            arrays.append(pa.ipc.open_stream(room).read_next_batch().column(0))
+        return pa.record_batch(arrays, schema=pa.schema([self.schema[c] for c in columns]))
+
+    @staticmethod
+    def _written(batch: pa.RecordBatch, file: SpoolFile) -> list[tuple[int, int]]:
+        """Each column is a stream of its own, so that it can be read alone."""
+        places = []
+        for column in range(batch.num_columns):
+            alone, sink = batch.select([column]), pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, alone.schema) as writer:
+                writer.write_batch(alone)
+            places.append(file.append(sink.getvalue()))
+        return places

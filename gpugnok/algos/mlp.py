@@ -89,7 +89,7 @@ def train(
     steps = ceil_div(rows.count - holdout.held, schedule.batch_size)
     batch_weight = problem.weight * (1 - holdout.held / rows.count) / steps
     reach = float(np.maximum(columns.high, -columns.low).max())
-    ceiling = _loss_ceiling(problem) if start is None else math.inf
+    ceiling = _loss_ceiling(problem)
     start = random_start(network, schedule.seed) if start is None else start
 
     state = rows.apply(Known(first_state(start.astype(rows.dtype))))
@@ -101,6 +101,8 @@ def train(
         next_state = rows.chain(Epoch(network, rows.dtype, problem.loss, batches, *descent), state)
         try:
             parameters, loss = rows.checkpoint(next_state)
+            if loss > ceiling and epochs_done:  # a warm start may begin far from its new rows
+                ceiling = max(ceiling, _DIVERGENCE * _mean_loss(rows, problem, start, Holdout()))
         except TotalsOverflow:
             raise _divergence(schedule, epoch) from None
         if loss > ceiling or not np.isfinite(parameters).all():
@@ -109,9 +111,8 @@ def train(
             raise InputError("every row of positive weight was held out for validation")
         state = next_state  # type: ignore[assignment]
 
-        loss = _per_target(problem, loss) + schedule.alpha * _squares(network, parameters) / (
-            2 * batch_weight
-        )
+        penalty = schedule.alpha * _squares(network, parameters) / (2 * batch_weight)
+        loss = _per_target(problem, loss) + penalty
         score = _validate(validation, problem, parameters) if validation else loss
         best = min(watched, default=math.inf)
         watched.append(score)
@@ -124,15 +125,19 @@ def train(
 
 def _validate(validation: Validation, problem: Problem, parameters: Array) -> float:
     rows = validation.rows
-    forward = Forward(problem.network, parameters.astype(rows.dtype))
     try:
-        rows.reduce(forward).fetch()
-        loss = rows.reduce(MeanLoss(forward.output, problem.loss, validation.holdout)).fetch()
+        loss = _mean_loss(rows, problem, parameters, validation.holdout)
     except TotalsOverflow:
         raise InputError(f"the validation rows have values too large for {rows.dtype}") from None
     if math.isnan(loss):
         raise InputError("no validation row has any weight; give more of them")
     return _per_target(problem, loss)
+
+
+def _mean_loss(rows: Partitions, problem: Problem, parameters: Array, holdout: Holdout) -> float:
+    forward = Forward(problem.network, parameters.astype(rows.dtype), needed=holdout)
+    rows.reduce(forward)  # not fetched: an output that matters and is not finite spoils the loss
+    return rows.reduce(MeanLoss(forward.output, problem.loss, holdout)).fetch()
 
 
 def _per_target(problem: Problem, loss: float) -> float:

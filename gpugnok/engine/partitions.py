@@ -53,6 +53,7 @@ class Partitions:
         self._executor: Executor | None = None
         self._lineage = Lineage()
         self._iteration = 0
+        self._fit: Partitions | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -71,6 +72,13 @@ class Partitions:
     def cuts(self) -> tuple[int, ...]:
         """The row at which each partition that has any begins, and then the number of rows."""
         return (*(shard.start for shard in self.placement.shard_map if shard.rows), self.count)
+
+    def beside(self, placement: Placement) -> "Partitions":
+        """Other rows of the same fit, whose traffic and faults count in its report."""
+        other = Partitions(placement)
+        other.tally.traffic, other.tally.faults = self.tally.traffic, self.tally.faults
+        other._fit = self
+        return other
 
     def map(self, op: Op, *given: Pending[Any]) -> None:
         """Run an op for the fields that it writes."""
@@ -193,9 +201,11 @@ class Partitions:
                 f"{fault}. The only copy of the rows was on {second.device}, so the CPU cannot "
                 "finish; pass rows from the host to survive such a fault"
             ) from None
-        entry = {"kind": fault.kind, "device": fault.device, "iteration": self._iteration}
-        self.tally.faults.append({**entry, "detail": fault.detail})
-        warn(f"{fault}; finishing on the CPU", FallbackWarning)
+        entry = {"kind": fault.kind, "device": fault.device, "detail": fault.detail}
+        # The rows beside these meet the same loss, which is told once.
+        if not any(entry.items() <= told.items() for told in self.tally.faults):
+            self.tally.faults.append({**entry, "iteration": (self._fit or self)._iteration})
+            warn(f"{fault}; finishing on the CPU", FallbackWarning)
         self._lineage.replay(executor.run)
         return executor
 

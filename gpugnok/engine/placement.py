@@ -46,14 +46,6 @@ class Placement:
     def with_targets(self, targets: RowSource) -> "Placement":
         return replace(self, resident=[], targets=targets, base=self)
 
-    def beside(self, source: RowSource, weights: Array | None) -> "Placement":
-        """Another table, spread over the devices that this one uses."""
-        devices = {device.name: device for device in self.devices}
-        names = list(devices) or [CPU]
-        shard_map = ShardMap.even(source.count, len(names), names)
-        used = [devices[shard.device] for shard in by_device(shard_map)] if devices else []
-        return Placement(source, weights, shard_map, used)
-
     def on_cpu(self) -> "Placement":
         return replace(
             self, shard_map=moved_to_cpu(self.shard_map), devices=[], resident=[], base=None

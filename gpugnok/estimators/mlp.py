@@ -1,9 +1,9 @@
 """`gpugnok.MLPClassifier` and `gpugnok.MLPRegressor`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import pairwise
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
@@ -13,18 +13,16 @@ from sklearn.utils import Tags
 
 from gpugnok.algos import mlp
 from gpugnok.arrays import Array
-from gpugnok.data.binding import Binding
-from gpugnok.data.dataset import Dataset
-from gpugnok.data.host_table import HostTable
-from gpugnok.data.inputs import as_host_array, as_weights
+from gpugnok.data.inputs import as_host_array
 from gpugnok.data.statistics import finite_ranges
 from gpugnok.data.table import Table
-from gpugnok.data.targets import Targets, as_classes, as_labels, as_numbers
+from gpugnok.data.targets import Targets, as_labels
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators import parameters
 from gpugnok.estimators.base import Estimator, Task, Training
 from gpugnok.estimators.supervised import check_classes, class_weights, truth_and_weights
+from gpugnok.estimators.validation_rows import validation_rows
 from gpugnok.kernels.kernel import C_TYPES
 from gpugnok.ops.base import Field
 from gpugnok.ops.batching import Holdout
@@ -134,7 +132,7 @@ class _Perceptron(Estimator):
             start = self._warm_start(network, run.targets) if warm else None
             validation = None
             if X_val is not None:
-                given = self._validation_rows(run, X_val, y_val, sample_weight_val)
+                given = validation_rows(run, X_val, y_val, sample_weight_val, _refuse_non_finite)
                 validation = mlp.Validation(stack.enter_context(given), Holdout())
             elif stopping:
                 validation = mlp.hold_out(run.rows, fraction, schedule.seed)
@@ -173,9 +171,6 @@ class _Perceptron(Estimator):
         """The reverse of `_resume`. Gives the fitted attributes of this kind of model alone."""
         raise NotImplementedError
 
-    def _validation_targets(self, y: Any, table: Table, trained: Targets) -> Table:
-        raise NotImplementedError
-
     def _hidden(self) -> list[int]:
         if not isinstance(self.activation, str) or self.activation not in ACTIVATIONS:
             raise InputError(f"activation must be one of {ACTIVATIONS}, not {self.activation!r}")
@@ -212,34 +207,6 @@ class _Perceptron(Estimator):
             )
         self._resume(network.layers(start)[-1], targets)
         return start
-
-    @contextmanager
-    def _validation_rows(self, run: Training, X: Any, y: Any, weights: Any) -> Iterator[Partitions]:
-        """On the training rows' devices, and counted in their report."""
-        assert run.targets is not None
-        binding, placed = Binding.of(run.table), run.rows.placement
-        if isinstance(X, Dataset):
-            if weights is not None:
-                raise InputError("a Dataset carries its own weights: leave sample_weight_val out")
-            placement, y = X._form_for(binding).placement, X._y if y is None else y
-            table: Any = placement.source
-        else:
-            table = binding.read(X)
-            placement = placed.beside(table, as_weights(weights, table, "sample_weight_val"))
-        if y is None:
-            raise InputError("X_val needs y_val")
-        try:
-            targets = self._validation_targets(y, table, run.targets)
-        except InputError as error:
-            raise InputError(f"in the validation rows, {error}") from None
-        with Partitions(placement.with_targets(targets)) as rows:
-            rows.tally.traffic, rows.tally.faults = run.rows.tally.traffic, run.rows.tally.faults
-            try:
-                finite_ranges(rows, table)
-                finite_ranges(rows, targets)
-            except InputError as error:
-                raise InputError(f"in the validation rows, {error}") from None
-            yield rows
 
     def _fitted(self, dtype: np.dtype[Any]) -> tuple[Network, Array]:
         sizes = len(self.coefs_[0]), *map(len, self.intercepts_)
@@ -396,15 +363,6 @@ class MLPClassifier(ClassifierMixin, _Perceptron):
     def _finish(self, last: Array, targets: Targets) -> dict[str, Any]:
         return {"classes_": np.array(targets.classes)}
 
-    def _validation_targets(self, y: Any, table: Table, trained: Targets) -> Table:
-        own = as_classes(y, table, None)
-        assert own.classes is not None and trained.classes is not None
-        numbers = {label: at for at, label in enumerate(trained.classes.tolist())}
-        if unseen := [label for label in own.classes.tolist() if label not in numbers]:
-            raise InputError(f"y has the label {unseen[0]!r}, which no training row has")
-        codes = np.array([numbers[label] for label in own.classes.tolist()], table.dtype)
-        return HostTable(codes[own.table.column(0).astype(np.intp), None])
-
     def _check_restored(self) -> None:
         super()._check_restored()
         (count,) = self.classes_.shape
@@ -458,16 +416,14 @@ class MLPRegressor(RegressorMixin, _Perceptron):
         last[-1] = last[-1] * deviation + mean
         return {"_flat": targets.flat}
 
-    def _validation_targets(self, y: Any, table: Table, trained: Targets) -> Table:
-        own = as_numbers(y, table).table
-        if own.width != trained.table.width:
-            raise InputError(f"y has {own.width} columns, but {trained.table.width} in training")
-        return own
-
     def _check_restored(self) -> None:
         super()._check_restored()
         if not isinstance(self._flat, bool):
             raise ValueError("the targets' shape is missing")
+
+
+def _refuse_non_finite(rows: Partitions) -> None:
+    finite_ranges(rows, cast(Table, rows.placement.source))
 
 
 def _outputs(classes: Array) -> int:

@@ -38,7 +38,7 @@ def validation_rows(
         targets = _targets(run, y, table)
     except InputError as error:
         raise InputError(f"in the validation rows, {error}") from None
-    with Partitions(placement.with_targets(targets)) as rows:
+    with run.rows.beside(placement.with_targets(targets)) as rows:
         try:
             finite_ranges(rows, targets)
             try:
@@ -48,10 +48,7 @@ def validation_rows(
                 raise
         except InputError as error:
             raise InputError(f"in the validation rows, {error}") from None
-        try:
-            yield rows
-        finally:
-            run.rows.tally.faults += rows.tally.faults
+        yield rows
 
 
 def _targets(run: Training, y: Any, table: Table) -> Table:

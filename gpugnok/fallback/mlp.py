@@ -139,8 +139,15 @@ def _(op: Forward, width: int, dtype: DType) -> Twin:
 
     def run(chunk: Chunk) -> int:
         values, scores = chunk.values, chunk.fields[op.output].reshape(chunk.count, -1)
-        _forward(values, op.parameters, tile, scores)
-        chunk.totals[OVERFLOW_CELL] += not (np.isfinite(values).all() and np.isfinite(scores).all())
+        if op.needed and op.needed.held:
+            rows = np.flatnonzero(held_rows(chunk.first_row, chunk.count, *op.needed))
+            values, found = values[rows], np.empty((len(rows), scores.shape[1]), dtype)
+            values.flags.writeable = False  # as all rows are; Numba would compile it twice
+            _forward(values, op.parameters, tile, found)
+            scores[rows] = found
+        else:
+            _forward(values, op.parameters, tile, found := scores)
+        chunk.totals[OVERFLOW_CELL] += not (np.isfinite(values).all() and np.isfinite(found).all())
         return 1
 
     return run

@@ -64,10 +64,8 @@ class WideLayers:
         """From the residuals in the last layer. Each layer's take the place of its values."""
         calls: list[Call] = []
         size = max((layer.buffer.size for layer in self.layers[1:-1]), default=0)
-        sums, product = (
-            self._stream.device.allocate(size, self._dtype),
-            self._stream.prepare_product,
-        )
+        sums = self._stream.device.allocate(size, self._dtype)
+        product = self._stream.prepare_product
         for at, own in reversed(list(enumerate(self._split(gradient)))):
             above = self._units[at + 1]
             calls.append(product(own, replace(self.layers[at], transposed=True), above))

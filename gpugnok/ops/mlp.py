@@ -141,6 +141,8 @@ class Forward(Reduction[None]):
     parameters: Array
     #: With one output, give a value for each row, rather than a list of one.
     flat: bool = False
+    #: If it holds any rows out, only those need outputs, and the others' may be left unset.
+    needed: Holdout | None = None
 
     @property
     def output(self) -> Field:

@@ -25,6 +25,7 @@ def forest(
     plan: Plan,
     objective: Objective,
     reach: float,
+    least_weight: float,
     numbers: range,
     history: History,
 ) -> Iterator[tuple[Trees, Array]]:
@@ -36,7 +37,10 @@ def forest(
     bounds = Bounds(heaviest_row(rows, objective), reach * objective.unit)
     for record, number in zip(rows.iterations(len(numbers), history), numbers, strict=True):
         # Of very few rows, none may be drawn.
-        attempts = (plant(rows, plan, objective, bounds, number, attempt=k) for k in count())
+        attempts = (
+            plant(rows, plan, objective, bounds, number, least_weight=least_weight, attempt=k)
+            for k in count()
+        )
         planted = next(planted for planted in attempts if planted.tree.sums[:, WEIGHT].any())
         weights = planted.tree.sums[:, WEIGHT].astype(np.float64)
         means = planted.tree.sums[:, VALUES:] / weights[:, None]

@@ -19,12 +19,14 @@ from gpugnok.ops.trees import ScaleSums, Trees
 class _Averaged(TreeModel):
     _task: Task
     categorical_features: Any
+    min_weight_fraction_leaf: float
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """`X` is an array, a frame or a `Dataset`. It may have missing values and text."""
         count, bootstrap, warm = self._forest()
         resume = warm and hasattr(self, "_trees")
         planner = self._planner(BOOTSTRAP if bootstrap else EVERY_ROW)
+        share = parameters.non_negative("min_weight_fraction_leaf", self.min_weight_fraction_leaf)
         if resume and count < self._rounds:
             raise InputError(f"n_estimators is {count}, but a warm start has {self._rounds} trees")
 
@@ -35,7 +37,8 @@ class _Averaged(TreeModel):
             trees = [self._trees] if resume else []
             gains = self._gains.copy() if resume else np.zeros(run.rows.width)
             numbers = range(self._rounds if resume else 0, count)
-            for tree, own in forest(run.rows, plan, objective, reach, numbers, history):
+            least = share * _total_weight(run, objective)
+            for tree, own in forest(run.rows, plan, objective, reach, least, numbers, history):
                 trees.append(tree)
                 gains += own / (own.sum() or 1)
             fitted["report_"] = run.rows.report(history)
@@ -53,6 +56,14 @@ class _Averaged(TreeModel):
 
     def _scale(self, rounds: int) -> ScaleSums:
         return ScaleSums(self._base, rounds)
+
+
+def _total_weight(run: Training, objective: Objective) -> float:
+    assert run.targets
+    if run.targets.statistics is not None:
+        return run.targets.statistics.weight
+    by_class = objective.class_weights if len(objective.class_weights) else 1
+    return float(np.sum(np.asarray(run.targets.class_totals) * by_class))
 
 
 class _Classifier(TreeClassifier, _Averaged):
@@ -113,6 +124,8 @@ class DecisionTreeClassifier(_Classifier, _Single):
     max_depth : int or None
     min_samples_split, min_samples_leaf : int
         The fewest rows in a node that is split, and in a leaf.
+    min_weight_fraction_leaf : float
+        The least share of all the weight that a leaf holds.
     max_features : int, float, "sqrt", "log2" or None
         How many columns each node searches, drawn anew from those that vary in it.
     max_bins : int
@@ -138,6 +151,7 @@ class DecisionTreeClassifier(_Classifier, _Single):
         max_depth: int | None = None,
         min_samples_split: int = 2,
         min_samples_leaf: int = 1,
+        min_weight_fraction_leaf: float = 0.0,
         max_features: int | float | str | None = None,
         max_bins: int = 255,
         categorical_features: Any = None,
@@ -150,6 +164,7 @@ class DecisionTreeClassifier(_Classifier, _Single):
         self.max_depth = max_depth
         self.min_samples_split = min_samples_split
         self.min_samples_leaf = min_samples_leaf
+        self.min_weight_fraction_leaf = min_weight_fraction_leaf
         self.max_features = max_features
         self.max_bins = max_bins
         self.categorical_features = categorical_features
@@ -171,6 +186,7 @@ class DecisionTreeRegressor(_Regressor, _Single):
         max_depth: int | None = None,
         min_samples_split: int = 2,
         min_samples_leaf: int = 1,
+        min_weight_fraction_leaf: float = 0.0,
         max_features: int | float | str | None = None,
         max_bins: int = 255,
         categorical_features: Any = None,
@@ -182,6 +198,7 @@ class DecisionTreeRegressor(_Regressor, _Single):
         self.max_depth = max_depth
         self.min_samples_split = min_samples_split
         self.min_samples_leaf = min_samples_leaf
+        self.min_weight_fraction_leaf = min_weight_fraction_leaf
         self.max_features = max_features
         self.max_bins = max_bins
         self.categorical_features = categorical_features
@@ -214,6 +231,7 @@ class RandomForestClassifier(_Classifier, _Forest):
         max_depth: int | None = None,
         min_samples_split: int = 2,
         min_samples_leaf: int = 1,
+        min_weight_fraction_leaf: float = 0.0,
         max_features: int | float | str | None = "sqrt",
         max_bins: int = 255,
         categorical_features: Any = None,
@@ -229,6 +247,7 @@ class RandomForestClassifier(_Classifier, _Forest):
         self.max_depth = max_depth
         self.min_samples_split = min_samples_split
         self.min_samples_leaf = min_samples_leaf
+        self.min_weight_fraction_leaf = min_weight_fraction_leaf
         self.max_features = max_features
         self.max_bins = max_bins
         self.categorical_features = categorical_features
@@ -253,6 +272,7 @@ class RandomForestRegressor(_Regressor, _Forest):
         max_depth: int | None = None,
         min_samples_split: int = 2,
         min_samples_leaf: int = 1,
+        min_weight_fraction_leaf: float = 0.0,
         max_features: int | float | str | None = 1.0,
         max_bins: int = 255,
         categorical_features: Any = None,
@@ -267,6 +287,7 @@ class RandomForestRegressor(_Regressor, _Forest):
         self.max_depth = max_depth
         self.min_samples_split = min_samples_split
         self.min_samples_leaf = min_samples_leaf
+        self.min_weight_fraction_leaf = min_weight_fraction_leaf
         self.max_features = max_features
         self.max_bins = max_bins
         self.categorical_features = categorical_features

@@ -27,6 +27,7 @@ from gpugnok.fallback.twins import Chunk, Twin, twin
 from gpugnok.fixedpoint import EXACT_CELLS
 from gpugnok.ops.gradients import (
     COUNT_BITS,
+    CURVE_BITS,
     DIGITS,
     NODES,
     NORMALISERS,
@@ -246,6 +247,8 @@ def _pairs(
             for i in range(count):
                 r = (y[i] - origin - (own[i] if sums.size else 0)) * unit
                 values[i], curves[i] = quantile - (r < 0) if kind == _QUANTILE else r, 1.0
+        for i in range(count if kind >= _LOGISTIC else 0):
+            curves[i] = max(np.rint(curves[i] * 2.0**CURVE_BITS), 1.0) * 2.0**-CURVE_BITS
 
         _weigh(shares, count, top, y, weights, class_weights)
         if held_bar:

@@ -23,6 +23,10 @@ NORMALISERS = Field("normalisers")
 # GPU's shared memory, and 2^19 rows in one word of weight and count on the CPU.
 VALUE_BITS, WEIGHT_BITS, COUNT_BITS = 37, 24, 20
 
+# A probability's curvature is rounded to this many bits before it is weighted, so that a small
+# whole weight gives exactly what repeats of its row would.
+CURVE_BITS = 21
+
 LOSS_SUMS = 5
 DIGITS = 256
 

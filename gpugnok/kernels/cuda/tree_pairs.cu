@@ -32,6 +32,7 @@ KERNEL tree_pairs(const double* __restrict__ packed, const real* __restrict__ ta
       value = (y - origin - sum) * objective.unit;
       if (kind == QUANTILE) value = objective.quantile - (value < 0);
     }
+    if (kind >= LOGISTIC) curve = fmax(rint(curve * (1 << CURVE_BITS)), 1.0) / (1 << CURVE_BITS);
 
     double share = objective.holds_out(first_row + row) ? 0 : objective.weight(weights, row, y);
     if (bar_count) {

@@ -188,6 +188,31 @@ def test_the_methods_for_wide_tables_reach_the_same_optimum(classes, largest, bu
     assert abs(excess_loss(model, exact().fit(X, y), X, y)) < 1e-8
 
 
+@pytest.mark.parametrize("intercept", [True, False])
+def test_normal_rows_start_so_near_the_optimum_that_few_passes_follow(intercept):
+    X, y = classification(2, 50_000)
+    X -= 0 if intercept else X.mean(axis=0)
+    model = gg.LogisticRegression(fit_intercept=intercept).fit(gg.Dataset(X, y, device="cpu"))
+    assert traffic(model)["passes"] <= 3
+    assert abs(excess_loss(model, exact(fit_intercept=intercept).fit(X, y), X, y)) < 1e-8
+
+
+@pytest.mark.parametrize("shape", ["skewed", "heavy tails", "indicators", "rare class"])
+@pytest.mark.parametrize("strength", [1, 6])
+def test_rows_that_are_far_from_normal_reach_the_optimum_too(shape, strength):
+    generator = np.random.default_rng(0)
+    X = {
+        "skewed": generator.lognormal(0, 2, (4000, 5)),
+        "heavy tails": generator.standard_cauchy((4000, 5)),
+        "indicators": 1.0 * (generator.random((4000, 5)) < [0.5, 0.1, 0.02, 0.01, 0.005]),
+        "rare class": generator.normal(size=(4000, 5)),
+    }[shape]
+    noisy = strength * X @ generator.normal(size=5) + generator.logistic(size=len(X))
+    y = (noisy > np.quantile(noisy, 0.997 if shape == "rare class" else 0.5)).astype(int)
+    model = gg.LogisticRegression(device="cpu").fit(X, y)
+    assert excess_loss(model, exact().fit(X, y), X, y) < 1e-8
+
+
 def test_2000_columns(device):
     X = np.random.default_rng(0).standard_normal((1100, 2000), np.float32)
     y = (X[:, :20].sum(axis=1) > 0).astype(int)

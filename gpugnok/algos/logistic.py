@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from gpugnok.algos import moments
+from gpugnok.algos import moments, normal_logit
 from gpugnok.algos.quasi_newton import Point, Preconditioner, minimise
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import Statistics
@@ -63,9 +63,10 @@ def logistic_regression(
     max_iter: int,
     tol: float,
 ) -> Fit:
-    """`start` is earlier coefficients and intercepts; by default, the classes' frequencies."""
+    """`start` is earlier coefficients and intercepts, if there are any."""
     objective = _Objective(rows, columns, problem, max_iter)
-    first = objective.evaluate(objective.position_of(start), 0)
+    first = objective.from_moments() if start is None else None
+    first = first or objective.evaluate(objective.position_of(start), 0)
     if not math.isfinite(first.value):
         raise TotalsOverflow
     found = minimise(rows, objective, first, max_iter=max_iter, tol=tol)
@@ -118,8 +119,36 @@ class _Objective:
         self._interval = max(min(round(cost), max_iter // 3), 1)
         self._first_renewal = max(self._interval, min(_PLAIN_ITERATIONS, max_iter // 3))
         self._gram: Array | None = None
+        self._guess: normal_logit.Guess | None = None
+
+    def from_moments(self) -> Point | None:
+        """A start for two classes, from the pass that the first preconditioner needs anyway."""
+        weights = self._problem.class_weights
+        if not self._gram_first or len(weights) > 2 or weights[0] != weights[1]:
+            return None
+        (shift, shrink), width, dtype = self._basis, self._rows.width, self._rows.dtype
+        basis = moments.Basis(np.append(shift, dtype.type(0)), np.append(shrink, dtype.type(1)))
+        sums = moments.products_about(self._rows, basis, self._columns.max_weight)
+        sums = self._pulled_back(np.delete(sums / self._columns.weight, width, axis=1))
+        with_label, mean = sums[width:]
+        self._gram = self._pulled_back(np.delete(sums, width, axis=0).T)
+
+        plain = self.position_of(None)
+        guess = normal_logit.guess(
+            *(mean, self._gram - np.outer(mean, mean), with_label, self._ridge, plain[0]),
+            partial(_solver, epsilon=self.epsilon),
+        )
+        if guess is None:
+            return None
+        point = self.evaluate(guess.position[None], 0)
+        score = float(plain[0] @ mean)  # of every row
+        if not point.value <= np.logaddexp(0, score) - plain[0] @ with_label:
+            return None  # the rows are far from normal
+        self._guess = guess
+        return point
 
     def position_of(self, start: tuple[Array, Array] | None) -> Array:
+        """By default, the classes' frequencies."""
         if start is None:
             odds = np.log(self._priors) - math.log(self._priors[0])
             start = np.zeros((len(self._scored), self._rows.width)), odds[-len(self._scored) :]
@@ -165,7 +194,9 @@ class _Objective:
     def preconditioner(self, iteration: int) -> Preconditioner:
         if iteration and self._newton:
             return self._inverse_hessian()
-        if iteration or self._gram_first:
+        if (guess := self._guess) is not None:
+            return lambda gradient: guess.precondition(gradient[0])[None]
+        if self._gram is None and (iteration or self._gram_first):
             self._gram = self._products(None) / self._columns.weight
         return self._inverse_at_priors()
 

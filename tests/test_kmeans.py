@@ -224,6 +224,28 @@ def test_an_outlier_costs_the_other_clusters_no_digits(outlier, device):
     assert model.inertia_ == pytest.approx(expected.inertia_, rel=1e-6)
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_outlier_that_leaves_the_sums_too_coarse_is_named(device):
+    X = blobs(3000, 4, 3)
+    expected = gg.KMeans(3, init=X[:3], tol=0, device=device).fit(X).cluster_centers_
+
+    def error(outlier):
+        more = np.vstack([X, [0, 0, outlier, 0]])
+        model = gg.KMeans(4, init=more[[0, 1, 2, -1]], tol=0, device=device).fit(more)
+        return np.abs(model.cluster_centers_[:3] - expected).max()
+
+    assert error(1e21) < 1e-3
+    with pytest.warns(ConvergenceWarning, match=r"column 2 runs from .* to 1e\+27.*too coarse"):
+        assert error(1e27) > 1e-2
+
+
+@pytest.mark.filterwarnings("error")
+def test_clusters_of_identical_rows_are_not_taken_for_outliers():
+    X = np.repeat([[0.0], [1.0], [3.0]], 700, axis=0)
+    for init in ("k-means++", [[0.1], [0.7], [3.3]], [[-1.0], [0.1], [0.3]]):
+        assert gg.KMeans(3, init=init, tol=0, random_state=0, device="cpu").fit(X).inertia_ < 1e-25
+
+
 def test_constant_and_duplicate_columns_change_no_cluster(device):
     X = blobs(1500, 1, 4)
     wide = np.hstack([X, np.full_like(X, 1e9 + 0.1), X, np.zeros_like(X)])

@@ -4,14 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpugnok.arrays import Array
+from gpugnok.arrays import BLOCK_ROWS, Array, ceil_div
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
-from gpugnok.fixedpoint import Scale
+from gpugnok.fixedpoint import LOW_BITS, Scale
 from gpugnok.ops import kmeans as ops
 from gpugnok.ops.columns import Ranges
 from gpugnok.ops.sampling import DrawRows, TakeRows, slots_for
+
+# Rounding may move a centre by this share of the rows' distance from their centres, unremarked.
+_MOST_ROUNDING = 1e-3
 
 
 class Clustering(NamedTuple):
@@ -36,6 +39,16 @@ def lloyd(
         centres, fingerprint = moved, sums.fingerprint
         step.done(loss=sums.inertia, converged=bool(settled))
     return Clustering(centres, history, occupied)
+
+
+def coarse_column(rows: Partitions, columns: Statistics, clustering: Clustering) -> int | None:
+    """A column so wide that its integer sums cannot resolve the clusters, if there is one."""
+    steps = 2.0**-LOW_BITS / _scale(rows, columns, clustering.centres).factors[:-1]
+    # Each block rounds each cluster's sum once.
+    roundings = ceil_div(rows.count, BLOCK_ROWS) * len(clustering.centres)
+    distance = np.sqrt(clustering.history.loss[-1] / columns.weight)
+    coarse = 0 < _MOST_ROUNDING * distance < steps.max() * roundings / columns.weight
+    return int(np.argmax(steps)) if coarse else None
 
 
 def label(rows: Partitions, centres: Array) -> float:

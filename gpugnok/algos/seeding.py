@@ -1,6 +1,7 @@
 """Starting centres for k-means."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -23,6 +24,9 @@ _LEAST_DRAWS = 16
 # Clustering the candidates costs about k² whatever the row count, so small k gets more tries.
 _TRIES_FOR_SMALL_K, _SMALL_K = 3, 64
 _POLISHING_ITERATIONS = 10
+
+# Up to this many multiply-adds, all the candidates' distances cost less than a pass for each draw.
+_TABULATED_WORK = 1 << 23
 
 
 def random_rows(rows: Partitions, k: int, seed: int) -> Array:
@@ -74,31 +78,42 @@ def _draw(rows: Partitions, count: int, size: Field | None, key: int) -> Array:
 def _cluster_candidates(points: Array, weights: Array, k: int, seed: int) -> Array:
     table = HostTable(points)
     with Partitions(Placement.plan(table, weights.astype(points.dtype), 1, "cpu")) as rows:
-        columns = measure(rows, table)
+        columns, distances = measure(rows, table), _squared_distances(rows, points)
         tries = []
         for attempt in range(_TRIES_FOR_SMALL_K if k <= _SMALL_K else 1):
-            start = _greedy_plus_plus(rows, points, weights, k, host_generator(seed, attempt))
+            chosen = _greedy_plus_plus(distances, weights, k, host_generator(seed, attempt))
+            start = points[chosen].astype(np.float64)
             tries.append(lloyd(rows, columns, start, max_iter=_POLISHING_ITERATIONS, tol=1e-4))
     return min(tries, key=lambda clustering: clustering.history.loss[-1]).centres
 
 
+def _squared_distances(rows: Partitions, points: Array) -> Callable[[Array], Array]:
+    """Gives, for the numbers of some points, a line of distances from each to all."""
+
+    def measured(numbers: Array) -> Array:
+        op = ops.Distances(ops.Centres.of(points[numbers], rows.dtype))
+        rows.map(op)
+        return np.square(rows.fetch(op.output).T, dtype=np.float64, order="C")
+
+    if len(points) * points.size > _TABULATED_WORK:
+        return measured
+    return measured(np.arange(len(points))).__getitem__
+
+
 def _greedy_plus_plus(
-    rows: Partitions, points: Array, weights: Array, k: int, generator: np.random.Generator
-) -> Array:
+    distances: Callable[[Array], Array], weights: Array, k: int, generator: np.random.Generator
+) -> list[int]:
     """k-means++ that draws a few points at each step, and keeps the one that helps most."""
     chosen: list[int] = []
     costs = weights  # the first draw is by weight alone
     for _ in range(k):
         cumulative = np.cumsum(costs)
         draws = generator.random(2 + int(math.log(k)) if chosen else 1) * cumulative[-1]
-        trials = np.minimum(np.searchsorted(cumulative, draws, "right"), len(points) - 1)
-        measure_trials = ops.Distances(ops.Centres.of(points[trials], rows.dtype))
-        rows.map(measure_trials)
-        options = np.square(rows.fetch(measure_trials.output).T, dtype=np.float64, order="C")
-        options *= weights
+        trials = np.minimum(np.searchsorted(cumulative, draws, "right"), len(weights) - 1)
+        options = distances(trials) * weights
         if chosen:
             np.minimum(options, costs, out=options)
         best = int(np.argmin(options.sum(axis=1)))
         chosen.append(trials[best])
         costs = options[best]
-    return points[chosen].astype(np.float64)
+    return chosen

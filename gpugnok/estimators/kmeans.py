@@ -120,8 +120,16 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             if run != runs - 1:
                 kmeans.label(rows, _encode(centres, table))
             labels = rows.fetch(ops.LABELS)
+            coarse = kmeans.coarse_column(rows, columns, clustering)
             report = rows.report(clustering.history)
 
+        if coarse is not None:
+            warn(
+                f"{table.title(coarse)} runs from {columns.low[coarse]:.3g} to "
+                f"{columns.high[coarse]:.3g}, which leaves the sums too coarse for the centres of "
+                "the other rows; remove or clip its outliers, or any extreme weights",
+                ConvergenceWarning,
+            )
         if clustering.occupied < k:
             warn(
                 f"found only {clustering.occupied} distinct clusters for n_clusters={k}; "

@@ -198,6 +198,20 @@ def test_frames_bind_by_name_and_may_have_more_columns(device, accelerator):
     assert not hasattr(model.fit(X), "feature_names_in_")
 
 
+def test_labels_of_mixed_types_are_no_names_but_do_not_hide_a_models_own():
+    pandas = pytest.importorskip("pandas")
+    mixed = pandas.DataFrame(X, columns=["a", 1, ("b", 2), 0.5])
+    model = fit(mixed)
+    assert not hasattr(model, "feature_names_in_") and bits(model) == bits(fit(X))
+    np.testing.assert_array_equal(model.predict(mixed), model.labels_)
+
+    model, more = fit(arrow()), pandas.DataFrame(X[:, ::-1], columns=NAMES[::-1])
+    more.insert(0, 7, -1.0)
+    np.testing.assert_array_equal(model.predict(more), model.labels_)
+    with pytest.raises(gg.InputError, match="no column 'b c', 'ü', 'd'"):
+        model.predict(mixed)
+
+
 @pytest.mark.parametrize(("value", "kind"), [(np.nan, "NaN or missing"), (-np.inf, "infinite")])
 def test_a_value_that_is_not_finite_is_found(value, kind, device, accelerator):
     bad, model = X.copy(), fit(arrow(), device)

@@ -75,6 +75,21 @@ def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
     assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
 
 
+@pytest.mark.skipif(os.name != "posix", reason="modes are POSIX's")
+def test_a_new_file_follows_the_umask_and_a_replaced_one_keeps_its_mode(path):
+    model, umask = gg.load(path), os.umask(0o027)
+    path.unlink()
+    try:
+        model.save(path)
+        assert path.stat().st_mode & 0o777 == 0o640
+        for mode in (0o600, 0o664):
+            path.chmod(mode)
+            model.save(path)
+            assert path.stat().st_mode & 0o777 == mode
+    finally:
+        os.umask(umask)
+
+
 def test_any_cut_or_changed_byte_is_refused(path):
     data = path.read_bytes()
     for length in (0, 7, 8, 100, len(data) - 1):

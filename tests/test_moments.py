@@ -12,9 +12,7 @@ import gpugnok as gg
 pytestmark = pytest.mark.filterwarnings("error")
 
 X, y = regression(8000)
-SHARDS = np.split(
-    np.argsort(X[:, 0]), [700, 701, 1500, 3000, 3100, 5000, 7000]
-)  # unlike each other
+SHARDS = np.split(np.argsort(X[:, 0]), [700, 701, 1500, 3000, 3100, 5000, 7000])  # all unlike
 MODELS = [gg.LinearRegression, gg.PCA]
 
 

@@ -18,7 +18,8 @@ from gpugnok.kernels import nvml
 
 # Several come under names that end in a CUDA version or a kind of build.
 _LIBRARIES = re.compile(
-    r"(numpy|numba|scipy|scikit.learn|faiss|cupy|cuml|flashlib|torch|triton)([-_](cu|gpu|cpu).*)?",
+    r"(numpy|numba|scipy|scikit.learn|faiss|cupy|cuml|flashlib|torch|triton"
+    r"|statsmodels|statsforecast)([-_](cu|gpu|cpu).*)?",
     re.IGNORECASE,
 )
 

@@ -245,6 +245,16 @@ def test_the_search_adds_a_drift_only_where_it_pays_and_keeps_what_is_given():
     assert given.order_.tolist() == [[2, 1, 0]] * 2
 
 
+@pytest.mark.parametrize("season", [52, 168])
+def test_the_search_keeps_a_strong_seasonal_term_in_a_long_season(season):
+    y = simulate(8, 12 * season, seasonal_ma=[-0.7], seasonal_d=1, season=season)
+    model = gg.ARIMA(season_length=season, device="cpu").fit(
+        y + 9 * np.sin(np.arange(len(y)) % season)
+    )
+    assert model.seasonal_order_[1:3] == (1, 1)
+    assert model.seasonal_ma_ == pytest.approx([-0.7], abs=0.1)
+
+
 def test_the_root_test_agrees_with_the_roots():
     terms = np.random.default_rng(0).normal(0, 0.5, (3, 300))
     expected = [np.abs(np.roots([*column[::-1], 1])).min() > 1.2 for column in terms.T]

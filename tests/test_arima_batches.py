@@ -14,6 +14,7 @@ from arima_oracle import simulate
 from samples import on_device, traffic
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning, FitFailedWarning, NotFittedError
+from sklearn.utils import estimator_checks
 
 import gpugnok as gg
 from gpugnok.algos import arima_forecasts, arima_search
@@ -248,6 +249,23 @@ def test_bad_input(y, labels, message):
         quarterly().fit(y, labels)
 
 
+@pytest.mark.parametrize(
+    "check",
+    [
+        "estimator_cloneable",
+        "estimator_repr",
+        "valid_tag_types",
+        "no_attributes_set_in_init",
+        "parameters_default_constructible",
+        "do_not_raise_errors_in_init_or_set_params",
+        "get_params_invariance",
+        "set_params",
+    ],
+)
+def test_scikit_learns_checks_that_need_no_matrix(check):
+    getattr(estimator_checks, f"check_{check}")("ARIMA", gg.ARIMA())
+
+
 def test_bad_forecast_arguments():
     with pytest.raises(NotFittedError):
         quarterly().forecast(1)
@@ -331,6 +349,24 @@ def test_a_fault_at_every_launch(kind, accelerator):
         np.testing.assert_allclose(results(model), expected, rtol=1e-5)  # as between back ends
     with pytest.raises(gg.DeviceError), inject_fault(kind, 1):
         model.fit(Y, LABELS)
+
+
+def test_a_search_survives_a_fault_at_its_first_middle_and_last_launch(accelerator):
+    model, y = gg.ARIMA(device=accelerator), simulate(0, 30, ar=[0.8])
+    expected, launches = results(model.fit(y)), traffic(model)["launches"]
+    for after in (0, launches // 2, launches - 2, launches - 1):
+        recovering = gg.config_context(on_fault="fallback")
+        with pytest.warns(gg.FallbackWarning), recovering, inject_fault("lost", after):
+            model.fit(y)
+        np.testing.assert_allclose(results(model), expected, rtol=1e-5)
+
+
+def test_launches_do_not_grow_with_the_series(accelerator):
+    labels = (LABELS + 4 * np.arange(40)[:, None]).ravel()
+    few = quarterly(device=accelerator).fit(Y, LABELS)
+    many = quarterly(device=accelerator).fit(np.tile(Y, 40), labels)
+    for count in ("passes", "launches", "syncs"):
+        assert traffic(many)[count] == traffic(few)[count]
 
 
 @pytest.mark.parametrize("settings", [QUARTERLY, {"season_length": 4}], ids=["given", "search"])

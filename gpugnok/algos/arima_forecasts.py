@@ -93,7 +93,7 @@ def finish(problem: arima.Problem, fitted: arima.Candidates) -> Models:
     drift = np.where(differenced, slopes + found.trend, 0)
     level = heights + np.where(differenced, drift * jobs.table[:, ops.LENGTH], found.trend)
     exact = found.variance <= ops.LEAST_VARIANCE
-    loglik = -arima.losses_of(found.misfit, found.count, scales)
+    loglik = -arima.losses_of(found.misfit, found.counted, scales)
     polynomials = zip(arima.factors(fitted.orders, fitted.angles), orders.max(axis=0), strict=False)
     ar, ma, seasonal_ar, seasonal_ma = (spread(terms[:most].T) for terms, most in polynomials)
     return Models(
@@ -102,7 +102,7 @@ def finish(problem: arima.Problem, fitted: arima.Candidates) -> Models:
         drift=spread(drift * scales),
         sigma=spread(np.where(exact, 0, np.sqrt(found.variance) * scales)),
         loglik=spread(np.where(exact, np.inf, loglik)),
-        count=spread(found.count.astype(np.int64), 0),
+        count=spread(found.counted.astype(np.int64), 0),
         converged=spread(fitted.converged, False),
         states=states,
     )

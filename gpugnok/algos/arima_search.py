@@ -22,6 +22,9 @@ _RANKING_TOL, _RANKING_ITERATIONS = 2e-4, 80
 _BATCH_MODELS = 1 << 15
 # A model with a root nearer than this to the origin forecasts unsteadily, and is passed over.
 _LEAST_ROOT = 1.01
+# That margin compounds over a season's steps, up to this many. Over all 168 of a week's hours it
+# would bar any seasonal coefficient above 0.19.
+_MARGIN_STEPS = 12
 
 # Rows of p, q, P, Q, d, D and intercept, to be clipped to what a series allows.
 _FIRST_MODELS = np.array(
@@ -87,7 +90,7 @@ def _score(problem: Problem, models: Candidates, free: Array) -> Array:
     counts = arima.counts_of(problem, models.owners, models.orders)
     scores = arima.aicc(models.losses, models.orders, counts)
     for kind, terms in enumerate(arima.factors(models.orders, models.angles)):
-        radius = _LEAST_ROOT ** (problem.season if kind >= ops.SEASONAL_AR else 1)
+        radius = _LEAST_ROOT ** min(problem.season if kind >= ops.SEASONAL_AR else 1, _MARGIN_STEPS)
         scores[free[:, kind] & ~_roots_beyond(terms, radius)] = np.inf
     return scores
 

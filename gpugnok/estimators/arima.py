@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import ndtri
 from sklearn.exceptions import ConvergenceWarning, FitFailedWarning
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.algos import arima, arima_plan
@@ -106,6 +107,12 @@ class ARIMA(Estimator):
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.one_d_array, tags.input_tags.two_d_array = True, False
+        tags.input_tags.allow_nan = True
+        return tags
 
     def fit(self, y: Any, series: Any = None) -> Self:
         """Fit a model to `y`, or one to the values of each label in `series`.

@@ -96,7 +96,7 @@ class Filtered(NamedTuple):
     variance: Array
     misfit: Array
     #: The values that entered the likelihood.
-    count: Array
+    counted: Array
     #: What the trend adds to the job's line: to its slope after differencing, else to its height.
     trend: Array
     #: For each job in turn, one step past its end: the state; a direction in which the series

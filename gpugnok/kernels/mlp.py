@@ -20,8 +20,8 @@ from gpugnok.kernels.wide_layers import Call, WideLayers, most_rows, plain_kerne
 from gpugnok.ops.mlp import HEADER_CELLS, MOST_SLICES, Epoch, Forward, MeanLoss, Network
 
 _THREADS = 256
-#: What a thread may spend on its sums, of its 255 registers; and with two blocks on a processor.
-_SUM_REGISTERS, _PAIRED_SUM_REGISTERS = 160, 64
+#: What a thread may spend on its sums, if two blocks are to share a processor's registers.
+_PAIRED_SUM_REGISTERS = 32
 #: Below this many rows, small tiles are quicker: they spread a step over more processors.
 _LARGE_SHARE = 2048
 
@@ -33,10 +33,10 @@ def fused_kernel(name: str, network: Network, dtype: DType, many_rows: bool) -> 
     packs = [ceil_div(size + 1, pack) for size in network.sizes]
     layers = [(a, ceil_div(b, pack)) for a, b in zip(packs, network.sizes[1:], strict=False)]
     matrices = 16 * sum(a * pack * (b | 1) for a, b in layers)
-    registers = 4 * pack * sum(ceil_div(a * b, _THREADS) for a, b in layers)
+    registers = 4 * pack * ceil_div(sum(a * b for a, b in layers), _THREADS)
     for tile in (32, 16, 8) if many_rows else (16, 8):
         shared = matrices + tile * (16 * sum(a | 1 for a in packs) + 8)
-        if shared <= MAX_SHARED_BYTES and registers <= _SUM_REGISTERS:
+        if shared <= MAX_SHARED_BYTES:
             return specialise(
                 name,
                 dtype,

@@ -1,6 +1,6 @@
 // One training step of a small network: forward, loss and backward, without leaving the chip.
 //
-// Thread: a pack of units for a row or two in each product; and some squares of every layer's
+// Thread: a pack of units for a row or two in each product; and some squares of the
 //         gradient, which stay in its registers from tile to tile.
 // Warp:   the first finds the tile's rows, and turns their scores into residuals.
 // Block:  one slice of one partition's share: every `slices`-th tile. Its sums become integers
@@ -11,25 +11,28 @@
 
 static_assert(TILE <= WARP, "one warp must cover a tile's rows");
 
-// A thread's squares of the gradient, for layer L and those below it.
-template <int L>
+// The gradient is cut into squares of N × N, numbered through all layers and dealt to the threads.
 struct Sums {
-  static constexpr int SQUARES = Layer<L>::PACKS * Layer<L>::NEXT_PACKS;
-  static constexpr int TURNS = ceil_div(SQUARES, THREADS);
+  static constexpr int TURNS = ceil_div(Layer<LAST>::SQUARE, THREADS);
   Pack<N> at[TURNS][N];
-  Sums<L - 1> below;
 };
 
-template <>
-struct Sums<-1> {};
+// This thread's square of layer L in one turn, counted from the layer's first; or -1.
+template <int L>
+DEVICE int square_of(int turn) {
+  constexpr int FIRST = Layer<L>::SQUARE, STOP = Layer<L + 1>::SQUARE;
+  if (turn < FIRST / THREADS || turn * THREADS >= STOP) return -1;  // known when compiling
+  const int square = turn * THREADS + threadIdx.x;
+  return square >= FIRST && square < STOP ? square - FIRST : -1;
+}
 
 template <int L>
-DEVICE void add_products(Shared& shared, Sums<L>& sums) {
+DEVICE void add_products(Shared& shared, Sums& sums) {
   using At = Layer<L>;
   UNROLL
-  for (int turn = 0; turn < Sums<L>::TURNS; ++turn) {
-    const int square = turn * THREADS + threadIdx.x;
-    if (square >= Sums<L>::SQUARES) break;
+  for (int turn = 0; turn < Sums::TURNS; ++turn) {
+    const int square = square_of<L>(turn);
+    if (square < 0) continue;
     UNROLL_BY(4)
     for (int row = 0; row < TILE; ++row) {
       const auto values = load<N>(row_of<L>(shared, row) + square / At::NEXT_PACKS * N);
@@ -82,31 +85,31 @@ DEVICE void pass_down(Shared& shared) {
 
 // From the residuals of layer L + 1 down. It begins and ends with a barrier.
 template <int L>
-DEVICE void backward(Shared& shared, Sums<L>& sums) {
+DEVICE void backward(Shared& shared, Sums& sums) {
   __syncthreads();
-  add_products(shared, sums);
+  add_products<L>(shared, sums);
   __syncthreads();
   if constexpr (L > 0) {
     pass_down<L>(shared);
-    backward(shared, sums.below);
+    backward<L - 1>(shared, sums);
   }
 }
 
 // The sums take the parameters' place, so that a warp's atomics then touch neighbouring cells.
 template <int L>
-DEVICE void lay_out(Shared& shared, const Sums<L>& sums) {
+DEVICE void lay_out(Shared& shared, const Sums& sums) {
   using At = Layer<L>;
   UNROLL
-  for (int turn = 0; turn < Sums<L>::TURNS; ++turn) {
-    const int square = turn * THREADS + threadIdx.x;
-    if (square >= Sums<L>::SQUARES) break;
+  for (int turn = 0; turn < Sums::TURNS; ++turn) {
+    const int square = square_of<L>(turn);
+    if (square < 0) continue;
     const int from = square / At::NEXT_PACKS * N, to = square % At::NEXT_PACKS * N;
     UNROLL
     for (int k = 0; k < N; ++k) {
       store(shared.matrices + At::MATRIX + (from + k) * At::MATRIX_PITCH + to, sums.at[turn][k]);
     }
   }
-  if constexpr (L > 0) lay_out(shared, sums.below);
+  if constexpr (L > 0) lay_out<L - 1>(shared, sums);
 }
 
 constexpr int PARAMETERS = Layer<LAST>::FIRST;
@@ -135,7 +138,7 @@ KERNEL mlp_gradient(i64 step, i32 slices, const i64* __restrict__ shares,
 
   const Loss rule{OUTPUTS, classes, terms, targets, weights};
   const int own = threadIdx.x;
-  Sums<LAST - 1> sums{};
+  Sums sums{};
   real loss = 0, total_weight = 0;
   for (i64 top = begin; top < end; top += slices * TILE) {
     real weight = 0;
@@ -156,10 +159,10 @@ KERNEL mlp_gradient(i64 step, i32 slices, const i64* __restrict__ shares,
         for (int j = 0; j < OUTPUTS; ++j) scores[j] = 0;
       }
     }
-    backward(shared, sums);
+    backward<LAST - 1>(shared, sums);
   }
 
-  lay_out(shared, sums);
+  lay_out<LAST - 1>(shared, sums);
   __syncthreads();
   publish(shared, cells, factor, limit);
   if (own < WARP) {

@@ -26,12 +26,14 @@ struct Layer {
   static constexpr int ROWS = Below::ROWS + TILE * Below::PITCH;
   static constexpr int MATRIX = Below::MATRIX + Below::PACKS * N * Below::MATRIX_PITCH;
   static constexpr int FIRST = Below::FIRST + (Below::SIZE + 1) * Below::NEXT;
+  // The number of its matrix's first square of N × N.
+  static constexpr int SQUARE = Below::SQUARE + Below::PACKS * Below::NEXT_PACKS;
 };
 
 template <>
 struct Layer<-1> {
-  static constexpr int SIZE = 0, NEXT = 0, PACKS = 0, PITCH = 0, MATRIX_PITCH = 0;
-  static constexpr int ROWS = 0, MATRIX = 0, FIRST = 0;
+  static constexpr int SIZE = 0, NEXT = 0, PACKS = 0, NEXT_PACKS = 0, PITCH = 0, MATRIX_PITCH = 0;
+  static constexpr int ROWS = 0, MATRIX = 0, FIRST = 0, SQUARE = 0;
 };
 
 constexpr int WIDTH = Layer<0>::SIZE, OUTPUTS = Layer<LAST>::SIZE;

@@ -286,13 +286,13 @@ def test_a_small_card_gets_fewer_rows_and_a_note(monkeypatch):
 
 @pytest.mark.host_only
 def test_an_emulated_run_reaches_every_kernel_and_claims_no_speed(tmp_path, monkeypatch):
-    launched, launch = set(), Stream.launch
+    launched, prepare = set(), Stream.prepare
 
     def noting(stream, kernel, *arguments, **more):
         launched.add(kernel.source)
-        launch(stream, kernel, *arguments, **more)
+        return prepare(stream, kernel, *arguments, **more)
 
-    monkeypatch.setattr(Stream, "launch", noting)
+    monkeypatch.setattr(Stream, "prepare", noting)
     done = CliRunner().invoke(app, ["--device", "emulated:2", "--json", tmp_path / "out.json"])
     assert done.exit_code == 0, done.output
     assert set(nvrtc.CUDA_FOLDER.glob("*.cu")) <= launched

@@ -10,7 +10,9 @@ pytestmark = pytest.mark.host_only
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/gpus.md", "docs/arima.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/gpus.md", "docs/mlp.md", "docs/arima.md"]
+)
 @pytest.mark.filterwarnings("ignore::gpugnok.errors.FallbackWarning")
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.algos import boosting
 from gpugnok.algos.planting import EVERY_ROW, power_of_two_under
@@ -17,19 +16,16 @@ from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators import parameters
 from gpugnok.estimators.base import Task, Training
+from gpugnok.estimators.predicting import Finish, taken
 from gpugnok.estimators.trees import (
-    Finish,
     TreeClassifier,
     TreeModel,
     TreeRegressor,
-    taken,
     unit_for,
 )
 from gpugnok.estimators.validation_rows import validation_rows
 from gpugnok.fixedpoint import TotalsOverflow
-from gpugnok.ops.base import Field
 from gpugnok.ops.gradients import Kind, Objective
-from gpugnok.ops.scores import Softmax
 from gpugnok.ops.trees import ScaleSums, Trees
 
 _REGRESSION_KINDS = {
@@ -161,8 +157,9 @@ class _Boosting(TreeModel):
         return ScaleSums(self._base, exponential=self._loss == "poisson")
 
     def _each_round(self, X: Any, finish: Finish) -> Iterator[Any]:
-        check_is_fitted(self)
-        return self._stages(X, range(1, self._rounds + 1), finish)
+        with self._scoring(X) as (rows, _):
+            for scores in self._staged_scores(rows, range(1, self._rounds + 1)):
+                yield finish(rows, scores)
 
     def _check_restored(self) -> None:
         super()._check_restored()
@@ -275,10 +272,6 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
 
     def staged_predict_proba(self, X: Any) -> Iterator[Any]:
         return self._each_round(X, self._probabilities)
-
-    def _probabilities(self, rows: Partitions, scores: Field) -> Any:
-        rows.map(op := Softmax(scores))
-        return taken(rows, op.output)
 
     def _objective(self, run: Training, resume: bool) -> tuple[Objective, dict[str, Any]]:
         classes, weights, totals = self._classes(run, resume)

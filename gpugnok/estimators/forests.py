@@ -68,6 +68,7 @@ def _total_weight(run: Training, objective: Objective) -> float:
 
 class _Classifier(TreeClassifier, _Averaged):
     _task = "classes"
+    _logits = False
 
     def _objective(self, run: Training, resume: bool) -> tuple[Objective, float, dict[str, Any]]:
         classes, weights, _ = self._classes(run, resume)

@@ -4,20 +4,21 @@ from typing import Any, Self
 
 import numpy as np
 from scipy.linalg import LinAlgWarning
-from sklearn.base import MultiOutputMixin, RegressorMixin
-from sklearn.metrics import r2_score
+from sklearn.base import MultiOutputMixin
 
 from gpugnok.algos import linear
 from gpugnok.algos.moments import Summary
 from gpugnok.arrays import Array
-from gpugnok.data.inputs import as_host_array
+from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import warn
 from gpugnok.estimators import parameters
 from gpugnok.estimators.moments import Layout, MomentsEstimator, Source, in_source_units
-from gpugnok.estimators.supervised import check_shapes, linear_scores, truth_and_weights
+from gpugnok.estimators.predicting import Regressor
+from gpugnok.estimators.supervised import check_shapes, linear_scores
+from gpugnok.ops.base import Field
 
 
-class LinearRegression(MultiOutputMixin, RegressorMixin, MomentsEstimator):
+class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
     """Least squares or ridge regression, from one pass over well-conditioned rows.
 
     Parameters
@@ -78,15 +79,8 @@ class LinearRegression(MultiOutputMixin, RegressorMixin, MomentsEstimator):
         self._problem(0)
         return self._fit_moments(self._solve, X, y, sample_weight, partial=True)
 
-    def predict(self, X: Any) -> Any:
-        with self._scoring(X) as (rows, table):
-            return rows.deliver(linear_scores(self, rows, table, flat=np.ndim(self.coef_) == 1))
-
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """R², as in scikit-learn. A `Dataset` may bring its own `y`."""
-        truth, weights = truth_and_weights(X, y, sample_weight)
-        predicted = as_host_array(self.predict(X), "the predictions")
-        return float(r2_score(as_host_array(truth, "y"), predicted, sample_weight=weights))
+    def _raw_scores(self, rows: Partitions) -> Field:
+        return linear_scores(self, rows, flat=np.ndim(self.coef_) == 1)
 
     def _problem(self, features: int) -> linear.Problem:
         alpha = parameters.non_negative("alpha", self.alpha)

@@ -4,28 +4,24 @@ from typing import Any, Self
 
 import numpy as np
 from scipy.linalg import LinAlgWarning
-from sklearn.base import ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import accuracy_score
 
 from gpugnok.algos import logistic
 from gpugnok.arrays import Array
-from gpugnok.data.targets import as_labels
+from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators import parameters
-from gpugnok.estimators.base import Estimator
+from gpugnok.estimators.predicting import Classifier, taken
 from gpugnok.estimators.supervised import (
     check_classes,
     check_shapes,
     class_weights,
     linear_scores,
-    truth_and_weights,
 )
-from gpugnok.kernels.kernel import C_TYPES
-from gpugnok.ops.scores import ChooseClass, Softmax
+from gpugnok.ops.base import Field
 
 
-class LogisticRegression(ClassifierMixin, Estimator):
+class LogisticRegression(Classifier):
     """Logistic regression with an L2 penalty; multinomial past two classes. No scaling is needed.
 
     Parameters
@@ -53,7 +49,6 @@ class LogisticRegression(ClassifierMixin, Estimator):
     _algorithm = "logistic_regression"
     _stored = ("classes_", "coef_", "intercept_", "n_iter_", "_origin")
 
-    classes_: Array
     coef_: Array
     intercept_: Array
 
@@ -124,35 +119,10 @@ class LogisticRegression(ClassifierMixin, Estimator):
 
     def decision_function(self, X: Any) -> Any:
         """Each class's score; of two classes, only the second's."""
-        with self._scoring(X) as (rows, table):
-            return rows.deliver(linear_scores(self, rows, table, len(self.classes_) == 2))
+        return self._final(X, taken)
 
-    def predict(self, X: Any) -> Any:
-        """Labels as they came. For rows on a device they stay there, unless they are text."""
-        with self._scoring(X) as (rows, table):
-            numbers = self.classes_.dtype.name in C_TYPES and self.classes_.dtype.isnative
-            labels = self.classes_ if numbers else np.arange(len(self.classes_), dtype=np.int32)
-            op = ChooseClass(linear_scores(self, rows, table, len(labels) == 2), labels)
-            rows.map(op)
-            return rows.deliver(op.output) if numbers else self.classes_[rows.fetch(op.output)]
-
-    def predict_proba(self, X: Any) -> Any:
-        return self._softmax(X, logarithm=False)
-
-    def predict_log_proba(self, X: Any) -> Any:
-        return self._softmax(X, logarithm=True)
-
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """Accuracy. A `Dataset` may bring its own `y`."""
-        truth, weights = truth_and_weights(X, y, sample_weight)
-        labels = as_labels(truth, "y"), as_labels(self.predict(X), "the predictions")
-        return float(accuracy_score(*labels, sample_weight=weights))
-
-    def _softmax(self, X: Any, logarithm: bool) -> Any:
-        with self._scoring(X) as (rows, table):
-            op = Softmax(linear_scores(self, rows, table, len(self.classes_) == 2), logarithm)
-            rows.map(op)
-            return rows.deliver(op.output)
+    def _raw_scores(self, rows: Partitions) -> Field:
+        return linear_scores(self, rows, flat=len(self.classes_) == 2)
 
     def _check_restored(self) -> None:
         check_shapes(self)

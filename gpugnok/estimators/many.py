@@ -100,7 +100,7 @@ class _GroupedRows:
 
     @cached_property
     def _indexable(self) -> list[Any]:
-        sources = [None if values is None else _indexable(values) for values in (self.X, self.y)]
+        sources = [None if values is None else indexable(values) for values in (self.X, self.y)]
         for title, values in zip("Xy", sources, strict=True):
             if values is not None:
                 self.check_length(title, len(values))
@@ -121,7 +121,7 @@ class _GroupedRows:
         return [p.to_native() if isinstance(p, nw.DataFrame | nw.Series) else p for p in parts]
 
 
-def _indexable(values: Any) -> Any:
+def indexable(values: Any) -> Any:
     """Something whose rows an array of numbers picks."""
     values = without_torch(values)
     if isinstance(values, pa.RecordBatch | pa.Array):

@@ -6,28 +6,24 @@ from itertools import pairwise
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
-from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags
 
 from gpugnok.algos import mlp
 from gpugnok.arrays import Array
-from gpugnok.data.inputs import as_host_array
 from gpugnok.data.statistics import finite_ranges
 from gpugnok.data.table import Table
-from gpugnok.data.targets import Targets, as_labels
+from gpugnok.data.targets import Targets
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators import parameters
 from gpugnok.estimators.base import Estimator, Task, Training
-from gpugnok.estimators.supervised import check_classes, class_weights, truth_and_weights
+from gpugnok.estimators.predicting import Classifier, Regressor
+from gpugnok.estimators.supervised import check_classes, class_weights
 from gpugnok.estimators.validation_rows import validation_rows
-from gpugnok.kernels.kernel import C_TYPES
 from gpugnok.ops.base import Field
 from gpugnok.ops.batching import Holdout
 from gpugnok.ops.mlp import ACTIVATIONS, Adam, Forward, Loss, Network
-from gpugnok.ops.scores import ChooseClass, Softmax
 
 _AUTO_BATCH = 200
 _MOST_PARAMETERS = 2**31 - 1
@@ -233,7 +229,7 @@ class _Perceptron(Estimator):
             raise ValueError(f"the layers have sizes {network.sizes}")
 
 
-class MLPClassifier(ClassifierMixin, _Perceptron):
+class MLPClassifier(Classifier, _Perceptron):
     """A multi-layer perceptron, trained by Adam on the log loss. Standardise the features first.
 
     Parameters
@@ -324,32 +320,8 @@ class MLPClassifier(ClassifierMixin, _Perceptron):
         )
         self.class_weight = class_weight
 
-    def predict(self, X: Any) -> Any:
-        """Labels as they came. For rows on a device they stay there, unless they are text."""
-        with self._scoring(X) as (rows, _):
-            numbers = self.classes_.dtype.name in C_TYPES and self.classes_.dtype.isnative
-            labels = self.classes_ if numbers else np.arange(len(self.classes_), dtype=np.int32)
-            op = ChooseClass(self._scores(rows, len(labels) == 2), labels)
-            rows.map(op)
-            return rows.deliver(op.output) if numbers else self.classes_[rows.fetch(op.output)]
-
-    def predict_proba(self, X: Any) -> Any:
-        return self._softmax(X, logarithm=False)
-
-    def predict_log_proba(self, X: Any) -> Any:
-        return self._softmax(X, logarithm=True)
-
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """Accuracy. A `Dataset` may bring its own `y`."""
-        truth, weights = truth_and_weights(X, y, sample_weight)
-        labels = as_labels(truth, "y"), as_labels(self.predict(X), "the predictions")
-        return float(accuracy_score(*labels, sample_weight=weights))
-
-    def _softmax(self, X: Any, logarithm: bool) -> Any:
-        with self._scoring(X) as (rows, _):
-            op = Softmax(self._scores(rows, len(self.classes_) == 2), logarithm)
-            rows.map(op)
-            return rows.deliver(op.output)
+    def _raw_scores(self, rows: Partitions) -> Field:
+        return self._scores(rows, flat=len(self.classes_) == 2)
 
     def _objective(self, run: Training, targets: Targets, warm: bool) -> tuple[Loss, int, float]:
         classes, totals = targets.classes, targets.class_totals
@@ -370,7 +342,7 @@ class MLPClassifier(ClassifierMixin, _Perceptron):
             raise ValueError("classes_ does not fit the last layer")
 
 
-class MLPRegressor(RegressorMixin, _Perceptron):
+class MLPRegressor(Regressor, _Perceptron):
     """A multi-layer perceptron, trained by Adam on the squared error. `y` may have many columns.
 
     It trains on standardised targets and folds their scale into the last layer, so their units do
@@ -386,15 +358,8 @@ class MLPRegressor(RegressorMixin, _Perceptron):
     #: Whether y had one dimension, as predictions then have.
     _flat: bool
 
-    def predict(self, X: Any) -> Any:
-        with self._scoring(X) as (rows, _):
-            return rows.deliver(self._scores(rows, self._flat and self.n_outputs_ == 1))
-
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """R². A `Dataset` may bring its own `y`."""
-        truth, weights = truth_and_weights(X, y, sample_weight)
-        values = as_host_array(truth, "y"), as_host_array(self.predict(X), "the predictions")
-        return float(r2_score(*values, sample_weight=weights))
+    def _raw_scores(self, rows: Partitions) -> Field:
+        return self._scores(rows, self._flat and self.n_outputs_ == 1)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -8,7 +8,6 @@ import numpy as np
 from gpugnok.arrays import Array
 from gpugnok.data.dataset import Dataset
 from gpugnok.data.inputs import as_host_array
-from gpugnok.data.table import Table
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators import parameters
@@ -49,11 +48,11 @@ def check_classes(classes: Array, totals: Array) -> None:
         )
 
 
-def linear_scores(model: Any, rows: Partitions, table: Table, flat: bool) -> Field:
+def linear_scores(model: Any, rows: Partitions, flat: bool) -> Field:
     """Leave X·coef_ + intercept_ in a field. It is computed about the training rows' mean."""
     slopes = np.atleast_2d(np.asarray(model.coef_, np.float64))
     at_origin = model.intercept_ + (slopes * model._origin).sum(axis=1)
-    op = Score(model._scorers(table, model._origin, slopes, at_origin), flat)
+    op = Score(model._scorers(rows.placement.source, model._origin, slopes, at_origin), flat)
     rows.reduce(op).fetch()
     return op.output
 

@@ -1,13 +1,12 @@
 """What decision trees, forests and boosting share: their settings, their columns, and scoring."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.algos import binning
@@ -16,29 +15,24 @@ from gpugnok.algos.grower import Limits
 from gpugnok.algos.planting import Plan, power_of_two_under
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
-from gpugnok.data.inputs import as_host_array
 from gpugnok.data.statistics import Statistics
 from gpugnok.data.targets import as_labels
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators import parameters
-from gpugnok.estimators.base import Estimator, Training
-from gpugnok.estimators.supervised import check_classes, class_weights, truth_and_weights
-from gpugnok.kernels.kernel import C_TYPES
+from gpugnok.estimators.base import Training
+from gpugnok.estimators.predicting import Classifier, Predictor, Regressor
+from gpugnok.estimators.supervised import check_classes, class_weights
 from gpugnok.ops.base import Field
 from gpugnok.ops.binning import BINS
-from gpugnok.ops.scores import ChooseClass
 from gpugnok.ops.trees import AddTrees, ScaleSums, Trees
 
-#: Makes the user's result from the scores, which are in this field.
-Finish = Callable[[Partitions, Field], Any]
 
-
-class TreeModel(Estimator):
+class TreeModel(Predictor):
     """A *round* is one tree, or in boosting past two classes one for each class."""
 
     _native = True
-    _stored: tuple[str, ...] = ("classes_", "_trees", "_binning", "_base", "_gains")
+    _stored: ClassVar[tuple[str, ...]] = ("classes_", "_trees", "_binning", "_base", "_gains")
 
     max_depth: int | None
     min_samples_split: int
@@ -95,22 +89,25 @@ class TreeModel(Estimator):
         """What makes scores of the sums of this many rounds."""
         raise NotImplementedError
 
-    def _stages(self, X: Any, stops: Iterable[int], finish: Finish) -> Iterator[Any]:
-        """The result after each of these ascending numbers of rounds. Rows are binned once."""
-        with self._scoring(X) as (rows, _):
-            self._binning.apply(rows)
-            done, step = 0, self._round_trees
-            for stop in stops:
-                trees = self._trees[done * step : stop * step]
-                rows.map(AddTrees(trees, rows.width, len(self._base), fresh=not done))
-                rows.map(op := self._scale(stop))
-                yield finish(rows, op.output)
-                done = stop
+    def _staged_scores(self, rows: Partitions, stops: Iterable[int]) -> Iterator[Field]:
+        """The scores after each of these ascending numbers of rounds. Rows are binned once."""
+        self._binning.apply(rows)
+        done, step = 0, self._round_trees
+        for stop in stops:
+            trees = self._trees[done * step : stop * step]
+            rows.map(AddTrees(trees, rows.width, len(self._base), fresh=not done))
+            rows.map(op := self._scale(stop))
+            yield op.output
+            done = stop
 
-    def _final(self, X: Any, finish: Finish) -> Any:
-        check_is_fitted(self)
-        (result,) = self._stages(X, [self._rounds], finish)
-        return result
+    def _raw_scores(self, rows: Partitions) -> Field:
+        return next(self._staged_scores(rows, [self._rounds]))
+
+    def _prefix(self, rounds: int) -> Self:
+        """A model that predicts with only the first rounds."""
+        model = copy.copy(self)
+        model._trees = self._trees[: rounds * self._round_trees]
+        return model
 
     def _check_restored(self) -> None:
         self._trees = Trees(**self._trees)  # type: ignore[arg-type]
@@ -118,7 +115,7 @@ class TreeModel(Estimator):
         self._trees.check(self.n_features_in_)
         self._binning.check(self.n_features_in_)
         outputs, leaf_size = self._outputs()
-        if (self._base.shape, self._base.dtype) != ((outputs,), np.float64):
+        if self._base.shape != (outputs,) or self._base.dtype != np.float64:
             raise ValueError("the base does not fit the outputs")
         if self._trees.values.shape[1] != leaf_size or len(self._trees) % self._round_trees:
             raise ValueError("the trees do not fit the outputs")
@@ -130,38 +127,8 @@ class TreeModel(Estimator):
         return 1, 1
 
 
-def taken(rows: Partitions, field: Field) -> Any:
-    """Deliver a field that the next stage will write anew."""
-    values = rows.deliver(field)
-    rows.forget(field)
-    return values
-
-
-class TreeClassifier(ClassifierMixin, TreeModel):
+class TreeClassifier(Classifier, TreeModel):
     class_weight: Any
-    classes_: Array
-
-    def predict(self, X: Any) -> Any:
-        """Labels as they came. For rows on a device they stay there, unless they are text."""
-        return self._final(X, self._labels)
-
-    def predict_proba(self, X: Any) -> Any:
-        return self._final(X, self._probabilities)
-
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """Accuracy. A `Dataset` may bring its own `y`."""
-        truth, weights = truth_and_weights(X, y, sample_weight)
-        labels = as_labels(truth, "y"), as_labels(self.predict(X), "the predictions")
-        return float(accuracy_score(*labels, sample_weight=weights))
-
-    def _probabilities(self, rows: Partitions, scores: Field) -> Any:
-        return taken(rows, scores)
-
-    def _labels(self, rows: Partitions, scores: Field) -> Any:
-        numbers = self.classes_.dtype.name in C_TYPES and self.classes_.dtype.isnative
-        labels = self.classes_ if numbers else np.arange(len(self.classes_), dtype=np.int32)
-        rows.map(op := ChooseClass(scores, labels))
-        return taken(rows, op.output) if numbers else self.classes_[rows.fetch(op.output)]
 
     def _classes(self, run: Training, resume: bool) -> tuple[Array, Array, Array]:
         """The classes, their weights (none if all are one) and their weighted totals."""
@@ -174,16 +141,7 @@ class TreeClassifier(ClassifierMixin, TreeModel):
         return classes.copy(), weights[: 0 if np.all(weights == 1) else None], totals * weights
 
 
-class TreeRegressor(RegressorMixin, TreeModel):
-    def predict(self, X: Any) -> Any:
-        return self._final(X, taken)
-
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """R². A `Dataset` may bring its own `y`."""
-        truth, weights = truth_and_weights(X, y, sample_weight)
-        values = as_host_array(as_labels(truth, "y"), "y"), as_host_array(self.predict(X), "y")
-        return float(r2_score(*values, sample_weight=weights))
-
+class TreeRegressor(Regressor, TreeModel):
     def _target(self, run: Training) -> Statistics:
         assert run.targets and run.targets.statistics
         if run.targets.table.width > 1:

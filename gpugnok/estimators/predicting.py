@@ -1,0 +1,87 @@
+"""From a supervised model's scores to what its user gets."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils.metaestimators import available_if
+
+from gpugnok.arrays import Array
+from gpugnok.data.inputs import as_host_array
+from gpugnok.data.targets import as_labels
+from gpugnok.engine.partitions import Partitions
+from gpugnok.estimators.base import Estimator
+from gpugnok.estimators.supervised import truth_and_weights
+from gpugnok.kernels.kernel import C_TYPES
+from gpugnok.ops.base import Field
+from gpugnok.ops.scores import ChooseClass, Softmax
+
+#: Makes the user's result from the scores, which are in this field.
+Finish = Callable[[Partitions, Field], Any]
+
+
+def taken(rows: Partitions, field: Field) -> Any:
+    """Deliver a field, which a later stage may then write anew."""
+    values = rows.deliver(field)
+    rows.forget(field)
+    return values
+
+
+class Predictor(Estimator):
+    def _raw_scores(self, rows: Partitions) -> Field:
+        """Leave each row's predictions in a field; or its classes' scores, of which a lone one is
+        the second class's."""
+        raise NotImplementedError
+
+    def _final(self, X: Any, finish: Finish) -> Any:
+        with self._scoring(X) as (rows, _):
+            return finish(rows, self._raw_scores(rows))
+
+
+class Classifier(ClassifierMixin, Predictor):
+    #: Whether its scores need a softmax to become probabilities.
+    _logits: ClassVar[bool] = True
+
+    classes_: Array
+
+    def predict(self, X: Any) -> Any:
+        """Labels as they came. For rows on a device they stay there, unless they are text."""
+        return self._final(X, self._labels)
+
+    def predict_proba(self, X: Any) -> Any:
+        return self._final(X, self._probabilities)
+
+    @available_if(lambda self: self._logits)  # type: ignore[untyped-decorator,unused-ignore]
+    def predict_log_proba(self, X: Any) -> Any:
+        return self._final(X, lambda *scored: self._probabilities(*scored, logarithm=True))
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Accuracy. A `Dataset` may bring its own `y`."""
+        truth, weights = truth_and_weights(X, y, sample_weight)
+        labels = as_labels(truth, "y"), as_labels(self.predict(X), "the predictions")
+        return float(accuracy_score(*labels, sample_weight=weights))
+
+    def _probabilities(self, rows: Partitions, scores: Field, *, logarithm: bool = False) -> Any:
+        if not self._logits:
+            return taken(rows, scores)
+        rows.map(op := Softmax(scores, logarithm))
+        return taken(rows, op.output)
+
+    def _labels(self, rows: Partitions, scores: Field) -> Any:
+        numbers = self.classes_.dtype.name in C_TYPES and self.classes_.dtype.isnative
+        labels = self.classes_ if numbers else np.arange(len(self.classes_), dtype=np.int32)
+        rows.map(op := ChooseClass(scores, labels))
+        return taken(rows, op.output) if numbers else self.classes_[rows.fetch(op.output)]
+
+
+class Regressor(RegressorMixin, Predictor):
+    def predict(self, X: Any) -> Any:
+        return self._final(X, taken)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """R², as in scikit-learn. A `Dataset` may bring its own `y`."""
+        truth, weights = truth_and_weights(X, y, sample_weight)
+        values = as_host_array(truth, "y"), as_host_array(self.predict(X), "the predictions")
+        return float(r2_score(*values, sample_weight=weights))

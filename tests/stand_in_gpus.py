@@ -53,15 +53,10 @@ class Machine:
     def _patch_cupy(self, patch):
         machine, build = self, nvrtc.cubin_file
 
-        class Device:
-            def __init__(self, index):
-                self.index = index
-
-            def __enter__(self):
-                self.before, machine.current = machine.current, self.index
-
-            def __exit__(self, *exception):
-                machine.current = self.before
+        def set_device(index):
+            if not self.cards[index][1]:  # there is no room for a context
+                raise runtime.CUDARuntimeError(2)
+            self.current = index
 
         class Stream:
             def __init__(self, non_blocking=False):
@@ -104,6 +99,8 @@ class Machine:
             ctypes.memmove(target, source, nbytes)
 
         calls = {
+            "getDevice": lambda: self.current,
+            "setDevice": set_device,
             "getDeviceCount": lambda: len(self.cards),
             "deviceGetAttribute": attribute,
             "deviceGetPCIBusId": lambda index: f"0000:{index:02X}:00.0",
@@ -118,7 +115,6 @@ class Machine:
         for name, call in calls.items():
             patch.setattr(runtime, name, call)
         patch.setattr(driver, "occupancyMaxActiveBlocksPerMultiprocessor", lambda f, t, s: 1)
-        patch.setattr(cupy.cuda, "Device", Device)
         patch.setattr(cupy.cuda, "Stream", Stream)
         patch.setattr(cupy.cuda, "MemoryPool", lambda: pool)
         patch.setattr(cupy.cuda, "alloc_pinned_memory", bytearray)
@@ -171,15 +167,18 @@ class Machine:
                 self._group.append((cells, how))
 
             def abort():
+                assert self._group is not None
                 self.aborts += 1
 
             return SimpleNamespace(allReduce=all_reduce, abort=abort)
 
         def group_end():
-            total = self._group[0][1].reduce([cells for cells, _ in self._group])
-            for cells, _ in self._group:
-                cells[:] = total
-            self._group, self.all_reduces = None, self.all_reduces + 1
+            group, self._group = self._group, None
+            if group:
+                total = group[0][1].reduce([cells for cells, _ in group])
+                for cells, _ in group:
+                    cells[:] = total
+                self.all_reduces += 1
 
         return SimpleNamespace(
             NcclCommunicator=SimpleNamespace(initAll=lambda indices: list(map(rank, indices))),

@@ -6,6 +6,7 @@ import io
 from functools import reduce
 
 import numpy as np
+import pynvml
 import pytest
 from rich.console import Console
 from samples import bits, blobs, from_device, on_device
@@ -74,6 +75,26 @@ def test_cards_are_chosen_by_nvmls_free_memory_under_cudas_numbers(machine):
     assert places(fit("cuda:0,2", partitions=3)) == ["cuda:0", "cuda:0", "cuda:2"]
     with pytest.raises(gg.DeviceError, match="cuda:3 is absent"):
         fit("cuda:3")
+
+
+@pytest.mark.parametrize(("first_free", "left_on"), [(GIB, 0), (0, 1)])
+def test_the_current_card_is_put_back_unless_it_is_full(machine, first_free, left_on):
+    cards = machine((90, first_free), (90, 2 * GIB))
+    assert places(fit("auto", partitions=1)) == ["cuda:1"]
+    assert cards.current == left_on
+
+
+def test_a_card_that_is_kept_from_the_process_hides_no_other(machine, monkeypatch):
+    cards = machine((90, GIB))
+
+    def handle(index):
+        if index == 0:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return cards.cards[0]
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: 2)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
+    assert places(fit("auto")) == ["cuda:0"]
 
 
 def test_rows_on_a_card_are_used_there(machine):

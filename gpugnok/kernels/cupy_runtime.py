@@ -56,8 +56,22 @@ class CudaDevice(Device):
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        with self.faults(), cupy.cuda.Device(self.index):
-            yield
+        with self.faults():
+            before = runtime.getDevice()
+            runtime.setDevice(self.index)
+            try:
+                yield
+            finally:
+                if before != self.index:
+                    self._go_back_to(before)
+
+    def _go_back_to(self, index: int) -> None:
+        """Choosing a card makes a context on it. A thread starts on card 0, which may be full or
+        another program's; that is no fault of this card, which then stays current."""
+        try:
+            runtime.setDevice(index)
+        except runtime.CUDARuntimeError:
+            runtime.setDevice(self.index)
 
     def _attribute(self, which: int) -> int:
         with self.faults():

@@ -2,7 +2,8 @@
 
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -27,6 +28,16 @@ def library() -> Any:
     return nccl if nccl.available else None
 
 
+@contextmanager
+def _group() -> Iterator[None]:
+    """One thread may call on several ranks only inside a group."""
+    library().groupStart()
+    try:
+        yield
+    finally:
+        library().groupEnd()
+
+
 class Communicator:
     def __init__(self, indices: tuple[int, ...]) -> None:
         self._indices = indices
@@ -37,13 +48,10 @@ class Communicator:
         how = nccl.NCCL_SUM if merge == "sum" else nccl.NCCL_MAX
         with _lock:
             try:
-                nccl.groupStart()
-                try:
+                with _group():
                     for rank, queue, cells in zip(self._ranks, queues, totals, strict=True):
                         at = cells.address
                         rank.allReduce(at, at, cells.size, nccl.NCCL_UINT64, how, queue.stream.ptr)
-                finally:
-                    nccl.groupEnd()
             except nccl.NcclError as error:
                 raise DeviceFault("lost", totals[0].device.name, f"NCCL: {error}") from None
 
@@ -51,8 +59,10 @@ class Communicator:
         with _lock:
             if _communicators.get(self._indices) is self:
                 del _communicators[self._indices]
-            for rank in self._ranks:
-                rank.abort()
+            # Aborted one at a time, a rank could wait for ever on the next.
+            with suppress(library().NcclError), _group():
+                for rank in self._ranks:
+                    rank.abort()
 
 
 def communicator(devices: Sequence[Any]) -> Communicator | None:

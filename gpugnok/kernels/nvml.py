@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import pynvml
 
@@ -25,13 +24,12 @@ class Driver:
 
 
 def survey() -> Driver | str:
-    """The driver and all its cards, visible to CUDA or not; or else why NVML cannot say."""
+    """The driver and the cards that answer, visible to CUDA or not; or why NVML cannot say."""
     if (problem := _start()) is not None:
         return problem
     try:
         cuda = pynvml.nvmlSystemGetCudaDriverVersion()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        cards = tuple(map(_describe, handles))
+        cards = tuple(filter(None, map(_describe, range(pynvml.nvmlDeviceGetCount()))))
         return Driver(pynvml.nvmlSystemGetDriverVersion(), (cuda // 1000, cuda % 1000 // 10), cards)
     except pynvml.NVMLError as error:
         return str(error)
@@ -57,11 +55,16 @@ def _start() -> str | None:
     return None
 
 
-def _describe(handle: Any) -> Card:
-    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+def _describe(index: int) -> Card | None:
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        name = pynvml.nvmlDeviceGetName(handle)
+    except pynvml.NVMLError:  # NVML also counts cards that are lost, or kept from this process
+        return None
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
         total, free = memory.total, memory.free
     except pynvml.NVMLError:
         total = free = None
-    return Card(pynvml.nvmlDeviceGetName(handle), 10 * major + minor, total, free)
+    return Card(name, 10 * major + minor, total, free)

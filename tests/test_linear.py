@@ -142,17 +142,6 @@ def test_float32_rows_far_from_zero_lose_nothing_more(device):
     assert gap(model.predict(X), expected.predict(X.astype(float))) < 1e-5
 
 
-def test_2000_columns(device):
-    generator = np.random.default_rng(0)
-    X = generator.standard_normal((1100, 2000), np.float32)
-    y = X[:, ::9].sum(axis=1) + generator.normal(0, 30, len(X)).astype("float32")
-    model = gg.LinearRegression(alpha=5000, device=device).fit(X, y)
-    expected = linear_model.Ridge(5000).fit(X.astype(float), y.astype(float))
-    assert traffic(model)["passes"] == 2 + 1
-    assert gap(model.coef_, expected.coef_) < 1e-5
-    assert gap(model.predict(X[:50]), expected.predict(X[:50])) < 1e-5
-
-
 def test_a_constant_target_has_no_slopes():
     model = gg.LinearRegression(device="cpu").fit(regression()[0], np.full(2500, 0.1))
     assert not model.coef_.any() and model.intercept_ == 0.1

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
 from gpugnok.algos import moments
+from gpugnok.algos.few_rows import FewRows, singular
 from gpugnok.algos.moments import Spectrum, Summary, column_lengths
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import Statistics
@@ -41,9 +43,11 @@ class Solution(NamedTuple):
 
 
 def least_squares(
-    problem: Problem, summary: Summary, source: tuple[Partitions, Statistics] | None
+    problem: Problem, summary: Summary | FewRows, source: tuple[Partitions, Statistics] | None
 ) -> Solution:
     """Further passes over `source`, if there is one, are spent only where they are needed."""
+    if isinstance(summary, FewRows):
+        return _of_few_rows(problem, summary)
     solution, reliable = normal_equations(
         problem,
         *map(np.asarray, (summary.rows, summary.weight, summary.mean, summary.products)),
@@ -96,6 +100,12 @@ def _diagonal(matrices: Array) -> Array:
 
 def _inverse(matrices: Array) -> Array:
     """NaN for a singular matrix, which would otherwise fail its whole stack."""
+    if matrices.ndim == 2:  # Cholesky's method takes a third of the work, but no stacks
+        factor, failed = lapack.dpotrf(matrices)
+        if failed:
+            return np.full_like(matrices, np.nan)
+        upper, _ = lapack.dpotri(factor, overwrite_c=True)
+        return upper + np.triu(upper, 1).T
     try:
         return np.linalg.inv(matrices)
     except np.linalg.LinAlgError:
@@ -113,6 +123,33 @@ def _errors(
     of_intercept = np.sqrt(variance * np.asarray(1 / weight + at_mean)[..., None])
     of_slopes = np.sqrt(variance[..., None] * spread[..., None, :])
     return of_slopes, of_intercept if problem.intercept else np.zeros_like(of_intercept)
+
+
+def _of_few_rows(problem: Problem, few: FewRows) -> Solution:
+    p, x_mean = problem.features, few.mean[: problem.features]
+    whole = few.deviations + np.outer(few.roots, few.mean)
+    x, y = np.hsplit(few.deviations if problem.intercept else whole, [p])
+    left, values, right = singular(x, few.rows - problem.intercept)
+    values = values[: len(right)]
+    # As in `_solve`; but here the rounding of all the columns falls on only a few directions.
+    grain = few.row_epsilon * np.linalg.norm(whole[:, :p], axis=0) * x.any(axis=0)
+    rounding = np.sqrt(np.square(right) @ np.square(grain) * p / few.rows)
+    kept = values > np.maximum(rounding, p * np.finfo(np.float64).eps * values[:1])
+    gains = 1 / (values[kept] + problem.alpha / values[kept])
+    spread = right[kept].T * gains
+    coefficients = spread @ (left[:, kept].T @ y)
+    residual = np.square(y - x @ coefficients).sum(axis=0)
+    errors = _errors(
+        problem,
+        np.asarray(few.rows - gains @ values[kept]),
+        np.asarray(few.weight),
+        residual,
+        np.square(spread).sum(axis=1),
+        np.square(x_mean @ spread).sum(),
+    )
+    intercepts = few.mean[p:] - x_mean @ coefficients if problem.intercept else 0 * residual
+    rank = p if problem.alpha else int(kept.sum())
+    return Solution(coefficients.T, intercepts, *errors, residual, rank)
 
 
 class _Step(NamedTuple):

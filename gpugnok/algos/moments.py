@@ -19,6 +19,9 @@ from gpugnok.ops.products import Pair, Products
 
 DOUBLE = np.dtype(np.float64)
 
+#: An eigenvalue of products may be this share of the largest: three digits may be lost.
+LEAST_SHARE = 1e-3
+
 # How far a whitened column's sum of squares may exceed its estimate before that is an overflow.
 _HEADROOM = 1024.0
 

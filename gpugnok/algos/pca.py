@@ -3,42 +3,68 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import linalg
 
 from gpugnok.algos import moments
-from gpugnok.algos.moments import Spectrum, Summary
+from gpugnok.algos.few_rows import FewRows, singular
+from gpugnok.algos.moments import LEAST_SHARE, Spectrum, Summary
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions
 
-# As for least squares, three digits may be lost to the columns' correlations before a second pass.
-_LEAST_SHARE = 1e-3
+# With this many columns for each wanted component, it is quicker to find those alone.
+_COLUMNS_A_COMPONENT = 8
 
 
 class Components(NamedTuple):
     #: A row for each kept component.
     directions: Array
-    #: Σ w·(projection)² for every component, kept or not, largest first.
+    #: Σ w·(projection)² for each, largest first, and for all the others together.
     squares: Array
+    rest: float
 
 
 def principal_components(
-    summary: Summary, wanted: int | float, source: tuple[Partitions, Statistics] | None
+    summary: Summary | FewRows, wanted: int | float, source: tuple[Partitions, Statistics] | None
 ) -> Components:
     """`wanted` is a count, or the share of variance to exceed."""
-    squares, vectors = np.linalg.eigh(summary.products)
-    squares, directions = np.maximum(squares[::-1], 0), vectors.T[::-1]
-    if squares[_count(squares, wanted) - 1] < _LEAST_SHARE * squares[0]:
+    if isinstance(summary, FewRows):
+        rows = summary.deviations
+        if isinstance(wanted, float):
+            wanted = _count(np.maximum(np.linalg.eigvalsh(rows @ rows.T)[::-1], 0), wanted)
+        _, values, directions = singular(rows, wanted)
+        return _leading(directions, np.square(values), wanted)
+
+    squares, directions = _eigen(summary.products, wanted)
+    if squares[_count(squares, wanted) - 1] < LEAST_SHARE * squares[0]:
         # Small components drown in an eigendecomposition's rounding, but not in a factor's.
         spectrum = Spectrum.of(summary.products, summary.sum_epsilon)
         factor, _ = spectrum.factor()
-        if source is not None and spectrum.least_share < _LEAST_SHARE:
+        if source is not None and spectrum.least_share < LEAST_SHARE:
             back, whiten = spectrum.whitening()
             found = moments.remeasure(*source, whiten, np.ones(len(whiten)))
             factor, _ = moments.refined_factor(found.products, back)
         order = np.argsort(-np.diag(summary.products), kind="stable")  # graded, for small values
         _, values, ordered = np.linalg.svd(factor[:, order])
         squares, directions = np.square(values), ordered[:, np.argsort(order)]
-    return Components(_with_stable_signs(directions[: _count(squares, wanted)]), squares)
+    return _leading(directions, squares, _count(squares, wanted))
+
+
+def _eigen(products: Array, wanted: int | float) -> tuple[Array, Array]:
+    """Values, largest first, and a row for each. Unwanted values may come as one last sum."""
+    width = len(products)
+    if isinstance(wanted, int) and wanted * _COLUMNS_A_COMPONENT <= width:
+        squares, vectors = linalg.eigh(products, subset_by_index=(width - wanted, width - 1))
+        if len(squares) == wanted:  # LAPACK can lose some of a cluster of equal values
+            squares = np.append(squares[::-1], np.trace(products) - squares.sum())
+            return np.maximum(squares, 0), vectors.T[::-1]
+    squares, vectors = np.linalg.eigh(products)
+    return np.maximum(squares[::-1], 0), vectors.T[::-1]
+
+
+def _leading(directions: Array, squares: Array, count: int) -> Components:
+    rest = float(squares[count:].sum())
+    return Components(_with_stable_signs(directions[:count]), squares[:count], rest)
 
 
 def _count(squares: Array, wanted: int | float) -> int:

@@ -7,6 +7,7 @@ from scipy.linalg import LinAlgWarning
 from sklearn.base import MultiOutputMixin
 
 from gpugnok.algos import linear
+from gpugnok.algos.few_rows import FewRows
 from gpugnok.algos.moments import Summary
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
@@ -87,7 +88,7 @@ class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
         return linear.Problem(features, alpha, parameters.flag("fit_intercept", self.fit_intercept))
 
     def _solve(
-        self, summary: Summary, layout: Layout, source: Source
+        self, summary: Summary | FewRows, layout: Layout, source: Source
     ) -> tuple[dict[str, Any], float]:
         solution = linear.least_squares(self._problem(layout.width), summary, source)
         if solution.rank < layout.width:

@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from gpugnok.algos import few_rows
+from gpugnok.algos.few_rows import FewRows
 from gpugnok.algos.moments import DOUBLE, Summary, summarise
 from gpugnok.arrays import Array
 from gpugnok.data.dataset import Dataset
@@ -130,6 +132,13 @@ def _columns(run: Training) -> Statistics:
     return run.columns.beside(of_targets) if of_targets else run.columns
 
 
+def _read(run: Training, partial: bool) -> Summary | FewRows:
+    if not partial and few_rows.suits(run.columns):
+        return FewRows.take(run.rows, run.targets.table if run.targets else None)
+    # Rows that will not come again cannot be refined, so are summed in float64.
+    return summarise(run.rows, _columns(run), DOUBLE if partial else run.rows.dtype)
+
+
 def _layout(run: Training) -> Layout:
     table = run.table
     return Layout(table.width, table.names, run.targets is None or run.targets.flat, table.encoding)
@@ -164,7 +173,7 @@ def _restored_summary(stored: dict[str, Any], width: int) -> Summary:
 #: The rows behind a summary, for further passes.
 Source = tuple[Partitions, Statistics] | None
 #: Gives the fitted attributes, and the loss.
-Solve = Callable[[Summary, Layout, Source], tuple[dict[str, Any], float]]
+Solve = Callable[[Summary | FewRows, Layout, Source], tuple[dict[str, Any], float]]
 
 
 class MomentsEstimator(Estimator):
@@ -177,16 +186,19 @@ class MomentsEstimator(Estimator):
         more = partial and hasattr(self, "n_features_in_")
         if more and not hasattr(self, "_summary"):
             raise InputError(
-                "a model of encoded columns keeps no moments, so it cannot take more rows"
+                "this model keeps no moments, so it cannot take more rows: its columns were "
+                "encoded, or `fit` was given fewer rows than columns; use partial_fit throughout"
             )
 
         def finish(
-            summary: Summary, layout: Layout, source: Source
+            summary: Summary | FewRows, layout: Layout, source: Source
         ) -> tuple[Layout, dict[str, Any], History]:
             if more:
+                assert isinstance(summary, Summary)
                 summary, layout = _merged((self._summary, self._fitted_layout()), (summary, layout))
             fitted, loss = solve(summary, layout, None if more else source)
-            return layout, {**fitted, "_summary": summary}, History([loss], True)
+            kept = {"_summary": summary} if isinstance(summary, Summary) else {}
+            return layout, fitted | kept, History([loss], True)
 
         if isinstance(X, Moments):
             if y is not None or sample_weight is not None:
@@ -200,15 +212,14 @@ class MomentsEstimator(Estimator):
         else:
             try:
                 with self._training(X, sample_weight, more, y, self._task) as run:
-                    # Rows that will not come again cannot be refined, so are summed in float64.
-                    columns, dtype = _columns(run), DOUBLE if partial else run.rows.dtype
-                    summary = summarise(run.rows, columns, dtype)
-                    layout, fitted, history = finish(summary, _layout(run), (run.rows, columns))
+                    source = run.rows, _columns(run)
+                    layout, fitted, history = finish(_read(run, partial), _layout(run), source)
                     report = run.rows.report(history)
             except NoRows:
                 if more:
                     return self
                 raise
+        self.__dict__.pop("_summary", None)
         self._adopt(layout, **fitted, report_=report)
         return self
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
+from gpugnok.algos.few_rows import FewRows
 from gpugnok.algos.moments import Summary
 from gpugnok.algos.pca import principal_components
 from gpugnok.arrays import Array
@@ -127,7 +128,7 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
         self,
         wanted: int | float | None,
         final: bool,
-        summary: Summary,
+        summary: Summary | FewRows,
         layout: Layout,
         source: Source,
     ) -> tuple[dict[str, Any], float]:
@@ -138,21 +139,21 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
                 f"n_components={wanted} is more than the rows or the columns: "
                 f"n_samples={rows}, n_features={width}"
             )
-        directions, squares = principal_components(summary, wanted or most, source)
+        directions, squares, rest = principal_components(summary, wanted or most, source)
         # Weights count as repeats. Ones too small for that are taken as shares of the rows.
         freedom = summary.weight - min(1.0, summary.weight / rows)
-        variances, kept = squares / (freedom or 1.0), len(directions)
+        freedom, kept = freedom or 1.0, len(directions)
         fitted = {
             "components_": directions,
-            "explained_variance_": variances[:kept],
-            "explained_variance_ratio_": squares[:kept] / (squares.sum() or 1.0),
-            "singular_values_": np.sqrt(squares[:kept]),
+            "explained_variance_": squares / freedom,
+            "explained_variance_ratio_": squares / (squares.sum() + rest or 1.0),
+            "singular_values_": np.sqrt(squares),
             "mean_": in_source_units(summary.mean, layout),
-            "noise_variance_": float(variances[kept:most].mean()) if kept < most else 0.0,
+            "noise_variance_": rest / freedom / (most - kept) if kept < most else 0.0,
             "n_components_": kept,
             "n_samples_": rows,
         }
-        return fitted, float(squares[kept:].sum() / summary.weight)
+        return fitted, rest / summary.weight
 
     def _check_restored(self) -> None:
         super()._check_restored()

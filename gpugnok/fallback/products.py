@@ -20,6 +20,9 @@ from gpugnok.fallback.twins import Chunk, Twin, twin
 from gpugnok.ops.products import GroupProducts, Products, triangle
 from gpugnok.ops.scores import affine
 
+# The lines of a square must fit the first cache together, so float64 is summed by half blocks.
+_LINE_BYTES = 4 * BLOCK_ROWS
+
 # Lines meet in panels of this many bytes, which stay in the second cache.
 _PANEL_BYTES = 384 << 10
 
@@ -27,7 +30,7 @@ _PANEL_BYTES = 384 << 10
 class _Room(NamedTuple):
     shift: Array
     shrink: Array
-    #: A line for each column of z; a little longer than a block, to fall in other cache sets.
+    #: A line for each column of z; a little longer than it need be, to fall in other cache sets.
     lines: Array
     spare: Array
     sums: Array
@@ -40,7 +43,7 @@ def _prepare(shift: Array, shrink: Array, factor: float) -> _Room:
     return _Room(
         padded(shift, (most,)),
         shrink,
-        aligned_zeros((most, BLOCK_ROWS + simd.CACHE_LINE_BYTES // dtype.itemsize), dtype),
+        aligned_zeros((most, (_LINE_BYTES + simd.CACHE_LINE_BYTES) // dtype.itemsize), dtype),
         np.zeros(simd.STRIP_BYTES // dtype.itemsize * size, dtype),
         aligned_zeros((size + simd.SQUARE, most), dtype),
         np.full(size, factor),
@@ -124,8 +127,8 @@ def _products(
     totals, factors = simd.pointer_to(cells), simd.pointer_to(room.factors)
     panel = _PANEL_BYTES // room.lines.strides[0] // simd.SQUARE * simd.SQUARE
     squares = (size // simd.SQUARE + 1) * (size // simd.SQUARE + 2) // 2
-    for start in range(0, len(values), BLOCK_ROWS):
-        count = min(BLOCK_ROWS, len(values) - start)
+    for start in range(0, len(values), _LINE_BYTES // values.itemsize):
+        count = min(_LINE_BYTES // values.itemsize, len(values) - start)
         _write_lines(values, targets, roots, room, start, count)
 
         length = count + -count % simd.lanes(lines)

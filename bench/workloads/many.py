@@ -17,7 +17,7 @@ from gpugnok.arrays import Array
 _GROUPS, _GROUP_ROWS, _WIDTH = 2000, 100, 8
 
 
-def _loop(X: Array, y: Array, groups: Array) -> dict[int, Any]:
+def _loop(X: Array, y: Any, groups: Array) -> dict[int, Any]:
     """One sort finds every group's rows; a mask for each would be many times slower."""
     members = np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
     return {group: LinearRegression().fit(X[at], y[at]) for group, at in enumerate(members)}

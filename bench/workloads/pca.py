@@ -13,7 +13,7 @@ from bench.rows import tapering_cloud
 from bench.setting import Setting
 from bench.spec import CUML, FLASHLIB, PLAIN_CUPY, SKLEARN, Case, Workload
 
-_KEPT = {"n_components": 8}
+_KEPT: dict[str, Any] = {"n_components": 8}
 
 
 def _read(fitted: Any) -> dict[str, Any]:

@@ -46,6 +46,7 @@ def written(frame, folder):
 def source(request, frame, tmp_path, monkeypatch):
     if request.param == "spooled":  # the devices keep their room
         monkeypatch.setattr("gpugnok.data.source_table.host_budget", lambda: 1_000)
+        monkeypatch.setattr("gpugnok.data.targets._LABEL_ROWS", 500)
     return written(frame, tmp_path)
 
 
@@ -92,6 +93,23 @@ def test_imputing_and_scaling_on_a_device(source, frame, device):
         return missing, model.encoded_features_, model.cluster_centers_.tobytes()
 
     assert centres(source) == centres(frame)
+
+
+@pytest.mark.parametrize("kind", [pa.int8(), pa.float32(), pa.string(), pa.decimal128(21, 1)])
+def test_classes_that_come_late_keep_their_type_and_weight(kind, tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    labels = pa.array(np.repeat([7, 3, 11, 7], [900, 900, 900, 301])).cast(kind)
+    frame = pa.table({"x": rng.normal(size=ROWS), "y": labels, "w": rng.random(ROWS)})
+
+    def fitted(rows):
+        dataset = gg.Dataset(rows, label="y", sample_weight="w", device="cpu")
+        return gg.LogisticRegression(class_weight="balanced").fit(dataset)
+
+    expected = fitted(frame)
+    monkeypatch.setattr("gpugnok.data.source_table.host_budget", lambda: 1_000)
+    model = fitted(written(frame, tmp_path))
+    np.testing.assert_array_equal(model.classes_, expected.classes_, strict=True)
+    np.testing.assert_array_equal(model.coef_, expected.coef_)
 
 
 def test_a_part_is_read_as_the_whole_was(source):

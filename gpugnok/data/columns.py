@@ -59,6 +59,15 @@ def numbers_of(column: pa.Array) -> list[Array]:
     return [_as_numbers(column, "").to_numpy(zero_copy_only=False)]
 
 
+def plain_values(column: pa.Array | pa.ChunkedArray) -> Array:
+    """Of any type, with None or NaN for what is missing."""
+    if _is.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if _is.is_decimal(column.type):
+        column = column.cast(pa.float64())
+    return column.to_numpy(zero_copy_only=False)
+
+
 def _raised(outcome: Column | InputError) -> Column:
     if isinstance(outcome, InputError):
         raise outcome

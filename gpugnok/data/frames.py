@@ -13,7 +13,7 @@ import pyarrow as pa
 from gpugnok.data.columns import read_columns
 from gpugnok.data.device_table import DeviceArray, DeviceTable
 from gpugnok.data.host_table import HostTable
-from gpugnok.data.source_table import read_table
+from gpugnok.data.source_table import read_column, read_table
 from gpugnok.data.sources import Source
 from gpugnok.data.table import Table
 from gpugnok.errors import InputError
@@ -82,7 +82,7 @@ class SourceFrame(Frame):
 
     def column(self, label: Any) -> Any:
         self._check([label])
-        return self._native.select([label]).to_arrow().column(0)
+        return read_column(self._native.select([label]))
 
     def table(self, labels: Sequence[Any], categorical: Sequence[Any] | None = None) -> Table:
         self._check_features(labels)

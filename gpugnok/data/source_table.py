@@ -3,16 +3,42 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from gpugnok.data.columns import is_number, read_columns
+from gpugnok.arrays import Array
+from gpugnok.data.columns import is_number, plain_values, read_columns
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.sources import Source, count_rows
 from gpugnok.data.sources.matrices import matrix_type
 from gpugnok.data.sources.spool import host_budget
 from gpugnok.data.spooled_table import SpooledTable
 from gpugnok.data.table import Table
+
+# A label that is held takes about this much, while its classes are found and numbered.
+_LABEL_BYTES = 32
+
+
+@dataclass(frozen=True)
+class LongColumn:
+    """A column too long to hold. As a label it is spooled; any other use reads it whole."""
+
+    source: Source
+
+    def __len__(self) -> int:
+        return count_rows(self.source)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(plain_values(self.source.to_arrow().column(0)), dtype)
+
+
+def read_column(source: Source) -> pa.ChunkedArray | LongColumn:
+    if count_rows(source) * _LABEL_BYTES > host_budget():
+        return LongColumn(source)
+    return source.to_arrow().column(0)
 
 
 def read_table(source: Source, titles: Sequence[str], categorical: set[int] | None) -> Table:

@@ -1,5 +1,7 @@
 """What a supervised model predicts: numbers or classes, as a table beside the features."""
 
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,17 +10,23 @@ import pyarrow as pa
 from sklearn.exceptions import DataConversionWarning
 
 from gpugnok.arrays import Array
+from gpugnok.data.columns import plain_values
 from gpugnok.data.device_table import DeviceArray, DeviceTable
 from gpugnok.data.encoding import Encoding
 from gpugnok.data.frames import as_frame
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.inputs import as_host_array, is_on_device, without_torch
+from gpugnok.data.source_table import LongColumn
+from gpugnok.data.sources import Source, count_rows
+from gpugnok.data.spooled_table import SpooledTable
 from gpugnok.data.statistics import Statistics
 from gpugnok.data.table import Table
 from gpugnok.errors import InputError, warn
 
 #: Numbers of classes and groups travel in the rows' float type, which must hold them exactly.
 MOST_CLASSES = 1 << 24
+# Labels that are spooled are numbered so many at a time, as text becomes Python objects for it.
+_LABEL_ROWS = 1 << 16
 
 
 @dataclass(eq=False)
@@ -35,7 +43,7 @@ class Targets:
 
 
 def as_numbers(y: Any, features: Table) -> Targets:
-    y, flat = without_torch(y), False
+    y, flat = (y.source, True) if isinstance(y, LongColumn) else (without_torch(y), False)
     if (frame := as_frame(y)) is not None:
         table = frame.table(frame.labels)
     elif is_on_device(y):
@@ -55,8 +63,46 @@ def as_numbers(y: Any, features: Table) -> Targets:
 
 
 def as_classes(y: Any, features: Table, weights: Array | None) -> Targets:
+    if isinstance(y := _only_column(y), LongColumn):
+        return _spooled_classes(y.source, features, weights)
     classes, codes = encode_labels(y, "y")
     _check_length(len(codes), features)
+    _check_classes(classes)
+    totals = np.bincount(codes, weights, len(classes)).astype(np.float64)
+    return Targets(HostTable(codes.astype(features.dtype)[:, None]), True, classes, totals)
+
+
+def _spooled_classes(y: Source, features: Table, weights: Array | None) -> Targets:
+    """One reading finds the classes, and a second numbers the rows."""
+    _check_length(count_rows(y), features)
+
+    def encoded() -> Iterator[tuple[int, Array, Array]]:
+        first = 0
+        with closing(y._pieces()) as pieces:
+            for piece in pieces:
+                for top in range(0, len(piece), _LABEL_ROWS):
+                    labels = piece.column(0)[top : top + _LABEL_ROWS]
+                    yield first, *encode_labels(labels, "y", first)
+                    first += len(labels)
+
+    classes = np.empty(0)
+    for first, own, _ in encoded():
+        _check_classes(own)
+        classes = encode_labels(np.concatenate([classes, own]), "y")[0] if first else own
+    totals = np.zeros(len(classes))
+
+    def numbered() -> Iterator[pa.RecordBatch]:
+        for first, own, places in encoded():
+            codes = np.searchsorted(classes, own)[places]
+            # Weights add in row order, as they do in bincount.
+            part = 1.0 if weights is None else weights[first : first + len(codes)].astype(float)
+            np.add.at(totals, codes, part)
+            yield pa.record_batch({"y": codes.astype(features.dtype)})
+
+    return Targets(SpooledTable(numbered(), ["y"], ["y"], None), True, classes, totals)
+
+
+def _check_classes(classes: Array) -> None:
     text = classes.dtype.kind in "OTU" and isinstance(classes[0], str)
     if not text and classes.dtype.kind not in "biuf":
         raise InputError(
@@ -65,11 +111,9 @@ def as_classes(y: Any, features: Table, weights: Array | None) -> Targets:
     if classes.dtype.kind == "f" and not np.all(classes == np.rint(classes)):
         example = classes[classes != np.rint(classes)][0]
         raise InputError(f"Unknown label type: continuous. y holds {example}, which is no class")
-    totals = np.bincount(codes, weights, len(classes)).astype(np.float64)
-    return Targets(HostTable(codes.astype(features.dtype)[:, None]), True, classes, totals)
 
 
-def encode_labels(labels: Any, title: str) -> tuple[Array, Array]:
+def encode_labels(labels: Any, title: str, first_row: int = 0) -> tuple[Array, Array]:
     """The distinct labels in order, in the type they came in, and each row's place among them."""
     values = as_labels(labels, title)
     if len(values) == 0:
@@ -95,9 +139,8 @@ def encode_labels(labels: Any, title: str) -> tuple[Array, Array]:
     if values.dtype.kind == "f":
         bad = ~np.isfinite(values)
     if bad.any():
-        raise InputError(
-            f"{title} is NaN, missing or infinite in row {np.argmax(bad)}; drop such rows"
-        )
+        row = first_row + np.argmax(bad)
+        raise InputError(f"{title} is NaN, missing or infinite in row {row}; drop such rows")
     distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
     if len(distinct) > MOST_CLASSES:
         raise InputError(
@@ -110,9 +153,7 @@ def encode_labels(labels: Any, title: str) -> tuple[Array, Array]:
 
 def as_labels(labels: Any, title: str) -> Array:
     """A vector on the host, of any type."""
-    labels = without_torch(labels)
-    if (frame := as_frame(labels)) is not None and len(frame.labels) == 1:
-        labels = frame.column(frame.labels[0])
+    labels = _only_column(without_torch(labels))
     if hasattr(labels, "to_cupy") and hasattr(labels, "to_arrow"):  # cuDF, which may hold text
         labels = labels.to_arrow()
     try:
@@ -132,17 +173,16 @@ def as_labels(labels: Any, title: str) -> Array:
     return values
 
 
+def _only_column(labels: Any) -> Any:
+    frame = as_frame(labels)
+    return frame.column(frame.labels[0]) if frame and len(frame.labels) == 1 else labels
+
+
 def _plain(column: Any) -> Any:
     """Arrow columns and pandas's own types as NumPy, with None or NaN for what is missing."""
     if hasattr(column, "isna") and not isinstance(getattr(column, "dtype", None), np.dtype | None):
         column = pa.array(column)
-    if isinstance(column, pa.Array | pa.ChunkedArray):
-        if pa.types.is_dictionary(column.type):
-            column = column.cast(column.type.value_type)
-        if pa.types.is_decimal(column.type):
-            column = column.cast(pa.float64())
-        return column.to_numpy(zero_copy_only=False)
-    return column
+    return plain_values(column) if isinstance(column, pa.Array | pa.ChunkedArray) else column
 
 
 def _check_dimensions(shape: tuple[int, ...]) -> None:

@@ -1,9 +1,10 @@
 """A source's numbers as row-major matrices. Each piece is turned straight into its place."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +13,9 @@ from gpugnok.arrays import Array, DType
 from gpugnok.config import current_config
 from gpugnok.data.columns import is_number, numbers_of
 from gpugnok.data.host_table import HostTable
-from gpugnok.data.sources.scan import Run
+from gpugnok.data.sources.scan import Pieces, Run
 from gpugnok.errors import InputError
 from gpugnok.fallback.pool import share_out
-
-if TYPE_CHECKING:
-    from gpugnok.data.sources.source import Source
 
 
 def matrix_type(schema: pa.Schema) -> DType:
@@ -37,15 +35,8 @@ def as_matrix(piece: pa.RecordBatch, rows: Array | None = None) -> Array:
     return rows
 
 
-def whole_matrix(source: "Source") -> Array:
-    from gpugnok.data.sources.source import count_rows
-
-    dtype = matrix_type(source.schema)
-    if (runs := source._runs()) is None:
-        runs, count = _held(list(source._pieces()))
-    else:
-        count = count_rows(source)
-    matrix, context = np.empty((count, len(source.schema)), dtype), copy_context()
+def whole_matrix(schema: pa.Schema, runs: list[Run], count: int) -> Array:
+    matrix, context = np.empty((count, len(schema)), matrix_type(schema)), copy_context()
 
     def work(tasks: Iterator[Run]) -> None:
         for first, read in tasks:
@@ -58,22 +49,23 @@ def whole_matrix(source: "Source") -> Array:
     return matrix
 
 
-def _held(pieces: list[pa.RecordBatch]) -> tuple[list[Run], int]:
-    """Each piece is let go once it is read, so the rows are never in memory twice."""
+def held(pieces: Pieces) -> tuple[list[Run], int]:
+    """Runs that can be read once, and their rows. Each lets its piece go when it is read."""
 
-    def reader(holder: list[pa.RecordBatch]) -> Callable[[], Any]:
-        return lambda: (holder.pop() for _ in range(1))
+    def once(holder: list[pa.RecordBatch]) -> Pieces:
+        yield holder.pop()
 
-    starts = np.cumsum([0, *map(len, pieces)]).tolist()
-    return [(at, reader([piece])) for at, piece in zip(starts, pieces, strict=False)], starts[-1]
+    runs: list[Run] = []
+    count = 0
+    for piece in pieces:
+        runs.append((count, partial(once, [piece])))
+        count += len(piece)
+    return runs, count
 
 
-def device_matrix(source: "Source", cupy: Any) -> Any:
-    from gpugnok.data.sources.source import count_rows
-
-    dtype = matrix_type(source.schema)
-    matrix, first = cupy.empty((count_rows(source), len(source.schema)), dtype), 0
-    with closing(source._pieces()) as pieces:
+def fill_on_device(matrix: Any, pieces: Pieces) -> Any:
+    first = 0
+    with closing(pieces):
         for piece in pieces:
             matrix[first : first + len(piece)].set(as_matrix(piece))
             first += len(piece)

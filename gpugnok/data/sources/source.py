@@ -67,15 +67,20 @@ class Source:
 
     def to_numpy(self) -> Array:
         """A row-major matrix: float32 if every column is, else float64, with NaN for NULL."""
-        from gpugnok.data.sources.matrices import whole_matrix
+        from gpugnok.data.sources.matrices import held, matrix_type, whole_matrix
 
-        return whole_matrix(self)
+        matrix_type(self.schema)  # refuse text before any is read
+        if (runs := self._runs()) is None:
+            return whole_matrix(self.schema, *held(self._pieces()))
+        return whole_matrix(self.schema, runs, count_rows(self))
 
     def to_cupy(self) -> Any:
         """The matrix of `to_numpy`, on CuPy's current device. The host holds only a few batches."""
-        from gpugnok.data.sources.matrices import device_matrix
+        from gpugnok.data.sources.matrices import fill_on_device, matrix_type
 
-        return device_matrix(self, _require("cupy", "'gpugnok[cuda13]'"))
+        cupy, dtype = _require("cupy", "'gpugnok[cuda13]'"), matrix_type(self.schema)
+        matrix = cupy.empty((count_rows(self), len(self.schema)), dtype)
+        return fill_on_device(matrix, self._pieces())
 
     def to_cudf(self) -> Any:
         return _require("cudf", "'gpugnok[rapids]'").DataFrame.from_arrow(self.to_arrow())

@@ -24,6 +24,7 @@ class TextScan(Scan):
 
     def __init__(self, files: Sequence[File], format: Format) -> None:
         self.files, self.format = files, format
+        self._count: int | None = None
 
     @cached_property
     def _scratch(self) -> Scratch:
@@ -56,14 +57,21 @@ class TextScan(Scan):
         with closing(connect(self._scratch)) as connection, translated():
             return connection.sql(sql).to_arrow_table().schema
 
-    @cached_property
+    @property
     def count(self) -> int:
-        return sum(piece[0][0].as_py() for piece in self._select("count(*)") if len(piece))
+        if self._count is None:
+            self._count = sum(piece[0][0].as_py() for piece in self._select("count(*)") if piece)
+        return self._count
 
     def pieces(self, columns: Sequence[int], start: int, stop: int | None) -> Pieces:
         names = ", ".join(identifier(self.schema[column].name) for column in columns)
+        count = 0
         with closing(self._select(names)) as pieces:
-            yield from between(pieces, start, stop)
+            for piece in between(pieces, start, stop):
+                count += len(piece)
+                yield piece
+        if (start, stop) == (0, None):
+            self._count = count
 
     def _select(self, expressions: str) -> Pieces:
         sql = f"SELECT {expressions} FROM ({self._sql})"

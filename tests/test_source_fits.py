@@ -164,3 +164,13 @@ def test_an_identifier_is_refused_before_it_fills_memory(tmp_path, monkeypatch):
     source = written(pa.table({"key": np.arange(ROWS).astype(str)}), tmp_path)
     with gg.config_context(memory_limit=1), pytest.raises(gg.InputError, match="more than 1,000"):
         gg.Dataset(source)
+
+
+@pytest.mark.parametrize("library", ["cupy", "cudf"])
+def test_rows_reach_the_libraries_of_a_real_gpu(library, frame, tmp_path, accelerator):
+    if accelerator != "cuda":
+        pytest.skip(f"{library} needs a GPU")
+    pytest.importorskip(library)
+    source = written(frame, tmp_path).select(NUMBERS)
+    values = source.to_cupy().get() if library == "cupy" else source.to_cudf().to_numpy()
+    np.testing.assert_array_equal(values, source.to_numpy(), strict=True)

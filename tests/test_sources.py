@@ -353,3 +353,43 @@ def test_parquet_needs_neither_duckdb_nor_numba(folder):
         "print(*{'duckdb', 'numba', 'sklearn'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, folder / "parquet"]) == b"\n"
+
+
+def test_every_type_of_number_reaches_the_matrix(tmp_path):
+    kinds = [pa.int8(), pa.uint64(), pa.float16(), pa.float32(), pa.decimal128(22, 2), pa.bool_()]
+    columns = {
+        f"{kind} {last}": pa.array([1, 0, last]).cast(kind) for kind in kinds for last in (1, None)
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    expected = np.tile([[1, 1], [0, 0], [1, np.nan]], len(kinds))
+    np.testing.assert_array_equal(gg.read(tmp_path).to_numpy(), expected, strict=True)
+    assert gg.read(tmp_path).select(["float 1", "float None"]).to_numpy().dtype == np.float32
+
+
+@pytest.mark.parametrize(("rows", "size", "ranks"), [(50, 7, 1), (43, 7, 3), (2, 4, 3), (0, 1, 1)])
+def test_ranks_share_the_rows_in_equally_many_batches(folder, rows, size, ranks):
+    torch = pytest.importorskip("torch")
+    source = sources.part(gg.read(folder / "parquet").select(["id", "ok"]), 980, 980 + rows)
+    sets = [source.to_torch(size, rank, ranks) for rank in range(ranks)]
+    assert isinstance(sets[0], torch.utils.data.IterableDataset)
+    batches = [[batch[:, 0].tolist() for batch in own] for own in sets]
+    assert [row for own in batches for batch in own for row in batch] == [*range(980, 980 + rows)]
+    assert all(0 < len(batch) <= size for own in batches for batch in own)
+    assert [*map(len, batches)] == [*map(len, sets)]
+    assert rows < ranks or len({*map(len, batches)}) == 1
+    with pytest.raises(gg.InputError, match="rank must be"):
+        source.to_torch(size, ranks, ranks)
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|DataLoader)")
+def test_a_loaders_workers_do_not_repeat_rows(source):
+    torch = pytest.importorskip("torch")
+    rows = source.select(["id"]).to_torch(500)
+    loader = torch.utils.data.DataLoader(rows, batch_size=None, num_workers=2, timeout=60)
+    assert sorted(torch.cat(list(loader))[:, 0].tolist()) == list(range(ROWS))
+
+
+def test_an_absent_library_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cudf", None)
+    with pytest.raises(ModuleNotFoundError, match=r"cudf is not installed; run: pip install"):
+        gg.query("SELECT 1").to_cudf()

@@ -54,9 +54,9 @@ def read_columns(
     return [_raised(read[at]) for at in range(len(columns))]
 
 
-def numbers_of(column: pa.Array) -> list[Array]:
+def numbers_of(column: pa.Array) -> Array:
     """Of a column for which `is_number` holds."""
-    return [_as_numbers(column, "").to_numpy(zero_copy_only=False)]
+    return _as_numbers(column, "").to_numpy(zero_copy_only=False)
 
 
 def plain_values(column: pa.Array | pa.ChunkedArray) -> Array:
@@ -130,6 +130,8 @@ def _coded(column: pa.ChunkedArray, title: str) -> Column:
 
 def _as_numbers(column: Any, title: str) -> Any:
     kind = column.type
+    if _is.is_float32(kind) or _is.is_float64(kind):
+        return column
     if _is.is_temporal(kind) and not _is.is_interval(kind):
         ticks = column.cast(pa.int32() if kind.bit_width == 32 else pa.int64())
         a_day = 1 if _is.is_date32(kind) else _TICKS_A_DAY[getattr(kind, "unit", "ms")]
@@ -141,9 +143,8 @@ def _as_numbers(column: Any, title: str) -> Any:
         raise InputError(
             f"{title} has type {kind}, which no model takes; convert it or leave it out"
         )
-    exact = _is.is_float32(kind) or _is.is_float64(kind)
     whole = (_is.is_integer(kind) or _is.is_boolean(kind)) and not column.null_count
-    return column if exact or whole else column.cast(pa.float64(), safe=False)
+    return column if whole else column.cast(pa.float64(), safe=False)
 
 
 def _vectors(column: pa.ChunkedArray) -> list[Array]:

@@ -12,9 +12,10 @@ import pyarrow as pa
 from gpugnok.arrays import Array, DType
 from gpugnok.config import current_config
 from gpugnok.data.columns import is_number, numbers_of
-from gpugnok.data.host_table import HostTable
+from gpugnok.data.encoding import Encoding
 from gpugnok.data.sources.scan import Pieces, Run
 from gpugnok.errors import InputError
+from gpugnok.fallback.packing import pack_rows
 from gpugnok.fallback.pool import share_out
 
 
@@ -31,7 +32,16 @@ def matrix_type(schema: pa.Schema) -> DType:
 def as_matrix(piece: pa.RecordBatch, rows: Array | None = None) -> Array:
     if rows is None:
         rows = np.empty((len(piece), piece.num_columns), matrix_type(piece.schema))
-    HostTable([numbers_of(column) for column in piece.columns]).read_into(0, rows)
+    # A HostTable would do this too, but holds the interpreter's lock many times as long.
+    vectors, rules = (
+        list(map(numbers_of, piece.columns)),
+        Encoding.identity(rows.shape[1], rows.dtype).rules,
+    )
+    for dtype in {vector.dtype for vector in vectors}:
+        layout = [
+            (v.ctypes.data, v.strides[0], c) for c, v in enumerate(vectors) if v.dtype == dtype
+        ]
+        pack_rows(dtype, np.array(layout), 0, rules, rows)
     return rows
 
 

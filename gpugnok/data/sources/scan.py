@@ -20,7 +20,7 @@ Pieces = Generator[pa.RecordBatch, None, None]
 Run = tuple[int, Callable[[], Pieces]]
 
 _MOST_PIECE_BYTES = 16 << 20
-_LEAST_PIECE_BYTES = 256 << 10
+_LEAST_PIECE_BYTES = 1 << 20
 _MOST_READERS = 16
 _TEXT_BYTES = 32
 _INTERRUPT_EVERY_SECONDS = 0.05
@@ -84,7 +84,7 @@ def row_bytes(fields: Iterable[pa.Field]) -> int:
 
 
 def piece_rows(fields: Iterable[pa.Field]) -> int:
-    """So many that the pieces which are read ahead fill a quarter of `memory_limit` at most."""
+    """So many that the pieces which are read ahead fill about a quarter of `memory_limit`."""
     limit = current_config().memory_limit
     size = _MOST_PIECE_BYTES if limit is None else limit // (4 * reader_count())
     return max(min(max(size, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES) // row_bytes(fields), 1)

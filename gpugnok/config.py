@@ -58,9 +58,10 @@ def set_config(**settings: Any) -> None:
         "fallback" (the default) finishes on the CPU after a device fault; "raise" raises
         `DeviceError`.
     memory_limit
-        Bytes that gpugnok may hold on one GPU. None (the default) allows all that is free.
+        Bytes that gpugnok may hold on one device, be it a GPU or the CPU. Past it rows stream to a
+        GPU, and the host's move to a file. None (the default) allows all that is free.
     temp_directory
-        Where rows that outgrow memory are spooled. None (the default) is the system's folder.
+        The folder for those files. None (the default) is the system's own.
     threads
         Threads for passes on the CPU. None (the default) uses every core this process may run on.
     """

@@ -1,5 +1,6 @@
 """Rows placed once, for many fits."""
 
+import threading
 from collections.abc import Hashable, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -32,6 +33,8 @@ class Form:
     supervised: dict[bool, tuple[Placement, Targets]] = field(default_factory=dict)
     #: Those met while placing the rows.
     faults: list[dict[str, Any]] = field(default_factory=list)
+    #: Held while a fit adds to it, so that fits on several threads share what they find.
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Dataset:
@@ -80,6 +83,7 @@ class Dataset:
         if isinstance(y, Sized) and len(y) != self._table.count:
             raise InputError(f"y has {len(y)} rows, but X has {self._table.count}")
         self._placement = Placement.plan(self._table, weights, partitions, device)
+        self._lock = threading.RLock()
         #: By encoding, and by each request that has led to one.
         self._forms: dict[Hashable, Form] = {}
         if not self._table.dictionaries:
@@ -96,13 +100,14 @@ class Dataset:
         """The rows for a new fit, which may call more columns categorical."""
         table = self._table
         declared = table.declared | positions(categorical, table.names, table.width)
-        if (layout, declared) not in self._forms:
-            if declared != table.declared:
-                table = as_table(self._input, table.names, sorted(declared))
-            table = for_training(table, self._placement.weights, layout)
-            form = self._forms.setdefault(_key(table), Form(self._beside(table)))
-            self._forms[layout, declared] = form
-        return self._forms[layout, declared]
+        with self._lock:
+            if (layout, declared) not in self._forms:
+                if declared != table.declared:
+                    table = as_table(self._input, table.names, sorted(declared))
+                table = for_training(table, self._placement.weights, layout)
+                form = self._forms.setdefault(_key(table), Form(self._beside(table)))
+                self._forms[layout, declared] = form
+            return self._forms[layout, declared]
 
     def _form_for(self, binding: Binding) -> Form:
         """The rows for a fitted model. They are placed anew unless a fit has read them so."""
@@ -118,7 +123,7 @@ class Dataset:
         weights = placed.weights
         if weights is not None and weights.dtype != table.dtype:
             weights = as_weights(weights, table)
-        return Placement(table, weights, placed.shard_map, placed.devices)
+        return Placement(table, weights, placed.shard_map, placed.devices, speeds=placed.speeds)
 
     @property
     def shard_map(self) -> ShardMap:

@@ -1,131 +1,202 @@
 """Running ops on devices: launch on all, and wait only when a result is wanted."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from gpugnok.arrays import Array
 from gpugnok.engine import allreduce
+from gpugnok.engine.executor import FRUGAL, RESIDENT, Crowded, run_alone
+from gpugnok.engine.host_rows import HostRows
+from gpugnok.engine.memory import device_room
 from gpugnok.engine.placement import Placement
-from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.engine.report import Tally
-from gpugnok.engine.transfers import download
-from gpugnok.kernels.launching import DevicePass, DeviceRows
+from gpugnok.engine.sites import ResidentSite, Site
+from gpugnok.engine.streaming import StreamedSite
+from gpugnok.errors import DeviceFault
+from gpugnok.kernels.launching import DevicePass
+from gpugnok.kernels.merging import merge_totals
 from gpugnok.kernels.registry import launch, launch_rounds
-from gpugnok.kernels.runtime import Buffer, Event
+from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.stream import Stream
-from gpugnok.ops.base import Field, Op, Reduction, Rounds, Totalling
+from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds, Totalling
 
+# Streaming cannot help a device whose rows and fields are less than this part of its free room.
+_WORTH_STREAMING = 1 / 8
+_NO_CELLS = np.empty(0, np.uint64)
 
-@dataclass
-class _Site:
-    """One fit's share of one device."""
-
-    stream: Stream
-    rows: DeviceRows
-    fields: dict[Field, Buffer] = field(default_factory=dict)
-    #: The start and end of each op whose time is not yet booked.
-    spans: list[tuple[Event, Event]] = field(default_factory=list)
+#: Each device's copy of an op's totals.
+Copies = list[Buffer]
 
 
 class DeviceExecutor:
-    def __init__(self, placement: Placement, tally: Tally) -> None:
+    def __init__(
+        self, placement: Placement, tally: Tally, thrift: int = RESIDENT, first_rank: int = 0
+    ) -> None:
         self._placement, self._tally = placement, tally
+        self._thrift, self._first_rank = thrift, first_rank
         self._streams: list[Stream] = []
         self._all_reduce: allreduce.AllReduce | None = None
-        self._sites: list[_Site] = []
+        self._sites: list[Site] = []
+        self._fields: set[Field] = set()
         try:
-            self._streams += [Stream(device, tally.traffic) for device in placement.devices]
-            placement.make_resident(self._streams)
-        except BaseException:
+            self._open()
+        except BaseException as error:
             self.close()
+            self._refuse_if_crowded(error)
             raise
-        self._sites = [_Site(*pair) for pair in zip(self._streams, placement.resident, strict=True)]
 
-    def run(self, op: Op, given: Sequence[list[Buffer]]) -> list[Buffer]:
-        shares = [self._share(op, given, rank) for rank in range(len(self._sites))]
-        starts = [stream.queue.record() for stream in self._streams]
+    def _open(self) -> None:
+        placement, traffic = self._placement, self._tally.traffic
+        self._streams += [Stream(device, traffic) for device in placement.devices]
+        if self._thrift == RESIDENT:
+            resident = placement.make_resident(self._streams)
+            self._sites += [ResidentSite(stream, placement, resident) for stream in self._streams]
+            return
+        placement.evict()
+        hosts = {name: table.on_host(traffic) for name, table in placement.tables.items()}
+        frugal = self._thrift == FRUGAL
+        self._sites += [StreamedSite(stream, placement, hosts, frugal) for stream in self._streams]
+        self._tally.streamed = [True] * len(placement.shard_map)
+
+    def _refuse_if_crowded(self, error: BaseException) -> None:
+        if not isinstance(error, DeviceFault) or error.kind != "oom" or self._thrift == FRUGAL:
+            return
+        placement, dtype = self._placement, self._placement.source.dtype
+        fields = sum(math.prod(f.shape) * f.dtype_beside(dtype).itemsize for f in self._fields)
+        rows = sum(run.rows for run in placement.runs if run.device == error.device)
+        rooms = [device_room(d) for d in placement.devices if d.name == error.device]
+        if rooms and rows * (placement.row_bytes + fields) >= _WORTH_STREAMING * rooms[0]:
+            raise Crowded(error.device, error.detail, self._thrift + 1) from None
+
+    def run(self, op: Op, given: Sequence[Copies]) -> Copies:
         if isinstance(op, Rounds):
-            self._run_rounds(op, shares)
-            self._tally.traffic.passes += 1
-        else:
-            self._tally.traffic.passes += max(launch(op, share) for share in shares)
-        for site, began in zip(self._sites, starts, strict=True):
-            site.spans.append((began, site.stream.queue.record()))
-        totals = [share.totals for share in shares if share.totals is not None]
-        if isinstance(op, Reduction) and len(self._sites) > 1:
-            self._merger().start(totals, op.merge)
+            return run_alone(self.rounds(op, given, shared=False))
+        self._fields.update(op.writes)
+        try:
+            totals = self._zeros(op)
+            launches = [self._launches(op, rank, totals, given) for rank in range(len(self._sites))]
+            # Devices take turns, piece by piece, so that all are busy while rows stream.
+            turns = zip_longest(*launches, fillvalue=0)
+            self._tally.traffic.passes += max(map(max, turns), default=0)
+            if isinstance(op, Reduction) and len(self._sites) > 1:
+                self._merger().start(totals, op.merge)
+        except DeviceFault as fault:
+            self._refuse_if_crowded(fault)
+            raise
         return totals
 
-    def _share(self, op: Op, given: Sequence[list[Buffer]], rank: int) -> DevicePass:
-        site = self._sites[rank]
-        stream, rows = site.stream, site.rows
-        for written in op.writes:
-            if written not in site.fields:
-                size = rows.count * math.prod(written.shape)
-                dtype = written.dtype_beside(rows.dtype)
-                site.fields[written] = stream.device.allocate(size, dtype)
-        cells = stream.zeros(op.cells, np.uint64) if isinstance(op, Totalling) else None
-        own = [copies[rank] for copies in given]
-        return DevicePass(stream, rows, site.fields, cells, own, rank)
+    def _zeros(self, op: Op) -> Copies:
+        if not isinstance(op, Totalling):
+            return []
+        return [stream.zeros(op.cells, np.uint64) for stream in self._streams]
 
-    def _run_rounds(self, op: Rounds[Any], shares: Sequence[DevicePass]) -> None:
-        rounds = zip(*(launch_rounds(op, share) for share in shares), strict=True)
-        for number, cells in enumerate(rounds):
-            if len(cells) > 1:
-                self._merger().start_round(cells, number)
-            stop_if_cancelled()
+    def _launches(self, op: Op, at: int, totals: Copies, given: Sequence[Copies]) -> Iterator[int]:
+        site, own = self._sites[at], [copies[at] for copies in given]
+        rest = totals[at] if totals else None, own, self._first_rank + at
+        if isinstance(op, Derivation):
+            began = site.stream.queue.record()
+            yield launch(op, DevicePass(site.stream, site.rows(0, 0, {}), {}, *rest))
+            site.spans.append((began, site.stream.queue.record()))
+            return
+        for piece in site.pieces(op):
+            yield launch(op, DevicePass(site.stream, *piece, *rest))
+
+    def rounds(
+        self, op: Rounds[Any], given: Sequence[Copies], shared: bool
+    ) -> Generator[Array, None, Copies]:
+        try:
+            starts = [stream.queue.record() for stream in self._streams]
+            totals = self._zeros(op)
+            chains = [self._chain(op, at, totals[at], given) for at in range(len(self._sites))]
+            for number, cells in enumerate(zip(*chains, strict=True)):
+                if len(cells) > 1:
+                    self._merger().start_round(cells, number)
+                if not shared:
+                    yield _NO_CELLS
+                    continue
+                yield (merged := self._fetch(cells))
+                for stream, own in zip(self._streams, cells, strict=True):
+                    stream.copy(own, stream.send(merged))
+        except DeviceFault as fault:
+            self._refuse_if_crowded(fault)
+            raise
+        for site, began in zip(self._sites, starts, strict=True):
+            site.spans.append((began, site.stream.queue.record()))
+        self._tally.traffic.passes += 1
+        return totals
+
+    def _chain(
+        self, op: Rounds[Any], at: int, totals: Buffer, given: Sequence[Copies]
+    ) -> Iterator[Buffer]:
+        """One device's rounds. Each of its runs has a chain of its own, and all end alike."""
+        site, own, chains = self._sites[at], [copies[at] for copies in given], []
+        stream, rank = site.stream, self._first_rank + at
+        for rows, page in site.paged():
+            chains.append(launch_rounds(op, DevicePass(stream, rows, {}, totals, own, rank, page)))
+            if len(chains) < len(site.runs):
+                totals = stream.zeros(op.cells, np.uint64)  # only the first chain's are used
+        for cells, *others in zip(*chains, strict=True):
+            for other in others:
+                merge_totals(stream, other, cells, "sum")
+            yield cells
+            for other in others:
+                stream.copy(other, cells)
 
     def _merger(self) -> allreduce.AllReduce:
         self._all_reduce = self._all_reduce or allreduce.AllReduce(self._streams)
         return self._all_reduce
 
-    def fetch_totals(self, started: list[Buffer]) -> Array:
-        deadline = None if self._all_reduce is None else allreduce.DEADLINE
-        for stream in self._streams[1:]:
-            stream.wait(deadline)
-        totals = self._streams[0].fetch(started[0], deadline=deadline)
-        if self._all_reduce is not None:
-            self._all_reduce.finished()
+    def fetch_totals(self, started: Copies) -> Array:
+        totals = self._fetch(started)
         self._book_time()
         return totals
 
-    def fetch_field(self, field: Field) -> Array:
-        source = self._placement.source
-        values = np.empty((source.count, *field.shape), field.dtype_beside(source.dtype))
+    def _fetch(self, copies: Sequence[Buffer]) -> Array:
+        deadline = None if self._all_reduce is None else allreduce.DEADLINE
+        for stream in self._streams[1:]:
+            stream.wait(deadline)
+        totals = self._streams[0].fetch(copies[0], deadline=deadline)
+        if self._all_reduce is not None:
+            self._all_reduce.finished()
+        return totals
+
+    def fetch_field(self, field: Field) -> HostRows:
+        dtype = field.dtype_beside(self._placement.source.dtype)
+        values = HostRows(field.shape, dtype, self._placement.spans)
         for site in self._sites:
-            part = values[site.rows.first_row : site.rows.first_row + site.rows.count]
-            download(site.stream, site.fields[field], part.reshape(-1))
+            site.fetch_field(field, values)
         self._book_time()
         return values
 
     def export_field(self, field: Field) -> Any:
-        """A field as a device array. The rows must all be on one device."""
-        (site,) = self._sites
+        """A field as a device array, if one device has all of it; else None."""
+        site = self._sites[0]
+        if len(self._sites) > 1 or not isinstance(site, ResidentSite):
+            return None
         site.stream.wait()
         self._book_time()
-        return site.stream.device.export(site.fields[field], (site.rows.count, *field.shape))
+        return site.stream.device.export(site.fields[field], (site.count, *field.shape))
 
     def forget(self, field: Field) -> None:
+        self._fields.discard(field)
         for site in self._sites:
-            site.fields.pop(field, None)
+            site.forget(field)
 
     def close(self) -> None:
         if self._all_reduce is not None:
             self._all_reduce.close()
+        for site in self._sites:
+            site.close()
         self._sites.clear()
         for stream in self._streams:
             stream.close()
 
     def _book_time(self) -> None:
         """A device's partitions share each launch, so they share its time, by their rows."""
-        busy = {}
-        for site in self._sites:
-            seconds = sum(site.stream.queue.seconds_between(*span) for span in site.spans)
-            busy[site.stream.device.name] = seconds / site.rows.count
-            site.spans.clear()
+        busy = {site.stream.device.name: site.busy_seconds() / site.count for site in self._sites}
         for partition, shard in enumerate(self._placement.shard_map):
             self._tally.seconds[partition] += shard.rows * busy.get(shard.device, 0.0)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gpugnok.config import is_count
-from gpugnok.errors import DeviceError, DeviceFault, FallbackWarning, InputError, warn
+from gpugnok.engine.memory import device_room
+from gpugnok.errors import DeviceError, FallbackWarning, InputError, warn
 
 if TYPE_CHECKING:
     from gpugnok.kernels.runtime import Device
@@ -58,15 +59,8 @@ def choose_devices(text: str, most: int | None, home: "Device | None") -> list["
     others = [device for device in allowed if device is not home]
     kept = [home] if home in allowed else []
     if len(kept) < most:
-        kept += sorted(others, key=_room, reverse=True)[: most - len(kept)]
+        kept += sorted(others, key=device_room, reverse=True)[: most - len(kept)]
     return [device for device in allowed if device in kept]
-
-
-def _room(device: "Device") -> int:
-    try:
-        return -1 if device.failure else device.free_bytes()
-    except DeviceFault:
-        return -1
 
 
 def _allowed(request: DeviceRequest, home: "Device | None") -> list["Device"]:

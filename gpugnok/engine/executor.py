@@ -1,10 +1,27 @@
 """What `Partitions` needs of the place where its rows are."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Generator, Sequence
+from typing import Any, Protocol, TypeVar
 
 from gpugnok.arrays import Array
-from gpugnok.ops.base import Field, Op
+from gpugnok.engine.host_rows import HostRows
+from gpugnok.engine.progress import stop_if_cancelled
+from gpugnok.errors import DeviceFault
+from gpugnok.ops.base import Field, Op, Rounds
+
+Totals = TypeVar("Totals")
+
+#: How thrifty a fit is with a device's memory: it keeps everything there, what fits, or nothing.
+RESIDENT, STREAMED, FRUGAL = range(3)
+
+
+class Crowded(DeviceFault):
+    """A device has no room for a fit as it is, but may have with more `thrift`."""
+
+    def __init__(self, device: str, detail: str, thrift: int) -> None:
+        super().__init__("oom", device, detail)
+        self.args = device, detail, thrift
+        self.thrift = thrift
 
 
 class Executor(Protocol):
@@ -15,9 +32,31 @@ class Executor(Protocol):
 
     def fetch_totals(self, started: Any) -> Array: ...
 
-    def fetch_field(self, field: Field) -> Array: ...
+    def fetch_field(self, field: Field) -> HostRows:
+        """With a run for each of the placement's spans."""
 
     def forget(self, field: Field) -> None: ...
 
     def close(self) -> None:
         """Free the workspace."""
+
+
+class LocalExecutor(Executor, Protocol):
+    """One whose shards are in this process, which may be one worker among several."""
+
+    def rounds(
+        self, op: Rounds[Any], given: Sequence[Any], shared: bool
+    ) -> Generator[Array, None, Any]:
+        """Run an op of rounds, pausing at each. If they are `shared` with other processes, it
+        yields this one's cells, which the caller replaces by everyone's sum."""
+
+
+def run_alone(rounds: Generator[Array, None, Totals]) -> Totals:
+    try:
+        while True:
+            next(rounds)
+            stop_if_cancelled()
+    except StopIteration as end:
+        return end.value
+    finally:
+        rounds.close()

@@ -1,23 +1,24 @@
 """Running ops on the CPU: every partition on every core."""
 
+import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, Array, round_up
 from gpugnok.config import current_config
+from gpugnok.engine.executor import run_alone
+from gpugnok.engine.host_rows import HostRows
 from gpugnok.engine.placement import Placement
-from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.engine.report import Tally
 from gpugnok.engine.source import HostSource, RowSource
 from gpugnok.fallback.pool import share_out
 from gpugnok.fallback.registry import twin, twin_rounds
 from gpugnok.fallback.twins import Chunk, Twin, Whole
-from gpugnok.ops.base import Field, Op, Reduction, Rounds, Totalling
+from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds, Totalling
 
 # A chunk is large enough to outweigh the Python around it, and small enough to share out evenly.
 _LEAST_CHUNK_BYTES = 256 << 10
@@ -25,6 +26,8 @@ _MOST_CHUNK_BYTES = 8 << 20
 _CHUNKS_A_THREAD = 8
 # Rows that must be converted are, a chunk at a time, while it fits the second cache.
 _CONVERTED_CHUNK_BYTES = 512 << 10
+# Fields in a file are taken this much at a time by twins that would jump about in all of them.
+_SPILLED_CHUNK_BYTES = 32 << 20
 # Below this a pass takes about as long as waking a thread.
 _INLINE_BYTES = 1 << 20
 
@@ -50,30 +53,24 @@ class _Reader(threading.local):
         return rows
 
 
-def _run_rounds(op: Rounds[Any], chunk: Chunk) -> int:
-    for _ in twin_rounds(op, chunk):  # the only rank's cells are their own sum
-        stop_if_cancelled()
-    return 1
-
-
 class HostExecutor:
-    def __init__(self, placement: Placement, tally: Tally) -> None:
+    def __init__(self, placement: Placement, tally: Tally, rank: int = 0) -> None:
         source = placement.source
-        self._source, self._tally = source, tally
+        self._source, self._tally, self._rank, self._spans = source, tally, rank, placement.spans
         host, targets = source.on_host(tally.traffic), placement.targets
         self._read, self._in_place = _Reader(source, host), host.in_place is not None
         self._read_targets = (
             None if targets is None else _Reader(targets, targets.on_host(tally.traffic))
         )
-        self._shares = [shard.rows / source.count for shard in placement.shard_map]
+        count = sum(shard.rows for shard in placement.shard_map)
+        self._shares = [shard.rows / count for shard in placement.shard_map]
         self._weights = (
             np.empty(0, source.dtype) if placement.weights is None else placement.weights
         )
-        self._weights.flags.writeable = False
-        self._fields: dict[Field, Array] = {}
+        self._fields: dict[Field, HostRows] = {}
 
         row_bytes = source.width * source.dtype.itemsize
-        nbytes = source.count * row_bytes
+        nbytes = count * row_bytes
         self._threads = 1 if nbytes < _INLINE_BYTES else current_config().thread_count
         most = _CONVERTED_CHUNK_BYTES if host.in_place is None else _MOST_CHUNK_BYTES
         share = nbytes // (_CHUNKS_A_THREAD * self._threads) if self._threads > 1 else most
@@ -86,12 +83,12 @@ class HostExecutor:
         ]
 
     def run(self, op: Op, given: Sequence[Array]) -> Array:
+        if isinstance(op, Rounds):
+            return run_alone(self.rounds(op, given, shared=False))
         for field in op.writes:
             if field not in self._fields:
                 dtype = field.dtype_beside(self._source.dtype)
-                self._fields[field] = np.empty((self._source.count, *field.shape), dtype)
-        if isinstance(op, Rounds):
-            return self._run_whole(op, given, partial(_run_rounds, op))
+                self._fields[field] = HostRows(field.shape, dtype, self._spans)
         twins = [self._twin(op)]
         if isinstance(twins[0], Whole):
             return self._run_whole(op, given, twins[0])
@@ -115,40 +112,78 @@ class HostExecutor:
                 self._tally.seconds[partition] += seconds
         return totals
 
+    def rounds(
+        self, op: Rounds[Any], given: Sequence[Array], shared: bool
+    ) -> Generator[Array, None, Array]:
+        """Each span has a chain of its own, and all end alike."""
+        chunks = [self._chunk(*span, {}, _zeros(op), given) for span in self._spans]
+        began, seconds = time.perf_counter(), 0.0
+        for cells, *others in zip(*(twin_rounds(op, chunk) for chunk in chunks), strict=True):
+            for other in others:
+                cells += other
+            seconds += time.perf_counter() - began
+            yield cells
+            began = time.perf_counter()
+            for other in others:
+                other[:] = cells
+        self._book(1, seconds + time.perf_counter() - began)
+        return chunks[0].totals
+
     def _twin(self, op: Op) -> Twin:
         return twin(op, self._source.width, self._source.dtype)
 
     def _run_whole(self, op: Op, given: Sequence[Array], run: Twin) -> Array:
-        totals, passes, [(_, seconds)] = self._work(
-            op, given, run, iter([(0, 0, self._source.count)])
-        )
+        step, spans = self._source.count, self._spans
+        fields = [self._fields[field] for field in op.reads]
+        if op.divisible and any(field.spilled for field in fields):
+            row_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for field in fields)
+            step = round_up(_SPILLED_CHUNK_BYTES // row_bytes + 1, BLOCK_ROWS)
+        chunks = [(0, top, min(top + step, b)) for a, b in spans for top in range(a, b, step)]
+        once = isinstance(op, Derivation)
+        totals, passes, timings = self._work(op, given, run, iter(chunks[:1] if once else chunks))
+        self._book(passes, sum(seconds for _, seconds in timings))
+        return totals
+
+    def _book(self, passes: int, seconds: float) -> None:
         self._tally.traffic.passes += passes
         for partition, share in enumerate(self._shares):
             self._tally.seconds[partition] += seconds * share
-        return totals
 
     def _work(
         self, op: Op, given: Sequence[Array], run: Twin, chunks: Iterator[tuple[int, int, int]]
     ) -> _Share:
-        totals = np.zeros(op.cells if isinstance(op, Totalling) else 0, np.uint64)
-        fields = {field: self._fields[field] for field in (*op.reads, *op.writes)}
-        readers = self._read, self._read_targets
-
+        totals, fields = (
+            _zeros(op),
+            {field: self._fields[field] for field in (*op.reads, *op.writes)},
+        )
+        spilled = [values for values in fields.values() if values.spilled]
         passes, timings = 0, []
         for partition, start, stop in chunks:
             began = time.perf_counter()
             parts = {field: values[start:stop] for field, values in fields.items()}
-            weights = self._weights[start:stop]
-            chunk = Chunk(start, stop - start, *readers, weights, parts, totals, given)
-            chunk.in_place = self._in_place
-            passes = run(chunk)
+            passes = run(self._chunk(start, stop, parts, totals, given))
+            for values in spilled:
+                values.rest(start, stop)
             timings.append((partition, time.perf_counter() - began))
         return totals, passes, timings
+
+    def _chunk(
+        self,
+        start: int,
+        stop: int,
+        fields: dict[Field, Array],
+        totals: Array,
+        given: Sequence[Array],
+    ) -> Chunk:
+        weights = self._weights[start:stop]
+        weights.flags.writeable = False
+        rest = weights, fields, totals, given, self._rank, self._in_place
+        return Chunk(start, stop - start, self._read, self._read_targets, *rest)
 
     def fetch_totals(self, started: Array) -> Array:
         return started
 
-    def fetch_field(self, field: Field) -> Array:
+    def fetch_field(self, field: Field) -> HostRows:
         return self._fields[field]
 
     def forget(self, field: Field) -> None:
@@ -156,3 +191,7 @@ class HostExecutor:
 
     def close(self) -> None:
         self._fields.clear()
+
+
+def _zeros(op: Op) -> Array:
+    return np.zeros(op.cells if isinstance(op, Totalling) else 0, np.uint64)

@@ -1,5 +1,6 @@
 """One fit's view of all its shards. Algorithms are written against this and nothing below it."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.engine import progress
 from gpugnok.engine.device_executor import DeviceExecutor
-from gpugnok.engine.executor import Executor
+from gpugnok.engine.executor import RESIDENT, Crowded, Executor
 from gpugnok.engine.host_executor import HostExecutor
 from gpugnok.engine.lineage import Held, Lineage
 from gpugnok.engine.placement import Placement
@@ -35,9 +36,9 @@ class Pending(Generic[Result]):
 class Partitions:
     """Runs ops on every shard, merges their results, and survives the loss of its devices.
 
-    After a device fault every partition moves to the CPU. The fields and unfetched results are
-    made again there, and the caller carries on from the same place, unaware. Use it in a `with`
-    block, which frees the workspace.
+    When a device has no room its rows stream, and after any other fault every partition moves to
+    the CPU. The fields and unfetched results are made again there, and the caller carries on from
+    the same place, unaware. Use it in a `with` block, which frees the workspace.
     """
 
     def __init__(self, placement: Placement, algorithm: str | None = None) -> None:
@@ -45,12 +46,13 @@ class Partitions:
         self.placement = placement
         source = placement.source
         self.count, self.width, self.dtype = source.count, source.width, source.dtype
-        self.tally = Tally([0.0] * len(placement.shard_map))
+        self.tally = Tally.of(len(placement.shard_map))
         self._algorithm = algorithm
         self._run_id = new_run_id()
         self._began = time.perf_counter()
         self._devices = placement.devices
         self._executor: Executor | None = None
+        self._thrift = RESIDENT
         self._lineage = Lineage()
         self._iteration = 0
         self._fit: Partitions | None = None
@@ -60,13 +62,15 @@ class Partitions:
 
     def __exit__(self, *exception: object) -> None:
         self._close()
+        if self._algorithm is not None:
+            self.placement.note_speeds(self.tally.seconds)
         del self.placement  # rows that no Dataset shares are freed here, whoever holds this object
         self._trim()
 
     @property
     def ranks(self) -> int:
         """How many places merge their totals. A fault can only lower it."""
-        return max(len(self.placement.devices), 1)
+        return len(self.placement.shard_map.owners)
 
     @property
     def cuts(self) -> tuple[int, ...]:
@@ -107,7 +111,7 @@ class Partitions:
         """Take a field: every row's value, on the host. The workspace no longer has it."""
         values = self._guard(lambda on: on.fetch_field(field))
         self.forget(field)
-        return values
+        return values[0 : self.count]
 
     def deliver(self, field: Field) -> Any:
         """Like `fetch`, but to wherever the rows came from: the host, or their own device."""
@@ -117,8 +121,9 @@ class Partitions:
 
         def export(on: Executor) -> Any:
             if isinstance(on, DeviceExecutor) and list(self.placement.devices) == [home]:
-                return on.export_field(field)
-            values = on.fetch_field(field)
+                if (exported := on.export_field(field)) is not None:
+                    return exported
+            values = on.fetch_field(field)[0 : self.count]
             stream = None
             try:
                 stream = Stream(home, self.tally.traffic)
@@ -154,14 +159,9 @@ class Partitions:
                 return
 
     def report(self, history: History) -> Report:
-        shards = zip(self.placement.shard_map, self.tally.seconds, strict=True)
-        partitions = [
-            {"rows": shard.rows, "device": shard.device, "worker": "local", "seconds": seconds}
-            for shard, seconds in shards
-        ]
-        seconds = time.perf_counter() - self._began
+        placement, seconds = self.placement, time.perf_counter() - self._began
         run = Run(self._algorithm, self.count, history, self._run_id, seconds)
-        return Report.of(run, partitions, self.tally)
+        return Report.of(run, self.tally, placement.shard_map, placement.row_bytes)
 
     def _pending(self, op: Totalling[Result], given: Sequence[Pending[Any]]) -> Pending[Result]:
         held = self._run(op, given)
@@ -177,37 +177,54 @@ class Partitions:
         return self._lineage.add(op, inputs, totals)
 
     def _guard(self, action: Callable[[Executor], Result]) -> Result:
-        try:
-            return action(self._executor or self._open())
-        except DeviceFault as error:
-            if current_config().on_fault == "raise" or not self.placement.devices:
-                raise
-            fault = DeviceFault(*error.args)  # without the traceback, which holds device memory
-        return action(self._fall_back(fault))
+        fault = None
+        while True:
+            try:
+                return action(self._executor or self._open(fault))
+            except DeviceFault as error:
+                fallible = self.placement.devices and current_config().on_fault == "fallback"
+                if not fallible and not isinstance(error, Crowded):
+                    raise
+                fault = copy.copy(error)  # without the traceback, which holds device memory
+            self._recover(fault)
 
-    def _open(self) -> Executor:
-        kind = DeviceExecutor if self.placement.devices else HostExecutor
-        self._executor = kind(self.placement, self.tally)
+    def _recover(self, fault: DeviceFault) -> None:
+        before = self.placement.shard_map
+        if self._executor is not None:
+            self.tally.retried(before, fault.device)
+        self._close()
+        if isinstance(fault, Crowded):
+            self._thrift = fault.thrift
+        else:
+            self.placement = self.placement.on([])
+            self.tally.moved(before, self.placement.shard_map)
+        self._trim()
+
+    def _open(self, fault: DeviceFault | None) -> Executor:
+        """Make the workspace, or after a fault make it again."""
+        if self.placement.devices:
+            self._executor = DeviceExecutor(self.placement, self.tally, self._thrift)
+        else:
+            try:
+                self._executor = HostExecutor(self.placement, self.tally)
+            except DeviceFault as second:
+                if fault is None:
+                    raise
+                raise DeviceError(
+                    f"{fault}. The only copy of the rows was on {second.device}, so the CPU "
+                    "cannot finish; pass rows from the host to survive such a fault"
+                ) from None
+        if fault is not None and not isinstance(fault, Crowded):
+            self._tell(fault, "finishing on the CPU")
+        self._lineage.replay(self._executor.run)
         return self._executor
 
-    def _fall_back(self, fault: DeviceFault) -> Executor:
-        self._close()
-        self.placement = self.placement.on_cpu()
-        self._trim()
-        try:
-            executor = self._open()
-        except DeviceFault as second:
-            raise DeviceError(
-                f"{fault}. The only copy of the rows was on {second.device}, so the CPU cannot "
-                "finish; pass rows from the host to survive such a fault"
-            ) from None
+    def _tell(self, fault: DeviceFault, remedy: str) -> None:
         entry = {"kind": fault.kind, "device": fault.device, "detail": fault.detail}
         # The rows beside these meet the same loss, which is told once.
         if not any(entry.items() <= told.items() for told in self.tally.faults):
             self.tally.faults.append({**entry, "iteration": (self._fit or self)._iteration})
-            warn(f"{fault}; finishing on the CPU", FallbackWarning)
-        self._lineage.replay(executor.run)
-        return executor
+            warn(f"{fault}; {remedy}", FallbackWarning)
 
     def _close(self) -> None:
         if self._executor is not None:

@@ -2,10 +2,16 @@
 
 import copy
 import uuid
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from statistics import median
 from typing import Any, Self
 
+from gpugnok.engine.shards import Owner, ShardMap
 from gpugnok.kernels.stream import Traffic
+
+# A straggler works this many times as long as the others' median, and this many seconds longer.
+_STRAGGLING, _LEAST_LAG = 1.5, 0.05
 
 
 def new_run_id() -> str:
@@ -41,8 +47,38 @@ class Tally:
 
     #: Time spent in passes, for each partition.
     seconds: list[float]
+    #: Whether its device could not hold it; how often a fault there had it made again; and how
+    #: often it changed owner.
+    streamed: list[bool]
+    retries: list[int]
+    moves: list[int]
     traffic: Traffic = field(default_factory=Traffic)
     faults: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, partitions: int) -> Self:
+        return cls([0.0] * partitions, [False] * partitions, [0] * partitions, [0] * partitions)
+
+    def retried(self, shard_map: ShardMap, culprit: str) -> None:
+        """The `culprit` is a device or a worker."""
+        for at, shard in enumerate(shard_map):
+            self.retries[at] += culprit in shard.owner and shard.rows > 0
+
+    def moved(self, before: ShardMap, after: ShardMap) -> None:
+        for at, (old, new) in enumerate(zip(before, after, strict=True)):
+            if old.owner != new.owner and old.rows:
+                self.moves[at] += 1
+                self.streamed[at] = False
+
+
+def stragglers(busy: Mapping[Owner, float]) -> set[Owner]:
+    """The owners that the others spent long waiting for."""
+
+    def lags(owner: Owner) -> bool:
+        usual = median(seconds for other, seconds in busy.items() if other != owner)
+        return busy[owner] > max(_STRAGGLING * usual, usual + _LEAST_LAG)
+
+    return set(filter(lags, busy)) if len(busy) > 1 else set()
 
 
 class Report:
@@ -52,7 +88,22 @@ class Report:
         self._facts = facts
 
     @classmethod
-    def of(cls, run: Run, partitions: list[dict[str, Any]], tally: Tally) -> Self:
+    def of(cls, run: Run, tally: Tally, shard_map: ShardMap, row_bytes: int) -> Self:
+        slow = stragglers(shard_map.by_owner(tally.seconds))
+        partitions = [
+            {
+                "rows": shard.rows,
+                "device": shard.device,
+                "worker": shard.worker,
+                "seconds": tally.seconds[at],
+                "bytes": shard.rows * row_bytes,
+                "streamed": tally.streamed[at],
+                "retries": tally.retries[at],
+                "moves": tally.moves[at],
+                "straggler": shard.owner in slow and shard.rows > 0,
+            }
+            for at, shard in enumerate(shard_map)
+        ]
         return cls(
             {
                 "run_id": run.id,
@@ -62,6 +113,7 @@ class Report:
                 "converged": bool(run.history.converged),
                 "loss": run.history.loss,
                 "seconds": run.seconds,
+                "shard_map_version": shard_map.version,
                 "partitions": partitions,
                 "faults": tally.faults,
                 "traffic": asdict(tally.traffic),
@@ -80,6 +132,7 @@ class Report:
             ("iterations", f"{facts['iterations']} ({ending})"),
             *(("loss", f"{loss:.6g}") for loss in facts["loss"][-1:]),
             ("seconds", f"{facts['seconds']:.3f}"),
+            ("shard map", f"version {facts['shard_map_version']}"),
             *((name.replace("_", " "), f"{count:,}") for name, count in facts["traffic"].items()),
             *(
                 ("fault", "{kind} on {device} after {iteration} iterations: {detail}".format(**f))
@@ -87,9 +140,13 @@ class Report:
             ),
         ]
         lines = [f"{name:<19}{value}" for name, value in summary]
-        lines += ["", f"{'partition':<11}{'rows':>15}  {'device':<12}{'worker':<8}{'seconds':>9}"]
-        lines += [
-            "{:<11}{rows:>15,}  {device:<12}{worker:<8}{seconds:>9.3f}".format(number, **partition)
-            for number, partition in enumerate(facts["partitions"])
-        ]
-        return "\n".join(lines)
+        wide = max((len(partition["worker"]) for partition in facts["partitions"]), default=0)
+        row = "{:<11}{:>15}  {:<12}" + f"{{:<{max(wide + 2, 8)}}}" + "{:>9}{:>19}  {}"
+        lines += ["", row.format("partition", "rows", "device", "worker", "seconds", "bytes", "")]
+        for number, p in enumerate(facts["partitions"]):
+            place = f"{p['rows']:,}", p["device"], p["worker"]
+            notes = [name for name in ("streamed", "straggler") if p[name]]
+            notes += [f"{name} {p[name]}" for name in ("retries", "moves") if p[name]]
+            costs = f"{p['seconds']:.3f}", f"{p['bytes']:,}", ", ".join(notes)
+            lines.append(row.format(number, *place, *costs))
+        return "\n".join(line.rstrip() for line in lines)

@@ -1,13 +1,25 @@
-"""The shard map: which rows each partition has, and where it lives."""
+"""The shard map: which rows each partition has, and who owns it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
-from typing import Self
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple, Self
 
 from gpugnok.arrays import BLOCK_ROWS, ceil_div
 
 CPU = "cpu"
+#: The worker that is this process.
+LOCAL = "local"
+
+# Shares are even as long as each takes at most this part of its owner's room.
+_EVEN_FILL = 0.75
+
+
+class Owner(NamedTuple):
+    worker: str
+    device: str
 
 
 @dataclass(frozen=True)
@@ -17,29 +29,90 @@ class Shard:
     start: int
     stop: int
     device: str
+    worker: str = LOCAL
+    #: That of the map which gave it to its owner.
+    version: int = 1
+    #: Where its rows came from, and a checksum of their values. `Dataset.shard_map` fills these.
+    source: str = field(default="", compare=False)
+    fingerprint: str = field(default="", compare=False)
 
     @property
     def rows(self) -> int:
         return self.stop - self.start
 
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.worker, self.device)
+
 
 @dataclass(frozen=True)
 class ShardMap:
-    """A table's shards, in row order."""
+    """A table's shards, in row order. Every change makes a new map, with the next version."""
 
     shards: tuple[Shard, ...]
+    version: int = 1
 
     @classmethod
     def even(cls, rows: int, partitions: int, devices: Sequence[str]) -> Self:
-        """Share blocks out evenly. A device gets neighbouring shards, so one launch serves all."""
-        blocks = ceil_div(rows, BLOCK_ROWS)
-        cuts = [ceil_div(blocks * i, partitions) * BLOCK_ROWS for i in range(partitions + 1)]
-        return cls(
-            tuple(
-                Shard(min(start, rows), min(stop, rows), devices[i * len(devices) // partitions])
-                for i, (start, stop) in enumerate(pairwise(cuts))
-            )
+        return cls.of(rows, partitions, [Owner(LOCAL, device) for device in devices])
+
+    @classmethod
+    def of(
+        cls,
+        rows: int,
+        partitions: int,
+        owners: Sequence[Owner],
+        shares: Sequence[float] | None = None,
+        version: int = 1,
+    ) -> Self:
+        """Blocks go evenly to the partitions, or to their owners in proportion to `shares`."""
+        return cls(_cut(0, rows, partitions, owners, shares, version), version)
+
+    def appended(self, rows: int, owners: Sequence[Owner], shares: Sequence[float] | None) -> Self:
+        """For a table that has grown to `rows`. Each owner may get one new shard.
+
+        Blocks begin at fixed row numbers, so a last block that was short joins the new rows.
+        """
+        end, version = self.shards[-1].stop // BLOCK_ROWS * BLOCK_ROWS, self.version + 1
+        old = (replace(s, start=min(s.start, end), stop=min(s.stop, end)) for s in self)
+        new = (s for s in _cut(end, rows, len(owners), owners, shares, version) if s.rows)
+        return type(self)((*old, *new), version)
+
+    def moved(self, owners: Mapping[int, Owner]) -> Self:
+        """With these partitions given whole to other owners, so that every cut stays."""
+        version = self.version + 1
+        shards = (
+            replace(shard, **owners[at]._asdict(), version=version) if at in owners else shard
+            for at, shard in enumerate(self)
         )
+        return type(self)(tuple(shards), version)
+
+    def rehomed(self, devices: Sequence[str]) -> Self:
+        """The same cuts on this process's devices, for one run to finish there."""
+        shards = (
+            Shard(shard.start, shard.stop, devices[at * len(devices) // len(self)])
+            for at, shard in enumerate(self)
+        )
+        return type(self)(tuple(shards), self.version)
+
+    @cached_property
+    def owners(self) -> list[Owner]:
+        """Those that have rows, in the order of their first."""
+        return list(dict.fromkeys(shard.owner for shard in self if shard.rows))
+
+    def by_owner(self, amounts: Sequence[float]) -> dict[Owner, float]:
+        """An amount for each partition, summed for each owner that has rows."""
+        sums = dict.fromkeys(self.owners, 0.0)
+        for shard, amount in zip(self, amounts, strict=True):
+            if shard.rows:
+                sums[shard.owner] += amount
+        return sums
+
+    def runs(self) -> list[Shard]:
+        """Neighbouring shards that came to one owner together, joined: one launch serves them."""
+        filled = (shard for shard in self if shard.rows)
+        groups = (list(run) for _, run in groupby(filled, lambda s: (s.owner, s.version)))
+        return [replace(run[0], stop=run[-1].stop) for run in groups]
 
     def __iter__(self) -> Iterator[Shard]:
         return iter(self.shards)
@@ -51,12 +124,31 @@ class ShardMap:
         return self.shards[index]
 
 
-def moved_to_cpu(shard_map: ShardMap) -> ShardMap:
-    return ShardMap(tuple(replace(shard, device=CPU) for shard in shard_map))
+def shares_by_room(nbytes: int, rooms: Sequence[int]) -> list[float] | None:
+    """None, for even shares, wherever those fit: cuts should not change with every free byte."""
+    if nbytes / len(rooms) <= _EVEN_FILL * min(rooms) or not any(rooms):
+        return None
+    return [float(room) for room in rooms]
 
 
-def by_device(shard_map: ShardMap) -> list[Shard]:
-    """Each device's shards joined into one, for the devices that have any rows."""
-    runs = [list(run) for _, run in groupby(shard_map, lambda shard: shard.device)]
-    joined = [replace(run[0], stop=run[-1].stop) for run in runs]
-    return [shard for shard in joined if shard.rows]
+def _cut(
+    start: int,
+    stop: int,
+    partitions: int,
+    owners: Sequence[Owner],
+    shares: Sequence[float] | None,
+    version: int,
+) -> tuple[Shard, ...]:
+    blocks = ceil_div(stop - start, BLOCK_ROWS)
+    places = [at * len(owners) // partitions for at in range(partitions)]
+    if shares is None:
+        ends = [ceil_div(blocks * at, partitions) for at in range(partitions + 1)]
+    else:
+        counts = Counter(places)
+        sums = [0.0, *accumulate(shares[place] / counts[place] for place in places)]
+        ends = [round(blocks * part / sums[-1]) for part in sums]
+    cuts = pairwise(min(start + end * BLOCK_ROWS, stop) for end in ends)
+    return tuple(
+        Shard(*cut, owners[place].device, owners[place].worker, version)
+        for cut, place in zip(cuts, places, strict=True)
+    )

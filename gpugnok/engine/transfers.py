@@ -6,8 +6,9 @@ from itertools import zip_longest
 
 import numpy as np
 
-from gpugnok.arrays import Array, ceil_div
+from gpugnok.arrays import BLOCK_ROWS, Array, ceil_div
 from gpugnok.config import current_config
+from gpugnok.engine.host_rows import HostRows
 from gpugnok.engine.shards import Shard
 from gpugnok.engine.source import HostSource
 from gpugnok.fallback.pool import share_out
@@ -39,6 +40,33 @@ def upload_rows(
             if top is not None:
                 target = buffer.part(top * width, min(top + step, shard.rows) * width)
                 stream.send_staged(target, partial(fill, shard.start + top))
+
+
+def upload_blocks(
+    host: HostSource, width: int, stream: Stream, blocks: Array, stop: int, buffer: Buffer
+) -> None:
+    """Queue the blocks with these global numbers, end to end. The table's rows end at `stop`."""
+
+    def fill(numbers: list[int], staged: Array) -> None:
+        def read(places: Iterator[int]) -> None:
+            for place in places:
+                first = numbers[place] * BLOCK_ROWS
+                host.read_into(first, room[place, : stop - first])
+
+        room = staged.reshape(-1, BLOCK_ROWS, width)
+        share_out(range(len(numbers)), read, current_config().thread_count)
+
+    size = BLOCK_ROWS * width
+    step = max(_STAGING_BYTES // (size * buffer.dtype.itemsize), 1)
+    for top in range(0, len(blocks), step):
+        numbers = blocks[top : top + step].tolist()
+        target = buffer.part(top * size, (top + len(numbers)) * size)
+        stream.send_staged(target, partial(fill, numbers))
+
+
+def download_rows(stream: Stream, source: Buffer, into: HostRows, start: int, stop: int) -> None:
+    download(stream, source, into[start:stop].reshape(-1))
+    into.rest(start, stop)
 
 
 def download(stream: Stream, source: Buffer, values: Array) -> None:

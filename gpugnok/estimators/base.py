@@ -153,10 +153,11 @@ class Estimator(BaseEstimator):
         if y is None:
             name = type(self).__name__
             raise InputError(f"{name} requires y to be passed, but the target y is None")
-        if classes not in kept:
-            table = cast(Table, placement.source)
-            targets = as_classes(y, table, placement.weights) if classes else as_numbers(y, table)
-            kept[classes] = placement.with_targets(targets.table), targets
+        table, weights = cast(Table, placement.source), placement.weights
+        with form.lock:
+            if classes not in kept:
+                targets = as_classes(y, table, weights) if classes else as_numbers(y, table)
+                kept[classes] = placement.with_targets(targets.table), targets
         return kept[classes]
 
     def _adopt(self, table: Columns, **fitted: Any) -> None:

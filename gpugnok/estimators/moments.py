@@ -18,6 +18,7 @@ from gpugnok.data.encoding import Encoding
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History, Report, Run, Tally
+from gpugnok.engine.shards import ShardMap
 from gpugnok.errors import InputError, NoRows
 from gpugnok.estimators import model_file
 from gpugnok.estimators.base import Estimator, Task, Training
@@ -208,7 +209,7 @@ class MomentsEstimator(Estimator):
             began = time.perf_counter()
             layout, fitted, history = finish(*self._opened(X), None)
             facts = Run(self._algorithm, X.rows, history, seconds=time.perf_counter() - began)
-            report = Report.of(facts, [], Tally([]))
+            report = Report.of(facts, Tally.of(0), ShardMap(()), 0)
         else:
             try:
                 with self._training(X, sample_weight, more, y, self._task) as run:

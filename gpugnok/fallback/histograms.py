@@ -38,10 +38,13 @@ def _(op: Histograms, width: int, dtype: DType) -> Twin:
         if op.full:
             _build_full(op, words, pairs, order, ends, totals)
         if sparse := len(op.rows) - op.full:
+            made = totals[op.starts[-1] + chunk.rank * sparse - op.full :]
 
             def copy(_: int, first: int, stop: int) -> None:
                 slots = op.full + first, op.full + stop
-                _copy(words, pairs, order, ends, *slots, op.starts, op.rows, chunk.rank, totals)
+                _copy(
+                    words, pairs, order, ends, *slots, op.starts, op.rows, chunk.rank, made, totals
+                )
 
             each(cut(sparse, (ends[-1] - ends[op.full]) * (8 + width / 8)), copy)
         return 1
@@ -52,11 +55,13 @@ def _(op: Histograms, width: int, dtype: DType) -> Twin:
 @compiled
 def _copy(
     words: Array, pairs: Array, order: Array, ends: Array, first: int, stop: int, starts: Array,
-    room: Array, rank: int, totals: Array,
+    room: Array, rank: int, made: Array, totals: Array,
 ) -> None:  # fmt: skip
     size, source, paired = words.shape[1], pointer_to(words), pointer_to(pairs)
     for slot in range(first, stop):
         out = advance(pointer_to(totals), starts[slot] + rank * room[slot] * (2 + size))
+        out = advance(out, made[slot] * (2 + size))  # by this rank's earlier rows
+        made[slot] += ends[slot + 1] - ends[slot]
         for at in range(ends[slot], ends[slot + 1]):
             row, coming = np.int64(order[at]), np.int64(order[at + AHEAD])
             prefetch(source, coming * size)

@@ -47,7 +47,7 @@ Twin = Callable[[Chunk], int]
 
 @dataclass(frozen=True)
 class Whole:
-    """A twin that takes all the rows as one chunk, and shares its work out among threads itself.
+    """A twin that takes rows in the largest chunks there are, and shares them among threads itself.
 
     It suits work that divides by something other than rows, and totals too large to copy for each
     thread. Every derivation's twin is one.

@@ -45,6 +45,8 @@ class Stream:
         self.queue = device.queue()
         # Freed memory is reused at once, so whatever queued work touches is held until a wait.
         self._in_use: dict[int, object] = {}
+        #: The same for the work before each mark that has not been reached.
+        self._marked: list[tuple[Event, dict[int, object]]] = []
         self._staging: list[tuple[Array, Event]] = []
 
     def zeros(self, size: int, dtype: DType | type) -> Buffer:
@@ -158,6 +160,22 @@ class Stream:
         self._in_use.update(owners)
         return self.device.failure is None
 
+    def mark(self) -> Event:
+        """A point in the work, for `reach`."""
+        event = self.queue.record()
+        self._marked.append((event, self._in_use))
+        self._in_use = {}
+        return event
+
+    def reach(self, mark: Event) -> None:
+        """Wait for the work before a mark, and let go of its memory. Later work keeps running."""
+        marks = [event is mark for event, _ in self._marked]
+        if any(marks):  # or a wait has passed it already
+            self.queue.reach(mark)
+            del self._marked[: marks.index(True) + 1]
+            self.traffic.syncs += 1
+        self.device.check()
+
     def wait(self, deadline: float | None = None) -> None:
         self.queue.finish(deadline)
         self._settle()
@@ -179,14 +197,16 @@ class Stream:
 
     def close(self) -> None:
         """Let unfinished work end, so that its memory can be freed. Never raises a fault."""
-        if self._in_use:
+        if self._in_use or self._marked:
             with suppress(DeviceFault):
                 self.queue.finish(_CLOSING_DEADLINE)
+        self._marked.clear()
         self._in_use.clear()
         self._staging.clear()
 
     def _settle(self) -> None:
         self.traffic.syncs += 1
+        self._marked.clear()
         self._in_use.clear()
         self._staging.clear()
         self.device.check()

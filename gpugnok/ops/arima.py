@@ -83,6 +83,7 @@ class Likelihoods(Reduction[Array]):
     jobs: Jobs
     #: Shape (3, axes, jobs): each reflection coefficient moved down, moved up, and in place.
     points: Array
+    divisible = False
 
     @property
     def cells(self) -> int:
@@ -111,6 +112,7 @@ class FinalStates(Reduction[Filtered]):
     jobs: Jobs
     #: Reflection coefficients, of shape (axes, jobs).
     points: Array
+    divisible = False
 
     @cached_property
     def offsets(self) -> Array:

@@ -33,6 +33,9 @@ class Op:
     and the totals it is given. So the engine can run it again, elsewhere, after a fault.
     """
 
+    #: Whether it may be run on a part of the rows at a time, adding to the same totals.
+    divisible: ClassVar[bool] = True
+
     @property
     def topic(self) -> str:
         """The name of its module, which its launcher's and its twin's modules share."""
@@ -45,6 +48,29 @@ class Op:
     @property
     def writes(self) -> tuple[Field, ...]:
         return ()
+
+    # The rest only spares streamed rows a trip to their device, or sets the size of their pieces.
+
+    @property
+    def scans_rows(self) -> bool:
+        """Whether it reads the rows' values, and not just their fields, targets and weights."""
+        return True
+
+    def touches(self, start: int, stop: int) -> bool:
+        """Whether any row in this range matters to it."""
+        return True
+
+    def scratch_bytes(self, rows: int) -> int:
+        """The most that its launcher allocates for the sake of this many rows."""
+        return 4 * rows
+
+
+class OnFields(Op):
+    """An op that never reads the rows' values."""
+
+    @property
+    def scans_rows(self) -> bool:
+        return False
 
 
 class Totalling(Op, ABC, Generic[Result]):

@@ -29,6 +29,10 @@ class ColumnRanges(Reduction[Ranges]):
     merge: ClassVar[Merge] = "max"
 
     @property
+    def scans_rows(self) -> bool:
+        return not self.of_targets
+
+    @property
     def cells(self) -> int:
         return 3 * self.width
 
@@ -65,6 +69,10 @@ class ColumnSpread(Reduction[Spread]):
         _, exponents = np.frexp(np.maximum(ranges.high - shift, shift - ranges.low))
         shrink = np.ldexp(1.0, np.minimum(-exponents, 1000))
         return cls(shift, shrink, Scale.for_terms(np.array([max_weight]), rows), of_targets)
+
+    @property
+    def scans_rows(self) -> bool:
+        return not self.of_targets
 
     @property
     def cells(self) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpugnok.arrays import Array
 from gpugnok.fixedpoint import EXACT_CELLS, check_overflow, decode_exact
-from gpugnok.ops.base import Field, Op, Reduction
+from gpugnok.ops.base import Field, OnFields, Reduction
 from gpugnok.ops.trees import sums_field
 
 #: A row's value, and its weight above a count of one; zeros for a row that is left out. The value
@@ -69,7 +69,7 @@ class Losses(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Loss(Reduction[Losses]):
+class Loss(OnFields, Reduction[Losses]):
     """The totals are the overflow cell and five exact sums: loss and weight of the training rows,
     the same of those held out, and the eighth powers of what `peak` bounds."""
 
@@ -97,7 +97,7 @@ class Loss(Reduction[Losses]):
 
 
 @dataclass(frozen=True, eq=False)
-class Pairs(Op):
+class Pairs(OnFields):
     """Begin a tree: put every row at its root, with its pair."""
 
     objective: Objective
@@ -119,7 +119,7 @@ class Pairs(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class ResidualDigits(Reduction[Array]):
+class ResidualDigits(OnFields, Reduction[Array]):
     """One step of finding a quantile of each leaf's residuals, a byte at a time.
 
     A residual's key is its float32 bit pattern, made to sort as an integer. Among the keys that

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from gpugnok.arrays import Array, ceil_div
-from gpugnok.ops.base import Derivation, Field, Reduction
+from gpugnok.ops.base import Derivation, Field, OnFields, Reduction
 from gpugnok.ops.binning import WORD_BINS, bins_field
 from gpugnok.ops.gradients import NODES, PAIRS
 
@@ -56,7 +56,7 @@ NO_MOVES = Moves(0, np.empty((0, 10), np.uint32))
 
 
 @dataclass(frozen=True, eq=False)
-class Histograms(Reduction[None]):
+class Histograms(OnFields, Reduction[None]):
     """Move rows down a level, and build histograms for some of the nodes that they reach.
 
     The totals hold the full histograms, then the sparse ones, then a count of the entries that
@@ -88,6 +88,10 @@ class Histograms(Reduction[None]):
     @property
     def writes(self) -> tuple[Field, ...]:
         return (NODES,) if len(self.moves.table) else ()
+
+    def scratch_bytes(self, rows: int) -> int:
+        """Each full histogram's list has room for all of its rows that may be among these."""
+        return 4 * int(np.minimum(self.rows[: self.full], rows).sum())
 
     @property
     def cells(self) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.fixedpoint import EXACT_CELLS, Scale, check_overflow, decode_exact
-from gpugnok.ops.base import Field, Op, Reduction
+from gpugnok.ops.base import Field, OnFields, Op, Reduction
 from gpugnok.ops.scores import Scorers
 
 LABELS = Field("labels", "int32")
@@ -104,7 +104,7 @@ class Nearest(Reduction[float]):
 
 
 @dataclass(frozen=True, eq=False)
-class LabelWeights(Reduction[Array]):
+class LabelWeights(OnFields, Reduction[Array]):
     """The weight of the rows that carry each of `count` labels.
 
     Totals are those of `AssignAndSum` for rows of no columns.

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpugnok.arrays import Array, DType, ceil_div, power_of_two
 from gpugnok.fixedpoint import EXACT_CELLS, check_overflow, decode_exact
-from gpugnok.ops.base import Field, Reduction, Rounds
+from gpugnok.ops.base import Field, OnFields, Reduction, Rounds
 from gpugnok.ops.batching import Batches, Holdout
 
 #: The back ends know each by its place here.
@@ -161,7 +161,7 @@ class Forward(Reduction[None]):
 
 
 @dataclass(frozen=True, eq=False)
-class MeanLoss(Reduction[float]):
+class MeanLoss(OnFields, Reduction[float]):
     """Of the rows held out, or of all if none are. NaN if they have no weight.
 
     Totals: the overflow count, then the loss and the weight as exact sums.

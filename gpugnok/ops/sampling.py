@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from gpugnok.arrays import Array, round_up
-from gpugnok.ops.base import Field, Merge, Reduction
+from gpugnok.ops.base import Field, Merge, OnFields, Reduction
 
 #: The number of slots is a multiple of this, so that a grid of thread blocks covers them evenly.
 SLOT_UNIT = 256
@@ -18,7 +18,7 @@ def slots_for(count: int, rows: int) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class DrawRows(Reduction[Array]):
+class DrawRows(OnFields, Reduction[Array]):
     """The numbers of up to `count` rows of highest priority, best first.
 
     With a `key`, a row's priority is weight × size / u, for a hashed u in (0, 1]: a sample
@@ -63,6 +63,9 @@ class TakeRows(Reduction[TakenRows]):
 
     numbers: Array
     width: int
+
+    def touches(self, start: int, stop: int) -> bool:
+        return bool(((start <= self.numbers) & (self.numbers < stop)).any())
 
     @property
     def cells(self) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.fixedpoint import check_overflow
-from gpugnok.ops.base import Field, Op, Reduction
+from gpugnok.ops.base import Field, OnFields, Reduction
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ class Score(Reduction[None]):
 
 
 @dataclass(frozen=True, eq=False)
-class _OfScores(Op):
+class _OfScores(OnFields):
     """A lone score is that of the second of two classes; the first scores zero."""
 
     scores: Field

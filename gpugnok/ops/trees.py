@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.ops.base import Field, Op
+from gpugnok.ops.base import Field, OnFields
 from gpugnok.ops.binning import BINS, bins_field
 
 #: The columns of a node. A row goes to CHILD, or to the node after it if the RULE says "right".
@@ -110,7 +110,7 @@ def sums_field(outputs: int) -> Field:
 
 
 @dataclass(frozen=True, eq=False)
-class AddTrees(Op):
+class AddTrees(OnFields):
     """Add each row's leaves to its sums, tree by tree.
 
     Where leaves have one value and there are more outputs, the trees take the outputs in turn.
@@ -132,7 +132,7 @@ class AddTrees(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class ScaleSums(Op):
+class ScaleSums(OnFields):
     """base + sums / divisor, or its exponential."""
 
     base: Array

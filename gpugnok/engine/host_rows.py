@@ -1,0 +1,55 @@
+"""Values that the host keeps for some of a table's rows."""
+
+from collections.abc import Iterable
+from typing import Self
+
+import numpy as np
+
+from gpugnok.arrays import Array, DType
+from gpugnok.engine.memory import HostArray
+
+
+class HostRows:
+    """Runs of rows, addressed by their global numbers. No slice may span two runs."""
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: DType, runs: Iterable[tuple[int, int]] = ()
+    ) -> None:
+        """`shape` is that of one row's value."""
+        self.shape, self.dtype = shape, dtype
+        self.spilled = False
+        #: Each with its first row. A later run hides the rows that it shares with an earlier one.
+        self._runs: list[tuple[int, HostArray]] = []
+        for start, stop in runs:
+            self.make(start, stop)
+
+    def make(self, start: int, stop: int) -> None:
+        self.add(start, HostArray((stop - start, *self.shape), self.dtype))
+
+    def add(self, start: int, array: HostArray) -> None:
+        self._runs = [(start, array), *self._runs]
+        self.spilled |= array.spilled
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, array = self._holding(rows.start, rows.stop)
+        return array.values[rows.start - start : rows.stop - start]
+
+    def rest(self, start: int, stop: int) -> None:
+        """Say that these rows will not be used for a while."""
+        if self.spilled:
+            first, array = self._holding(start, stop)
+            array.rest(start - first, stop - first)
+
+    @property
+    def in_place(self) -> Self | None:
+        return None if self.spilled else self
+
+    def read_into(self, first: int, rows: Array) -> None:
+        np.copyto(rows, self[first : first + len(rows)].reshape(rows.shape))
+        self.rest(first, first + len(rows))
+
+    def _holding(self, start: int, stop: int) -> tuple[int, HostArray]:
+        for first, array in self._runs:
+            if first <= start and stop <= first + len(array.values):
+                return first, array
+        raise IndexError(f"the rows from {start} to {stop} are not in one run")

@@ -1,0 +1,122 @@
+"""How much room a device or the host has, and host arrays that move to a file when it has none."""
+
+import math
+import mmap
+import os
+import re
+import tempfile
+import threading
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from gpugnok.arrays import Array, DType
+from gpugnok.config import current_config
+from gpugnok.errors import DeviceFault
+from gpugnok.kernels.runtime import Device
+
+# Asking the system how much is free takes longer than a small pass.
+_TRIFLING_BYTES = 16 << 20
+# The rest of what the system calls available is left to the passes, and to other programs.
+_HOST_SHARE = 0.75
+
+_ledger = threading.RLock()  # a collection may free an array while it is held
+_held_bytes = 0
+_host_limit: int | None = None
+
+
+def device_room(device: Device) -> int:
+    """The bytes that gpugnok may still allocate on a device; none if it has failed."""
+    try:
+        device.check()
+        free, limit = device.free_bytes(), current_config().memory_limit
+    except DeviceFault:
+        return 0
+    return max(free if limit is None else min(free, limit - device.held_bytes), 0)
+
+
+def host_room() -> int:
+    """The bytes that gpugnok may still hold in the host's memory."""
+    return int(min(_allowance(), _HOST_SHARE * _available_bytes()))
+
+
+def limit_host(nbytes: int | None) -> None:
+    """For a process that something else kills past a size, as Dask does its workers."""
+    global _host_limit
+    _host_limit = nbytes
+
+
+def _allowance() -> float:
+    limits = [limit for limit in (current_config().memory_limit, _host_limit) if limit]
+    return max(min(limits, default=math.inf) - _held_bytes, 0)
+
+
+def _available_bytes() -> int:
+    """What the system can give without swapping, within a container's limit."""
+    try:
+        free = 1024 * _figure("/proc/meminfo", "MemAvailable:")
+    except (OSError, ValueError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    with suppress(OSError, ValueError):
+        limit = _figure("/sys/fs/cgroup/memory.max", "")
+        free = min(free, limit - _figure("/sys/fs/cgroup/memory.stat", "anon"))
+    return max(free, 0)
+
+
+def _figure(path: str, label: str) -> int:
+    found = re.search(rf"^{label} *(\d+)", Path(path).read_text(), re.MULTILINE)
+    if found is None:
+        raise ValueError(f"{path} has no {label}")
+    return int(found[1])
+
+
+def _book(nbytes: int) -> None:
+    global _held_bytes
+    with _ledger:
+        _held_bytes += nbytes
+
+
+class HostArray:
+    """An array with undefined content: in memory if there is room, else mapped from a file.
+
+    The file never has a name, so it goes with the last view of `values`, however the process ends.
+    """
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
+        nbytes = math.prod(shape) * dtype.itemsize
+        with _ledger:
+            fits = nbytes <= (_allowance() if nbytes < _TRIFLING_BYTES else host_room())
+            if fits:
+                _book(nbytes)
+                weakref.finalize(self, _book, -nbytes)
+        self._mapping = None if fits else _map_file(nbytes)
+        self.values: Array = np.ndarray(shape, dtype, self._mapping)
+
+    @property
+    def spilled(self) -> bool:
+        return self._mapping is not None
+
+    def rest(self, start: int, stop: int) -> None:
+        """Let the file alone hold these rows until they are next used."""
+        if self._mapping is not None and start < stop:
+            pitch = self.values.strides[0]
+            first = start * pitch - start * pitch % mmap.PAGESIZE
+            self._mapping.madvise(mmap.MADV_DONTNEED, first, stop * pitch - first)
+
+
+def _map_file(nbytes: int) -> mmap.mmap:
+    folder = current_config().temp_directory or tempfile.gettempdir()
+    try:
+        with tempfile.TemporaryFile(prefix="gpugnok-", dir=folder) as file:
+            file.truncate(nbytes)
+            if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process later
+                os.posix_fallocate(file.fileno(), 0, nbytes)
+            return mmap.mmap(file.fileno(), nbytes)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"{nbytes:,} bytes fit neither in memory nor in a file in {str(folder)!r} "
+            f"({error.strerror}); set temp_directory to a folder with more room",
+        ) from None

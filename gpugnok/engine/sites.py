@@ -1,0 +1,113 @@
+"""One fit's share of one device, and its usual form: every row and field stays there."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
+
+from gpugnok.arrays import Array
+from gpugnok.engine.host_rows import HostRows
+from gpugnok.engine.placement import Placement
+from gpugnok.engine.shards import Shard
+from gpugnok.engine.transfers import download_rows
+from gpugnok.kernels.launching import DeviceRows
+from gpugnok.kernels.runtime import Buffer, Event
+from gpugnok.kernels.stream import Stream
+from gpugnok.ops.base import Field, Op
+
+#: Rows and their fields, ready for one launch.
+Piece = tuple[DeviceRows, Mapping[Field, Buffer]]
+#: A run's rows, and what brings a window of them if they are not resident.
+Paged = tuple[DeviceRows, Callable[[Array], DeviceRows] | None]
+
+
+class Site(ABC):
+    def __init__(self, stream: Stream, placement: Placement) -> None:
+        self.stream, self._source = stream, placement.source
+        self.runs = [run for run in placement.runs if run.device == stream.device.name]
+        #: A field's buffer has the runs end to end. Only the table's last block can be short, so
+        #: each begins at a whole block there too.
+        *self._offsets, self.count = accumulate((run.rows for run in self.runs), initial=0)
+        #: The start and end of each launch whose time is not yet booked.
+        self.spans: list[tuple[Event, Event]] = []
+
+    @abstractmethod
+    def pieces(self, op: Op) -> Iterator[Piece]:
+        """The rows that an op needs. Launch on each piece before asking for the next."""
+
+    @abstractmethod
+    def paged(self) -> list[Paged]:
+        """Each run, for an op of rounds."""
+
+    @abstractmethod
+    def fetch_field(self, field: Field, into: HostRows) -> None: ...
+
+    @abstractmethod
+    def forget(self, field: Field) -> None: ...
+
+    def close(self) -> None:
+        self.stream.close()
+
+    def rows(self, start: int, stop: int, buffers: Mapping[str, Buffer]) -> DeviceRows:
+        """Without a buffer of "rows", they have no values, and a kernel must read none."""
+        source, device = self._source, self.stream.device
+        values = buffers.get("rows") or Buffer(device, 0, 0, source.dtype, None)
+        shape = start, stop - start, source.width, source.count
+        return DeviceRows(values, buffers.get("weights"), *shape, buffers.get("targets"))
+
+    def busy_seconds(self) -> float:
+        """Since this was last asked. The stream must have been waited for."""
+        seconds = sum(self.stream.queue.seconds_between(*span) for span in self.spans)
+        self.spans.clear()
+        return seconds
+
+
+class ResidentSite(Site):
+    def __init__(
+        self, stream: Stream, placement: Placement, resident: Mapping[str, Sequence[Buffer]]
+    ) -> None:
+        super().__init__(stream, placement)
+        self.fields: dict[Field, Buffer] = {}
+        self._resident = resident  # other fits find evicted buffers for as long as these live
+        self._rows = [
+            self._rows_of(run, placement, {name: own[at] for name, own in resident.items()})
+            for at, run in enumerate(placement.runs)
+            if run.device == stream.device.name
+        ]
+
+    def _rows_of(self, run: Shard, placement: Placement, own: Mapping[str, Buffer]) -> DeviceRows:
+        sizes = {name: run.rows * table.width for name, table in placement.tables.items()}
+        return self.rows(run.start, run.stop, {n: b.part(0, sizes[n]) for n, b in own.items()})
+
+    def pieces(self, op: Op) -> Iterator[Piece]:
+        for written in op.writes:
+            if written not in self.fields:
+                size = self.count * math.prod(written.shape)
+                dtype = written.dtype_beside(self._source.dtype)
+                self.fields[written] = self.stream.device.allocate(size, dtype)
+        began = self.stream.queue.record()
+        if len(self._rows) == 1:
+            yield self._rows[0], self.fields
+        else:
+            for at, rows in enumerate(self._rows):
+                yield rows, {field: self._part(field, at) for field in (*op.reads, *op.writes)}
+        self.spans.append((began, self.stream.queue.record()))
+
+    def paged(self) -> list[Paged]:
+        return [(rows, None) for rows in self._rows]
+
+    def fetch_field(self, field: Field, into: HostRows) -> None:
+        for at, run in enumerate(self.runs):
+            download_rows(self.stream, self._part(field, at), into, run.start, run.stop)
+
+    def forget(self, field: Field) -> None:
+        self.fields.pop(field, None)
+
+    def close(self) -> None:
+        self.fields.clear()
+        self._rows, self._resident = [], {}
+        super().close()
+
+    def _part(self, field: Field, at: int) -> Buffer:
+        size, first = math.prod(field.shape), self._offsets[at]
+        return self.fields[field].part(first * size, (first + self.runs[at].rows) * size)

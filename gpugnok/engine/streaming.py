@@ -1,0 +1,235 @@
+"""A device that cannot hold its rows: it keeps what fits, and the rest passes through in pieces.
+
+Every table and field has its first rows on the device and the others on the host. While a kernel
+works on one piece, the next is uploaded and the last is written back, each on a stream of its own.
+Pieces are whole blocks and add to the same integer totals, so the result has the same bits.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+from gpugnok.arrays import BLOCK_ROWS, Array, DType, round_up
+from gpugnok.engine.host_rows import HostRows
+from gpugnok.engine.memory import device_room
+from gpugnok.engine.placement import Placement
+from gpugnok.engine.progress import stop_if_cancelled
+from gpugnok.engine.shards import Shard
+from gpugnok.engine.sites import Paged, Piece, Site
+from gpugnok.engine.source import HostSource
+from gpugnok.engine.transfers import download_rows, upload_blocks, upload_rows
+from gpugnok.errors import DeviceFault
+from gpugnok.kernels.launching import DeviceRows
+from gpugnok.kernels.runtime import Buffer, Event
+from gpugnok.kernels.stream import Stream
+from gpugnok.ops.base import Field, Op
+
+# Room that nothing is kept in, for two pieces, the totals and the kernels' scratch: this much or
+# this share of a large card, but at most half of a small one.
+_RESERVE_BYTES, _RESERVE_SHARE = 512 << 20, 1 / 32
+_PIECES_A_RESERVE, _MOST_PIECE_BYTES = 4, 128 << 20
+# How much smaller pieces get when even the reserve was too little.
+_FRUGAL_DIVISOR = 4
+
+
+@dataclass(eq=False)
+class _Column:
+    """A table or a field. The site's first `kept_rows` are in `kept`; `host` has the others."""
+
+    size: int
+    dtype: DType
+    host: HostSource
+    kept: Buffer | None = None
+    kept_rows: int = 0
+
+    @property
+    def row_bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class _Launched:
+    """A piece that is under way, and the fields to take back when it is done."""
+
+    start: int
+    stop: int
+    arrived: Event
+    done: Event
+    written: Sequence[tuple[Buffer, HostRows]]
+
+
+class StreamedSite(Site):
+    def __init__(
+        self, stream: Stream, placement: Placement, hosts: dict[str, HostSource], frugal: bool
+    ) -> None:
+        """A `frugal` site keeps nothing, and takes smaller pieces."""
+        super().__init__(stream, placement)
+        room = device_room(stream.device)
+        reserve = min(max(_RESERVE_BYTES, int(room * _RESERVE_SHARE)), room // 2)
+        self._spare = 0 if frugal else room - reserve
+        self._piece_bytes = min(reserve // _PIECES_A_RESERVE, _MOST_PIECE_BYTES)
+        self._piece_bytes //= _FRUGAL_DIVISOR if frugal else 1
+        self._up, self._down = (Stream(stream.device, stream.traffic) for _ in range(2))
+        self._tables = {
+            name: _Column(table.width, table.dtype, hosts[name])
+            for name, table in placement.tables.items()
+        }
+        self._fields: dict[Field, tuple[_Column, HostRows]] = {}
+        #: When the last page had arrived, and when the steps before it were done.
+        self._paging: tuple[Event, Event] | None = None
+
+    def pieces(self, op: Op) -> Iterator[Piece]:
+        if not op.divisible:
+            raise DeviceFault("oom", self.stream.device.name, "these rows cannot be streamed")
+        for field in op.writes:
+            if field not in self._fields:
+                self._add(field)
+        tables = {n: t for n, t in self._tables.items() if n != "rows" or op.scans_rows}
+        for table in reversed(tables.values()):  # the rows last, as they take all that is left
+            self._keep_more(table)
+        fields = {field: self._fields[field][0] for field in (*op.reads, *op.writes)}
+
+        last = None
+        for start, stop, offset in self._cuts(op, [*tables.values(), *fields.values()]):
+            stop_if_cancelled()
+            bring = partial(self._bring, start, stop, offset)
+            rows = self.rows(start, stop, {name: bring(t, True) for name, t in tables.items()})
+            parts = {field: bring(column, field in op.reads) for field, column in fields.items()}
+            began, arrived = self.stream.queue.record(), self._up.mark()
+            self.stream.queue.after(arrived)
+            yield rows, parts
+            self.spans.append((began, done := self.stream.mark()))
+            away = [field for field in op.writes if offset >= fields[field].kept_rows]
+            written = [(parts[field], self._fields[field][1]) for field in away]
+            self._retire(last)
+            last = _Launched(start, stop, arrived, done, written)
+        self._retire(last)
+
+    def paged(self) -> list[Paged]:
+        for table in self._tables.values():
+            self._release(table)  # a window's blocks lie all over the table, and need the room
+        return [(self.rows(r.start, r.stop, {}), partial(self._page, r)) for r in self.runs]
+
+    def fetch_field(self, field: Field, into: HostRows) -> None:
+        column, host = self._fields[field]
+        self.stream.wait()
+        for start, stop, offset in self._cuts(Op(), [column]):
+            if offset < column.kept_rows:
+                download_rows(
+                    self._down, self._kept(column, offset, stop - start), into, start, stop
+                )
+            else:
+                host.read_into(start, into[start:stop])
+                into.rest(start, stop)
+
+    def forget(self, field: Field) -> None:
+        if field in self._fields:
+            self._release(self._fields.pop(field)[0])
+
+    def close(self) -> None:
+        for stream in (self._up, self._down, self.stream):
+            stream.close()
+        self._tables.clear()
+        self._fields.clear()
+
+    def _add(self, field: Field) -> None:
+        """Fields come before rows: they travel both ways, and trees read nothing else."""
+        host = HostRows(field.shape, field.dtype_beside(self._source.dtype))
+        column = _Column(math.prod(field.shape), host.dtype, host)
+        if self.count * column.row_bytes > self._spare:
+            self._release(self._tables["rows"])
+        self._allocate(column, self._fitting(column))
+        for run, offset in zip(self.runs, self._offsets, strict=True):
+            if (start := run.start + max(column.kept_rows - offset, 0)) < run.stop:
+                host.make(start, run.stop)
+        self._fields[field] = column, host
+
+    def _keep_more(self, table: _Column) -> None:
+        """It is uploaded anew, so only for a gain of a quarter."""
+        if (rows := self._fitting(table)) > 1.25 * table.kept_rows:
+            self._release(table)
+            self._allocate(table, rows)
+            for run, offset in zip(self.runs, self._offsets, strict=True):
+                if (count := min(rows - offset, run.rows)) > 0:
+                    self._upload(
+                        table, run.start, run.start + count, self._kept(table, offset, count)
+                    )
+
+    def _fitting(self, column: _Column) -> int:
+        rows = column.kept_rows + self._spare // column.row_bytes
+        return self.count if rows >= self.count else rows - rows % BLOCK_ROWS
+
+    def _allocate(self, column: _Column, rows: int) -> None:
+        if rows:
+            column.kept = self.stream.device.allocate(rows * column.size, column.dtype)
+            column.kept_rows = rows
+            self._spare -= column.kept.nbytes
+
+    def _release(self, column: _Column) -> None:
+        if column.kept is not None:
+            self._spare += column.kept.nbytes
+            column.kept, column.kept_rows = None, 0
+
+    def _cuts(self, op: Op, columns: Sequence[_Column]) -> Iterator[tuple[int, int, int]]:
+        """Each piece's rows, and its first row's place in the site. None straddles a kept part."""
+        for run, offset in zip(self.runs, self._offsets, strict=True):
+            ends = (column.kept_rows - offset for column in columns)
+            for low, high in pairwise(
+                sorted({0, run.rows, *(e for e in ends if 0 < e < run.rows)})
+            ):
+                moving = sum(c.row_bytes for c in columns if c.kept_rows <= offset + low)
+                step = self._step(op, moving, high - low)
+                for top in range(low, high, step):
+                    start, stop = run.start + top, run.start + min(top + step, high)
+                    if op.touches(start, stop):
+                        yield start, stop, offset + top
+
+    def _step(self, op: Op, row_bytes: int, rows: int) -> int:
+        blocks = (
+            min(round_up(rows, BLOCK_ROWS), self._piece_bytes // (row_bytes or 1)) // BLOCK_ROWS
+        )
+        while blocks > 1:
+            rows = blocks * BLOCK_ROWS
+            if rows * row_bytes + op.scratch_bytes(rows) <= self._piece_bytes:
+                return rows
+            blocks = blocks * 3 // 4
+        return BLOCK_ROWS
+
+    def _bring(self, start: int, stop: int, offset: int, column: _Column, read: bool) -> Buffer:
+        if offset < column.kept_rows:
+            return self._kept(column, offset, stop - start)
+        buffer = self.stream.device.allocate((stop - start) * column.size, column.dtype)
+        if read:
+            self._upload(column, start, stop, buffer)
+        return buffer
+
+    def _kept(self, column: _Column, offset: int, count: int) -> Buffer:
+        assert column.kept is not None
+        return column.kept.part(offset * column.size, (offset + count) * column.size)
+
+    def _upload(self, column: _Column, start: int, stop: int, buffer: Buffer) -> None:
+        rows = Shard(start, stop, self.stream.device.name)
+        upload_rows(column.host, column.size, [self._up], [rows], [buffer])
+
+    def _retire(self, piece: _Launched | None) -> None:
+        if piece is not None:
+            self.stream.reach(piece.done)
+            self._up.reach(piece.arrived)
+            for buffer, host in piece.written:
+                download_rows(self._down, buffer, host, piece.start, piece.stop)
+
+    def _page(self, run: Shard, blocks: Array) -> DeviceRows:
+        """The last window's steps are queued, and run while this one is uploaded."""
+        if self._paging is not None:
+            self._up.reach(self._paging[0])
+            self.stream.reach(self._paging[1])
+        queued, buffers = self.stream.mark(), {}
+        for name, table in self._tables.items():
+            size = len(blocks) * BLOCK_ROWS * table.size
+            buffers[name] = self.stream.device.allocate(size, table.dtype)
+            upload_blocks(table.host, table.size, self._up, blocks, run.stop, buffers[name])
+        self._paging = self._up.mark(), queued
+        self.stream.queue.after(self._paging[0])
+        return self.rows(0, len(blocks) * BLOCK_ROWS, buffers)

@@ -130,7 +130,7 @@ def test_results_not_yet_fetched_are_made_again_from_the_fields_of_their_time(ac
             np.testing.assert_array_equal(recovered[1], labels)
 
 
-def test_the_memory_limit_is_an_out_of_memory_fault(accelerator):
+def test_a_memory_limit_below_one_block_is_an_out_of_memory_fault(accelerator):
     with one_fallback("memory_limit is 10,000"), gg.config_context(memory_limit=10_000):
         model = gg.KMeans(4, random_state=0, device=accelerator).fit(X)
     assert_same_model(model, gg.KMeans(4, random_state=0, device="cpu").fit(X))
@@ -138,7 +138,7 @@ def test_the_memory_limit_is_an_out_of_memory_fault(accelerator):
 
 def test_rows_that_cannot_fit_are_not_uploaded(monkeypatch):
     monkeypatch.setattr(emulator.EmulatedDevice, "free_bytes", lambda self: 1000)
-    with one_fallback("rows need 55,200 bytes; 1,000 are free"):
+    with one_fallback("24,576 bytes do not fit"):
         model = gg.KMeans(4, device="emulated").fit(X)
     assert traffic(model)["bytes_to_device"] == 0
 

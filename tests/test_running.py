@@ -36,7 +36,7 @@ def test_the_report(device):
     assert json.loads(json.dumps(report)) == report
     assert set(report) == {
         *("run_id", "algorithm", "rows", "iterations", "converged", "loss", "seconds"),
-        *("partitions", "faults", "traffic"),
+        *("shard_map_version", "partitions", "faults", "traffic"),
     }
     facts = [report[name] for name in ("algorithm", "rows", "iterations", "converged")]
     assert (facts, len(report["loss"])) == (["kmeans", 3000, 3, False], 3)

@@ -102,8 +102,8 @@ class DeviceExecutor:
             yield launch(op, DevicePass(site.stream, site.rows(0, 0, {}), {}, *rest))
             site.spans.append((began, site.stream.queue.record()))
             return
-        for piece in site.pieces(op):
-            yield launch(op, DevicePass(site.stream, *piece, *rest))
+        for rows, fields in site.pieces(op):
+            yield launch(op, DevicePass(site.stream, rows, fields, *rest))
 
     def rounds(
         self, op: Rounds[Any], given: Sequence[Copies], shared: bool

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
@@ -120,9 +120,9 @@ class Partitions:
             return self.fetch(field)
 
         def export(on: Executor) -> Any:
-            if isinstance(on, DeviceExecutor) and list(self.placement.devices) == [home]:
-                if (exported := on.export_field(field)) is not None:
-                    return exported
+            at_home = isinstance(on, DeviceExecutor) and list(self.placement.devices) == [home]
+            if at_home and (exported := cast(DeviceExecutor, on).export_field(field)) is not None:
+                return exported
             values = on.fetch_field(field)[0 : self.count]
             stream = None
             try:

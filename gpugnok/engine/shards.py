@@ -13,8 +13,9 @@ CPU = "cpu"
 #: The worker that is this process.
 LOCAL = "local"
 
-# Shares are even as long as each takes at most this part of its owner's room.
-_EVEN_FILL = 0.75
+# Shares are even as long as each takes at most this part of its owner's room, or the least room
+# is this part of the most.
+_EVEN_FILL, _ALIKE = 0.75, 0.8
 
 
 class Owner(NamedTuple):
@@ -125,8 +126,9 @@ class ShardMap:
 
 
 def shares_by_room(nbytes: int, rooms: Sequence[int]) -> list[float] | None:
-    """None, for even shares, wherever those fit: cuts should not change with every free byte."""
-    if nbytes / len(rooms) <= _EVEN_FILL * min(rooms) or not any(rooms):
+    """None, for even shares, wherever those will do: cuts should not follow every free byte."""
+    least = min(rooms)
+    if nbytes / len(rooms) <= _EVEN_FILL * least or least >= _ALIKE * max(rooms):
         return None
     return [float(room) for room in rooms]
 

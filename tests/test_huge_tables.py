@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from mlp_samples import through_blas
 
 import gpugnok as gg
 from gpugnok.data.encoding import Encoding
@@ -14,7 +15,10 @@ from gpugnok.kernels.emulator import execution
 from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.stream import Stream, Traffic
 from gpugnok.ops import kmeans
+from gpugnok.ops.batching import Batches, Holdout
 from gpugnok.ops.columns import ColumnRanges, ColumnSpread, Ranges
+from gpugnok.ops.known import Known
+from gpugnok.ops.mlp import Adam, Epoch, Loss, Network, first_state
 from gpugnok.ops.sampling import TakeRows
 
 FLOAT = np.dtype("float32")
@@ -110,3 +114,25 @@ def test_packing_and_distances_write_to_the_end(last_block_only):
     ) as rows:
         rows.map(op)
         assert last_value(rows.deliver(op.output).buffer) == 1020
+
+
+class LastStep(Batches):
+    def windows(self, first_row, count):
+        *_, last = super().windows(first_row, count)
+        yield last._replace(steps=last.steps[-1:])
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("path", ["twin", "fused", "blas"])
+def test_a_networks_step_reaches_the_end(last_block_only, path, monkeypatch):
+    if path == "blas":
+        through_blas(monkeypatch)
+    values, network = huge_table(256), Network((256, 1), "relu")
+    table = as_table(values if path == "twin" else as_device_array(last_block_only, values))
+    placement = Placement.plan(table, None, 1, "cpu" if path == "twin" else "auto")
+    with Partitions(placement.with_targets(as_table(np.zeros((table.count, 1), FLOAT)))) as rows:
+        batches = LastStep(rows.cuts, rows.count // 32, values[0].nbytes, None, Holdout())
+        loss, adam = Loss(0, np.array([0.0, 1.0])), Adam(1.0, 0.0, 0.0, 1.0)
+        start = rows.apply(Known(first_state(np.full(network.size, 1 / 256, FLOAT))))
+        epoch = Epoch(network, FLOAT, loss, batches, adam, 0, 32.0, 0.0, 5.0)
+        assert rows.chain(epoch, start).fetch().loss == pytest.approx((5 + 1 / 256) ** 2 / 2)

@@ -1,5 +1,6 @@
 """Finding an op's twin, in the module named like the op's own."""
 
+import sys
 from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
@@ -10,8 +11,10 @@ from gpugnok.ops.base import Op, Rounds
 
 
 def twin(op: Op, width: int, dtype: DType) -> twins.Twin:
-    if type(op) not in twins.twin.registry:
-        import_module(f"gpugnok.fallback.{op.topic}")
+    home = f"gpugnok.fallback.{op.topic}"
+    # Another thread may be half-way through the module; importing it again waits for that thread.
+    if home in sys.modules or type(op) not in twins.twin.registry:
+        import_module(home)
     return twins.twin(op, width, dtype)
 
 

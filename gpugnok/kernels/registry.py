@@ -1,5 +1,6 @@
 """Finding an op's launcher, in the module named like the op's own."""
 
+import sys
 from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
@@ -10,8 +11,10 @@ from gpugnok.ops.base import Op, Rounds
 
 
 def launch(op: Op, on: launching.DevicePass) -> int:
-    if type(op) not in launching.launch.registry:
-        import_module(f"gpugnok.kernels.{op.topic}")
+    home = f"gpugnok.kernels.{op.topic}"
+    # Another thread may be half-way through the module; importing it again waits for that thread.
+    if home in sys.modules or type(op) not in launching.launch.registry:
+        import_module(home)
     return launching.launch(op, on)
 
 

@@ -11,7 +11,15 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/gpus.md", "docs/mlp.md", "docs/arima.md"]
+    "page",
+    [
+        "README.md",
+        "docs/python.md",
+        "docs/gpus.md",
+        "docs/mlp.md",
+        "docs/arima.md",
+        "docs/linear.md",
+    ],
 )
 @pytest.mark.filterwarnings("ignore::gpugnok.errors.FallbackWarning")
 def test_examples_run(page, tmp_path, monkeypatch, capsys):

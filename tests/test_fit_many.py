@@ -1,5 +1,8 @@
 """One model for each group: batched least squares, and any other estimator on a pool."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -93,6 +96,15 @@ def test_a_frames_columns_may_name_the_groups_and_the_target(library, estimator)
     assert gap(models["west"].coef_, expected.coef_) < 1e-11
 
 
+def test_several_columns_make_groups_of_tuples():
+    shops, years = np.array(["north", "east"])[SHUFFLED % 2], 2020 + SHUFFLED % 3 * (SHUFFLED % 2)
+    table = pa.table({"shop": shops, "year": years, "x": X[:, 0], "sales": y})
+    models = gg.fit_many(gg.LinearRegression(device="cpu"), table, "sales", groups=["shop", "year"])
+    assert list(models) == [("east", 2020), ("east", 2021), ("east", 2022), ("north", 2020)]
+    rows = (shops == "east") & (years == 2020)
+    assert gap(models["east", 2020].coef_, np.polyfit(X[rows, 0], y[rows], 1)[:1]) < 1e-11
+
+
 def test_other_estimators_run_on_a_pool(device):
     gg.set_config(threads=3)
     groups, labels = SHUFFLED % 5, y > np.median(y)
@@ -104,6 +116,33 @@ def test_other_estimators_run_on_a_pool(device):
     for group, model in models.items():
         alone = estimator.fit(X[groups == group], labels[groups == group])
         assert fitted_bits(model) == fitted_bits(alone)
+
+
+FIRST_FITS = """
+import threading, time
+import numpy as np
+import gpugnok as gg
+from gpugnok.fallback import jit
+
+X, models, compiled = np.random.default_rng(0).normal(size=(50, 5)), [], jit.compiled
+second = threading.Thread(target=lambda: models.append(gg.PCA(device="cpu").fit(X)))
+
+def slowly(function):
+    if function.__name__ == "_products":
+        second.start()
+        second.join(2)
+    return compiled(function)
+
+jit.compiled = slowly
+gg.PCA(device="cpu").fit(X)
+second.join()
+assert models
+"""
+
+
+@pytest.mark.host_only
+def test_a_thread_waits_for_a_twin_that_another_is_still_importing():
+    subprocess.run([sys.executable, "-c", FIRST_FITS], check=True, timeout=200)
 
 
 def test_a_pipeline_needs_no_target():

@@ -8,6 +8,7 @@ from linear_samples import gap, regression, uneven_weights
 from samples import traffic
 from scipy.linalg import LinAlgWarning
 from sklearn import datasets, linear_model
+from sklearn.exceptions import DataConversionWarning
 
 import gpugnok as gg
 
@@ -140,6 +141,14 @@ def test_float32_rows_far_from_zero_lose_nothing_more(device):
     model = gg.LinearRegression(device=device).fit(X, y)
     assert gap(model.coef_, expected.coef_) < 1e-5
     assert gap(model.predict(X), expected.predict(X.astype(float))) < 1e-5
+
+
+@pytest.mark.parametrize("offset", [3e7, 1e12])
+def test_a_target_that_float32_rows_round_away_gets_a_warning(offset):
+    (X, y), model = regression(), gg.LinearRegression(device="cpu")
+    with pytest.warns(DataConversionWarning, match="y.* is read as float32"):
+        model.fit(X.astype("float32"), y + offset)
+    model.fit(X, y + offset).fit(X.astype("float32"), np.full(len(X), offset + 0.1))
 
 
 def test_a_constant_target_has_no_slopes():

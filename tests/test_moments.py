@@ -60,6 +60,26 @@ def test_named_columns_are_matched_by_name():
         first + gg.Moments.of(X)
 
 
+def test_named_targets_are_matched_by_name_across_a_save(tmp_path):
+    Y, path = np.column_stack([y, np.sin(y)]), tmp_path / "saved"
+    first, second = (X[:50], frame(Y[:50], "uv")), (X[50:], frame(Y[50:, ::-1], "vu"))
+    expected = gg.LinearRegression().fit(X, Y)
+    gg.Moments.of(*first).save(path)
+    assert_alike(gg.LinearRegression().fit(gg.load(path) + gg.Moments.of(*second)), expected, 1e-12)
+    gg.LinearRegression().fit(*first).save(path)
+    assert_alike(gg.load(path).partial_fit(*second), expected, 1e-12)
+    with pytest.raises(gg.InputError, match="only one has column 'v'"):
+        gg.load(path).partial_fit(X, frame(Y, "uw"))
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_columns_whose_products_cannot_be_kept_are_refused(kind):
+    with pytest.raises(gg.InputError, match="products vanish"):
+        kind().fit(X * 1e-170, y)
+    with pytest.raises(gg.InputError, match="numbers only"):
+        kind().partial_fit(gg.Dataset(pa.table({"shop": ["a", "b", "a"]}), y[:3]))
+
+
 def test_summaries_survive_a_file(tmp_path):
     path = tmp_path / "shard.moments"
     for summary in (gg.Moments.of(frame(X), y), gg.Moments.of(X, np.column_stack([y, -y]))):

@@ -114,5 +114,5 @@ def test_few_rows_give_the_same_bits_anywhere_and_keep_no_moments(model, acceler
     model.fit(X, y).set_params(device=accelerator, partitions=2).fit(X, y, weights)
     model.save(tmp_path / "model")
     assert fitted_bits(gg.load(tmp_path / "model")) == expected
-    with pytest.raises(gg.InputError, match="use partial_fit throughout"):
+    with pytest.raises(gg.InputError, match="keeps no moments"):
         model.partial_fit(X, y)

@@ -49,6 +49,7 @@ class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
         "rank_",
         "_origin",
         "_summary",
+        "_target_names",
     )
 
     coef_: Array

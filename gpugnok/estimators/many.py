@@ -17,7 +17,7 @@ from gpugnok.algos.moments import Summary
 from gpugnok.arrays import Array
 from gpugnok.config import config_context, current_config
 from gpugnok.data.dataset import Dataset
-from gpugnok.data.frames import as_frame
+from gpugnok.data.frames import Frame, as_frame
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.inputs import as_host_array, as_table, is_on_device, without_torch
 from gpugnok.data.sources import Source
@@ -58,9 +58,9 @@ def fit_many(estimator: Any, X: Any, y: Any = None, *, groups: Any) -> Models:
     """Fit a copy of `estimator` to each group's rows, and give a mapping from group to model.
 
     `groups` has a value for each row. Where `X` is a frame, `groups` and `y` may name its columns,
-    which then are not features. `LinearRegression` fits all groups in one pass; any other
-    scikit-learn estimator runs on a pool of threads. A group that fails is left out, with one
-    warning for all, and its error is in the result's `failures`.
+    which then are not features; a list of names makes each group a tuple. `LinearRegression` fits
+    all groups in one pass; any other scikit-learn estimator runs on a pool of threads. A group that
+    fails is left out, with one warning for all, and its error is in the result's `failures`.
     """
     estimator = clone(estimator)
     if isinstance(estimator, Estimator):  # a mistake here would only fail every group in turn
@@ -88,15 +88,17 @@ class _GroupedRows:
         X = X.read_all() if isinstance(X, pa.RecordBatchReader) else X
         X = X.to_arrow() if isinstance(X, Source) else X
         y = y.to_arrow() if isinstance(y, Source) else y
-        if named := [name for name in (y, groups) if isinstance(name, str)]:
-            if (frame := as_frame(X)) is None:
+        frame = as_frame(X)
+        several = list(groups) if frame and _names_columns(groups, frame) else []
+        if named := [name for name in (y, groups, *several) if isinstance(name, str)]:
+            if frame is None:
                 raise InputError("y and groups can name columns only if X is a frame")
+            several = [frame.column(name) for name in several]
             y, groups = (frame.column(v) if isinstance(v, str) else v for v in (y, groups))
             whole = pa.Table.from_batches([X]) if isinstance(X, pa.RecordBatch) else X
             X = nw.from_native(whole, eager_only=True).drop(named).to_native()
         self.X, self.y = X, y
-        keys, self.codes = encode_labels(groups, "groups")
-        self.keys = list(keys) if keys.dtype.kind in "Mm" else keys.tolist()
+        self.keys, self.codes = _combinations(several) if several else _distinct(groups)
 
     @cached_property
     def _indexable(self) -> list[Any]:
@@ -119,6 +121,26 @@ class _GroupedRows:
     def take(self, numbers: Array) -> list[Any]:
         parts = [values[numbers] for values in self._indexable if values is not None]
         return [p.to_native() if isinstance(p, nw.DataFrame | nw.Series) else p for p in parts]
+
+
+def _names_columns(groups: Any, frame: Frame) -> bool:
+    listed = isinstance(groups, list | tuple) and 0 < len(groups) < len(frame.labels)
+    return listed and all(isinstance(name, str) and name in frame.labels for name in groups)
+
+
+def _distinct(values: Any) -> tuple[list[Any], Array]:
+    """The groups in order, and each row's place among them."""
+    keys, codes = encode_labels(values, "groups")
+    return list(keys) if keys.dtype.kind in "Mm" else keys.tolist(), codes
+
+
+def _combinations(columns: list[Any]) -> tuple[list[Any], Array]:
+    """The same for several columns, whose groups are tuples."""
+    parts = [_distinct(column) for column in columns]
+    first_rows, joint = np.zeros(1, np.intp), np.zeros(len(parts[0][1]), np.int64)
+    for keys, codes in parts:
+        _, first_rows, joint = np.unique(joint * len(keys) + codes, True, True)
+    return [tuple(keys[codes[row]] for keys, codes in parts) for row in first_rows], joint
 
 
 def indexable(values: Any) -> Any:
@@ -181,7 +203,8 @@ def _fit_together(estimator: LinearRegression, rows: _GroupedRows) -> dict[int, 
         report = placed.report(History([], True))
 
     layout, models = Layout(table.width, table.names, targets.flat), {}
-    estimator._adopt(layout, report_=report)
+    target_names = targets.table.names if targets.table.width > 1 else None
+    estimator._adopt(layout, _target_names=target_names, report_=report)
     epsilons = float(np.finfo(np.float64).eps), float(np.finfo(table.dtype).eps)
     for batch in batches:
         parts = zip(*batch.solutions[:-1], strict=True)

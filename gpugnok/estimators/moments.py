@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from sklearn.exceptions import DataConversionWarning
 
 from gpugnok.algos import few_rows
 from gpugnok.algos.few_rows import FewRows
@@ -16,13 +17,20 @@ from gpugnok.arrays import Array
 from gpugnok.data.dataset import Dataset
 from gpugnok.data.encoding import Encoding
 from gpugnok.data.statistics import Statistics
+from gpugnok.data.table import Table
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History, Report, Run, Tally
 from gpugnok.engine.shards import ShardMap
-from gpugnok.errors import InputError, NoRows
+from gpugnok.errors import InputError, NoRows, warn
 from gpugnok.estimators import model_file
 from gpugnok.estimators.base import Estimator, Task, Training
 from gpugnok.files import write_atomically
+
+# The square of a smaller deviation would have few digits, or none, in float64.
+_LEAST_SPREAD = 1e-150
+
+# The share of a target's deviation that may be lost to its float type, unremarked.
+_MOST_ROUNDING = 0.05
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,8 @@ class Layout:
     #: Whether y had one dimension.
     flat: bool
     encoding: Encoding | None = None
+    #: Only where there are several: a lone target may go by any name.
+    target_names: tuple[str, ...] | None = None
 
 
 class Moments:
@@ -107,6 +117,7 @@ class Moments:
             summary, layout = self._content
             names = layout.names
             fitted = {"_summary": summary, "n_features_in_": layout.width, "flat": layout.flat}
+            fitted["_target_names"] = layout.target_names
         write_atomically(Path(path), model_file.encode(self._algorithm, names, None, fitted=fitted))
 
     @classmethod
@@ -118,7 +129,8 @@ class Moments:
         if names is not None and len(names) != width:
             raise ValueError("the names do not fit the columns")
         layout = Layout(width, None if names is None else tuple(names), bool(fitted["flat"]))
-        return cls._holding(_restored_summary(fitted["_summary"], width), layout)
+        layout = replace(layout, target_names=fitted["_target_names"])
+        return cls._holding(_restored_summary(fitted["_summary"], layout), layout)
 
 
 class _Reader(Estimator):
@@ -129,20 +141,46 @@ class _Reader(Estimator):
 
 
 def _columns(run: Training) -> Statistics:
-    of_targets = run.targets and run.targets.statistics
-    return run.columns.beside(of_targets) if of_targets else run.columns
+    """Of the features and any targets, which must be such that their products mean something."""
+    columns, targets = run.columns, run.targets
+    if 0 < (widest := columns.deviation.max()) < _LEAST_SPREAD:
+        raise InputError(
+            f"no column deviates by more than {widest:.3g}, so products vanish; scale them up"
+        )
+    if targets is None or targets.statistics is None:
+        return columns
+    _warn_of_rounding(targets.table, targets.statistics)
+    return columns.beside(targets.statistics)
 
 
-def _read(run: Training, partial: bool) -> Summary | FewRows:
+def _warn_of_rounding(targets: Table, rounded: Statistics) -> None:
+    """Targets are read in the features' type, which may be narrower than their own."""
+    grain = float(np.finfo(targets.dtype).eps) * np.abs(rounded.mean)
+    for column in np.flatnonzero(grain > _MOST_ROUNDING * rounded.deviation).tolist():
+        values = targets.column(column)
+        with np.errstate(over="ignore"):  # rows of no weight may hold anything
+            lost = np.ptp(values - values.astype(targets.dtype))
+        if lost > _MOST_ROUNDING * rounded.deviation[column]:
+            warn(
+                f"{targets.title(column)} is read as {targets.dtype}, like X, which rounds away "
+                "much of its variation; subtract its mean, or pass X as float64",
+                DataConversionWarning,
+            )
+
+
+def _read(run: Training, columns: Statistics, partial: bool) -> Summary | FewRows:
+    if partial and run.table.encoding is not None:
+        raise InputError("partial_fit takes columns of numbers only")
     if not partial and few_rows.suits(run.columns):
         return FewRows.take(run.rows, run.targets.table if run.targets else None)
     # Rows that will not come again cannot be refined, so are summed in float64.
-    return summarise(run.rows, _columns(run), DOUBLE if partial else run.rows.dtype)
+    return summarise(run.rows, columns, DOUBLE if partial else run.rows.dtype)
 
 
 def _layout(run: Training) -> Layout:
-    table = run.table
-    return Layout(table.width, table.names, run.targets is None or run.targets.flat, table.encoding)
+    table, targets = run.table, run.targets
+    names = targets.table.names if targets and targets.table.width > 1 else None
+    return Layout(table.width, table.names, targets is None or targets.flat, table.encoding, names)
 
 
 def _merged(
@@ -150,24 +188,35 @@ def _merged(
 ) -> tuple[Summary, Layout]:
     """Named columns are matched by name, and keep the first's order."""
     (summary, layout), (other, other_layout) = first, second
-    names, other_names, size = layout.names, other_layout.names, len(summary.mean)
     shapes = [(at.width, len(s.mean) - at.width) for s, at in (first, second)]
     if shapes[0] != shapes[1]:
         described = (f"{features} features and {targets} targets" for features, targets in shapes)
         raise InputError("cannot add moments of {} to moments of {}".format(*described))
-    if names and other_names and names != other_names:
-        if unmatched := sorted(set(names) ^ set(other_names)):
-            raise InputError(f"cannot add moments of which only one has column {unmatched[0]!r}")
-        other = other.select(np.array([*map(other_names.index, names), *range(layout.width, size)]))
-    flat = layout.flat and other_layout.flat
-    return summary + other, replace(layout, names=names or other_names, flat=flat)
+    features = _places(layout.names, other_layout.names, layout.width)
+    targets = _places(layout.target_names, other_layout.target_names, shapes[0][1])
+    return summary + other.select(np.append(features, layout.width + targets)), replace(
+        layout,
+        names=layout.names or other_layout.names,
+        flat=layout.flat and other_layout.flat,
+        target_names=layout.target_names or other_layout.target_names,
+    )
 
 
-def _restored_summary(stored: dict[str, Any], width: int) -> Summary:
-    summary = Summary(**stored)
+def _places(names: Sequence[str] | None, among: Sequence[str] | None, count: int) -> Array:
+    if not names or not among or names == among:
+        return np.arange(count)
+    if unmatched := sorted(set(names) ^ set(among)):
+        raise InputError(f"cannot add moments of which only one has column {unmatched[0]!r}")
+    return np.array([*map(among.index, names)])
+
+
+def _restored_summary(stored: dict[str, Any], layout: Layout) -> Summary:
+    summary, width = Summary(**stored), layout.width
     (size,) = summary.mean.shape
     if summary.products.shape != (size, size) or not 0 < width <= size or not summary.weight > 0:
         raise ValueError("the moments do not fit one another")
+    if layout.target_names is not None and len(layout.target_names) != size - width:
+        raise ValueError("the names do not fit the targets")
     return summary
 
 
@@ -182,13 +231,14 @@ class MomentsEstimator(Estimator):
 
     _task: ClassVar[Task]
     _summary: Summary
+    _target_names: tuple[str, ...] | None = None
 
     def _fit_moments(self, solve: Solve, X: Any, y: Any, sample_weight: Any, partial: bool) -> Self:
         more = partial and hasattr(self, "n_features_in_")
         if more and not hasattr(self, "_summary"):
             raise InputError(
                 "this model keeps no moments, so it cannot take more rows: its columns were "
-                "encoded, or `fit` was given fewer rows than columns; use partial_fit throughout"
+                "encoded, or `fit` was given fewer rows than columns, as partial_fit may be"
             )
 
         def finish(
@@ -213,15 +263,16 @@ class MomentsEstimator(Estimator):
         else:
             try:
                 with self._training(X, sample_weight, more, y, self._task) as run:
-                    source = run.rows, _columns(run)
-                    layout, fitted, history = finish(_read(run, partial), _layout(run), source)
+                    columns = _columns(run)
+                    summary = _read(run, columns, partial)
+                    layout, fitted, history = finish(summary, _layout(run), (run.rows, columns))
                     report = run.rows.report(history)
             except NoRows:
                 if more:
                     return self
                 raise
         self.__dict__.pop("_summary", None)
-        self._adopt(layout, **fitted, report_=report)
+        self._adopt(layout, **fitted, _target_names=layout.target_names, report_=report)
         return self
 
     def _opened(self, moments: Moments) -> tuple[Summary, Layout]:
@@ -229,18 +280,19 @@ class MomentsEstimator(Estimator):
             raise InputError("these Moments summarise no rows")
         summary, layout = moments._content
         if self._task is None:
-            return summary.select(np.arange(layout.width)), replace(layout, flat=True)
+            return summary.select(np.arange(layout.width)), Layout(layout.width, layout.names, True)
         if len(summary.mean) == layout.width:
             raise InputError("these Moments have no targets; make them with Moments.of(X, y)")
         return summary, layout
 
     def _fitted_layout(self) -> Layout:
         names = tuple(getattr(self, "feature_names_in_", ())) or None
-        return Layout(self.n_features_in_, names, np.ndim(getattr(self, "intercept_", 0)) == 0)
+        flat = np.ndim(getattr(self, "intercept_", 0)) == 0
+        return Layout(self.n_features_in_, names, flat, None, self._target_names)
 
     def _check_restored(self) -> None:
         if isinstance(stored := self.__dict__.get("_summary"), dict):
-            self._summary = _restored_summary(stored, self.n_features_in_)
+            self._summary = _restored_summary(stored, self._fitted_layout())
 
 
 def in_source_units(point: Array, layout: Layout) -> Array:

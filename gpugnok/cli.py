@@ -6,16 +6,18 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from enum import StrEnum
-from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpugnok import __version__
 from gpugnok.errors import DeviceError, InputError, TrainingCancelled
+
+if TYPE_CHECKING:
+    from gpugnok.sqlgate.session import Session
 
 INTERRUPTED = 130  # 128 + SIGINT, as shells report it
 PIPE_CLOSED = 141  # 128 + SIGPIPE
@@ -80,7 +82,7 @@ def sql(
         def run(script: str) -> None:
             for result in session.run(script):
                 if not result.is_status:
-                    write(result.table, sys.stdout)
+                    write(result.rows, sys.stdout)
                     sys.stdout.flush()
 
         try:
@@ -89,7 +91,7 @@ def sql(
             elif file:
                 run(_decode(file[0].read_bytes(), str(file[0])))
             elif sys.stdin.isatty():
-                _shell(run)
+                _shell(session, run)
             else:
                 run(_decode(sys.stdin.buffer.read(), "standard input"))
         except KeyboardInterrupt:
@@ -123,39 +125,19 @@ def main() -> None:
         sys.exit(1)
 
 
-def _shell(run: Callable[[str], None]) -> None:
-    from gpugnok.sqlgate.lexer import is_complete
+def _shell(session: "Session", run: Callable[[str], None]) -> None:
+    from gpugnok.sqlgate.shell import statements
 
-    with suppress(ImportError):
-        import_module("readline")  # gives input() line editing and the arrow keys' history
     _tell(f"gpugnok {__version__}. End a statement with ';'. Ctrl-C cancels, Ctrl-D leaves.")
-    script = ""
-    while True:
+    for script in statements(session, _tell):
         try:
-            line = _read_line("     ... " if script else "gpugnok> ")
-            if not script and line.strip(" ;").lower() in ("exit", "quit", ".exit", ".quit"):
-                return
-            script += line + "\n"
-            if not is_complete(script):
-                continue
             run(script)
-        except EOFError:
-            _tell("\nthe unfinished statement was not run" if script else "")
-            return
         except KeyboardInterrupt:
             _tell("\ninterrupted")
         except BrokenPipeError:
             raise
         except _EXPECTED as error:
             _tell_error(error)
-        script = ""
-
-
-def _read_line(prompt: str) -> str:
-    if sys.stdout.isatty():
-        return input(prompt)
-    print(prompt, end="", file=sys.stderr, flush=True)  # keep it out of redirected results
-    return input()
 
 
 def _decode(content: bytes, source: str) -> str:

@@ -2,11 +2,13 @@
 
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
 
 import pytest
+from sql_gate import COMMAND, start
 from typer.testing import CliRunner
 
 import gpugnok as gg
@@ -14,7 +16,6 @@ from gpugnok.cli import app
 
 pytest.importorskip("duckdb")
 
-COMMAND = [sys.executable, "-m", "gpugnok"]
 CREATE = (
     "CREATE OR REPLACE MODEL m TYPE 'kmeans' OPTIONS (k = 2, init = [[0], [9]])"
     " AS SELECT range AS x FROM range(10)"
@@ -25,11 +26,6 @@ def gpugnok(*arguments, stdin="", command=COMMAND):
     return subprocess.run(
         [*command, *map(str, arguments)], input=stdin, capture_output=True, text=True, timeout=300
     )
-
-
-def start(*arguments, **streams):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([*COMMAND, *arguments], text=True, **pipes, **streams)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +48,7 @@ def test_a_later_process_calls_the_model(database):
 @pytest.mark.parametrize(
     ("statement", "unwanted"),
     [
-        ("SHOW MODELS; DESCRIBE MODEL m", {"duckdb", "numba", "sklearn", "pandas"}),
+        ("SHOW MODELS; DESCRIBE MODEL m", {"duckdb", "numba", "sklearn", "pyarrow", "numpy"}),
         ("SELECT 'm'", {"numba", "sklearn"}),
     ],
 )
@@ -61,14 +57,14 @@ def test_a_statement_imports_only_what_it_needs(database, statement, unwanted):
     done = gpugnok("sql", database, "-c", statement, command=command)
     imported = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
     assert done.returncode == 0
-    assert "pyarrow" in imported
+    assert "sqlite3" in imported
     assert not imported & unwanted
 
 
 def test_models_are_listed_while_another_process_holds_the_database(database):
     with gg.connect(database) as gate:
         gate.sql("SELECT 1")
-        done = gpugnok("sql", database, "--format", "json", "-c", "SHOW MODELS; SELECT 1")
+        done = gpugnok("sql", database, "--format", "json", "-c", "SHOW MODELS; DROP TABLE t")
     assert json.loads(done.stdout)["model"] == "m"
     assert done.returncode == 1
     assert "lock" in done.stderr
@@ -76,7 +72,7 @@ def test_models_are_listed_while_another_process_holds_the_database(database):
 
 def test_a_forgotten_connection_frees_the_database(database):
     gg.connect(database).sql("SELECT m(1)")
-    assert gpugnok("sql", database, "-c", "SELECT 1").returncode == 0
+    assert gpugnok("sql", database, "-c", "CHECKPOINT").returncode == 0
 
 
 def test_standard_input_prints_rows_but_no_statuses_and_stops_at_an_error():
@@ -142,7 +138,8 @@ def test_a_closed_pipe_is_not_an_error_to_report():
         assert process.stderr.read() == ""
 
 
-def test_the_shell_joins_lines_and_outlives_an_error():
+def test_the_shell_joins_lines_outlives_an_error_and_keeps_a_history(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     keyboard, terminal = pytest.importorskip("pty").openpty()
     with start("sql", "--format", "csv", stdin=terminal) as process:
         try:
@@ -154,6 +151,38 @@ def test_the_shell_joins_lines_and_outlives_an_error():
             os.close(terminal)
     assert (process.returncode, results) == (0, 't\n"a;\nb"\n')
     assert "error: line 1, column 8" in messages
+    assert (tmp_path / "gpugnok" / "history").read_text().count("\n") == 2
+
+
+def test_the_shell_completes_words_recalls_statements_and_draws_a_bar(tmp_path, monkeypatch):
+    pytest.importorskip("readline")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setenv("TERM", "xterm")
+    (tmp_path / "gpugnok").mkdir()
+    (tmp_path / "gpugnok" / "history").write_text("SELECT 1111\x1e* 3;\n")
+    keyboard, terminal = pytest.importorskip("pty").openpty()
+
+    def screen_until(text):
+        screen = b""
+        while text not in screen:
+            assert select.select([keyboard], [], [], 60)[0], screen
+            screen += os.read(keyboard, 4096)
+        return screen
+
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    with start("sql", "--format", "csv", "--device", "cpu", **streams) as process:
+        try:
+            screen_until(b"gpugnok> ")
+            os.write(keyboard, b"\x1b[A\n")
+            assert b"3333" in screen_until(b"gpugnok> ")
+            os.write(
+                keyboard, b"CREA\t MODEL m TYPE 'kme\t OPTIONS (n_cl\t = 2) AS FROM range(9);\n"
+            )
+            assert b"loss " in screen_until(b"m,1,kmeans")
+        finally:
+            process.kill()
+            os.close(keyboard)
+            os.close(terminal)
 
 
 @pytest.mark.parametrize(("healthy", "status"), [(True, 0), (False, 1)])

@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pyarrow as pa
 import pytest
+from sql_gate import column, refusal
 
 import gpugnok as gg
 
@@ -32,22 +33,9 @@ def gate():
         yield gate
 
 
-def column(gate, query):
-    return gate.sql(query).column(0).to_pylist()
-
-
 def centres(gate, name="m"):
     table = gate.sql(f"SELECT * EXCLUDE (cluster) FROM weights('{name}') ORDER BY cluster")
     return np.column_stack(table.columns)
-
-
-def refusal(gate, marked):
-    """The cause for which a one-line script fails. It must be placed at the `^`."""
-    with pytest.raises(gg.InputError) as caught:
-        gate.sql(marked.replace("^", ""))
-    place, cause = str(caught.value).split(": ", 1)
-    assert place == f"line 1, column {marked.index('^') + 1}", cause
-    return cause
 
 
 def test_create_returns_one_row_about_the_run():
@@ -59,7 +47,10 @@ def test_create_returns_one_row_about_the_run():
         "model": "m",
         "version": 1,
         "type": "kmeans",
+        "task": "clustering",
         "rows": 3000,
+        "test_rows": 0,
+        "dropped_rows": 0,
         "imputed_cells": 0,
         "iterations": report["iterations"],
         "converged": True,
@@ -210,10 +201,20 @@ def test_a_device_fault_is_warned_of_and_recorded():
 @pytest.mark.parametrize(
     ("marked", "cause"),
     [
-        ("m TYPE ^'kmean' AS $", "not supported .did you mean 'kmeans'"),
-        ("m TYPE ^'pca' AS $", "'pca' is not supported"),
+        ("m TYPE ^'kmean' AS $", "did you mean 'kmeans'"),
+        ("m TYPE 'mlp' AS ^$", "no column is named as the label"),
+        ("m TYPE 'mlp' OPTIONS (^label = 'why') AS $", "no column 'why'"),
+        ("m TYPE 'mlp' OPTIONS (label = y, ^class_weight = 'balanced') AS $", "to regression"),
+        ("m TYPE 'linear_regression' AS ^SELECT 1 x, 'a' AS label", "is text, and regression"),
+        ("m TYPE 'linear_regression' AS ^SELECT 1 x, NULL::INT AS label", "NULL in every row"),
+        ("m(DOUBLE) RETURNS ^FLOAT TYPE 'linear_regression' AS $", "write RETURNS DOUBLE"),
+        ("m RETURNS ^INT TYPE 'decision_tree' AS SELECT 1, 'a' AS label", "the prediction a;"),
+        ("m RETURNS ^DOUBLE TYPE 'pca' AS $", r"write RETURNS DOUBLE\[\]"),
         ("m # OPTIONS (^max_itres = 3) AS $", "did you mean 'max_iter"),
-        ("m # OPTIONS (^test_fraction = 0.2) AS $", "not supported"),
+        ("m # OPTIONS (^test_fraction = 20) AS $", "below 1"),
+        ("m # OPTIONS (^test_fraction = 0.1) AS $ LIMIT 3", "holds out 0 of the 3 rows"),
+        ("m # OPTIONS (^split = 'time') AS $", "needs split_by"),
+        ("m # OPTIONS (split = 'custom', ^split_by = y) AS $", "needs a boolean"),
         ("m # OPTIONS (^warm_start = TRUE) AS $", "not supported"),
         ("m # OPTIONS (k = 2, ^n_clusters = 2) AS $", "repeats 'k'"),
         ("m # OPTIONS (seed = 1, ^k = 0) AS $", "n_clusters"),
@@ -238,9 +239,11 @@ def test_a_device_fault_is_warned_of_and_recorded():
         ("m # AS SELECT 'é', ^z FROM points", '"z" not found'),
         ("m # AS ^$ WHERE x > 999", "no rows"),
         ("m # AS ^SELECT x, y AS X FROM points", "two columns named"),
-        ("m # AS ^SELECT x, DATE '2024-01-01' d FROM points", "column 'd' is DATE"),
+        ("m # AS ^SELECT x, [1] l FROM points", "column 'l' is INTEGER"),
+        ("m # AS ^SELECT x, 'id' || y AS id FROM points", "'id' looks like an identifier"),
+        ("^m_proba # AS $", "gives the probabilities of model 'm'"),
         ("m # AS ^SELECT x, 'inf'::DOUBLE big FROM points", "'big'.*infinit"),
-        ("m # AS ^DELETE FROM kept RETURNING a", "trains on a query"),
+        ("m # AS ^DELETE FROM kept RETURNING a", "expected a query"),
     ],
 )
 def test_a_refused_create_says_why_and_where_and_loses_nothing(gate, marked, cause):
@@ -252,21 +255,29 @@ def test_a_refused_create_says_why_and_where_and_loses_nothing(gate, marked, cau
 
 
 @pytest.mark.parametrize(
-    ("content", "remedy"),
+    "content",
     [
-        ("mass,year\n39.5,2007\nNA,2008\n40.5,2009\n", "nullstr = 'NA'"),
-        ("mass;year\n39,5;2007\n40,5;2009\n", "decimal_separator = ','"),
+        b"mass,year\n39.5,2007\nNA,2008\n40.5,2009\n",
+        "mass;year\n39,5;2007\n40,5;2009\n".encode("utf-16"),
+        b"Birds,\r\nmass,year\r\n39.5,2007\r\n\r\n40.5,2009\r\n",
     ],
 )
-def test_numbers_read_as_text_are_refused_with_a_remedy_that_works(gate, tmp_path, content, remedy):
-    path = tmp_path / "birds.csv"
-    path.write_text(content)
-    create = "CREATE MODEL m TYPE 'kmeans' OPTIONS (k = 1) AS"
-    cause = refusal(gate, f"{create} ^FROM '{path}'")
-    assert "column 'mass' is VARCHAR" in cause
-    assert remedy in cause
-    gate.sql(f"{create} FROM read_csv('{path}', {remedy})")
+def test_a_plain_path_reads_a_csv_file_as_it_was_meant(gate, tmp_path, content, recwarn):
+    (path := tmp_path / "birds.csv").write_bytes(content)
+    gate.sql(f"CREATE MODEL m TYPE 'kmeans' OPTIONS (k = 1) AS FROM '{path}'")
     np.testing.assert_allclose(centres(gate), [[40, 2008]])
+    assert set(column(gate, f"SELECT prediction FROM predict('m', '{path}')")) == {0}
+
+
+def test_a_query_looks_up_only_the_models_that_it_calls(tmp_path):
+    with open_gate(tmp_path / "data.duckdb") as gate:
+        gate.sql(f"{CREATE}; EXPORT MODEL m TO '{tmp_path}/m'")
+        gate.sql("".join(f"IMPORT MODEL {name} FROM '{tmp_path}/m';" for name in "abcd"))
+        gate.sql("CREATE VIEW v AS SELECT a(1, 2); CREATE MACRO f() AS b(1, 2)")
+    declared = "SELECT function_name FROM duckdb_functions() WHERE length(function_name) = 1"
+    with open_gate(tmp_path / "data.duckdb") as gate:
+        gate.sql("BEGIN; CREATE TABLE t AS SELECT f(), * FROM v, query('SELECT c(1, 2)'); COMMIT")
+        assert column(gate, f"{declared} AND database_name = 'temp' ORDER BY 1") == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize(
@@ -278,8 +289,19 @@ def test_numbers_read_as_text_are_refused_with_a_remedy_that_works(gate, tmp_pat
         ("^SELECT m('one', 2)", "Could not convert"),
         ("^SELECT m('inf'::DOUBLE, 2)", r"m\(…\): .*'x'.*infinite(?!.* row)"),
         ("^FROM weights('mm')", "no model 'mm' .did you mean 'm'"),
-        ("FROM ^predict('m', points)", r"predict\(…\) is not supported"),
-        ("FROM ^training_runs()", "not supported"),
+        ("FROM predict(^'mm', points)", "did you mean 'm'"),
+        ("FROM ^predict('m')", "a model's name and rows"),
+        ("FROM predict('m', (SELECT 'é', ^z FROM points))", '"z" not found'),
+        ("SELECT 1 FROM predict('m', points) WHERE ^z", '"z" not found'),
+        ("FROM ^predict('m', (SELECT 1 x))", "no column 'y'"),
+        ("FROM ^predict('m', predict('m', points))", "column 'prediction', which predict adds"),
+        ("FROM predict('m', ^(SELECT 'one' x, 2 y))", "Could not convert"),
+        ("CREATE VIEW v AS FROM ^predict('m', points)", "a view.*cannot hold it"),
+        ("FROM ^evaluate('m', (FROM points LIMIT 0))", "no rows"),
+        ("^FROM forecast('m', 3)", "does not forecast"),
+        ("^FROM trials('m')", "did not come from a search"),
+        ("^ALTER MODEL m RESTORE VERSION 7", "no version 7; its versions are 1"),
+        ("ALTER MODEL ^m CANCEL TRAINING", "is not training"),
         ("FROM ^statement", "statement does not exist"),
         ("DROP MODEL ^other", "no model 'other'"),
         ("DESCRIBE MODEL ^other", "no model 'other'"),
@@ -299,6 +321,7 @@ def test_a_script_stops_at_its_first_error(gate):
 def test_ctrl_c_stops_the_query_at_once_and_keeps_the_earlier_version(gate):
     gate.sql(CREATE)
     main = threading.main_thread().ident
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     timer = threading.Timer(0.5, signal.pthread_kill, (main, signal.SIGINT))
     timer.start()
     started = time.monotonic()
@@ -307,6 +330,7 @@ def test_ctrl_c_stops_the_query_at_once_and_keeps_the_earlier_version(gate):
             gate.sql(f"{CREATE}, (SELECT sum(range) s FROM range(100_000_000_000)) WHERE s > 0")
     finally:
         timer.cancel()
+        signal.signal(signal.SIGINT, before)
     assert time.monotonic() - started < 10
     assert gate.sql("SHOW MODELS")["version"].to_pylist() == [1]
     assert column(gate, "SELECT count(DISTINCT m(x, y)) FROM points") == [3]

@@ -9,9 +9,7 @@ import pytest
 from gpugnok.errors import InputError
 from gpugnok.sqlgate.catalog import Catalog, Definition
 
-ENTRY = Definition(
-    "Mine", "kmeans", "now", "FROM t", {"k": 2}, {"x": "DOUBLE"}, ["x"], "INT", 0, {}
-)
+ENTRY = Definition("Mine", "kmeans", "clustering", "now", {"x": "DOUBLE"}, ["x"], "INTEGER", {})
 
 
 @pytest.fixture
@@ -76,7 +74,7 @@ def test_writers_that_race_each_get_their_own_version(tmp_path):
 
 
 def test_facts_that_a_later_release_adds_are_skipped(catalog, stored):
-    alter(stored, "UPDATE versions SET definition = json_set(definition, '$.metrics', 1)")
+    alter(stored, "UPDATE versions SET definition = json_set(definition, '$.later', 1)")
     assert catalog.require("mine").definition == ENTRY
 
 

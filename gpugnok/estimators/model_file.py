@@ -66,9 +66,13 @@ def encode(algorithm: str, names: Any, report: Any, **sections: dict[str, Any]) 
         "report": report,
         **{name: _fields(entries, name, tensors) for name, entries in sections.items()},
     }
+    return assembled(description, tensors)
+
+
+def assembled(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> bytes:
     text = json.dumps(description)
     header = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "model": text}
-    return safetensors.numpy.save(tensors, {**header, "sha256": _checksum(text, tensors)})
+    return safetensors.numpy.save(dict(tensors), {**header, "sha256": _checksum(text, tensors)})
 
 
 def _fields(entries: Mapping[str, Any], path: str, tensors: dict[str, Array]) -> dict[str, Any]:

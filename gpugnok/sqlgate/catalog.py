@@ -1,4 +1,4 @@
-"""Stored models, in a SQLite file beside the database.
+"""Stored models and their training runs, in a SQLite file beside the database.
 
 A process that has a DuckDB file open locks all others out of it. SQLite in WAL mode does not, so
 models can be listed while another process trains.
@@ -9,13 +9,14 @@ import json
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from gpugnok.errors import InputError
+from gpugnok.sqlgate.definition import Definition
 from gpugnok.sqlgate.lexer import fold
 from gpugnok.sqlgate.positions import suggestion
 
@@ -25,7 +26,8 @@ APPLICATION_ID = int.from_bytes(b"gnok")
 BUSY_SECONDS = 30.0
 
 # A row of `versions` never changes and its id is never used again, so an id is a safe cache key.
-# `definition` is JSON, whose unknown keys readers skip: a new fact needs no new schema version.
+# `definition` and `facts` are JSON, whose unknown keys readers skip: a new fact needs no new schema
+# version.
 _SCHEMA = (
     """CREATE TABLE versions (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -40,26 +42,17 @@ _SCHEMA = (
         model_key TEXT PRIMARY KEY,
         current_id INTEGER NOT NULL REFERENCES versions (id)
     )""",
+    """CREATE TABLE runs (
+        run_id TEXT PRIMARY KEY,
+        model_key TEXT NOT NULL,
+        status TEXT NOT NULL,
+        facts TEXT NOT NULL
+    )""",
+    "CREATE INDEX runs_by_status ON runs (status)",
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {SCHEMA_VERSION}",
 )
 _CURRENT = "SELECT id, version, definition FROM models JOIN versions ON id = current_id"
-
-
-@dataclass(frozen=True)
-class Definition:
-    """All that can be said of a model without loading it."""
-
-    name: str
-    type: str
-    created: str
-    query: str
-    options: dict[str, Any]
-    features: dict[str, str]  # column to SQL type, in the order of the arguments
-    arguments: list[str]
-    returns: str
-    imputed_cells: int
-    report: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -70,10 +63,10 @@ class Version:
 
 
 class Catalog:
-    """Safe to share between threads. No file is made until there is a model to store."""
+    """Safe to share between threads. No file is made until a model is trained or imported."""
 
     def __init__(self, database: Path | None) -> None:
-        self._path = database and database.with_name(database.name + SUFFIX)
+        self.path = database and database.with_name(database.name + SUFFIX)
         self._connection: sqlite3.Connection | None = None
         self._lock = threading.Lock()
 
@@ -83,39 +76,58 @@ class Catalog:
                 self._connection.close()
                 self._connection = None
 
-    def current_ids(self) -> dict[str, int]:
-        """Each model's folded name, and the id of the version in use."""
-        return dict(self._read("SELECT model_key, current_id FROM models"))
+    def current_ids(self, keys: Iterable[str]) -> dict[str, int]:
+        """For those of these folded names that are models, the id of the version in use."""
+        query = "SELECT model_key, current_id FROM json_each(?) JOIN models ON model_key = value"
+        return dict(self.read(query, json.dumps(list(keys))))
+
+    def names(self) -> list[str]:
+        return [key for (key,) in self.read("SELECT model_key FROM models")]
 
     def current(self) -> list[Version]:
-        return [self._version(*row) for row in self._read(f"{_CURRENT} ORDER BY models.model_key")]
+        return [self._version(*row) for row in self.read(f"{_CURRENT} ORDER BY models.model_key")]
 
     def find(self, name: str) -> Version | None:
-        rows = self._read(f"{_CURRENT} WHERE models.model_key = ?", fold(name))
+        rows = self.read(f"{_CURRENT} WHERE models.model_key = ?", fold(name))
         return self._version(*rows[0]) if rows else None
 
     def require(self, name: str) -> Version:
         version = self.find(name)
         if version is None:
-            hint = suggestion(fold(name), self.current_ids())
+            hint = suggestion(fold(name), self.names())
             raise InputError(f"there is no model {name!r}{hint}; SHOW MODELS lists them")
         return version
 
+    def numbers(self, name: str) -> list[int]:
+        """Of all the versions of a model."""
+        query = "SELECT version FROM versions WHERE model_key = ? ORDER BY version"
+        return [number for (number,) in self.read(query, fold(name))]
+
     def model_file(self, version: Version) -> bytes:
         name = version.definition.name
-        rows = self._read("SELECT sha256, model_file FROM versions WHERE id = ?", version.id)
+        rows = self.read("SELECT sha256, model_file FROM versions WHERE id = ?", version.id)
         if not rows:
             raise InputError(f"model {name!r} was dropped while it was in use")
         digest, content = rows[0]
         if not isinstance(content, bytes) or hashlib.sha256(content).hexdigest() != digest:
-            raise InputError(f"model {name!r} is damaged in {self._path}; train it again")
+            raise InputError(f"model {name!r} is damaged in {self.path}; train it again")
         return content
 
-    def add(self, definition: Definition, model_file: bytes, *, replace: bool) -> Version | None:
-        """Store a new version and put it in use. None if the name is taken and not `replace`."""
+    def add(
+        self,
+        definition: Definition,
+        model_file: bytes,
+        *,
+        replace: bool,
+        also: Callable[[sqlite3.Connection, int], None] | None = None,
+    ) -> Version | None:
+        """Store a new version and put it in use. None if the name is taken and not `replace`.
+
+        `also` is given the version's number inside the transaction, which it may abort.
+        """
         key = fold(definition.name)
         content = json.dumps(asdict(definition)), hashlib.sha256(model_file).hexdigest(), model_file
-        with self._writing() as connection:
+        with self.writing() as connection:
             (latest,) = connection.execute(
                 "SELECT max(version) FROM versions WHERE model_key = ?", (key,)
             ).fetchone()
@@ -128,28 +140,38 @@ class Catalog:
                 (key, number, *content),
             ).fetchone()
             connection.execute("REPLACE INTO models VALUES (?, ?)", (key, version_id))
+            if also is not None:
+                also(connection, number)
         return Version(version_id, number, definition)
 
+    def restore(self, name: str, number: int) -> Version:
+        """Put another version in use. None is deleted."""
+        with self.writing() as connection:
+            row = connection.execute(
+                "SELECT id, version, definition FROM versions WHERE model_key = ? AND version = ?",
+                (fold(name), number),
+            ).fetchone()
+            if row is not None:
+                version = self._version(*row)
+                connection.execute("REPLACE INTO models VALUES (?, ?)", (fold(name), version.id))
+                return version
+        known = ", ".join(map(str, self.numbers(name)))
+        raise InputError(f"model {name!r} has no version {number}; its versions are {known}")
+
     def drop(self, name: str) -> None:
-        with self._writing() as connection:
+        with self.writing() as connection:
             connection.execute("DELETE FROM models WHERE model_key = ?", (fold(name),))
             connection.execute("DELETE FROM versions WHERE model_key = ?", (fold(name),))
 
-    def check_writable(self) -> None:
-        """Fail before a long training run, and not after it."""
-        with self._writing():
-            pass
-
     def _version(self, version_id: int, number: int, text: str) -> Version:
         try:
-            stored = json.loads(text)
-            definition = Definition(*(stored[field.name] for field in fields(Definition)))
+            definition = Definition.restored(json.loads(text))
         except (ValueError, KeyError, TypeError):
             raise self._damaged("a model's entry cannot be read") from None
         return Version(version_id, number, definition)
 
-    def _read(self, query: str, *parameters: object) -> list[Any]:
-        if self._connection is None and not (self._path and self._path.exists()):
+    def read(self, query: str, *parameters: object) -> list[Any]:
+        if self._connection is None and not (self.path and self.path.exists()):
             return []
         with self._connected() as connection:
             if not self._has_schema(connection):
@@ -157,7 +179,7 @@ class Catalog:
             return connection.execute(query, parameters).fetchall()
 
     @contextmanager
-    def _writing(self) -> Iterator[sqlite3.Connection]:
+    def writing(self) -> Iterator[sqlite3.Connection]:
         with self._connected() as connection:
             if not self._has_schema(connection):
                 _enter_wal_mode(connection)
@@ -174,14 +196,14 @@ class Catalog:
             try:
                 if self._connection is None:
                     self._connection = sqlite3.connect(
-                        self._path or ":memory:",
+                        self.path or ":memory:",
                         timeout=BUSY_SECONDS,
                         isolation_level=None,
                         check_same_thread=False,
                     )
                 yield self._connection
             except sqlite3.OperationalError as error:
-                raise InputError(f"cannot use the model catalog {self._path}: {error}") from None
+                raise InputError(f"cannot use the model catalog {self.path}: {error}") from None
             except sqlite3.DatabaseError as error:
                 raise self._damaged(str(error)) from None
 
@@ -197,14 +219,14 @@ class Catalog:
             raise self._damaged("another program wrote it")
         if version > SCHEMA_VERSION:
             raise InputError(
-                f"the model catalog {self._path} has schema version {version}, and this gpugnok"
+                f"the model catalog {self.path} has schema version {version}, and this gpugnok"
                 f" reads up to {SCHEMA_VERSION}; upgrade gpugnok"
             )
         return True
 
     def _damaged(self, cause: str) -> InputError:
         return InputError(
-            f"{self._path} is not a usable model catalog ({cause}); restore it from a backup,"
+            f"{self.path} is not a usable model catalog ({cause}); restore it from a backup,"
             " or move it away to start with no models"
         )
 

@@ -1,69 +1,116 @@
-"""Checks of the training query's columns, and of the signature against them."""
+"""The part that each column of a training query plays, and checks of the signature against them."""
 
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from duckdb import DuckDBPyRelation
 from duckdb.sqltypes import DuckDBPyType
 
+from gpugnok.errors import InputError, warn
 from gpugnok.sqlgate.database import Database
-from gpugnok.sqlgate.lexer import fold, quote_name, quote_string
+from gpugnok.sqlgate.expressions import as_trained
+from gpugnok.sqlgate.lexer import fold, quote_name
+from gpugnok.sqlgate.listings import list_literal
+from gpugnok.sqlgate.model_types import FORECASTING, SUPERVISED
+from gpugnok.sqlgate.options import Options
 from gpugnok.sqlgate.positions import StatementError, suggestion
-from gpugnok.sqlgate.statements import CreateModel, Forwarded, Option, Span
+from gpugnok.sqlgate.statements import CreateModel, Span
 
-Family = Literal["boolean", "whole", "fractional"]
+Family = Literal["boolean", "whole", "fractional", "text", "date", "time", "clock"]
 
-_INTEGERS = ("tinyint", "smallint", "integer", "bigint")
-# Each family holds the values of those before it.
-_FAMILIES: tuple[Family, ...] = ("boolean", "whole", "fractional")
+NUMBERS = ("boolean", "whole", "fractional")
+_INTEGERS = ("tinyint", "smallint", "integer", "bigint", "hugeint")
+# Along a chain, each family holds the values of those before it.
+_CHAINS = (NUMBERS, ("date", "time"), ("text",), ("clock",))
+_FAMILIES: dict[str, Family] = {
+    **{"boolean": "boolean", "float": "fractional", "double": "fractional", "date": "date"},
+    **{"varchar": "text", "enum": "text", "uuid": "text", "time": "clock"},
+}
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Columns are named as the query spells them."""
+
+    types: dict[str, DuckDBPyType]
+    features: list[str]  # for a forecast, the series' keys
+    categorical: list[str]
+    label: str | None
+    weight: str | None
+    split_by: str | None
+    time: str | None
+
+    def stored_type(self, name: str) -> str:
+        return "VARCHAR" if family(self.types[name]) == "text" else str(self.types[name])
+
+    def selected(self) -> list[str]:
+        """SQL for the columns that training reads."""
+        return [
+            f"{as_trained(quote_name(name), self.stored_type(name))} AS {quote_name(name)}"
+            for name in filter(None, (*self.features, self.label, self.weight, self.time))
+        ]
 
 
 def family(sql_type: DuckDBPyType) -> Family | None:
-    """None for a type that cannot be a feature."""
-    if sql_type.id == "boolean":
-        return "boolean"
-    # Not UHUGEINT: its upper half turns negative on the way to Arrow.
-    if sql_type.id.removeprefix("u") in _INTEGERS or sql_type.id == "hugeint":
+    """None for a type that no model takes."""
+    if sql_type.id.removeprefix("u") in _INTEGERS:
         return "whole"
     if sql_type.id == "decimal":
         return "whole" if dict(sql_type.children)["scale"] == 0 else "fractional"
-    return "fractional" if sql_type.id in ("float", "double") else None
+    return "time" if sql_type.id.startswith("timestamp") else _FAMILIES.get(sql_type.id)
 
 
-def split_columns(
-    database: Database, rows: DuckDBPyRelation, query: Forwarded, weight: Option | None
-) -> tuple[dict[str, DuckDBPyType], str | None]:
-    """The features with their types, and the weight column as the query spells it."""
+def assign_roles(rows: DuckDBPyRelation, statement: CreateModel, options: Options) -> Roles:
     spelling: dict[str, str] = {}
     for name in rows.columns:
         if fold(name) in spelling:
-            cause = f"the query has two columns named {name!r}; rename one with AS"
-            raise StatementError(cause, query.offset)
+            raise InputError(f"the query has two columns named {name!r}; rename one with AS")
         spelling[fold(name)] = name
-    features = dict(zip(rows.columns, rows.types, strict=True))
-    if refused := [name for name, sql_type in features.items() if family(sql_type) is None]:
-        cause = _refusal(database, rows, query, refused[0], features[refused[0]])
-        if len(refused) > 1:
-            cause += f". Also refused: {', '.join(map(repr, refused[1:]))}"
-        raise StatementError(cause, query.offset)
-    if weight is None:
-        return features, None
+    types = dict(zip(rows.columns, rows.types, strict=True))
+    taken: dict[str, str] = {}
 
-    typed = str(weight.value)
-    if fold(typed) not in spelling:
-        cause = f"the query has no column {typed!r}{suggestion(typed, features)} for sample_weight"
-        raise StatementError(cause, weight.key.offset)
-    del features[spelling[fold(typed)]]
-    if not features:
-        raise StatementError("the query has no column besides the weight", query.offset)
-    return features, spelling[fold(typed)]
+    def named(key: str) -> list[str]:
+        value, names = options.get(key, []), []
+        for typed in value if isinstance(value, list) else [value]:
+            if fold(typed) not in spelling:
+                cause = f"the query has no column {typed!r}{suggestion(typed, types)} for {key}"
+                raise options.refusal(key, cause)
+            names.append(name := spelling[fold(typed)])
+            if taken.setdefault(name, key) != key and (taken[name], key) != ("time", "split_by"):
+                raise options.refusal(key, f"column {name!r} is already named by {taken[name]}")
+        return list(dict.fromkeys(names))
+
+    label, weight, time, split_by = (
+        next(iter(named(key)), None) for key in ("label", "sample_weight", "time", "split_by")
+    )
+    series = named("series")
+    free = [name for name in types if name not in taken]
+    is_series = FORECASTING in options.kind.classes
+    if is_series and time is None:
+        dated = [name for name in free if family(types[name]) in ("date", "time")]
+        time = free.pop(free.index(dated[0])) if len(dated) == 1 else None
+    if label is None and (is_series or any(task in SUPERVISED for task in options.kind.classes)):
+        others = 0 if is_series else len(statement.signature or ()) or None
+        label = _label(free, others)
+        free.remove(label)
+        taken[label] = "label"
+    if is_series and free:
+        _refuse_or_skip(free, time)
+    if not is_series and not free:
+        raise InputError("the query has no column left to learn from")
+
+    roles = Roles(
+        types, series if is_series else free, named("categorical"), label, weight, split_by, time
+    )
+    _check_types(roles, is_series)
+    return roles
 
 
-def argument_names(
-    database: Database, statement: CreateModel, features: dict[str, DuckDBPyType]
-) -> list[str]:
+def argument_names(database: Database, statement: CreateModel, roles: Roles) -> list[str]:
     """The scalar function's arguments. Refuses a signature that does not fit the features."""
+    features = roles.features
     if statement.signature is None:
-        return list(features)
+        return features
     if len(statement.signature) != len(features):
         raise StatementError(
             f"the signature has {len(statement.signature)} arguments, but the query has"
@@ -72,8 +119,8 @@ def argument_names(
         )
     feature_keys = {fold(feature) for feature in features}
     names: dict[str, str] = {}
-    for argument, (feature, actual) in zip(statement.signature, features.items(), strict=True):
-        declared = database.resolve_type(argument.type)
+    for argument, feature in zip(statement.signature, features, strict=True):
+        declared, actual = database.resolve_type(argument.type), roles.types[feature]
         if not _holds(family(declared), family(actual)):
             cause = f"the signature says {declared}, but column {feature!r} is {actual}"
             raise StatementError(cause, argument.type.offset)
@@ -91,38 +138,70 @@ def argument_names(
     return list(names.values())
 
 
-def _holds(declared: Family | None, actual: Family | None) -> bool:
-    if declared is None or actual is None:
-        return False
-    return _FAMILIES.index(declared) >= _FAMILIES.index(actual)
-
-
-def _refusal(
-    database: Database, rows: DuckDBPyRelation, query: Forwarded, name: str, sql_type: DuckDBPyType
-) -> str:
-    cause = f"column {name!r} is {sql_type}, and a model takes only numbers and booleans"
-    if sql_type.id != "varchar":
-        return f"{cause}; turn it into a DOUBLE, or leave it out of the query"
-
-    # A few cells such as NA make DuckDB read a whole column of numbers as text.
-    column = quote_name(name)
-    number = f"TRY_CAST({column} AS DOUBLE)"
-    survey = rows.aggregate(
-        f"count({number}) AS numbers, min({column}) FILTER ({number} IS NULL) AS stray"
+def return_type(database: Database, written: Span | None, own: str, values: list[Any]) -> str:
+    """The type that `RETURNS` names, if each of these predictions survives the trip through it."""
+    if written is None:
+        return own
+    declared = database.resolve_type(written)
+    item = dict(declared.children)["child"] if declared.id == "list" else declared
+    fits = isinstance(item, DuckDBPyType) and item.id != "enum" and family(item) is not None
+    lost = database.execute(
+        f"SELECT v::VARCHAR FROM unnest({list_literal(values, own)}) t(v) WHERE NOT {fits}"
+        f" OR v IS DISTINCT FROM TRY_CAST(TRY_CAST(v AS {declared if fits else own}) AS {own})"
     )
-    (found,) = database.fetch(survey, query).to_pylist()
-    stray = found["stray"]
-    if stray is None:
-        return f"{cause}; its text is all numbers, so select CAST({column} AS DOUBLE)"
-    shown = quote_string(stray[:40])
-    if "," in stray and stray.strip("+-.,0123456789 ") == "":
-        return (
-            f"{cause}; it has numbers written like {shown}, so say what the comma means:"
-            " read_csv('file.csv', decimal_separator = ','), or thousands = ','"
+    if lost:
+        raise StatementError(
+            f"RETURNS {declared} cannot hold the prediction {lost[0][0]};"
+            f" write RETURNS {own}, or leave it out",
+            written.offset,
         )
-    if found["numbers"]:
-        return (
-            f"{cause}; it has numbers, but also {shown}. If that marks a missing value, read the"
-            f" file with read_csv('file.csv', nullstr = {shown}), or select {number}"
+    return str(declared)
+
+
+def _label(free: list[str], others: int | None) -> str:
+    for name in free:
+        if fold(name) == "label":
+            return name
+    if others == len(free) - 1:
+        return free[-1]
+    example = free[-1].replace("'", "''") if free else "y"
+    raise InputError(
+        f"no column is named as the label; write OPTIONS (label = '{example}'),"
+        " or select it AS label"
+    )
+
+
+def _refuse_or_skip(spare: list[str], time: str | None) -> None:
+    names = ", ".join(map(repr, spare))
+    if time is None:
+        raise InputError(
+            f"no column is named as the time; write OPTIONS (time = …) for one of {names}"
         )
-    return f"{cause}; it has text such as {shown}, so leave it out of the query"
+    warn(f"a forecast goes by its label's past alone, so it does not use {names}", UserWarning)
+
+
+def _check_types(roles: Roles, is_series: bool) -> None:
+    anything = tuple(kind for chain in _CHAINS for kind in chain)
+    wanted = [
+        *((name, anything, "numbers, booleans, text, dates and times") for name in roles.features),
+        (
+            roles.label,
+            NUMBERS if is_series else (*NUMBERS, "text"),
+            f"a label of numbers{'' if is_series else ', booleans or text'}",
+        ),
+        (roles.weight, NUMBERS, "weights that are numbers"),
+        (roles.time, ("whole", "date", "time"), "times that are integers, dates or time stamps"),
+    ]
+    for name, families, what in wanted:
+        if name is not None and family(roles.types[name]) not in families:
+            raise InputError(
+                f"column {name!r} is {roles.types[name]}, and this model takes {what};"
+                " convert it in the query"
+            )
+
+
+def _holds(declared: Family | None, actual: Family | None) -> bool:
+    return any(
+        declared in chain and actual in chain and chain.index(declared) >= chain.index(actual)
+        for chain in _CHAINS
+    )

@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,21 +13,25 @@ import pyarrow as pa
 from duckdb.func import FunctionNullHandling, PythonUDFType
 from duckdb.sqltypes import DuckDBPyType
 
+from gpugnok.data import csv_files
 from gpugnok.errors import InputError
 from gpugnok.sqlgate.lexer import tokenize
 from gpugnok.sqlgate.positions import StatementError
-from gpugnok.sqlgate.statements import Forwarded, Span
+from gpugnok.sqlgate.statements import QUERY_VERBS, Forwarded, Span
 
 T = TypeVar("T")
 
-UNSUPPORTED_FUNCTIONS = ("evaluate", "forecast", "predict", "training_runs", "trials")
-
-_QUERY_VERBS = ("SELECT", "WITH", "FROM", "VALUES", "TABLE", "PIVOT", "UNPIVOT", "(")
 _INTERRUPT_EVERY_SECONDS = 0.05
+_LOCK_CONFLICT = re.compile("Could not set lock on file|used by another process")
+
+
+class Locked(InputError):
+    """Another process has the database open."""
 
 
 class Database:
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, scratch: Path) -> None:
+        self.scratch = scratch
         self._functions: list[str] = []
         self._function_error: BaseException | None = None
         with self._translated():
@@ -38,6 +42,7 @@ class Database:
             self._connection.execute("SET SESSION python_enable_replacements = false")
             # DuckDB draws its bar on standard output, among the results.
             self._connection.execute("SET enable_progress_bar = false")
+            self._functions.append(csv_files.install(self._connection, scratch))
 
     def close(self) -> None:
         # Functions belong to the database, which another connection may keep open.
@@ -50,7 +55,7 @@ class Database:
 
     def run(self, statement: Forwarded) -> pa.Table:
         with self._translated(statement):
-            return self._interruptibly(lambda: _fetch(self._connection.sql(statement.text)))
+            return self._interruptibly(lambda: _fetch(self._sql(statement)))
 
     def bind(self, query: Forwarded) -> duckdb.DuckDBPyRelation:
         """Resolve a query's columns without running it. What is not a query is refused."""
@@ -58,13 +63,26 @@ class Database:
             (parsed,) = self._connection.extract_statements(query.text)
             # A PIVOT is MULTI: it first looks up the values that become its columns.
             kinds = (duckdb.StatementType.SELECT, duckdb.StatementType.MULTI)
-            if query.verb not in _QUERY_VERBS or parsed.type not in kinds:
-                raise StatementError("a model trains on a query, such as SELECT …", query.offset)
-            return self._interruptibly(lambda: self._connection.sql(query.text))
+            if query.verb not in QUERY_VERBS or parsed.type not in kinds:
+                raise StatementError("expected a query, such as SELECT …", query.offset)
+            return self._interruptibly(lambda: self._sql(query))
 
     def fetch(self, relation: duckdb.DuckDBPyRelation, query: Forwarded) -> pa.Table:
         with self._translated(query):
             return self._interruptibly(lambda: _fetch(relation))
+
+    def batches(
+        self, relation: duckdb.DuckDBPyRelation, query: Forwarded, rows: int
+    ) -> Generator[pa.Table, None, None]:
+        """In flat memory. Until the last has come, the connection can run nothing else."""
+        with self._translated(query, OSError, pa.ArrowException):
+            reader = self._interruptibly(lambda: relation.to_arrow_reader(rows))
+            with reader:
+                while (batch := self._interruptibly(lambda: next(reader, None))) is not None:
+                    yield pa.Table.from_batches([batch])
+
+    def interrupt(self) -> None:
+        self._connection.interrupt()
 
     def execute(self, text: str, *parameters: object) -> list[Any]:
         """Run a short statement of the gate's own."""
@@ -80,6 +98,10 @@ class Database:
     def register(self, name: str, frame: object) -> None:
         with self._translated():
             self._connection.register(name, frame)
+
+    def unregister(self, name: str) -> None:
+        with suppress(duckdb.Error):  # a failed transaction drops it by its rollback
+            self._connection.unregister(name)
 
     def add_function(self, name: str, function: Callable[..., pa.Array], returns: str) -> None:
         """Define a function of any Arrow arguments, NULLs included."""
@@ -100,6 +122,9 @@ class Database:
             null_handling=FunctionNullHandling.SPECIAL,
         )
         self._functions.append(name)
+
+    def _sql(self, statement: Forwarded) -> duckdb.DuckDBPyRelation:
+        return self._connection.sql(csv_files.with_own_reader(statement.text))
 
     def _interruptibly(self, work: Callable[[], T]) -> T:
         """DuckDB can sit on a Ctrl-C until its query ends, so wait for it from another thread."""
@@ -129,16 +154,19 @@ class Database:
         return results.pop()
 
     @contextmanager
-    def _translated(self, statement: Forwarded | None = None) -> Iterator[None]:
+    def _translated(
+        self, statement: Forwarded | None = None, *also: type[Exception]
+    ) -> Iterator[None]:
         self._function_error = None
+        caught: tuple[type[Exception], ...] = (duckdb.Error, *also)
         try:
             yield
-        except duckdb.Error as error:
+        except caught as error:
             if self._function_error is not None:
                 raise self._function_error from None
             cause, location = _read_error(error)
             if statement is None:
-                raise InputError(cause) from None
+                raise (Locked if _LOCK_CONFLICT.search(cause) else InputError)(cause) from None
             if location is None and isinstance(
                 error, duckdb.BinderException | duckdb.CatalogException
             ):
@@ -147,11 +175,11 @@ class Database:
 
     def _binding_location(self, statement: Forwarded) -> tuple[int, int] | None:
         """A relation's binding errors have no location, but the same error from EXPLAIN has."""
-        if statement.verb not in _QUERY_VERBS:
+        if statement.verb not in QUERY_VERBS:
             return None
         prefix = "EXPLAIN "
         try:
-            self._connection.execute(prefix + statement.text)
+            self._connection.execute(prefix + csv_files.with_own_reader(statement.text))
         except duckdb.Error as error:
             _, location = _read_error(error)
             return location and (location[0] - len(prefix), location[1])
@@ -163,7 +191,7 @@ def _fetch(relation: duckdb.DuckDBPyRelation | None) -> pa.Table:
     return pa.Table.from_batches([], pa.schema([])) if table is None else table
 
 
-def _read_error(error: duckdb.Error) -> tuple[str, tuple[int, int] | None]:
+def _read_error(error: Exception) -> tuple[str, tuple[int, int] | None]:
     """The message, and its place as a start and a length in UTF-8 bytes."""
     cause, location = str(error), None
     kind, _, body = cause.partition(": ")
@@ -172,9 +200,6 @@ def _read_error(error: duckdb.Error) -> tuple[str, tuple[int, int] | None]:
         cause = f"{kind}: {details['exception_message']}"
         start, length = json.loads(details["location"])
         location = (start, length)
-    missing = re.search(r"Function with name (\w+) does not exist", cause)
-    if missing and missing[1].lower() in UNSUPPORTED_FUNCTIONS:
-        cause = f"{missing[1]}(…) is not supported"
     return cause.rstrip(), location
 
 
@@ -189,4 +214,4 @@ def _offset(statement: Forwarded, location: tuple[int, int] | None) -> int:
     # An error inside a view or macro is located in that definition, and misses these edges.
     edges = {edge for token in tokenize(statement.text) for edge in (token.start, token.end)}
     fits = sum(location) <= len(encoded) + 1 and {start, end} <= edges
-    return statement.offset + (start if fits else 0)
+    return statement.place(start if fits else 0)

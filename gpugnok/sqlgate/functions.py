@@ -1,53 +1,88 @@
-"""Models as SQL functions: `name(…)` and `weights('name')`.
+"""Models as SQL functions: `name(…)`, `name_proba(…)`, and the table functions that take a name.
 
 Each is a temporary macro over one of a few Python functions. A Python function for each model
 would not do: DuckDB shares those among all connections to a file, and loses track of them in a
-rollback. A macro is declared from the catalog entry alone, so a model loads at its first call.
+rollback. A macro is declared from the catalog entry alone, and only once a statement, a view or a
+user's macro calls it. The model itself loads at its first call.
 """
 
-import json
-import re
 import secrets
 import threading
-from typing import Any
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from gpugnok.errors import InputError
+from gpugnok.sqlgate import expressions, listings, runs
 from gpugnok.sqlgate.catalog import Catalog, Version
-from gpugnok.sqlgate.database import UNSUPPORTED_FUNCTIONS, Database
-from gpugnok.sqlgate.lexer import fold, quote_name, quote_string
-from gpugnok.sqlgate.model_types import MODEL_TYPES, model_type
+from gpugnok.sqlgate.database import Database
+from gpugnok.sqlgate.lexer import called_names, fold, quote_name, quote_string
+from gpugnok.sqlgate.model_types import CLASSIFICATION, FORECASTING, MODEL_TYPES
 from gpugnok.sqlgate.positions import StatementError
-from gpugnok.sqlgate.statements import Span
+from gpugnok.sqlgate.statements import Forwarded, Span
 
+if TYPE_CHECKING:
+    from gpugnok.sqlgate.scoring import Model
+
+_PROBA = "_proba"
 # Calls that DuckDB's parser rewrites, and that none of its tables list.
 _UNLISTED_BUILT_INS = ("construct_array", "date", "ifnull", "try", "unlist")
+_TRANSACTION_ENDS = ("COMMIT", "END", "ROLLBACK", "ABORT")
+_BRING_DEFINITIONS = ("ATTACH", "IMPORT")
+_DEFINITIONS = (
+    "SELECT sql FROM duckdb_views() WHERE NOT internal UNION ALL"
+    " SELECT macro_definition FROM duckdb_functions() WHERE NOT internal"
+)
 
 
 class ModelFunctions:
     def __init__(self, database: Database, catalog: Catalog) -> None:
         self._database = database
         self._catalog = catalog
+        #: The functions that statements, views and macros call: those that may be models.
+        self._called: set[str] = set()
+        self._knows_definitions = False
         # Each name that ever had a macro: its version's id, 0 if dropped, None if unknown.
         self._declared: dict[str, int | None] = {}
+        self._with_proba: set[str] = set()
         self._versions: dict[int, Version] = {}
-        self._loaded: dict[int, Any] = {}
+        self._loaded: dict[int, Model] = {}
         self._loading = threading.Lock()  # DuckDB scores on many threads
 
-        prefix = f"gpugnok_{secrets.token_hex(4)}"
-        predictions = sorted({kind.prediction for kind in MODEL_TYPES.values()})
-        self._scorers = {name: f"{prefix}_score{n}" for n, name in enumerate(predictions)}
-        for prediction, scorer in self._scorers.items():
-            database.add_function(scorer, self._score, prediction)
-        database.add_function(f"{prefix}_weights", self._weights_query, "VARCHAR")
-        database.execute(
-            f"CREATE TEMP MACRO weights(model) AS TABLE FROM query({prefix}_weights(model))"
-        )
+        self._prefix = prefix = f"gpugnok_{secrets.token_hex(4)}"
+        database.add_function(f"{prefix}_value", partial(self._score, False), "DOUBLE")
+        database.add_function(f"{prefix}_values", partial(self._score, True), "DOUBLE[]")
+        database.add_function(f"{prefix}_table", self._table_query, "VARCHAR")
+        self._tables: dict[str, tuple[str, Callable[..., str]]] = {
+            "training_runs": ("", lambda: runs.listed(catalog).to_sql()),
+            "evaluate": ("model", self._evaluate),
+            "weights": ("model", self._weights),
+            "trials": ("model", self._trials),
+            "forecast": ("model, h, level := 0.95", self._forecast),
+            "predict": ("model, rows", self._misused_predict),
+        }
+        for name, (parameters, _) in self._tables.items():
+            given = [quote_string(name), *filter(None, parameters.partition(" :=")[:1])]
+            database.execute(
+                f"CREATE TEMP MACRO {name}({parameters}) AS TABLE"
+                f" FROM query({prefix}_table({', '.join(given)}))"
+            )
 
-    def refresh(self) -> None:
-        """Bring the macros in line with the catalog, which any process may have changed."""
-        current = self._catalog.current_ids()
+    def prepare(self, statement: Forwarded) -> None:
+        """Bring the macros that it may call in line with the catalog, which others may change."""
+        if statement.verb in _TRANSACTION_ENDS:
+            # A failed transaction accepts nothing but its end, and a rollback undoes macros too.
+            self._declared = dict.fromkeys(self._declared)
+            return
+        self._note([statement.text])
+        if not self._knows_definitions and self._catalog.read("SELECT 1 FROM models LIMIT 1"):
+            self._note(text for (text,) in self._database.execute(_DEFINITIONS) if text)
+            self._knows_definitions = True
+        self._knows_definitions &= statement.verb not in _BRING_DEFINITIONS
+        current = self._catalog.current_ids(self._called)
         for key in sorted(current.keys() | self._declared.keys()):
             if self._declared.get(key) != current.get(key, 0):
                 self._declare(key, self._catalog.find(key))
@@ -55,74 +90,119 @@ class ModelFunctions:
         self._versions = {id_: item for id_, item in self._versions.items() if id_ in in_use}
         self._loaded = {id_: item for id_, item in self._loaded.items() if id_ in in_use}
 
-    def transaction_ended(self) -> None:
-        """A rollback undoes changes to macros too, so none can be trusted."""
-        self._declared = dict.fromkeys(self._declared)
-
     def check_name_is_free(self, name: Span) -> None:
-        """A macro would hide a built-in function without a word."""
+        """A macro would hide another function without a word."""
         key = fold(name.text)
-        if self._declared.get(key):
+        models = self._catalog.current_ids([key, key + _PROBA, key.removesuffix(_PROBA)])
+        if key in models:
             return
-        if key in (*UNSUPPORTED_FUNCTIONS, *_UNLISTED_BUILT_INS) or self._database.execute(
-            "SELECT 1 FROM duckdb_functions() WHERE lower(function_name) = $1 UNION ALL SELECT 1"
-            " FROM duckdb_keywords() WHERE keyword_name = $1 AND keyword_category <> 'unreserved'",
+        for other in models:
+            cause = f"{max(key, other)!r} gives the probabilities of model {min(key, other)!r}"
+            raise StatementError(f"{cause}; choose another name", name.offset)
+        own = [f"{model}{ending}" for model in self._declared for ending in ("", _PROBA)]
+        for taken in self._reserved(key):
+            if taken not in own:
+                cause = f"{taken!r} is already a SQL function or keyword; choose another name"
+                raise StatementError(cause, name.offset)
+
+    def _reserved(self, key: str) -> list[str]:
+        found = self._database.execute(
+            "SELECT lower(function_name) AS name FROM duckdb_functions() WHERE name IN ($1, $2)"
+            " UNION ALL SELECT keyword_name FROM duckdb_keywords()"
+            " WHERE keyword_name = $1 AND keyword_category <> 'unreserved'",
             key,
-        ):
-            cause = f"{name.text!r} is already a SQL function or keyword; choose another name"
-            raise StatementError(cause, name.offset)
+            key + _PROBA,
+        )
+        return [name for (name,) in found] + [key] * (key in _UNLISTED_BUILT_INS)
+
+    def _note(self, texts: Iterable[str]) -> None:
+        names = {name for text in texts for name in called_names(text)}
+        self._called |= names | {name.removesuffix(_PROBA) for name in names}
 
     def _declare(self, key: str, version: Version | None) -> None:
+        for name in (key, key + _PROBA)[: 1 + (key in self._with_proba)]:
+            self._database.execute(f"DROP MACRO IF EXISTS temp.main.{quote_name(name)}")
+        self._declared[key] = 0
         if version is None:
-            self._database.execute(f"DROP MACRO IF EXISTS temp.main.{quote_name(key)}")
-            self._declared[key] = 0
             return
         definition = version.definition
         arguments = [quote_name(name) for name in definition.arguments]
-        if definition.type in MODEL_TYPES:
-            scorer = self._scorers[MODEL_TYPES[definition.type].prediction]
-            # Always DOUBLE, whatever the signature: a cast to INTEGER would round 2.7 unseen.
-            values = ", ".join(f"CAST({name} AS DOUBLE)" for name in arguments)
-            body = f"CAST({scorer}({version.id}, {values}) AS {definition.returns})"
-        else:
+        given = ", ".join([str(version.id), *expressions.features(definition, arguments)])
+        value, values = (f"{self._prefix}_{part}({given})" for part in ("value", "values"))
+        bodies = {key: expressions.prediction(definition, value, values)}
+        if definition.type not in MODEL_TYPES:
             cause = f"model {definition.name!r} of type {definition.type!r} needs a newer gpugnok"
-            body = f"error({quote_string(cause)})"
-        self._database.execute(
-            f"CREATE OR REPLACE TEMP MACRO {quote_name(definition.name)}"
-            f"({', '.join(arguments)}) AS {body}"
-        )
+            bodies[key] = f"error({quote_string(cause)})"
+        elif definition.task == FORECASTING:
+            bodies[key] = f"error({quote_string(forecasts_only(definition.name))})"
+        elif definition.task == CLASSIFICATION:
+            bodies[key + _PROBA] = expressions.probabilities(definition, values)
+            self._with_proba.add(key)
+        for name, body in bodies.items():
+            self._database.execute(
+                f"CREATE OR REPLACE TEMP MACRO {quote_name(name)}({', '.join(arguments)}) AS {body}"
+            )
         self._versions[version.id] = version
         self._declared[key] = version.id
 
-    def _score(self, version_ids: pa.ChunkedArray, *columns: pa.ChunkedArray) -> pa.Array:
-        version = self._versions[version_ids[0].as_py()]
-        rows = pa.Table.from_arrays(list(columns), names=list(version.definition.features))
-        try:
-            return pa.array(self._estimator(version).predict(rows))
-        except InputError as error:
-            # The estimator counts rows within this batch, which means nothing to the caller.
-            cause = re.sub(r", first in row [0-9,]*[0-9]", "", str(error))
-            raise InputError(f"{version.definition.name}(…): {cause}") from None
+    def _score(self, as_list: bool, ids: pa.ChunkedArray, *columns: pa.ChunkedArray) -> pa.Array:
+        from gpugnok.sqlgate.scoring import as_lists, without_row_numbers
 
-    def _weights_query(self, names: pa.ChunkedArray) -> pa.Array:
-        """SQL that gives the weights. DuckDB asks for it while binding, so views work too."""
-        name = names[0].as_py()
-        if not isinstance(name, str):
-            raise InputError("weights takes a model's name as a string: weights('name')")
-        version = self._catalog.require(name)
-        columns = model_type(version.definition.type).weights(self._estimator(version))
-        selected = ", ".join(
-            f"unnest(CAST({quote_string(json.dumps(values))}::JSON AS {sql_type}[]))"
-            f" AS {quote_name(column)}"
-            for column, sql_type, values in columns
-        )
-        return pa.array([f"SELECT {selected}"] * len(names))
+        model = self._model(self._versions[ids[0].as_py()])
+        rows = pa.Table.from_arrays(list(columns), names=list(model.definition.features))
+        with without_row_numbers(f"{model.definition.name}(…): "):
+            return as_lists(model.outputs(rows)[1]) if as_list else pa.array(model.value(rows))
 
-    def _estimator(self, version: Version) -> Any:
-        from gpugnok.estimators.loading import from_bytes
+    def _table_query(self, *columns: pa.ChunkedArray) -> pa.Array:
+        """SQL that gives a table function's rows. DuckDB asks while binding, so views work too."""
+        function, *given = (column[0].as_py() for column in columns)
+        if given and not isinstance(given[0], str):
+            raise InputError(f"{function} takes a model's name as a string: {function}('name')")
+        versions = [self._catalog.require(name) for name in given[:1]]
+        query = self._tables[function][1](*versions, *given[1:])
+        return pa.array([query] * len(columns[0]))
+
+    def _evaluate(self, version: Version) -> str:
+        if not version.definition.metrics:
+            raise InputError(
+                f"model {version.definition.name!r} was fitted in Python, so it has no stored"
+                " metrics; give it rows, as in evaluate('name', rows)"
+            )
+        return listings.Listing(listings.METRICS, version.definition.metrics).to_sql()
+
+    def _weights(self, version: Version) -> str:
+        from gpugnok.sqlgate.weights import weights
+
+        return listings.select(weights(self._model(version)))
+
+    def _trials(self, version: Version) -> str:
+        if not version.definition.trials:
+            cause = f"model {version.definition.name!r} did not come from a search"
+            raise InputError(f"{cause}; write GRID(…) for an option's value to start one")
+        return listings.select(version.definition.trials)
+
+    def _forecast(self, version: Version, h: Any, level: Any) -> str:
+        from gpugnok.sqlgate.series import forecast
+
+        if version.definition.task != FORECASTING:
+            cause = f"model {version.definition.name!r} is of type {version.definition.type!r}"
+            raise InputError(f"{cause}, which does not forecast; use predict('name', rows)")
+        level = float(level) if isinstance(level, Decimal) else level
+        return listings.select(forecast(self._model(version), h, level))
+
+    def _misused_predict(self, version: Version, rows: Any) -> str:
+        raise InputError("predict takes a model's name in plain quotes: predict('name', rows)")
+
+    def _model(self, version: Version) -> "Model":
+        from gpugnok.sqlgate.transfer import load
 
         with self._loading:
             if version.id not in self._loaded:
                 # A call brings at most 2,048 rows: too few to pay for a trip to a device.
-                self._loaded[version.id] = from_bytes(self._catalog.model_file(version), "cpu")
+                self._loaded[version.id] = model = load(self._catalog, version, "cpu")
+                model.estimator.partitions = 1
             return self._loaded[version.id]
+
+
+def forecasts_only(name: str) -> str:
+    return f"model {name!r} forecasts its own series; use forecast({quote_string(name)}, h)"

@@ -6,11 +6,16 @@ strings and because some statements must run without loading DuckDB.
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
 from typing import Literal, NamedTuple, cast
 
 from gpugnok.sqlgate.positions import StatementError
 
 Kind = Literal["word", "name", "string", "number", "symbol"]
+
+MAX_STATEMENT_LENGTH = 1_000_000  # characters
+MAX_NESTING = 200  # brackets open at once
 
 # DuckDB reads a byte-order mark and the zero-width spaces as white space too.
 _SPACE = r"\s\ufeff\u200b-\u200d\u2060"
@@ -31,6 +36,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
+_NESTING = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 _NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
 
 
@@ -49,6 +55,11 @@ class Token(NamedTuple):
     def keyword(self) -> str:
         """A word in upper case, or a symbol. Quoted text is never a keyword."""
         return self.text.upper() if self.kind in ("word", "symbol") else ""
+
+    @property
+    def nesting(self) -> int:
+        """1 for an opening bracket, −1 for a closing one, else 0."""
+        return _NESTING.get(self.text, 0)
 
 
 class Unterminated(StatementError):
@@ -80,12 +91,23 @@ def tokenize(text: str) -> Iterator[Token]:
 def split(text: str) -> Iterator[list[Token]]:
     """The tokens of each statement, without its semicolon. Empty statements are left out."""
     statement: list[Token] = []
+    depth = 0
     for token in tokenize(text):
-        if token.text != ";":
-            statement.append(token)
-        elif statement:
-            yield statement
-            statement = []
+        if token.text == ";":
+            if statement:
+                yield statement
+            statement, depth = [], 0
+            continue
+        statement.append(token)
+        depth = max(depth + token.nesting, 0)
+        if depth > MAX_NESTING:
+            raise StatementError(f"brackets nest at most {MAX_NESTING} deep", token.start)
+        if token.end - statement[0].start > MAX_STATEMENT_LENGTH:
+            raise StatementError(
+                f"a statement has at most {MAX_STATEMENT_LENGTH:,} characters;"
+                " put long lists of values in a file, and read that",
+                statement[0].start,
+            )
     if statement:
         yield statement
 
@@ -105,6 +127,24 @@ def quote_name(name: str) -> str:
 
 def quote_string(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
+
+
+def unquote(token: Token) -> str:
+    """Of a word, a quoted name or a string in plain quotes."""
+    mark = token.text[0]
+    return token.text[1:-1].replace(mark * 2, mark) if mark in "'\"" else token.text
+
+
+def called_names(text: str, depth: int = 0) -> set[str]:
+    """The folded names of the functions that SQL calls, also in strings that `query` may run."""
+    names: set[str] = set()
+    with suppress(StatementError):
+        for token, following in pairwise(tokenize(text)):
+            if token.kind in ("word", "name") and following.text == "(":
+                names.add(fold(unquote(token)))
+            elif token.kind == "string" and "(" in token.text and not depth:
+                names |= called_names(unquote(token).strip("$"), depth + 1)
+    return names
 
 
 def fold(name: str) -> str:

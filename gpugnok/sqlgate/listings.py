@@ -1,69 +1,135 @@
-"""The tables that the gate's own statements return, made from catalog entries alone."""
+"""The small tables that the gate makes itself, and those of them that need only the catalog."""
 
 import io
 import json
-from typing import Any
-
-import pyarrow as pa
-from pyarrow import json as arrow_json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from gpugnok.sqlgate.catalog import Version
-from gpugnok.sqlgate.lexer import quote_string
-from gpugnok.sqlgate.statements import Value
+from gpugnok.sqlgate.definition import Definition
+from gpugnok.sqlgate.lexer import quote_name, quote_string
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_ARROW_TYPES = {"VARCHAR": "string", "BIGINT": "int64", "DOUBLE": "float64", "BOOLEAN": "bool"}
 _FAULT = "{kind} on {device} after {iteration} iterations: {detail}"
+_MOST_LOSSES = 40  # that DESCRIBE MODEL prints
 _FACTS = {
-    "model": pa.string(),
-    "version": pa.int64(),
-    "type": pa.string(),
-    "rows": pa.int64(),
-    "imputed_cells": pa.int64(),
-    "iterations": pa.int64(),
-    "converged": pa.bool_(),
-    "partitions": pa.int64(),
-    "devices": pa.string(),
-    "seconds": pa.float64(),
-    "run_id": pa.string(),
+    **{"model": "VARCHAR", "version": "BIGINT", "type": "VARCHAR", "task": "VARCHAR"},
+    **dict.fromkeys(("rows", "test_rows", "dropped_rows", "imputed_cells", "iterations"), "BIGINT"),
+    **{"converged": "BOOLEAN", "partitions": "BIGINT", "devices": "VARCHAR", "seconds": "DOUBLE"},
+    "run_id": "VARCHAR",
 }
+METRICS = (
+    *(("metric", "VARCHAR"), ("value", "DOUBLE"), ("baseline", "DOUBLE")),
+    *(("evaluated_on", "VARCHAR"), ("rows", "BIGINT")),
+)
 
 
-def created(version: Version) -> pa.Table:
-    return _table([_facts(version)], _FACTS)
+@dataclass(frozen=True)
+class Listing:
+    """Rows of values that JSON can hold. It reads like an Arrow table, and imports nothing."""
+
+    columns: tuple[tuple[str, str], ...]  # each a name and a SQL type
+    rows: list[Any]
+
+    @classmethod
+    def of(cls, columns: dict[str, str], records: list[dict[str, Any]]) -> Self:
+        return cls(tuple(columns.items()), [[row.get(name) for name in columns] for row in records])
+
+    @property
+    def column_names(self) -> list[str]:
+        return [name for name, _ in self.columns]
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.rows)
+
+    def slice(self, start: int, count: int) -> "Listing":
+        return Listing(self.columns, self.rows[start : start + count])
+
+    def to_sql(self) -> str:
+        pairs = enumerate(self.columns)
+        return select([(*column, [row[at] for row in self.rows]) for at, column in pairs])
+
+    def to_arrow(self) -> "pa.Table":
+        import pyarrow as pa
+        from pyarrow import json as arrow_json
+
+        schema = pa.schema([(name, _ARROW_TYPES[kind]) for name, kind in self.columns])
+        if not self.rows:
+            return pa.Table.from_batches([], schema)
+        # To convert Python objects, Arrow would import pandas.
+        records = (dict(zip(schema.names, row, strict=True)) for row in self.rows)
+        lines = "\n".join(map(json.dumps, records)).encode()
+        return arrow_json.read_json(
+            io.BytesIO(lines),
+            arrow_json.ReadOptions(block_size=len(lines) + 1),
+            arrow_json.ParseOptions(explicit_schema=schema),
+        )
 
 
-def shown(versions: list[Version]) -> pa.Table:
-    rows = [
-        _facts(version) | {"signature": _signature(version), "created": version.definition.created}
-        for version in versions
-    ]
+Rows: TypeAlias = "Listing | pa.Table"
+Column = tuple[str, str, list[Any]]  # a name, a SQL type and the values
+NOTHING = Listing((), [])
+
+
+def select(columns: list[Column]) -> str:
+    """A query that gives these columns. NaN becomes NULL."""
+    return "SELECT " + ", ".join(
+        f"unnest({list_literal([v if v == v else None for v in values], sql_type)})"
+        f" AS {quote_name(name)}"
+        for name, sql_type, values in columns
+    )
+
+
+def list_literal(values: list[Any], sql_type: str) -> str:
+    """As one string, so that no value is ever read as SQL."""
+    text = quote_string(json.dumps(values, default=str))
+    if sql_type.startswith(("TIME", "DATE")):  # from text, DuckDB reads every spelling of these
+        return f"CAST(CAST({text}::JSON AS VARCHAR[]) AS {sql_type}[])"
+    return f"CAST({text}::JSON AS {sql_type}[])"
+
+
+def created(version: Version) -> Listing:
+    return Listing.of(_FACTS, [_facts(version)])
+
+
+def shown(versions: list[Version]) -> Listing:
     names = ("model", "version", "type", "signature", "rows", "created")
-    return _table(rows, {name: _FACTS.get(name, pa.string()) for name in names})
+    return Listing.of(
+        {name: _FACTS.get(name, "VARCHAR") for name in names}, [*map(_facts, versions)]
+    )
 
 
-def described(version: Version) -> pa.Table:
+def described(version: Version, numbers: list[int]) -> Listing:
     definition = version.definition
     report = definition.report
-    options = (f"{key} = {_literal(value)}" for key, value in definition.options.items())
     facts = _facts(version) | {
-        "created": definition.created,
-        "signature": _signature(version),
-        "options": ", ".join(options),
-        "query": definition.query,
-        "loss": ", ".join(f"{loss:.7g}" for loss in report["loss"]),
+        "versions": ", ".join(map(str, numbers)),
+        "label": definition.label and f"{definition.label} {definition.label_type}",
+        "classes": ", ".join(map(_text, definition.classes)),
+        "sample_weight": definition.weight,
+        "time": definition.time and f"{definition.time} {definition.time_type}",
     }
+    role = "series" if definition.task == "forecasting" else "column"
+    for name, sql_type in definition.features.items():
+        is_category = role == "column" and (sql_type == "VARCHAR" or name in definition.categorical)
+        facts[f"{role} {name}"] = sql_type + ", categorical" * is_category
+    facts |= {"options": definition.options, "query": definition.query}
+    for metric, value, baseline, *evaluated in definition.metrics:
+        facts["evaluated_on"] = "{} ({:,})".format(*evaluated)
+        naive = "" if baseline is None else f" (baseline {baseline:.6g})"
+        facts[f"metric {metric}"] = None if value is None else f"{value:.6g}{naive}"
+    facts["loss"] = _curve(report["loss"])
     for number, partition in enumerate(report["partitions"]):
-        facts[f"partition {number}"] = f"{partition['rows']} rows on {partition['device']}"
+        worker = "" if partition["worker"] == "local" else f" of {partition['worker']}"
+        facts[f"partition {number}"] = f"{partition['rows']} rows on {partition['device']}{worker}"
     for number, fault in enumerate(report["faults"]):
         facts[f"fault {number}"] = _FAULT.format(**fault)
-    rows = [
-        {"property": name, "value": value if isinstance(value, str) else json.dumps(value)}
-        for name, value in facts.items()
-    ]
-    return _table(rows, {"property": pa.string(), "value": pa.string()})
-
-
-def nothing() -> pa.Table:
-    return _table([], {})
+    rows = [(name, _text(value)) for name, value in facts.items() if value not in (None, "")]
+    return Listing((("property", "VARCHAR"), ("value", "VARCHAR")), rows)
 
 
 def _facts(version: Version) -> dict[str, Any]:
@@ -74,7 +140,10 @@ def _facts(version: Version) -> dict[str, Any]:
         "model": definition.name,
         "version": version.number,
         "type": definition.type,
+        "task": definition.task,
         "rows": report["rows"],
+        "test_rows": definition.test_rows,
+        "dropped_rows": definition.dropped_rows,
         "imputed_cells": definition.imputed_cells,
         "iterations": report["iterations"],
         "converged": report["converged"],
@@ -82,30 +151,26 @@ def _facts(version: Version) -> dict[str, Any]:
         "devices": ", ".join(devices),
         "seconds": round(report["seconds"], 6),
         "run_id": report["run_id"],
+        "created": definition.created,
+        "signature": _signature(definition),
     }
 
 
-def _signature(version: Version) -> str:
-    definition = version.definition
+def _signature(definition: Definition) -> str | None:
+    if definition.task == "forecasting":
+        return None
     pairs = zip(definition.arguments, definition.features.values(), strict=True)
     arguments = ", ".join(f"{name} {sql_type}" for name, sql_type in pairs)
     return f"({arguments}) RETURNS {definition.returns}"
 
 
-def _literal(value: Value) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_literal, value))}]"
-    return quote_string(value) if isinstance(value, str) else json.dumps(value)
+def _curve(losses: list[float]) -> str:
+    """A long curve is thinned, and then each loss follows its iteration's number."""
+    if len(losses) <= _MOST_LOSSES:
+        return ", ".join(f"{loss:.7g}" for loss in losses)
+    chosen = (point * (len(losses) - 1) // (_MOST_LOSSES - 1) for point in range(_MOST_LOSSES))
+    return ", ".join(f"{at + 1}: {losses[at]:.7g}" for at in chosen)
 
 
-def _table(rows: list[dict[str, Any]], columns: dict[str, pa.DataType]) -> pa.Table:
-    schema = pa.schema(columns.items())
-    if not rows:
-        return pa.Table.from_batches([], schema)
-    # Arrow imports pandas to convert Python objects, which takes longer than all of SHOW MODELS.
-    lines = "\n".join(json.dumps({name: row[name] for name in columns}) for row in rows).encode()
-    return arrow_json.read_json(
-        io.BytesIO(lines),
-        arrow_json.ReadOptions(block_size=len(lines) + 1),
-        arrow_json.ParseOptions(explicit_schema=schema),
-    )
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,60 +1,61 @@
 """What the gate knows of each `TYPE`. To add a type, add an entry to `MODEL_TYPES`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from importlib import import_module
+from dataclasses import dataclass, field
 from typing import Any
 
-from gpugnok.config import is_count
+import gpugnok
 from gpugnok.errors import InputError
 from gpugnok.sqlgate.positions import suggestion
+
+CLASSIFICATION, REGRESSION = SUPERVISED = "classification", "regression"
+CLUSTERING, PROJECTION, FORECASTING = "clustering", "projection", "forecasting"
 
 
 @dataclass(frozen=True)
 class ModelType:
-    estimator: str  # "module.Class" under gpugnok.estimators, imported on first use
-    spellings: dict[str, str]  # further names for the estimator's parameters
-    standardize: bool  # the default of that option
-    prediction: str  # the SQL type of the scalar function, unless RETURNS gives another
-    # From an unfitted estimator, the predictions that are hardest for a RETURNS type to hold.
-    extremes: Callable[[Any], list[Any]]
-    # From a fitted estimator, the columns of weights(): each a name, a SQL type and values.
-    weights: Callable[[Any], list[tuple[str, str, list[Any]]]]
+    classes: dict[str, str]  # for each task, the estimator's name in the package
+    standardize: bool = False  # the default of that option
+    spellings: dict[str, str] = field(default_factory=dict)  # further names for parameters
 
-    def new_estimator(self) -> Any:
-        module, name = self.estimator.split(".")
-        return getattr(import_module(f"gpugnok.estimators.{module}"), name)()
+    def new_estimator(self, task: str) -> Any:
+        return getattr(gpugnok, self.classes[task])()
 
 
-def _last_cluster(model: Any) -> list[int]:
-    # A bad count is left for `fit` to refuse.
-    return [min(model.n_clusters, 2**31) - 1 if is_count(model.n_clusters) else 0]
+def _both(stem: str) -> dict[str, str]:
+    return {CLASSIFICATION: f"{stem}Classifier", REGRESSION: f"{stem}Regressor"}
 
 
-def _centres(model: Any) -> list[tuple[str, str, list[Any]]]:
-    centres = zip(model.feature_names_in_, model.cluster_centers_.T.tolist(), strict=True)
-    return [
-        ("cluster", "INTEGER", list(range(len(model.cluster_centers_)))),
-        *((str(feature), "DOUBLE", values) for feature, values in centres),
-    ]
-
+_TREES = {"max_iters": "n_estimators"}
+_LOGISTIC = ModelType({CLASSIFICATION: "LogisticRegression"}, standardize=True)
+_MLP = ModelType(_both("MLP"), standardize=True)
+_ARIMA = ModelType({FORECASTING: "ARIMA"})
 
 MODEL_TYPES = {
-    "kmeans": ModelType(
-        estimator="kmeans.KMeans",
-        spellings={"k": "n_clusters"},
-        standardize=True,
-        prediction="INTEGER",
-        extremes=_last_cluster,
-        weights=_centres,
-    ),
+    "kmeans": ModelType({CLUSTERING: "KMeans"}, True, {"k": "n_clusters"}),
+    "linear_regression": ModelType({REGRESSION: "LinearRegression"}),
+    "logistic_regression": _LOGISTIC,
+    "multinomial_logistic_regression": _LOGISTIC,
+    "pca": ModelType({PROJECTION: "PCA"}, True, {"k": "n_components"}),
+    "decision_tree": ModelType(_both("DecisionTree")),
+    "random_forest": ModelType(_both("RandomForest"), spellings=_TREES),
+    "gradient_boosting": ModelType(_both("GradientBoosting"), spellings=_TREES),
+    "mlp": _MLP,
+    "dnn": _MLP,
+    "arima": _ARIMA,
+    "sarima": _ARIMA,
 }
+
+
+def own_return_type(task: str, label_type: str) -> str:
+    return {CLASSIFICATION: label_type, CLUSTERING: "INTEGER", PROJECTION: "DOUBLE[]"}.get(
+        task, "DOUBLE"
+    )
 
 
 def model_type(name: str) -> ModelType:
     if name not in MODEL_TYPES:
         raise InputError(
-            f"model type {name!r} is not supported{suggestion(name, MODEL_TYPES)};"
+            f"unknown model type {name!r}{suggestion(name, MODEL_TYPES)};"
             f" the types are {', '.join(map(repr, MODEL_TYPES))}"
         )
     return MODEL_TYPES[name]

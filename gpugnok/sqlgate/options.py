@@ -1,71 +1,116 @@
 """`OPTIONS (…)`: which go to the estimator, and which the gate acts on itself."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gpugnok.sqlgate.model_types import ModelType
+from gpugnok.sqlgate.model_types import FORECASTING, SUPERVISED, ModelType
 from gpugnok.sqlgate.positions import StatementError, suggestion
 from gpugnok.sqlgate.statements import Option, Value
 
-_SPELLINGS = {"max_iters": "max_iter", "seed": "random_state"}
-_GATE_OPTIONS = ("dtype", "sample_weight", "standardize")
-_RULES: dict[str, tuple[Callable[[Value], bool], str]] = {
-    "dtype": (lambda value: value in ("float32", "float64"), "must be 'float32' or 'float64'"),
-    "sample_weight": (lambda value: isinstance(value, str), "must name a column of the query"),
-    "standardize": (lambda value: isinstance(value, bool), "must be TRUE or FALSE"),
+Rule = tuple[Callable[[Value], bool], str]
+
+
+def _one_of(*words: str) -> Rule:
+    return lambda value: value in words, f"must be {' or '.join(map(repr, words))}"
+
+
+def _is_names(value: Value) -> bool:
+    return all(isinstance(name, str) for name in (value if isinstance(value, list) else [value]))
+
+
+_COLUMN: Rule = (lambda value: isinstance(value, str), "must name a column of the query")
+_COLUMNS: Rule = (_is_names, "must name columns of the query, as in ['a', 'b']")
+_FLAG: Rule = (lambda value: isinstance(value, bool), "must be TRUE or FALSE")
+#: The options that the gate checks itself. An estimator checks the rest.
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(("label", "sample_weight", "split_by", "time"), _COLUMN),
+    **dict.fromkeys(("categorical", "series"), _COLUMNS),
+    **dict.fromkeys(("standardize", "verbose"), _FLAG),
+    "dtype": _one_of("float32", "float64"),
+    "task": _one_of(*SUPERVISED),
+    "split": _one_of("random", "time", "group", "custom"),
+    "test_fraction": (
+        lambda value: type(value) in (int, float) and 0 <= value < 1,  # type: ignore[operator]
+        "must be at least 0 and below 1, such as 0.2",
+    ),
+    "random_state": (
+        lambda value: value is None or (type(value) is int and value >= 0),
+        "must be a whole number of at least 0, or NULL",
+    ),
     "warm_start": (lambda value: value is False, "is not supported in SQL: each run starts anew"),
 }
-_UNSUPPORTED = (
-    *("label", "task", "categorical", "test_fraction", "split", "split_by", "time", "series"),
-    *("scoring", "strategy", "parallelism", "max_models", "max_runtime_secs"),
-)
+_SPELLINGS = {"max_iters": "max_iter", "seed": "random_state"}
+_OF_EVERY_TYPE = ("random_state", "split", "split_by", "test_fraction")
+_OF_TABLES = ("categorical", "dtype", "sample_weight", "standardize")
+_OF_SEARCH = ("scoring", "strategy", "parallelism", "max_models", "max_runtime_secs")
+_TUPLES = ("hidden_layer_sizes", "order", "seasonal_order")
 
 
 @dataclass(frozen=True)
 class Options:
+    kind: ModelType
     given: dict[str, Option]  # under each option's main name
-    standardize: bool
-    dtype: str | None
 
-    @property
-    def parameters(self) -> dict[str, Any]:
-        return {key: item.value for key, item in self.given.items() if key not in _GATE_OPTIONS}
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.given[key].value if key in self.given else default
+
+    def refusal(self, key: str, cause: str) -> StatementError:
+        return StatementError(cause, self.given[key].key.offset)
+
+    def estimator(self, task: str, device: str) -> Any:
+        estimator = self.kind.new_estimator(task)
+        parameters = estimator.get_params()
+        own = _own(self.kind)
+        for key in self.given:
+            if key not in parameters and key not in own:
+                raise self.refusal(key, f"option {key!r} does not apply to {task}")
+        values: dict[str, Any] = {"device": device, "random_state": 0}
+        values |= {key: self.get(key) for key in self.given}
+        values |= {key: tuple(values[key]) for key in _TUPLES if isinstance(values.get(key), list)}
+        values.pop("verbose", None)  # the gate draws the bar, and a stored model stays quiet
+        return estimator.set_params(**{key: values[key] for key in values if key in parameters})
 
     def named_in(self, message: str) -> Option | None:
         """The option that an estimator's complaint is about: the first one that it names."""
-        if message.startswith("column"):
+        if re.match(r"(weight )?column|(the )?series", message):
             return None
         words = re.findall(r"\w+", message)
         return next((self.given[word] for word in words if word in self.given), None)
 
 
-def read_options(written: list[Option], kind: ModelType, parameters: Collection[str]) -> Options:
-    """Check the names, and the values of the gate's own. The estimator checks its values."""
-    # SQL ignores case, and a parameter may be a capital, such as `C`.
-    main_names = {name.lower(): name for name in (*parameters, *_GATE_OPTIONS)}
+def option_names(kind: ModelType) -> dict[str, str]:
+    """Each spelling, and the main name. SQL ignores case, and a parameter may be a capital."""
+    parameters = [name for task in kind.classes for name in kind.new_estimator(task).get_params()]
+    main_names = {name.lower(): name for name in (*parameters, *_own(kind))}
     spellings = _SPELLINGS | kind.spellings
-    main_names |= {spelt: name for spelt, name in spellings.items() if name in parameters}
+    return main_names | {spelt: name for spelt, name in spellings.items() if name in main_names}
 
+
+def read_options(written: list[Option], kind: ModelType) -> Options:
+    main_names = option_names(kind)
     given: dict[str, Option] = {}
     for option in written:
-        key = option.key.text
-        if key in _UNSUPPORTED:
-            raise StatementError(f"option {key!r} is not supported", option.key.offset)
+        key, offset = option.key.text, option.key.offset
+        if key in _OF_SEARCH:
+            raise StatementError(f"option {key!r} is not supported", offset)
         if key not in main_names:
             raise StatementError(
                 f"unknown option {key!r}{suggestion(key, main_names)};"
-                f" the options are {', '.join(sorted(main_names))}",
-                option.key.offset,
+                f" the options of this type are {', '.join(sorted(main_names))}",
+                offset,
             )
         earlier = given.setdefault(main_names[key], option)
         if earlier is not option:
-            cause = f"option {key!r} repeats {earlier.key.text!r}; keep one"
-            raise StatementError(cause, option.key.offset)
+            raise StatementError(f"option {key!r} repeats {earlier.key.text!r}; keep one", offset)
+        if (rule := _RULES.get(main_names[key])) and not rule[0](option.value):
+            raise StatementError(f"{key} {rule[1]}", offset)
+    return Options(kind, given)
 
-    for key, (is_valid, rule) in _RULES.items():
-        if key in given and not is_valid(given[key].value):
-            raise StatementError(f"{key} {rule}", given[key].key.offset)
-    values: dict[str, Any] = {key: option.value for key, option in given.items()}
-    return Options(given, values.get("standardize", kind.standardize), values.get("dtype"))
+
+def _own(kind: ModelType) -> tuple[str, ...]:
+    if FORECASTING in kind.classes:
+        return (*_OF_EVERY_TYPE, "label", "series", "time")
+    is_supervised = any(task in SUPERVISED for task in kind.classes)
+    return (*_OF_EVERY_TYPE, *_OF_TABLES, *(("label", "task") if is_supervised else ()))

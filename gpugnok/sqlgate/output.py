@@ -1,19 +1,20 @@
-"""Result tables as text: for people, for spreadsheets and for programs."""
+"""Result tables as text: for people, for spreadsheets and for programs.
+
+A `Listing` is written without importing Arrow, which would double the time of SHOW MODELS.
+"""
 
 import json
 import math
 import re
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import Any, TextIO
-
-import pyarrow as pa
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from typing import TYPE_CHECKING, Any, TextIO
 
 from gpugnok.sqlgate.lexer import quote_string
+from gpugnok.sqlgate.listings import Listing, Rows
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 MAX_TABLE_ROWS = 100
 
@@ -30,22 +31,30 @@ class _Json(str):
     """Text that is JSON already."""
 
 
-def write_table(table: pa.Table, stream: TextIO) -> None:
+def write_table(table: Rows, stream: TextIO) -> None:
     """For reading: long results lose their middle, and numbers their last digits."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    def text(value: object) -> Text:
+        return Text("NULL", style="dim") if value is None else Text(_readable(value))
+
     console = Console(file=stream, width=None if stream.isatty() else _UNLIMITED_WIDTH)
     half = MAX_TABLE_ROWS // 2
     is_cut = table.num_rows > MAX_TABLE_ROWS
-    parts = [table.slice(0, half), table.slice(table.num_rows - half)] if is_cut else [table]
-    rows = [[_readable(value) for value in row] for part in parts for row in _rows(part)]
+    parts = [table.slice(0, half), table.slice(table.num_rows - half, half)] if is_cut else [table]
+    values = [row for part in parts for row in _rows(part)]
+    rows = [list(map(text, row)) for row in values]
+    names = list(map(text, table.column_names))
     if is_cut:
-        rows.insert(half, [Text("…")] * table.num_columns)
-    names = [_readable(name) for name in table.column_names]
+        rows.insert(half, [Text("…")] * len(names))
 
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for name, column_type in zip(names, table.schema.types, strict=True):
-        grid.add_column(
-            name, justify="right" if _is_number(column_type) else "left", overflow="fold"
-        )
+    for at, name in enumerate(names):
+        has_numbers = any(type(row[at]) in (int, float, Decimal) for row in values)
+        grid.add_column(name, justify="right" if has_numbers else "left", overflow="fold")
     for row in rows:
         grid.add_row(*row)
     unlimited = console.options.update_width(_UNLIMITED_WIDTH)
@@ -62,14 +71,14 @@ def write_table(table: pa.Table, stream: TextIO) -> None:
     console.print()
 
 
-def write_csv(table: pa.Table, stream: TextIO) -> None:
+def write_csv(table: Rows, stream: TextIO) -> None:
     """NULL is an empty field, and empty text is `""`."""
     stream.write(",".join(map(_csv_field, table.column_names)) + "\n")
     for row in _rows(table):
         stream.write(",".join(map(_csv_field, row)) + "\n")
 
 
-def write_json(table: pa.Table, stream: TextIO) -> None:
+def write_json(table: Rows, stream: TextIO) -> None:
     """One object a line."""
     keys: list[str] = []
     for name in table.column_names:
@@ -89,17 +98,23 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-def _rows(table: pa.Table, *, as_json: bool = False) -> Iterator[tuple[Any, ...]]:
+def _rows(table: Rows, *, as_json: bool = False) -> Iterator[tuple[Any, ...]]:
+    if isinstance(table, Listing):
+        yield from table.rows
+        return
     for start in range(0, table.num_rows, _SLICE_ROWS):
         columns = table.slice(start, _SLICE_ROWS).columns
         yield from zip(*(_values(column, as_json) for column in columns), strict=True)
 
 
-def _values(column: pa.ChunkedArray, as_json: bool) -> list[Any]:
+def _values(column: "pa.ChunkedArray", as_json: bool) -> list[Any]:
+    import pyarrow as pa
+
     kind = column.type
     if pa.types.is_float32(kind):  # else 0.1 would print as 0.10000000149011612
         return column.cast(pa.string()).cast(pa.float64()).to_pylist()
-    if _is_number(kind) or kind in (pa.null(), pa.bool_(), pa.string(), pa.large_string()):
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    if is_number or kind in (pa.null(), pa.bool_(), pa.string(), pa.large_string()):
         return column.to_pylist()
 
     # DuckDB spells the rest. Python has no infinite dates, and no months in its intervals.
@@ -114,23 +129,17 @@ def _values(column: pa.ChunkedArray, as_json: bool) -> list[Any]:
     return texts if spelling == "cell" else [text and _Json(text) for text in texts]
 
 
-def _is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-
-
 def _plain(value: object) -> str:
     if isinstance(value, bool):
         return "true" if value else "false"
     return f"{value:f}" if isinstance(value, Decimal) else str(value)
 
 
-def _readable(value: object) -> Text:
-    if value is None:
-        return Text("NULL", style="dim")
+def _readable(value: object) -> str:
     if isinstance(value, float) and 0 < abs(value) < 1e15:
         whole_digits = len(str(int(abs(value))))
-        return Text(repr(float(f"{value:.{max(6, whole_digits + 1)}g}")))
-    return Text(printable(_plain(value)))
+        return repr(float(f"{value:.{max(6, whole_digits + 1)}g}"))
+    return printable(_plain(value))
 
 
 def _csv_field(value: object) -> str:

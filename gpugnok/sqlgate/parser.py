@@ -1,14 +1,18 @@
 """Recursive descent over the gate's statements. All other SQL is forwarded unread."""
 
-from gpugnok.sqlgate.lexer import Token, fold, split
+from gpugnok.sqlgate.lexer import Token, fold, split, unquote
 from gpugnok.sqlgate.positions import StatementError
 from gpugnok.sqlgate.statements import (
     Argument,
+    CancelTraining,
     CreateModel,
     DescribeModel,
     DropModel,
+    ExportModel,
     Forwarded,
+    ImportModel,
     Option,
+    RestoreVersion,
     ShowModels,
     Span,
     Statement,
@@ -18,6 +22,7 @@ from gpugnok.sqlgate.statements import (
 MAX_LIST_DEPTH = 8
 MAX_NUMBER_LENGTH = 100
 
+_CLOSERS = {"[": "]", "(": ")", "{": "}"}
 _CONSTANTS = {"TRUE": True, "FALSE": False, "NULL": None}
 # In `(DOUBLE PRECISION)` the first word is part of the type, and not an argument's name.
 _TWO_WORD_TYPES = {
@@ -52,10 +57,27 @@ class _Parser:
         # `DESCRIBE model` and `DESCRIBE model.t` are about the user's tables.
         if self._peek(2).kind != "symbol" and self._accept("DESCRIBE", "MODEL"):
             return self._finished(DescribeModel(offset, self._model_name()))
-        for verb in ("ALTER", "EXPORT", "IMPORT"):
-            if self._accept(verb, "MODEL"):
-                raise StatementError(f"{verb} MODEL is not supported", offset)
+        if self._accept("ALTER", "MODEL"):
+            return self._finished(self._alter_model(offset, self._model_name()))
+        if self._accept("EXPORT", "MODEL"):
+            return self._finished(ExportModel(offset, self._model_name(), self._path("TO")))
+        if self._accept("IMPORT", "MODEL"):
+            return self._finished(ImportModel(offset, self._model_name(), self._path("FROM")))
         return self._rest()
+
+    def _alter_model(self, offset: int, name: Span) -> Statement:
+        if self._accept("CANCEL", "TRAINING"):
+            return CancelTraining(offset, name)
+        if not self._accept("RESTORE", "VERSION"):
+            raise self._unexpected("CANCEL TRAINING or RESTORE VERSION")
+        digits = self._peek().text
+        if self._peek().kind != "number" or not digits.isdigit() or len(digits) > 18:
+            raise self._unexpected("a version's number")
+        return RestoreVersion(offset, name, int(self._take().text))
+
+    def _path(self, preposition: str) -> Span:
+        self._expect(preposition, f"{preposition} 'file'")
+        return self._string("a file's name in single quotes")
 
     def _create_model(self, offset: int, *, or_replace: bool) -> CreateModel:
         condition = self._peek()
@@ -121,7 +143,9 @@ class _Parser:
         while not self._accept(")"):
             key = self._name("an option's name")
             self._expect("=", f"'=' and a value for {key.text}")
-            options.append(Option(Span(fold(key.text), key.offset), self._value(depth=0)))
+            value = self._value(depth=0)
+            text = self._script[key.offset : self._peek(-1).end]
+            options.append(Option(Span(fold(key.text), key.offset), value, text))
             if self._peek().keyword != ")":
                 self._expect(",", "',' or ')'")
         return options
@@ -136,16 +160,23 @@ class _Parser:
             return _CONSTANTS[self._take().keyword]
         if self._accept("GRID", "("):
             raise StatementError("GRID(…) is not supported; give one value", token.start)
-        if not self._accept("["):
+        if token.text not in _CLOSERS:
             return self._name("a number, a string, TRUE, FALSE, NULL or a [list]").text
         if depth == MAX_LIST_DEPTH:
             raise StatementError(f"lists nest at most {MAX_LIST_DEPTH} deep", token.start)
+        closer = _CLOSERS[self._take().text]
         items: list[Value] = []
-        while not self._accept("]"):
+        pairs: dict[Value, Value] = {}
+        while not self._accept(closer):
+            if closer == "}" and self._peek().text in _CLOSERS:
+                raise self._unexpected("a label, as in {'yes': 3}")
             items.append(self._value(depth + 1))
-            if self._peek().keyword != "]":
-                self._expect(",", "',' or ']'")
-        return items
+            if closer == "}":
+                self._expect(":", "':' and a value")
+                pairs[items[-1]] = self._value(depth + 1)
+            if self._peek().keyword != closer:
+                self._expect(",", f"',' or '{closer}'")
+        return pairs if closer == "}" else items
 
     def _number(self) -> int | float:
         sign = self._take().text if self._peek().kind == "symbol" else ""
@@ -163,14 +194,14 @@ class _Parser:
             raise self._unexpected(expected)
         if not token.text.startswith("'"):
             raise StatementError("write this string in plain single quotes", token.start)
-        return Span(self._take().text[1:-1].replace("''", "'"), token.start)
+        return Span(unquote(self._take()), token.start)
 
     def _name(self, expected: str) -> Span:
         token = self._peek()
         if token.kind == "word":
             return Span(self._take().text, token.start)
         if token.kind == "name" and len(token.text) > 2:
-            return Span(self._take().text[1:-1].replace('""', '"'), token.start)
+            return Span(unquote(self._take()), token.start)
         raise self._unexpected(expected)
 
     def _rest(self) -> Forwarded:

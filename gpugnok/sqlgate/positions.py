@@ -1,7 +1,8 @@
 """Errors that point at their place in a script."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 from gpugnok.errors import InputError
@@ -16,6 +17,17 @@ class StatementError(InputError):
     def __init__(self, cause: str, offset: int) -> None:
         super().__init__(cause)
         self.offset = offset
+
+
+@contextmanager
+def placed(offset: int) -> Iterator[None]:
+    """Give this place to any `InputError` that has none."""
+    try:
+        yield
+    except StatementError:
+        raise
+    except InputError as error:
+        raise StatementError(str(error), offset) from None
 
 
 def locate(error: InputError, script: str, fallback_offset: int) -> InputError:

@@ -4,43 +4,51 @@ DuckDB and the estimators are imported only by the statements that need them.
 """
 
 import os
-from collections.abc import Iterator
-from functools import cached_property
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import pyarrow as pa
-
 from gpugnok.engine.devices import parse_device
-from gpugnok.errors import InputError
-from gpugnok.sqlgate import listings
+from gpugnok.errors import InputError, warn
+from gpugnok.sqlgate import listings, runs
 from gpugnok.sqlgate.catalog import Catalog, Version
+from gpugnok.sqlgate.lexer import called_names
+from gpugnok.sqlgate.listings import NOTHING, Rows
 from gpugnok.sqlgate.parser import parse
-from gpugnok.sqlgate.positions import StatementError, locate
+from gpugnok.sqlgate.positions import StatementError, locate, placed
 from gpugnok.sqlgate.statements import (
+    QUERY_VERBS,
+    CancelTraining,
     CreateModel,
     DescribeModel,
     DropModel,
+    ExportModel,
     Forwarded,
+    ImportModel,
+    RestoreVersion,
     ShowModels,
     Span,
     Statement,
 )
 
 if TYPE_CHECKING:
-    from gpugnok.sqlgate.database import Database
-    from gpugnok.sqlgate.functions import ModelFunctions
+    from gpugnok.sqlgate.workspace import Workspace
 
-_TRANSACTION_ENDS = ("COMMIT", "END", "ROLLBACK", "ABORT")
-_QUERIES = ("SELECT", "FROM", "WITH", "(", "TABLE", "EXECUTE")
+# They change no database, so they lose nothing by running apart from it.
+_READING_VERBS = (*QUERY_VERBS, "COPY", "DESCRIBE", "SUMMARIZE", "EXPLAIN")
 
 
 class Result(NamedTuple):
-    table: pa.Table
-    is_status: bool  # only "done", or a count of changed rows
+    rows: Rows
+    is_status: bool = False  # only "done", or a count of changed rows
 
 
 class Session:
+    """Safe to share between threads. Those that need DuckDB take turns."""
+
     def __init__(
         self, database: str | os.PathLike[str] | None, device: str, *, progress: bool = False
     ) -> None:
@@ -48,14 +56,24 @@ class Session:
         self._device = device
         self._progress = progress
         self._path = _resolve(database)
-        self._catalog = Catalog(self._path)
+        self.catalog = Catalog(self._path)
+        self._turn = threading.RLock()
+        self._closed = False
+        self._frames: dict[str, object] = {}
+        self._main: Workspace | None = None
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise InputError("the connection is closed")
 
     def close(self) -> None:
-        try:
-            if "_duckdb" in vars(self):
-                vars(self).pop("_duckdb")[0].close()
-        finally:
-            self._catalog.close()
+        with self._turn, closing(self.catalog):
+            main, self._main, self._closed = self._main, None, True
+            if main is not None:
+                main.close()
+            if self._scratch is not None:
+                self._scratch.cleanup()
 
     def run(self, script: str) -> Iterator[Result]:
         """Each statement's result, as it ends. The first error stops the script."""
@@ -68,73 +86,137 @@ class Session:
             raise locate(error, script, offset) from None
 
     def register(self, name: str, frame: object) -> None:
-        self._duckdb[0].register(name, frame)
+        with self._workspace(anywhere=True, quiet=True) as workspace:
+            workspace.database.register(name, frame)
+            if workspace is not self._main:
+                self._frames[name] = frame
 
     def model(self, name: str) -> Any:
-        content = self._catalog.model_file(self._catalog.require(name))
-        from gpugnok.estimators.loading import from_bytes
+        version = self.catalog.require(name)
+        from gpugnok.sqlgate.transfer import load
 
-        return from_bytes(content, self._device)
+        return load(self.catalog, version, self._device).estimator
 
-    @cached_property
-    def _duckdb(self) -> "tuple[Database, ModelFunctions]":
-        from gpugnok.sqlgate.database import Database
-        from gpugnok.sqlgate.functions import ModelFunctions
-
-        database = Database(self._path)
-        return database, ModelFunctions(database, self._catalog)
+    def table_and_column_names(self) -> list[str]:
+        with self._workspace(anywhere=True, quiet=True) as workspace:
+            query = "SELECT table_name, column_name FROM duckdb_columns() WHERE NOT internal"
+            return [name for pair in workspace.database.execute(query) for name in pair]
 
     def _execute(self, statement: Statement) -> Result:
         match statement:
             case Forwarded():
                 return self._forward(statement)
             case CreateModel():
-                return Result(listings.created(self._create(statement)), is_status=False)
+                return Result(listings.created(self._create(statement)))
             case ShowModels():
-                return Result(listings.shown(self._catalog.current()), is_status=False)
+                return Result(listings.shown(self.catalog.current()))
             case DescribeModel(name=name):
-                return Result(listings.described(self._require(name)), is_status=False)
+                return Result(
+                    listings.described(self._require(name), self.catalog.numbers(name.text))
+                )
+            case CancelTraining(name=name):
+                with placed(name.offset):
+                    return Result(runs.cancel(self.catalog, name.text))
+            case RestoreVersion(name=name, number=number):
+                self._require(name)
+                return Result(listings.created(self.catalog.restore(name.text, number)))
+            case ImportModel():
+                return Result(listings.created(self._import(statement)))
+            case ExportModel(name=name, path=path):
+                version = self._require(name)
+                from gpugnok.sqlgate.transfer import export
+
+                with placed(path.offset):
+                    export(self.catalog, version, _file(path))
             case DropModel(name=name, if_exists=if_exists):
-                if not if_exists or self._catalog.find(name.text):
+                if not if_exists or self.catalog.find(name.text):
                     self._require(name)
-                    self._catalog.drop(name.text)
-                return Result(listings.nothing(), is_status=True)
-        raise AssertionError(statement)
+                    self.catalog.drop(name.text)
+        return Result(NOTHING, is_status=True)
 
     def _forward(self, statement: Forwarded) -> Result:
-        database, functions = self._duckdb
-        if statement.verb in _TRANSACTION_ENDS:
-            # No refresh here: a failed transaction accepts nothing but its end.
-            functions.transaction_ended()
-        else:
-            functions.refresh()
-        table = database.run(statement)
+        if statement.verb in QUERY_VERBS and "training_runs" in called_names(statement.text):
+            # Whoever is training has the database, so try without it. A join may need it after all.
+            is_free = self._turn.acquire(blocking=False)
+            if is_free:
+                self._turn.release()
+            if self._main is None or not is_free:
+                with suppress(InputError), closing(self._open(None, {})) as apart:
+                    return Result(apart.run(statement))
+        with self._workspace(anywhere=statement.verb in _READING_VERBS) as workspace:
+            table = workspace.run(statement)
         looks_like_status = table.column_names in ([], ["Count"], ["Success"])
-        return Result(table, looks_like_status and statement.verb not in _QUERIES)
+        return Result(table, looks_like_status and statement.verb not in (*QUERY_VERBS, "EXECUTE"))
 
     def _create(self, statement: CreateModel) -> Version:
         name = statement.name
-        if statement.or_replace or self._catalog.find(name.text) is None:
-            from gpugnok.sqlgate.training import train
-
-            database, functions = self._duckdb
-            functions.refresh()
-            functions.check_name_is_free(name)
-            self._catalog.check_writable()
-            trained = train(database, statement, device=self._device, progress=self._progress)
-            # The catalog is written once, after all else, so a failure above costs nothing stored.
-            if version := self._catalog.add(*trained, replace=statement.or_replace):
-                return version
+        if (statement.or_replace or self.catalog.find(name.text) is None) and (
+            version := self._train(statement)
+        ):
+            return version
         if statement.if_not_exists:
             return self._require(name)
         cause = f"model {name.text!r} exists; CREATE OR REPLACE MODEL stores a new version of it"
         raise StatementError(cause, name.offset)
 
+    def _train(self, statement: CreateModel) -> Version | None:
+        with self._workspace(anywhere=True) as workspace:
+            database = workspace.database
+            workspace.functions.check_name_is_free(statement.name)
+            run = runs.Run(self.catalog, statement.name.text, statement.type.text.lower())
+            with run.recorded(database.interrupt), workspace.resolved(statement.query) as query:
+                from gpugnok.sqlgate.training import train
+
+                settings = {"run_id": run.id, "device": self._device}
+                trained = train(database, statement, query, progress=self._progress, **settings)
+                # The model is written once, after all else, so a failure costs nothing stored.
+                return self.catalog.add(*trained, replace=statement.or_replace, also=run.succeed)
+
+    def _import(self, statement: ImportModel) -> Version:
+        from gpugnok.sqlgate.transfer import imported
+
+        with self._workspace(anywhere=True, quiet=True) as workspace:
+            workspace.functions.check_name_is_free(statement.name)
+        with placed(statement.path.offset):
+            entry = imported(statement.name.text, _file(statement.path))
+        version = self.catalog.add(*entry, replace=True)
+        assert version is not None
+        return version
+
     def _require(self, name: Span) -> Version:
-        try:
-            return self._catalog.require(name.text)
-        except InputError as error:
-            raise StatementError(str(error), name.offset) from None
+        with placed(name.offset):
+            return self.catalog.require(name.text)
+
+    @contextmanager
+    def _workspace(self, *, anywhere: bool, quiet: bool = False) -> Iterator["Workspace"]:
+        """The database; or, while another process has it, an empty one for work done `anywhere`."""
+        from gpugnok.sqlgate.database import Locked
+
+        with self._turn:
+            self.check_open()
+            try:
+                self._main = self._main or self._open(self._path, self._frames)
+            except Locked:
+                if not anywhere:
+                    raise
+            if self._main is not None:
+                yield self._main
+                return
+            if not quiet:
+                cause = f"another process holds the lock on {self._path}"
+                warn(f"{cause}: this statement sees files and models, but no tables", UserWarning)
+            with closing(self._open(None, self._frames)) as apart:
+                yield apart
+
+    def _open(self, path: Path | None, frames: Mapping[str, object]) -> "Workspace":
+        from gpugnok.sqlgate.workspace import Workspace
+
+        self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="gpugnok-")
+        return Workspace(path, Path(self._scratch.name), self.catalog, self._device, frames)
+
+
+def _file(path: Span) -> Path:
+    return Path(os.path.expanduser(path.text))  # noqa: PTH111  (it leaves an unknown user be)
 
 
 def _resolve(database: str | os.PathLike[str] | None) -> Path | None:

@@ -1,9 +1,12 @@
 """What the parser makes of a script. Every `offset` counts characters from the script's start."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
-Value: TypeAlias = "bool | int | float | str | list[Value] | None"
+QUERY_VERBS = ("SELECT", "WITH", "FROM", "VALUES", "TABLE", "PIVOT", "UNPIVOT", "(")
+
+Value: TypeAlias = "bool | int | float | str | list[Value] | dict[Value, Value] | None"
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Argument:
 class Option:
     key: Span
     value: Value
+    text: str  # as written, from the key to the end of the value
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,22 @@ class Forwarded(Statement):
 
     text: str
     verb: str
+    #: Once the text is rewritten: the offset that each of its characters came from.
+    places: Sequence[int] | None = field(default=None, repr=False)
+
+    def place(self, index: int) -> int:
+        if self.places is None:
+            return self.offset + index
+        return self.places[min(index, len(self.places) - 1)]
+
+    def spliced(self, *parts: str | slice, at: int, verb: str | None = None) -> "Forwarded":
+        """New SQL, from slices of this text and from new text, which is placed at index `at`."""
+        own = self.places or range(self.offset, self.offset + len(self.text))
+        text, places = "", list[int]()
+        for part in parts:
+            text += part if isinstance(part, str) else self.text[part]
+            places += [own[at]] * len(part) if isinstance(part, str) else own[part]
+        return Forwarded(places[0], text, verb or self.verb, places)
 
 
 @dataclass(frozen=True)
@@ -60,6 +80,29 @@ class DropModel(Statement):
 @dataclass(frozen=True)
 class DescribeModel(Statement):
     name: Span
+
+
+@dataclass(frozen=True)
+class CancelTraining(Statement):
+    name: Span
+
+
+@dataclass(frozen=True)
+class RestoreVersion(Statement):
+    name: Span
+    number: int
+
+
+@dataclass(frozen=True)
+class ExportModel(Statement):
+    name: Span
+    path: Span
+
+
+@dataclass(frozen=True)
+class ImportModel(Statement):
+    name: Span
+    path: Span
 
 
 @dataclass(frozen=True)

@@ -1,83 +1,216 @@
-"""`CREATE MODEL`: check all that can be checked, run the query once, and fit."""
+"""`CREATE MODEL`: check all that can be checked, run the query once, fit, and judge the fit."""
 
-from datetime import UTC, datetime
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpugnok.config import is_count
+from gpugnok.draws import host_generator
+from gpugnok.engine.progress import progress_bar, stop_if_cancelled
+from gpugnok.engine.report import Report
 from gpugnok.errors import InputError
 from gpugnok.estimators.encoded import fit_encoded
 from gpugnok.estimators.model_file import to_bytes
-from gpugnok.sqlgate.catalog import Definition
-from gpugnok.sqlgate.columns import argument_names, family, split_columns
+from gpugnok.sqlgate import series
+from gpugnok.sqlgate.columns import Roles, argument_names, assign_roles, family, return_type
 from gpugnok.sqlgate.database import Database
-from gpugnok.sqlgate.model_types import ModelType, model_type
-from gpugnok.sqlgate.options import read_options
-from gpugnok.sqlgate.positions import StatementError
-from gpugnok.sqlgate.statements import CreateModel, Span
+from gpugnok.sqlgate.definition import Definition, now
+from gpugnok.sqlgate.holdout import Holdout
+from gpugnok.sqlgate.lexer import quote_name
+from gpugnok.sqlgate.model_types import (
+    CLASSIFICATION,
+    CLUSTERING,
+    FORECASTING,
+    PROJECTION,
+    REGRESSION,
+    model_type,
+    own_return_type,
+)
+from gpugnok.sqlgate.options import Options, read_options
+from gpugnok.sqlgate.positions import StatementError, placed
+from gpugnok.sqlgate.scoring import Model, metric_rows, with_label, without_row_numbers
+from gpugnok.sqlgate.statements import CreateModel, Forwarded
+from gpugnok.sqlgate.transfer import learnt_facts
+
+#: Of more training rows than this, a sample is judged: all would take as long as a quick fit.
+MOST_JUDGED_ROWS = 250_000
+_SHUFFLED_CELLS = 200_000
+_ANY_NUMBER = 1234.5678901234567
+_KEY = "gpugnok split key"
 
 
 def train(
-    database: Database, statement: CreateModel, *, device: str, progress: bool
+    database: Database,
+    statement: CreateModel,
+    query: Forwarded,
+    *,
+    run_id: str,
+    device: str,
+    progress: bool,
 ) -> tuple[Definition, bytes]:
-    """The new model's catalog entry, and its model file."""
-    type_name = statement.type.text.lower()
-    try:
-        kind = model_type(type_name)
-    except InputError as error:
-        raise StatementError(str(error), statement.type.offset) from None
-    estimator = kind.new_estimator()
-    parameters = estimator.get_params()
-    options = read_options(statement.options, kind, parameters)
-    defaults = {"device": device, "verbose": progress, "random_state": 0}
-    estimator.set_params(**{key: value for key, value in defaults.items() if key in parameters})
-    estimator.set_params(**options.parameters)
-    returns = _return_type(database, statement.returns, kind, estimator)
+    """The new model's catalog entry, and its model file. `query` is the statement's, rewritten."""
+    with placed(statement.type.offset):
+        kind = model_type(type_name := statement.type.text.lower())
+    options = read_options(statement.options, kind)
+    with _blaming(options, query):
+        source = database.bind(query)
+        roles = assign_roles(source, statement, options)
+        arguments, holdout = argument_names(database, statement, roles), Holdout.of(options, roles)
+        key = [f"{holdout.key} AS {quote_name(_KEY)}"] if holdout else []
+        table = database.fetch(source.project(", ".join(roles.selected() + key)), query)
+        rows, test, dropped = _split(table, roles, holdout)
+        del table
 
-    query = statement.query
-    rows = database.bind(query)
-    features, weight = split_columns(database, rows, query, options.given.get("sample_weight"))
-    arguments = argument_names(database, statement, features)
-    table = database.fetch(rows, query)
-    if table.num_rows == 0:
-        raise StatementError("the query gave no rows to train on", query.offset)
-    try:
-        imputed_cells = fit_encoded(
-            estimator,
-            table,
-            features=list(features),
-            sample_weight=weight,
-            standardize=options.standardize,
-            dtype=options.dtype,
+        task = _task(options, roles, rows)
+        estimator = options.estimator(task, device)
+        label_type = "DOUBLE" if roles.label is None else roles.stored_type(roles.label)
+        own = own_return_type(task, label_type)
+        probes = _predictions(task, estimator, rows, roles) if statement.returns else []
+        returns = return_type(database, statement.returns, own, probes)
+
+        bar = progress_bar(type_name) if options.get("verbose", progress) else nullcontext()
+        with bar, without_row_numbers() if dropped or holdout else nullcontext():
+            imputed = _fit(estimator, task, rows, roles, options)
+        report = estimator.report_.to_dict() | {"run_id": run_id, "rows": len(rows)}
+        estimator.report_ = Report(report)
+
+        definition = Definition(
+            *(statement.name.text, type_name, task, now()),
+            features={name: roles.stored_type(name) for name in roles.features},
+            arguments=arguments,
+            returns=returns,
+            query=statement.query.text,
+            options=", ".join(option.text for option in statement.options),
+            categorical=roles.categorical,
+            label=roles.label,
+            label_type=label_type,
+            weight=roles.weight,
+            time=roles.time,
+            time_type="BIGINT" if roles.time is None else roles.stored_type(roles.time),
+            imputed_cells=imputed,
+            dropped_rows=dropped,
+            test_rows=0 if test is None else len(test),
+            **learnt_facts(estimator, task),
         )
+        content = to_bytes(estimator)
+        if report["faults"]:  # that device has had its chance, and its warning
+            estimator.device = "cpu"
+        return _judged(Model(definition, estimator), rows, test), content
+
+
+@contextmanager
+def _blaming(options: Options, query: Forwarded) -> Iterator[None]:
+    """Place an error at the option that it names, or else at the query."""
+    try:
+        yield
+    except StatementError:
+        raise
     except InputError as error:
         option = options.named_in(str(error))
         raise StatementError(str(error), option.key.offset if option else query.offset) from None
 
-    definition = Definition(
-        name=statement.name.text,
-        type=type_name,
-        created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-        query=query.text,
-        options={option.key.text: option.value for option in statement.options},
-        features={name: str(sql_type) for name, sql_type in features.items()},
-        arguments=arguments,
-        returns=returns,
-        imputed_cells=int(imputed_cells),
-        report=estimator.report_.to_dict(),
+
+def _split(
+    table: pa.Table, roles: Roles, holdout: Holdout | None
+) -> tuple[pa.Table, pa.Table | None, int]:
+    """The training rows, the held-out rows, and how many had no label."""
+    if len(table) == 0:
+        raise InputError("the query gave no rows to train on")
+    rows = with_label(table, roles.label)
+    if len(rows) == 0:
+        raise InputError(f"column {roles.label!r}, the label, is NULL in every row")
+    dropped = len(table) - len(rows)
+    if holdout is None:
+        return rows, None, dropped
+    if holdout.by is None and holdout.method == "time":
+        held = holdout.checked(series.last_rows(rows, roles, holdout.fraction))
+    else:
+        held = holdout.choose(rows[_KEY])
+    rows = rows.drop_columns(_KEY)
+    return rows.filter(~held), rows.filter(held), dropped
+
+
+def _task(options: Options, roles: Roles, rows: pa.Table) -> str:
+    tasks = list(options.kind.classes)
+    if (task := options.get("task")) not in (None, *tasks):
+        raise options.refusal("task", f"this type does {tasks[0]} only")
+    if roles.label is None or tasks == [FORECASTING]:
+        return tasks[0]
+    labels, kind = rows[roles.label], family(roles.types[roles.label])
+    if task is None and len(tasks) > 1:
+        is_class = kind in ("text", "boolean") or all(
+            np.isin(chunk.to_numpy(), (0, 1)).all() for chunk in labels.chunks
+        )
+        task = CLASSIFICATION if is_class else REGRESSION
+    task = task or tasks[0]
+    if task == REGRESSION and kind == "text":
+        raise InputError(
+            f"column {roles.label!r}, the label, is text, and regression needs numbers;"
+            " convert it, or use a type that classifies"
+        )
+    return task
+
+
+def _predictions(task: str, estimator: Any, rows: pa.Table, roles: Roles) -> list[Any]:
+    """Enough of them to tell whether a type holds them all."""
+    if task == CLASSIFICATION:
+        return pc.unique(rows[roles.label]).to_pylist()
+    if task == CLUSTERING:
+        return [estimator.n_clusters - 1 if is_count(estimator.n_clusters) else 0, 0]
+    return [[_ANY_NUMBER] if task == PROJECTION else _ANY_NUMBER]
+
+
+def _fit(estimator: Any, task: str, rows: pa.Table, roles: Roles, options: Options) -> int:
+    """Gives the number of missing cells."""
+    stop_if_cancelled()
+    if task == FORECASTING:
+        return series.fit(estimator, rows, roles)
+    return fit_encoded(
+        estimator,
+        rows,
+        features=roles.features,
+        label=roles.label,
+        sample_weight=roles.weight,
+        standardize=options.get("standardize", options.kind.standardize),
+        dtype=options.get("dtype"),
+        categorical=roles.categorical,
     )
-    return definition, to_bytes(estimator)
 
 
-def _return_type(database: Database, written: Span | None, kind: ModelType, estimator: Any) -> str:
-    if written is None:
-        return kind.prediction
-    declared = database.resolve_type(written)
-    is_plain = family(declared) is not None or declared.id == "varchar"
-    for value in kind.extremes(estimator):
-        there_and_back = f"SELECT TRY_CAST(TRY_CAST(? AS {declared}) AS {kind.prediction})"
-        if not is_plain or database.execute(there_and_back, value) != [(value,)]:
-            raise StatementError(
-                f"RETURNS {declared} cannot hold the prediction {value};"
-                f" write RETURNS {kind.prediction}, or leave it out",
-                written.offset,
-            )
-    return str(declared)
+def _judged(model: Model, rows: pa.Table, test: pa.Table | None) -> Definition:
+    where = "training rows" if test is None else "held-out rows"
+    if model.definition.task == FORECASTING:
+        judged = (
+            (*series.in_sample(model), len(rows)) if test is None else series.evaluate(model, test)
+        )
+        return replace(model.definition, metrics=metric_rows(*judged, where))
+
+    learnt = replace(model.definition, prior=model.prior(rows))
+    if hasattr(model.estimator, "coefs_"):
+        count = min(max(_SHUFFLED_CELLS // len(learnt.features), 100), 2000, len(rows))
+        learnt = replace(learnt, sensitivities=model.sensitivities(_sample(rows, count)))
+    model = replace(model, definition=learnt)
+    if test is None and len(rows) > MOST_JUDGED_ROWS:
+        test, where = _sample(rows, MOST_JUDGED_ROWS), "sample of the training rows"
+    rows, step = rows if test is None else test, model.batch_rows()
+    with without_row_numbers(f"in the {where}, "):
+        judged = model.evaluate(rows.slice(top, step) for top in range(0, len(rows), step))
+    return replace(model.definition, metrics=metric_rows(*judged, where))
+
+
+def _sample(rows: pa.Table, count: int) -> pa.Table:
+    """One row at random from each of equal stretches."""
+    edges = np.linspace(0, len(rows), count + 1).astype(np.int64)
+    chosen = host_generator(0, "judged rows").integers(edges[:-1], edges[1:])
+    # Batch by batch, since a table's `take` would first join them all.
+    batches = rows.to_batches()
+    tops = np.cumsum([0, *map(len, batches)])
+    parts = np.split(chosen, np.searchsorted(chosen, tops[1:-1]))
+    return pa.Table.from_batches(
+        b.take(at - top) for b, at, top in zip(batches, parts, tops, strict=False)
+    )

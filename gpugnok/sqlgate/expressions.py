@@ -1,0 +1,63 @@
+"""The SQL on both sides of a model: what converts its inputs, and what spells its outputs."""
+
+from gpugnok.sqlgate.definition import Definition
+from gpugnok.sqlgate.listings import list_literal
+from gpugnok.sqlgate.model_types import CLASSIFICATION, CLUSTERING, PROJECTION
+
+_EXACT = ("BIGINT", "UBIGINT")
+_AS_THEY_ARE = ("VARCHAR", "TIME", "TIMESTAMP WITH TIME ZONE")
+
+
+def reading(value: str, sql_type: str, *, exact: bool = False) -> str:
+    """A value, for a column that had this type in training.
+
+    Numbers are DOUBLE whatever they were, since a cast to INTEGER would round 2.7 unseen. Only
+    large integers that are compared, as categories or classes, stay `exact`.
+    """
+    if sql_type not in _AS_THEY_ARE and not (exact and sql_type in _EXACT):
+        sql_type = "TIMESTAMP" if sql_type.startswith(("DATE", "TIMESTAMP")) else "DOUBLE"
+    return f"CAST({value} AS {sql_type})"
+
+
+def as_trained(value: str, sql_type: str) -> str:
+    """A value in the type in which training fetches a column, which passes through Arrow whole."""
+    is_wide = sql_type.startswith(("DECIMAL", "HUGEINT", "UHUGEINT"))
+    return f"CAST({value} AS {'DOUBLE' if is_wide else sql_type})"
+
+
+def features(definition: Definition, values: list[str]) -> list[str]:
+    return [
+        reading(value, sql_type, exact=name in definition.categorical)
+        for value, (name, sql_type) in zip(values, definition.features.items(), strict=True)
+    ]
+
+
+def prediction(definition: Definition, value: str, values: str) -> str:
+    """`value` and `values` are SQL for the two parts of `Model.outputs`."""
+    if definition.task == CLASSIFICATION:
+        value = f"list_extract({_classes(definition)}, CAST({value} AS BIGINT) + 1)"
+    elif definition.task == CLUSTERING:
+        value = f"CAST({value} AS INTEGER)"
+    return f"CAST({values if definition.task == PROJECTION else value} AS {definition.returns})"
+
+
+def probabilities(definition: Definition, values: str) -> str:
+    return f"map({_classes(definition)}, {values})"
+
+
+def predicted_columns(definition: Definition, value: str, values: str) -> dict[str, str]:
+    """What `predict(…)` adds to its rows."""
+    if definition.task == PROJECTION:
+        return {f"pc{at}": f"{values}[{at}]" for at in range(1, definition.components + 1)}
+    columns = {"prediction": prediction(definition, value, values)}
+    if definition.task == CLASSIFICATION:
+        columns["probabilities"] = probabilities(definition, values)
+        if len(definition.classes) == 2:
+            columns["probability"] = f"{values}[2]"
+    elif definition.task == CLUSTERING:
+        columns["distance"] = f"{values}[1]"
+    return columns
+
+
+def _classes(definition: Definition) -> str:
+    return list_literal(definition.classes, definition.label_type)

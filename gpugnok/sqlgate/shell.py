@@ -1,0 +1,125 @@
+"""The interactive shell: statements over many lines, with history and completion."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gpugnok.errors import InputError
+from gpugnok.sqlgate.lexer import is_complete, quote_name
+from gpugnok.sqlgate.model_types import MODEL_TYPES
+from gpugnok.sqlgate.options import option_names
+from gpugnok.sqlgate.session import Session
+
+_HISTORY_LENGTH = 1000
+_LINE_BREAK = "\x1e"  # in the history file, which has a line for each statement
+_LEAVING = ("exit", "quit", ".exit", ".quit")
+_WORDS = """
+    ALTER AS CANCEL COPY CREATE DESCRIBE DISTINCT DROP EXISTS EXPORT FROM GRID GROUP HAVING IMPORT
+    INSERT JOIN LIMIT MODEL MODELS OPTIONS ORDER REPLACE RESTORE RETURNS SELECT SHOW SUMMARIZE TABLE
+    TRAINING TYPE USING VERSION VIEW WHERE WITH
+    evaluate( forecast( predict( training_runs() trials( weights(
+"""
+
+
+def statements(session: Session, tell: Callable[[str], None]) -> Iterator[str]:
+    """What the user types, as each statement is completed."""
+    script = ""
+    with _line_editing(
+        lambda before, word: completions(session, script + before, word)
+    ) as remember:
+        while True:
+            try:
+                line = _read_line("     ... " if script else "gpugnok> ")
+            except EOFError:
+                tell("\nthe unfinished statement was not run" if script else "")
+                return
+            except KeyboardInterrupt:
+                tell("")
+                script = ""
+                continue
+            if not script and line.strip(" ;").lower() in _LEAVING:
+                return
+            script += line + "\n"
+            if is_complete(script):
+                remember(script.strip())
+                yield script
+                script = ""
+
+
+def completions(session: Session, before: str, word: str) -> list[str]:
+    """What `word` may become, after the text `before`."""
+    typed = re.search(r"(?is).*\bTYPE\s*'(\w+)'\s*OPTIONS\s*\((?:[^()]|\([^()]*\))*$", before)
+    if re.search(r"(?i)\bTYPE\s*'$", before):
+        known = list(MODEL_TYPES)
+    elif re.search(
+        r"(?i)\bMODEL\s+$|\b(evaluate|forecast|predict|trials|weights)\s*\(\s*'$", before
+    ):
+        known = session.catalog.names()
+    elif typed and typed[1].lower() in MODEL_TYPES and re.search(r"[(,]\s*$", before):
+        known = list(option_names(MODEL_TYPES[typed[1].lower()]))
+    elif before.count("'") % 2:
+        folder = word[: word.rfind("/") + 1]
+        entries = Path(folder).expanduser().iterdir()
+        known = [folder + entry.name + "/" * entry.is_dir() for entry in entries]
+        # Readline closes the quote after a lone match, and a folder's name is not the end.
+        known += [f"{name}*" for name in known if name.endswith("/")]
+    else:
+        names = (*session.catalog.names(), *session.table_and_column_names())
+        known = [
+            *_WORDS.split(),
+            *(name if name.isidentifier() else quote_name(name) for name in names),
+        ]
+    return sorted(
+        {name for name in known if name.lstrip('"').lower().startswith(word.lstrip('"').lower())}
+    )
+
+
+@contextmanager
+def _line_editing(complete: Callable[[str, str], list[str]]) -> Iterator[Callable[[str], None]]:
+    """Gives a function that adds a statement to the history, of this shell and of later ones."""
+    try:
+        import readline
+    except ImportError:
+        yield lambda statement: None
+        return
+    found: list[str] = []
+
+    def completer(word: str, number: int) -> str | None:
+        if number == 0:
+            found.clear()
+            with suppress(InputError, OSError):
+                found.extend(complete(readline.get_line_buffer()[: readline.get_begidx()], word))
+        return found[number] if number < len(found) else None
+
+    def remember(statement: str) -> None:
+        if statement:
+            readline.add_history(statement)
+            with suppress(OSError), history.open("a", encoding="utf-8", errors="replace") as file:
+                file.write(statement.replace("\n", _LINE_BREAK) + "\n")
+
+    history = (
+        Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "gpugnok/history"
+    )
+    with suppress(OSError, ValueError):
+        history.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for line in history.read_text("utf-8", "replace").split("\n")[-_HISTORY_LENGTH - 1 : -1]:
+            readline.add_history(line.replace(_LINE_BREAK, "\n"))
+    readline.set_auto_history(False)
+    readline.set_completer_delims(" \t\n(),;='[]")
+    readline.set_completer(completer)
+    is_libedit = "libedit" in (readline.__doc__ or "")
+    readline.parse_and_bind("bind ^I rl_complete" if is_libedit else "tab: complete")
+    try:
+        yield remember
+    finally:
+        readline.set_completer(None)
+
+
+def _read_line(prompt: str) -> str:
+    if sys.stdout.isatty():
+        return input(prompt)
+    print(prompt, end="", file=sys.stderr, flush=True)  # keep it out of redirected results
+    return input()

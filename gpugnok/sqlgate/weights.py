@@ -1,0 +1,77 @@
+"""`weights('name')`: what a model has learnt, under the source columns' names."""
+
+from typing import Any
+
+import numpy as np
+
+from gpugnok.arrays import Array
+from gpugnok.errors import InputError
+from gpugnok.sqlgate.listings import Column
+from gpugnok.sqlgate.model_types import CLUSTERING, FORECASTING, PROJECTION
+from gpugnok.sqlgate.scoring import Model
+from gpugnok.sqlgate.series import key_columns
+
+
+def weights(model: Model) -> list[Column]:
+    estimator, task = model.estimator, model.definition.task
+    if task == FORECASTING:
+        return _terms(model)
+    if task == CLUSTERING:
+        centres = estimator.cluster_centers_
+        return [("cluster", "INTEGER", list(range(len(centres)))), *_matrix(estimator, centres)]
+    if task == PROJECTION:
+        return [
+            ("component", "INTEGER", list(range(1, len(estimator.components_) + 1))),
+            ("explained_variance_ratio", "DOUBLE", estimator.explained_variance_ratio_.tolist()),
+            *_matrix(estimator, estimator.components_),
+        ]
+    return _coefficients(model) if hasattr(estimator, "coef_") else _importances(model)
+
+
+def _matrix(estimator: Any, rows: Array) -> list[Column]:
+    pairs = zip(estimator.encoded_features_, rows.T.tolist(), strict=True)
+    return [(name, "DOUBLE", values) for name, values in pairs]
+
+
+def _coefficients(model: Model) -> list[Column]:
+    estimator = model.estimator
+    terms = [*estimator._model_columns(), ("(intercept)", None)]
+    table = np.column_stack([np.atleast_2d(estimator.coef_), np.atleast_1d(estimator.intercept_)])
+    columns: list[Column] = [
+        ("feature", "VARCHAR", [name for name, _ in terms] * len(table)),
+        ("category", "VARCHAR", [None if at is None else str(at) for _, at in terms] * len(table)),
+        ("weight", "DOUBLE", table.reshape(-1).tolist()),
+    ]
+    if classes := model.definition.classes:  # of two, the weights speak for the second
+        labels = [label for label in classes[-len(table) :] for _ in terms]
+        return [("class", model.definition.label_type, labels), *columns]
+    errors = np.append(estimator.coef_stderr_, estimator.intercept_stderr_)
+    return [*columns, ("standard_error", "DOUBLE", errors.tolist())]
+
+
+def _importances(model: Model) -> list[Column]:
+    definition = model.definition
+    each = getattr(model.estimator, "feature_importances_", definition.sensitivities)
+    if not len(each):
+        raise InputError(f"model {definition.name!r} was fitted in Python, and has no importances")
+    shares = dict(zip(definition.features, map(float, each), strict=True))
+    ranked = sorted(shares, key=lambda name: -shares[name])
+    return [("feature", "VARCHAR", ranked), ("importance", "DOUBLE", [shares[n] for n in ranked])]
+
+
+def _terms(model: Model) -> list[Column]:
+    estimator = model.estimator
+    series, terms, values = map(list, zip(*estimator._coefficient_table(), strict=True))
+    plain, seasonal = (
+        np.atleast_2d(o).tolist() for o in (estimator.order_, estimator.seasonal_order_)
+    )
+    orders = [
+        "".join(f"({','.join(map(str, part))})" for part in (first, second)[: 1 + bool(second[3])])
+        for first, second in zip(plain, seasonal, strict=True)
+    ]
+    return [
+        *key_columns(model, series),
+        ("orders", "VARCHAR", [orders[at] for at in series]),
+        ("term", "VARCHAR", terms),
+        ("weight", "DOUBLE", values),
+    ]

@@ -1,0 +1,57 @@
+"""One DuckDB connection with the gate's functions in it: where queries run and models train."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+
+from gpugnok.sqlgate.calls import first_call
+from gpugnok.sqlgate.catalog import Catalog
+from gpugnok.sqlgate.database import Database
+from gpugnok.sqlgate.functions import ModelFunctions
+from gpugnok.sqlgate.positions import placed
+from gpugnok.sqlgate.statements import Forwarded
+
+
+class Workspace:
+    def __init__(
+        self,
+        path: Path | None,
+        scratch: Path,
+        catalog: Catalog,
+        device: str,
+        frames: Mapping[str, object],
+    ) -> None:
+        self._catalog, self._device = catalog, device
+        self.database = Database(path, scratch)
+        self.functions = ModelFunctions(self.database, catalog)
+        for name, frame in frames.items():
+            self.database.register(name, frame)
+
+    def close(self) -> None:
+        self.database.close()
+
+    def run(self, statement: Forwarded) -> pa.Table:
+        with self.resolved(statement) as plain:
+            return self.database.run(plain)
+
+    @contextmanager
+    def resolved(self, statement: Forwarded) -> Iterator[Forwarded]:
+        """The statement as DuckDB can run it, while the block lasts."""
+        self.functions.prepare(statement)
+        with ExitStack() as cleanup:
+            while call := first_call(statement):
+                from gpugnok.sqlgate import streaming, transfer
+
+                with placed(call.model.offset):
+                    version = self._catalog.require(call.model.text)
+                model = transfer.load(self._catalog, version, self._device)
+                with placed(statement.place(call.start)):
+                    if call.function == "predict":
+                        query = streaming.predict(self.database, model, call, cleanup)
+                    else:
+                        query = streaming.evaluate(self.database, model, call)
+                parts = slice(call.start), f"({query})", slice(call.end, None)
+                statement = statement.spliced(*parts, at=call.start)
+            yield statement

@@ -1,6 +1,7 @@
 """Settings that apply to every fit: `set_config` and `config_context`."""
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,6 +18,8 @@ class Config:
     memory_limit: int | None = None
     threads: int | None = None
     temp_directory: str | os.PathLike[str] | None = None
+    #: An address, or a `distributed.Client`.
+    cluster: Any = None
 
     def __post_init__(self) -> None:
         if self.on_fault not in ("fallback", "raise"):
@@ -27,6 +30,12 @@ class Config:
                 raise InputError(f"{name} must be a positive whole number or None, not {value!r}")
         if not isinstance(self.temp_directory, str | os.PathLike | None):
             raise InputError(f"temp_directory must be a path or None, not {self.temp_directory!r}")
+        client = getattr(sys.modules.get("distributed"), "Client", str)
+        if not isinstance(self.cluster, str | client | None) or self.cluster == "":
+            raise InputError(
+                "cluster must be a Dask scheduler's address, such as 'tcp://head:8786', a Dask "
+                f"Client or None, not {self.cluster!r}"
+            )
 
     @property
     def thread_count(self) -> int:
@@ -64,6 +73,9 @@ def set_config(**settings: Any) -> None:
         The folder for those files. None (the default) is the system's own.
     threads
         Threads for passes on the CPU. None (the default) uses every core this process may run on.
+    cluster
+        A Dask scheduler's address, or a Dask `Client`, whose workers then do the fits. None (the
+        default) fits in this process.
     """
     global _process_config
     _process_config = _changed(_process_config, settings)

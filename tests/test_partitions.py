@@ -11,7 +11,7 @@ from samples import bits, blobs
 import gpugnok as gg
 from gpugnok.engine import transfers
 from gpugnok.engine.allreduce import ring
-from gpugnok.engine.shards import ShardMap
+from gpugnok.engine.shards import Owner, ShardMap
 from gpugnok.kernels.emulator import device as emulator
 from gpugnok.kernels.stream import Stream, Traffic
 
@@ -93,7 +93,7 @@ def test_shards_are_runs_of_whole_blocks_that_cover_the_rows():
     for _ in range(300):
         rows, partitions = int(generator.integers(1, 60_000)), int(generator.integers(1, 20))
         names = [f"d{i}" for i in range(generator.integers(1, partitions + 1))]
-        shards = list(ShardMap.even(rows, partitions, names))
+        shards = list(ShardMap.of(rows, partitions, [Owner("local", name) for name in names]))
         assert [shard.start for shard in shards] == [0, *(shard.stop for shard in shards[:-1])]
         assert (len(shards), shards[-1].stop) == (partitions, rows)
         assert all(shard.start % 1024 == 0 for shard in shards if shard.rows)

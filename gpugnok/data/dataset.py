@@ -2,23 +2,27 @@
 
 import threading
 from collections.abc import Hashable, Sequence, Sized
-from dataclasses import dataclass, field
-from typing import Any, cast
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, cast
 
 import numpy as np
 import pyarrow as pa
 
-from gpugnok.arrays import Array
+from gpugnok.arrays import BLOCK_ROWS, Array
 from gpugnok.data.binding import Binding, for_training, listed
 from gpugnok.data.frames import Frame, as_frame, positions
-from gpugnok.data.inputs import as_table, as_weights
+from gpugnok.data.inputs import as_host_array, as_table, as_weights, joined
+from gpugnok.data.joined_table import Joined, JoinedTable
 from gpugnok.data.learning import Layout
+from gpugnok.data.remote_table import computed
+from gpugnok.data.sources import Source
 from gpugnok.data.statistics import Statistics, measure, refuse_non_finite
 from gpugnok.data.table import Table
-from gpugnok.data.targets import Targets
+from gpugnok.data.targets import Targets, joined_targets
+from gpugnok.engine.cluster.placement import place
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
-from gpugnok.engine.shards import ShardMap
+from gpugnok.engine.shards import ListedShard, Shard, ShardMap
 from gpugnok.errors import InputError
 from gpugnok.ops.columns import ColumnRanges
 
@@ -75,21 +79,97 @@ class Dataset:
         partitions: int | str = 1,
         device: str = "auto",
     ) -> None:
-        self._input = X = X.read_all() if isinstance(X, pa.RecordBatchReader) else X
+        self._input = X = _whole(X)
         self._table, weights = select(X, label, features, sample_weight, listed(categorical))
-        if y is not None and label is not None:
-            raise InputError("give y or label, not both")
-        self._y = y if label is None else cast(Frame, as_frame(X)).column(label)
-        if isinstance(y, Sized) and len(y) != self._table.count:
-            raise InputError(f"y has {len(y)} rows, but X has {self._table.count}")
-        self._placement = Placement.plan(self._table, weights, partitions, device)
+        self._y = _targets_of(X, y, label, self._table.count)
+        self._label = label
+        self._weight_column = sample_weight if isinstance(sample_weight, str) else None
+        #: Each input's first row, and how the shard map names it.
+        self._sources = [(0, _title(X))]
         self._lock = threading.RLock()
+        placement = place(self._table, weights, partitions, device)
+        self._partitions = len(placement.shard_map)
+        self._adopt(self._table, placement)
+
+    def _adopt(self, table: Table, placement: Placement) -> None:
+        """Check and measure rows that are all numbers. Nothing is changed if that fails."""
+        forms: dict[Hashable, Form] = {}
+        if not table.dictionaries:
+            encoded = for_training(table, placement.weights, "codes")
+            form = forms[_key(encoded)] = _checked(replace(placement, source=encoded))
+            placement = form.placement
+        self._table, self._placed = table, placement
         #: By encoding, and by each request that has led to one.
-        self._forms: dict[Hashable, Form] = {}
-        if not self._table.dictionaries:
-            table = for_training(self._table, weights, "codes")
-            form = self._forms[_key(table)] = _checked(self._beside(table))
-            self._placement = form.placement
+        self._forms = forms
+
+    def append(self, X: Any, y: Any = None, *, sample_weight: Any = None) -> Self:
+        """Add rows after the last, in new shards. Earlier rows stay on their devices.
+
+        `X` needs the features, and the label and weight columns if there were any. Rows with no
+        weight given weigh one. Fits that are running keep the rows that they began with.
+        """
+        with self._lock:
+            X, old, count = _whole(X), self._placement, self._table.count
+            table = joined(self._table, [X], ())
+            new = cast(JoinedTable, table).parts[-1]
+            given = _targets_of(X, y, self._label if y is None else None, new.count)
+            if (given is None) != (self._y is None):
+                which = "new" if given is None else "earlier"
+                raise InputError(f"the {which} rows have no y, but the others have")
+            targets = None if given is None else joined_targets(self._y, given)
+            weights = self._joined_weights(X, sample_weight, table, new)
+
+            placement = old.like(table, weights, old.appended_map(table.count))
+            if table.dtype == self._table.dtype and not table.dictionaries:
+                placement.holdings = replace(old.holdings, targets=placement.holdings.targets)
+            try:
+                self._adopt(table, placement)
+            except BaseException:
+                placement.discard(count - count % BLOCK_ROWS)
+                raise
+            earlier = self._input.parts if isinstance(self._input, Joined) else (self._input,)
+            self._input, self._y = Joined((*earlier, X)), targets
+            self._sources.append((count, _title(X)))
+        return self
+
+    def _joined_weights(self, X: Any, given: Any, table: Table, new: Table) -> Array | None:
+        earlier, given = self._placed.weights, self._weight_column if given is None else given
+        if earlier is None and given is None:
+            return None
+        if isinstance(given, str):
+            given = _frame(X).table([given]).column(0)
+        added = np.ones(new.count) if given is None else as_host_array(given, "sample_weight")
+        if added.shape not in ((), (new.count,)):
+            raise InputError(
+                f"sample_weight has shape {added.shape}, but there are {new.count} rows"
+            )
+        earlier = np.ones(self._table.count) if earlier is None else earlier
+        return as_weights(np.concatenate([earlier, np.broadcast_to(added, new.count)]), table)
+
+    def rebalance(self) -> Self:
+        """Cut the shards anew, so that each device's share follows its speed in the last fit.
+
+        It also joins the shards that `append` added, and gives rows to workers that have joined
+        the cluster. The rows move when they are next used.
+        """
+        with self._lock:
+            shard_map = self._placement.rebalanced_map(self._partitions)
+
+            def recut(old: Placement) -> Placement:
+                return self._placed.like(old.source, old.weights, shard_map)
+
+            forms = {
+                f: Form(recut(f.placement), f.statistics, faults=f.faults)
+                for f in self._forms.values()
+            }
+            kept = [new.placement for old, new in forms.items() if old.placement is self._placed]
+            self._placed = kept[0] if kept else recut(self._placed)
+            self._forms = {key: forms[form] for key, form in self._forms.items()}
+        return self
+
+    @property
+    def _placement(self) -> Placement:
+        return self._placed.latest()
 
     @property
     def _statistics(self) -> Statistics | None:
@@ -123,12 +203,25 @@ class Dataset:
         weights = placed.weights
         if weights is not None and weights.dtype != table.dtype:
             weights = as_weights(weights, table)
-        return Placement(table, weights, placed.shard_map, placed.devices, speeds=placed.speeds)
+        return placed.like(table, weights)
 
     @property
     def shard_map(self) -> ShardMap:
-        """A sequence of shards, each with `start`, `stop`, `rows` and `device`."""
-        return self._placement.shard_map
+        """A sequence of shards, with a `version` that rises whenever they change.
+
+        Each has `start`, `stop`, `rows`, `worker`, `device`, `source` and `fingerprint`.
+        """
+        with self._lock:
+            placement, sources = self._placement, list(self._sources)
+        ends = [*(start for start, _ in sources[1:]), placement.source.count]
+        fingerprinter = placement.fingerprinter()
+
+        def listed(shard: Shard) -> Shard:
+            pairs = zip(sources, ends, strict=True)
+            own = [name for (a, name), b in pairs if max(a, shard.start) < min(b, shard.stop)]
+            return ListedShard(**vars(shard), source=", ".join(own), _fingerprinter=fingerprinter)
+
+        return replace(placement.shard_map, shards=tuple(map(listed, placement.shard_map)))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -145,6 +238,28 @@ class Dataset:
         )
 
 
+def _whole(X: Any) -> Any:
+    return X.read_all() if isinstance(X, pa.RecordBatchReader) else X
+
+
+def _title(X: Any) -> str:
+    return repr(X).strip("<>") if isinstance(X, Source) else type(X).__name__
+
+
+def _frame(X: Any) -> Frame:
+    if (frame := as_frame(X)) is None:
+        raise InputError("label, features and sample_weight can name columns only if X is a frame")
+    return frame
+
+
+def _targets_of(X: Any, y: Any, label: str | None, count: int) -> Any:
+    if y is not None and label is not None:
+        raise InputError("give y or label, not both")
+    if isinstance(y := computed(y), Sized) and len(y) != count:
+        raise InputError(f"y has {len(y)} rows, but X has {count}")
+    return y if label is None else _frame(X).column(label)
+
+
 def _key(table: Table) -> Hashable:
     return table.encoding and table.encoding.key
 
@@ -157,7 +272,7 @@ def _checked(placement: Placement) -> Form:
         for column in np.flatnonzero(~ranges.finite).tolist():
             refuse_non_finite(table.title(column), table.column(column), imputed=True)
         statistics = measure(rows, table, ranges) if ranges.finite.all() else None
-        return Form(rows.placement, statistics, faults=rows.tally.faults)
+        return Form(rows.placement, statistics, faults=rows.tally.faults[len(placement.faults) :])
 
 
 def select(
@@ -174,9 +289,7 @@ def select(
         table = as_table(X, None, categorical)
         return table, as_weights(sample_weight, table)
 
-    frame = as_frame(X)
-    if frame is None:
-        raise InputError("label, features and sample_weight can name columns only if X is a frame")
+    frame = _frame(X)
     if isinstance(features, str):
         raise InputError(f"features must be a list of names, such as [{features!r}]")
     if label is not None and label not in frame.labels:

@@ -2,17 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import compress
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import narwhals.stable.v2 as nw
 import numpy as np
 import pyarrow as pa
 
-from gpugnok.data.columns import read_columns
+from gpugnok.config import current_config
+from gpugnok.data.columns import is_number, read_columns
 from gpugnok.data.device_table import DeviceArray, DeviceTable
 from gpugnok.data.host_table import HostTable
+from gpugnok.data.remote_table import DaskTable, FileTable, computed, is_dask, settled
 from gpugnok.data.source_table import read_column, read_table
 from gpugnok.data.sources import Source
 from gpugnok.data.table import Table
@@ -88,9 +91,32 @@ class SourceFrame(Frame):
         self._check_features(labels)
         source = self._native.select(labels)
         declared = positions(categorical or (), labels, len(labels))
-        table = read_table(source, titled(labels), None if categorical is None else declared)
+        read = partial(
+            read_table, source, titled(labels), None if categorical is None else declared
+        )
+        numbers = not declared and all(map(is_number, source.schema.types))
+        on_workers = current_config().cluster is not None and numbers and source._runs()
+        table = FileTable(source, read) if on_workers else read()
         table.origin = source
         return table
+
+
+class DaskFrame(Frame):
+    """Workers keep columns of numbers. With any other kind, the rows come to this process."""
+
+    def __init__(self, frame: Any) -> None:
+        super().__init__(frame, frame.columns, on_device=False)
+
+    def column(self, label: Any) -> Any:
+        self._check([label])
+        return computed(self._native[label])
+
+    def table(self, labels: Sequence[Any], categorical: Sequence[Any] | None = None) -> Table:
+        self._check_features(labels)
+        rows = self._native[list(labels)]
+        if categorical or any(getattr(kind, "kind", "O") not in "biuf" for kind in rows.dtypes):
+            return cast(Frame, as_frame(computed(rows))).table(labels, categorical)
+        return DaskTable(rows, labels if all(isinstance(label, str) for label in labels) else None)
 
 
 def titled(labels: Iterable[Any]) -> list[str]:
@@ -117,6 +143,10 @@ def as_frame(data: Any) -> Frame | None:
         return None
     if isinstance(data, Source):
         return SourceFrame(data)
+    if is_dask(data):
+        if not hasattr(data, "columns"):
+            return None
+        return as_frame(computed(data)) if (frame := settled(data)) is None else DaskFrame(frame)
     if nw.dependencies.is_pandas_dataframe(data):
         return Frame(data, data.columns, on_device=False)
     if hasattr(data, "to_cupy") and hasattr(data, "columns"):

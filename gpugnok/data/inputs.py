@@ -12,6 +12,8 @@ from gpugnok.data.columns import read_columns
 from gpugnok.data.device_table import DeviceArray, DeviceTable
 from gpugnok.data.frames import as_frame, positions, titled
 from gpugnok.data.host_table import HostTable
+from gpugnok.data.joined_table import Joined, JoinedTable
+from gpugnok.data.remote_table import DaskTable, computed, is_dask
 from gpugnok.data.table import Table
 from gpugnok.errors import InputError, NoRows
 from gpugnok.kernels.stream import Traffic
@@ -27,11 +29,21 @@ def as_table(
 
     Only numbers are taken, unless there is a list, however empty, of `categorical` columns.
     """
+    if isinstance(data, Joined):
+        first = as_table(data.parts[0], names, categorical, check_width)
+        return joined(first, data.parts[1:], categorical)
     if (frame := as_frame(data)) is not None:
         labels = names if names is not None and frame.has_names else frame.labels
         check_width(len(labels))
         return frame.table(labels, categorical)
-    data, home = without_torch(data), None
+    if (
+        is_dask(data)
+        and not categorical
+        and getattr(data, "ndim", 0) == 2
+        and data.dtype.kind in "biuf"
+    ):
+        return DaskTable(data, None)
+    data, home = without_torch(computed(data)), None
     if is_on_device(data):
         array = DeviceArray.adopt(data, "X")
         _check_matrix(array.shape)
@@ -54,9 +66,23 @@ def as_table(
     return table
 
 
+def joined(first: Table, inputs: Sequence[Any], categorical: Sequence[Any] | None) -> Table:
+    """A table, and then more rows with its columns."""
+
+    def check_width(width: int) -> None:
+        if width != first.width:
+            raise InputError(f"the new rows have {width} features, and the earlier {first.width}")
+
+    declared = None if categorical is None else sorted(first.declared)
+    parts = [as_table(data, first.names, declared, check_width) for data in inputs]
+    for part in parts:
+        check_width(part.width)
+    return JoinedTable([*(first.parts if isinstance(first, JoinedTable) else [first]), *parts])
+
+
 def as_host_array(data: Any, title: str) -> Array:
     """Numbers of any shape, from wherever they are."""
-    data = without_torch(data)
+    data = without_torch(computed(data))
     if is_on_device(data):
         return DeviceArray.adopt(data, title).download(Traffic())
     return _host_array(data, title)

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from gpugnok.arrays import Array, DType
 from gpugnok.data.encoding import Encoding
 from gpugnok.data.sources import Source
 from gpugnok.engine.shards import Shard
-from gpugnok.engine.source import HostSource
+from gpugnok.engine.source import HostSource, Portion
 from gpugnok.engine.transfers import upload_rows
 from gpugnok.errors import InputError, NoRows
 from gpugnok.kernels.runtime import Buffer, Device
@@ -24,6 +24,7 @@ class Table(ABC):
     """A `RowSource` over the user's own memory, which it never changes."""
 
     home: Device | None = None
+    cluster: Any = None
     #: "y" for targets, to tell them from the features in messages.
     role = ""
     #: The columns that hold places in a dictionary, or −1. No model reads those directly.
@@ -88,6 +89,9 @@ class Table(ABC):
 
     @abstractmethod
     def on_host(self, traffic: Traffic) -> HostSource: ...
+
+    def portions(self, start: int, stop: int) -> Sequence[Portion]:
+        return ()
 
     def at_home(self, stream: Stream) -> Buffer:
         """Rows that had to come to the host, to have their levels looked up, go back."""

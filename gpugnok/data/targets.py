@@ -16,6 +16,7 @@ from gpugnok.data.encoding import Encoding
 from gpugnok.data.frames import as_frame
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.inputs import as_host_array, is_on_device, without_torch
+from gpugnok.data.remote_table import computed
 from gpugnok.data.source_table import LongColumn
 from gpugnok.data.sources import Source, count_rows
 from gpugnok.data.spooled_table import SpooledTable
@@ -173,6 +174,24 @@ def as_labels(labels: Any, title: str) -> Array:
     return values
 
 
+def joined_targets(earlier: Any, new: Any) -> Array:
+    """Of two tables end to end. They may be numbers in several columns, or labels."""
+
+    def values(y: Any) -> Array:
+        if (frame := as_frame(y := without_torch(y))) is not None:
+            return np.column_stack([as_labels(frame.column(label), "y") for label in frame.labels])
+        if len(getattr(y, "shape", ())) == 1:
+            return as_labels(y, "y")
+        return as_host_array(y, "y") if is_on_device(y) else np.asarray(_plain(y))
+
+    first, second = values(earlier), values(new)
+    if first.ndim not in (1, 2) or second.ndim not in (1, 2) or first[:1].size != second[:1].size:
+        raise InputError(f"y has shape {second.shape} in the new rows, but had {first.shape}")
+    if isinstance(first.flat[0], str) != isinstance(second.flat[0], str):
+        raise InputError("y is text in some rows and not in others; convert it")
+    return np.concatenate([first, second.reshape(-1, *first.shape[1:])])
+
+
 def _only_column(labels: Any) -> Any:
     frame = as_frame(labels)
     return frame.column(frame.labels[0]) if frame and len(frame.labels) == 1 else labels
@@ -180,6 +199,7 @@ def _only_column(labels: Any) -> Any:
 
 def _plain(column: Any) -> Any:
     """Arrow columns and pandas's own types as NumPy, with None or NaN for what is missing."""
+    column = computed(column)
     if hasattr(column, "isna") and not isinstance(getattr(column, "dtype", None), np.dtype | None):
         column = pa.array(column)
     return plain_values(column) if isinstance(column, pa.Array | pa.ChunkedArray) else column

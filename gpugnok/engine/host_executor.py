@@ -85,6 +85,10 @@ class HostExecutor:
     def run(self, op: Op, given: Sequence[Array]) -> Array:
         if isinstance(op, Rounds):
             return run_alone(self.rounds(op, given, shared=False))
+        if isinstance(op, Derivation):
+            began, totals = time.perf_counter(), derive(op, given, self._source)
+            self._book(0, time.perf_counter() - began)
+            return totals
         for field in op.writes:
             if field not in self._fields:
                 dtype = field.dtype_beside(self._source.dtype)
@@ -139,8 +143,7 @@ class HostExecutor:
             row_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for field in fields)
             step = round_up(_SPILLED_CHUNK_BYTES // row_bytes + 1, BLOCK_ROWS)
         chunks = [(0, top, min(top + step, b)) for a, b in spans for top in range(a, b, step)]
-        once = isinstance(op, Derivation)
-        totals, passes, timings = self._work(op, given, run, iter(chunks[:1] if once else chunks))
+        totals, passes, timings = self._work(op, given, run, iter(chunks))
         self._book(passes, sum(seconds for _, seconds in timings))
         return totals
 
@@ -191,6 +194,14 @@ class HostExecutor:
 
     def close(self) -> None:
         self._fields.clear()
+
+
+def derive(op: Derivation[Any], given: Sequence[Array], source: RowSource) -> Array:
+    """It needs no rows."""
+    none = np.empty((0, source.width), source.dtype)
+    chunk = Chunk(0, 0, lambda *_: none, None, none.ravel(), {}, _zeros(op), given)
+    twin(op, source.width, source.dtype)(chunk)
+    return chunk.totals
 
 
 def _zeros(op: Op) -> Array:

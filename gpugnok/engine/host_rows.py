@@ -24,11 +24,16 @@ class HostRows:
             self.make(start, stop)
 
     def make(self, start: int, stop: int) -> None:
-        self.add(start, HostArray((stop - start, *self.shape), self.dtype))
-
-    def add(self, start: int, array: HostArray) -> None:
-        self._runs = [(start, array), *self._runs]
+        """Room for a run, in place of any that lie inside it."""
+        others = [(a, run) for a, run in self._runs if a < start or a + len(run.values) > stop]
+        self._runs = others
+        array = HostArray((stop - start, *self.shape), self.dtype)
+        self._runs = [(start, array), *others]
         self.spilled |= array.spilled
+
+    def freeze(self) -> None:
+        for _, array in self._runs:
+            array.values.flags.writeable = False
 
     def __getitem__(self, rows: slice) -> Array:
         start, array = self._holding(rows.start, rows.stop)

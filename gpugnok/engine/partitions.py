@@ -10,12 +10,14 @@ from typing import Any, Generic, Self, TypeVar, cast
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.engine import progress
+from gpugnok.engine.cluster.executor import ClusterExecutor
+from gpugnok.engine.cluster.placement import ClusterPlacement
 from gpugnok.engine.device_executor import DeviceExecutor
 from gpugnok.engine.executor import RESIDENT, Crowded, Executor
 from gpugnok.engine.host_executor import HostExecutor
 from gpugnok.engine.lineage import Held, Lineage
 from gpugnok.engine.placement import Placement
-from gpugnok.engine.report import History, Report, Run, Tally, new_run_id
+from gpugnok.engine.report import History, Report, Run, Tally, fault_entry, new_run_id
 from gpugnok.errors import DeviceError, DeviceFault, FallbackWarning, warn
 from gpugnok.kernels.stream import Stream
 from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds, Totalling
@@ -36,17 +38,18 @@ class Pending(Generic[Result]):
 class Partitions:
     """Runs ops on every shard, merges their results, and survives the loss of its devices.
 
-    When a device has no room its rows stream, and after any other fault every partition moves to
-    the CPU. The fields and unfetched results are made again there, and the caller carries on from
-    the same place, unaware. Use it in a `with` block, which frees the workspace.
+    When a device has no room its rows stream. After any other fault its partitions move: to the
+    CPU, or to other workers. The fields and unfetched results are made again, and the caller
+    carries on from the same place, unaware. Use it in a `with` block, which frees the workspace.
     """
 
     def __init__(self, placement: Placement, algorithm: str | None = None) -> None:
         """Only a run that names its `algorithm` announces its iterations."""
-        self.placement = placement
+        self.placement = placement = placement.latest()
         source = placement.source
         self.count, self.width, self.dtype = source.count, source.width, source.dtype
         self.tally = Tally.of(len(placement.shard_map))
+        self.tally.faults += placement.faults
         self._algorithm = algorithm
         self._run_id = new_run_id()
         self._began = time.perf_counter()
@@ -177,53 +180,59 @@ class Partitions:
         return self._lineage.add(op, inputs, totals)
 
     def _guard(self, action: Callable[[Executor], Result]) -> Result:
-        fault = None
+        untold: list[tuple[DeviceFault, str]] = []
         while True:
             try:
-                return action(self._executor or self._open(fault))
+                return action(self._executor or self._open(untold))
             except DeviceFault as error:
-                fallible = self.placement.devices and current_config().on_fault == "fallback"
-                if not fallible and not isinstance(error, Crowded):
+                on_cpu = not self.placement.devices and not isinstance(
+                    self.placement, ClusterPlacement
+                )
+                if on_cpu and untold:
+                    raise DeviceError(
+                        f"{untold[0][0]}. The only copy of the rows was on {error.device}, so the "
+                        "CPU cannot finish; pass rows from the host to survive such a fault"
+                    ) from None
+                if not isinstance(error, Crowded) and (
+                    on_cpu or current_config().on_fault == "raise"
+                ):
                     raise
                 fault = copy.copy(error)  # without the traceback, which holds device memory
-            self._recover(fault)
+            untold += self._recover(fault)
 
-    def _recover(self, fault: DeviceFault) -> None:
-        before = self.placement.shard_map
-        if self._executor is not None:
-            self.tally.retried(before, fault.device)
+    def _recover(self, fault: DeviceFault) -> list[tuple[DeviceFault, str]]:
+        """Choose where to go on. Streaming is no fallback, so there is nothing to tell of it."""
+        before, began, untold = self.placement.shard_map, self._executor is not None, []
         self._close()
         if isinstance(fault, Crowded):
             self._thrift = fault.thrift
+            if began:
+                self.tally.retried(before)
         else:
-            self.placement = self.placement.on([])
+            self.placement, remedy = self.placement.after(fault)
+            self._devices = [*self._devices, *self.placement.devices]
             self.tally.moved(before, self.placement.shard_map)
+            untold.append((fault, remedy))
         self._trim()
+        return untold
 
-    def _open(self, fault: DeviceFault | None) -> Executor:
-        """Make the workspace, or after a fault make it again."""
-        if self.placement.devices:
+    def _open(self, untold: list[tuple[DeviceFault, str]]) -> Executor:
+        """Make the workspace. After faults, tell of them, and make its content again."""
+        if isinstance(self.placement, ClusterPlacement):
+            self._executor = ClusterExecutor(self.placement, self.tally, self._thrift)
+        elif self.placement.devices:
             self._executor = DeviceExecutor(self.placement, self.tally, self._thrift)
         else:
-            try:
-                self._executor = HostExecutor(self.placement, self.tally)
-            except DeviceFault as second:
-                if fault is None:
-                    raise
-                raise DeviceError(
-                    f"{fault}. The only copy of the rows was on {second.device}, so the CPU "
-                    "cannot finish; pass rows from the host to survive such a fault"
-                ) from None
-        if fault is not None and not isinstance(fault, Crowded):
-            self._tell(fault, "finishing on the CPU")
+            self._executor = HostExecutor(self.placement, self.tally)
+        while untold:
+            self._tell(*untold.pop(0))
         self._lineage.replay(self._executor.run)
         return self._executor
 
     def _tell(self, fault: DeviceFault, remedy: str) -> None:
-        entry = {"kind": fault.kind, "device": fault.device, "detail": fault.detail}
         # The rows beside these meet the same loss, which is told once.
-        if not any(entry.items() <= told.items() for told in self.tally.faults):
-            self.tally.faults.append({**entry, "iteration": (self._fit or self)._iteration})
+        if fault_entry(fault, 0) not in [{**told, "iteration": 0} for told in self.tally.faults]:
+            self.tally.faults.append(fault_entry(fault, (self._fit or self)._iteration))
             warn(f"{fault}; {remedy}", FallbackWarning)
 
     def _close(self) -> None:

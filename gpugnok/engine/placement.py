@@ -1,17 +1,18 @@
 """Rows put where they will be read. A placement never changes, so many fits can share it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
-from typing import Self
+from statistics import fmean
+from typing import Any, Self
 
 from gpugnok.arrays import Array
 from gpugnok.engine.devices import check_partitions, choose_devices
 from gpugnok.engine.memory import device_room, host_room
 from gpugnok.engine.residence import Residence, distribute
 from gpugnok.engine.shards import CPU, LOCAL, Owner, Shard, ShardMap, shares_by_room
-from gpugnok.engine.source import ArraySource, RowSource
+from gpugnok.engine.source import ArraySource, RowSource, fingerprint, table_bytes
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels.runtime import Buffer, Device
 from gpugnok.kernels.stream import Stream
@@ -39,6 +40,10 @@ class Placement:
     holdings: Holdings = field(default_factory=Holdings)
     #: Each owner's rows for a second of work, in the last fit. A table's placements share this.
     speeds: dict[Owner, float] = field(default_factory=dict)
+    #: All the devices that were chosen, whether they have rows or not.
+    pool: Sequence[Device] = ()
+    #: Report entries for what kept the rows from going where they were meant to.
+    faults: tuple[dict[str, Any], ...] = ()
 
     @classmethod
     def plan(
@@ -51,10 +56,11 @@ class Placement:
         owners = [Owner(LOCAL, name) for name in [device.name for device in devices] or [CPU]]
         shares = None
         if len(devices) > 1 and source.home is None:
-            nbytes = source.count * source.width * source.dtype.itemsize
-            shares = shares_by_room(nbytes, [device_room(device) for device in devices])
+            shares = shares_by_room(
+                table_bytes(source), [device_room(device) for device in devices]
+            )
         shard_map = ShardMap.of(source.count, count or len(owners), owners, shares)
-        return cls(source, weights, shard_map, with_rows(devices, shard_map))
+        return cls(source, weights, shard_map, with_rows(devices, shard_map), pool=devices)
 
     def with_targets(self, targets: RowSource) -> "Placement":
         return replace(self, targets=targets, holdings=replace(self.holdings, targets=Residence()))
@@ -63,7 +69,72 @@ class Placement:
         """The same partitions on these devices of this process, or with none on its CPU."""
         shard_map = self.shard_map.rehomed([device.name for device in devices] or [CPU])
         used = with_rows(devices, shard_map)
-        return Placement(self.source, self.weights, shard_map, used, self.targets)
+        own = {part.name: getattr(self, part.name) for part in fields(Placement)}
+        own.update(shard_map=shard_map, devices=used, pool=devices, holdings=Holdings(), speeds={})
+        return Placement(**own)
+
+    def like(
+        self, source: RowSource, weights: Array | None, shard_map: ShardMap | None = None
+    ) -> Self:
+        """Another table on the same devices: by default, one cut in the same places."""
+        shard_map = shard_map or self.shard_map
+        devices = with_rows(self.pool or self.devices, shard_map)
+        table = {"source": source, "weights": weights, "targets": None, "holdings": Holdings()}
+        return replace(self, shard_map=shard_map, devices=devices, **table)  # type: ignore[arg-type]
+
+    def beside(self, source: RowSource, weights: Array | None) -> "Placement":
+        """A smaller table, all on this one's first device."""
+        shard_map = ShardMap.of(source.count, 1, self.shard_map.owners[:1])
+        return replace(self.like(source, weights, shard_map), speeds={})
+
+    def appended_map(self, rows: int) -> ShardMap:
+        """For a table that has grown to so many rows."""
+        rooms, nbytes = self.rooms(), (rows - self.source.count) * self.row_bytes
+        shares = shares_by_room(nbytes, list(rooms.values()))
+        return self.shard_map.appended(rows, list(rooms), shares)
+
+    def rebalanced_map(self, partitions: int) -> ShardMap:
+        """An owner that has not been measured is taken to be of the mean speed."""
+        owners = list(self.rooms())
+        known = [self.speeds[owner] for owner in owners if owner in self.speeds]
+        shares = [self.speeds.get(o, fmean(known)) for o in owners] if len(known) > 1 else None
+        count, version = max(partitions, len(owners)), self.shard_map.version + 1
+        return ShardMap.of(self.source.count, count, owners, shares, version)
+
+    # A cluster's placement has its own of the methods from here to `after`.
+
+    def latest(self) -> "Placement":
+        """With any shards that earlier fits had to move."""
+        return self
+
+    def rooms(self) -> dict[Owner, int]:
+        """Those who may be given rows, and their free bytes."""
+        rooms = {Owner(LOCAL, device.name): device_room(device) for device in self.pool}
+        return rooms or {Owner(LOCAL, CPU): host_room()}
+
+    def free_bytes(self) -> int:
+        """What the fullest device has left for fits' workspaces, once it has its rows.
+
+        It is zero where rows must stream, since one streamed fit uses all the room it finds.
+        """
+        if not self.devices:
+            return host_room()
+        with self.holdings.rows.lock:
+            return max(min(room - needed for _, needed, room in self._needs()), 0)
+
+    def fingerprinter(self) -> Callable[[Shard], str]:
+        """What gives a shard's fingerprint. It keeps no device's memory alive."""
+        source = self.source
+        return lambda shard: fingerprint(source, shard.start, shard.stop)
+
+    def discard(self, start: int) -> None:
+        """Forget what was placed from this row on, as other rows may take its place."""
+        for name in self.tables:
+            self.residence(name).discard(start, self.source.count)
+
+    def after(self, fault: DeviceFault) -> tuple["Placement", str]:
+        """Where a run goes on, and how the warning puts that."""
+        return self.on([]), "finishing on the CPU"
 
     @cached_property
     def runs(self) -> list[Shard]:
@@ -95,16 +166,6 @@ class Placement:
         if all(busy.values()):
             self.speeds.update({owner: rows[owner] / busy[owner] for owner in rows})
 
-    def free_bytes(self) -> int:
-        """What the fullest device has left for fits' workspaces, once it has its rows.
-
-        It is zero where rows must stream, since one streamed fit uses all the room it finds.
-        """
-        if not self.devices:
-            return host_room()
-        with self.holdings.rows.lock:
-            return max(min(room - needed for _, needed, room in self._needs()), 0)
-
     def make_resident(self, streams: Sequence[Stream]) -> dict[str, list[Buffer]]:
         """Each table's buffer for each run, uploaded once however many fits ask at a time.
 
@@ -118,23 +179,23 @@ class Placement:
                     detail = f"rows need {needed:,} bytes; {room:,} are free"
                     raise DeviceFault("oom", device.name, detail)
             return {
-                name: self._residence(name).buffers(self.runs, partial(distribute, table, by_name))
+                name: self.residence(name).buffers(self.runs, partial(distribute, table, by_name))
                 for name, table in self.tables.items()
             }
 
     def evict(self) -> None:
         """Free the devices' copies, as soon as no running fit uses them."""
         for name in self.tables:
-            self._residence(name).evict()
+            self.residence(name).evict()
 
-    def _residence(self, name: str) -> Residence:
+    def residence(self, name: str) -> Residence:
         return getattr(self.holdings, name)
 
     def _needs(self, only_wanting: bool = False) -> Iterator[tuple[Device, int, int]]:
         """Each device, the bytes that it has yet to be sent, and its room."""
         needed: Counter[str] = Counter()
         for name, table in self.tables.items():
-            for run in self._residence(name).missing(self.runs):
+            for run in self.residence(name).missing(self.runs):
                 if table.home is None or table.home.name != run.device:
                     needed[run.device] += run.rows * table.width * table.dtype.itemsize
         for device in self.devices:

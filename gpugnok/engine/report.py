@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any, Self
 
 from gpugnok.engine.shards import Owner, ShardMap
+from gpugnok.errors import DeviceFault
 from gpugnok.kernels.stream import Traffic
 
 # A straggler works this many times as long as the others' median, and this many seconds longer.
@@ -16,6 +17,15 @@ _STRAGGLING, _LEAST_LAG = 1.5, 0.05
 
 def new_run_id() -> str:
     return uuid.uuid4().hex[:12]
+
+
+def fault_entry(fault: DeviceFault, iteration: int) -> dict[str, Any]:
+    return {
+        "kind": fault.kind,
+        "device": fault.device,
+        "detail": fault.detail,
+        "iteration": iteration,
+    }
 
 
 @dataclass
@@ -47,8 +57,8 @@ class Tally:
 
     #: Time spent in passes, for each partition.
     seconds: list[float]
-    #: Whether its device could not hold it; how often a fault there had it made again; and how
-    #: often it changed owner.
+    #: Whether its device could not hold it; how often it was made again, there or elsewhere; and
+    #: how often it changed owner.
     streamed: list[bool]
     retries: list[int]
     moves: list[int]
@@ -59,14 +69,14 @@ class Tally:
     def of(cls, partitions: int) -> Self:
         return cls([0.0] * partitions, [False] * partitions, [0] * partitions, [0] * partitions)
 
-    def retried(self, shard_map: ShardMap, culprit: str) -> None:
-        """The `culprit` is a device or a worker."""
+    def retried(self, shard_map: ShardMap) -> None:
         for at, shard in enumerate(shard_map):
-            self.retries[at] += culprit in shard.owner and shard.rows > 0
+            self.retries[at] += shard.rows > 0
 
     def moved(self, before: ShardMap, after: ShardMap) -> None:
         for at, (old, new) in enumerate(zip(before, after, strict=True)):
             if old.owner != new.owner and old.rows:
+                self.retries[at] += 1
                 self.moves[at] += 1
                 self.streamed[at] = False
 

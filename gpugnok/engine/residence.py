@@ -1,6 +1,7 @@
 """Rows that stay on their devices from one fit to the next."""
 
 import threading
+import uuid
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -24,6 +25,8 @@ class Residence:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        #: What workers call the table.
+        self.name = uuid.uuid4().hex
         self._kept: dict[_Key, Buffer] = {}
         #: These too, and those that were evicted while a fit still uses them.
         self._alive: weakref.WeakValueDictionary[_Key, Buffer] = weakref.WeakValueDictionary()
@@ -43,6 +46,12 @@ class Residence:
         self._kept.update(kept)
         self._alive.update(kept)
         return list(kept.values())
+
+    def discard(self, start: int, stop: int) -> None:
+        """Forget the runs that begin among these rows."""
+        for key in [key for key in self._alive if start <= key[1] < stop]:
+            self._kept.pop(key, None)
+            self._alive.pop(key, None)
 
     def evict(self) -> None:
         with self.lock:

@@ -1,7 +1,7 @@
 """The shard map: which rows each partition has, and who owns it."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
@@ -33,9 +33,6 @@ class Shard:
     worker: str = LOCAL
     #: That of the map which gave it to its owner.
     version: int = 1
-    #: Where its rows came from, and a checksum of their values. `Dataset.shard_map` fills these.
-    source: str = field(default="", compare=False)
-    fingerprint: str = field(default="", compare=False)
 
     @property
     def rows(self) -> int:
@@ -47,15 +44,25 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class ListedShard(Shard):
+    """As a `Dataset` shows it."""
+
+    #: Where its rows came from.
+    source: str = ""
+    _fingerprinter: Callable[[Shard], str] = field(kw_only=True, repr=False, compare=False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A checksum of its values. Unless a worker has taken it, it costs a reading of them."""
+        return self._fingerprinter(self)
+
+
+@dataclass(frozen=True)
 class ShardMap:
     """A table's shards, in row order. Every change makes a new map, with the next version."""
 
     shards: tuple[Shard, ...]
     version: int = 1
-
-    @classmethod
-    def even(cls, rows: int, partitions: int, devices: Sequence[str]) -> Self:
-        return cls.of(rows, partitions, [Owner(LOCAL, device) for device in devices])
 
     @classmethod
     def of(

@@ -1,11 +1,17 @@
 """What the engine needs of a table. `gpugnok.data` supplies it."""
 
-from dataclasses import dataclass
-from typing import Protocol, Self
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
+
+import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.kernels.runtime import Buffer, Device
 from gpugnok.kernels.stream import Stream, Traffic
+
+_STEP_BYTES = 16 << 20
 
 
 class Sliced(Protocol):
@@ -44,10 +50,32 @@ class RowSource(Protocol):
     def home(self) -> Device | None:
         """The device that holds the rows; None for the host."""
 
+    @property
+    def cluster(self) -> Any:
+        """The Dask client whose workers hold the rows, or None."""
+
+    def portions(self, start: int, stop: int) -> Sequence["Portion"]:
+        """In order, whichever of these rows a worker can read for itself."""
+
     def on_host(self, traffic: Traffic) -> HostSource: ...
 
     def at_home(self, stream: Stream) -> Buffer:
         """The rows on their own device, row-major and on 16 bytes. Only where there is a home."""
+
+
+@dataclass(frozen=True)
+class Portion:
+    """How a worker gets the rows from `start` up to `stop`."""
+
+    start: int
+    stop: int
+    #: Gives them as tables, one after another. It is pickled, and is called with the chunk, if any.
+    read: Callable[..., Iterator[RowSource]]
+    #: A Dask `Delayed`.
+    chunk: Any = None
+
+    def without_chunk(self) -> Self:
+        return replace(self, chunk=None)
 
 
 @dataclass(frozen=True)
@@ -57,14 +85,17 @@ class ArraySource:
     values: Sliced
     count: int
     width: int
-    home = None
+    home = cluster = None
     in_place = None
 
     @property
     def dtype(self) -> DType:
         return self.values.dtype
 
-    def on_host(self, traffic: Traffic) -> Self:
+    def portions(self, start: int, stop: int) -> Sequence[Portion]:
+        return ()
+
+    def on_host(self, traffic: Traffic) -> HostSource:
         return self
 
     def read_into(self, first: int, rows: Array) -> None:
@@ -72,3 +103,30 @@ class ArraySource:
 
     def at_home(self, stream: Stream) -> Buffer:
         raise NotImplementedError("these rows have no home")
+
+
+def table_bytes(source: RowSource) -> int:
+    return source.count * source.width * source.dtype.itemsize
+
+
+def in_steps(
+    host: HostSource, source: RowSource, start: int, stop: int
+) -> Iterator[tuple[int, Array]]:
+    """A range of a table, some megabytes at a time: their first row's number, and their rows."""
+    step = max(_STEP_BYTES // (source.width * source.dtype.itemsize), 1)
+    for top in range(start, stop, step):
+        if host.in_place is not None:
+            yield top, host.in_place[top : min(top + step, stop)]
+        else:
+            host.read_into(
+                top, rows := np.empty((min(step, stop - top), source.width), source.dtype)
+            )
+            yield top, rows
+
+
+def fingerprint(source: RowSource, start: int, stop: int) -> str:
+    """The CRC-32 of a range of rows. It catches accidents, not forgeries."""
+    checksum = 0
+    for _, rows in in_steps(source.on_host(Traffic()), source, start, stop):
+        checksum = zlib.crc32(rows.data, checksum)
+    return f"{checksum:08x}"

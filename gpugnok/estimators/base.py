@@ -19,9 +19,11 @@ from gpugnok.data.dataset import Dataset, Form
 from gpugnok.data.encoding import Encoding, Level
 from gpugnok.data.inputs import as_table, as_weights
 from gpugnok.data.learning import Layout
+from gpugnok.data.remote_table import RemoteTable
 from gpugnok.data.statistics import Statistics, finite_ranges, measure, refuse_infinite
 from gpugnok.data.table import Table
 from gpugnok.data.targets import Targets, as_classes, as_numbers
+from gpugnok.engine.cluster.placement import place
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import progress_bar
@@ -225,13 +227,15 @@ class Estimator(BaseEstimator):
         return Binding(names, self.n_features_in_, self._encoding, type(self).__name__)
 
     def _plan(self, table: Table, weights: Array | None) -> Placement:
-        return Placement.plan(table, weights, self.partitions, self.device)
+        return place(table, weights, self.partitions, self.device)
 
     def _plan_scoring(self, table: Table, weights: Array | None) -> Placement:
         if table.home is not None:  # moving the rows would cost many times one pass over them
             return Placement.plan(table, weights, 1, self.device)
+        # Sending rows to workers would cost as much, so only those that they can read go there.
+        plan = place if isinstance(table, RemoteTable) else Placement.plan
         try:
-            return self._plan(table, weights)
+            return plan(table, weights, self.partitions, self.device)
         except DeviceError as absent:  # as when a pickled model has come to another machine
             if current_config().on_fault == "raise":
                 raise

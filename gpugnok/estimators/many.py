@@ -22,9 +22,9 @@ from gpugnok.data.host_table import HostTable
 from gpugnok.data.inputs import as_host_array, as_table, is_on_device, without_torch
 from gpugnok.data.sources import Source
 from gpugnok.data.targets import as_numbers, encode_labels
+from gpugnok.engine.cluster.placement import place
 from gpugnok.engine.devices import check_partitions, parse_device
 from gpugnok.engine.partitions import Partitions
-from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import History
 from gpugnok.errors import DeviceError, InputError, TrainingCancelled, warn
 from gpugnok.estimators.base import Estimator
@@ -197,7 +197,7 @@ def _fit_together(estimator: LinearRegression, rows: _GroupedRows) -> dict[int, 
     first_rows = np.full(len(rows.keys), table.count)
     np.minimum.at(first_rows, rows.codes, np.arange(table.count))
 
-    placement = Placement.plan(table, None, estimator.partitions, estimator.device)
+    placement = place(table, None, estimator.partitions, estimator.device)
     with Partitions(placement.with_targets(HostTable(beside)), estimator._algorithm) as placed:
         batches = list(least_squares_by_group(placed, problem, first_rows, beside[first_rows, :-1]))
         report = placed.report(History([], True))

@@ -14,8 +14,6 @@ from gpugnok.data.statistics import finite_ranges, refuse_infinite
 from gpugnok.data.table import Table
 from gpugnok.data.targets import as_classes, as_numbers
 from gpugnok.engine.partitions import Partitions
-from gpugnok.engine.placement import Placement
-from gpugnok.engine.shards import CPU, ShardMap
 from gpugnok.errors import InputError
 from gpugnok.estimators.base import Training
 from gpugnok.estimators.supervised import truth_and_weights
@@ -29,12 +27,10 @@ def validation_rows(
     """On the fit's first device, once `prepare` has made the first pass over them."""
     if X is None or (y is None and not isinstance(X, Dataset)):
         raise InputError("X_val and y_val must be given together")
-    devices = run.rows.placement.devices[:1]
     try:
         y, sample_weight = truth_and_weights(X, y, sample_weight)
         table = Binding.of(run.table).read(X._input if isinstance(X, Dataset) else X)
-        shards = ShardMap.even(table.count, 1, [device.name for device in devices] or [CPU])
-        placement = Placement(table, as_weights(sample_weight, table), shards, devices)
+        placement = run.rows.placement.beside(table, as_weights(sample_weight, table))
         targets = _targets(run, y, table)
     except InputError as error:
         raise InputError(f"in the validation rows, {error}") from None

@@ -1,0 +1,229 @@
+"""The keepers of one table's shards: which are alive, and what each has been given."""
+
+import pickle
+import threading
+import uuid
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import gpugnok
+from gpugnok.config import current_config
+from gpugnok.engine.cluster.keeper import Command, Greeting, Keeper, deposit
+from gpugnok.engine.cluster.link import Link, Lost
+from gpugnok.engine.executor import Crowded
+from gpugnok.engine.residence import Residence
+from gpugnok.engine.shards import CPU, Owner, Shard, ShardMap
+from gpugnok.engine.source import Portion, RowSource, in_steps
+from gpugnok.errors import DeviceError, DeviceFault, InputError, warn
+from gpugnok.kernels.stream import Traffic
+
+
+class Crew:
+    def __init__(self, link: Link, device: str) -> None:
+        self.link, self.device = link, device
+        #: Held while workers join, and while shards are loaded or change owner.
+        self.lock = threading.RLock()
+        #: Workers that are dead or hung; and those whose devices failed, which use their CPUs.
+        self.lost: dict[str, str] = {}
+        self.on_cpu: set[str] = set()
+        #: The map that replaced each map which lost an owner.
+        self.successors: dict[ShardMap, ShardMap] = {}
+        #: By table, and by a shard's first and last row.
+        self.fingerprints: dict[str, dict[tuple[int, int], str]] = {}
+        self._name = uuid.uuid4().hex
+        self._keepers: dict[str, Any] = {}
+        self._loaded: dict[str, set[tuple[str, int, int]]] = {}
+
+    def muster(self, wait: bool = False) -> dict[Owner, int]:
+        """Every live worker's devices, with their room. Workers that are new get a keeper."""
+        with self.lock:
+            listed = self.link.workers(wait)
+            self._lose(
+                {w: Lost("it has left the cluster") for w in self._keepers if w not in listed}
+            )
+            for worker in listed:
+                if worker not in self._keepers and worker not in self.lost:
+                    arguments = self._name, gpugnok.__version__
+                    self._keepers[worker] = self.link.start(worker, Keeper, *arguments, actor=True)
+            while lost := self.link.finish({w: [keeper] for w, keeper in self._keepers.items()}):
+                self._lose(lost)
+            for worker, keeper in self._keepers.items():
+                if keeper.status == "error":
+                    raise DeviceError(f"worker {worker} cannot run gpugnok: {keeper.exception()}")
+            greetings = {
+                w: [("greet", CPU if w in self.on_cpu else self.device)] for w in self._keepers
+            }
+            answers: dict[str, Greeting] = self._ask(greetings)
+            for worker, answer in answers.items():
+                _raise_if_error(worker, answer)
+                for warning in answer.warnings:
+                    warn(f"on worker {worker}, {warning}", type(warning))
+            return {
+                Owner(w, d): room for w in sorted(answers) for d, room in answers[w].rooms.items()
+            }
+
+    def call(self, commands: Mapping[str, Sequence[Command]]) -> dict[str, Any]:
+        """Each worker's last result. Once all have answered or are lost, it raises any fault."""
+        self.check(commands)
+        answers = self._ask(commands)
+        self.check(commands)
+        for worker, answer in answers.items():
+            if isinstance(answer, DeviceFault) and not isinstance(answer, Crowded):
+                raise WorkerDeviceFault(answer.kind, worker, answer.device, answer.detail)
+            _raise_if_error(worker, answer)
+        return answers
+
+    def check(self, workers: Mapping[str, Any]) -> None:
+        if lost := [worker for worker in workers if worker in self.lost]:
+            raise DeviceFault("lost", ", ".join(lost), self.lost[lost[0]])
+
+    def post(self, workers: Sequence[str] | None, command: Command, wait: float = 0.0) -> None:
+        keepers, payload = dict(self._keepers), _payload([command])
+        requests = {w: (keepers[w], payload) for w in workers or keepers if w in keepers}
+        self.link.post(requests, wait)
+
+    def _ask(self, commands: Mapping[str, Sequence[Command]]) -> dict[str, Any]:
+        keepers = dict(self._keepers)
+        requests = {w: (keepers[w], _payload(own)) for w, own in commands.items() if w in keepers}
+        answers = self.link.call(requests)
+        self._lose({w: answer for w, answer in answers.items() if isinstance(answer, Lost)})
+        return {w: pickle.loads(a) for w, a in answers.items() if not isinstance(a, Lost)}
+
+    def _lose(self, lost: Mapping[str, Lost]) -> None:
+        """A hung worker that wakes is told by the scheduler to drop the keeper that it had."""
+        for worker, how in lost.items():
+            self.lost.setdefault(worker, how.why)
+            self._keepers.pop(worker, None)
+
+    def supply(
+        self, residence: Residence, source: RowSource, shape: tuple[int, ...], shard_map: ShardMap
+    ) -> None:
+        """Load each run that its owner lacks. The workers keep it while `residence` lives."""
+        table = residence.name
+        with self.lock:
+            if table not in self._loaded:
+                self._loaded[table], self.fingerprints[table] = set(), {}
+                weakref.finalize(residence, _drop, weakref.ref(self), table).atexit = False
+            runs = [run for run in shard_map.runs() if _key(run) not in self._loaded[table]]
+            if runs:
+                self._load(table, source, shape, runs)
+                self._seal(table, shard_map, runs)
+                self._loaded[table].update(map(_key, runs))
+
+    def discard(self, table: str, start: int) -> None:
+        """Have the runs from this row on loaded anew when they are next needed."""
+        with self.lock:
+            if table in self._loaded:
+                self._loaded[table] = {key for key in self._loaded[table] if key[1] < start}
+                for cut in [cut for cut in self.fingerprints[table] if cut[0] >= start]:
+                    del self.fingerprints[table][cut]
+
+    def _load(
+        self, table: str, source: RowSource, shape: tuple[int, ...], runs: Sequence[Shard]
+    ) -> None:
+        """Workers read what they can for themselves, and the client sends the rest."""
+        commands, gaps = defaultdict[str, list[Command]](list), defaultdict(list)
+        chunks: list[tuple[str, Portion]] = []
+        for run in runs:
+            commands[run.worker].append(("reserve", table, shape, source.dtype, run))
+            done = run.start
+            for portion in source.portions(run.start, run.stop):
+                gaps[run.worker].append((done, portion.start))
+                if portion.chunk is None:
+                    commands[run.worker].append(("load", table, portion))
+                else:
+                    chunks.append((run.worker, portion))
+                done = portion.stop
+            gaps[run.worker].append((done, run.stop))
+        self.call(commands)
+        if chunks:
+            self._compute(table, chunks)
+
+        unread = {w: [gap for gap in own if gap[0] < gap[1]] for w, own in gaps.items()}
+        host = source.on_host(Traffic()) if any(unread.values()) else None
+
+        def puts(ranges: Sequence[tuple[int, int]]) -> Iterator[list[Command]]:
+            for start, stop in ranges:
+                assert host is not None
+                yield from ([("put", table, *step)] for step in in_steps(host, source, start, stop))
+
+        for turn in zip_longest(*map(puts, unread.values())):
+            self.call({worker: own for worker, own in zip(unread, turn, strict=True) if own})
+
+    def _compute(self, table: str, chunks: Sequence[tuple[str, Portion]]) -> None:
+        """Only live workers may run the tasks: the scheduler would trust a hung one for minutes."""
+        link, tasks = self.link, {worker: list[Any]() for worker in self._keepers}
+        made = link.client.compute([portion.chunk for _, portion in chunks], workers=list(tasks))
+        for (worker, portion), chunk in zip(chunks, made, strict=True):
+            arguments = f"{self._name} {worker}", table, portion.without_chunk(), chunk
+            tasks[worker].append(link.start(worker, deposit, *arguments, actor=False))
+        del made, chunk, arguments  # so that each chunk is freed as soon as it is deposited
+        self._lose(link.finish(tasks))
+        self.check(tasks)
+        for own in tasks.values():
+            for task in own:
+                if task.status == "error":
+                    raise task.exception()
+                if task.status != "finished":
+                    raise DeviceError(_ONLY_COPY)
+
+    def _seal(self, table: str, shard_map: ShardMap, runs: Sequence[Shard]) -> None:
+        shards = defaultdict[str, list[Shard]](list)
+        for run in runs:
+            shards[run.worker] += [
+                s for s in shard_map if s.rows and run.start <= s.start < run.stop
+            ]
+        answers = self.call({worker: [("seal", table, own)] for worker, own in shards.items()})
+        for worker, own in shards.items():
+            for shard, found in zip(own, answers[worker], strict=True):
+                self.verify(table, shard, found)
+
+    def verify(self, table: str, shard: Shard, fingerprint: str) -> None:
+        """A shard that is loaded again must have the rows that the fit began with."""
+        if (
+            self.fingerprints[table].setdefault((shard.start, shard.stop), fingerprint)
+            != fingerprint
+        ):
+            raise InputError(
+                f"the rows from {shard.start:,} up to {shard.stop:,} were read again after a "
+                "fault, and have changed; a source must give the same rows each time"
+            )
+
+
+class WorkerDeviceFault(DeviceFault):
+    """A worker is well, but one of its devices is not."""
+
+    def __init__(self, kind: Any, worker: str, device: str, detail: str) -> None:
+        super().__init__(kind, f"{device} of {worker}", detail)
+        self.args = kind, worker, device, detail
+        self.worker = worker
+
+
+_ONLY_COPY = "the only copy of some rows was on a worker that is lost, and Dask cannot remake them"
+
+
+def _key(run: Shard) -> tuple[str, int, int]:
+    return run.worker, run.start, run.version
+
+
+def _payload(commands: Sequence[Command]) -> bytes:
+    config = current_config()
+    settings = {"memory_limit": config.memory_limit, "threads": config.threads}
+    given = {name: value for name, value in settings.items() if value is not None}
+    return pickle.dumps((given, commands), pickle.HIGHEST_PROTOCOL)
+
+
+def _raise_if_error(worker: str, answer: Any) -> None:
+    if type(answer) in (InputError, DeviceError):
+        raise type(answer)(f"on worker {worker}, {answer}")
+    if isinstance(answer, Exception):
+        raise answer
+
+
+def _drop(reference: weakref.ref[Crew], table: str) -> None:
+    if (crew := reference()) is not None:
+        del crew._loaded[table], crew.fingerprints[table]
+        crew.post(None, ("drop", table))

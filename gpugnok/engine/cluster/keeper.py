@@ -1,0 +1,238 @@
+"""What runs on a worker: an actor that keeps a table's shards, and each fit's workspace on them.
+
+Dask calls it on one thread, and drops it with all it holds when its client lets go or ends.
+"""
+
+import pickle
+import sys
+import traceback
+import warnings
+import weakref
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, cast
+
+import gpugnok
+from gpugnok.arrays import Array, DType
+from gpugnok.config import config_context
+from gpugnok.engine import memory
+from gpugnok.engine.device_executor import DeviceExecutor
+from gpugnok.engine.devices import choose_devices, parse_device
+from gpugnok.engine.executor import LocalExecutor
+from gpugnok.engine.host_executor import HostExecutor
+from gpugnok.engine.host_rows import HostRows
+from gpugnok.engine.placement import Holdings, Placement, with_rows
+from gpugnok.engine.report import Tally
+from gpugnok.engine.residence import Residence
+from gpugnok.engine.shards import CPU, Shard, ShardMap
+from gpugnok.engine.source import ArraySource, Portion, fingerprint, in_steps
+from gpugnok.errors import DeviceError, DeviceFault, InputError
+from gpugnok.kernels.runtime import Device
+from gpugnok.kernels.stream import Traffic
+from gpugnok.ops.base import Field, Op, Rounds, Totalling
+from gpugnok.ops.known import Known
+
+#: A method's name, and its arguments.
+Command = tuple[Any, ...]
+
+# Dask starts to spill its own data at this part of a worker's memory limit, and kills it later.
+_WORKER_SHARE = 0.6
+
+#: This process's keepers, for tasks to find.
+keepers: weakref.WeakValueDictionary[str, "Keeper"] = weakref.WeakValueDictionary()
+
+
+class Greeting(NamedTuple):
+    #: The room on each device.
+    rooms: dict[str, int]
+    warnings: list[Warning]
+
+
+class Answer(NamedTuple):
+    result: Any
+    #: What the fit has cost since its last answer.
+    tally: Tally
+
+
+class _Table(ArraySource):
+    def on_host(self, traffic: Traffic) -> Any:
+        return self.values
+
+
+@dataclass
+class _Fit:
+    executor: LocalExecutor
+    placement: Placement
+    tally: Tally
+    rounds: Generator[Array, None, Any] | None = None
+    #: Those of the round that awaits the other workers' sums.
+    cells: Array | None = None
+
+
+class Keeper:
+    def __init__(self, name: str, version: str) -> None:
+        from distributed import get_worker
+
+        if version != gpugnok.__version__:
+            raise DeviceError(f"it has gpugnok {gpugnok.__version__}, and the client {version}")
+        worker = get_worker()
+        self._defaults = {
+            "threads": worker.state.nthreads,
+            "temp_directory": worker.local_directory,
+        }
+        memory.limit_host(int(_WORKER_SHARE * (worker.memory_manager.memory_limit or 0)) or None)
+        self._devices: list[Device] = []
+        self._tables: dict[str, tuple[HostRows, Residence]] = {}
+        self._fits: dict[str, _Fit] = {}
+        #: A cancelled fit's last calls may overtake one another.
+        self._closed: set[str] = set()
+        keepers[f"{name} {worker.address}"] = self
+
+    def __del__(self) -> None:
+        for fit in list(getattr(self, "_fits", ())):
+            self.close(fit)
+        self.drop(*getattr(self, "_tables", ()))
+
+    def serve(self, payload: bytes) -> bytes:
+        """Run commands in order. The last one's result goes back, or the first error."""
+        settings, commands = pickle.loads(payload)
+        try:
+            with config_context(**{**self._defaults, **settings}):
+                for name, *arguments in commands:
+                    result = getattr(self, name)(*arguments)
+        except Exception as error:
+            if not isinstance(error, InputError | DeviceError):
+                error.add_note(traceback.format_exc())
+            return pickle.dumps(error)
+        return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
+
+    def greet(self, device: str) -> Greeting:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            self._devices = choose_devices(device, None, None)
+        # dask-cuda shows each worker every card, with its own first.
+        if "dask_cuda" in sys.modules and not parse_device(device).numbers:
+            del self._devices[1:]
+        rooms = {device.name: memory.device_room(device) for device in self._devices}
+        return Greeting(
+            rooms or {CPU: memory.host_room()}, [cast(Warning, w.message) for w in caught]
+        )
+
+    def reserve(self, table: str, shape: tuple[int, ...], dtype: DType, run: Shard) -> None:
+        if table not in self._tables:
+            self._tables[table] = HostRows(shape, dtype), Residence()
+        rows, residence = self._tables[table]
+        rows.make(run.start, run.stop)
+        residence.discard(run.start, run.stop)
+
+    def put(self, table: str, first: int, values: Array) -> None:
+        rows, stop = self._tables[table][0], first + len(values)
+        rows[first:stop][:] = values.reshape(len(values), *rows.shape)
+        rows.rest(first, stop)
+
+    def load(self, table: str, portion: Portion, *chunk: Any) -> None:
+        rows, first = self._tables[table][0], portion.start
+        for part in portion.read(*chunk):
+            if first + part.count > portion.stop or (part.width,) != rows.shape:
+                break
+            for top, values in in_steps(part.on_host(Traffic()), part, 0, part.count):
+                self.put(table, first + top, values)
+            first += part.count
+        if first != portion.stop:
+            raise InputError(f"the rows from {portion.start:,} on have not the shape they had")
+
+    def seal(self, table: str, shards: Sequence[Shard]) -> list[str]:
+        """The fingerprints of shards that are loaded, and will not change again."""
+        rows = self._tables[table][0]
+        rows.freeze()
+        source = _Table(rows, 0, rows.shape[0] if rows.shape else 1)
+        return [fingerprint(source, shard.start, shard.stop) for shard in shards]
+
+    def drop(self, *tables: str) -> None:
+        for table in tables:
+            self._tables.pop(table, None)
+        for device in getattr(self, "_devices", ()):
+            with suppress(DeviceFault):
+                device.trim()
+
+    def open(
+        self,
+        fit: str,
+        shards: ShardMap,
+        count: int,
+        tables: Mapping[str, str],
+        thrift: int,
+        rank: int,
+    ) -> None:
+        """`shards` are this worker's, and `rank` is that of its first device."""
+        if fit in self._closed:
+            return
+        rows = {name: self._tables[table][0] for name, table in tables.items()}
+        sources = {n: _Table(r, count, r.shape[0]) for n, r in rows.items() if n != "weights"}
+        devices = with_rows([] if shards[0].device == CPU else self._devices, shards)
+        holdings = Holdings(**{name: self._tables[table][1] for name, table in tables.items()})
+        weights = cast(Array | None, rows.get("weights"))  # executors only ever slice them
+        placement = Placement(
+            sources["rows"], weights, shards, devices, sources.get("targets"), holdings
+        )
+        tally, executor = Tally.of(len(shards)), None
+        if devices:
+            executor = DeviceExecutor(placement, tally, thrift, rank)
+        else:
+            placement.evict()
+        self._fits[fit] = _Fit(executor or HostExecutor(placement, tally, rank), placement, tally)
+
+    def run(self, fit: str, op: Op, given: Sequence[Array]) -> Answer | None:
+        """The totals of this worker's shards, merged over its devices."""
+        own = self._fits[fit]
+        placed = [own.executor.run(Known(totals), ()) for totals in given]
+        if isinstance(op, Rounds):
+            own.rounds, own.cells = own.executor.rounds(op, placed, shared=True), None
+            return self.resume(fit, None)
+        started = own.executor.run(op, placed)
+        return (
+            _answer(own, own.executor.fetch_totals(started)) if isinstance(op, Totalling) else None
+        )
+
+    def resume(self, fit: str, sums: Array | None) -> Answer:
+        """Go on to the next round. The result is whether there is one, and its cells or else the
+        op's totals."""
+        own = self._fits[fit]
+        assert own.rounds is not None
+        if own.cells is not None:
+            own.cells[:] = sums
+        try:
+            own.cells = next(own.rounds)
+        except StopIteration as end:
+            own.rounds = own.cells = None
+            return _answer(own, (False, own.executor.fetch_totals(end.value)))
+        return _answer(own, (True, own.cells))
+
+    def fetch(self, fit: str, field: Field) -> Answer:
+        own = self._fits[fit]
+        values = own.executor.fetch_field(field)
+        return _answer(own, [(start, values[start:stop]) for start, stop in own.placement.spans])
+
+    def forget(self, fit: str, field: Field) -> None:
+        self._fits[fit].executor.forget(field)
+
+    def close(self, fit: str) -> None:
+        self._closed.add(fit)
+        if (own := self._fits.pop(fit, None)) is not None:
+            own.rounds = None
+            own.executor.close()
+            self.drop()
+
+
+def _answer(fit: _Fit, result: Any) -> Answer:
+    tally = fit.tally
+    spent = replace(tally, seconds=tally.seconds, traffic=replace(tally.traffic))
+    tally.seconds = [0.0] * len(tally.seconds)
+    vars(tally.traffic).update(vars(Traffic()))  # the streams hold this very object
+    return Answer(result, spent)
+
+
+def deposit(keeper: str, table: str, portion: Portion, chunk: Any) -> None:
+    """A Dask task, which gives a keeper the chunk that other tasks have made."""
+    keepers[keeper].load(table, portion, chunk)

@@ -1,0 +1,214 @@
+"""The line to a cluster: calls on many workers at once, none of which can hang the caller.
+
+Calls go to actors, but not through Dask's `Actor` handle, which binds itself to the process's
+default client, and whose calls can be neither timed out nor cancelled.
+"""
+
+import asyncio
+import atexit
+import os
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from gpugnok.engine.progress import stop_if_cancelled
+from gpugnok.errors import DeviceError, DeviceFault, InputError
+
+Result = TypeVar("Result")
+
+#: Seconds between looks at a worker that has not answered, and at whether to cancel.
+_TURN = 0.2
+# The most seconds to wait for a scheduler, or for its first worker.
+_MOST_PATIENCE = 10.0
+# A worker that has been silent before must show within this many seconds that it is back.
+_SECOND_CHANCE = 1.0
+
+_lock = threading.Lock()
+_clients: dict[tuple[int, str], Any] = {}
+_silent: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Lost:
+    """In place of the answer of a worker that is dead or hung."""
+
+    why: str
+
+
+def deadline() -> float:
+    """The seconds for which a worker may answer nothing, not even a ping."""
+    import dask
+
+    return float(dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect")))
+
+
+class Link:
+    def __init__(self, cluster: Any) -> None:
+        """To an address, or through a client. A scheduler out of reach is a `DeviceFault`."""
+        try:
+            import distributed
+        except ModuleNotFoundError:
+            raise DeviceError("a cluster needs Dask; run: pip install 'gpugnok[cluster]'") from None
+        self._deadline = deadline()
+        self._patience = min(self._deadline, _MOST_PATIENCE)
+        self.client = cluster if isinstance(cluster, distributed.Client) else self._connect(cluster)
+        if self.client.status != "running":
+            raise DeviceFault("lost", "the cluster", f"its client is {self.client.status}")
+        self.name = f"the cluster at {self.client.scheduler.address}"
+        self._loop = self.client.loop.asyncio_loop
+
+    def _connect(self, address: str) -> Any:
+        import dask
+        import distributed
+
+        with _lock:
+            key = os.getpid(), address  # a forked child has none of a client's threads
+            if key not in _clients or _clients[key].status != "running":
+                direct = dask.config.get("distributed.client.direct-to-workers", None) is not False
+                try:
+                    _clients[key] = distributed.Client(
+                        address,
+                        timeout=self._patience,
+                        name="gpugnok",
+                        set_as_default=False,
+                        direct_to_workers=direct,
+                    )
+                except (OSError, distributed.comm.core.FatalCommClosedError) as error:
+                    raise DeviceFault("lost", f"the cluster at {address}", _cause(error)) from None
+                except (ValueError, TypeError) as error:
+                    raise InputError(f"cluster {address!r} cannot be used: {error}") from None
+            return _clients[key]
+
+    def workers(self, wait: bool = False) -> list[str]:
+        """Those that the scheduler lists. `wait` is for a first one."""
+        end = time.monotonic() + self._patience
+        while (listed := self._result(self._listed(self._patience))) == [] and wait:
+            if time.monotonic() > end:
+                break
+            time.sleep(_TURN)
+        if listed is None:
+            raise DeviceFault("lost", self.name, "its scheduler does not answer")
+        return listed
+
+    def start(self, worker: str, task: Callable[..., Any], *arguments: Any, actor: bool) -> Any:
+        """A future. What it makes stays on the worker until the future, or this process, ends."""
+        options = {"workers": [worker], "allow_other_workers": False, "pure": False}
+        return self.client.submit(task, *arguments, actor=actor, **options)
+
+    def finish(self, futures: Mapping[str, Sequence[Any]]) -> dict[str, Lost]:
+        """Wait for tasks, or until a worker is lost, since any of them may need its results."""
+
+        async def all_done(own: Sequence[Any]) -> None:
+            while not all(future.done() for future in own):
+                await asyncio.sleep(0.005)
+
+        async def watch() -> dict[str, Any]:
+            every = [future for own in futures.values() for future in own]
+            tasks = {w: asyncio.ensure_future(self._watched(w, all_done(every))) for w in futures}
+            try:
+                await asyncio.wait(tasks.values(), return_when=asyncio.FIRST_COMPLETED)
+                return {worker: task.result() for worker, task in tasks.items() if task.done()}
+            finally:
+                for task in tasks.values():
+                    task.cancel()
+
+        ends = self._result(watch()) if futures else {}
+        return {worker: end for worker, end in ends.items() if isinstance(end, Lost)}
+
+    def call(self, requests: Mapping[str, tuple[Any, bytes]]) -> dict[str, bytes | Lost]:
+        """Each worker's answer, from the `serve` method of the actor with that future."""
+        return self._result(self._call(requests))
+
+    def post(self, requests: Mapping[str, tuple[Any, bytes]], wait: float = 0.0) -> None:
+        """Like `call`, for tidying up: it waits this long at most, and nothing can stop it."""
+        if self.client.status == "running" and requests:
+            with suppress(TimeoutError, RuntimeError):
+                asyncio.run_coroutine_threadsafe(self._call(requests), self._loop).result(wait)
+
+    def _result(self, work: Coroutine[Any, Any, Result]) -> Result:
+        if self.client.status != "running":
+            work.close()
+            raise DeviceFault("lost", self.name, "the scheduler has gone")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            while True:
+                with suppress(TimeoutError):
+                    return future.result(_TURN)
+                stop_if_cancelled()
+                if not self._loop.is_running():
+                    raise DeviceFault("lost", self.name, "the scheduler has gone")
+        finally:
+            with suppress(RuntimeError):  # the loop may have closed
+                future.cancel()
+
+    async def _call(self, requests: Mapping[str, tuple[Any, bytes]]) -> dict[str, bytes | Lost]:
+        from distributed.protocol import to_serialize
+
+        async def serve(worker: str, actor: Any, payload: bytes) -> bytes:
+            call = {"actor": actor.key, "function": "serve", "args": [to_serialize(payload)]}
+            answer = await self._send(worker, "actor_execute", **call)
+            if answer["status"] != "OK":
+                raise OSError(answer["exception"])
+            return answer["result"]
+
+        calls = (self._watched(w, serve(w, *request)) for w, request in requests.items())
+        return dict(zip(requests, await asyncio.gather(*calls), strict=True))
+
+    async def _send(self, worker: str, op: str, **message: Any) -> Any:
+        if self.client.direct_to_workers:
+            return await getattr(self.client.rpc(worker), op)(**message)
+        return await self.client.scheduler.proxy(worker=worker, msg={"op": op, **message})
+
+    async def _watched(self, worker: str, work: Awaitable[Result]) -> Result | Lost:
+        """Work may take any time, as long as the worker's event loop answers pings.
+
+        Silence is counted in turns, so a pause of this process is not blamed on the worker.
+        """
+        task, ping, silence = asyncio.ensure_future(work), None, 0.0
+        try:
+            while not (await asyncio.wait([task], timeout=_TURN))[0]:
+                if ping is None or ping.done():
+                    if ping is not None:
+                        ping.result()
+                        _silent.discard(worker)
+                    ping, silence = asyncio.ensure_future(self._send(worker, "identity")), 0.0
+                    continue
+                silence += _TURN
+                if silence >= (allowed := _SECOND_CHANCE if worker in _silent else self._deadline):
+                    _silent.add(worker)
+                    return Lost(f"no answer in {allowed:g} s")
+                # Dask would try to reach a dead worker until the deadline. Its scheduler knows.
+                began, listed = time.monotonic(), await self._listed(_TURN)
+                silence += min(time.monotonic() - began, _TURN)
+                if listed is not None and worker not in listed:
+                    return Lost("it has left the cluster")
+            result = task.result()
+        except Exception as error:
+            return Lost(_cause(error))
+        finally:
+            for unfinished in filter(None, (task, ping)):
+                unfinished.cancel()
+                unfinished.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return result
+
+    async def _listed(self, patience: float) -> list[str] | None:
+        try:
+            return sorted(await asyncio.wait_for(self.client.scheduler.ncores(), patience))
+        except (OSError, RuntimeError, AttributeError):  # a closing client has no scheduler
+            return None
+
+
+def _cause(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+@atexit.register
+def disconnect() -> None:
+    """Close the clients that were opened for addresses."""
+    with _lock:
+        for key in [key for key in _clients if key[0] == os.getpid()]:
+            with suppress(OSError, RuntimeError):
+                _clients.pop(key).close(timeout=_SECOND_CHANCE)

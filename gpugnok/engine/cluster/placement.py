@@ -1,0 +1,159 @@
+"""A table's shards on workers, and where they go when a worker is lost."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gpugnok.arrays import Array
+from gpugnok.config import current_config
+from gpugnok.engine.cluster.crew import Crew, WorkerDeviceFault
+from gpugnok.engine.cluster.link import Link
+from gpugnok.engine.devices import check_partitions, choose_devices, parse_device
+from gpugnok.engine.placement import Placement
+from gpugnok.engine.report import fault_entry
+from gpugnok.engine.shards import CPU, Owner, Shard, ShardMap, shares_by_room
+from gpugnok.engine.source import RowSource, fingerprint, table_bytes
+from gpugnok.errors import DeviceError, DeviceFault, FallbackWarning, warn
+
+_LOCALLY = "finishing on this machine"
+
+
+def place(
+    source: RowSource, weights: Array | None, partitions: int | str, device: str
+) -> Placement:
+    """On the cluster that is set or that holds the rows, if there is one; else in this process."""
+    cluster = source.cluster or current_config().cluster
+    if cluster is None or source.home is not None:
+        return Placement.plan(source, weights, partitions, device)
+    check_partitions(partitions)
+    parse_device(device)
+    try:
+        return ClusterPlacement.across(cluster, source, weights, partitions, device)
+    except DeviceFault as fault:
+        if current_config().on_fault == "raise":
+            raise
+        warn(f"{fault}; {_LOCALLY}", FallbackWarning)
+        local = Placement.plan(source, weights, partitions, _at_hand(device))
+        return replace(local, faults=(fault_entry(fault, 0),))
+
+
+@dataclass(eq=False)
+class ClusterPlacement(Placement):
+    crew: Crew = field(kw_only=True)
+    #: The most devices to use, or None for all.
+    most: int | None = field(kw_only=True)
+
+    @classmethod
+    def across(
+        cls,
+        cluster: Any,
+        source: RowSource,
+        weights: Array | None,
+        partitions: int | str,
+        device: str,
+    ) -> "ClusterPlacement":
+        """One partition, the default, would leave a cluster idle; so it means one a device."""
+        crew, count = (
+            Crew(Link(cluster), device),
+            None if partitions in (1, "auto") else int(partitions),
+        )
+        rooms = _roomiest(crew.muster(wait=True), count, [])
+        if not rooms:
+            raise DeviceFault("lost", crew.link.name, "it has no worker that answers")
+        shares = shares_by_room(table_bytes(source), list(rooms.values()))
+        shard_map = ShardMap.of(source.count, count or len(rooms), list(rooms), shares)
+        return cls(source, weights, shard_map, [], crew=crew, most=count)
+
+    def latest(self) -> Placement:
+        shard_map = self.shard_map
+        while shard_map in self.crew.successors:
+            shard_map = self.crew.successors[shard_map]
+        return self if shard_map is self.shard_map else replace(self, shard_map=shard_map)
+
+    def rooms(self) -> dict[Owner, int]:
+        """Workers that have joined since are among them."""
+        with suppress(DeviceFault):
+            if rooms := _roomiest(self.crew.muster(), self.most, self.shard_map.owners):
+                return rooms
+        return dict.fromkeys(self.shard_map.owners, 0)  # the next fit meets the loss, and tells it
+
+    def free_bytes(self) -> int:
+        rooms, rows = self.rooms(), self.shard_map.by_owner([s.rows for s in self.shard_map])
+        loaded = bool(self.crew.fingerprints.get(self.holdings.rows.name))
+        left = (rooms.get(o, 0) - (not loaded) * rows[o] * self.row_bytes for o in rows)
+        return max(int(min(left)), 0)
+
+    def fingerprinter(self) -> Callable[[Shard], str]:
+        known = self.crew.fingerprints.get(self.holdings.rows.name, {})
+        here = super().fingerprinter()
+        return lambda shard: known.get((shard.start, shard.stop)) or here(shard)
+
+    def discard(self, start: int) -> None:
+        for name in self.tables:
+            self.crew.discard(self.residence(name).name, start)
+
+    def supply(self) -> dict[str, str]:
+        """See that every owner has its shards. Gives the workers' name for each table."""
+        for name, table in self.tables.items():
+            shape = () if name == "weights" else (table.width,)
+            self.crew.supply(self.residence(name), table, shape, self.shard_map)
+        return {name: self.residence(name).name for name in self.tables}
+
+    def after(self, fault: DeviceFault) -> tuple[Placement, str]:
+        crew = self.crew
+        with crew.lock:
+            if isinstance(fault, WorkerDeviceFault):
+                crew.on_cpu.add(fault.worker)
+            placement, live = self.latest(), []
+            with suppress(DeviceFault):
+                live = list(crew.muster())
+            if not live:
+                return self._locally(), _LOCALLY
+            if moves := _moves(placement.shard_map, live):
+                crew.successors[placement.shard_map] = placement.shard_map.moved(moves)
+        if isinstance(fault, WorkerDeviceFault):
+            return self.latest(), "that worker goes on with its CPU"
+        return self.latest(), "its shards are rebuilt on the other workers"
+
+    def _locally(self) -> Placement:
+        ranks, crew, table = len(self.shard_map.owners), self.crew, self.holdings.rows.name
+        for shard in self.shard_map:
+            if (shard.start, shard.stop) in crew.fingerprints.get(table, ()):
+                crew.verify(table, shard, fingerprint(self.source, shard.start, shard.stop))
+        return self.on(choose_devices(_at_hand(crew.device), ranks, None))
+
+
+def _at_hand(device: str) -> str:
+    """The client of a cluster of GPUs may well have none."""
+    try:
+        choose_devices(device, 1, None)
+    except DeviceError:
+        return CPU
+    return device
+
+
+def _roomiest(rooms: Mapping[Owner, int], most: int | None, first: list[Owner]) -> dict[Owner, int]:
+    chosen = sorted(rooms, key=lambda owner: (owner not in first, -rooms[owner]))[:most]
+    return {owner: room for owner, room in rooms.items() if owner in chosen}
+
+
+def _moves(shard_map: ShardMap, live: list[Owner]) -> dict[int, Owner]:
+    """Each orphan goes whole to the owner with the fewest rows, on its own worker if that lives.
+
+    Ops that are replayed have room for the owners they began with, so there must never be more.
+    """
+    rows = shard_map.by_owner([shard.rows for shard in shard_map])
+    orphans = [at for at, shard in enumerate(shard_map) if shard.rows and shard.owner not in live]
+    workers = {shard_map[at].worker for at in orphans}
+    idle = sorted(
+        (owner for owner in live if owner not in rows), key=lambda o: o.worker not in workers
+    )
+    loads = {owner: count for owner, count in rows.items() if owner in live}
+    loads |= dict.fromkeys(idle[: len(rows) - len(loads)], 0)
+    moves = {}
+    for at in orphans:
+        shard = shard_map[at]
+        moves[at] = min(loads, key=lambda owner: (owner.worker != shard.worker, loads[owner]))
+        loads[moves[at]] += shard.rows
+    return moves

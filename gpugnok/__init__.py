@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from gpugnok.estimators.mlp import MLPClassifier, MLPRegressor
     from gpugnok.estimators.moments import Moments
     from gpugnok.estimators.pca import PCA
+    from gpugnok.search.grid import GridSearch
     from gpugnok.sqlgate import connect
 
 __version__ = "0.1.0"
@@ -42,6 +43,7 @@ __all__ = [
     "FallbackWarning",
     "GradientBoostingClassifier",
     "GradientBoostingRegressor",
+    "GridSearch",
     "InputError",
     "KMeans",
     "LinearRegression",
@@ -79,6 +81,7 @@ _HOMES = {
     "Dataset": "data.dataset",
     "DeviceError": "errors",
     "FallbackWarning": "errors",
+    "GridSearch": "search.grid",
     "InputError": "errors",
     "KMeans": "estimators.kmeans",
     "LinearRegression": "estimators.linear",

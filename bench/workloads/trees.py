@@ -83,13 +83,17 @@ class Model:
         def on_host(**placement: Any) -> Call:
             return ours(rows.host, job.y, **placement)
 
+        def resident() -> Call:
+            self.ours(1, 1).fit(job.dataset)  # the first fit places the targets
+            return ours(job.dataset)
+
         everyone = [
             Contender(CPU, "ours", "host", partial(on_host, device="cpu")),
             Contender(
                 FOUR_PARTITIONS, "ours", "host", partial(on_host, device="cpu", partitions=4)
             ),
             Contender(TRANSFER, "ours", "device", lambda: on_host(**setting.placement)),
-            Contender(RESIDENT, "ours", "device", lambda: ours(job.dataset)),
+            Contender(RESIDENT, "ours", "device", resident),
             *(
                 Contender(
                     n, "peer", "device" if n in _ON_DEVICE else "host", partial(f, job, *shape)

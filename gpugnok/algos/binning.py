@@ -30,7 +30,7 @@ class Binning:
 
     def apply(self, rows: Partitions) -> None:
         """Give every row its bins. Raises `TotalsOverflow` at an infinity."""
-        rows.reduce(Bin(self.cuts)).fetch()
+        rows.share(self, Bin(self.cuts))
 
     def check(self, width: int) -> None:
         fits = self.cuts.shape == (width, BINS) and self.cuts.dtype == np.float64
@@ -41,7 +41,14 @@ class Binning:
 
 
 def learn(rows: Partitions, levels: Sequence[int], max_bins: int) -> Binning:
-    """A column with levels holds their numbers, commonest first, so the rarest share a bin."""
+    """A column with levels holds their numbers, commonest first, so the rarest share a bin.
+
+    All the folds of a search have the same bins: those of all its rows.
+    """
+    return rows.once((Binning, max_bins), lambda: _learn(rows, levels, max_bins))
+
+
+def _learn(rows: Partitions, levels: Sequence[int], max_bins: int) -> Binning:
     sample, weights = _sample(rows)
     cuts = np.full((rows.width, BINS), np.inf)
     for own, values, count in zip(cuts, sample, levels, strict=True):
@@ -54,7 +61,7 @@ def learn(rows: Partitions, levels: Sequence[int], max_bins: int) -> Binning:
 
 def _sample(rows: Partitions) -> tuple[Array, Array | None]:
     """Columns and weights of one row, at a hashed place, from each of many even runs of rows."""
-    weights = rows.placement.weights
+    weights = (rows.placement.commons or rows.placement).weights
     eligible = None if weights is None else np.flatnonzero(weights)
     count = rows.count if eligible is None else len(eligible)
     size = min(count, max(count // 8, _LEAST_SAMPLE), _MOST_SAMPLE)

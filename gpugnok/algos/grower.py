@@ -15,6 +15,7 @@ from gpugnok.ops.histograms import (
     VALUES,
     WEIGHT,
     Histograms,
+    Layout,
     Moves,
     Siblings,
 )
@@ -24,6 +25,10 @@ from gpugnok.ops.trees import CHILD, FEATURE, LEAF, LEAF_RULE, RULE, THRESHOLD_R
 # A level is built in batches of at most a third of the cells that sparse histograms of all rows
 # would take, but small tables get this many. So memory and launches are bounded at any depth.
 _LEAST_BATCH_CELLS = 400_000
+
+
+def batch_cells(count: int, layout: Layout) -> int:
+    return max(count * layout.entry_cells // 3, _LEAST_BATCH_CELLS)
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class Grower:
         self._rows, self._search, self._limits = rows, search, limits
         self._layout = layout = search.layout
         self._ranks = rows.ranks
-        self._batch_cells = max(rows.count * layout.entry_cells // 3, _LEAST_BATCH_CELLS)
+        self._batch_cells = batch_cells(rows.count, layout)
         # A node is small while its sparse histogram is. Where every column is searched, a full one
         # pays off sooner. Both give the same split.
         sooner = 4 if search.features == layout.width else 1

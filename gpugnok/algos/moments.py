@@ -100,7 +100,10 @@ def centre(sums: Array) -> tuple[Array, Array, Array]:
 def summarise(rows: Partitions, columns: Statistics, dtype: DType) -> Summary:
     """One pass, computed in `dtype`, over as many columns and targets as `columns` describes."""
     basis = Basis.of(columns, dtype)
-    _, mean, products = centre(products_about(rows, basis, columns.max_weight))
+    key = Summary, id(rows.placement.weights), dtype  # a search keeps its folds' weights alive
+    _, mean, products = centre(
+        rows.once(key, lambda: products_about(rows, basis, columns.max_weight))
+    )
     epsilons = float(np.finfo(dtype).eps), float(np.finfo(rows.dtype).eps)
     return Summary(columns.rows, columns.weight, basis.shift + mean, products, *epsilons)
 

@@ -36,7 +36,7 @@ class Series:
 
 def as_series(y: Any, labels: Any) -> tuple[Series, Array | None]:
     """The series in the order of their labels, and those labels."""
-    values, names = _numbers(y), None
+    values, names = as_values(y), None
     counts = np.array([len(values)])
     if labels is not None:
         names, codes = encode_labels(labels, "series")
@@ -49,7 +49,7 @@ def as_series(y: Any, labels: Any) -> tuple[Series, Array | None]:
     return _measured(values, counts), names
 
 
-def _numbers(y: Any) -> Array:
+def as_values(y: Any) -> Array:
     """A private copy."""
     if isinstance(y, Dataset):
         raise InputError("y must be a vector of values, not a Dataset")

@@ -39,9 +39,14 @@ def quick_checks(device: str) -> Iterator[Verdict]:
         yield from import_module(f"gpugnok.doctor.checks.{module.name}").checks(device)
 
 
-def compare_quickly(every_op: Callable[[Array, int], list[Op]], device: str) -> Iterator[Verdict]:
+def compare_quickly(
+    every_op: Callable[[Array, int], list[Op]], device: str, k: int | None = None
+) -> Iterator[Verdict]:
     """At two shapes, of which the second is too large for the one-pass kernels."""
-    for shape in (Shape(2500, 32, 8, "float32", False), Shape(2100, 19, 90, "float64", True)):
+    for shape in (
+        Shape(2500, 32, k or 8, "float32", False),
+        Shape(2100, 19, k or 90, "float64", True),
+    ):
         for name, problem in compare_ops(every_op, device, shape):
             yield f"{name} ({shape.dtype}, k={shape.k})", problem
 

@@ -181,6 +181,18 @@ class DeviceExecutor:
         self._book_time()
         return site.stream.device.export(site.fields[field], (site.count, *field.shape))
 
+    def lend(self, field: Field) -> list[Buffer] | None:
+        sites = [site for site in self._sites if isinstance(site, ResidentSite)]
+        return [site.fields[field] for site in sites] or None
+
+    def borrow(self, field: Field, lent: Any) -> bool:
+        sites = [site for site in self._sites if isinstance(site, ResidentSite)]
+        if not sites or not isinstance(lent, list):
+            return False
+        for site, buffer in zip(sites, lent, strict=True):
+            site.fields[field] = buffer
+        return True
+
     def forget(self, field: Field) -> None:
         self._fields.discard(field)
         for site in self._sites:

@@ -44,6 +44,12 @@ class Executor(Protocol):
 class LocalExecutor(Executor, Protocol):
     """One whose shards are in this process, which may be one worker among several."""
 
+    def lend(self, field: Field) -> Any:
+        """A finished field, for other fits on the same rows to read. None if it cannot be lent."""
+
+    def borrow(self, field: Field, lent: Any) -> bool:
+        """Take as this fit's field what another executor has lent, if that is in the same place."""
+
     def rounds(
         self, op: Rounds[Any], given: Sequence[Any], shared: bool
     ) -> Generator[Array, None, Any]:

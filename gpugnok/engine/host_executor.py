@@ -189,6 +189,14 @@ class HostExecutor:
     def fetch_field(self, field: Field) -> HostRows:
         return self._fields[field]
 
+    def lend(self, field: Field) -> HostRows:
+        return self._fields[field]
+
+    def borrow(self, field: Field, lent: Any) -> bool:
+        if isinstance(lent, HostRows):
+            self._fields[field] = lent
+        return isinstance(lent, HostRows)
+
     def forget(self, field: Field) -> None:
         self._fields.pop(field, None)
 

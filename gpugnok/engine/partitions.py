@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar, cast
@@ -67,6 +67,8 @@ class Partitions:
         self._close()
         if self._algorithm is not None:
             self.placement.note_speeds(self.tally.seconds)
+        if self._fit is None:
+            progress.conclude(self.tally)
         del self.placement  # rows that no Dataset shares are freed here, whoever holds this object
         self._trim()
 
@@ -98,6 +100,32 @@ class Partitions:
     def apply(self, op: Derivation[Result], *given: Pending[Any]) -> Pending[Result]:
         """Derive totals from earlier ones, on every device alike. It never waits."""
         return self._pending(op, given)
+
+    def once(self, key: Hashable, make: Callable[[], Result]) -> Result:
+        """What `make` gives, unless another fit of the same search has made it under this key."""
+        commons = self.placement.commons
+        return make() if commons is None else commons.once(key, make)
+
+    def share(self, key: Hashable, op: Reduction[None]) -> None:
+        """Run an op for its one field, unless another fit of the same search has, under this key.
+        Nothing may write that field afterwards."""
+        (field,), made = op.writes, []
+
+        def lend(on: Executor) -> Any:
+            return on.lend(field) if isinstance(on, DeviceExecutor | HostExecutor) else None
+
+        def borrow(on: Executor) -> bool:
+            return isinstance(on, DeviceExecutor | HostExecutor) and on.borrow(field, lent)
+
+        def make() -> Any:
+            made.append(self.reduce(op).fetch())
+            return self._guard(lend)
+
+        lent = self.once((key, self._guard(type)), make)
+        if not made and self._guard(borrow):
+            self._lineage.add(op, (), None)
+        elif not made:
+            self.reduce(op).fetch()
 
     def chain(self, op: Rounds[Result], *given: Pending[Any]) -> Pending[Result]:
         """Run an op's rounds, and merge the cells of each. One device never waits."""
@@ -196,6 +224,8 @@ class Partitions:
                 if not isinstance(error, Crowded) and (
                     on_cpu or current_config().on_fault == "raise"
                 ):
+                    raise
+                if error.kind == "oom" and progress.must_give_way():
                     raise
                 fault = copy.copy(error)  # without the traceback, which holds device memory
             untold += self._recover(fault)

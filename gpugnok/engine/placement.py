@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any, Self
 
 from gpugnok.arrays import Array
+from gpugnok.engine.commons import Commons
 from gpugnok.engine.devices import check_partitions, choose_devices
 from gpugnok.engine.memory import device_room, host_room
 from gpugnok.engine.residence import Residence, distribute
@@ -44,6 +45,7 @@ class Placement:
     pool: Sequence[Device] = ()
     #: Report entries for what kept the rows from going where they were meant to.
     faults: tuple[dict[str, Any], ...] = ()
+    commons: Commons | None = None
 
     @classmethod
     def plan(
@@ -65,6 +67,10 @@ class Placement:
     def with_targets(self, targets: RowSource) -> "Placement":
         return replace(self, targets=targets, holdings=replace(self.holdings, targets=Residence()))
 
+    def reweighted(self, weights: Array | None) -> "Placement":
+        """The same rows and targets, as a search's fold sees them. Only the weights are new."""
+        return replace(self, weights=weights, holdings=replace(self.holdings, weights=Residence()))
+
     def on(self, devices: Sequence[Device]) -> "Placement":
         """The same partitions on these devices of this process, or with none on its CPU."""
         shard_map = self.shard_map.rehomed([device.name for device in devices] or [CPU])
@@ -80,7 +86,7 @@ class Placement:
         shard_map = shard_map or self.shard_map
         devices = with_rows(self.pool or self.devices, shard_map)
         table = {"source": source, "weights": weights, "targets": None, "holdings": Holdings()}
-        return replace(self, shard_map=shard_map, devices=devices, **table)  # type: ignore[arg-type]
+        return replace(self, shard_map=shard_map, devices=devices, commons=None, **table)  # type: ignore[arg-type]
 
     def beside(self, source: RowSource, weights: Array | None) -> "Placement":
         """A smaller table, all on this one's first device."""

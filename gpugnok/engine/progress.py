@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from gpugnok.engine.report import Tally
 from gpugnok.errors import TrainingCancelled
 
 
@@ -24,15 +25,19 @@ class Watcher:
 
     on_iteration: Callable[[Progress], None] = lambda progress: None
     cancel: threading.Event = field(default_factory=threading.Event)
+    #: Told what each run cost, even one that only scored rows.
+    on_end: Callable[[Tally], None] = lambda tally: None
+    #: Whether a run that has no room should fail at once, to be tried again when others have ended.
+    gives_way: bool = False
 
 
 _watchers: ContextVar[tuple[Watcher, ...]] = ContextVar("watchers", default=())
 
 
 @contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
+def watching(watcher: Watcher, alone: bool = False) -> Iterator[None]:
     """Attach a watcher to every run that this thread makes inside the block."""
-    token = _watchers.set((*_watchers.get(), watcher))
+    token = _watchers.set((watcher,) if alone else (*_watchers.get(), watcher))
     try:
         yield
     finally:
@@ -42,6 +47,15 @@ def watching(watcher: Watcher) -> Iterator[None]:
 def announce(progress: Progress) -> None:
     for watcher in _watchers.get():
         watcher.on_iteration(progress)
+
+
+def conclude(tally: Tally) -> None:
+    for watcher in _watchers.get():
+        watcher.on_end(tally)
+
+
+def must_give_way() -> bool:
+    return any(watcher.gives_way for watcher in _watchers.get())
 
 
 def stop_if_cancelled() -> None:

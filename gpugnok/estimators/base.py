@@ -149,6 +149,8 @@ class Estimator(BaseEstimator):
                 ) from None
 
     def _supervise(self, X: Any, form: Form, y: Any, classes: bool) -> tuple[Placement, Targets]:
+        if isinstance(X, Form):
+            return X.supervised[classes]
         placement, kept = form.placement, {}
         if isinstance(X, Dataset) and y is None:
             y, kept = X._y, form.supervised
@@ -203,6 +205,8 @@ class Estimator(BaseEstimator):
         categorical: Sequence[Any] = (),
     ) -> Form:
         """To `bind` is to take the fitted model's columns, by name, and its encoding."""
+        if isinstance(X, Form):  # a search's fold
+            return X
         if isinstance(X, Dataset):
             if sample_weight is not None:
                 raise InputError(

@@ -5,17 +5,42 @@ from typing import Any, cast
 
 import numpy as np
 
+from gpugnok.arrays import Array, DType
 from gpugnok.data.binding import listed
 from gpugnok.data.coded_table import through
 from gpugnok.data.dataset import select
 from gpugnok.data.frames import Frame, as_frame
-from gpugnok.data.learning import Recipe, learn
+from gpugnok.data.learning import Layout, Recipe, learn
+from gpugnok.data.table import Table
+from gpugnok.engine.commons import Commons
 from gpugnok.errors import InputError
 from gpugnok.estimators.base import Estimator
 
 
+class Uncoded:
+    """A frame's features. How they are encoded depends on the model, and a search has many."""
+
+    def __init__(
+        self, frame: Any, rows: Table, weights: Array | None, standardize: bool, dtype: DType | None
+    ) -> None:
+        self.frame, self._rows, self._weights = frame, rows, weights
+        self._standardize, self._dtype, self._made = standardize, dtype, Commons()
+        #: The number of missing cells, once an encoding has been learnt.
+        self.missing = 0
+
+    def table_for(self, model: Estimator) -> Table:
+        """The same table for all models that lead to the same encoding."""
+        wishes = model._layout(), bool(getattr(model, "fit_intercept", True))
+        return self._made.once(wishes, lambda: self._encoded(*wishes))
+
+    def _encoded(self, layout: Layout, centre: bool) -> Table:
+        recipe = Recipe(layout, True, self._standardize, self._dtype, centre)
+        encoding, self.missing = learn(self._rows, self._weights, recipe)
+        return self._made.once(encoding and encoding.key, lambda: through(self._rows, encoding))
+
+
 def fit_encoded(
-    estimator: Estimator,
+    estimator: Any,
     table: Any,
     *,
     features: Sequence[str],
@@ -29,17 +54,16 @@ def fit_encoded(
     cells, which are imputed or, by a native estimator, routed.
 
     The estimator keeps the encoding and applies it to all later rows. It keeps neither a label
-    for each training row nor the columns' moments, so that it stays small.
+    for each training row nor the columns' moments, so that it stays small. It may be a search.
     """
     if dtype not in (None, "float32", "float64"):
         raise InputError(f"dtype must be 'float32' or 'float64', not {dtype!r}")
-    declared = [*listed(categorical), *listed(getattr(estimator, "categorical_features", None))]
+    model = getattr(estimator, "estimator", estimator)
+    declared = [*listed(categorical), *listed(getattr(model, "categorical_features", None))]
     rows, weights = select(table, label, features, sample_weight, declared)
-    precision = None if dtype is None else np.dtype(dtype)
-    centre = bool(getattr(estimator, "fit_intercept", True))
-    recipe = Recipe(estimator._layout(), True, standardize, precision, centre)
-    encoding, missing = learn(rows, weights, recipe)
+    uncoded = Uncoded(table, rows, weights, standardize, None if dtype is None else np.dtype(dtype))
     y = None if label is None else cast(Frame, as_frame(table)).column(label)
-    estimator.fit(through(rows, encoding), y, sample_weight=weights)
-    estimator.__dict__.pop("labels_", None)
-    return missing
+    X = uncoded.table_for(model) if model is estimator else uncoded
+    estimator.fit(X, y, sample_weight=weights)
+    vars(getattr(estimator, "best_estimator_", estimator)).pop("labels_", None)
+    return uncoded.missing

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.algos.few_rows import FewRows
-from gpugnok.algos.moments import Summary
+from gpugnok.algos.moments import DOUBLE, Summary, summarise
 from gpugnok.algos.pca import principal_components
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
@@ -48,6 +49,7 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
     components_: Array
     explained_variance_: Array
     mean_: Array
+    noise_variance_: float
 
     def __init__(
         self,
@@ -92,6 +94,23 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
             op = Score(self._scorers(table, np.zeros(table.width), slopes, self.mean_))
             rows.reduce(op).fetch()
             return rows.deliver(op.output)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The rows' mean log-likelihood under probabilistic PCA, as in scikit-learn."""
+        check_is_fitted(self)
+        with self._training(X, sample_weight, resume=True) as run:
+            summary = summarise(run.rows, run.columns, DOUBLE)
+        gap = summary.mean - (self._encoding.encode(self.mean_) if self._encoding else self.mean_)
+        spread, width = summary.products / summary.weight + np.outer(gap, gap), len(gap)
+        along = np.sum(self.components_ @ spread * self.components_, axis=1)
+        variances, rest = self.explained_variance_, width - len(along)
+        if not variances.all() or (rest and not self.noise_variance_):
+            return -np.inf
+        cost = np.sum(along / variances + np.log(variances)) + width * np.log(2 * np.pi)
+        if rest:
+            noise = self.noise_variance_
+            cost += (np.trace(spread) - along.sum()) / noise + rest * np.log(noise)
+        return float(-cost / 2)
 
     def _stretch(self) -> Array:
         deviations = np.sqrt(self.explained_variance_)

@@ -50,15 +50,18 @@ def _draw(
 @twin.register
 def _(op: TakeRows, width: int, dtype: DType) -> Twin:
     def run(chunk: Chunk) -> int:
-        table = chunk.totals.view(np.float64).reshape(-1, width + 1)
+        table = chunk.totals.view(np.float64).reshape(-1, op.width + 1)
         places = op.numbers - chunk.first_row
         wanted = np.flatnonzero((places >= 0) & (places < chunk.count))
         if len(wanted):
             places = places[wanted]
             first, last = int(places.min()), int(places.max())
-            rows = chunk.read(chunk.first_row + first, chunk.first_row + last + 1)
-            table[wanted, :width] = rows[places - first]
-            table[wanted, width] = chunk.weights[places] if chunk.weights.size else 1
+            if op.field is None:
+                rows = chunk.read(chunk.first_row + first, chunk.first_row + last + 1)
+            else:
+                rows = chunk.fields[op.field][first:].reshape(-1, op.width)
+            table[wanted, :-1] = rows[places - first]
+            table[wanted, -1] = chunk.weights[places] if chunk.weights.size else 1
         return 0
 
     return run

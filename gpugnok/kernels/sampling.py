@@ -37,7 +37,8 @@ def _(op: TakeRows, on: DevicePass) -> int:
     on.stream.launch(
         kernel,
         on.stream.grid(kernel, op.cells, kernel.threads),
-        *(rows.values, rows.weights, rows.count, rows.first_row, rows.width),
+        rows.values if op.field is None else on.fields[op.field],
+        *(rows.weights, rows.count, rows.first_row, op.width),
         *(on.stream.send(op.numbers), len(op.numbers), on.totals),
     )
     return 0

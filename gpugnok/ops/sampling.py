@@ -63,6 +63,16 @@ class TakeRows(Reduction[TakenRows]):
 
     numbers: Array
     width: int
+    #: Take this field, of `width` floats, in place of the rows' values.
+    field: Field | None = None
+
+    @property
+    def reads(self) -> tuple[Field, ...]:
+        return () if self.field is None else (self.field,)
+
+    @property
+    def scans_rows(self) -> bool:
+        return self.field is None
 
     def touches(self, start: int, stop: int) -> bool:
         return bool(((start <= self.numbers) & (self.numbers < stop)).any())

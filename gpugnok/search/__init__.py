@@ -1,0 +1,1 @@
+"""Searching for an estimator's best parameters."""

@@ -1,0 +1,76 @@
+"""Trials of other estimators, such as pipelines. They know no masks, so each fit gets a copy."""
+
+import math
+from collections.abc import Callable, Sequence
+from inspect import signature
+from typing import Any
+
+import narwhals.stable.v2 as nw
+from sklearn.base import is_classifier
+from sklearn.metrics import check_scoring, get_scorer_names
+
+from gpugnok.arrays import Array
+from gpugnok.config import current_config
+from gpugnok.data.inputs import as_host_array
+from gpugnok.data.sources import Source
+from gpugnok.data.targets import encode_labels
+from gpugnok.errors import InputError
+from gpugnok.estimators.many import indexable
+from gpugnok.search.splits import splits
+from gpugnok.search.trials import Capacity
+
+#: Takes a model, rows, targets and weights.
+Scorer = Callable[[Any, Any, Any, Array | None], float]
+
+
+def scorer_for(estimator: Any, scoring: Any) -> Scorer:
+    if not (scoring is None or callable(scoring) or scoring in get_scorer_names()):
+        raise InputError(
+            "scoring must be one of scikit-learn's scorers, such as 'roc_auc', 'accuracy' or "
+            f"'r2', or a function of (estimator, X, y); not {scoring!r}"
+        )
+    scorer = check_scoring(estimator, scoring)
+    parameters = signature(scorer).parameters.values()
+    weighs = any(p.name == "sample_weight" or p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def score(model: Any, X: Any, y: Any, weights: Array | None) -> float:
+        more = {"sample_weight": weights} if weighs and weights is not None else {}
+        return float(scorer(model, X, y, **more))
+
+    return score
+
+
+def take(values: Any, numbers: Array) -> Any:
+    if values is None:
+        return None
+    part = indexable(values.to_arrow() if isinstance(values, Source) else values)[numbers]
+    return part.to_native() if isinstance(part, nw.DataFrame | nw.Series) else part
+
+
+class CopiedTrials:
+    def __init__(
+        self, estimator: Any, X: Any, y: Any, weights: Any, scoring: Any, cv: Any, groups: Any,
+        seed: int,
+    ) -> None:  # fmt: skip
+        X = X.to_arrow() if isinstance(X, Source) else X
+        self._data = X, y, None if weights is None else as_host_array(weights, "sample_weight")
+        self._scorer, self.count = scorer_for(estimator, scoring), len(indexable(X))
+        numbers = encode_labels(y, "y")[1] if is_classifier(estimator) else None
+        self._splits = list(splits(cv, self.count, numbers, groups, seed))
+        self.folds = len(self._splits)
+
+    def capacity(self) -> Capacity:
+        return Capacity(current_config().thread_count, math.inf)
+
+    def bytes_for(self, model: Any) -> int:
+        return 0
+
+    def train(self, model: Any, fold: int | None) -> None:
+        X, y, weights = self._data if fold is None else self._rows(self._splits[fold][0])
+        model.fit(X, y, **({} if weights is None else {"sample_weight": weights}))
+
+    def judge(self, model: Any, fold: int, stops: Sequence[int]) -> list[float]:
+        return [self._scorer(model, *self._rows(self._splits[fold][1]))]
+
+    def _rows(self, numbers: Array) -> list[Any]:
+        return [take(values, numbers) for values in self._data]

@@ -1,0 +1,50 @@
+"""A search's results, laid out as `GridSearchCV` lays them out, and its costs."""
+
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from scipy.stats import rankdata
+
+from gpugnok.engine.report import Tally
+from gpugnok.kernels.stream import Traffic
+from gpugnok.search.scheduler import Record
+
+
+def table(records: Sequence[Record], settings: list[dict[str, Any]], folds: int) -> dict[str, Any]:
+    """A candidate that failed has NaN for its figures, the last rank, and its `error`."""
+    figures = np.full((len(records), folds, 3), np.nan)
+    for own, record in zip(figures, records, strict=True):
+        if record.error is None:
+            own[:] = [record.results[fold] for fold in range(folds)]
+    columns: dict[str, Any] = {"params": settings}
+    for name in sorted({name for own in settings for name in own}):
+        values = columns[f"param_{name}"] = np.ma.masked_all(len(settings), object)
+        for at, own in enumerate(settings):
+            if name in own:
+                values[at] = own[name]
+    columns |= {f"split{fold}_test_score": figures[:, fold, 0] for fold in range(folds)}
+    for at, name in enumerate(("test_score", "fit_time", "score_time")):
+        columns[f"mean_{name}"] = figures[..., at].mean(axis=1)
+        columns[f"std_{name}"] = figures[..., at].std(axis=1)
+    means = columns["mean_test_score"]
+    columns["rank_test_score"] = rankdata(np.where(np.isnan(means), np.inf, -means), "min")
+    columns["error"] = [record.error and str(record.error) for record in records]
+    return columns
+
+
+class Costs:
+    """What all the runs of a search cost. Any thread may add to it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.traffic: Counter[str] = Counter(asdict(Traffic()))
+        self.faults: list[dict[str, Any]] = []
+
+    def add(self, tally: Tally) -> None:
+        with self._lock:
+            self.traffic.update(asdict(tally.traffic))
+            self.faults += [fault for fault in tally.faults if fault not in self.faults]

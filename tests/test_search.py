@@ -61,10 +61,6 @@ def means(found):
 @pytest.mark.host_only
 @parametrize_with_checks(
     [gg.GridSearch(gg.LinearRegression(), {"alpha": [0.1, 1]}, cv=2, device="cpu")],
-    expected_failed_checks=lambda _: {
-        "check_sample_weight_equivalence_on_dense_data": "repeats of a row may change folds"
-    },
-    xfail_strict=False,
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
@@ -200,15 +196,13 @@ def test_the_rows_go_to_their_devices_once(name, partitions):
     model, grid, y, _ = SEARCHES[name]
 
     def sent(times):
-        rows, labels = np.tile(X, (times, 4)), None if y is None else np.tile(y, times)
-        found = gg.GridSearch(
-            model, grid, scoring=None, cv=2, parallelism=2, device="emulated:2",
-            partitions=partitions,
-        ).fit(rows + np.arange(20) * rows**2, labels)  # fmt: skip
+        rows, labels = np.tile(X, (times, 1)), None if y is None else np.tile(y, times)
+        placed = {"device": "emulated:2", "partitions": partitions}
+        found = gg.GridSearch(model, grid, cv=2, parallelism=2, **placed).fit(rows, labels)
         return traffic(found)["bytes_to_device"]
 
-    # More rows add themselves, their targets, the folds' masks, and their numbers in a sample.
-    assert 20 * 8 <= (sent(2) - sent(1)) / len(X) < 2 * 20 * 8
+    # A row brings 5 values, 4 masks, a target, and its number for each device in the bins' sample.
+    assert 5 + 4 <= (sent(2) - sent(1)) / len(X) / 8 < 5 + 4 + 1 + partitions + 0.5
 
 
 def test_a_dataset_is_not_sent_again(accelerator):
@@ -343,6 +337,7 @@ def test_a_tight_limit_admits_fewer_and_is_kept():
         finally:
             tracemalloc.stop()
 
+    gg.GridSearch(BOOSTING, TREE_GRID, device="cpu").fit(rows[:3000], y[:3000])  # compiles
     (free, _), (tight, peak) = run(None), run(10 << 20)
     assert means(tight) == means(free) and peak < 10 << 20
     assert tight.report_.to_dict()["parallelism"] < free.report_.to_dict()["parallelism"] == 4

@@ -88,10 +88,10 @@ class Grower:
                 sums = splits.whole
             right = splits.whole - splits.left
             gain = self._gains(splits.left, right)
-            taken = (splits.features >= 0) & (gain >= 0)
+            worth = (splits.features >= 0) & (gain >= 0)
             if not first:
-                taken &= self._may_split(sums, 0)
-            taken = np.flatnonzero(taken)
+                worth &= self._may_split(sums, 0)
+            taken = np.flatnonzero(worth)
             parents, features = at[taken], splits.features[taken]
             gains += np.bincount(features, gain[taken], len(gains))
 

@@ -109,7 +109,8 @@ class Partitions:
     def share(self, key: Hashable, op: Reduction[None]) -> None:
         """Run an op for its one field, unless another fit of the same search has, under this key.
         Nothing may write that field afterwards."""
-        (field,), made = op.writes, []
+        (field,) = op.writes
+        made: list[None] = []
 
         def lend(on: Executor) -> Any:
             return on.lend(field) if isinstance(on, DeviceExecutor | HostExecutor) else None

@@ -204,7 +204,7 @@ def _loss(
 
 
 @inner
-def _nearest(value: float) -> int:
+def _nearest(value: float) -> int64:
     """Rounds as rint does, in instructions that vectorise."""
     return int64(bits_of(value + _ROUNDER)) - int64(bits_of(_ROUNDER))
 

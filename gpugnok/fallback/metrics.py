@@ -76,7 +76,7 @@ def _tally(
             continue
         true, best, top = int64(targets[row, 0]), 0, float64(scores[row, 0])
         if columns == 1:
-            best, chance = int64(top > 0), 1 / (1 + np.exp(-top if true else top))
+            best, chance = int(top > 0), 1 / (1 + np.exp(-top if true else top))
         else:
             for c in range(1, columns):
                 if scores[row, c] > top:

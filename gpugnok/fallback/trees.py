@@ -19,7 +19,7 @@ def _(op: AddTrees, width: int, dtype: DType) -> Twin:
     trees, (sums,), bins = op.trees, op.writes, op.reads[0]
     # Arrays from a file may be read-only, for which Numba would compile another copy.
     arrays = trees.nodes, trees.every_mask(), trees.values.astype(dtype, copy=False)
-    model = [np.require(array, None, "CW") for array in (*arrays, trees.starts, trees.depths)]
+    model = [np.require(array, None, ["C", "W"]) for array in (*arrays, trees.starts, trees.depths)]
     places = np.empty((2, _TILE_ROWS), np.int64)
 
     def run(chunk: Chunk) -> int:

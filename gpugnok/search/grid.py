@@ -175,8 +175,8 @@ class GridSearch(MetaEstimatorMixin, BaseEstimator):
             "parallelism": scheduler.most,
         }
         for stale in ("best_estimator_", "refit_time_"):
-            vars(self).pop(stale, None)
-        vars(self).update(fitted, n_splits_=trials.folds, report_=Report(facts))
+            self.__dict__.pop(stale, None)
+        self.__dict__.update(fitted, n_splits_=trials.folds, report_=Report(facts))
         self.best_score_ = float(table["mean_test_score"][best])
         return self
 

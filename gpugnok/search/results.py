@@ -17,9 +17,9 @@ from gpugnok.search.scheduler import Record
 def table(records: Sequence[Record], settings: list[dict[str, Any]], folds: int) -> dict[str, Any]:
     """A candidate that failed has NaN for its figures, the last rank, and its `error`."""
     figures = np.full((len(records), folds, 3), np.nan)
-    for own, record in zip(figures, records, strict=True):
+    for line, record in zip(figures, records, strict=True):
         if record.error is None:
-            own[:] = [record.results[fold] for fold in range(folds)]
+            line[:] = [record.results[fold] for fold in range(folds)]
     columns: dict[str, Any] = {"params": settings}
     for name in sorted({name for own in settings for name in own}):
         values = columns[f"param_{name}"] = np.ma.masked_all(len(settings), object)

@@ -1,5 +1,6 @@
 """Running a search's trials on threads, as many at a time as were asked for or as fit."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -14,7 +15,7 @@ from sklearn.base import clone
 from gpugnok.config import config_context, current_config
 from gpugnok.engine.progress import Watcher, stop_if_cancelled, watching
 from gpugnok.errors import DeviceError
-from gpugnok.search.trials import Family, Result, Trials, run
+from gpugnok.search.trials import Capacity, Family, Result, Trials, run
 
 # How often the search looks for a cancellation or its deadline.
 _POLL_SECONDS = 0.02
@@ -45,7 +46,9 @@ class Scheduler:
         """A `parallelism` of 0 adapts to the hardware and its memory."""
         self._trials, self._records = trials, records
         self._watcher = replace(watcher, cancel=threading.Event())
-        self._limit, self._budget = (parallelism, None) if parallelism else trials.capacity()
+        self._limit, self._budget = (
+            Capacity(parallelism, math.inf) if parallelism else trials.capacity()
+        )
         self._waiting: deque[_Task] = deque()
         self._running: dict[Future[list[Result]], _Task] = {}
         #: The most models that trained at once.
@@ -84,15 +87,15 @@ class Scheduler:
             while family.members and self._records[family.members[-1]].error is not None:
                 family = family.without_last()
             taken = sum(other.nbytes for other in self._running.values())
-            if self._running and self._budget is not None and taken + task.nbytes > self._budget:
+            if self._running and taken + task.nbytes > self._budget:
                 return
             self._waiting.popleft()
             if family.members:
                 task = replace(task, family=family, crowded=self._limit > 1)
                 # The last few have the cores that the others have left.
                 beside = min(self._limit, len(self._running) + 1 + len(self._waiting))
-                if self._budget is not None and beside * task.nbytes > self._budget:
-                    beside = max(int(self._budget // task.nbytes), 1)
+                if beside * task.nbytes > self._budget:
+                    beside = max(int(self._budget // max(task.nbytes, 1)), 1)
                 threads = max(current_config().thread_count // beside, 1)
                 self._running[pool.submit(copy_context().run, self._work, task, threads)] = task
                 self.most = max(self.most, len(self._running))

@@ -99,6 +99,20 @@ def test_twins_agree_with_numpy(shape):
             assert gap(part, wanted) <= 32 * np.finfo(shape.dtype).eps, op
 
 
+@pytest.mark.parametrize("transform", [None, np.eye(7)], ids=["fused", "transformed"])
+def test_a_sample_sums_its_runs_alone_at_any_split(transform, device):
+    (X, weights), labels = parity.sample(KERNEL_SHAPES[1]), parity.classes_for(7200, 3)
+    runs, scale = (range(1024, 2048), range(3072, 6144)), Scale.for_terms(np.array([28]), 7200)
+    op = Products(np.full(6, 3.0), np.full(6, 1 / 32), scale, transform, sample=runs)
+    several = "emulated:2" if device == "emulated" else device
+    one, two = (
+        parity.run_ops([op], parity.place(X, weights, 3, at))[0][0] for at in (device, several)
+    )
+    taken = np.concatenate(runs)
+    z = np.column_stack([(np.column_stack([X, labels]) - 3) / 32, np.ones(7200)])[taken]
+    assert gap(one, z.T * weights[taken] @ z) < 1e-14 and np.array_equal(one, two)
+
+
 def test_a_sum_that_breaks_its_bound_is_an_error(device):
     values, _ = parity.sample(Shape(1100, 5, 3, "float64", False))
     tight, lines = Scale.for_terms(np.full(6, 1e-3), len(values)), np.ones((3, 5))

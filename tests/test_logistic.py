@@ -197,6 +197,35 @@ def test_normal_rows_start_so_near_the_optimum_that_few_passes_follow(intercept)
     assert abs(excess_loss(model, exact(fit_intercept=intercept).fit(X, y), X, y)) < 1e-8
 
 
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("rows", ["mixed", "sorted", "rare value", "few weighted", "rare class"])
+def test_a_sample_steers_long_tables_only_if_it_is_like_them(rows, classes, monkeypatch):
+    (X, y), weights, samples = classification(classes, 140_000), None, []
+    if rows == "sorted":
+        X, y = X[np.argsort(y, kind="stable")], np.sort(y)
+    elif rows == "rare value":
+        X[:, 0] = np.arange(len(X)) < 50
+    elif rows == "few weighted":
+        weights = 1.0 * (np.arange(len(X)) < 1000)
+    elif rows == "rare class":
+        y[1000:] = 0
+    products_about = logistic.moments.products_about
+
+    def noting(*arguments, sample=None):
+        samples.append(sample is not None)
+        return products_about(*arguments, sample=sample)
+
+    monkeypatch.setattr(logistic.moments, "products_about", noting)
+    one, four = (
+        gg.LogisticRegression(device="cpu", partitions=n).fit(X, y, weights) for n in (1, 4)
+    )
+    assert np.array_equal(one.coef_, four.coef_) and samples[0]
+    if rows in ("mixed", "rare value", "few weighted"):
+        assert samples[1] == (rows == "mixed")  # else the whole pass follows
+    X, y = (X, y) if weights is None else (X[:1000], y[:1000])
+    assert excess_loss(one, exact().fit(X, y), X, y) < 1e-8
+
+
 @pytest.mark.parametrize("shape", ["skewed", "heavy tails", "indicators", "rare class"])
 @pytest.mark.parametrize("strength", [1, 6])
 def test_rows_that_are_far_from_normal_reach_the_optimum_too(shape, strength):

@@ -128,21 +128,20 @@ class _Objective:
             return None
         (shift, shrink), width, dtype = self._basis, self._rows.width, self._rows.dtype
         basis = moments.Basis(np.append(shift, dtype.type(0)), np.append(shrink, dtype.type(1)))
-        sums = moments.products_about(self._rows, basis, self._columns.max_weight)
-        sums = self._pulled_back(np.delete(sums / self._columns.weight, width, axis=1))
+        sums = self._pulled_back(np.delete(self._mean_products(basis), width, axis=1))
         with_label, mean = sums[width:]
         self._gram = self._pulled_back(np.delete(sums, width, axis=0).T)
 
-        plain = self.position_of(None)
+        plain = self.position_of(None)[0]
         guess = normal_logit.guess(
-            *(mean, self._gram - np.outer(mean, mean), with_label, self._ridge, plain[0]),
+            *(mean, self._gram - np.outer(mean, mean), with_label, self._ridge, plain),
             partial(_solver, epsilon=self.epsilon),
         )
         if guess is None:
             return None
         point = self.evaluate(guess.position[None], 0)
-        score = float(plain[0] @ mean)  # of every row
-        if not point.value <= np.logaddexp(0, score) - plain[0] @ with_label:
+        score = float(plain @ mean)  # of every row
+        if not point.value <= np.logaddexp(0, score) - score * self._priors[1]:
             return None  # the rows are far from normal
         self._guess = guess
         return point
@@ -197,8 +196,15 @@ class _Objective:
         if (guess := self._guess) is not None:
             return lambda gradient: guess.precondition(gradient[0])[None]
         if self._gram is None and (iteration or self._gram_first):
-            self._gram = self._products(None) / self._columns.weight
+            self._gram = self._pulled_back(self._pulled_back(self._mean_products(self._basis)).T)
         return self._inverse_at_priors()
+
+    def _mean_products(self, basis: moments.Basis) -> Array:
+        """They only steer, unless there is no penalty: then they also decide the rank."""
+        rows, columns = self._rows, self._columns
+        if self._problem.penalty:
+            return moments.rough_mean_products(rows, basis, columns)
+        return moments.products_about(rows, basis, columns.max_weight) / columns.weight
 
     def _products(self, pair: Pair | None) -> Array:
         largest = self._columns.max_weight if pair is None else self._max_weight

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from gpugnok.arrays import Array, DType
+from gpugnok.arrays import BLOCK_ROWS, Array, DType, round_up
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions
 from gpugnok.fixedpoint import Scale, TotalsOverflow
@@ -24,6 +24,11 @@ LEAST_SHARE = 1e-3
 
 # How far a whitened column's sum of squares may exceed its estimate before that is an overflow.
 _HEADROOM = 1024.0
+
+# With r rows a column, a sample's eigenvalues are right to about 2 / √r.
+_SAMPLE_ROWS_A_COLUMN, _SAMPLE_RUNS = 3500, 32
+# Past this width a device would stage each run apart, for cuBLAS.
+_WIDEST_SAMPLED = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,17 +81,43 @@ class Basis(NamedTuple):
 
 
 def products_about(
-    rows: Partitions, basis: Basis, max_weight: float, pair: Pair | None = None
+    rows: Partitions,
+    basis: Basis,
+    max_weight: float,
+    pair: Pair | None = None,
+    sample: tuple[range, ...] | None = None,
 ) -> Array:
     """Σ w·u·uᵀ, where u is a row less the shift, and then a 1."""
     scale = Scale.for_terms(np.array([max_weight]), rows.count)
-    sums = rows.reduce(Products(*basis, scale, pair=pair)).fetch()
+    sums = rows.reduce(Products(*basis, scale, pair=pair, sample=sample)).fetch()
     shrink = np.append(basis.shrink, 1.0)
     with np.errstate(over="ignore"):
         sums = sums / shrink / shrink[:, None]
     if not np.isfinite(sums).all():
         raise TotalsOverflow
     return sums
+
+
+def rough_mean_products(rows: Partitions, basis: Basis, columns: Statistics) -> Array:
+    """`products_about` over the weight, to a few parts in a hundred: enough to steer a search.
+
+    A long, narrow table gives them from evenly spread runs of its rows, if those reproduce every
+    column's variance. Outliers and rare values fail that check, and take the whole pass.
+    """
+    size, period = len(basis.shift), rows.count // _SAMPLE_RUNS // BLOCK_ROWS * BLOCK_ROWS
+    length = round_up(_SAMPLE_ROWS_A_COLUMN * size // _SAMPLE_RUNS, BLOCK_ROWS)
+    if size <= _WIDEST_SAMPLED and 4 * length <= period:
+        starts = (
+            run * period + period // 2 // BLOCK_ROWS * BLOCK_ROWS for run in range(_SAMPLE_RUNS)
+        )
+        sample = tuple(range(start, start + length) for start in starts)
+        sums = products_about(rows, basis, columns.max_weight, sample=sample)
+        if sums[-1, -1] > 0:
+            weight, _, products = centre(sums)
+            variances = np.diag(products)[: rows.width] / weight
+            if np.allclose(variances, np.square(columns.deviation), rtol=0.1, atol=0):
+                return sums / weight
+    return products_about(rows, basis, columns.max_weight) / columns.weight
 
 
 def centre(sums: Array) -> tuple[Array, Array, Array]:

@@ -69,7 +69,10 @@ def as_classes(y: Any, features: Table, weights: Array | None) -> Targets:
     classes, codes = encode_labels(y, "y")
     _check_length(len(codes), features)
     _check_classes(classes)
-    totals = np.bincount(codes, weights, len(classes)).astype(np.float64)
+    if weights is None and len(classes) == 2:  # many times quicker than bincount
+        totals = np.array([len(codes) - (ones := np.count_nonzero(codes)), ones], np.float64)
+    else:
+        totals = np.bincount(codes, weights, len(classes)).astype(np.float64)
     return Targets(HostTable(codes.astype(features.dtype)[:, None]), True, classes, totals)
 
 

@@ -4,6 +4,7 @@ A block is turned into one line for each column of z, and the products are the l
 Lanes hold different rows, so none is wasted on a narrow table, and each adds few terms.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -69,6 +70,14 @@ def _(op: Products, width: int, dtype: DType) -> Twin:
     plain = op.transform is None and op.dtype == dtype
 
     def run(chunk: Chunk) -> int:
+        for part in op.parts(chunk.first_row, chunk.count):
+            rows = slice(part.start, part.stop)
+            fields = {name: field[rows] for name, field in chunk.fields.items()}
+            first, weights = chunk.first_row + part.start, chunk.weights[rows]
+            add(replace(chunk, first_row=first, count=len(part), weights=weights, fields=fields))
+        return int(op.sample is None)
+
+    def add(chunk: Chunk) -> None:
         values, weights = chunk.values, chunk.weights
         targets = chunk.targets if columns > width else values[:, :0]
         if op.pair is not None:
@@ -85,7 +94,6 @@ def _(op: Products, width: int, dtype: DType) -> Twin:
                 transform(joined, x)
             x, y = _read_only(x, op.dtype), _read_only(y, op.dtype)
             _products(x, y, roots[part], room, op.scale.row_limit, chunk.totals)
-        return 1
 
     return run
 

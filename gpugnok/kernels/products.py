@@ -58,13 +58,32 @@ def group_kernel(width: int, targets: int, source: DType, dtype: DType) -> Kerne
 
 @launch.register
 def _(op: Products, on: DevicePass) -> int:
+    rule = on.stream.send(op.shift), on.stream.send(op.shrink)
+    for part in op.parts(on.rows.first_row, on.rows.count):
+        _sum_products(op, _narrowed(on, part), rule)
+    return int(op.sample is None)
+
+
+def _narrowed(on: DevicePass, part: range) -> DevicePass:
+    def cut(buffer: Any) -> Any:
+        each = 0 if buffer is None else buffer.size // rows.count
+        return None if buffer is None else buffer.part(part.start * each, part.stop * each)
+
+    rows = on.rows
+    if len(part) == rows.count:
+        return on
+    held = {name: cut(getattr(rows, name)) for name in ("values", "weights", "targets")}
+    fewer = replace(rows, first_row=rows.first_row + part.start, count=len(part), **held)
+    return replace(on, rows=fewer, fields={name: cut(field) for name, field in on.fields.items()})
+
+
+def _sum_products(op: Products, on: DevicePass, rule: tuple[Argument, ...]) -> None:
     rows, stream = on.rows, on.stream
     weights: tuple[Argument, ...] = (rows.weights, None, 1)
     if op.pair is not None:
         field = on.fields[op.pair.field]
         parts = (field.part(at, field.size) for at in (op.pair.first, op.pair.second))
         weights = (*parts, *op.pair.field.shape)
-    rule = stream.send(op.shift), stream.send(op.shrink)
     sources = (rows.values, rows.targets, rows.count, *weights, *rule)
 
     kernel = fused_kernel(rows.width, op.size - 1 - rows.width, rows.dtype, op.dtype)
@@ -74,7 +93,6 @@ def _(op: Products, on: DevicePass) -> int:
         scale = float(op.scale.factors[0]), op.scale.row_limit
         blocks = stream.grid(kernel, rows.count, BLOCK_ROWS)
         stream.launch(kernel, blocks, *sources, *scale, on.totals)
-    return 1
 
 
 def _through_blas(op: Products, on: DevicePass, sources: tuple[Argument, ...]) -> None:

@@ -46,6 +46,18 @@ class Products(Reduction[Array]):
     transform: Array | None = None
     #: Stands in for the rows' own weights.
     pair: Pair | None = None
+    #: Sum only these runs of whole blocks, given by their global rows. It then counts as no pass.
+    sample: tuple[range, ...] | None = None
+
+    def parts(self, first_row: int, count: int) -> list[range]:
+        """What is to be summed of some consecutive rows, counted from their first."""
+        if self.sample is None:
+            return [range(count)]
+        ends = ((run.start - first_row, run.stop - first_row) for run in self.sample)
+        return [part for start, stop in ends if (part := range(max(start, 0), min(stop, count)))]
+
+    def touches(self, start: int, stop: int) -> bool:
+        return bool(self.parts(start, stop - start))
 
     @property
     def dtype(self) -> DType:

@@ -31,6 +31,8 @@ TWIN_SHAPES = [
     Shape(2049, 16, 33, "float64", False),
     Shape(3072, 32, 10, "float32", False),
     Shape(70, 521, 3, "float32", True),
+    Shape(1061, 203, 2, "float32", True),  # scored along its rows
+    Shape(1029, 256, 2, "float64", False),
 ]
 
 

@@ -1,4 +1,4 @@
-"""The twin for logistic regression. A strip stays turned from its scores to its gradient."""
+"""The twin for logistic regression. A strip stays in cache from its scores to its gradient."""
 
 from typing import Any, NamedTuple
 
@@ -15,13 +15,15 @@ from gpugnok.fallback.strips import (
     fetch_ahead,
     prepare,
     score_batch,
-    score_one,
     store_batch,
     turn_strip,
 )
 from gpugnok.fallback.totals import Pointer, add_exact, add_scaled
 from gpugnok.fallback.twins import Chunk, Twin, twin
 from gpugnok.ops.logistic import GRADIENT_CELL, LOSS_CELL, LossAndGradient
+
+# A wider strip does not fit the first cache once it is turned; a lone scorer then reads along rows.
+_WIDEST_TURNED = (12 << 10) // simd.STRIP_BYTES
 
 
 class _Strips(NamedTuple):
@@ -30,6 +32,7 @@ class _Strips(NamedTuple):
     #: Three lines: the rows' classes, their weights, and one over their sums of exponentials.
     rows: Array
     #: A register of partial sums for each scorer and column, and one for its intercept.
+    #: Along rows, it begins instead with one sum for each.
     gradient: Array
     sums: Array
 
@@ -60,6 +63,71 @@ def _(op: LossAndGradient, width: int, dtype: DType) -> Twin:
 def _if_class(labels: Any, number: int, then: Any, otherwise: Any) -> Any:
     gap = simd.subtract(labels, simd.splat(number, labels))
     return simd.if_less(simd.multiply(gap, gap), simd.splat(0.5, gap), then, otherwise)
+
+
+@inner
+def _lone_score(rows: Pointer, width: int, room: Workroom) -> Any:
+    """`score_one` in four chains of sums, so that no multiply-add waits for the last.
+
+    It rounds otherwise, which a prediction may not, but a gradient may. The padding is zeros.
+    """
+    columns, line = simd.pointer_to(room.columns), simd.pointer_to(room.negated)
+    strip = simd.strip_rows(columns)
+    s0 = simd.splat(room.offsets[0], simd.load_strip(columns, 0))
+    s1 = s2 = s3 = simd.splat(0, s0)
+    for j in range(0, width, 4):
+        for part in range(j, j + 4):
+            fetch_ahead(rows, width, part)
+        s0 = simd.fma(simd.load_strip(columns, j * strip), simd.splat(line[j], s0), s0)
+        s1 = simd.fma(simd.load_strip(columns, (j + 1) * strip), simd.splat(line[j + 1], s0), s1)
+        s2 = simd.fma(simd.load_strip(columns, (j + 2) * strip), simd.splat(line[j + 2], s0), s2)
+        s3 = simd.fma(simd.load_strip(columns, (j + 3) * strip), simd.splat(line[j + 3], s0), s3)
+    return simd.add(simd.add(s0, s1), simd.add(s2, s3))
+
+
+@inner
+def _score_along(rows: Pointer, count: int, width: int, room: Workroom, out: Pointer) -> Any:
+    """This fetches the first half of the next strip, and `_add_along` the second."""
+    origin, line = simd.pointer_to(room.origin), simd.pointer_to(room.negated)
+    for r in range(count):
+        sums = simd.load_first_pair(origin, 0, 0)
+        for j in range(0, width, 2 * simd.lanes(rows)):
+            simd.prefetch_far(rows, count * width + (r * width + j) // 2)
+            x = simd.load_first_pair(rows, r * width + j, width - j)
+            x = simd.subtract(x, simd.load_like(origin, j, x))
+            sums = simd.fma(x, simd.load_like(line, j, x), sums)
+        out[r] = room.offsets[0] + simd.total(sums)
+    return simd.load_strip(out, 0)
+
+
+@inner
+def _add_along(
+    rows: Pointer, count: int, width: int, room: Workroom, residuals: Pointer, sums: Pointer
+) -> None:
+    origin = simd.pointer_to(room.origin)
+    for j in range(0, width, 2 * simd.lanes(rows)):
+        part = simd.load_first_pair(origin, 0, 0)
+        shift = simd.load_like(origin, j, part)
+        for r in range(count):
+            simd.prefetch_far(rows, count * (3 * width + j) // 2 + r * simd.lanes(rows))
+            x = simd.subtract(simd.load_first_pair(rows, r * width + j, width - j), shift)
+            part = simd.fma(x, simd.splat(residuals[r], x), part)
+        simd.store(sums, j, simd.add(simd.load_like(sums, j, part), part))
+    sums[width] += simd.total(simd.load_strip(residuals, 0))
+
+
+@inner
+def _exponentiate_two(lines: Pointer, score: Any, labels: Any) -> tuple[Any, Any, Any]:
+    """`_exponentiate` where the first of two classes scores zero. One exponential is then 1."""
+    zero, one = simd.splat(0, score), simd.splat(1, score)
+    negated = simd.subtract(zero, score)
+    small = exp(simd.if_less(score, zero, score, negated))
+    first, second = simd.if_less(zero, score, small, one), simd.if_less(zero, score, one, small)
+    simd.store(lines, 0, first)
+    simd.store(lines, simd.strip_rows(lines), second)
+    wrong = _if_class(labels, 0, score, negated)
+    loss = simd.add(simd.if_less(wrong, zero, zero, wrong), log1p(small))
+    return simd.add(one, small), _if_class(labels, 0, second, first), loss
 
 
 @inner
@@ -101,19 +169,14 @@ def _loss_and_gradient(
     strip, lanes = simd.strip_rows(lines), simd.lanes(lines)
     zero = simd.splat(0, simd.load_strip(lines, 0))
     uniform = weights.size == 0 and class_weights.min() == class_weights.max()
+    along, columns = scored == 1 and width > _WIDEST_TURNED, simd.pointer_to(room.columns)
 
     for start in range(0, n, BLOCK_ROWS):
         stop, losses = min(start + BLOCK_ROWS, n), zero
         for top in range(start, stop, strip):
             rows, count = simd.advance(simd.pointer_to(values), top * width), min(strip, stop - top)
-            columns = turn_strip(rows, count, width, room)
-            if scored == 1:
-                simd.store(lines, 0, zero)
-                simd.store(lines, strip, score_one(rows, width, room))
-            else:
-                for c in range(0, scored, BATCH):
-                    store_batch(simd.advance(lines, c * strip), score_batch(rows, width, room, c))
-
+            if not along:
+                turn_strip(rows, count, width, room)
             if uniform and count == strip:
                 labels, weight = simd.load_strip(y, top), simd.splat(by_class[0], zero)
             else:
@@ -122,7 +185,17 @@ def _loss_and_gradient(
                     facts[r], own = y[top + r], weights[top + r] if weights.size else 1
                     facts[strip + r] = by_class[np.int64(y[top + r])] * own
                 labels, weight = simd.load_strip(facts, 0), simd.load_strip(facts, strip)
-            total, others, loss = _exponentiate(lines, classes, labels)
+
+            if scored == 1:
+                if along:
+                    score = _score_along(rows, count, width, room, lines)
+                else:
+                    score = _lone_score(rows, width, room)
+                total, others, loss = _exponentiate_two(lines, score, labels)
+            else:
+                for c in range(0, scored, BATCH):
+                    store_batch(simd.advance(lines, c * strip), score_batch(rows, width, room, c))
+                total, others, loss = _exponentiate(lines, classes, labels)
             losses = simd.if_less(zero, weight, simd.fma(weight, loss, losses), losses)
             inverse = simd.divide(simd.splat(1, zero), total)
 
@@ -146,6 +219,10 @@ def _loss_and_gradient(
                     labels, c, simd.subtract(zero, others), simd.load_strip(lines, c * strip)
                 )
                 residual = simd.if_less(zero, weight, simd.multiply(part, power), zero)
+                if along:
+                    simd.store(facts, 0, residual)
+                    _add_along(rows, count, width, room, facts, gradient)
+                    continue
                 sums = simd.advance(gradient, m * (width + 1) * lanes)
                 for j in range(width):
                     if scored == 1:
@@ -159,13 +236,13 @@ def _loss_and_gradient(
 
         add_exact(totals, LOSS_CELL, np.float64(simd.total(losses)))
         for m in range(scored):
-            for j in range(width + 1):
+            for j in range(0 if along else width + 1):
                 at = (m * (width + 1) + j) * lanes
                 partial = simd.load(gradient, at)
                 strips.sums[j] = simd.total(partial)
                 simd.store(gradient, at, simd.splat(0, partial))
             add_scaled(
                 totals, GRADIENT_CELL + m * (width + 1), scored * (width + 1),
-                simd.pointer_to(strips.sums), simd.pointer_to(factors), width + 1,
-                (stop - start) * row_limit,
+                gradient if along else simd.pointer_to(strips.sums), simd.pointer_to(factors),
+                width + 1, (stop - start) * row_limit,
             )  # fmt: skip

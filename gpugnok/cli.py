@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpugnok import __version__
+from gpugnok.config import set_config
 from gpugnok.errors import DeviceError, InputError, TrainingCancelled
 
 if TYPE_CHECKING:
@@ -65,6 +66,9 @@ def sql(
     device: Annotated[
         str, typer.Option(metavar="D", help="auto, cpu, cuda, cuda:0,2 or emulated:N.")
     ] = "auto",
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler, whose workers train.")
+    ] = None,
 ) -> None:
     """Run SQL that trains and calls models: from -c, -f, standard input or a shell."""
     from gpugnok.sqlgate.output import write_csv, write_json, write_table
@@ -73,16 +77,26 @@ def sql(
     # Taken as lists so that a repeated -c is refused, where the last would silently win.
     if len(command or []) + len(file or []) > 1:
         raise typer.BadParameter("give one -c or one -f; separate statements with ';'")
-    write = {Format.table: write_table, Format.csv: write_csv, Format.json: write_json}[output]
+    if cluster is not None:
+        set_config(cluster=cluster)
+    writers: dict[Format, Callable[..., None]] = {
+        Format.table: write_table,
+        Format.csv: write_csv,
+        Format.json: write_json,
+    }
+    write = writers[output]
     if output is not Format.table and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
 
     with closing(Session(database, device, progress=sys.stderr.isatty())) as session:
 
         def run(script: str) -> None:
-            for result in session.run(script):
-                if not result.is_status:
-                    write(result.rows, sys.stdout)
+            with closing(session.run(script, in_parts=output is not Format.table)) as results:
+                for result in results:
+                    if result.is_continued and output is Format.csv:
+                        write_csv(result.rows, sys.stdout, header=False)
+                    elif not result.is_status:
+                        write(result.rows, sys.stdout)
                     sys.stdout.flush()
 
         try:

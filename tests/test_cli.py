@@ -131,8 +131,14 @@ def test_ctrl_c_ends_a_long_query_cleanly():
             process.kill()
 
 
+def test_a_long_result_is_printed_in_parts_under_one_header():
+    script = "FROM range(70_000); SELECT 1 AS a WHERE false"
+    done = CliRunner().invoke(app, ["sql", "--format", "csv", "-c", script])
+    assert done.stdout.split() == ["range", *map(str, range(70_000)), "a"]
+
+
 def test_a_closed_pipe_is_not_an_error_to_report():
-    with start("sql", "--format", "csv", "-c", "FROM range(1_000_000)") as process:
+    with start("sql", "--format", "csv", "-c", "FROM range(1_000_000_000_000)") as process:
         process.stdout.readline()
         process.stdout.close()
         assert process.stderr.read() == ""

@@ -11,7 +11,7 @@ from sql_gate import column, connect, metrics, refusal, row
 
 import gpugnok as gg
 from gpugnok.estimators import model_file
-from gpugnok.sqlgate import scoring, training
+from gpugnok.sqlgate import spooling, streaming, training
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -207,7 +207,8 @@ def test_rows_without_a_label_are_dropped_and_counted(gate):
 
 def test_many_training_rows_are_judged_by_a_sample_and_it_says_so(gate, monkeypatch):
     monkeypatch.setattr(training, "MOST_JUDGED_ROWS", 1000)
-    gate.register("sales", pa.Table.from_batches(SALES.sort_by("amount").to_batches(700)))
+    monkeypatch.setattr(spooling, "_MOST_BATCH_ROWS", 700)
+    gate.register("sales", SALES.sort_by("amount"))
     create(gate, "linear_regression", "amount", "", "")
     about = row(gate, "SELECT DISTINCT evaluated_on, rows FROM evaluate('m')")
     assert about == {"evaluated_on": "sample of the training rows", "rows": 1000}
@@ -270,7 +271,8 @@ def test_a_hold_out_by_time_or_group_keeps_equal_values_together(gate):
 
 def test_predict_reads_any_rows_and_feeds_any_statement(gate, tmp_path, monkeypatch):
     create(gate, "linear_regression", "amount")
-    monkeypatch.setattr(scoring, "_MOST_BATCH_ROWS", 700)
+    monkeypatch.setattr(spooling, "_MOST_BATCH_ROWS", 700)
+    monkeypatch.setattr(streaming, "_HELD_BYTES", 100_000)
     monkeypatch.chdir(tmp_path)
     expected = column(gate, f"SELECT m({FEATURES}) FROM sales")
     gate.sql("COPY sales TO 'a.parquet'; BEGIN; CREATE TEMP TABLE t AS FROM sales")
@@ -314,6 +316,26 @@ def test_predict_runs_on_the_connections_device_and_functions_on_the_cpu(tmp_pat
             with pytest.raises(gg.DeviceError):
                 gate.sql("FROM predict('m', sales)")
         assert column(gate, "SELECT prediction FROM predict('m', sales)") == called
+
+
+def test_rows_that_outgrow_the_memory_limit_give_the_same_model(gate, monkeypatch, tmp_path):
+    def trained():
+        create(gate, "logistic_regression", "size", "test_fraction = 0.3", "")
+        return gate.sql("FROM weights('m')"), gate.sql("FROM evaluate('m')")
+
+    held = trained()
+    monkeypatch.setattr(spooling, "_MOST_BATCH_ROWS", 700)
+    with gg.config_context(memory_limit=30_000):
+        weights, judged = trained()
+        assert (weights, judged["value"].to_pylist()) == (
+            held[0],
+            pytest.approx(held[1]["value"].to_pylist()),
+        )
+        with (
+            gg.config_context(temp_directory=tmp_path / "absent"),
+            pytest.raises(OSError, match="absent"),
+        ):
+            trained()
 
 
 def test_restore_goes_back_and_deletes_nothing(gate):

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,13 +16,14 @@ from duckdb.sqltypes import DuckDBPyType
 
 from gpugnok.data import csv_files
 from gpugnok.errors import InputError
-from gpugnok.sqlgate.lexer import tokenize
+from gpugnok.sqlgate.lexer import quote_string, tokenize
 from gpugnok.sqlgate.positions import StatementError
 from gpugnok.sqlgate.statements import QUERY_VERBS, Forwarded, Span
 
 T = TypeVar("T")
 
 _INTERRUPT_EVERY_SECONDS = 0.05
+_OUTPUT_ROWS = 1 << 16
 _LOCK_CONFLICT = re.compile("Could not set lock on file|used by another process")
 
 
@@ -31,7 +33,6 @@ class Locked(InputError):
 
 class Database:
     def __init__(self, path: Path | None, scratch: Path) -> None:
-        self.scratch = scratch
         self._functions: list[str] = []
         self._function_error: BaseException | None = None
         with self._translated():
@@ -42,6 +43,11 @@ class Database:
             self._connection.execute("SET SESSION python_enable_replacements = false")
             # DuckDB draws its bar on standard output, among the results.
             self._connection.execute("SET enable_progress_bar = false")
+            # The cache would keep what has been read, and grow with the files.
+            self._connection.execute("SET enable_external_file_cache = false")
+            if path is None:  # else it spills into the working directory
+                spill = quote_string(str(scratch / f"duckdb-{id(self):x}"))
+                self._connection.execute(f"SET temp_directory = {spill}")
             self._functions.append(csv_files.install(self._connection, scratch))
 
     def close(self) -> None:
@@ -67,18 +73,22 @@ class Database:
                 raise StatementError("expected a query, such as SELECT …", query.offset)
             return self._interruptibly(lambda: self._sql(query))
 
-    def fetch(self, relation: duckdb.DuckDBPyRelation, query: Forwarded) -> pa.Table:
-        with self._translated(query):
-            return self._interruptibly(lambda: _fetch(relation))
+    def stream(self, statement: Forwarded) -> Generator[pa.Table, None, None]:
+        with self._translated(statement):
+            relation = self._interruptibly(lambda: self._sql(statement))
+        yield from self.batches(relation, statement, _OUTPUT_ROWS)
 
     def batches(
         self, relation: duckdb.DuckDBPyRelation, query: Forwarded, rows: int
     ) -> Generator[pa.Table, None, None]:
-        """In flat memory. Until the last has come, the connection can run nothing else."""
+        """In flat memory, and at least one. Until the last, the connection can run nothing else."""
         with self._translated(query, OSError, pa.ArrowException):
             reader = self._interruptibly(lambda: relation.to_arrow_reader(rows))
             with reader:
-                while (batch := self._interruptibly(lambda: next(reader, None))) is not None:
+                read = partial(self._interruptibly, lambda: next(reader, None))
+                batch = read()
+                yield pa.Table.from_batches([] if batch is None else [batch], reader.schema)
+                while batch is not None and (batch := read()) is not None:
                     yield pa.Table.from_batches([batch])
 
     def interrupt(self) -> None:

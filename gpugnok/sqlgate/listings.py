@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _ARROW_TYPES = {"VARCHAR": "string", "BIGINT": "int64", "DOUBLE": "float64", "BOOLEAN": "bool"}
 _FAULT = "{kind} on {device} after {iteration} iterations: {detail}"
+_TRIAL_RESULTS = 4  # the columns of `trials` after the options
 _MOST_LOSSES = 40  # that DESCRIBE MODEL prints
 _FACTS = {
     **{"model": "VARCHAR", "version": "BIGINT", "type": "VARCHAR", "task": "VARCHAR"},
@@ -118,6 +119,10 @@ def described(version: Version, numbers: list[int]) -> Listing:
         is_category = role == "column" and (sql_type == "VARCHAR" or name in definition.categorical)
         facts[f"{role} {name}"] = sql_type + ", categorical" * is_category
     facts |= {"options": definition.options, "query": definition.query}
+    if definition.trials:
+        (_, _, ranks), *varied = definition.trials[:-_TRIAL_RESULTS]
+        chosen = ", ".join(f"{name} = {_text(values[0])}" for name, _, values in varied)
+        facts["search"] = f"{chosen}, the best of {len(ranks):,} trials"
     for metric, value, baseline, *evaluated in definition.metrics:
         facts["evaluated_on"] = "{} ({:,})".format(*evaluated)
         naive = "" if baseline is None else f" (baseline {baseline:.6g})"

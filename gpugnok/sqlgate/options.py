@@ -7,7 +7,7 @@ from typing import Any
 
 from gpugnok.sqlgate.model_types import FORECASTING, SUPERVISED, ModelType
 from gpugnok.sqlgate.positions import StatementError, suggestion
-from gpugnok.sqlgate.statements import Option, Value
+from gpugnok.sqlgate.statements import Grid, Option, Value
 
 Rule = tuple[Callable[[Value], bool], str]
 
@@ -42,9 +42,9 @@ _RULES: dict[str, Rule] = {
     "warm_start": (lambda value: value is False, "is not supported in SQL: each run starts anew"),
 }
 _SPELLINGS = {"max_iters": "max_iter", "seed": "random_state"}
-_OF_EVERY_TYPE = ("random_state", "split", "split_by", "test_fraction")
+OF_SEARCH = ("scoring", "cv", "strategy", "parallelism", "max_models", "max_runtime_secs")
+_OF_EVERY_TYPE = ("random_state", "split", "split_by", "test_fraction", *OF_SEARCH)
 _OF_TABLES = ("categorical", "dtype", "sample_weight", "standardize")
-_OF_SEARCH = ("scoring", "strategy", "parallelism", "max_models", "max_runtime_secs")
 _TUPLES = ("hidden_layer_sizes", "order", "seasonal_order")
 
 
@@ -67,10 +67,17 @@ class Options:
             if key not in parameters and key not in own:
                 raise self.refusal(key, f"option {key!r} does not apply to {task}")
         values: dict[str, Any] = {"device": device, "random_state": 0}
-        values |= {key: self.get(key) for key in self.given}
-        values |= {key: tuple(values[key]) for key in _TUPLES if isinstance(values.get(key), list)}
+        values |= {key: _parameter(key, self.get(key)) for key in self.given}
+        values |= {key: tried[0] for key, tried in self.grid().items()}
         values.pop("verbose", None)  # the gate draws the bar, and a stored model stays quiet
         return estimator.set_params(**{key: values[key] for key in values if key in parameters})
+
+    def grid(self) -> dict[str, list[Any]]:
+        return {
+            key: [_parameter(key, value) for value in option.value.values]
+            for key, option in self.given.items()
+            if isinstance(option.value, Grid)
+        }
 
     def named_in(self, message: str) -> Option | None:
         """The option that an estimator's complaint is about: the first one that it names."""
@@ -93,8 +100,6 @@ def read_options(written: list[Option], kind: ModelType) -> Options:
     given: dict[str, Option] = {}
     for option in written:
         key, offset = option.key.text, option.key.offset
-        if key in _OF_SEARCH:
-            raise StatementError(f"option {key!r} is not supported", offset)
         if key not in main_names:
             raise StatementError(
                 f"unknown option {key!r}{suggestion(key, main_names)};"
@@ -104,9 +109,19 @@ def read_options(written: list[Option], kind: ModelType) -> Options:
         earlier = given.setdefault(main_names[key], option)
         if earlier is not option:
             raise StatementError(f"option {key!r} repeats {earlier.key.text!r}; keep one", offset)
-        if (rule := _RULES.get(main_names[key])) and not rule[0](option.value):
+        if isinstance(option.value, Grid):
+            if main_names[key] in (*_RULES, *OF_SEARCH, "device", "partitions"):
+                raise StatementError(f"a search cannot vary {key}; give one value", offset)
+        elif (rule := _RULES.get(main_names[key])) and not rule[0](option.value):
             raise StatementError(f"{key} {rule[1]}", offset)
-    return Options(kind, given)
+    options = Options(kind, given)
+    if (idle := [key for key in OF_SEARCH if key in given]) and not options.grid():
+        raise options.refusal(idle[0], f"{idle[0]} is for a search; write GRID(…) for some option")
+    return options
+
+
+def _parameter(key: str, value: Any) -> Any:
+    return tuple(value) if key in _TUPLES and isinstance(value, list) else value
 
 
 def _own(kind: ModelType) -> tuple[str, ...]:

@@ -71,9 +71,10 @@ def write_table(table: Rows, stream: TextIO) -> None:
     console.print()
 
 
-def write_csv(table: Rows, stream: TextIO) -> None:
+def write_csv(table: Rows, stream: TextIO, *, header: bool = True) -> None:
     """NULL is an empty field, and empty text is `""`."""
-    stream.write(",".join(map(_csv_field, table.column_names)) + "\n")
+    if header:
+        stream.write(",".join(map(_csv_field, table.column_names)) + "\n")
     for row in _rows(table):
         stream.write(",".join(map(_csv_field, row)) + "\n")
 

@@ -10,6 +10,7 @@ from gpugnok.sqlgate.statements import (
     DropModel,
     ExportModel,
     Forwarded,
+    Grid,
     ImportModel,
     Option,
     RestoreVersion,
@@ -143,12 +144,22 @@ class _Parser:
         while not self._accept(")"):
             key = self._name("an option's name")
             self._expect("=", f"'=' and a value for {key.text}")
-            value = self._value(depth=0)
+            value = (
+                self._grid()
+                if self._peek(1).text == "(" and self._accept("GRID")
+                else self._value(0)
+            )
             text = self._script[key.offset : self._peek(-1).end]
             options.append(Option(Span(fold(key.text), key.offset), value, text))
             if self._peek().keyword != ")":
                 self._expect(",", "',' or ')'")
         return options
+
+    def _grid(self) -> Grid:
+        opening, values = self._peek(), self._value(0)
+        if not isinstance(values, list) or not values:
+            raise StatementError("GRID needs at least one value", opening.start)
+        return Grid(values)
 
     def _value(self, depth: int) -> Value:
         token = self._peek()
@@ -159,7 +170,9 @@ class _Parser:
         if token.keyword in _CONSTANTS:
             return _CONSTANTS[self._take().keyword]
         if self._accept("GRID", "("):
-            raise StatementError("GRID(…) is not supported; give one value", token.start)
+            raise StatementError(
+                "GRID(…) is a whole option's value, as in GRID([8], [8, 8])", token.start
+            )
         if token.text not in _CLOSERS:
             return self._name("a number, a string, TRUE, FALSE, NULL or a [list]").text
         if depth == MAX_LIST_DEPTH:

@@ -14,15 +14,11 @@ from gpugnok.algos import judging
 from gpugnok.algos.judging import Metrics
 from gpugnok.arrays import Array
 from gpugnok.draws import host_generator
-from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.errors import InputError
 from gpugnok.kernels.stream import Traffic
 from gpugnok.sqlgate.definition import Definition
 from gpugnok.sqlgate.model_types import CLASSIFICATION, CLUSTERING, PROJECTION, REGRESSION
-
-# A batch is large enough to keep a device busy, and bounded whatever the model's width.
-_BATCH_CELLS = 1 << 22
-_LEAST_BATCH_ROWS, _MOST_BATCH_ROWS = 2048, 1 << 18
+from gpugnok.sqlgate.spooling import batch_rows
 
 
 @dataclass(frozen=True)
@@ -32,8 +28,7 @@ class Model:
 
     def batch_rows(self, other_columns: int = 0) -> int:
         outputs = len(self.definition.classes) + self.definition.components
-        cells = len(self.estimator.encoded_features_) + outputs + other_columns
-        return min(max(_BATCH_CELLS // cells, _LEAST_BATCH_ROWS), _MOST_BATCH_ROWS)
+        return batch_rows(len(self.estimator.encoded_features_) + outputs + other_columns)
 
     def value(self, rows: pa.Table) -> Array:
         """For each row one number: the prediction, or the place of its class."""
@@ -73,12 +68,11 @@ class Model:
     def labelled(self, rows: pa.Table) -> pa.Table:
         return with_label(rows, self.definition.label)
 
-    def prior(self, rows: pa.Table) -> list[float]:
-        """What a naive model learns from these rows."""
-        if self.definition.label is None:
-            return []
-        is_weighted = self.definition.weight is not None
-        return self._prior(self._truth(rows), self._weights(rows) if is_weighted else None)
+    def prior(self, batches: Iterable[pa.Table]) -> list[float]:
+        """What a naive model learns from these rows, of which it reads the label and the weight."""
+        weigh = self._weights if self.definition.weight else lambda rows: None
+        totals = np.sum([self._totals(self._truth(rows), weigh(rows)) for rows in batches], axis=0)
+        return (totals[:-1] / totals[-1]).tolist()
 
     def sensitivities(self, rows: pa.Table) -> list[float]:
         """Each feature's share of the squared change in the outputs when it alone is shuffled."""
@@ -93,15 +87,15 @@ class Model:
         ]
         return (np.array(changes) / (sum(changes) or 1.0)).tolist()
 
-    def _prior(self, truth: Array, weights: Array | None) -> list[float]:
+    def _totals(self, truth: Array, weights: Array | None) -> Array:
+        """The labels' sum, or each class's weight; and then the weight of all."""
+        whole = len(truth) if weights is None else weights.sum()
         if self.definition.task == REGRESSION:
-            return [float(np.average(truth, weights=weights))]
+            return np.array([np.sum(truth if weights is None else truth * weights), whole])
         classes = len(self.definition.classes)
-        totals = np.bincount(truth, weights, classes)
-        return (totals[:classes] / totals.sum()).tolist()
+        return np.append(np.bincount(truth, weights, classes)[:classes], whole)
 
     def _observe(self, rows: pa.Table) -> tuple[Array, ...]:
-        stop_if_cancelled()
         task, weights = self.definition.task, self._weights(rows)
         value, values = self.outputs(rows)
         if task == REGRESSION:
@@ -131,7 +125,8 @@ class Model:
                 )
             return own, naive
         # A model that was fitted in Python has none, so its rival learns from the rows at hand.
-        prior = np.array(self.definition.prior or self._prior(first, weights))
+        totals = self._totals(first, weights)
+        prior = np.array(self.definition.prior or totals[:-1] / totals[-1])
         if task == REGRESSION:
             return judging.regression(first, more[0], weights), judging.regression(
                 first, prior, weights

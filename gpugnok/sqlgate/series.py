@@ -54,7 +54,8 @@ def fit(estimator: Any, rows: pa.Table, roles: Roles) -> int:
         )
     values = np.full(lengths.sum(), np.nan)
     values[(np.cumsum(lengths) - 1)[series] + steps] = rows[roles.label].to_numpy()[order]
-    estimator.fit(values, np.repeat(labels, lengths) if roles.features else None)
+    estimator.fit(values, series=np.repeat(labels, lengths) if roles.features else None)
+    estimator = getattr(estimator, "best_estimator_", estimator)
     if all(estimator.errors_):
         raise InputError(f"the series cannot be fitted: {estimator.errors_[0]}")
     season = max(int(np.atleast_2d(estimator.seasonal_order_)[0, 3]), 1)

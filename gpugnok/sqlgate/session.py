@@ -4,9 +4,8 @@ DuckDB and the estimators are imported only by the statements that need them.
 """
 
 import os
-import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -35,6 +34,7 @@ from gpugnok.sqlgate.statements import (
 )
 
 if TYPE_CHECKING:
+    from gpugnok.data.sources.spool import Scratch
     from gpugnok.sqlgate.workspace import Workspace
 
 # They change no database, so they lose nothing by running apart from it.
@@ -44,6 +44,7 @@ _READING_VERBS = (*QUERY_VERBS, "COPY", "DESCRIBE", "SUMMARIZE", "EXPLAIN")
 class Result(NamedTuple):
     rows: Rows
     is_status: bool = False  # only "done", or a count of changed rows
+    is_continued: bool = False  # more rows of the result before it
 
 
 class Session:
@@ -61,7 +62,7 @@ class Session:
         self._closed = False
         self._frames: dict[str, object] = {}
         self._main: Workspace | None = None
-        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._scratch: Scratch | None = None
 
     def check_open(self) -> None:
         if self._closed:
@@ -73,15 +74,18 @@ class Session:
             if main is not None:
                 main.close()
             if self._scratch is not None:
-                self._scratch.cleanup()
+                self._scratch.remove()
 
-    def run(self, script: str) -> Iterator[Result]:
+    def run(self, script: str, *, in_parts: bool = False) -> Generator[Result, None, None]:
         """Each statement's result, as it ends. The first error stops the script."""
         offset = 0
         try:
             for statement in parse(script):
                 offset = statement.offset
-                yield self._execute(statement)
+                if isinstance(statement, Forwarded):
+                    yield from self._forward(statement, in_parts)
+                else:
+                    yield self._execute(statement)
         except InputError as error:
             raise locate(error, script, offset) from None
 
@@ -104,8 +108,6 @@ class Session:
 
     def _execute(self, statement: Statement) -> Result:
         match statement:
-            case Forwarded():
-                return self._forward(statement)
             case CreateModel():
                 return Result(listings.created(self._create(statement)))
             case ShowModels():
@@ -134,19 +136,27 @@ class Session:
                     self.catalog.drop(name.text)
         return Result(NOTHING, is_status=True)
 
-    def _forward(self, statement: Forwarded) -> Result:
-        if statement.verb in QUERY_VERBS and "training_runs" in called_names(statement.text):
-            # Whoever is training has the database, so try without it. A join may need it after all.
-            is_free = self._turn.acquire(blocking=False)
-            if is_free:
-                self._turn.release()
-            if self._main is None or not is_free:
-                with suppress(InputError), closing(self._open(None, {})) as apart:
-                    return Result(apart.run(statement))
+    def _forward(self, statement: Forwarded, in_parts: bool) -> Iterator[Result]:
+        if (runs_alone := self._listed_apart(statement)) is not None:
+            yield Result(runs_alone)
+            return
         with self._workspace(anywhere=statement.verb in _READING_VERBS) as workspace:
-            table = workspace.run(statement)
-        looks_like_status = table.column_names in ([], ["Count"], ["Success"])
-        return Result(table, looks_like_status and statement.verb not in (*QUERY_VERBS, "EXECUTE"))
+            for number, table in enumerate(workspace.run(statement, in_parts=in_parts)):
+                is_query = statement.verb in (*QUERY_VERBS, "EXECUTE")
+                is_status = table.column_names in ([], ["Count"], ["Success"]) and not is_query
+                yield Result(table, is_status, is_continued=number > 0)
+
+    def _listed_apart(self, statement: Forwarded) -> "Rows | None":
+        """A query of `training_runs()` that needs no table, and so need not wait for a run's end."""
+        if statement.verb not in QUERY_VERBS or "training_runs" not in called_names(statement.text):
+            return None
+        if self._main is not None and self._turn.acquire(blocking=False):
+            self._turn.release()
+            return None
+        with suppress(InputError), closing(self._open(None, {})) as apart:
+            (table,) = apart.run(statement)
+            return table
+        return None
 
     def _create(self, statement: CreateModel) -> Version:
         name = statement.name
@@ -209,10 +219,11 @@ class Session:
                 yield apart
 
     def _open(self, path: Path | None, frames: Mapping[str, object]) -> "Workspace":
+        from gpugnok.data.sources.spool import Scratch
         from gpugnok.sqlgate.workspace import Workspace
 
-        self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="gpugnok-")
-        return Workspace(path, Path(self._scratch.name), self.catalog, self._device, frames)
+        self._scratch = self._scratch or Scratch()
+        return Workspace(path, self._scratch.path, self.catalog, self._device, frames)
 
 
 def _file(path: Span) -> Path:

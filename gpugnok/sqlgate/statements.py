@@ -24,9 +24,16 @@ class Argument:
 
 
 @dataclass(frozen=True)
+class Grid:
+    """The values that a search tries."""
+
+    values: list[Value]
+
+
+@dataclass(frozen=True)
 class Option:
     key: Span
-    value: Value
+    value: "Value | Grid"
     text: str  # as written, from the key to the end of the value
 
 

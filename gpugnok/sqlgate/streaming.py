@@ -1,18 +1,21 @@
 """`predict('name', rows)` and `evaluate('name', rows)`: rows pass through the model in batches.
 
 A connection runs one query at a time, and no other can see its temporary tables or its open
-transaction. So the rows are scored first, into a file, and the statement then reads that file.
+transaction. So the rows are scored first, into a spool, which the statement then reads.
 """
 
 import re
 import secrets
 from contextlib import ExitStack, closing
-from pathlib import Path
-from typing import Any
+from contextvars import copy_context
+from functools import partial
+from itertools import chain
 
+import numpy as np
 import pyarrow as pa
 from duckdb import DuckDBPyRelation
 
+from gpugnok.config import config_context
 from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.errors import InputError
 from gpugnok.sqlgate import expressions, series
@@ -25,7 +28,9 @@ from gpugnok.sqlgate.listings import METRICS, Listing
 from gpugnok.sqlgate.model_types import CLASSIFICATION, FORECASTING
 from gpugnok.sqlgate.positions import suggestion
 from gpugnok.sqlgate.scoring import Model, as_lists, metric_rows, without_row_numbers
+from gpugnok.sqlgate.spooling import spool
 
+_HELD_BYTES = 32 << 20  # of scored rows, past which they go to a file
 # Arrow would lose some of their values, so they travel as text.
 _NOT_IN_ARROW = re.compile(r"\b(U?HUGEINT|BIT|BIGNUM|ENUM|GEOMETRY|TIME WITH|INTERVAL)\b")
 
@@ -48,21 +53,14 @@ def predict(database: Database, model: Model, call: Call, cleanup: ExitStack) ->
     read = _features(definition, source)
     relation = source.project(", ".join(f"{v} AS c{at}" for at, v in enumerate(passed + read)))
 
-    schema = database.fetch(relation.limit(0), call.rows).select(kept).schema
-    schema = pa.schema([*schema, ("value", pa.float64()), ("list", pa.list_(pa.float64()))])
-    name = f"gpugnok_scored_{secrets.token_hex(4)}"
-    spool = _Spool(database.scratch / f"{name}.arrows")
-    cleanup.callback(spool.path.unlink, missing_ok=True)
     batches = database.batches(relation, call.rows, model.batch_rows(len(kept)))
-    with spool.writer(schema) as writer, closing(batches), without_row_numbers():
-        for rows in batches:
-            stop_if_cancelled()
-            value, values = model.outputs(
-                pa.table(rows.columns[len(kept) :], [*definition.features])
-            )
-            columns = [*rows.columns[: len(kept)], pa.array(value), as_lists(values)]
-            writer.write_table(pa.Table.from_arrays(columns, schema=schema))
-    database.register(name, spool)
+    with closing(batches), without_row_numbers():
+        # The model keeps the user's memory limit. Only the spool gets the small one.
+        score = partial(copy_context().run, _scored, model, len(kept))
+        first = score(next(batches))
+        with config_context(memory_limit=_HELD_BYTES):
+            scored = spool(first.schema, chain([first], map(score, batches)))
+    database.register(name := f"gpugnok_scored_{secrets.token_hex(4)}", scored)
     cleanup.callback(database.unregister, name)
     selected = [
         *(
@@ -95,13 +93,25 @@ def evaluate(database: Database, model: Model, call: Call) -> str:
     if definition.weight is not None and fold(definition.weight) in map(fold, source.columns):
         read[definition.weight] = expressions.reading(_column(source, definition.weight), "DOUBLE")
     relation = source.project(", ".join(f"{sql} AS {quote_name(n)}" for n, sql in read.items()))
-    if definition.task == FORECASTING:
-        judged = series.evaluate(model, database.fetch(relation, call.rows))
-    else:
-        batches = database.batches(relation, call.rows, model.batch_rows())
-        with closing(batches), without_row_numbers():
-            judged = model.evaluate(batches)
+    is_series = definition.task == FORECASTING
+    batches = database.batches(relation, call.rows, model.batch_rows())
+    with closing(batches), without_row_numbers():
+        judged = (
+            series.evaluate(model, pa.concat_tables(batches))
+            if is_series
+            else model.evaluate(batches)
+        )
     return Listing(METRICS, metric_rows(*judged, "given rows")).to_sql()
+
+
+def _scored(model: Model, kept: int, rows: pa.Table) -> pa.Table:
+    """The first `kept` columns, and the model's outputs for the features that follow them."""
+    stop_if_cancelled()
+    value, values = np.empty(0), np.empty((0, 0))
+    if len(rows):
+        value, values = model.outputs(pa.table(rows.columns[kept:], [*model.definition.features]))
+    columns = [*rows.columns[:kept], pa.array(value), as_lists(values)]
+    return pa.table(columns, [*rows.column_names[:kept], "value", "list"])
 
 
 def _features(definition: Definition, source: DuckDBPyRelation) -> list[str]:
@@ -117,16 +127,3 @@ def _column(source: DuckDBPyRelation, *names: str) -> str:
             return f"#{places[fold(name)]}"
     hint = suggestion(names[0], source.columns)
     raise InputError(f"the rows have no column {names[0]!r}{hint}, which the model needs")
-
-
-class _Spool:
-    """A file of Arrow batches, which DuckDB may scan any number of times."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def writer(self, schema: pa.Schema) -> Any:
-        return pa.ipc.new_stream(str(self.path), schema)
-
-    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        return pa.ipc.open_stream(pa.OSFile(str(self.path))).__arrow_c_stream__()

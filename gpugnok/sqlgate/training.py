@@ -1,8 +1,9 @@
 """`CREATE MODEL`: check all that can be checked, run the query once, fit, and judge the fit."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpugnok.config import is_count
-from gpugnok.draws import host_generator
+from gpugnok.data.sources import Source, count_rows
 from gpugnok.engine.progress import progress_bar, stop_if_cancelled
 from gpugnok.engine.report import Report
 from gpugnok.errors import InputError
 from gpugnok.estimators.encoded import fit_encoded
 from gpugnok.estimators.model_file import to_bytes
-from gpugnok.sqlgate import series
+from gpugnok.sqlgate import searching, series
 from gpugnok.sqlgate.columns import Roles, argument_names, assign_roles, family, return_type
 from gpugnok.sqlgate.database import Database
 from gpugnok.sqlgate.definition import Definition, now
@@ -34,6 +35,7 @@ from gpugnok.sqlgate.model_types import (
 from gpugnok.sqlgate.options import Options, read_options
 from gpugnok.sqlgate.positions import StatementError, placed
 from gpugnok.sqlgate.scoring import Model, metric_rows, with_label, without_row_numbers
+from gpugnok.sqlgate.spooling import batch_rows, filtered, sample, spool, tables
 from gpugnok.sqlgate.statements import CreateModel, Forwarded
 from gpugnok.sqlgate.transfer import learnt_facts
 
@@ -62,21 +64,25 @@ def train(
         roles = assign_roles(source, statement, options)
         arguments, holdout = argument_names(database, statement, roles), Holdout.of(options, roles)
         key = [f"{holdout.key} AS {quote_name(_KEY)}"] if holdout else []
-        table = database.fetch(source.project(", ".join(roles.selected() + key)), query)
-        rows, test, dropped = _split(table, roles, holdout)
-        del table
+        selected = roles.selected() + key
+        relation, size = source.project(", ".join(selected)), batch_rows(len(selected))
+        with closing(database.batches(relation, query, size)) as batches:
+            rows, test, dropped = _split(batches, roles, holdout)
 
         task = _task(options, roles, rows)
         estimator = options.estimator(task, device)
         label_type = "DOUBLE" if roles.label is None else roles.stored_type(roles.label)
         own = own_return_type(task, label_type)
-        probes = _predictions(task, estimator, rows, roles) if statement.returns else []
+        probes = _predictions(task, estimator, rows, roles, options) if statement.returns else []
         returns = return_type(database, statement.returns, own, probes)
 
         bar = progress_bar(type_name) if options.get("verbose", progress) else nullcontext()
         with bar, without_row_numbers() if dropped or holdout else nullcontext():
-            imputed = _fit(estimator, task, rows, roles, options)
-        report = estimator.report_.to_dict() | {"run_id": run_id, "rows": len(rows)}
+            imputed = _fit(
+                fitted := searching.search(estimator, options), task, rows, roles, options
+            )
+        estimator, trials = searching.outcome(fitted, options)
+        report = estimator.report_.to_dict() | {"run_id": run_id, "rows": count_rows(rows)}
         estimator.report_ = Report(report)
 
         definition = Definition(
@@ -94,7 +100,8 @@ def train(
             time_type="BIGINT" if roles.time is None else roles.stored_type(roles.time),
             imputed_cells=imputed,
             dropped_rows=dropped,
-            test_rows=0 if test is None else len(test),
+            test_rows=0 if test is None else count_rows(test),
+            trials=trials,
             **learnt_facts(estimator, task),
         )
         content = to_bytes(estimator)
@@ -116,35 +123,41 @@ def _blaming(options: Options, query: Forwarded) -> Iterator[None]:
 
 
 def _split(
-    table: pa.Table, roles: Roles, holdout: Holdout | None
-) -> tuple[pa.Table, pa.Table | None, int]:
+    batches: Iterator[pa.Table], roles: Roles, holdout: Holdout | None
+) -> tuple[Source, Source | None, int]:
     """The training rows, the held-out rows, and how many had no label."""
-    if len(table) == 0:
+    first, counts = next(batches), []
+
+    def labelled(part: pa.Table) -> pa.Table:
+        counts.append(len(part))
+        return with_label(part, roles.label)
+
+    rows = spool(first.schema, map(labelled, chain([first], batches)))
+    if not any(counts):
         raise InputError("the query gave no rows to train on")
-    rows = with_label(table, roles.label)
-    if len(rows) == 0:
+    if count_rows(rows) == 0:
         raise InputError(f"column {roles.label!r}, the label, is NULL in every row")
-    dropped = len(table) - len(rows)
+    dropped = sum(counts) - count_rows(rows)
     if holdout is None:
         return rows, None, dropped
     if holdout.by is None and holdout.method == "time":
-        held = holdout.checked(series.last_rows(rows, roles, holdout.fraction))
+        held = holdout.checked(series.last_rows(rows.to_arrow(), roles, holdout.fraction))
     else:
-        held = holdout.choose(rows[_KEY])
-    rows = rows.drop_columns(_KEY)
-    return rows.filter(~held), rows.filter(held), dropped
+        held = holdout.choose(rows.select([_KEY]).to_arrow()[_KEY])
+    rows = rows.select(rows.schema.names[:-1])
+    return filtered(rows, ~held), filtered(rows, held), dropped
 
 
-def _task(options: Options, roles: Roles, rows: pa.Table) -> str:
+def _task(options: Options, roles: Roles, rows: Source) -> str:
     tasks = list(options.kind.classes)
     if (task := options.get("task")) not in (None, *tasks):
         raise options.refusal("task", f"this type does {tasks[0]} only")
     if roles.label is None or tasks == [FORECASTING]:
         return tasks[0]
-    labels, kind = rows[roles.label], family(roles.types[roles.label])
+    labels, kind = tables(rows.select([roles.label])), family(roles.types[roles.label])
     if task is None and len(tasks) > 1:
         is_class = kind in ("text", "boolean") or all(
-            np.isin(chunk.to_numpy(), (0, 1)).all() for chunk in labels.chunks
+            np.isin(part.column(0).to_numpy(), (0, 1)).all() for part in labels
         )
         task = CLASSIFICATION if is_class else REGRESSION
     task = task or tasks[0]
@@ -156,20 +169,23 @@ def _task(options: Options, roles: Roles, rows: pa.Table) -> str:
     return task
 
 
-def _predictions(task: str, estimator: Any, rows: pa.Table, roles: Roles) -> list[Any]:
+def _predictions(
+    task: str, estimator: Any, rows: Source, roles: Roles, options: Options
+) -> list[Any]:
     """Enough of them to tell whether a type holds them all."""
     if task == CLASSIFICATION:
-        return pc.unique(rows[roles.label]).to_pylist()
+        return pc.unique(rows.select([str(roles.label)]).to_arrow().column(0)).to_pylist()
     if task == CLUSTERING:
-        return [estimator.n_clusters - 1 if is_count(estimator.n_clusters) else 0, 0]
+        counts = options.grid().get("n_clusters", [estimator.n_clusters])
+        return [*(k - 1 for k in counts if is_count(k)), 0]
     return [[_ANY_NUMBER] if task == PROJECTION else _ANY_NUMBER]
 
 
-def _fit(estimator: Any, task: str, rows: pa.Table, roles: Roles, options: Options) -> int:
+def _fit(estimator: Any, task: str, rows: Source, roles: Roles, options: Options) -> int:
     """Gives the number of missing cells."""
     stop_if_cancelled()
     if task == FORECASTING:
-        return series.fit(estimator, rows, roles)
+        return series.fit(estimator, rows.to_arrow(), roles)
     return fit_encoded(
         estimator,
         rows,
@@ -182,35 +198,25 @@ def _fit(estimator: Any, task: str, rows: pa.Table, roles: Roles, options: Optio
     )
 
 
-def _judged(model: Model, rows: pa.Table, test: pa.Table | None) -> Definition:
+def _judged(model: Model, rows: Source, test: Source | None) -> Definition:
+    learnt, count = model.definition, count_rows(rows)
     where = "training rows" if test is None else "held-out rows"
-    if model.definition.task == FORECASTING:
+    if learnt.task == FORECASTING:
         judged = (
-            (*series.in_sample(model), len(rows)) if test is None else series.evaluate(model, test)
+            (*series.in_sample(model), count)
+            if test is None
+            else series.evaluate(model, test.to_arrow())
         )
-        return replace(model.definition, metrics=metric_rows(*judged, where))
+        return replace(learnt, metrics=metric_rows(*judged, where))
 
-    learnt = replace(model.definition, prior=model.prior(rows))
+    if learnt.label is not None:
+        labels = rows.select([*filter(None, (learnt.label, learnt.weight))])
+        learnt = replace(learnt, prior=model.prior(tables(labels)))
     if hasattr(model.estimator, "coefs_"):
-        count = min(max(_SHUFFLED_CELLS // len(learnt.features), 100), 2000, len(rows))
-        learnt = replace(learnt, sensitivities=model.sensitivities(_sample(rows, count)))
-    model = replace(model, definition=learnt)
-    if test is None and len(rows) > MOST_JUDGED_ROWS:
-        test, where = _sample(rows, MOST_JUDGED_ROWS), "sample of the training rows"
-    rows, step = rows if test is None else test, model.batch_rows()
+        few = sample(rows, min(max(_SHUFFLED_CELLS // len(learnt.features), 100), 2000, count))
+        learnt = replace(learnt, sensitivities=model.sensitivities(few.to_arrow()))
+    if test is None and count > MOST_JUDGED_ROWS:
+        test, where = sample(rows, MOST_JUDGED_ROWS), "sample of the training rows"
     with without_row_numbers(f"in the {where}, "):
-        judged = model.evaluate(rows.slice(top, step) for top in range(0, len(rows), step))
-    return replace(model.definition, metrics=metric_rows(*judged, where))
-
-
-def _sample(rows: pa.Table, count: int) -> pa.Table:
-    """One row at random from each of equal stretches."""
-    edges = np.linspace(0, len(rows), count + 1).astype(np.int64)
-    chosen = host_generator(0, "judged rows").integers(edges[:-1], edges[1:])
-    # Batch by batch, since a table's `take` would first join them all.
-    batches = rows.to_batches()
-    tops = np.cumsum([0, *map(len, batches)])
-    parts = np.split(chosen, np.searchsorted(chosen, tops[1:-1]))
-    return pa.Table.from_batches(
-        b.take(at - top) for b, at, top in zip(batches, parts, tops, strict=False)
-    )
+        judged = Model(learnt, model.estimator).evaluate(tables(test or rows, model.batch_rows()))
+    return replace(learnt, metrics=metric_rows(*judged, where))

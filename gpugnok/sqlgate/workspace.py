@@ -11,7 +11,7 @@ from gpugnok.sqlgate.catalog import Catalog
 from gpugnok.sqlgate.database import Database
 from gpugnok.sqlgate.functions import ModelFunctions
 from gpugnok.sqlgate.positions import placed
-from gpugnok.sqlgate.statements import Forwarded
+from gpugnok.sqlgate.statements import QUERY_VERBS, Forwarded
 
 
 class Workspace:
@@ -32,9 +32,13 @@ class Workspace:
     def close(self) -> None:
         self.database.close()
 
-    def run(self, statement: Forwarded) -> pa.Table:
+    def run(self, statement: Forwarded, *, in_parts: bool = False) -> Iterator[pa.Table]:
+        """The result whole, or a query's `in_parts` that need never be in memory together."""
         with self.resolved(statement) as plain:
-            return self.database.run(plain)
+            if in_parts and statement.verb in QUERY_VERBS:
+                yield from self.database.stream(plain)
+            else:
+                yield self.database.run(plain)
 
     @contextmanager
     def resolved(self, statement: Forwarded) -> Iterator[Forwarded]:

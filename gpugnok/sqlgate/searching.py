@@ -1,0 +1,53 @@
+"""`GRID(…)`: the search that a model's options ask for, and its leaderboard."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+import gpugnok
+from gpugnok.engine.report import Report
+from gpugnok.sqlgate.listings import Column
+from gpugnok.sqlgate.options import OF_SEARCH, Options
+
+_SQL_TYPES = {
+    frozenset({bool}): "BOOLEAN",
+    frozenset({int}): "BIGINT",
+    **dict.fromkeys((frozenset({float}), frozenset({int, float})), "DOUBLE"),
+}
+
+
+def search(estimator: Any, options: Options) -> Any:
+    """What to fit: a search over the estimator, or the estimator itself if no option varies."""
+    if not (grid := options.grid()):
+        return estimator
+    settings = {key: options.get(key) for key in OF_SEARCH if key in options.given}
+    return gpugnok.GridSearch(
+        estimator, grid, random_state=options.get("random_state", 0), **settings
+    )
+
+
+def outcome(fitted: Any, options: Options) -> tuple[Any, list[Column]]:
+    """The model to store, and the columns of `trials`, the best first."""
+    if not (grid := options.grid()):
+        return fitted, []
+    best, results, whole = fitted.best_estimator_, fitted.cv_results_, fitted.report_.to_dict()
+    costs = {key: whole[key] for key in ("seconds", "faults", "traffic")}
+    best.report_ = Report(best.report_.to_dict() | costs)
+    order = np.argsort(results["rank_test_score"], kind="stable")
+    tried = [results["params"][at] for at in order]
+    seconds = (results["mean_fit_time"] + results["mean_score_time"]) * fitted.n_splits_
+    return best, [
+        ("rank", "BIGINT", results["rank_test_score"][order].tolist()),
+        *(_column(options.given[key].key.text, [own[key] for own in tried]) for key in grid),
+        ("score", "DOUBLE", results["mean_test_score"][order].tolist()),
+        ("score_std", "DOUBLE", results["std_test_score"][order].tolist()),
+        ("seconds", "DOUBLE", seconds[order].tolist()),
+        ("error", "VARCHAR", [results["error"][at] for at in order]),
+    ]
+
+
+def _column(name: str, values: list[Any]) -> Column:
+    if sql_type := _SQL_TYPES.get(frozenset(type(value) for value in values if value is not None)):
+        return name, sql_type, values
+    return name, "VARCHAR", [v if isinstance(v, str | None) else json.dumps(v) for v in values]

@@ -4,6 +4,7 @@ import re
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -358,3 +359,9 @@ def test_misuse_from_python_is_an_input_error(gate, tmp_path):
         with pytest.raises(gg.InputError, match=cause):
             action()
     assert notes.read_text() == "mine"
+
+
+def test_the_manuals_examples_run(gate):
+    page = (Path(__file__).parents[1] / "docs" / "sql.md").read_text()
+    results = [gate.sql(script) for script in re.findall(r"```sql\n(.*?)```", page, re.DOTALL)]
+    assert [len(result) for result in results] == [5000, 4, 3 * 6]

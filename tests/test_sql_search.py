@@ -6,10 +6,10 @@ import threading
 import numpy as np
 import pyarrow as pa
 import pytest
+from sql_gate import column, connect, metrics, refusal, row
 
 import gpugnok as gg
 from gpugnok.engine.progress import Watcher, watching
-from sql_gate import column, connect, metrics, refusal, row
 
 draw = np.random.default_rng(0)
 X = draw.normal(size=(3000, 2))

@@ -147,7 +147,7 @@ class Session:
                 yield Result(table, is_status, is_continued=number > 0)
 
     def _listed_apart(self, statement: Forwarded) -> "Rows | None":
-        """A query of `training_runs()` that needs no table, and so need not wait for a run's end."""
+        """A query of `training_runs()` that needs no table need not wait for a run's end."""
         if statement.verb not in QUERY_VERBS or "training_runs" not in called_names(statement.text):
             return None
         if self._main is not None and self._turn.acquire(blocking=False):

@@ -8,7 +8,6 @@ import re
 import secrets
 from contextlib import ExitStack, closing
 from contextvars import copy_context
-from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -56,7 +55,11 @@ def predict(database: Database, model: Model, call: Call, cleanup: ExitStack) ->
     batches = database.batches(relation, call.rows, model.batch_rows(len(kept)))
     with closing(batches), without_row_numbers():
         # The model keeps the user's memory limit. Only the spool gets the small one.
-        score = partial(copy_context().run, _scored, model, len(kept))
+        outside = copy_context()
+
+        def score(rows: pa.Table) -> pa.Table:
+            return outside.run(_scored, model, len(kept), rows)
+
         first = score(next(batches))
         with config_context(memory_limit=_HELD_BYTES):
             scored = spool(first.schema, chain([first], map(score, batches)))

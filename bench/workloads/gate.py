@@ -65,6 +65,8 @@ def _fit(kind: str, rows: Rows, path: Path, write: Call) -> Case:
 
     def by_hand() -> Call:
         connection = require("duckdb").connect().execute(threads)
+        # The gate has none, and a repeat is to cost what a first run does.
+        connection.execute("SET enable_external_file_cache = false")
         write()
 
         def fit() -> Any:

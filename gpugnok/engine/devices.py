@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gpugnok.config import is_count
-from gpugnok.engine.memory import device_room
 from gpugnok.errors import DeviceError, FallbackWarning, InputError, warn
 
 if TYPE_CHECKING:
@@ -59,6 +58,8 @@ def choose_devices(text: str, most: int | None, home: "Device | None") -> list["
     others = [device for device in allowed if device is not home]
     kept = [home] if home in allowed else []
     if len(kept) < most:
+        from gpugnok.engine.memory import device_room  # here, since SHOW MODELS needs no NumPy
+
         kept += sorted(others, key=device_room, reverse=True)[: most - len(kept)]
     return [device for device in allowed if device in kept]
 

@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from gpugnok.engine.report import Tally
 from gpugnok.errors import TrainingCancelled
+
+if TYPE_CHECKING:  # it brings NumPy, which SHOW MODELS does without
+    from gpugnok.engine.report import Tally
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Watcher:
     on_iteration: Callable[[Progress], None] = lambda progress: None
     cancel: threading.Event = field(default_factory=threading.Event)
     #: Told what each run cost, even one that only scored rows.
-    on_end: Callable[[Tally], None] = lambda tally: None
+    on_end: Callable[["Tally"], None] = lambda tally: None
     #: Whether a run that has no room should fail at once, to be tried again when others have ended.
     gives_way: bool = False
 
@@ -49,7 +52,7 @@ def announce(progress: Progress) -> None:
         watcher.on_iteration(progress)
 
 
-def conclude(tally: Tally) -> None:
+def conclude(tally: "Tally") -> None:
     for watcher in _watchers.get():
         watcher.on_end(tally)
 

@@ -55,10 +55,11 @@ def test_air_passengers(device, shared_file):
 @pytest.fixture(scope="module")
 def tourism(shared_file):
     rows = pq.read_table(shared_file("tourism_monthly.parquet")).to_pandas()
-    known, ahead = rows[~rows.is_test], rows[rows.is_test].groupby("series").y
-    naive = known.groupby("series").y.apply(lambda y: y.diff(12).abs().mean()).to_numpy()
 
-    def mase(model):
+    def mase(model, every=1):
+        chosen = rows[rows.series.isin(sorted(rows.series.unique())[::every])]
+        known, ahead = chosen[~chosen.is_test], chosen[chosen.is_test].groupby("series").y
+        naive = known.groupby("series").y.apply(lambda y: y.diff(12).abs().mean()).to_numpy()
         errors = model.fit(known.y, known.series).forecast(24) - np.array([y for _, y in ahead])
         return np.mean(np.abs(errors).mean(axis=1) / naive)
 
@@ -68,6 +69,12 @@ def tourism(shared_file):
 @pytest.mark.host_only
 def test_tourism_with_the_airline_model(tourism):
     assert tourism(gg.ARIMA(**AIRLINE, device="cpu")) <= 1.482  # statsmodels' figure
+
+
+@pytest.mark.host_only
+def test_tourism_with_chosen_orders(tourism):
+    """StatsForecast 2.1.1's `AutoARIMA(season_length=12)` gets 1.4715 on these 122 series."""
+    assert tourism(gg.ARIMA(season_length=12, device="cpu"), every=3) <= 1.02 * 1.4715
 
 
 MODELS = {

@@ -139,6 +139,10 @@ def _growth(results: Results) -> float:
     return results.figure("series-x10", CPU) / results.figure("series-x1", CPU)
 
 
+def _allocated(results: Results) -> float:
+    return results.figure("tourism", CPU, "host_peak_bytes") / results.case("tourism").input_bytes
+
+
 WORKLOAD = Workload(
     _cases,
     [
@@ -148,6 +152,7 @@ WORKLOAD = Workload(
             f"CPU search, × {STATSFORECAST}", ">", 1, _ahead("search", ONE_THREAD, STATSFORECAST)
         ),
         Target("CPU time of 10 × the series", "≤", 12, _growth),
+        Target("CPU memory over the array's size", "<", 0.5, _allocated),
         Target(f"GPU, × {CUML}", ">", 1, _ahead("gpu", TRANSFER, CUML)),
         Target("GPU, launches a pass", "≤", 1, partial(_a_pass, "launches"), counted=True),
     ],

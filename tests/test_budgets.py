@@ -99,8 +99,9 @@ def test_rows_on_a_device_never_visit_the_host(accelerator, monkeypatch):
 def test_the_cpu_makes_no_copy_of_the_rows(layout):
     values = blobs(200_000, 32, 8, "float32")
     rows, model = layout(values), gg.KMeans(random_state=0, max_iter=2, device="cpu")
+    gg.set_config(threads=8)
+    model.fit(rows)  # compiling allocates too; and this leaves idle threads in the pool
     gg.set_config(threads=2)
-    model.fit(rows)  # compiling allocates too
     tracemalloc.start()
     try:
         model.fit(rows)

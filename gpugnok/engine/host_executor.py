@@ -52,6 +52,10 @@ class _Reader(threading.local):
         rows.flags.writeable = False
         return rows
 
+    def release(self) -> None:
+        """Any thread of the pool may take the next pass, so an idle one must not keep its room."""
+        self._room = self._room[:0].copy()
+
 
 class HostExecutor:
     def __init__(self, placement: Placement, tally: Tally, rank: int = 0) -> None:
@@ -102,7 +106,9 @@ class HostExecutor:
                 run = twins.pop()
             except IndexError:
                 run = self._twin(op)
-            return self._work(op, given, run, chunks)
+            share = self._work(op, given, run, chunks)
+            self._read.release()
+            return share
 
         results = share_out(self._chunks, work, self._threads)
 

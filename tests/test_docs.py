@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
     [
         "README.md",
         "docs/python.md",
+        "docs/data.md",
         "docs/gpus.md",
         "docs/mlp.md",
         "docs/arima.md",

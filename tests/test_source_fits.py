@@ -1,5 +1,8 @@
 """A fit on a Source gives the bits of a fit on the frame, whether its rows fit in memory or not."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +13,7 @@ import gpugnok as gg
 from gpugnok.data import sources
 from gpugnok.data.binding import Binding
 from gpugnok.data.spooled_table import SpooledTable
+from gpugnok.engine.progress import Watcher, watching
 from gpugnok.estimators.encoded import fit_encoded
 
 ROWS = 3_001
@@ -122,10 +126,44 @@ def test_a_part_is_read_as_the_whole_was(source):
 
 def test_rows_spool_past_memory_limit(frame, tmp_path):
     source = written(frame, tmp_path).select(NUMBERS)
-    for limit in (8 * ROWS, 8 * ROWS - 1):
+    for limit in (1 << 30, 8 * ROWS - 1):
         with gg.config_context(memory_limit=limit):
             table = gg.Dataset(source, device="cpu")._table
         assert isinstance(table, SpooledTable) == (limit < 8 * ROWS)
+
+
+PEAKS = """
+import re, sys, warnings, gpugnok as gg
+warnings.simplefilter("ignore")
+gg.set_config(memory_limit=6 << 20, threads=2)
+for files in (["{0}/0"] * 2, ["{0}/0"] * 20):
+    source = gg.query(f"FROM read_parquet({{files}})") if {1} else gg.read(files)
+    dataset = gg.Dataset(source, label="y", device="cpu")
+    gg.KMeans(2, init="random", n_init=1, max_iter=2).fit(dataset)
+    gg.LogisticRegression(max_iter=1).fit(dataset)
+    print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.mark.host_only
+@pytest.mark.skipif(sys.platform != "linux", reason="the high-water mark comes from /proc")
+@pytest.mark.parametrize("query", [False, True], ids=["files", "query"])
+def test_peak_memory_stays_flat_at_ten_times_the_rows(query, tmp_path):
+    values = np.random.default_rng(0).normal(size=(32, 50_000))
+    columns = {f"x{at}": column for at, column in enumerate(values)}
+    labels = {"y": np.where(values[0] > values[1], "yes", "no")}
+    pq.write_table(pa.table(columns | labels), tmp_path / "0", use_dictionary=False)
+    output = subprocess.check_output([sys.executable, "-c", PEAKS.format(tmp_path, query)])
+    few, many = (1024 * int(kilobytes) for kilobytes in output.split())
+    # Holding the further rows would take all their size; allocators' caches take some of it.
+    assert many - few < 18 * values.nbytes / 4
+
+
+def test_a_cancellation_stops_the_reading(source, monkeypatch):
+    monkeypatch.setattr("gpugnok.data.dataset.Partitions", None)  # it must not get so far
+    (watcher := Watcher()).cancel.set()
+    with watching(watcher), pytest.raises(gg.TrainingCancelled):
+        gg.Dataset(source.select(NUMBERS))
 
 
 def test_series_groups_and_moments(source, frame):

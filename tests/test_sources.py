@@ -63,7 +63,7 @@ def source(request, folder, monkeypatch):
     if "query" not in request.param:
         return gg.read(folder / request.param)
     monkeypatch.chdir(folder)
-    monkeypatch.setattr("gpugnok.data.sources.duck._BATCH_ROWS", 600)
+    monkeypatch.setattr("gpugnok.data.sources.duck._MOST_BATCH_ROWS", 600)
     gg.set_config(memory_limit=50_000 if "spooled" in request.param else None)
     return gg.query("FROM 'parquet/*.parquet'")
 
@@ -310,6 +310,31 @@ def test_a_slow_consumer_holds_the_readers_back():
     assert sorted(read) == [(0, 0), (0, 1), (1, 0), (2, 0)]
     pieces.close()
     assert sorted(closed) == [0, 1, 2]
+
+
+def test_the_collector_may_close_a_reading_on_its_own_thread():
+    consumed, collected = threading.Event(), threading.Event()
+
+    def part():
+        yield 1
+        consumed.wait(30)
+        holder.clear()
+        collected.set()
+        yield 2
+
+    holder = [prefetched([part()], 1)]
+    next(holder[0])
+    consumed.set()
+    assert collected.wait(30)
+
+
+def test_a_program_may_end_in_mid_query(tmp_path):
+    script = (
+        "import sys, gpugnok as gg; gg.set_config(temp_directory=sys.argv[1]);"
+        "batches = gg.query('FROM range(1000000000000)').batches(5); next(batches)"
+    )
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, timeout=99)
+    assert (done.returncode, done.stderr, list(tmp_path.iterdir())) == (0, b"", [])
 
 
 def test_ctrl_c_stops_a_query(tmp_path):

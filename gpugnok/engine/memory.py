@@ -37,9 +37,9 @@ def device_room(device: Device) -> int:
     return max(free if limit is None else min(free, limit - device.held_bytes), 0)
 
 
-def host_room() -> int:
+def host_room(share: float = _HOST_SHARE) -> int:
     """The bytes that gpugnok may still hold in the host's memory."""
-    return int(min(_allowance(), _HOST_SHARE * _available_bytes()))
+    return int(min(_allowance(), share * _available_bytes()))
 
 
 def limit_host(nbytes: int | None) -> None:

@@ -7,15 +7,16 @@ import duckdb
 import pyarrow as pa
 
 from gpugnok.config import current_config
-from gpugnok.data.sources.scan import Pieces, prefetched
+from gpugnok.data.sources.scan import Pieces, piece_rows, prefetched
 from gpugnok.data.sources.spool import Scratch
 from gpugnok.data.sql_text import literal
 from gpugnok.errors import InputError
 
 Connection = duckdb.DuckDBPyConnection
 
-# DuckDB sizes a batch before it knows the row's width, and holds a few of them.
-_BATCH_ROWS = 1 << 15
+# A batch is sized before its Arrow types are known.
+_CELL_BYTES = 8
+_MOST_BATCH_ROWS = 1 << 17
 
 
 def connect(scratch: Scratch, database: str | None = None) -> Connection:
@@ -44,7 +45,8 @@ def result(connection: Connection, sql: str) -> Pieces:
     def batches() -> Pieces:
         with translated():
             relation = connection.sql(sql)
-            with closing(relation.to_arrow_reader(_BATCH_ROWS)) as reader:
+            rows = min(piece_rows(_CELL_BYTES * len(relation.columns)), _MOST_BATCH_ROWS)
+            with closing(relation.to_arrow_reader(rows)) as reader:
                 yield pa.RecordBatch.from_pylist([], reader.schema)
                 yield from reader
 

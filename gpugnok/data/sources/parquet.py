@@ -21,6 +21,7 @@ from gpugnok.data.sources.scan import (
     piece_rows,
     prefetched,
     reader_count,
+    row_bytes,
 )
 from gpugnok.errors import InputError
 
@@ -75,7 +76,7 @@ class ParquetScan(Scan):
 
     def runs(self, columns: Sequence[int], start: int, stop: int | None) -> list[Run]:
         schema = pa.schema([self.schema[column] for column in columns])
-        stop, step = self.count if stop is None else stop, piece_rows(schema)
+        stop, step = self.count if stop is None else stop, piece_rows(row_bytes(schema))
         runs: list[Run] = []
         first = 0
         for footer in self._footers:

@@ -1,5 +1,7 @@
 """What every kind of source supplies: some columns of some rows, in order, a piece at a time."""
 
+import os
+import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -13,6 +15,7 @@ import pyarrow as pa
 
 from gpugnok.config import current_config
 from gpugnok.data.sources.listing import File, Format
+from gpugnok.engine.progress import stop_if_cancelled
 
 #: Batches of any sizes. Closing one frees its threads, files and connection.
 Pieces = Generator[pa.RecordBatch, None, None]
@@ -83,17 +86,18 @@ def row_bytes(fields: Iterable[pa.Field]) -> int:
     return max(sum(size(field.type) for field in fields), 1)
 
 
-def piece_rows(fields: Iterable[pa.Field]) -> int:
+def piece_rows(row_bytes: int) -> int:
     """So many that the pieces which are read ahead fill about a quarter of `memory_limit`."""
     limit = current_config().memory_limit
     size = _MOST_PIECE_BYTES if limit is None else limit // (4 * reader_count())
-    return max(min(max(size, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES) // row_bytes(fields), 1)
+    return max(min(max(size, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES) // row_bytes, 1)
 
 
 def between(pieces: Iterable[pa.RecordBatch], start: int, stop: int | None) -> Pieces:
     """The rows from `start` up to `stop`. No piece is drawn after the last that is needed."""
     first = 0
     for piece in pieces if stop is None or stop > start else ():
+        stop_if_cancelled()
         top, bottom = max(start - first, 0), len(piece) if stop is None else stop - first
         if len(wanted := piece[top:bottom]):
             yield wanted
@@ -132,7 +136,8 @@ def prefetched(
     """
     waiting = iter(parts)
     window: deque[tuple[Pieces, Future[pa.RecordBatch | None]]] = deque()
-    pool = ThreadPoolExecutor(threads, "gpugnok-read")
+    process, readers = os.getpid(), set()
+    pool = ThreadPoolExecutor(threads, "gpugnok-read", lambda: readers.add(threading.get_ident()))
 
     def advanced(part: Pieces) -> tuple[Pieces, Future[pa.RecordBatch | None]]:
         return part, pool.submit(copy_context().run, partial(next, part, None))
@@ -148,7 +153,9 @@ def prefetched(
                 window[0] = advanced(part)
                 yield piece
     finally:
-        for part, coming in window:
+        # The collector may close this in a reader or in a forked child, where no wait would end.
+        may_wait = os.getpid() == process and threading.get_ident() not in readers
+        for part, coming in window if may_wait else ():
             while not coming.cancel() and not coming.done():
                 interrupt()
                 wait([coming], _INTERRUPT_EVERY_SECONDS)

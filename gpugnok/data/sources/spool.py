@@ -1,37 +1,26 @@
 """Keeping rows for later passes: in memory while they fit, and then in a temporary file."""
 
 import os
-import re
 import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from gpugnok.config import current_config
+from gpugnok.engine.memory import host_room
 
-# With no limit set, a source leaves room for a second copy of its rows and for a fit's own state.
+# A source leaves room for a second copy of its rows and for a fit's own state.
 _SHARE_OF_FREE_MEMORY = 1 / 3
-_UNKNOWN_FREE_BYTES = 8 << 30
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def host_budget() -> int:
     """The bytes of rows that a source may hold in memory."""
-    if (limit := current_config().memory_limit) is not None:
-        return limit
-    bounds = []
-    with suppress(OSError):
-        if found := re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text()):
-            bounds.append(1024 * int(found[1]))
-    for file in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            bounds.append(int(Path(file).read_text()))
-    return int(min(bounds, default=_UNKNOWN_FREE_BYTES) * _SHARE_OF_FREE_MEMORY)
+    return host_room(_SHARE_OF_FREE_MEMORY)
 
 
 def _temp_directory() -> str:

@@ -3,13 +3,14 @@
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import count
 
 import pyarrow as pa
 
 from gpugnok.data.sources.scan import Pieces, Scan, between
 from gpugnok.data.sources.spool import Spool
+from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.errors import InputError
 
 
@@ -38,7 +39,7 @@ class _Stream:
 
     def drain(self) -> None:
         while self.has(len(self.spool)):
-            pass
+            stop_if_cancelled()
 
 
 class StreamScan(Scan):
@@ -52,10 +53,12 @@ class StreamScan(Scan):
     def _stream(self) -> _Stream:
         with self._lock:
             if self._begun is None or self._begun.failed:
-                self._begun = None
-                self._begun = _Stream(self._start())
-                if self._at_once:
-                    self._begun.drain()
+                self._begun, pieces = None, self._start()
+                with closing(pieces) if self._at_once else nullcontext():
+                    stream = _Stream(pieces)
+                    if self._at_once:
+                        stream.drain()
+                self._begun = stream
             return self._begun
 
     @property

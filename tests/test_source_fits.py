@@ -152,7 +152,9 @@ def test_peak_memory_stays_flat_at_ten_times_the_rows(query, tmp_path):
     values = np.random.default_rng(0).normal(size=(32, 50_000))
     columns = {f"x{at}": column for at, column in enumerate(values)}
     labels = {"y": np.where(values[0] > values[1], "yes", "no")}
-    pq.write_table(pa.table(columns | labels), tmp_path / "0", use_dictionary=False)
+    # DuckDB buffers some row groups a thread, which the smaller table must fill too.
+    options = {"use_dictionary": False, "row_group_size": 10_000}
+    pq.write_table(pa.table(columns | labels), tmp_path / "0", **options)
     output = subprocess.check_output([sys.executable, "-c", PEAKS.format(tmp_path, query)])
     few, many = (1024 * int(kilobytes) for kilobytes in output.split())
     # Holding the further rows would take all their size; allocators' caches take some of it.

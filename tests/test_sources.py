@@ -189,6 +189,28 @@ def test_json_is_typed_by_all_its_rows(tmp_path):
     }
 
 
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        (["2024-01-02", None], pa.date32()),
+        (["2024-01-02", "2024-01-02T10:00:00.5"], pa.timestamp("us")),
+        ([None] * 2_000 + ["2024-01-02 10:00:00"], pa.timestamp("us")),
+        (["2024-01-02"] * 2_000 + ["soon"], pa.string()),
+        *(([text], pa.string()) for text in ["02-01-24", "02-01-24 10:00:00", "2024-02-30"]),
+    ],
+)
+def test_only_iso_dates_in_json_become_dates(values, kind, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"it's": value} for value in values]))
+    read = gg.read(tmp_path).to_arrow().column(0)
+    assert read.combine_chunks() == pa.array(values).cast(kind)
+
+
+def test_json_keeps_zones_and_keys_that_differ_in_case(tmp_path):
+    (tmp_path / "a.json").write_text('{"a": 1, "A": 2, "t": "1970-01-01T02:00:00+02:00"}')
+    a, other, instant = gg.read(tmp_path).to_arrow().columns
+    assert [column.cast(pa.int64())[0].as_py() for column in (a, other, instant)] == [1, 2, 0]
+
+
 def test_csv_files_go_through_the_careful_reader(tmp_path):
     (path := tmp_path / "a.csv").write_text(
         "x;y;d\n1,5;NA;01/02/2024\n2,25;3;02/01/2024\n", "utf-16"

@@ -32,6 +32,7 @@ _OTHER_FORMATS = {
     b"PK\3\4": "a ZIP archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"PAR1\x15": "a Parquet file",
+    b"ARROW1\0": "an Arrow or Feather file",
     b"\x1f\x8b": "compressed, but its name does not end in .gz",
     b"%PDF-": "a PDF document",
     b"<!DOCTYPE": "a web page",

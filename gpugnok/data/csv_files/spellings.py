@@ -91,6 +91,7 @@ _ZONED = Spelling(
     "date", f"{_ISO_DAY}(?:[ T]{_CLOCK}(?:Z|[-+][0-9]{{2}}(?::?[0-9]{{2}})?| UTC)?)?", "TIMESTAMPTZ"
 )
 _STAMP = Spelling("date", f"{_ISO_DAY}(?:[ T]{_CLOCK})?", "TIMESTAMP", wider=(_ZONED,))
+ISO_DATES = Spelling("date", _ISO_DAY, "DATE", wider=(_STAMP, _ZONED)), _STAMP, _ZONED
 
 
 def _dates(
@@ -120,8 +121,7 @@ def _numeric(first: str, second: str) -> str:
 SPELLINGS = (
     *(WHOLE, DIGITS, PLAIN, _PLAIN_COMMA, *_GROUPED, _POINT, _COMMA),
     Spelling("truth value", "(?i:true|false)", "BOOLEAN"),
-    Spelling("date", _ISO_DAY, "DATE", wider=(_STAMP, _ZONED)),
-    *(_STAMP, _ZONED, Spelling("date", _CLOCK, "TIME")),
+    *(*ISO_DATES, Spelling("date", _CLOCK, "TIME")),
     *_dates(f"{_YEAR}(?:/{_MONTH}/|\\.{_MONTH}\\.){_DAY}", ["%Y/%m/%d", "%Y.%m.%d"]),
     *_dates(
         f"{_numeric(_DAY, _MONTH)}|{_DAY}\\.{_MONTH}\\.{_YEAR}",  # between points, the day is first

@@ -26,6 +26,8 @@ def connect(scratch: Scratch, database: str | None = None) -> Connection:
             connection = duckdb.connect()
             connection.execute(f"SET temp_directory = {literal(str(scratch.path / 'duckdb'))}")
             connection.execute(f"SET threads = {current_config().thread_count}")
+            # Left alone, it reads ahead of a slow consumer as far as its own memory limit allows.
+            connection.execute(f"SET read_ahead_depth = {current_config().thread_count}")
             # The cache would keep what has been read, and grow with the files.
             connection.execute("SET enable_external_file_cache = false")
         else:

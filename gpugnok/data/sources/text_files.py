@@ -7,16 +7,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from gpugnok.data.csv_files import select_sql
+from gpugnok.data import csv_files
+from gpugnok.data.sources import json_files
 from gpugnok.data.sources.duck import connect, result, translated
 from gpugnok.data.sources.listing import File, Format, check_unchanged
 from gpugnok.data.sources.scan import Pieces, Scan, between
 from gpugnok.data.sources.spool import Scratch
-from gpugnok.data.sql_text import file_list, identifier, literal
-from gpugnok.errors import InputError
-
-# Any other spelling of a date stays text: DuckDB would guess whether the day comes first.
-_ISO_DATES = "dateformat = 'iso', timestampformat = 'iso'"
+from gpugnok.data.sql_text import identifier
 
 
 class TextScan(Scan):
@@ -35,21 +32,9 @@ class TextScan(Scan):
         check_unchanged(self.files)
         paths = [Path(file.path) for file in self.files]
         if self.format == "csv":
-            return select_sql(paths, self._scratch.path)
-        if not any(file.size for file in self.files):
-            raise InputError(f"{self.files[0].path!r} is empty")
-        call = f"read_json({file_list(paths)}, format = 'auto', {_ISO_DATES}"
-        whole = "sample_size = -1, maximum_sample_files = -1, map_inference_threshold = -1"
-        sql = (
-            f"DESCRIBE FROM {call}, {whole}, field_appearance_threshold = 0, "
-            "hive_partitioning = false)"
-        )
+            return csv_files.select_sql(paths, self._scratch.path)
         with closing(connect(self._scratch)) as connection:
-            rows = [row for batch in result(connection, sql) for row in batch.to_pylist()]
-        columns = {row["column_name"]: row["column_type"] for row in rows}
-        if list(columns) == ["json"]:
-            return f"FROM {call}, {whole})"  # its values are not records
-        return f"FROM {call}, columns = {literal(columns)})"
+            return json_files.select_sql(paths, connection)
 
     @cached_property
     def schema(self) -> pa.Schema:

@@ -291,6 +291,7 @@ def test_a_query_looks_up_only_the_models_that_it_calls(tmp_path):
         ("^SELECT m('inf'::DOUBLE, 2)", r"m\(…\): .*'x'.*infinite(?!.* row)"),
         ("^FROM weights('mm')", "no model 'mm' .did you mean 'm'"),
         ("FROM predict(^'mm', points)", "did you mean 'm'"),
+        ("SELECT ^predict('m', points)", "goes after FROM"),
         ("FROM ^predict('m')", "a model's name and rows"),
         ("FROM predict('m', (SELECT 'é', ^z FROM points))", '"z" not found'),
         ("SELECT 1 FROM predict('m', points) WHERE ^z", '"z" not found'),

@@ -10,7 +10,9 @@ from sklearn.linear_model import LinearRegression
 from sql_gate import column, connect, metrics, refusal, row
 
 import gpugnok as gg
+from gpugnok.data.inputs import as_table
 from gpugnok.estimators import model_file
+from gpugnok.estimators.encoded import Uncoded
 from gpugnok.sqlgate import spooling, streaming, training
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -149,6 +151,8 @@ def test_many_classes_and_numbers_are_judged_as_scikit_learn_judges_them(gate):
     pair = TEST["amount"], gate.model("m").predict(TEST)
     expected = sk.root_mean_squared_error(*pair), sk.mean_absolute_error(*pair), sk.r2_score(*pair)
     assert tuple(metrics(gate, "'m'").values()) == pytest.approx(expected)
+    endless = "FROM ^evaluate('m', SELECT *, 'inf'::DOUBLE AS label FROM sales)"
+    assert "'label' has 3,000 infinite values; filter" in refusal(gate, endless)
 
 
 def test_clusters_and_components_are_judged_in_standardised_units(gate):
@@ -388,3 +392,17 @@ def test_a_bad_file_is_not_imported_and_no_other_file_is_overwritten(gate, tmp_p
     assert path.read_bytes() == b"a,b\n1,2\n"
     assert "No such file" in refusal(gate, f"EXPORT MODEL m TO ^'{tmp_path}/no/m'")
     assert "already a SQL function" in refusal(gate, f"IMPORT MODEL ^sum FROM '{path}'")
+
+
+@pytest.mark.parametrize("standardize", [True, False])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_survey_gives_the_statistics_that_passes_would(standardize, dtype):
+    values = np.column_stack([SALES["x"], 20_000 + AMOUNT, np.full(COUNT, -0.1)]).astype(dtype)
+    model = gg.KMeans(device="cpu")
+    table = Uncoded(values, as_table(values), None, standardize, None).table_for(model)
+    known, table.surveyed = table.surveyed, None
+    with model._training(table, None) as run:
+        measured = run.columns
+    np.testing.assert_array_equal([known.low, known.high], [measured.low, measured.high])
+    for name, value in vars(measured).items():  # but for rounding the rows to float32
+        np.testing.assert_allclose(getattr(known, name), value, rtol=1e-7, atol=1e-7)

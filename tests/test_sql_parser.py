@@ -5,10 +5,18 @@ import random
 import pytest
 
 from gpugnok.errors import InputError
+from gpugnok.sqlgate.calls import first_call
 from gpugnok.sqlgate.lexer import is_complete, quote_name, quote_string
 from gpugnok.sqlgate.parser import parse
 from gpugnok.sqlgate.positions import StatementError, locate
-from gpugnok.sqlgate.statements import CreateModel, DescribeModel, DropModel, Forwarded, ShowModels
+from gpugnok.sqlgate.statements import (
+    CreateModel,
+    DescribeModel,
+    DropModel,
+    Forwarded,
+    Grid,
+    ShowModels,
+)
 
 TRAFFIC = """CREATE OR REPLACE MODEL traffic_clusters(DOUBLE, DOUBLE, DOUBLE, DOUBLE)
   RETURNS INT
@@ -153,19 +161,57 @@ def test_any_name_or_string_survives_quoting():
         assert statement.name.text == statement.options[0].value == text
 
 
-def test_a_mangled_statement_parses_or_is_refused_with_a_place():
+def test_any_options_are_read_back_whatever_the_spacing():
+    draw = random.Random(2)
+
+    def gap():
+        return draw.choice(["", " ", "\r\n", "/* ) */", "-- ;'\n", "\u00a0"])
+
+    def made(depth):
+        """A value, and one way to write it."""
+        kind = draw.randrange(5 if depth < 4 else 4)
+        if kind == 4:
+            items = [made(depth + 1) for _ in range(draw.randrange(4))]
+            return [v for v, _ in items], f"[{f'{gap()},'.join(text for _, text in items)}{gap()}]"
+        value = [
+            draw.randrange(-(10**20), 10**20),
+            draw.gauss(0, 1) * 10.0 ** draw.randrange(-30, 30),
+            draw.choice([True, False, None]),
+            "".join(draw.choices("'\",)]; 雲", k=3)),
+        ][kind]
+        return value, quote_string(value) if kind == 3 else repr(value).replace("None", "NULL")
+
+    for _ in range(300):
+        (value, text), (other, more) = made(0), made(0)
+        found = options_of(f"a{gap()}={gap()}{text}, b = grid{gap()}({text},{gap()}{more})")
+        assert repr(found) == repr({"a": value, "b": Grid([value, other])})
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [
+        TRAFFIC,
+        "ALTER MODEL m RESTORE VERSION 2; EXPORT MODEL m TO 'a'; IMPORT MODEL m FROM 'a'",
+        "CREATE MODEL m TYPE 'mlp' OPTIONS (a = GRID([1], [2, 3]), b = {'x': 1}) AS FROM t",
+        "WITH a AS (FROM t) FROM predict('m', (FROM a)), evaluate('m', a) LIMIT 3",
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_mangled_statement_parses_or_is_refused_with_a_place(whole):
     draw = random.Random(1)
     refused = 0
-    for _ in range(3000):
-        start = draw.randrange(len(TRAFFIC))
-        junk = "".join(draw.choices("()[],;='\"-+._e1 ²", k=draw.randrange(3)))
-        text = TRAFFIC[:start] + junk + TRAFFIC[start + draw.randrange(12) :]
+    for _ in range(1500):
+        start = draw.randrange(len(whole))
+        junk = "".join(draw.choices("()[]{}:,;='\"-+._e1 ²", k=draw.randrange(3)))
+        text = whole[:start] + junk + whole[start + draw.randrange(12) :]
         try:
-            parse(text)
+            for statement in parse(text):
+                if isinstance(statement, Forwarded):
+                    first_call(statement)
         except StatementError as error:
             assert 0 <= error.offset <= len(text)
             refused += 1
-    assert refused > 1000
+    assert refused > 200
 
 
 @pytest.mark.parametrize(

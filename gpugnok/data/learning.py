@@ -9,7 +9,7 @@ import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.data.encoding import Category, Encoding, Level
-from gpugnok.data.statistics import refuse_non_finite
+from gpugnok.data.statistics import Statistics, refuse_non_finite
 from gpugnok.data.survey import Survey, survey
 from gpugnok.data.table import Table
 from gpugnok.errors import InputError, warn
@@ -37,9 +37,11 @@ class Recipe:
     centre: bool = True
 
 
-def learn(table: Table, weights: Array | None, recipe: Recipe) -> tuple[Encoding | None, int]:
+def learn(
+    table: Table, weights: Array | None, recipe: Recipe, seen: Survey | None = None
+) -> tuple[Encoding | None, int]:
     """The encoding, or None if the rows serve as they are; and how many cells are missing."""
-    seen, native = survey(table, weights), recipe.layout == "codes"
+    seen, native = seen or survey(table, weights), recipe.layout == "codes"
     rules: list[tuple[float, float, float]] = []
     categories: list[Category] = []
     missing = int(seen.missing.sum())
@@ -59,6 +61,26 @@ def learn(table: Table, weights: Array | None, recipe: Recipe) -> tuple[Encoding
     encoding = Encoding(np.array(rules), dtype, tuple(categories), table.times)
     needed = categories or table.times or dtype != table.dtype or (recipe.impute and not native)
     return encoding if needed else None, missing
+
+
+def encoded_statistics(table: Table, seen: Survey) -> Statistics | None:
+    """Of unweighted rows as they are encoded, where their survey tells them. It saves passes.
+
+    Encoding and rounding keep the order of values, so the extremes are exact. Rounding moves a mean
+    by nothing that matters, unless it is to fewer digits than the source has.
+    """
+    encoding = table.encoding
+    if encoding is None or table.source.dictionaries or table.dtype != table.source.dtype:
+        return None
+    low, high, mean = (encoding.encode(values) for values in (seen.low, seen.high, seen.mean))
+    # A missing value becomes the mean, which adds nothing to the squares.
+    deviation = seen.deviation * encoding.factors * np.sqrt(1 - seen.missing / table.count)
+    low, high = (values.astype(table.dtype).astype(np.float64) + 0.0 for values in (low, high))
+    if not np.isfinite([low, high, mean, deviation]).all():
+        return None
+    return Statistics(
+        low, high, np.clip(mean, low, high), deviation, float(table.count), 1.0, table.count
+    )
 
 
 def _rule(table: Table, seen: Survey, column: int, recipe: Recipe) -> tuple[float, float, float]:

@@ -33,6 +33,8 @@ class Statistics:
 
 def measure(rows: Partitions, table: Table, ranges: Ranges | None = None) -> Statistics:
     """Of the placement's features or its targets, whichever `table` is."""
+    if table.surveyed is not None and rows.placement.weights is None:
+        return table.surveyed
     ranges, weights = ranges or finite_ranges(rows, table), rows.placement.weights
     max_weight = 1.0 if weights is None else float(weights.max())
     op = ColumnSpread.within(ranges, rows.count, max_weight, table is rows.placement.targets)

@@ -31,6 +31,8 @@ class Table(ABC):
     dictionaries: Mapping[int, pa.Array] = MappingProxyType({})
     #: Those of them that the user called categorical.
     declared: frozenset[int] = frozenset()
+    #: Their `Statistics` with no weights, where those are known without a pass.
+    surveyed: Any = None
     #: The columns that hold dates, times or durations, as days.
     times: tuple[int, ...] = ()
     #: The columns of a `Source` that it was read from, before any encoding.
@@ -70,7 +72,7 @@ class Table(ABC):
             return self
         table = copy.copy(self)
         table.encoding, table.rules, table.dtype = encoding, encoding.rules, encoding.dtype
-        table._source = self.source
+        table._source, table.surveyed = self.source, None
         return table
 
     def title(self, column: int) -> str:

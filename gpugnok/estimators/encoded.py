@@ -10,7 +10,8 @@ from gpugnok.data.binding import listed
 from gpugnok.data.coded_table import through
 from gpugnok.data.dataset import select
 from gpugnok.data.frames import Frame, as_frame
-from gpugnok.data.learning import Layout, Recipe, learn
+from gpugnok.data.learning import Layout, Recipe, encoded_statistics, learn
+from gpugnok.data.survey import survey
 from gpugnok.data.table import Table
 from gpugnok.engine.commons import Commons
 from gpugnok.errors import InputError
@@ -35,8 +36,12 @@ class Uncoded:
 
     def _encoded(self, layout: Layout, centre: bool) -> Table:
         recipe = Recipe(layout, True, self._standardize, self._dtype, centre)
-        encoding, self.missing = learn(self._rows, self._weights, recipe)
-        return self._made.once(encoding and encoding.key, lambda: through(self._rows, encoding))
+        seen = self._made.once("survey", lambda: survey(self._rows, self._weights))
+        encoding, self.missing = learn(self._rows, self._weights, recipe, seen)
+        table = self._made.once(encoding and encoding.key, lambda: through(self._rows, encoding))
+        if self._weights is None and layout != "codes":
+            table.surveyed = encoded_statistics(table, seen)
+        return table
 
 
 def fit_encoded(

@@ -87,6 +87,9 @@ def _call(
     if words[opened + 2] != "," or first == closed:
         cause = f"{function} takes a model's name and rows: {function}('name', table or (query))"
         raise StatementError(cause, statement.place(head.start))
+    if words[opened - 2] == "SELECT":
+        cause = f"{function}(…) gives a table, so it goes after FROM; name(…) scores one row"
+        raise StatementError(cause, statement.place(head.start))
     if _KEPT.match(" ".join(words[:7])):
         raise StatementError(
             f"{function}('name', rows) runs at once, so a view, a macro or a prepared statement"

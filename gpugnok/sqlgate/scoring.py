@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from gpugnok.algos import judging
 from gpugnok.algos.judging import Metrics
 from gpugnok.arrays import Array
+from gpugnok.data.statistics import refuse_non_finite
 from gpugnok.draws import host_generator
 from gpugnok.errors import InputError
 from gpugnok.kernels.stream import Traffic
@@ -70,8 +71,7 @@ class Model:
 
     def prior(self, batches: Iterable[pa.Table]) -> list[float]:
         """What a naive model learns from these rows, of which it reads the label and the weight."""
-        weigh = self._weights if self.definition.weight else lambda rows: None
-        totals = np.sum([self._totals(self._truth(rows), weigh(rows)) for rows in batches], axis=0)
+        totals = np.sum([self._label_totals(rows) for rows in batches], axis=0)
         return (totals[:-1] / totals[-1]).tolist()
 
     def sensitivities(self, rows: pa.Table) -> list[float]:
@@ -87,6 +87,16 @@ class Model:
         ]
         return (np.array(changes) / (sum(changes) or 1.0)).tolist()
 
+    def _label_totals(self, rows: pa.Table) -> Array:
+        if self.definition.weight is not None:
+            return self._totals(self._truth(rows), self._weights(rows))
+        if self.definition.task == REGRESSION:
+            return self._totals(self._truth(rows), None)
+        labels, counts = pc.value_counts(rows[self.definition.label]).flatten()
+        return self._totals(
+            self._truth(pa.table({self.definition.label: labels})), counts.to_numpy()
+        )
+
     def _totals(self, truth: Array, weights: Array | None) -> Array:
         """The labels' sum, or each class's weight; and then the weight of all."""
         whole = len(truth) if weights is None else weights.sum()
@@ -99,7 +109,9 @@ class Model:
         task, weights = self.definition.task, self._weights(rows)
         value, values = self.outputs(rows)
         if task == REGRESSION:
-            return weights, self._truth(rows), value
+            title, truth = f"column {self.definition.label!r}", self._truth(rows)
+            refuse_non_finite(title, truth, imputed=True)
+            return weights, truth, value
         if task == CLASSIFICATION:
             truth, last = self._truth(rows), values.shape[1] - 1
             of_truth = values[np.arange(len(rows)), np.minimum(truth, last)] * (truth <= last)

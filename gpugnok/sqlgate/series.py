@@ -124,7 +124,7 @@ def evaluate(model: Model, rows: pa.Table) -> tuple[Metrics, Metrics, int]:
 def in_sample(model: Model) -> tuple[Metrics, Metrics]:
     """Means over the series. The error of one step ahead is the model's own estimate of it."""
     estimator = model.estimator
-    fitted = np.isfinite(np.atleast_1d(estimator.loglik_))
+    fitted = [error is None for error in estimator.errors_]
 
     def mean(values: Any) -> float:
         return float(np.mean(np.atleast_1d(values)[fitted]))

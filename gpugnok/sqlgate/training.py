@@ -40,7 +40,7 @@ from gpugnok.sqlgate.statements import CreateModel, Forwarded
 from gpugnok.sqlgate.transfer import learnt_facts
 
 #: Of more training rows than this, a sample is judged: all would take as long as a quick fit.
-MOST_JUDGED_ROWS = 250_000
+MOST_JUDGED_ROWS = 100_000
 _SHUFFLED_CELLS = 200_000
 _ANY_NUMBER = 1234.5678901234567
 _KEY = "gpugnok split key"

@@ -251,6 +251,24 @@ def test_a_dataset_stays_on_the_workers_as_it_grows(cluster, device, monkeypatch
     assert data._placement.free_bytes() > X.nbytes
 
 
+def test_a_search_groups_and_sql(cluster):
+    def results():
+        search = gg.GridSearch(MODELS["boosting"](), {"max_depth": [2, 3]}, cv=2, parallelism=2)
+        scores = search.fit(X, Y).cv_results_["mean_test_score"].tolist()
+        group = gg.fit_many(gg.LinearRegression(), X, Y, groups=np.arange(len(X)) % 3)[2]
+        with gg.connect() as gate:
+            gate.register("points", pa.table(COLUMNS))
+            gate.sql("CREATE MODEL m TYPE 'kmeans' OPTIONS (k = 3, max_iters = 3) AS FROM points")
+            models = search.best_estimator_, group, gate.model("m")
+        workers = [set(partitions(model, "worker")) for model in models]
+        return (scores, *map(bits, models)), workers
+
+    with on(cluster):
+        found, workers = results()
+    assert found == results()[0]
+    assert workers == [set(cluster.workers)] * 3
+
+
 @pytest.mark.parametrize("name", ["kmeans", "mlp"])
 def test_cancelling(cluster, name):
     cancel = threading.Event()
@@ -318,6 +336,15 @@ def test_a_frozen_workers_shards_are_rebuilt_within_the_deadline(cluster):
     assert 4 < time.monotonic() - marks[0] < 20
     assert bits(model) == bits(fitted("mlp", X, Y, partitions=6))
     assert set(partitions(model, "worker")) == set(cluster.workers) - {victim}
+
+    process.send_signal(signal.SIGSTOP)  # the scheduler still lists it, and would give it tasks
+    try:
+        with on(cluster):
+            later = fitted("pca", da.from_array(X, chunks=500) * 1)
+    finally:
+        process.send_signal(signal.SIGCONT)
+    assert bits(later) == bits(fitted("pca", X))
+    assert set(partitions(later, "worker")) == set(cluster.workers) - {victim}
     with on(cluster):
         assert victim in partitions(fitted("pca", X), "worker")  # it has woken
 

@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
         "docs/mlp.md",
         "docs/arima.md",
         "docs/linear.md",
+        "docs/scale.md",
     ],
 )
 @pytest.mark.filterwarnings("ignore::gpugnok.errors.FallbackWarning")

@@ -13,6 +13,7 @@ from sklearn.base import clone
 
 import gpugnok as gg
 from gpugnok.engine import residence
+from gpugnok.engine.allreduce import AllReduce
 from gpugnok.engine.report import stragglers
 from gpugnok.engine.shards import Owner
 from gpugnok.kernels.emulator import device as emulator
@@ -192,6 +193,30 @@ def test_rebalancing_joins_appended_shards_and_frees_the_old_copies():
     assert layout(data) == layout(gg.Dataset(X, **TWO))
     fitted("kmeans", data)
     assert sum(card.held_bytes for card in emulator.devices(2)) == held + X.nbytes
+
+
+def test_the_bytes_that_the_manual_gives_for_an_all_reduce(monkeypatch):
+    sizes, queue, d = [], AllReduce._queue, X.shape[1]
+
+    def noted(self, totals, merge):
+        sizes.append(totals[0].nbytes)
+        queue(self, totals, merge)
+
+    monkeypatch.setattr(AllReduce, "_queue", noted)
+    parameters = (d + 1) * 4 + 5
+    documented = {
+        "kmeans": 544 + 16 * 3 * (d + 1),
+        "pca": 8 + 8 * (d + 1) * (d + 2),
+        "linear": 8 + 8 * (d + 2) * (d + 3),
+        "logistic": 536 + 16 * (d + 1),
+        "boosting": 24 * d * 17,
+        "forest": 8 * (2 + 2) * d * 17,
+        "mlp": 40 + 16 * parameters,
+    }
+    for name, nbytes in documented.items():
+        sizes.clear()
+        fitted(name, X, Y, **TWO)
+        assert nbytes in sizes, name
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ from every_model import MODELS, bits, fitted, partitions, table
 from samples import first_device, from_device, on_device, traffic
 
 import gpugnok as gg
-from gpugnok.engine import host_executor, memory, residence
+from gpugnok.engine import executor, host_executor, memory, residence, streaming
 from gpugnok.kernels.emulator.device import EmulatedQueue
 from gpugnok.ops import batching
 from gpugnok.testing import inject_fault
@@ -54,6 +55,15 @@ def test_several_devices_stream_together(name):
         model = fitted(name, X, Y, **placement)
     assert partitions(model, "streamed") == [True, True]
     assert bits(model) == bits(fitted(name, X, Y, **placement))
+
+
+@pytest.mark.parametrize("family", ["kmeans", "linear", "metrics"])
+def test_ops_agree_with_their_twins_a_block_at_a_time(family, accelerator, monkeypatch):
+    """At shapes for the fused kernels and for cuBLAS, and with every field on the host."""
+    monkeypatch.setattr("gpugnok.engine.partitions.RESIDENT", executor.FRUGAL)
+    monkeypatch.setattr(streaming, "_MOST_PIECE_BYTES", 1)
+    verdicts = dict(import_module(f"gpugnok.doctor.checks.{family}").checks(accelerator))
+    assert verdicts == dict.fromkeys(verdicts) != {}
 
 
 def test_what_fits_stays_on_the_device(accelerator):

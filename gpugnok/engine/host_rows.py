@@ -24,16 +24,19 @@ class HostRows:
             self.make(start, stop)
 
     def make(self, start: int, stop: int) -> None:
-        """Room for a run, in place of any that lie inside it."""
+        self._add(start, HostArray((stop - start, *self.shape), self.dtype))
+
+    def adopt(self, other: "HostRows") -> None:
+        """Take on another's runs, which must not change again."""
+        for start, array in other._runs:
+            array.values.flags.writeable = False
+            self._add(start, array)
+
+    def _add(self, start: int, array: HostArray) -> None:
+        stop = start + len(array.values)
         others = [(a, run) for a, run in self._runs if a < start or a + len(run.values) > stop]
-        self._runs = others
-        array = HostArray((stop - start, *self.shape), self.dtype)
         self._runs = [(start, array), *others]
         self.spilled |= array.spilled
-
-    def freeze(self) -> None:
-        for _, array in self._runs:
-            array.values.flags.writeable = False
 
     def __getitem__(self, rows: slice) -> Array:
         start, array = self._holding(rows.start, rows.stop)

@@ -21,6 +21,15 @@ from gpugnok.kernels.runtime import Device
 _TRIFLING_BYTES = 16 << 20
 # The rest of what the system calls available is left to the passes, and to other programs.
 _HOST_SHARE = 0.75
+# For both versions of Linux's control groups: the limit, and where to find what cannot be evicted.
+_CONTAINERS = (
+    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
+    (
+        "/sys/fs/cgroup/memory/memory.limit_in_bytes",
+        "/sys/fs/cgroup/memory/memory.stat",
+        "total_rss",
+    ),
+)
 
 _ledger = threading.RLock()  # a collection may free an array while it is held
 _held_bytes = 0
@@ -59,9 +68,9 @@ def _available_bytes() -> int:
         free = 1024 * _figure("/proc/meminfo", "MemAvailable:")
     except (OSError, ValueError):
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    with suppress(OSError, ValueError):
-        limit = _figure("/sys/fs/cgroup/memory.max", "")
-        free = min(free, limit - _figure("/sys/fs/cgroup/memory.stat", "anon"))
+    for limit, statistics, used in _CONTAINERS:
+        with suppress(OSError, ValueError):
+            free = min(free, _figure(limit, "") - _figure(statistics, used))
     return max(free, 0)
 
 

@@ -85,8 +85,8 @@ class Placement:
         """Another table on the same devices: by default, one cut in the same places."""
         shard_map = shard_map or self.shard_map
         devices = with_rows(self.pool or self.devices, shard_map)
-        table = {"source": source, "weights": weights, "targets": None, "holdings": Holdings()}
-        return replace(self, shard_map=shard_map, devices=devices, commons=None, **table)  # type: ignore[arg-type]
+        bare = replace(self, targets=None, holdings=Holdings(), commons=None)
+        return replace(bare, source=source, weights=weights, shard_map=shard_map, devices=devices)
 
     def beside(self, source: RowSource, weights: Array | None) -> "Placement":
         """A smaller table, all on this one's first device."""

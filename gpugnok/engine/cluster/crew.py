@@ -11,7 +11,7 @@ from typing import Any
 
 import gpugnok
 from gpugnok.config import current_config
-from gpugnok.engine.cluster.keeper import Command, Greeting, Keeper, deposit
+from gpugnok.engine.cluster.keeper import Command, Greeting, Keeper, Load, deposit
 from gpugnok.engine.cluster.link import Link, Lost
 from gpugnok.engine.executor import Crowded
 from gpugnok.engine.residence import Residence
@@ -109,8 +109,9 @@ class Crew:
                 weakref.finalize(residence, _drop, weakref.ref(self), table).atexit = False
             runs = [run for run in shard_map.runs() if _key(run) not in self._loaded[table]]
             if runs:
-                self._load(table, source, shape, runs)
-                self._seal(table, shard_map, runs)
+                load = Load(table, uuid.uuid4().hex)
+                self._load(load, source, shape, runs)
+                self._seal(load, shard_map, runs)
                 self._loaded[table].update(map(_key, runs))
 
     def discard(self, table: str, start: int) -> None:
@@ -122,25 +123,27 @@ class Crew:
                     del self.fingerprints[table][cut]
 
     def _load(
-        self, table: str, source: RowSource, shape: tuple[int, ...], runs: Sequence[Shard]
+        self, load: Load, source: RowSource, shape: tuple[int, ...], runs: Sequence[Shard]
     ) -> None:
         """Workers read what they can for themselves, and the client sends the rest."""
         commands, gaps = defaultdict[str, list[Command]](list), defaultdict(list)
         chunks: list[tuple[str, Portion]] = []
+        for worker in {run.worker for run in runs}:
+            own = [run for run in runs if run.worker == worker]
+            commands[worker].append(("reserve", load, shape, source.dtype, own))
         for run in runs:
-            commands[run.worker].append(("reserve", table, shape, source.dtype, run))
             done = run.start
             for portion in source.portions(run.start, run.stop):
                 gaps[run.worker].append((done, portion.start))
                 if portion.chunk is None:
-                    commands[run.worker].append(("load", table, portion))
+                    commands[run.worker].append(("read", load, portion))
                 else:
                     chunks.append((run.worker, portion))
                 done = portion.stop
             gaps[run.worker].append((done, run.stop))
         self.call(commands)
         if chunks:
-            self._compute(table, chunks)
+            self._compute(load, chunks)
 
         unread = {w: [gap for gap in own if gap[0] < gap[1]] for w, own in gaps.items()}
         host = source.on_host(Traffic()) if any(unread.values()) else None
@@ -148,17 +151,17 @@ class Crew:
         def puts(ranges: Sequence[tuple[int, int]]) -> Iterator[list[Command]]:
             for start, stop in ranges:
                 assert host is not None
-                yield from ([("put", table, *step)] for step in in_steps(host, source, start, stop))
+                yield from ([("put", load, *step)] for step in in_steps(host, source, start, stop))
 
         for turn in zip_longest(*map(puts, unread.values())):
             self.call({worker: own for worker, own in zip(unread, turn, strict=True) if own})
 
-    def _compute(self, table: str, chunks: Sequence[tuple[str, Portion]]) -> None:
+    def _compute(self, load: Load, chunks: Sequence[tuple[str, Portion]]) -> None:
         """Only live workers may run the tasks: the scheduler would trust a hung one for minutes."""
         link, tasks = self.link, {worker: list[Any]() for worker in self._keepers}
         made = link.client.compute([portion.chunk for _, portion in chunks], workers=list(tasks))
         for (worker, portion), chunk in zip(chunks, made, strict=True):
-            arguments = f"{self._name} {worker}", table, portion.without_chunk(), chunk
+            arguments = f"{self._name} {worker}", load, portion.without_chunk(), chunk
             tasks[worker].append(link.start(worker, deposit, *arguments, actor=False))
         del made, chunk, arguments  # so that each chunk is freed as soon as it is deposited
         self._lose(link.finish(tasks))
@@ -170,16 +173,16 @@ class Crew:
                 if task.status != "finished":
                     raise DeviceError(_ONLY_COPY)
 
-    def _seal(self, table: str, shard_map: ShardMap, runs: Sequence[Shard]) -> None:
+    def _seal(self, load: Load, shard_map: ShardMap, runs: Sequence[Shard]) -> None:
         shards = defaultdict[str, list[Shard]](list)
         for run in runs:
             shards[run.worker] += [
                 s for s in shard_map if s.rows and run.start <= s.start < run.stop
             ]
-        answers = self.call({worker: [("seal", table, own)] for worker, own in shards.items()})
+        answers = self.call({worker: [("seal", load, own)] for worker, own in shards.items()})
         for worker, own in shards.items():
             for shard, found in zip(own, answers[worker], strict=True):
-                self.verify(table, shard, found)
+                self.verify(load.table, shard, found)
 
     def verify(self, table: str, shard: Shard, fingerprint: str) -> None:
         """A shard that is loaded again must have the rows that the fit began with."""

@@ -3,6 +3,7 @@
 Dask calls it on one thread, and drops it with all it holds when its client lets go or ends.
 """
 
+import math
 import pickle
 import sys
 import traceback
@@ -49,6 +50,13 @@ class Greeting(NamedTuple):
     warnings: list[Warning]
 
 
+class Load(NamedTuple):
+    """One attempt to give workers some of a table's rows."""
+
+    table: str
+    name: str
+
+
 class Answer(NamedTuple):
     result: Any
     #: What the fit has cost since its last answer.
@@ -74,6 +82,12 @@ class Keeper:
     def __init__(self, name: str, version: str) -> None:
         from distributed import get_worker
 
+        self._devices: list[Device] = []
+        self._tables: dict[str, tuple[HostRows, Residence]] = {}
+        self._loading: dict[Load, HostRows] = {}
+        self._fits: dict[str, _Fit] = {}
+        #: A cancelled fit's last calls may overtake one another.
+        self._closed: set[str] = set()
         if version != gpugnok.__version__:
             raise DeviceError(f"it has gpugnok {gpugnok.__version__}, and the client {version}")
         worker = get_worker()
@@ -82,17 +96,12 @@ class Keeper:
             "temp_directory": worker.local_directory,
         }
         memory.limit_host(int(_WORKER_SHARE * (worker.memory_manager.memory_limit or 0)) or None)
-        self._devices: list[Device] = []
-        self._tables: dict[str, tuple[HostRows, Residence]] = {}
-        self._fits: dict[str, _Fit] = {}
-        #: A cancelled fit's last calls may overtake one another.
-        self._closed: set[str] = set()
         keepers[f"{name} {worker.address}"] = self
 
     def __del__(self) -> None:
-        for fit in list(getattr(self, "_fits", ())):
+        for fit in list(self._fits):
             self.close(fit)
-        self.drop(*getattr(self, "_tables", ()))
+        self.drop(*self._tables)
 
     def serve(self, payload: bytes) -> bytes:
         """Run commands in order. The last one's result goes back, or the first error."""
@@ -119,40 +128,49 @@ class Keeper:
             rooms or {CPU: memory.host_room()}, [cast(Warning, w.message) for w in caught]
         )
 
-    def reserve(self, table: str, shape: tuple[int, ...], dtype: DType, run: Shard) -> None:
-        if table not in self._tables:
-            self._tables[table] = HostRows(shape, dtype), Residence()
-        rows, residence = self._tables[table]
-        rows.make(run.start, run.stop)
-        residence.discard(run.start, run.stop)
+    def reserve(
+        self, load: Load, shape: tuple[int, ...], dtype: DType, runs: Sequence[Shard]
+    ) -> None:
+        """Room for runs, which no fit sees until they are sealed. It ends any earlier load."""
+        self._abandon(load.table)
+        self._loading[load] = HostRows(shape, dtype, [(run.start, run.stop) for run in runs])
 
-    def put(self, table: str, first: int, values: Array) -> None:
-        rows, stop = self._tables[table][0], first + len(values)
+    def put(self, load: Load, first: int, values: Array) -> None:
+        rows, stop = self._loading[load], first + len(values)
         rows[first:stop][:] = values.reshape(len(values), *rows.shape)
         rows.rest(first, stop)
 
-    def load(self, table: str, portion: Portion, *chunk: Any) -> None:
-        rows, first = self._tables[table][0], portion.start
+    def read(self, load: Load, portion: Portion, *chunk: Any) -> None:
+        shape, first = self._loading[load].shape, portion.start
         for part in portion.read(*chunk):
-            if first + part.count > portion.stop or (part.width,) != rows.shape:
+            if first + part.count > portion.stop or (part.width,) != shape:
                 break
             for top, values in in_steps(part.on_host(Traffic()), part, 0, part.count):
-                self.put(table, first + top, values)
+                self.put(load, first + top, values)
             first += part.count
         if first != portion.stop:
             raise InputError(f"the rows from {portion.start:,} on have not the shape they had")
 
-    def seal(self, table: str, shards: Sequence[Shard]) -> list[str]:
-        """The fingerprints of shards that are loaded, and will not change again."""
-        rows = self._tables[table][0]
-        rows.freeze()
-        source = _Table(rows, 0, rows.shape[0] if rows.shape else 1)
+    def seal(self, load: Load, shards: Sequence[Shard]) -> list[str]:
+        """Add the shards that were loaded to their table, and give their fingerprints."""
+        new = self._loading.pop(load)
+        rows, residence = self._tables.setdefault(
+            load.table, (HostRows(new.shape, new.dtype), Residence())
+        )
+        rows.adopt(new)
+        for shard in shards:
+            residence.discard(shard.start, shard.stop)
+        source = _Table(rows, 0, math.prod(rows.shape))
         return [fingerprint(source, shard.start, shard.stop) for shard in shards]
+
+    def _abandon(self, table: str) -> None:
+        self._loading = {load: rows for load, rows in self._loading.items() if load.table != table}
 
     def drop(self, *tables: str) -> None:
         for table in tables:
             self._tables.pop(table, None)
-        for device in getattr(self, "_devices", ()):
+            self._abandon(table)
+        for device in self._devices:
             with suppress(DeviceFault):
                 device.trim()
 
@@ -233,6 +251,6 @@ def _answer(fit: _Fit, result: Any) -> Answer:
     return Answer(result, spent)
 
 
-def deposit(keeper: str, table: str, portion: Portion, chunk: Any) -> None:
+def deposit(keeper: str, load: Load, portion: Portion, chunk: Any) -> None:
     """A Dask task, which gives a keeper the chunk that other tasks have made."""
-    keepers[keeper].load(table, portion, chunk)
+    keepers[keeper].read(load, portion, chunk)

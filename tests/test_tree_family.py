@@ -12,6 +12,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from tree_samples import KINDS, model_of, scores, table, target_of, tree_bits
 
 import gpugnok as gg
+from gpugnok.algos.grower import op_by_op
 
 X, Y = table(3300)
 every_kind = pytest.mark.parametrize("name", KINDS)
@@ -107,11 +108,24 @@ def test_a_level_in_several_batches_gives_the_same_tree(device, monkeypatch):
     def grown():
         return fit("tree of classes", X[:1500], max_depth=7, device=device)
 
-    whole = grown()
-    monkeypatch.setattr("gpugnok.algos.grower._LEAST_BATCH_CELLS", 1)
-    batched = grown()
+    with op_by_op():
+        whole = grown()
+        monkeypatch.setattr("gpugnok.algos.grower._LEAST_BATCH_CELLS", 1)
+        batched = grown()
     assert traffic(batched)["passes"] > traffic(whole)["passes"]
-    assert tree_bits(batched) == tree_bits(whole)
+    assert tree_bits(batched) == tree_bits(whole) == tree_bits(grown())
+
+
+@pytest.mark.host_only
+@every_kind
+def test_a_tree_grown_in_one_call_is_the_same(name):
+    settings = {"weights": np.arange(len(X)) % 3, "max_depth": 11, "device": "cpu"}
+    quick = fit(name, **settings)
+    with op_by_op():
+        usual = fit(name, **settings)
+    assert traffic(quick)["passes"] < traffic(usual)["passes"]
+    assert tree_bits(quick) == tree_bits(usual)
+    assert quick.report_.to_dict()["loss"] == usual.report_.to_dict()["loss"]
 
 
 def with_fault(kind, after, call):

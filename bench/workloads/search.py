@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, StratifiedKFold
 
 import gpugnok as gg
 from bench import linear_fits as fits
@@ -39,7 +39,9 @@ def _ours(setting: Setting, search: Callable[..., Call]) -> list[Contender]:
 def _airlines_case(setting: Setting) -> Case:
     """US flights of 1987 to 2008: the ASA Data Expo 2009, as sampled by H2O."""
     grid = {"n_estimators": [1, 5, 50, 100], "max_depth": [5, 10, 15]}
-    shared: dict[str, Any] = {"param_grid": grid, "scoring": "roc_auc", "cv": _FOLDS}
+    # The file is in order of date. Unshuffled folds would be of unseen years, and AUC mere noise.
+    folds = StratifiedKFold(_FOLDS, shuffle=True, random_state=0)
+    shared: dict[str, Any] = {"param_grid": grid, "scoring": "roc_auc", "cv": folds}
 
     def table() -> tuple[Any, Any]:
         if setting.emulated or setting.quick:

@@ -52,9 +52,9 @@ def boost(
         1.0 if weights is None else float(weights.sum(dtype=float) / np.count_nonzero(weights))
     )
 
-    def add(trees: Trees, fresh: bool) -> Losses:
-        op = AddTrees(trees, rows.width, outputs, fresh)
-        rows.map(op)
+    def add(trees: Trees, fresh: bool, settled: bool = False) -> Losses:
+        op = AddTrees(trees, rows.width, outputs, fresh, weighted_only=True)
+        rows.map(replace(op, from_nodes=True) if settled else op)
         losses = rows.reduce(Loss(objective)).fetch()
         if validation is None:
             return losses
@@ -80,7 +80,7 @@ def boost(
             gains.append(planted.gains)
         fit.rounds.append(Trees.joined(trees))
         fit.gains.append(np.sum(gains, axis=0))
-        losses = add(fit.rounds[-1], fresh=False)
+        losses = add(fit.rounds[-1], fresh=False, settled=outputs == 1 and planted.tree.settled)
 
         if schedule.patience is None:
             kept, finished = done, done == len(schedule.rounds)
@@ -116,7 +116,6 @@ def _steps(rows: Partitions, planted: Planted, objective: Objective, penalty: fl
     """What each leaf would add at a learning rate of one."""
     tree = planted.tree
     if objective.kind == Kind.QUANTILE:
-        planted.grower.settle(tree)
         return _quantiles(rows, objective, tree.nodes[:, LEAF].copy(), len(tree.sums))
     curvatures = np.maximum(tree.sums[:, WEIGHT], 1) / planted.weight_scale + penalty
     steps = tree.sums[:, VALUES] / planted.value_scale / curvatures

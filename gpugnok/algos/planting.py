@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugnok.algos.binning import Binning
-from gpugnok.algos.grower import Grower, Grown, Limits
+from gpugnok.algos.grower import Grown, Limits, grow
 from gpugnok.arrays import Array
 from gpugnok.draws import derive_key
 from gpugnok.engine.partitions import Partitions
@@ -46,7 +46,6 @@ class Planted(NamedTuple):
     #: Integer units to one of a value, and of a weight.
     value_scale: float
     weight_scale: float
-    grower: Grower
 
     @property
     def gains(self) -> Array:
@@ -102,5 +101,5 @@ def plant(
         plan.features,
         derive_key(plan.seed, "columns", number, output or 0) if shuffled else None,
     )
-    grower = Grower(rows, search, plan.limits)
-    return Planted(grower.grow(), value_scale, weight_scale, grower)
+    settle = objective.kind == Kind.QUANTILE  # its leaves' values come from their rows
+    return Planted(grow(rows, search, plan.limits, settle), value_scale, weight_scale)

@@ -101,6 +101,15 @@ class Partitions:
         """Derive totals from earlier ones, on every device alike. It never waits."""
         return self._pending(op, given)
 
+    def at_hand(self, *fields: Field) -> list[Array] | None:
+        """The fields themselves, if this process's memory has them whole. Nothing can fail there,
+        so compiled code may work on them in place of many small ops."""
+        progress.stop_if_cancelled()
+        if not isinstance(self._executor, HostExecutor):
+            return None
+        held = [self._executor.fetch_field(field) for field in fields]
+        return None if any(own.spilled for own in held) else [own[0 : self.count] for own in held]
+
     def once(self, key: Hashable, make: Callable[[], Result]) -> Result:
         """What `make` gives, unless another fit of the same search has made it under this key."""
         commons = self.placement.commons

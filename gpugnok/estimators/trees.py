@@ -89,13 +89,15 @@ class TreeModel(Predictor):
         """What makes scores of the sums of this many rounds."""
         raise NotImplementedError
 
-    def _staged_scores(self, rows: Partitions, stops: Iterable[int]) -> Iterator[Field]:
+    def _staged_scores(
+        self, rows: Partitions, stops: Iterable[int], weighted_only: bool = False
+    ) -> Iterator[Field]:
         """The scores after each of these ascending numbers of rounds. Rows are binned once."""
         self._binning.apply(rows)
         done, step = 0, self._round_trees
         for stop in stops:
             trees = self._trees[done * step : stop * step]
-            rows.map(AddTrees(trees, rows.width, len(self._base), fresh=not done))
+            rows.map(AddTrees(trees, rows.width, len(self._base), not done, weighted_only))
             rows.map(op := self._scale(stop))
             yield op.output
             done = stop

@@ -29,7 +29,6 @@ from gpugnok.ops.gradients import (
     COUNT_BITS,
     CURVE_BITS,
     DIGITS,
-    NODES,
     NORMALISERS,
     PAIRS,
     VALUE_BITS,
@@ -40,6 +39,7 @@ from gpugnok.ops.gradients import (
     Pairs,
     ResidualDigits,
 )
+from gpugnok.ops.trees import NODES
 
 Pointer = Any
 

@@ -42,7 +42,7 @@ def _(op: Histograms, width: int, dtype: DType) -> Twin:
 
             def copy(_: int, first: int, stop: int) -> None:
                 slots = op.full + first, op.full + stop
-                _copy(
+                copy_entries(
                     words, pairs, order, ends, *slots, op.starts, op.rows, chunk.rank, made, totals
                 )
 
@@ -53,7 +53,7 @@ def _(op: Histograms, width: int, dtype: DType) -> Twin:
 
 
 @compiled
-def _copy(
+def copy_entries(
     words: Array, pairs: Array, order: Array, ends: Array, first: int, stop: int, starts: Array,
     room: Array, rank: int, made: Array, totals: Array,
 ) -> None:  # fmt: skip
@@ -84,7 +84,7 @@ def _build_full(
     def build(_: int, start: int, stop: int) -> None:
         slot = int(ends.searchsorted(start, "right")) - 1 if start else 0
         aside = np.zeros(layout.full_cells * (start > ends[slot]), np.int64)
-        _accumulate(words, pairs, order, ends, slot, start, stop, *shape, aside, histograms)
+        accumulate(words, pairs, order, ends, slot, start, stop, *shape, aside, histograms)
         if aside.size:
             asides.append((slot, aside))
 
@@ -94,7 +94,7 @@ def _build_full(
 
 
 @compiled
-def _accumulate(
+def accumulate(
     words: Array, pairs: Array, order: Array, ends: Array, slot: int, start: int, stop: int,
     width: int, bins: int, classes: int, aside: Array, histograms: Array,
 ) -> None:  # fmt: skip
@@ -248,19 +248,20 @@ def _unpack(cells: Pointer, bins: int, classes: int, out: Pointer) -> None:
 @twin.register
 def _(op: Siblings, width: int, dtype: DType) -> Twin:
     def run(chunk: Chunk) -> int:
-        out = chunk.totals.reshape(len(op.parents), -1)
+        out = chunk.totals.view(np.int64).reshape(len(op.parents), -1)
+        given = [totals.view(np.int64) for totals in chunk.given]
 
-        def subtract(_: int, first: int, stop: int) -> None:
-            _subtract(*chunk.given, op.parents, op.others, first, stop, out)
+        def work(_: int, first: int, stop: int) -> None:
+            subtract(*given, op.parents, op.others, first, stop, out)
 
-        each(cut(len(out), out.size), subtract)
+        each(cut(len(out), out.size), work)
         return 0
 
     return Whole(run)
 
 
 @compiled
-def _subtract(
+def subtract(
     built: Array, above: Array, derived_above: Array, parents: Array, others: Array, first: int,
     stop: int, out: Array,
 ) -> None:  # fmt: skip

@@ -14,7 +14,7 @@ from gpugnok.fallback.twins import Chunk, Twin, Whole, twin
 from gpugnok.ops.binning import BINS
 from gpugnok.ops.gradients import COUNT_BITS
 from gpugnok.ops.histograms import COUNT, VALUES, WEIGHT
-from gpugnok.ops.splits import MASK_CELL, SMOOTHING_ROWS, SUMS_CELL, FindSplits
+from gpugnok.ops.splits import MASK_CELL, SMOOTHING_ROWS, SUMS_CELL, FindSplits, Search
 
 Pointer = Any
 
@@ -22,32 +22,37 @@ Pointer = Any
 _FEW = 16
 
 
+def settings_of(search: Search) -> tuple[Any, ...]:
+    """The last arguments of `find`."""
+    layout = search.layout
+    shape = layout.bins, layout.classes, layout.entry_cells, search.categorical
+    limits = search.least_rows, float(search.least_weight), float(search.penalty)
+    return *shape, *limits, search.features, search.key is not None, uint64(search.key or 0)
+
+
 @twin.register
 def _(op: FindSplits, width: int, dtype: DType) -> Twin:
-    search, layout = op.search, op.search.layout
-    shape = layout.bins, layout.classes, layout.entry_cells, search.categorical
-    limits = search.least_rows, search.least_weight, search.penalty
-    draw = search.features, search.key is not None, uint64(search.key or 0)
+    search, layout, settings = op.search, op.search.layout, settings_of(op.search)
 
     def run(chunk: Chunk) -> int:
         given = [totals.view(np.int64) for totals in chunk.given]
         out = chunk.totals.view(np.int64).reshape(len(op.jobs), -1)
         cells = int(np.where(op.jobs[:, 2], op.jobs[:, 2], layout.bins).sum()) * search.features
 
-        def find(_: int, first: int, stop: int) -> None:
-            _find(*given, op.jobs[first:stop], *shape, *limits, *draw, out[first:stop])
+        def work(_: int, first: int, stop: int) -> None:
+            find(*given, op.jobs[first:stop], out[first:stop], *settings)
 
-        each(cut(len(out), cells * (1 + layout.channels)), find)
+        each(cut(len(out), cells * (1 + layout.channels)), work)
         return 0
 
     return Whole(run)
 
 
 @compiled
-def _find(
-    built: Array, derived: Array, jobs: Array, bins: int, classes: int, entry_cells: int,
-    categorical: Array, least_rows: int, least_weight: float, penalty: float, features: int,
-    shuffle: bool, key: uint64, out: Array,
+def find(
+    built: Array, derived: Array, jobs: Array, out: Array, bins: int, classes: int,
+    entry_cells: int, categorical: Array, least_rows: int, least_weight: float, penalty: float,
+    features: int, shuffle: bool, key: uint64,
 ) -> None:  # fmt: skip
     width, channels = len(categorical), VALUES + max(classes, 1)
     integers = np.zeros((bins + 1) * channels + BINS + 1, np.int64)
@@ -89,7 +94,7 @@ def _find(
                     _order(cells, channels, whole, heaviest, occupied, count, pointer_to(means))
                 missing = not categorical[j] and occupied[0] == 0
                 for skipped in range(1 + missing):
-                    own = cells, whole, occupied, running, skipped, int64(missing), count
+                    own = cells, whole, occupied, running, skipped, int(missing), count
                     if channels == VALUES + 1:  # a constant lets the loops over classes unroll
                         score, last = _scan(VALUES + 1, own, limits)
                     elif channels == VALUES + 2:

@@ -12,7 +12,6 @@ from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.trees import tree_kernel
 from gpugnok.ops.gradients import (
     LOSS_SUMS,
-    NODES,
     NORMALISERS,
     PAIRS,
     Loss,
@@ -20,6 +19,7 @@ from gpugnok.ops.gradients import (
     Pairs,
     ResidualDigits,
 )
+from gpugnok.ops.trees import NODES
 
 
 @cache

@@ -9,13 +9,11 @@ import numpy as np
 from gpugnok.arrays import Array
 from gpugnok.fixedpoint import EXACT_CELLS, check_overflow, decode_exact
 from gpugnok.ops.base import Field, OnFields, Reduction
-from gpugnok.ops.trees import sums_field
+from gpugnok.ops.trees import NODES, sums_field
 
 #: A row's value, and its weight above a count of one; zeros for a row that is left out. The value
 #: is its negative gradient and the weight its hessian, or they are its class and its weight.
 PAIRS = Field("pairs", "int64", (2,))
-#: Twice the number of the node that a row has reached, plus one if it is left out of this tree.
-NODES = Field("nodes", "int32")
 #: Past two classes, the logarithm of the softmax's denominator.
 NORMALISERS = Field("normalisers")
 

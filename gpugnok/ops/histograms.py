@@ -8,7 +8,8 @@ import numpy as np
 from gpugnok.arrays import Array, ceil_div
 from gpugnok.ops.base import Derivation, Field, OnFields, Reduction
 from gpugnok.ops.binning import WORD_BINS, bins_field
-from gpugnok.ops.gradients import NODES, PAIRS
+from gpugnok.ops.gradients import PAIRS
+from gpugnok.ops.trees import NODES
 
 #: The channels of a bin: its rows, their weight, and then their values or each class's weight.
 COUNT, WEIGHT, VALUES = range(3)
@@ -65,6 +66,7 @@ class Histograms(OnFields, Reduction[None]):
     """
 
     layout: Layout
+    ranks: int
     moves: Moves
     first: int
     #: For each node from `first` on, its histogram's number, or -1. The full ones come first.
@@ -72,14 +74,8 @@ class Histograms(OnFields, Reduction[None]):
     #: For each histogram, at least its number of rows.
     rows: Array
     full: int
-    ranks: int
-
-    @cached_property
-    def starts(self) -> Array:
-        """Each histogram's first cell, and then that of the counts."""
-        sizes = np.concatenate([[0], self.rows * (self.ranks * self.layout.entry_cells)])
-        sizes[1 : self.full + 1] = self.layout.full_cells
-        return sizes.cumsum()
+    #: Each histogram's first cell, and then that of the counts.
+    starts: Array
 
     @property
     def reads(self) -> tuple[Field, ...]:

@@ -1,7 +1,6 @@
 """The best split of each node, from its histogram."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +8,8 @@ from gpugnok.arrays import Array
 from gpugnok.ops.base import Derivation
 from gpugnok.ops.histograms import Layout
 
-#: A result's cells: the feature plus one, the mask, then the left child's sums and the node's.
+#: A result's cells: the feature plus one, or zero if no split is allowed; the mask of the bins that
+#: go right; then the left child's sums and the node's.
 MASK_CELL, SUMS_CELL = 1, 5
 
 #: A category's mean is drawn towards its node's as if by this many rows, before they are ordered.
@@ -32,17 +32,8 @@ class Search:
     key: int | None
 
 
-class Splits(NamedTuple):
-    #: -1 where no split is allowed.
-    features: Array
-    #: The bins that go right.
-    masks: Array
-    left: Array
-    whole: Array
-
-
 @dataclass(frozen=True, eq=False)
-class FindSplits(Derivation[Splits]):
+class FindSplits(Derivation[Array]):
     """It is given a level's `Histograms` and `Siblings`, numbered as if end to end.
 
     With child weights a and b, penalty included, and child values A and B, a split scores the sum
@@ -62,8 +53,5 @@ class FindSplits(Derivation[Splits]):
     def cells(self) -> int:
         return len(self.jobs) * (SUMS_CELL + 2 * self.search.layout.channels)
 
-    def decode(self, totals: Array) -> Splits:
-        table = totals.view(np.int64).reshape(len(self.jobs), -1)
-        middle = SUMS_CELL + self.search.layout.channels
-        masks = table[:, MASK_CELL:SUMS_CELL].view(np.uint32)
-        return Splits(table[:, 0] - 1, masks, table[:, SUMS_CELL:middle], table[:, middle:])
+    def decode(self, totals: Array) -> Array:
+        return totals.view(np.int64).reshape(len(self.jobs), -1)

@@ -81,7 +81,8 @@ class Trees:
         )
 
     def every_mask(self) -> Array:
-        return np.concatenate([_threshold_masks(), self.masks])
+        plain = _threshold_masks()
+        return np.concatenate([plain, self.masks]) if len(self.masks) else plain
 
     def check(self, width: int) -> None:
         """Raise ValueError unless every walk stays in bounds. The passes do not check."""
@@ -104,6 +105,10 @@ class Trees:
             raise ValueError("a tree's node points outside the model")
 
 
+#: Twice the number of the node that a row has reached, plus one if it is left out of this tree.
+NODES = Field("nodes", "int32")
+
+
 def sums_field(outputs: int) -> Field:
     """Each row's sums of leaf values. They leave out the model's base, which would blur them."""
     return Field("sums", None, (outputs,))
@@ -121,10 +126,15 @@ class AddTrees(OnFields):
     outputs: int
     #: Start from zero, rather than from the sums so far.
     fresh: bool
+    #: Rows of no weight may be passed over.
+    weighted_only: bool = False
+    #: Rows may start from `NODES`, where growing the one tree left them.
+    from_nodes: bool = False
 
     @property
     def reads(self) -> tuple[Field, ...]:
-        return (bins_field(self.width), *(() if self.fresh else self.writes))
+        earlier = () if self.fresh else self.writes
+        return bins_field(self.width), *earlier, *((NODES,) if self.from_nodes else ())
 
     @property
     def writes(self) -> tuple[Field, ...]:

@@ -14,6 +14,7 @@ from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import NoRows
 from gpugnok.estimators.base import Estimator
 from gpugnok.estimators.encoded import Uncoded
+from gpugnok.estimators.trees import TreeModel
 from gpugnok.ops.base import Field
 from gpugnok.search import footprints
 from gpugnok.search.copied import scorer_for, take
@@ -83,7 +84,9 @@ class PlacedTrials:
         placement, targets = held.supervised[self._classes]
         with Partitions(placement) as rows:
             stages: Iterable[Field] = (
-                model._staged_scores(rows, stops) if stops else [model._raw_scores(rows)]
+                model._staged_scores(rows, stops or [model._rounds], weighted_only=True)
+                if isinstance(model, TreeModel)
+                else [model._raw_scores(rows)]
             )
             if self._classes:
                 return [metrics.of_classes(self._metric, rows, at, model._logits) for at in stages]

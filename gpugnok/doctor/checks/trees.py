@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
+from gpugnok.algos.grower import op_by_op
 from gpugnok.config import config_context
 from gpugnok.doctor.parity import Verdict, difference
 from gpugnok.estimators.boosting import GradientBoostingClassifier, GradientBoostingRegressor
@@ -39,7 +40,7 @@ def checks(device: str) -> Iterator[Verdict]:
         results = []
         for where in (device, "cpu"):
             own = clone(model).set_params(device=where, partitions="auto", random_state=0)
-            with config_context(on_fault="raise"):
+            with config_context(on_fault="raise"), op_by_op():
                 own.fit(X, target, weights)
                 results.append(getattr(own, "predict_proba", own.predict)(X))
         yield name, difference(results[0], results[1], tolerance)

@@ -46,12 +46,13 @@ def test_an_installed_wheel_runs_the_statement(tmp_path):
     sources, site = tmp_path / "sources", tmp_path / "site"
     no_caches = shutil.ignore_patterns("__pycache__")
     shutil.copytree(CHECKOUT / "gpugnok", sources / "gpugnok", ignore=no_caches)
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(CHECKOUT / name, sources)
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, sources)
     shutil.rmtree(sources)
     (wheel,) = tmp_path.glob("*.whl")
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
+    assert list(site.glob("*.dist-info/licenses/LICENSE"))
 
     where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     command = ["-c", LAUNCHER, site / "bin" / "gpugnok", "sql", "--format", "json", "-c", SCRIPT]

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import pyarrow as pa
+
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels.runtime import Device
 
@@ -52,6 +54,7 @@ def peaks(call: Callable[[], object], devices: Sequence[Device]) -> tuple[int | 
 def _empty_caches(devices: Sequence[Device]) -> None:
     """Memory that an allocator kept from the last call would be reused unseen."""
     gc.collect(1)  # the last call's garbage is young, and a full collection is slow
+    pa.default_memory_pool().release_unused()
     with suppress(AttributeError, OSError, TypeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
     if any(device.name.startswith("cuda") for device in devices):

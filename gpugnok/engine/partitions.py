@@ -1,6 +1,5 @@
 """One fit's view of all its shards. Algorithms are written against this and nothing below it."""
 
-import copy
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
@@ -237,7 +236,8 @@ class Partitions:
                     raise
                 if error.kind == "oom" and progress.must_give_way():
                     raise
-                fault = copy.copy(error)  # without the traceback, which holds device memory
+                # Without the traceback, which holds device memory. Dask makes `copy` keep that.
+                fault = type(error)(*error.args)
             untold += self._recover(fault)
 
     def _recover(self, fault: DeviceFault) -> list[tuple[DeviceFault, str]]:

@@ -16,8 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from every_model import MODELS, bits, fitted, partitions, table
+from typer.testing import CliRunner
 
 import gpugnok as gg
+from gpugnok.cli import app
 from gpugnok.data import frames, remote_table
 from gpugnok.engine.cluster import link
 from gpugnok.engine.cluster.crew import Crew
@@ -117,6 +119,23 @@ def test_deep_trees_and_validation_rows(cluster):
     with on(cluster):
         found = bits(deep.fit(X[:6000], Y[:6000], X_val=X[6000:], y_val=Y[6000:]))
     assert found == bits(deep.fit(X[:6000], Y[:6000], X_val=X[6000:], y_val=Y[6000:]))
+
+
+def test_the_sql_command_trains_on_the_workers(cluster, tmp_path):
+    pytest.importorskip("duckdb")
+    pq.write_table(pa.table(COLUMNS | {"label": Y}), path := tmp_path / "rows.parquet")
+    script = (
+        f"CREATE MODEL m TYPE 'linear_regression' OPTIONS (partitions = 3) AS FROM '{path}';"
+        f" SELECT avg(prediction) FROM predict('m', '{path}'); DESCRIBE MODEL m"
+    )
+    try:
+        done = CliRunner().invoke(
+            app, ["sql", "--cluster", cluster.address, "--device", "cpu", "-c", script]
+        )
+    finally:
+        gg.set_config(cluster=None)
+    assert done.exit_code == 0, done.exception
+    assert all(f"rows on cpu of {worker}" in done.stdout for worker in cluster.workers)
 
 
 def test_the_report_counts_what_workers_do(cluster):

@@ -5,16 +5,14 @@ import io
 import os
 import sys
 import warnings
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import closing
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from gpugnok import __version__
-from gpugnok.config import set_config
+from gpugnok.config import config_context
 from gpugnok.errors import DeviceError, InputError, TrainingCancelled
 
 if TYPE_CHECKING:
@@ -26,126 +24,102 @@ PIPE_CLOSED = 141  # 128 + SIGPIPE
 # Failures that are not bugs in gpugnok, so that a traceback would tell the user nothing.
 _EXPECTED = (InputError, DeviceError, TrainingCancelled, OSError, MemoryError)
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-
-class Format(StrEnum):
-    table = "table"
-    csv = "csv"
-    json = "json"
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"gpugnok {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def options(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
-    """Train classical models on GPUs, from SQL."""
-
-
-@app.command()
-def sql(
-    database: Annotated[
-        str | None, typer.Argument(help="A DuckDB file. Without one, nothing is kept.")
-    ] = None,
-    command: Annotated[
-        list[str] | None, typer.Option("--command", "-c", metavar="TEXT", help="SQL to run.")
-    ] = None,
-    file: Annotated[
-        list[Path] | None, typer.Option("--file", "-f", metavar="FILE", help="A script to run.")
-    ] = None,
-    output: Annotated[Format, typer.Option("--format", help="How to print rows.")] = Format.table,
-    device: Annotated[
-        str, typer.Option(metavar="D", help="auto, cpu, cuda, cuda:0,2 or emulated:N.")
-    ] = "auto",
-    cluster: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler, whose workers train.")
-    ] = None,
-) -> None:
-    """Run SQL that trains and calls models: from -c, -f, standard input or a shell."""
-    from gpugnok.sqlgate.output import write_csv, write_json, write_table
-    from gpugnok.sqlgate.session import Session
-
-    # Taken as lists so that a repeated -c is refused, where the last would silently win.
-    if len(command or []) + len(file or []) > 1:
-        raise typer.BadParameter("give one -c or one -f; separate statements with ';'")
-    if cluster is not None:
-        set_config(cluster=cluster)
-    writers: dict[Format, Callable[..., None]] = {
-        Format.table: write_table,
-        Format.csv: write_csv,
-        Format.json: write_json,
-    }
-    write = writers[output]
-    if output is not Format.table and isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
-
-    with closing(Session(database, device, progress=sys.stderr.isatty())) as session:
-
-        def run(script: str) -> None:
-            with closing(session.run(script, in_parts=output is not Format.table)) as results:
-                for result in results:
-                    if result.is_continued and output is Format.csv:
-                        write_csv(result.rows, sys.stdout, header=False)
-                    elif not result.is_status:
-                        write(result.rows, sys.stdout)
-                    sys.stdout.flush()
-
-        try:
-            if command:
-                run(command[0])
-            elif file:
-                run(_decode(file[0].read_bytes(), str(file[0])))
-            elif sys.stdin.isatty():
-                _shell(session, run)
-            else:
-                run(_decode(sys.stdin.buffer.read(), "standard input"))
-        except KeyboardInterrupt:
-            _tell("interrupted")
-            raise typer.Exit(INTERRUPTED) from None
-        except BrokenPipeError:
-            # The reader, such as `head`, has had enough. Keep the final flush from failing too.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            raise typer.Exit(PIPE_CLOSED) from None
-
-
-@app.command()
-def doctor() -> None:
-    """Show which GPUs can be used, why others cannot, and whether the kernels work."""
-    from rich.console import Console
-
-    from gpugnok.doctor import run
-
-    if not run(Console()):
-        raise typer.Exit(1)
-
 
 def main() -> None:
     warnings.showwarning = lambda message, *where, **more: _tell(f"warning: {message}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Gives the exit status."""
+    given = _parser().parse_args(arguments or ["--help"])
     try:
-        app(prog_name="gpugnok")
+        return given.action(given)
     except _EXPECTED as error:
-        _tell_error(error)
-        sys.exit(1)
+        if not isinstance(error, BrokenPipeError):
+            _tell_error(error)
+            return 1
+        # The reader, such as `head`, has had enough. Keep the final flush from failing too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    except KeyboardInterrupt:
+        _tell("interrupted")
+        return INTERRUPTED
 
 
-def _shell(session: "Session", run: Callable[[str], None]) -> None:
+def _parser() -> ArgumentParser:
+    """Not Typer, whose start alone takes longer than the whole of SHOW MODELS."""
+    about = "Train classical models on GPUs, from SQL."
+    parser = ArgumentParser("gpugnok", description=about, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"gpugnok {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    about = "run SQL that trains and calls models: from -c, -f, standard input or a shell"
+    sql = commands.add_parser("sql", help=about, description=about, allow_abbrev=False)
+    sql.set_defaults(action=_sql)
+    add = sql.add_argument
+    add("database", nargs="?", help="a DuckDB file; without one, nothing is kept")
+    # Taken as lists so that a repeated -c is refused, where the last would silently win.
+    add("-c", "--command", action="append", default=[], metavar="TEXT", help="SQL to run")
+    add("-f", "--file", action="append", default=[], type=Path, help="a script to run")
+    add("--format", choices=("table", "csv", "json"), default="table", help="how to print rows")
+    add("--device", default="auto", metavar="D", help="auto, cpu, cuda, cuda:0,2 or emulated:N")
+    add("--cluster", metavar="ADDRESS", help="a Dask scheduler, whose workers train")
+
+    about = "show which GPUs can be used, why others cannot, and whether the kernels work"
+    commands.add_parser("doctor", help=about, description=about).set_defaults(action=_doctor)
+    return parser
+
+
+def _sql(given: Namespace) -> int:
+    from gpugnok.sqlgate import output
+    from gpugnok.sqlgate.session import Session
+
+    if len(given.command) + len(given.file) > 1:
+        raise InputError("give one -c or one -f; separate statements with ';'")
+    write, is_table = getattr(output, f"write_{given.format}"), given.format == "table"
+    if not is_table and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+
+    def show(script: str) -> None:
+        with closing(session.run(script, in_parts=not is_table)) as results:
+            for result in results:
+                if result.is_continued and given.format == "csv":
+                    write(result.rows, sys.stdout, header=False)
+                elif not result.is_status:
+                    write(result.rows, sys.stdout)
+                sys.stdout.flush()
+
+    session = Session(given.database, given.device, progress=sys.stderr.isatty())
+    with closing(session), config_context(cluster=given.cluster):
+        if given.command:
+            show(given.command[0])
+        elif given.file:
+            show(_decode(given.file[0].read_bytes(), str(given.file[0])))
+        elif sys.stdin.isatty():
+            _shell(session, show)
+        else:
+            show(_decode(sys.stdin.buffer.read(), "standard input"))
+    return 0
+
+
+def _doctor(given: Namespace) -> int:
+    from rich.console import Console
+
+    from gpugnok import doctor
+
+    return 0 if doctor.run(Console()) else 1
+
+
+def _shell(session: "Session", show: Callable[[str], None]) -> None:
     from gpugnok.sqlgate.shell import statements
 
     _tell(f"gpugnok {__version__}. End a statement with ';'. Ctrl-C cancels, Ctrl-D leaves.")
     for script in statements(session, _tell):
         try:
-            run(script)
+            show(script)
         except KeyboardInterrupt:
             _tell("\ninterrupted")
         except BrokenPipeError:

@@ -9,10 +9,9 @@ import sys
 
 import pytest
 from sql_gate import COMMAND, start
-from typer.testing import CliRunner
 
 import gpugnok as gg
-from gpugnok.cli import app
+from gpugnok.cli import run
 
 pytest.importorskip("duckdb")
 
@@ -85,10 +84,10 @@ def test_standard_input_prints_rows_but_no_statuses_and_stops_at_an_error():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_script_saved_on_windows_runs(tmp_path, encoding):
+def test_a_script_saved_on_windows_runs(tmp_path, encoding, capsys):
     (tmp_path / "a.sql").write_bytes("-- é\r\nSELECT 'é' AS a;\r\n".encode(encoding))
-    done = CliRunner().invoke(app, ["sql", "--format", "csv", "-f", str(tmp_path / "a.sql")])
-    assert done.stdout == "a\né\n"
+    run(["sql", "--format", "csv", "-f", str(tmp_path / "a.sql")])
+    assert capsys.readouterr().out == "a\né\n"
 
 
 @pytest.mark.parametrize(
@@ -131,10 +130,10 @@ def test_ctrl_c_ends_a_long_query_cleanly():
             process.kill()
 
 
-def test_a_long_result_is_printed_in_parts_under_one_header():
+def test_a_long_result_is_printed_in_parts_under_one_header(capsys):
     script = "FROM range(70_000); SELECT 1 AS a WHERE false"
-    done = CliRunner().invoke(app, ["sql", "--format", "csv", "-c", script])
-    assert done.stdout.split() == ["range", *map(str, range(70_000)), "a"]
+    run(["sql", "--format", "csv", "-c", f"-- a comment\n{script}"])
+    assert capsys.readouterr().out.split() == ["range", *map(str, range(70_000)), "a"]
 
 
 def test_a_closed_pipe_is_not_an_error_to_report():
@@ -194,4 +193,4 @@ def test_the_shell_completes_words_recalls_statements_and_draws_a_bar(tmp_path, 
 @pytest.mark.parametrize(("healthy", "status"), [(True, 0), (False, 1)])
 def test_doctor_exits_with_its_verdict(monkeypatch, healthy, status):
     monkeypatch.setattr("gpugnok.doctor.run", lambda console: healthy)
-    assert CliRunner().invoke(app, ["doctor"], catch_exceptions=False).exit_code == status
+    assert run(["doctor"]) == status

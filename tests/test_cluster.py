@@ -16,10 +16,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from every_model import MODELS, bits, fitted, partitions, table
-from typer.testing import CliRunner
 
 import gpugnok as gg
-from gpugnok.cli import app
+from gpugnok import cli
 from gpugnok.data import frames, remote_table
 from gpugnok.engine.cluster import link
 from gpugnok.engine.cluster.crew import Crew
@@ -121,21 +120,16 @@ def test_deep_trees_and_validation_rows(cluster):
     assert found == bits(deep.fit(X[:6000], Y[:6000], X_val=X[6000:], y_val=Y[6000:]))
 
 
-def test_the_sql_command_trains_on_the_workers(cluster, tmp_path):
+def test_the_sql_command_trains_on_the_workers(cluster, tmp_path, capsys):
     pytest.importorskip("duckdb")
     pq.write_table(pa.table(COLUMNS | {"label": Y}), path := tmp_path / "rows.parquet")
     script = (
         f"CREATE MODEL m TYPE 'linear_regression' OPTIONS (partitions = 3) AS FROM '{path}';"
         f" SELECT avg(prediction) FROM predict('m', '{path}'); DESCRIBE MODEL m"
     )
-    try:
-        done = CliRunner().invoke(
-            app, ["sql", "--cluster", cluster.address, "--device", "cpu", "-c", script]
-        )
-    finally:
-        gg.set_config(cluster=None)
-    assert done.exit_code == 0, done.exception
-    assert all(f"rows on cpu of {worker}" in done.stdout for worker in cluster.workers)
+    assert cli.run(["sql", "--cluster", cluster.address, "--device", "cpu", "-c", script]) == 0
+    printed = capsys.readouterr().out
+    assert all(f"rows on cpu of {worker}" in printed for worker in cluster.workers)
 
 
 def test_the_report_counts_what_workers_do(cluster):

@@ -223,7 +223,7 @@ class Session:
         from gpugnok.sqlgate.workspace import Workspace
 
         self._scratch = self._scratch or Scratch()
-        return Workspace(path, self._scratch.path, self.catalog, self._device, frames)
+        return Workspace(path, self._scratch, self.catalog, self._device, frames)
 
 
 def _file(path: Span) -> Path:

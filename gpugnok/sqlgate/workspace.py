@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from gpugnok.data.sources.spool import Scratch
 from gpugnok.sqlgate.calls import first_call
 from gpugnok.sqlgate.catalog import Catalog
 from gpugnok.sqlgate.database import Database
@@ -18,13 +19,14 @@ class Workspace:
     def __init__(
         self,
         path: Path | None,
-        scratch: Path,
+        scratch: Scratch,
         catalog: Catalog,
         device: str,
         frames: Mapping[str, object],
     ) -> None:
         self._catalog, self._device = catalog, device
-        self.database = Database(path, scratch)
+        self._scratch = scratch  # its folder goes when nothing refers to it
+        self.database = Database(path, scratch.path)
         self.functions = ModelFunctions(self.database, catalog)
         for name, frame in frames.items():
             self.database.register(name, frame)

@@ -128,6 +128,18 @@ def test_a_tree_grown_in_one_call_is_the_same(name):
     assert quick.report_.to_dict()["loss"] == usual.report_.to_dict()["loss"]
 
 
+@pytest.mark.parametrize("name", ["binary", "forest of classes"])
+def test_many_small_trees_score_as_the_kernel_walks_them(name, accelerator):
+    """The CPU sweeps those that split on no category."""
+    model = fit(name, n_estimators=12, max_depth=3, max_features=2, device="cpu")
+    rules = np.maximum.reduceat(model._trees.nodes[:, 1], model._trees.starts[:-1, 0])
+    assert 2 < np.sum(rules < 512) < 12
+    score = getattr(model, "decision_function", model.predict_proba)
+    expected = score(X)
+    model.device = accelerator
+    np.testing.assert_array_equal(score(X), expected)
+
+
 def with_fault(kind, after, call):
     with (
         gg.config_context(on_fault="fallback"),

@@ -26,6 +26,8 @@ class Schedule:
     #: Rounds to wait for a validation loss that is lower by `tol`. None never stops early.
     patience: int | None = None
     tol: float = 0.0
+    #: Whether anybody reads the training loss of each round.
+    curve: bool = True
 
 
 @dataclass
@@ -52,9 +54,14 @@ def boost(
         1.0 if weights is None else float(weights.sum(dtype=float) / np.count_nonzero(weights))
     )
 
+    # Other losses' passes also give the next round its units, or its normalisers.
+    unwatched = objective.kind == Kind.LOGISTIC and not schedule.curve and schedule.patience is None
+
     def add(trees: Trees, fresh: bool, settled: bool = False) -> Losses:
         op = AddTrees(trees, rows.width, outputs, fresh, weighted_only=True)
         rows.map(replace(op, from_nodes=True) if settled else op)
+        if unwatched and not fresh:
+            return Losses(np.nan, np.nan, np.nan)
         losses = rows.reduce(Loss(objective)).fetch()
         if validation is None:
             return losses
@@ -79,7 +86,7 @@ def boost(
             trees.append(planted.tree.with_values(values.astype(rows.dtype)[:, None]))
             gains.append(planted.gains)
         fit.rounds.append(Trees.joined(trees))
-        fit.gains.append(np.sum(gains, axis=0))
+        fit.gains.append(sum(gains[1:], gains[0]))
         losses = add(fit.rounds[-1], fresh=False, settled=outputs == 1 and planted.tree.settled)
 
         if schedule.patience is None:

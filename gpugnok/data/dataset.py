@@ -37,6 +37,8 @@ class Form:
     supervised: dict[bool, tuple[Placement, Targets]] = field(default_factory=dict)
     #: Those met while placing the rows.
     faults: list[dict[str, Any]] = field(default_factory=list)
+    #: Whether it is a search's fold, whose models are scored and dropped, their reports unread.
+    trial: bool = False
     #: Held while a fit adds to it, so that fits on several threads share what they find.
     lock: threading.Lock = field(default_factory=threading.Lock)
 

@@ -11,6 +11,7 @@ import numpy as np
 from gpugnok.algos import boosting
 from gpugnok.algos.planting import EVERY_ROW, power_of_two_under
 from gpugnok.arrays import Array
+from gpugnok.data.dataset import Form
 from gpugnok.draws import derive_key
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
@@ -72,7 +73,7 @@ class _Boosting(TreeModel):
         With `early_stopping`, `X_val` is watched in place of a `validation_fraction` of `X`.
         """
         resume = parameters.flag("warm_start", self.warm_start) and hasattr(self, "_trees")
-        schedule = self._schedule(resume)
+        schedule = replace(self._schedule(resume), curve=not (isinstance(X, Form) and X.trial))
         left_out = round((1 - _share("subsample", self.subsample, whole=True)) * 2**32)
         planner = self._planner(np.array([left_out], np.uint64) if left_out else EVERY_ROW)
         given = any(part is not None for part in (X_val, y_val, sample_weight_val))

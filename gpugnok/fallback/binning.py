@@ -1,54 +1,69 @@
 """The twin that turns values into bins."""
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba import types
 
 from gpugnok.arrays import Array, DType
 from gpugnok.fallback.jit import compiled
-from gpugnok.fallback.simd import advance, pointer_to
+from gpugnok.fallback.scratch import padded
+from gpugnok.fallback.simd import advance, broadcast, pointer_to, prefetch, typed_intrinsic
 from gpugnok.fallback.twins import Chunk, Twin, twin
 from gpugnok.ops.binning import BINS, Bin
 
-_TILE_ROWS = 128
+# A column's cuts are this many groups of this many. Two vector comparisons find a value's place:
+# one with the last cut of each group, and one within its group. No gather is needed.
+_GROUP = 16
+# The cuts of this many columns stay in the first cache while a tile of rows passes.
+_PANEL_COLUMNS, _TILE_ROWS = 16, 256
 
 
 @twin.register
 def _(op: Bin, width: int, dtype: DType) -> Twin:
     cuts, (field,) = op.cuts_for(dtype), op.writes
-    # The first step of each column's search: few cuts need few steps.
-    reach = np.maximum(np.count_nonzero(cuts < np.inf, axis=1), 1)
-    steps = 1 << np.floor(np.log2(reach)).astype(np.int64)
-    column, found = np.empty(_TILE_ROWS, dtype), np.empty(_TILE_ROWS, np.int64)
+    table = padded(np.hstack([cuts[:, _GROUP - 1 :: _GROUP], cuts]), (width, _GROUP + BINS))
 
     def run(chunk: Chunk) -> int:
-        _bin(chunk.values, cuts, steps, column, found, chunk.fields[field], chunk.totals)
+        _bin(chunk.values, table, chunk.fields[field], chunk.totals)
         return 1
 
     return run
 
 
+@typed_intrinsic
+def _count_below(_: Any, cuts: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = ir.VectorType(values[1].type, _GROUP)
+        group = builder.load(builder.bitcast(values[0], vector.as_pointer()), align=1, typ=vector)
+        below = builder.fcmp_ordered("<", group, broadcast(builder, values[1], _GROUP))
+        return builder.ctpop(
+            builder.zext(builder.bitcast(below, ir.IntType(_GROUP)), ir.IntType(64))
+        )
+
+    return types.int64(cuts, cuts.dtype), emit
+
+
 @compiled
-def _bin(
-    rows: Array, cuts: Array, steps: Array, column: Array, found: Array, bins: Array, totals: Array
-) -> None:
-    """A tile's searches take each step together, so none waits for its own last load."""
-    (count, width), pitch = rows.shape, bins.shape[1]
-    values, below, infinite = pointer_to(column), pointer_to(found), 0
+def _bin(rows: Array, table: Array, bins: Array, totals: Array) -> None:
+    (count, width), pitch, infinite = rows.shape, bins.shape[1], 0
     for top in range(0, count, _TILE_ROWS):
-        tile = min(_TILE_ROWS, count - top)
-        source, out = advance(pointer_to(rows), top * width), advance(pointer_to(bins), top * pitch)
-        for j in range(width):
-            for i in range(tile):
-                values[i], below[i] = source[i * width + j], 0
-            step = steps[j]
-            while step:
-                probes = advance(pointer_to(cuts), j * BINS + step - 1)
-                for i in range(tile):
-                    below[i] += step * (probes[below[i]] < values[i])
-                step >>= 1
-            for i in range(tile):
-                out[i * pitch + j] = below[i] + (values[i] == values[i])
-                infinite += abs(values[i]) == np.inf
+        stop = min(top + _TILE_ROWS, count)
+        for first in range(0, width, _PANEL_COLUMNS):
+            for row in range(top, stop):
+                values = advance(pointer_to(rows), row * width)
+                out = advance(pointer_to(bins), row * pitch)
+                prefetch(values, 16 * width + first)
+                for j in range(first, min(first + _PANEL_COLUMNS, width)):
+                    value, cuts = values[j], advance(pointer_to(table), j * (_GROUP + BINS))
+                    before = _GROUP * _count_below(cuts, value)
+                    within = _count_below(advance(cuts, _GROUP + before), value)
+                    out[j] = before + within + (value == value)
+        cells = advance(pointer_to(rows), top * width)
+        for i in range((stop - top) * width):
+            infinite += abs(cells[i]) == np.inf
         for j in range(width, pitch):
-            for i in range(tile):
-                out[i * pitch + j] = 0
+            for row in range(top, stop):
+                bins[row, j] = 0
     totals[0] += np.uint64(infinite)

@@ -14,12 +14,12 @@ from gpugnok.fallback.simd import (
     add,
     advance,
     bits_of,
-    lanes,
-    load,
+    load_strip,
     multiply,
     pointer_to,
     splat,
     store,
+    strip_rows,
     total,
 )
 from gpugnok.fallback.totals import add_exact
@@ -102,21 +102,21 @@ def _(op: ResidualDigits, width: int, dtype: DType) -> Twin:
 
 @inner
 def _exponentiate(values: Pointer, count: int) -> None:
-    for i in range(0, count, lanes(values)):
-        store(values, i, exp(load(values, i)))
+    for i in range(0, count, strip_rows(values)):
+        store(values, i, exp(load_strip(values, i)))
 
 
 @inner
 def _log_of_one_more(values: Pointer, count: int) -> None:
-    for i in range(0, count, lanes(values)):
-        store(values, i, log1p(load(values, i)))
+    for i in range(0, count, strip_rows(values)):
+        store(values, i, log1p(load_strip(values, i)))
 
 
 @inner
 def _dot(a: Pointer, b: Pointer) -> float:
-    sums = splat(0.0, load(a, 0))
-    for i in range(0, BLOCK_ROWS, lanes(a)):
-        sums = add(sums, multiply(load(a, i), load(b, i)))
+    sums = splat(0.0, load_strip(a, 0))
+    for i in range(0, BLOCK_ROWS, strip_rows(a)):
+        sums = add(sums, multiply(load_strip(a, i), load_strip(b, i)))
     return total(sums)
 
 
@@ -229,7 +229,9 @@ def _pairs(
             _exponentiate(powers, count)
             for i in range(count):
                 more = 1 / (1.0 + powers[i])
-                less, sign = powers[i] * more, 2.0 * y[i] - 1
+                values[i], curves[i] = more, powers[i] * more
+            for i in range(count):
+                more, less, sign = values[i], curves[i], 2.0 * y[i] - 1
                 values[i] = sign * (less if sign * (origin + own[i]) > 0 else more)
                 curves[i] = less * more
         elif kind == _SOFTMAX:
@@ -264,14 +266,19 @@ def _pairs(
         out, tags = advance(pointer_to(pairs), 2 * top), advance(pointer_to(nodes), top)
         ratio = value_scale / weight_scale
         for i in range(count):
-            weight = np.rint(min(max(shares[i] * curves[i] * weight_scale, 1.0), most_weight))
-            # Against the rounded weight, a leaf's value stays a true mean of its rows'.
-            value = values[i] * (weight * ratio if kind < _POISSON else shares[i] * value_scale)
-            value = y[i] if kind == _CLASSES else min(max(value, -most_value), most_value)
-            used = shares[i] > 0
-            out[2 * i] = _nearest(value) if used else 0
-            out[2 * i + 1] = _nearest(weight) << COUNT_BITS | 1 if used else 0
-            tags[i] = not used
+            curves[i] = np.rint(min(max(shares[i] * curves[i] * weight_scale, 1.0), most_weight))
+        # Against the rounded weight, a leaf's value stays a true mean of its rows'.
+        factors, factor = (curves, ratio) if kind < _POISSON else (shares, value_scale)
+        for i in range(count):
+            values[i] = min(max(values[i] * (factors[i] * factor), -most_value), most_value)
+        for i in range(count if kind == _CLASSES else 0):
+            values[i] = y[i]
+        for i in range(count):
+            value, weight, used = values[i], curves[i], -int64(shares[i] > 0)
+            out[2 * i] = _nearest(value) & used
+            out[2 * i + 1] = (_nearest(weight) << COUNT_BITS | 1) & used
+        for i in range(count):
+            tags[i] = not shares[i] > 0
 
 
 @compiled

@@ -1,6 +1,7 @@
 """Rows as one byte a cell, which is all that trees ever read of them."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -14,6 +15,7 @@ BINS = 256
 WORD_BINS = 8
 
 
+@cache
 def bins_field(width: int) -> Field:
     return Field("bins", "uint8", (round_up(width, WORD_BINS),))
 

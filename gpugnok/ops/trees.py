@@ -109,6 +109,7 @@ class Trees:
 NODES = Field("nodes", "int32")
 
 
+@cache
 def sums_field(outputs: int) -> Field:
     """Each row's sums of leaf values. They leave out the model's base, which would blur them."""
     return Field("sums", None, (outputs,))

@@ -56,7 +56,8 @@ class Forms:
                 numbers = targets.table.column(0).astype(np.intp)
                 targets.class_totals = np.bincount(numbers, weights, len(targets.classes))
         supervised = {bool(self._classes): (placement, targets)} if targets else {}
-        return Form(placement, None if mask else form.statistics, supervised, form.faults)
+        statistics = None if mask else form.statistics
+        return Form(placement, statistics, supervised, form.faults, trial=mask is not None)
 
     def _shared(self, form: Form, model: Estimator) -> tuple[Placement, Targets | None]:
         placement, targets = form.placement, None

@@ -252,6 +252,12 @@ def test_the_search_adds_a_drift_only_where_it_pays_and_keeps_what_is_given():
     assert given.order_.tolist() == [[2, 1, 0]] * 2
 
 
+@pytest.mark.parametrize("y", [[50, 52, 49], [10, 20, 8, 15], [3, 0, 9, 0, 1, 7]])
+def test_the_search_keeps_the_mean_of_a_very_short_series(y):
+    assert gg.ARIMA(device="cpu").fit(y).forecast(2) == pytest.approx([np.mean(y)] * 2)
+    assert gg.ARIMA(fit_intercept=False, device="cpu").fit(y).intercept_ == 0
+
+
 @pytest.mark.parametrize("season", [52, 168])
 def test_the_search_keeps_a_strong_seasonal_term_in_a_long_season(season):
     y = simulate(8, 12 * season, seasonal_ma=[-0.7], seasonal_d=1, season=season)

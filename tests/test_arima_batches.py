@@ -4,6 +4,7 @@ import datetime
 import decimal
 import pickle
 import threading
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -87,6 +88,19 @@ def test_interleaved_rows_and_unsorted_labels():
     model = quarterly().fit(Y[by_time], names[LABELS[by_time]])
     assert model.series_.tolist() == ["a", "b", "c", "d"] and model.forecast(2).shape == (4, 2)
     np.testing.assert_array_equal(results(model)[:, ::-1], results(quarterly().fit(Y, LABELS)))
+
+
+@pytest.mark.parametrize("names", [np.arange(1, 41), np.arange(10, 50).astype(str).astype(object)])
+def test_a_fit_of_long_series_allocates_little_but_one_copy_of_their_values(names):
+    y, labels = np.random.default_rng(0).normal(size=200_000), np.repeat(names, 5000)
+    model = gg.ARIMA((0, 0, 1), device="cpu").fit(y[:99])
+    tracemalloc.start()
+    try:
+        with gg.config_context(threads=1):
+            model.fit(y, labels)
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * y.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def test_one_label_keeps_the_axis_of_series():

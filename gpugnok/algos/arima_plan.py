@@ -16,6 +16,8 @@ from gpugnok.ops import arima as ops
 _MOST_PLAIN, _MOST_SEASONAL, _LONG_SEASON = 5, 2, 24
 # A search wants this many values, or cycles, for each lag; and no model takes fewer values.
 _VALUES_A_LAG = 3
+# With fewer spare values AICc drops even a plain mean, and the series would forecast zero.
+_LEAST_TO_DROP_MEAN = 10
 # The likelihood is level at an MA unit root whatever the data, so a start there would never leave.
 _WARM_MA_EDGE = 0.98
 
@@ -112,6 +114,9 @@ def _widen(series: Series, request: Request, owners: Array, low: Array) -> Array
 
     high = low.copy()
     high[:, ops.INTERCEPT] = has_trend & (request.intercept is not False)
+    spare = present - arima.count_terms(low)
+    short = (ops.rows_lost(low, season) == 0) & (spare > 1) & (spare < _LEAST_TO_DROP_MEAN)
+    low[short, ops.INTERCEPT] = high[short, ops.INTERCEPT]
     if request.plain is None:
         most = min(_MOST_PLAIN, season - 1) if season > 1 else _MOST_PLAIN
         high[:, ops.AR] = high[:, ops.MA] = np.minimum(present // _VALUES_A_LAG, most)

@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from gpugnok.arrays import Array
+from gpugnok.arrays import Array, ceil_div
 from gpugnok.data.dataset import Dataset
 from gpugnok.data.frames import as_frame
 from gpugnok.data.inputs import as_host_array
 from gpugnok.data.targets import as_labels, encode_labels
 from gpugnok.errors import InputError, NoRows
+
+# Series are scaled a group at a time, as a scale for every row would double the memory.
+_SCALING_GROUPS = 16
 
 
 @dataclass(frozen=True)
@@ -36,21 +39,35 @@ class Series:
 
 def as_series(y: Any, labels: Any) -> tuple[Series, Array | None]:
     """The series in the order of their labels, and those labels."""
-    values, names = as_values(y), None
-    counts = np.array([len(values)])
-    if labels is not None:
-        names, codes = encode_labels(labels, "series")
-        if len(codes) != len(values):
-            raise InputError(f"series has {len(codes)} rows, but y has {len(values)}")
-        counts = np.bincount(codes)
-        if np.any(codes[1:] < codes[:-1]):
-            narrow = codes.astype(np.min_scalar_type(len(names)))  # sorts in linear time
-            values = values[np.argsort(narrow, kind="stable")]
-    return _measured(values, counts), names
+    given = _vector(y)
+    if labels is None:
+        return _measured(given.astype(np.float64), np.array([len(given)])), None
+    names, counts, order = _gathered(labels, len(given))
+    values = given.astype(np.float64) if order is None else given[order]
+    del order
+    return _measured(values.astype(np.float64, copy=False), counts), names
 
 
 def as_values(y: Any) -> Array:
     """A private copy."""
+    return _vector(y).astype(np.float64)
+
+
+def _gathered(labels: Any, count: int) -> tuple[Array, Array, Array | None]:
+    """The distinct labels, the rows of each, and the order that sorts the rows, unless they are.
+
+    The rows' codes take as much room as the values, so they are gone before those are copied.
+    """
+    names, codes = encode_labels(labels, "series")
+    if len(codes) != count:
+        raise InputError(f"series has {len(codes)} rows, but y has {count}")
+    if np.all(codes[1:] >= codes[:-1]):
+        return names, np.bincount(codes), None
+    counts, codes = np.bincount(codes), codes.astype(np.min_scalar_type(len(names)))
+    return names, counts, np.argsort(codes, kind="stable")  # narrow codes sort in linear time
+
+
+def _vector(y: Any) -> Array:
     if isinstance(y, Dataset):
         raise InputError("y must be a vector of values, not a Dataset")
     frame = as_frame(y)
@@ -68,7 +85,7 @@ def as_values(y: Any) -> Array:
         )
     if len(values) == 0:
         raise NoRows("y is empty")
-    return values.astype(np.float64).reshape(-1)
+    return values.reshape(-1)
 
 
 def _measured(values: Array, counts: Array) -> Series:
@@ -88,5 +105,7 @@ def _measured(values: Array, counts: Array) -> Series:
         spans = np.where(present > 0, rows[stop - 1] + 1 - starts, 0)
     low, high = np.fmin.reduceat(values, begins), np.fmax.reduceat(values, begins)
     scales = np.ldexp(0.5, np.frexp(np.nan_to_num(np.maximum(-low, high)))[1])
-    values /= np.repeat(scales, counts)
+    for top in range(0, len(counts), group := ceil_div(len(counts), _SCALING_GROUPS)):
+        some = slice(top, top + group)
+        values[begins[some][0] : ends[some][-1]] /= np.repeat(scales[some], counts[some])
     return Series(values, scales, starts, spans, ends - starts, present, low == high, infinite)

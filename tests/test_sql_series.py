@@ -81,6 +81,13 @@ def test_the_end_of_a_series_is_held_out_and_judged_beside_the_naive_forecast(ga
     assert metrics(gate, "'m', FROM v WHERE n >= 54") == found
 
 
+def test_a_stray_stamp_that_shortens_every_series_step_is_named(gate):
+    weekly = "SELECT DATE '2024-01-01' + to_weeks(n) AS t, s, y FROM v, range(2) r(s)"
+    rows = f"{weekly} UNION ALL SELECT DATE '2024-01-09', 1, 0"
+    with pytest.warns(match="closest from t = 2024-01-08.* of series 1 to 2024-01-09"):
+        gate.sql(f"CREATE MODEL m TYPE 'arima' OPTIONS ({ORDER}, series = s) AS {rows}")
+
+
 def test_air_passengers_after_a_restart(shared_file, tmp_path):
     with connect(tmp_path / "a.duckdb") as gate:
         count = gate.sql(f"FROM '{shared_file('airpassengers.csv')}'").column_names[-1]

@@ -21,6 +21,8 @@ from gpugnok.sqlgate.time_axis import Axis, ticks_of
 MOST_FORECASTS = 5_000_000
 # Past this many steps for each row, the stamps are irregular rather than a series with gaps.
 _MOST_STEPS_A_ROW = 20
+# Past this many, a stray stamp may have set the step. Working days alone make 7 / 5.
+_USUAL_STEPS_A_ROW = 1.5
 _LEVEL = 0.95
 
 
@@ -39,19 +41,27 @@ def fit(estimator: Any, rows: pa.Table, roles: Roles) -> int:
     axis = Axis.learn(times, series, roles.time)
     steps, _ = axis.steps(times, series, roles.time)
     inside = series[1:] == series[:-1]
-    if len(twice := np.flatnonzero(inside & (steps[1:] == steps[:-1]))):
-        at = int(twice[0])
+    apart = np.where(inside, np.diff(steps), np.inf)
+    at = int(np.argmin(apart)) if len(apart) else 0
+
+    def closest() -> str:
         which = f" of series {labels.tolist()[series[at]]!r}" if roles.features else ""
+        return f"{roles.time} = {times[at].as_py()}{which}"
+
+    if not apart.all():
         raise InputError(
-            f"the series has two rows at {roles.time} = {times[at].as_py()}{which}; add them up"
+            f"the series has two rows at {closest()}; add them up"
             " with GROUP BY, or name the column that tells them apart in OPTIONS (series = …)"
         )
     lengths = 1 - steps[np.append(True, ~inside)]
-    if lengths.sum(dtype=float) > _MOST_STEPS_A_ROW * len(rows):
-        raise InputError(
+    if (grid := lengths.sum(dtype=float)) > _USUAL_STEPS_A_ROW * len(rows):
+        uneven = (
             f"column {roles.time!r} is not evenly spaced: its {len(rows):,} rows lie on a grid of"
-            f" {lengths.sum(dtype=float):,.0f} steps; group them with date_trunc or time_bucket"
+            f" {grid:,.0f} steps, and are closest from {closest()} to {times[at + 1].as_py()}"
         )
+        if grid > _MOST_STEPS_A_ROW * len(rows):
+            raise InputError(f"{uneven}; group them with date_trunc or time_bucket")
+        warn(f"{uneven}. Seasons and forecasts count in the steps of that grid", UserWarning)
     values = np.full(lengths.sum(), np.nan)
     values[(np.cumsum(lengths) - 1)[series] + steps] = rows[roles.label].to_numpy()[order]
     estimator.fit(values, series=np.repeat(labels, lengths) if roles.features else None)

@@ -248,12 +248,12 @@ def test_limits_stop_it_with_what_has_finished():
 
 
 def test_progress_shows_and_cancelling_stops_every_candidate(capsys):
-    heard, threads = [], threading.active_count()
+    heard = []
     watcher = Watcher(lambda now: (heard.append(now), watcher.cancel.set()))
     with watching(watcher), pytest.raises(gg.TrainingCancelled):
         gg.GridSearch(Slow(), {"alpha": [60, 0.01, 61]}, parallelism=3, verbose=1).fit(X, Y)
     assert [(now.iteration, now.max_iterations) for now in heard] == [(1, 3)]
-    assert Slow.now == 0 and threading.active_count() <= threads
+    assert Slow.now == 0 and not any("search" in t.name for t in threading.enumerate())
     assert "grid_search" in capsys.readouterr().err
 
 

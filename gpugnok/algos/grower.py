@@ -118,7 +118,9 @@ def _through_ops(
             derived = rows.apply(Siblings(layout, parents, others), built, *above)
         splits = rows.apply(FindSplits(search, jobs), built, derived).fetch()
         tree = absorb(rules, search.penalty, tree, cursor, wanted[0], jobs, splits, gains)
-        above = (built, derived) if last else above
+        if last:  # only a level that had one batch, and full histograms, serves the next
+            whole = wanted[0] == moves.first + len(moves.table)
+            above = (built, derived) if whole and wanted[3] else ()
         del built, derived
 
 

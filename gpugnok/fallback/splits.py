@@ -123,7 +123,7 @@ def _shuffled(turn: int, width: int, key: uint64) -> int:
     mask, x = (1 << bits) - 1, turn
     while True:
         for step in range(4):
-            part = int64(key >> uint64(16 * step) & uint64(0xFFFF))
+            part: Any = int64(key >> uint64(16 * step) & uint64(0xFFFF))
             x = (x * (part >> 7 | 1) + part) & mask
             x ^= x >> (bits + 1) // 2
         if x < width:

@@ -1,16 +1,18 @@
 """`python -m bench`."""
 
 import json
+import os
 import sys
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 
-from bench import machine, runner, tables, workloads
+from bench import comparisons, machine, runner, tables, workloads
 from bench.results import CaseResult, TargetResult
 from bench.setting import Setting
 from bench.targets import judge
@@ -36,11 +38,24 @@ def main(
     devices_only: Annotated[
         bool, typer.Option("--devices-only", help="Leave out CPU peers and CPU-only cases.")
     ] = False,
+    chart: Annotated[Path | None, typer.Option(help="Draw the speeds here, as SVG.")] = None,
+    earlier: Annotated[
+        Path | None, typer.Option("--from", help="Run nothing, and chart this --json file.")
+    ] = None,
 ) -> None:
     """Time gpugnok beside its floors and its peers.
 
     Exits with 1 if answers disagree or gpugnok fails. A missed target does not change the status.
     """
+    if chart is not None:
+        _check_chart(chart, file or earlier)
+    if earlier is not None:
+        if chart is None or chosen or file:
+            raise typer.BadParameter(
+                "it needs --chart, and takes no workload or --json", param_hint="--from"
+            )
+        _draw(chart, _read(earlier))
+        return
     for name in chosen or []:
         if name not in workloads.names():
             known = ", ".join(workloads.names())
@@ -55,11 +70,8 @@ def main(
     cases: list[CaseResult] = []
     targets: list[TargetResult] = []
 
-    def save(complete: bool) -> None:
-        """After every case, so that a run that is cut short leaves what it had."""
-        if file is None:
-            return
-        document = {
+    def document(complete: bool) -> dict[str, Any]:
+        return {
             "schema": SCHEMA_VERSION,
             "began": began,
             "complete": complete,
@@ -70,11 +82,13 @@ def main(
             "machine": machine.describe(setting),
             "cases": [asdict(case) for case in cases],
             "targets": [asdict(target) for target in targets],
+            "sweeps": [asdict(sweep) for sweep in comparisons.sweeps(cases)],
         }
-        try:
-            write_atomically(file, json.dumps(document, indent=1, allow_nan=False).encode())
-        except OSError as error:
-            raise typer.BadParameter(str(error), param_hint="--json") from None
+
+    def save(complete: bool) -> None:
+        """After every case, so that a run that is cut short leaves what it had."""
+        if file is not None:
+            _write(file, json.dumps(document(complete), indent=1, allow_nan=False), "--json")
 
     save(complete=False)
     for caution in cautions:
@@ -91,12 +105,55 @@ def main(
     tables.show_machine(console, machine.describe(setting))
     if targets:
         tables.show_targets(console, targets)
+    for sweep in comparisons.sweeps(cases):
+        tables.show_sweep(console, sweep)
     for caution in cautions:
         console.print(caution, style="yellow")
     problems = [(case, entry) for case in cases for entry in case.problems]
     for case, entry in problems:
         console.print(f"{case.workload}/{case.case}: {entry.contender} {entry.status}", style="red")
+    if chart is not None:
+        _draw(chart, document(complete=True))
     raise typer.Exit(1 if problems else 0)
+
+
+def _check_chart(chart: Path, results: Path | None) -> None:
+    """Before a run of many minutes, and without touching an earlier chart."""
+    problem = None
+    if find_spec("matplotlib") is None:
+        problem = "it needs matplotlib: pip install matplotlib"
+    elif chart.suffix.lower() != ".svg":
+        problem = f"the chart is an SVG file, so its name must end in .svg; not {chart.name!r}"
+    elif chart.is_dir() or not os.access(chart.resolve().parent, os.W_OK):
+        problem = f"{str(chart)!r} cannot be written"
+    elif results is not None and chart.resolve() == results.resolve():
+        problem = "it would replace the results"
+    if problem:
+        raise typer.BadParameter(problem, param_hint="--chart")
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(file.read_text())
+    except (OSError, ValueError) as error:
+        raise typer.BadParameter(f"{file} is unreadable: {error}", param_hint="--from") from None
+    if not isinstance(document, dict) or document.get("schema") != SCHEMA_VERSION:
+        problem = f"{file} holds no results of schema {SCHEMA_VERSION}"
+        raise typer.BadParameter(problem, param_hint="--from")
+    return document
+
+
+def _draw(file: Path, document: dict[str, Any]) -> None:
+    from bench.chart import as_svg  # matplotlib is needed for nothing else
+
+    _write(file, as_svg(document), "--chart")
+
+
+def _write(file: Path, text: str, option: str) -> None:
+    try:
+        write_atomically(file, text.encode())
+    except OSError as error:
+        raise typer.BadParameter(str(error), param_hint=option) from None
 
 
 if __name__ == "__main__":

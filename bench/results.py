@@ -1,8 +1,8 @@
 """What a run found, in one shape for every workload. The JSON file holds these very fields."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, Self
 
 Role = Literal["ours", "peer", "floor"]
 Side = Literal["host", "device"]
@@ -53,6 +53,20 @@ class CaseResult:
     tolerances: dict[str, float]
     note: str | None
     entries: list[Entry]
+    sweep: str | None = None
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**{**fields, "entries": [Entry(**entry) for entry in fields["entries"]]})
+
+    @property
+    def times(self) -> dict[str, float]:
+        """The median seconds of each contender that has a speed: no floor, and none if emulated."""
+        return {
+            e.contender: e.median_seconds
+            for e in self.entries
+            if e.median_seconds and e.speed_ratio
+        }
 
     @property
     def problems(self) -> list[Entry]:

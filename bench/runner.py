@@ -186,5 +186,5 @@ def _summarise(
     rows = case.rows
     return CaseResult(
         *(workload, case.name, case.title, rows.count, rows.width, rows.nbytes, case.iterations),
-        *(dict(case.tolerances), case.note, [runner.entry for runner in runners]),
+        *(dict(case.tolerances), case.note, [runner.entry for runner in runners], case.sweep),
     )

@@ -16,6 +16,8 @@ Call = Callable[[], Any]
 CPU, TRANSFER, RESIDENT = "gpugnok CPU", "gpugnok GPU, transfer", "gpugnok GPU, resident"
 DEVICE_ARRAY, PLAIN_CUPY = "gpugnok GPU, device array", "plain CuPy"
 FOUR_PARTITIONS = "gpugnok CPU, 4 partitions"
+#: Where a case has it, its peers use one thread too, and are held against it.
+ONE_THREAD = "gpugnok CPU, 1 thread"
 SKLEARN, FAISS, CUML, FLASHLIB = "scikit-learn", "faiss", "cuML", "FlashLib"
 
 
@@ -65,6 +67,8 @@ class Case:
     #: Whether the case is left out, host contenders and all, where there is no device.
     needs_device: bool = False
     note: str | None = None
+    #: Cases with the same name here are one job at several sizes, by `CPU` and by `TRANSFER`.
+    sweep: str | None = None
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from bench.comparisons import Sweep
 from bench.results import CaseResult, Entry, TargetResult
 
 _STYLES = {"met": "green", "missed": "red", "failed": "red", "disagrees": "red", "not run": "dim"}
@@ -61,11 +62,24 @@ def show_targets(console: Console, targets: Sequence[TargetResult]) -> None:
         _remark(console, f"({number}) {reason}")
 
 
-def show_machine(console: Console, machine: dict[str, Any]) -> None:
+def show_sweep(console: Console, sweep: Sweep) -> None:
+    console.print(f"\nsweep of {sweep.job}: {sweep.finding}", style="bold")
+    if sweep.points:
+        table = _table("rows", "CPU", "GPU, transfer", "GPU's speed")
+        for rows, host, device in sweep.points:
+            times = (_duration(seconds, speeds=True) for seconds in (host, device))
+            table.add_row(f"{rows:,}", *times, f"{host / device:,.2f} ×")
+        console.print(table)
+
+
+def hardware(machine: dict[str, Any]) -> str:
     cards = [card["name"] for card in machine["driver"]["cards"]] if machine["driver"] else []
+    return ", ".join([machine["cpu"], f"{machine['threads']} threads", *dict.fromkeys(cards)])
+
+
+def show_machine(console: Console, machine: dict[str, Any]) -> None:
     kernels = {pool["kernel"] for pool in machine["thread_pools"]} - {None}
-    parts = [machine["cpu"], f"{machine['threads']} threads", *dict.fromkeys(cards)]
-    console.print(f"\n{', '.join(parts)}; BLAS kernel {', '.join(sorted(kernels)) or 'unknown'}")
+    console.print(f"\n{hardware(machine)}; BLAS kernel {', '.join(sorted(kernels)) or 'unknown'}")
     console.print(", ".join(f"{name} {version}" for name, version in machine["versions"].items()))
     console.print(
         "speed: against the first timed row. MB: how far one call raises the process's resident "

@@ -15,12 +15,21 @@ from bench.peers import arima as peers
 from bench.results import Results
 from bench.rows import DTYPE, Rows
 from bench.setting import Setting
-from bench.spec import CPU, CUML, TRANSFER, Answer, Call, Case, Contender, Target, Workload
+from bench.spec import (
+    CPU,
+    CUML,
+    ONE_THREAD,
+    TRANSFER,
+    Answer,
+    Call,
+    Case,
+    Contender,
+    Target,
+    Workload,
+)
 from gpugnok.arrays import Array
 
 STATSMODELS, STATSFORECAST = "statsmodels", "StatsForecast"
-#: Both peers fit on one thread, so this is the contender that they are held against.
-ONE_THREAD = "gpugnok CPU, 1 thread"
 
 _TOURISM = Path(__file__).parents[3] / "shared" / "data" / "tourism_monthly.parquet"
 # The tourism set's count of series, and their mean length.

@@ -129,7 +129,7 @@ def _agreement(entry: Entry, case: CaseResult) -> str:
     if entry.role == "floor":
         return "exact"
     if entry.checked_against is not None:
-        gap = max(gap or 0.0 for gap in entry.differences.values())
+        gap = max((gap or 0.0 for gap in entry.differences.values()), default=0.0)
         return f"agrees, {gap:.0e}" if gap else "the same"
     confirmed = any(other.checked_against == entry.contender for other in case.entries)
     return "reference" if confirmed else "unchecked"

@@ -1,0 +1,116 @@
+"""Record a model of each type, a catalog, and what they answer: `python record.py NEW_FOLDER`.
+
+Run it once for each format that is released. The folders that it has written never change.
+"""
+
+import datetime as dt
+import json
+import sqlite3
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import gpugnok as gg
+
+NUMBERS = ["a", "b", "c"]
+QUERIES = [
+    "SELECT model, status, version FROM training_runs() ORDER BY ALL",
+    "SELECT groups(a, b), fare(a, town, day), late(gappy, town), net(a, town) FROM t LIMIT 9",
+    "SELECT probability FROM predict('late', t) LIMIT 9",
+    "SELECT pc1 FROM predict('axes', t) LIMIT 9",
+    "SELECT metric, value, baseline FROM evaluate('late')",
+    "SELECT feature, category, weight FROM weights('fare')",
+    "SELECT rank, score FROM trials('late')",
+    "SELECT town, day::TEXT, forecast, lower FROM forecast('sales', 2)",
+    "ALTER MODEL groups RESTORE VERSION 1; SELECT groups(a, b) FROM t LIMIT 9",
+]
+_TRAINING = """
+    CREATE MODEL groups TYPE 'kmeans' OPTIONS (k = 2) AS SELECT a, b FROM t;
+    CREATE OR REPLACE MODEL groups TYPE 'kmeans' OPTIONS (k = 4) AS SELECT a, b FROM t;
+    CREATE MODEL axes TYPE 'pca' OPTIONS (k = 1) AS SELECT a, gappy FROM t;
+    CREATE MODEL fare TYPE 'linear_regression' AS SELECT a, town, day, y AS label FROM t;
+    CREATE MODEL net TYPE 'mlp' OPTIONS (hidden_layer_sizes = [3], tol = 1)
+      AS SELECT a, town, y AS label FROM t;
+    CREATE MODEL late TYPE 'gradient_boosting'
+      OPTIONS (n_estimators = GRID(1, 3), max_depth = 2, test_fraction = 0.2)
+      AS SELECT gappy, town, y > 1 AS label FROM t;
+    CREATE MODEL sales TYPE 'arima' OPTIONS (time = 'day', series = 'town', order = [1, 0, 0])
+      AS SELECT town, day, y FROM t;
+"""
+
+
+def answer(model, rows):
+    """What a stored object says about the rows, as plain data."""
+    if isinstance(model, gg.Moments):
+        return gg.LinearRegression().fit(model).coef_.tolist()
+    if isinstance(model, gg.ARIMA):
+        return [model.series_.tolist(), np.array(model.forecast_interval(3)).tolist()]
+    methods = [m for m in ("predict", "predict_proba", "transform") if hasattr(model, m)]
+    return [getattr(model, method)(rows.slice(0, 9)).tolist() for method in methods]
+
+
+def results(gate, rows):
+    gate.register("t", rows)
+    return [[column.to_pylist() for column in gate.sql(query).columns] for query in QUERIES]
+
+
+def _rows():
+    draw, count = np.random.default_rng(0), 120
+    a, b, c = draw.normal(size=(3, count))
+    town = np.array(["Aden", "Bern", "Köln"])[np.arange(count) % 3]
+    day = [dt.date(2024, 1, 1) + dt.timedelta(row // 3) for row in range(count)]
+    y = a + b * c + 2 * (town == "Bern") + draw.normal(0, 0.2, count)
+    gappy = pa.array(a, mask=np.arange(count) % 7 == 0)
+    return pa.table({"a": a, "b": b, "c": c, "gappy": gappy, "town": town, "day": day, "y": y})
+
+
+def _models(rows):
+    y, numbers, mixed = rows["y"].to_numpy(), rows.select(NUMBERS), rows.select([1, 3, 4, 5])
+    labels = np.array(["low", "middle", "high"])[np.digitize(y, [0, 1.5])]
+    trees = {"max_depth": 3, "random_state": 0}
+    many, network = {"n_estimators": 2, **trees}, {"tol": 1, "random_state": 0}
+    return [
+        gg.KMeans(3, random_state=0).fit(numbers),
+        gg.PCA(2, whiten=True).fit(numbers),
+        gg.Moments.of(numbers, y),
+        gg.LinearRegression(alpha=1).fit(numbers, y),
+        gg.LogisticRegression(class_weight={"low": 2}).fit(numbers, labels),
+        gg.DecisionTreeClassifier(**trees).fit(mixed, labels),
+        gg.DecisionTreeRegressor(**trees).fit(mixed, y),
+        gg.RandomForestClassifier(**many).fit(mixed, y > 1),
+        gg.RandomForestRegressor(**many).fit(mixed, y),
+        gg.GradientBoostingClassifier(**many).fit(mixed, labels),
+        gg.GradientBoostingRegressor(loss="poisson", **many).fit(mixed, abs(y)),
+        gg.MLPClassifier((4,), **network).fit(numbers, labels),
+        gg.MLPRegressor((4, 2), activation="tanh", **network).fit(numbers, y),
+        gg.ARIMA((1, 0, 1), seasonal_order=(0, 1, 1, 4)).fit(y, series=rows["town"]),
+    ]
+
+
+def record(folder):
+    folder.mkdir()
+    rows, expected = _rows(), {}
+    pq.write_table(rows, folder / "rows.parquet")
+    for model in _models(rows):
+        model.save(folder / f"{model._algorithm}.safetensors")
+        expected[model._algorithm] = answer(model, rows)
+    database = folder / "catalog.duckdb"
+    with gg.connect(database) as gate:
+        gate.register("t", rows)
+        gate.sql(_TRAINING)
+        expected["catalog"] = results(gate, rows)
+        gate.sql("ALTER MODEL groups RESTORE VERSION 2")
+    database.unlink()  # it has no tables, and its format is DuckDB's own
+    with closing(sqlite3.connect(f"{database}.models")) as catalog:
+        catalog.execute("VACUUM")
+    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in expected.items())
+    (folder / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    gg.set_config(threads=1)
+    record(Path(sys.argv[1]))

@@ -57,9 +57,9 @@ def boost(
     # Other losses' passes also give the next round its units, or its normalisers.
     unwatched = objective.kind == Kind.LOGISTIC and not schedule.curve and schedule.patience is None
 
-    def add(trees: Trees, fresh: bool, settled: bool = False) -> Losses:
+    def add(trees: Trees, fresh: bool, from_nodes: bool = False) -> Losses:
         op = AddTrees(trees, rows.width, outputs, fresh, weighted_only=True)
-        rows.map(replace(op, from_nodes=True) if settled else op)
+        rows.map(replace(op, from_nodes=True) if from_nodes else op)
         if unwatched and not fresh:
             return Losses(np.nan, np.nan, np.nan)
         losses = rows.reduce(Loss(objective)).fetch()
@@ -87,7 +87,9 @@ def boost(
             gains.append(planted.gains)
         fit.rounds.append(Trees.joined(trees))
         fit.gains.append(sum(gains[1:], gains[0]))
-        losses = add(fit.rounds[-1], fresh=False, settled=outputs == 1 and planted.tree.settled)
+        losses = add(
+            fit.rounds[-1], fresh=False, from_nodes=outputs == 1 and planted.tree.from_nodes
+        )
 
         if schedule.patience is None:
             kept, finished = done, done == len(schedule.rounds)

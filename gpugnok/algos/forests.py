@@ -50,7 +50,7 @@ def forest(
         else:
             means *= planted.weight_scale / planted.value_scale / objective.unit
             tree = planted.tree.with_values(means.astype(rows.dtype))
-            rows.map(AddTrees(tree, rows.width, 1, True, True, planted.tree.settled))
+            rows.map(AddTrees(tree, rows.width, 1, True, True, planted.tree.from_nodes))
             loss = (
                 2 * rows.reduce(Loss(objective)).fetch().trained / objective.unit / objective.unit
             )

@@ -65,7 +65,7 @@ class Grown:
     gains: Array
     #: Whether `AddTrees` should start from `NODES`. That is only on the host, as a fault elsewhere
     #: would then have to replay the growing of every tree.
-    settled: bool
+    from_nodes: bool
 
     def with_values(self, values: Array) -> Trees:
         starts = np.array([[0, 0], [len(self.nodes), len(values)]])
@@ -89,16 +89,17 @@ def grow(rows: Partitions, search: Search, limits: Limits, settle: bool) -> Grow
     )
     gains, bins = np.zeros(layout.width), bins_field(layout.width)
     most = _MOST_SHARED_BINS if current_config().thread_count > 1 else _MOST_LONE_BINS
-    small = rows.count * bins.shape[0] <= most and _shortcut.get()
-    fields = rows.at_hand(bins, PAIRS, NODES) if small else None
-    if fields:
+    fields = rows.at_hand(bins, PAIRS, NODES)
+    if fields and fields[0].size <= most and _shortcut.get():
         settle = not layout.classes
         settings = (*rules,), settings_of(search)
         tree, cursor = _in_one_call(*settings, *fields, search.penalty, settle, gains)
     else:
         tree, cursor = _through_ops((*rules,), search, rows, settle, gains)
     nodes, masks, sums, depth = finish(tree, cursor, search.categorical)
-    return Grown(nodes, masks.view(np.uint32), sums, depth, gains, bool(fields and settle))
+    return Grown(
+        nodes, masks.view(np.uint32), sums, depth, gains, bool(fields) and not layout.classes
+    )
 
 
 def _through_ops(

@@ -137,8 +137,11 @@ def _add_trees(
                     at[i] = reached[i]
             elif tags.size:
                 for i in range(tile):
-                    at[i], walking[left] = tags[numbers[i]] >> 1, i
-                    left += tags[numbers[i]] & 1
+                    row = numbers[i]
+                    prefetch(rows, (row + _TILE_ROWS) * pitch)
+                    at[i] = _step(table, rules, advance(rows, row * pitch), tags[row] >> 1)
+                    walking[left] = i
+                    left += tags[row] & 1
             else:
                 for i in range(tile):
                     prefetch(rows, (numbers[i] + _TILE_ROWS) * pitch)
@@ -149,7 +152,7 @@ def _add_trees(
                 left = tile * (depths[tree] > _LOCKSTEP_DEPTH)
                 for i in range(left):
                     walking[i] = i
-            for _ in range(0 if tags.size else _LOCKSTEP_DEPTH, depths[tree]):
+            for _ in range(1 if tags.size else _LOCKSTEP_DEPTH, depths[tree]):
                 before, left = left, 0
                 for k in range(before):
                     i = walking[k]

@@ -129,7 +129,7 @@ class AddTrees(OnFields):
     fresh: bool
     #: Rows of no weight may be passed over.
     weighted_only: bool = False
-    #: Rows may start from `NODES`, where growing the one tree left them.
+    #: Rows may start from `NODES`: growing the one tree left its own at most a step from a leaf.
     from_nodes: bool = False
 
     @property

@@ -24,7 +24,9 @@ from gpugnok.ops.trees import NODES
 
 @cache
 def loss_kernel(dtype: DType) -> Kernel:
-    return tree_kernel("tree_loss", dtype, LOSS_SUMS=LOSS_SUMS, EXACT_CELLS=EXACT_CELLS)
+    return tree_kernel(
+        "tree_loss", dtype, resident_blocks=3, LOSS_SUMS=LOSS_SUMS, EXACT_CELLS=EXACT_CELLS
+    )
 
 
 @cache

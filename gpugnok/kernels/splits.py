@@ -22,7 +22,7 @@ def splits_kernel() -> Kernel:
         ANY_TYPE,
         threads=_WARPS * WARP,
         shared_bytes=_WARPS * _WARP_BYTES,
-        resident_blocks=3,
+        resident_blocks=2,
         MASK_CELL=MASK_CELL,
         SUMS_CELL=SUMS_CELL,
         SMOOTHING_ROWS=SMOOTHING_ROWS,

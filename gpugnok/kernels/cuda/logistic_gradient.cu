@@ -53,32 +53,38 @@ DEVICE void add_rows(const WarpShared& mine, const real* origin, int lane, Gradi
   }
 }
 
-// Add up the groups' sums in order, and turn them into integers.
+// Add up the groups' sums in order, and turn them into integers. A 64-bit atomic on shared memory
+// is a loop of compare-and-swap, so each group takes a different sum and all lanes loop together.
 DEVICE void close_block(u64* totals, int lane, Gradient& gradient, real (&intercepts)[SCORED],
                         const double* factors, double limit) {
+  const auto add = [&](int m, int column, real sum) {
+    const Fixed fixed = to_fixed(sum * factors[column], limit, totals);
+    add_fixed(totals + GRADIENT_CELL, SUMS, m * (WIDTH + 1) + column, fixed);
+  };
+  const int group = lane / PACKS;
+  real own = 0;
   UNROLL
-  for (int m = 0; m < SCORED; ++m) {
+  for (int p = 0; p < LANE_PACKS; ++p) {
     UNROLL
-    for (int p = 0; p < LANE_PACKS; ++p) {
-      UNROLL
-      for (int v = 0; v < PACK; ++v) {
-        real sum = gradient[m][p].at[v];
-        UNROLL_BY(4)
-        for (int g = 1; g < GROUPS; ++g) {
-          sum += __shfl_sync(ALL_LANES, gradient[m][p].at[v], g * PACKS + lane % PACKS);
-        }
-        const int column = lane_column(lane, p) + v;
-        if (lane >= PACKS || column >= WIDTH) continue;
-        const Fixed fixed = to_fixed(sum * factors[column], limit, totals);
-        add_fixed(totals + GRADIENT_CELL, SUMS, m * (WIDTH + 1) + column, fixed);
-      }
-    }
-    const real sum = warp_sum(intercepts[m]);
-    if (lane == 0) {
-      const Fixed fixed = to_fixed(sum * factors[WIDTH], limit, totals);
-      add_fixed(totals + GRADIENT_CELL, SUMS, m * (WIDTH + 1) + WIDTH, fixed);
+    for (int at = 0; at < SCORED * PACK; ++at) {
+      const real part = gradient[at / PACK][p].at[at % PACK];
+      real sum = GROUPS > 1 ? __shfl_sync(ALL_LANES, part, lane % PACKS) : part;
+      UNROLL_BY(4)
+      for (int g = 1; g < GROUPS; ++g)
+        sum += __shfl_sync(ALL_LANES, part, g * PACKS + lane % PACKS);
+      if (group == at % GROUPS) own = sum;
+      if (at % GROUPS < GROUPS - 1 && at < SCORED * PACK - 1) continue;
+      const int taken = at - at % GROUPS + group, column = lane_column(lane, p);
+      if (taken <= at && column < WIDTH) add(taken / PACK, column + taken % PACK, own);
     }
   }
+  static_assert(SCORED <= WARP, "a lane takes one intercept");
+  UNROLL
+  for (int m = 0; m < SCORED; ++m) {
+    const real sum = warp_sum(intercepts[m]);
+    if (lane == m) own = sum;
+  }
+  if (lane < SCORED) add(lane, WIDTH, own);
 }
 
 KERNEL logistic_gradient(const real* __restrict__ rows, const real* __restrict__ classes,

@@ -35,8 +35,11 @@ KERNEL pair_histograms(const unsigned char* __restrict__ bins, const i64* __rest
     const Item item = load_item(items, work / tiles, order, lengths);
     if (!item.count) continue;
     const int first_word = work % tiles * TILE_WORDS;
+    // A row's number is loaded a turn early, or its pair and bins would wait for memory twice.
+    u32 next = int(threadIdx.x) < item.count ? item.rows[threadIdx.x] : 0;
     for (int i = threadIdx.x; i < item.count; i += THREADS) {
-      const i64 row = item.rows[i];
+      const i64 row = next;
+      if (i + THREADS < item.count) next = item.rows[i + THREADS];
       const Pair pair = load_pair(pairs, row);
       u64 found[TILE_WORDS];
       UNROLL
@@ -51,12 +54,15 @@ KERNEL pair_histograms(const unsigned char* __restrict__ bins, const i64* __rest
       UNROLL
       for (int w = 0; w < TILE_WORDS; ++w) {
         if (first_word + w >= words) break;
-        UNROLL_BY(2)
+        // A lane's own column and limb make its number, so in bytes each address is one XOR away.
+        auto* bytes = reinterpret_cast<unsigned char*>(shared.limbs[w]);
+        UNROLL
         for (int turn = 0; turn < WORD_BINS; ++turn) {
-          const int column = turn ^ own_column;
-          u32* cell = shared.limbs[w][found[w] >> 8 * column & 255] + column * LIMBS;
+          const u32 bin = found[w] >> 8 * (turn ^ own_column) & 255, own = (bin * WARP | lane) * 4;
           UNROLL
-          for (int k = 0; k < LIMBS; ++k) atomicAdd(cell + (k ^ own_limb), parts[k]);
+          for (int k = 0; k < LIMBS; ++k) {
+            atomicAdd(reinterpret_cast<u32*>(bytes + (own ^ (turn * LIMBS + k) * 4)), parts[k]);
+          }
         }
       }
     }

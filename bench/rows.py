@@ -9,7 +9,7 @@ import numpy as np
 
 import gpugnok as gg
 from bench.setting import Setting
-from gpugnok.arrays import Array
+from gpugnok.arrays import Array, DType
 from gpugnok.fallback.pool import share_out
 from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.stream import Stream, Traffic
@@ -50,10 +50,12 @@ class Rows:
     fill: Callable[[Array, np.random.Generator], None] = tapering_cloud
     #: "C", "Fortran", or "strided" for every other column of an array twice as wide.
     layout: str = "C"
+    #: The values are drawn in float32, whatever this is.
+    dtype: DType = DTYPE
 
     @property
     def nbytes(self) -> int:
-        return self.count * self.width * DTYPE.itemsize
+        return self.count * self.width * self.dtype.itemsize
 
     @cached_property
     def host(self) -> Array:
@@ -65,6 +67,7 @@ class Rows:
                 self.fill(values[top : top + _CHUNK_ROWS], np.random.default_rng([1, top]))
 
         share_out(range(0, self.count, _CHUNK_ROWS), draw, self.setting.threads)
+        values = values.astype(self.dtype, copy=False)
         if self.layout == "strided":
             return np.repeat(values, 2, axis=1)[:, ::2]
         return np.asfortranarray(values) if self.layout == "Fortran" else values

@@ -31,8 +31,7 @@ class Answer(NamedTuple):
 
 
 class Clocked(NamedTuple):
-    """What a floor returns. It has checked its own result, and timed itself more closely than
-    the host's clock can."""
+    """What a call returns if it has timed itself more closely than the runner can."""
 
     seconds: float
 

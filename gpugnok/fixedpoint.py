@@ -50,7 +50,7 @@ class Scale:
         limit_exponent = _HIGH_BITS - rows.bit_length()
         _, exponents = np.frexp(np.asarray(bounds, np.float64))
         # One spare bit covers the rounding of the terms and of their float sums.
-        powers = np.clip(limit_exponent - 1 - exponents, -1000, 1000)
+        powers = np.minimum(np.maximum(limit_exponent - 1 - exponents, -1000), 1000)
         return cls(np.ldexp(1.0, powers), 2.0**limit_exponent)
 
     def decode(self, cells: Array) -> Array:
@@ -58,8 +58,8 @@ class Scale:
 
         The result has one row for each run of `len(factors)` sums.
         """
-        high, low = cells.view(np.int64).reshape(2, -1, len(self.factors))
-        return (high + low * 2.0**-LOW_BITS) / self.factors
+        parts = cells.view(np.int64).astype(np.float64).reshape(2, -1, len(self.factors))
+        return (parts[0] + parts[1] * 2.0**-LOW_BITS) / self.factors
 
 
 def check_overflow(totals: Array) -> None:
@@ -69,8 +69,8 @@ def check_overflow(totals: Array) -> None:
 
 def decode_exact(cells: Array) -> float:
     """The float64 nearest to an exact sum."""
-    digits = cells.view(np.int64)
-    whole = sum(int(digits[place]) << (32 * place) for place in np.flatnonzero(digits).tolist())
+    digits = enumerate(cells.view(np.int64).tolist())
+    whole = sum([digit << 32 * place for place, digit in digits if digit])
     try:
         return whole / (1 << 1075)
     except OverflowError:

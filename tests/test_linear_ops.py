@@ -33,6 +33,7 @@ TWIN_SHAPES = [
     Shape(70, 521, 3, "float32", True),
     Shape(1061, 203, 2, "float32", True),  # scored along its rows
     Shape(1029, 256, 2, "float64", False),
+    Shape(2100, 263, 2, "float32", True),  # several blocks of wide products
 ]
 
 

@@ -31,9 +31,12 @@ def lloyd(
     add up to at most `tol` times the columns' mean variance."""
     threshold = tol * np.mean(np.square(columns.deviation))
     history, fingerprint = History(), None
+    inner_scale = _scale(rows, columns, columns.low[None])
     for step in rows.iterations(max_iter, history):
         placed = ops.Centres.of(centres, rows.dtype)
-        sums = rows.reduce(ops.AssignAndSum(placed, _scale(rows, columns, centres))).fetch()
+        outside = np.count_nonzero((centres < columns.low) | (centres > columns.high))
+        scale = _scale(rows, columns, centres) if outside else inner_scale
+        sums = rows.reduce(ops.AssignAndSum(placed, scale)).fetch()
         moved, occupied = _recentre(rows, placed, sums)
         settled = sums.fingerprint == fingerprint or np.square(moved - centres).sum() <= threshold
         centres, fingerprint = moved, sums.fingerprint
@@ -69,8 +72,9 @@ def _scale(rows: Partitions, columns: Statistics, centres: Array) -> Scale:
 
 def _recentre(rows: Partitions, placed: ops.Centres, sums: ops.ClusterSums) -> tuple[Array, int]:
     centres, residuals, weights = placed.positions(), sums.residuals, sums.weights
-    if not weights.all():
-        _refill(rows, placed, centres, residuals, weights)
+    if np.count_nonzero(weights) == len(weights):
+        return centres + residuals / weights[:, None], len(weights)
+    _refill(rows, placed, centres, residuals, weights)
     occupied = weights > 0
     centres[occupied] += residuals[occupied] / weights[occupied, None]
     return centres, int(occupied.sum())

@@ -116,8 +116,8 @@ class _Objective:
         self._gram_first = cost <= _FIRST_BUDGET and size <= _LARGEST_MATRIX
         self._gram_later = not self._gram_first and size <= _LARGEST_MATRIX
         cost *= math.comb(classes, 2) if self._newton else 1
-        self._interval = max(min(round(cost), max_iter // 3), 1)
-        self._first_renewal = max(self._interval, min(_PLAIN_ITERATIONS, max_iter // 3))
+        self.renewal_cost = max(min(round(cost), max_iter // 3), 1)
+        self._first_renewal = max(self.renewal_cost, min(_PLAIN_ITERATIONS, max_iter // 3))
         self._gram: Array | None = None
         self._guess: normal_logit.Guess | None = None
 
@@ -171,7 +171,7 @@ class _Objective:
     def renews(self, iteration: int) -> bool:
         since = iteration - self._first_renewal
         if self._newton:
-            return since >= 0 and since % self._interval == 0
+            return since >= 0 and since % self.renewal_cost == 0
         return self._gram_later and since == 0
 
     def evaluate(self, position: Array, iteration: int) -> Point:

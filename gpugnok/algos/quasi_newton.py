@@ -19,6 +19,8 @@ _MEMORY = 30
 _MOST_TRIALS = 30
 # The sharpest curvature of these last steps sets the scale; one flat step would make it overshoot.
 _SCALING_PAIRS = 3
+# The decrement falls unevenly, so fewer steps than these show no pace.
+_PACE_STEPS = 5
 
 
 class Point(NamedTuple):
@@ -30,9 +32,11 @@ class Point(NamedTuple):
 class Objective(Protocol):
     #: The relative rounding of a value.
     epsilon: float
+    #: About how many evaluations a new preconditioner costs.
+    renewal_cost: int
 
     def renews(self, iteration: int) -> bool:
-        """Whether this iteration gets a new preconditioner. The first has one in any case."""
+        """Whether this iteration may have a new preconditioner. The first has one in any case."""
 
     def evaluate(self, position: Array, iteration: int) -> Point:
         """The value is infinite where it cannot be computed."""
@@ -60,9 +64,14 @@ def minimise(
     history, here = History(), start
     pairs: deque[tuple[Array, Array]] = deque(maxlen=_MEMORY)
     precondition = objective.preconditioner(0)
+    decrements: list[float] = []
     for iteration, record in enumerate(rows.iterations(max_iter, history)):
         step = -_two_loops(here.gradient, pairs, precondition)
-        if objective.renews(iteration) and -np.sum(step * here.gradient) > tol**2:
+        decrements.append(-float(np.sum(step * here.gradient)))
+        if objective.renews(iteration) and not _ends_within(
+            objective.renewal_cost // 2, decrements, tol**2
+        ):
+            decrements.clear()
             precondition = objective.preconditioner(iteration)
             pairs.clear()
             step = -precondition(here.gradient)
@@ -81,6 +90,14 @@ def minimise(
             pairs.append((moved, change * _bend(here, there, objective.epsilon)))
         here = there
     return Minimum(here.position, here.value, history, step, slope)
+
+
+def _ends_within(steps: int, decrements: list[float], goal: float) -> bool:
+    """Whether the squared decrement has reached the goal, or will if it keeps its recent pace."""
+    now = decrements[-1]
+    if now <= goal or not _PACE_STEPS <= steps < len(decrements):
+        return now <= goal
+    return now * now <= goal * decrements[-1 - steps]
 
 
 def _bend(here: Point, there: Point, epsilon: float) -> float:

@@ -11,6 +11,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pyarrow as pa
 
+from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.data.columns import is_number, read_columns
 from gpugnok.data.device_table import DeviceArray, DeviceTable
@@ -35,6 +36,17 @@ class Frame:
         self._check([label])
         return self._native[label]
 
+    def _block(self) -> Array | None:
+        """The one matrix of floats behind a pandas frame, if there is one. It spares making a
+        Series of each column. No public call tells whether `to_numpy` would copy."""
+        frame = self._native
+        if not nw.dependencies.is_pandas_dataframe(frame):
+            return None
+        if not getattr(getattr(frame, "_mgr", None), "is_single_block", False):
+            return None
+        kind = frame.dtypes.iloc[0]
+        return frame.to_numpy() if isinstance(kind, np.dtype) and kind.char in "fd" else None
+
     def _check(self, labels: Sequence[Any]) -> None:
         counts = Counter(self.labels)
         if absent := [label for label in labels if label not in counts]:
@@ -55,6 +67,8 @@ class Frame:
         # As in scikit-learn, a model's columns have names only when all their labels are text.
         names = labels if all(isinstance(label, str) for label in labels) else None
         declared = positions(categorical or (), names, len(labels))
+        if not declared and list(labels) == self.labels and (block := self._block()) is not None:
+            return HostTable(block, names)
         columns, titles = [self._native[label] for label in labels], titled(labels)
         home = None
         if self._on_device:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import accumulate, chain
 from typing import Self
 
 import numpy as np
@@ -14,9 +15,13 @@ from gpugnok.fallback.packing import pack_rows
 from gpugnok.kernels.kernel import C_TYPES
 from gpugnok.kernels.stream import Traffic
 
+_LOADABLE = frozenset(map(np.dtype, C_TYPES))
+
 
 def _readable(values: Array) -> Array:
     """Convert only what compiled code cannot load: half and extended floats, foreign byte order."""
+    if values.dtype in _LOADABLE and values.flags.aligned:
+        return values
     native = values.dtype.newbyteorder("=") if values.dtype.name in C_TYPES else np.dtype("f8")
     return np.require(values, native, "A")
 
@@ -86,16 +91,20 @@ class HostTable(Table):
     @cached_property
     def _pieces(self) -> tuple[list[int], dict[DType, Array]]:
         """The rows at which any column changes chunk, and the layout of the rows in between."""
-        columns = [self._chunks(column) for column in range(self.width)]
-        starts = [np.cumsum([0, *map(len, column)]) for column in columns]
-        cuts = np.unique(np.concatenate(starts))
+        if (matrix := self._matrix) is not None:
+            (down, across), targets = matrix.strides, np.arange(self.width)
+            parts = matrix.ctypes.data + across * targets, np.full(self.width, down), targets
+            return [0, self.count], {matrix.dtype: np.stack(parts, axis=1, dtype=np.int64)[None]}
+        columns = self._columns
+        starts = [list(accumulate(map(len, column), initial=0)) for column in columns]
+        cuts = sorted(set(chain.from_iterable(starts)))
         layout = np.empty((len(cuts) - 1, self.width, 3), np.int64)
         for target, (column, start) in enumerate(zip(columns, starts, strict=True)):
             # An address is where row 0 would be, so that global row numbers index every chunk.
             chunks = [
                 (chunk.ctypes.data - at * chunk.strides[0], chunk.strides[0], target)
-                for chunk, at in zip(column, start.tolist(), strict=False)
+                for chunk, at in zip(column, start, strict=False)
             ]
-            layout[:, target] = np.array(chunks)[np.searchsorted(start, cuts[:-1], "right") - 1]
+            layout[:, target] = [chunks[bisect_right(start, cut) - 1] for cut in cuts[:-1]]
         groups = self.columns_by_type().items()
-        return cuts.tolist(), {dtype: np.ascontiguousarray(layout[:, at]) for dtype, at in groups}
+        return cuts, {dtype: np.ascontiguousarray(layout[:, at]) for dtype, at in groups}

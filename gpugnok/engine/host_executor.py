@@ -1,7 +1,6 @@
 """Running ops on the CPU: every partition on every core."""
 
 import math
-import threading
 import time
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
@@ -11,50 +10,29 @@ import numpy as np
 from gpugnok.arrays import BLOCK_ROWS, Array, round_up
 from gpugnok.config import current_config
 from gpugnok.engine.executor import run_alone
+from gpugnok.engine.host_reader import PIECE_BYTES, HostReader
 from gpugnok.engine.host_rows import HostRows
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import Tally
-from gpugnok.engine.source import HostSource, RowSource
+from gpugnok.engine.source import RowSource
 from gpugnok.fallback.pool import share_out
 from gpugnok.fallback.registry import twin, twin_rounds
 from gpugnok.fallback.twins import Chunk, Twin, Whole
 from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds, Totalling
 
 # A chunk is large enough to outweigh the Python around it, and small enough to share out evenly.
-_LEAST_CHUNK_BYTES = 256 << 10
+_LEAST_CHUNK_BYTES = 1 << 20
 _MOST_CHUNK_BYTES = 8 << 20
 _CHUNKS_A_THREAD = 8
-# Rows that must be converted are, a chunk at a time, while it fits the second cache.
-_CONVERTED_CHUNK_BYTES = 512 << 10
 # Fields in a file are taken this much at a time by twins that would jump about in all of them.
 _SPILLED_CHUNK_BYTES = 32 << 20
-# Below this a pass takes about as long as waking a thread.
-_INLINE_BYTES = 1 << 20
+# A further thread must have this much to do: waking it, and taking turns at the GIL, cost a part.
+_LEAST_THREAD_SECONDS = 500e-6
+# Until an op of its type has been timed, a pass is taken to read this fast.
+_BYTES_A_SECOND = 3e9
 
 #: One thread's totals, its passes, and the seconds of each chunk by its partition.
 _Share = tuple[Array, int, list[tuple[int, float]]]
-
-
-class _Reader(threading.local):
-    """A source's rows: in place, or converted into room that each thread has for itself."""
-
-    def __init__(self, source: RowSource, host: HostSource) -> None:
-        self._host, self._in_place = host, host.in_place
-        self._room = np.empty((0, source.width), source.dtype)
-
-    def __call__(self, start: int, stop: int) -> Array:
-        if self._in_place is not None:
-            return self._in_place[start:stop]
-        if len(self._room) < stop - start:
-            self._room = np.empty_like(self._room, shape=(stop - start, self._room.shape[1]))
-        rows = self._room[: stop - start]
-        self._host.read_into(start, rows)
-        rows.flags.writeable = False
-        return rows
-
-    def release(self) -> None:
-        """Any thread of the pool may take the next pass, so an idle one must not keep its room."""
-        self._room = self._room[:0].copy()
 
 
 class HostExecutor:
@@ -62,9 +40,9 @@ class HostExecutor:
         source = placement.source
         self._source, self._tally, self._rank, self._spans = source, tally, rank, placement.spans
         host, targets = source.on_host(tally.traffic), placement.targets
-        self._read, self._in_place = _Reader(source, host), host.in_place is not None
+        self._read = HostReader(source, host)
         self._read_targets = (
-            None if targets is None else _Reader(targets, targets.on_host(tally.traffic))
+            None if targets is None else HostReader(targets, targets.on_host(tally.traffic))
         )
         count = sum(shard.rows for shard in placement.shard_map)
         self._shares = [shard.rows / count for shard in placement.shard_map]
@@ -73,18 +51,28 @@ class HostExecutor:
         )
         self._fields: dict[Field, HostRows] = {}
 
-        row_bytes = source.width * source.dtype.itemsize
-        nbytes = count * row_bytes
-        self._threads = 1 if nbytes < _INLINE_BYTES else current_config().thread_count
-        most = _CONVERTED_CHUNK_BYTES if host.in_place is None else _MOST_CHUNK_BYTES
-        share = nbytes // (_CHUNKS_A_THREAD * self._threads) if self._threads > 1 else most
-        chunk_bytes = min(max(share, _LEAST_CHUNK_BYTES), most)
-        step = round_up(max(chunk_bytes // row_bytes, 1), BLOCK_ROWS)
-        self._chunks = [
+        self._shard_map, self._count = placement.shard_map, count
+        self._row_bytes = source.width * source.dtype.itemsize
+        self._threads = current_config().thread_count
+        #: What the last pass of each type took, over all its threads.
+        self._last_seconds: dict[type[Op], float] = {}
+
+    def _plan(self, op: Op) -> tuple[list[tuple[int, int, int]], int]:
+        """A pass's chunks and threads. Totals are integers, so neither changes a bit of them."""
+        nbytes = self._count * self._row_bytes
+        seconds = self._last_seconds.get(type(op), nbytes / _BYTES_A_SECOND)
+        threads = max(min(int(seconds / _LEAST_THREAD_SECONDS), self._threads), 1)
+        chunk_bytes = PIECE_BYTES if self._read.converts() else _MOST_CHUNK_BYTES
+        if threads > 1:
+            share = max(nbytes // (_CHUNKS_A_THREAD * threads), _LEAST_CHUNK_BYTES)
+            chunk_bytes = min(chunk_bytes, share, nbytes // threads)
+        step = round_up(max(chunk_bytes // self._row_bytes, 1), BLOCK_ROWS)
+        chunks = [
             (partition, start, min(start + step, shard.stop))
-            for partition, shard in enumerate(placement.shard_map)
+            for partition, shard in enumerate(self._shard_map.shards)
             for start in range(shard.start, shard.stop, step)
         ]
+        return chunks, threads
 
     def run(self, op: Op, given: Sequence[Array]) -> Array:
         if isinstance(op, Rounds):
@@ -110,16 +98,22 @@ class HostExecutor:
             self._read.release()
             return share
 
-        results = share_out(self._chunks, work, self._threads)
+        if op.scans_rows and self._spans == [(0, self._source.count)]:
+            self._read.before_scan()
+        chunks, threads = self._plan(op)
+        results = share_out(chunks, work, threads) if threads > 1 else [work(iter(chunks))]
 
         merge = np.maximum if isinstance(op, Reduction) and op.merge == "max" else np.add
         totals = results[0][0]
         for other, _, _ in results[1:]:
             merge(totals, other, out=totals)
         self._tally.traffic.passes += max(passes for _, passes, _ in results)
+        spent = 0.0
         for _, _, timings in results:
             for partition, seconds in timings:
                 self._tally.seconds[partition] += seconds
+                spent += seconds
+        self._last_seconds[type(op)] = spent
         return totals
 
     def rounds(
@@ -186,7 +180,7 @@ class HostExecutor:
     ) -> Chunk:
         weights = self._weights[start:stop]
         weights.flags.writeable = False
-        rest = weights, fields, totals, given, self._rank, self._in_place
+        rest = weights, fields, totals, given, self._rank, self._read.in_place
         return Chunk(start, stop - start, self._read, self._read_targets, *rest)
 
     def fetch_totals(self, started: Array) -> Array:
@@ -208,6 +202,7 @@ class HostExecutor:
 
     def close(self) -> None:
         self._fields.clear()
+        self._read.close()
 
 
 def derive(op: Derivation[Any], given: Sequence[Array], source: RowSource) -> Array:

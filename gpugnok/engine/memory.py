@@ -51,6 +51,10 @@ def host_room(share: float = _HOST_SHARE) -> int:
     return int(min(_allowance(), share * _available_bytes()))
 
 
+def has_room(nbytes: int) -> bool:
+    return nbytes <= (_allowance() if nbytes < _TRIFLING_BYTES else host_room())
+
+
 def limit_host(nbytes: int | None) -> None:
     """For a process that something else kills past a size, as Dask does its workers."""
     global _host_limit
@@ -96,7 +100,7 @@ class HostArray:
     def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
         nbytes = math.prod(shape) * dtype.itemsize
         with _ledger:
-            fits = nbytes <= (_allowance() if nbytes < _TRIFLING_BYTES else host_room())
+            fits = has_room(nbytes)
             if fits:
                 _book(nbytes)
                 weakref.finalize(self, _book, -nbytes)

@@ -1,7 +1,7 @@
 """Rows that stay on their devices from one fit to the next."""
 
+import os
 import threading
-import uuid
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -26,7 +26,7 @@ class Residence:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         #: What workers call the table.
-        self.name = uuid.uuid4().hex
+        self.name = os.urandom(16).hex()
         self._kept: dict[_Key, Buffer] = {}
         #: These too, and those that were evicted while a fit still uses them.
         self._alive: weakref.WeakValueDictionary[_Key, Buffer] = weakref.WeakValueDictionary()

@@ -3,24 +3,40 @@
 import hashlib
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 _ROOT = Path(__file__).parents[2]
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
+class _Cache(FunctionCache):
+    """Before it loads anything, Numba's own imports the whole compiler and every extension that is
+    installed, which takes longer than most fits. Compiled code needs only the runtime."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            rtsys.initialize(target_context)
+            loaded = self._load_overload(sig, target_context)
+        except Exception:  # these are Numba's internals, so its own way has the last word
+            loaded = None
+        return loaded or super().load_overload(sig, target_context)
+
+
 def compiled(function: Callable[..., Any]) -> Any:
     """A function that Python calls."""
     function.__qualname__ += f"_{_digest(function.__module__)}"
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # Numba found no folder that it may write to
-        return numba.njit(**_OPTIONS)(function)
+    dispatcher = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # Numba found no folder that it may write to
+        dispatcher._cache = _Cache(function)
+    return dispatcher
 
 
 @cache

@@ -32,6 +32,10 @@ def _convert(
         source = simd.pointer_at(address, like)
         for ahead in range(_LINE, 2 * _LINE, simd.CACHE_LINE_BYTES // like.itemsize):
             simd.prefetch(source, ahead)
+        if fill != fill and shift == 0 and factor == 1:  # the same values, without the widening
+            for r in range(count):
+                line[r] = source[r]
+            return
         for r in range(count):
             value = np.float64(source[r])
             line[r] = ((fill if value != value else value) - shift) * factor

@@ -11,7 +11,7 @@ import numpy as np
 from numpy import uint64
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType
-from gpugnok.fallback import simd
+from gpugnok.fallback import simd, wide_products
 from gpugnok.fallback.jit import compiled, inner
 from gpugnok.fallback.scores import Scoring
 from gpugnok.fallback.scratch import aligned_zeros, padded, padded_width
@@ -26,6 +26,9 @@ _LINE_BYTES = 4 * BLOCK_ROWS
 
 # Lines meet in panels of this many bytes, which stay in the second cache.
 _PANEL_BYTES = 384 << 10
+
+# From this size on, the padding of `wide_products` costs less than the lines' trips to the cache.
+_WIDE = 256
 
 
 class _Room(NamedTuple):
@@ -61,21 +64,28 @@ def _read_only(values: Array, dtype: DType) -> Array:
 @twin.register
 def _(op: Products, width: int, dtype: DType) -> Twin:
     factor, columns = op.scale.factors[0], op.size - 1
+    wide = op.size >= _WIDE
+    prepare, multiply = (
+        (wide_products.prepare, wide_products.add_products) if wide else (_prepare, _products)
+    )
     if op.transform is None:
-        room = _prepare(op.shift, op.shrink, factor)
+        room = prepare(op.shift, op.shrink, factor)
     else:
-        room = _prepare(np.zeros_like(op.shift), np.ones_like(op.shift), factor)
+        room = prepare(np.zeros_like(op.shift), np.ones_like(op.shift), factor)
         slopes = op.transform[:-1, :-1] * op.shrink
         transform = Scoring(affine(op.shift, slopes, op.transform[:-1, -1], op.dtype))
     plain = op.transform is None and op.dtype == dtype
 
     def run(chunk: Chunk) -> int:
+        if op.sample is None:
+            add(chunk)
+            return 1
         for part in op.parts(chunk.first_row, chunk.count):
             rows = slice(part.start, part.stop)
             fields = {name: field[rows] for name, field in chunk.fields.items()}
             first, weights = chunk.first_row + part.start, chunk.weights[rows]
             add(replace(chunk, first_row=first, count=len(part), weights=weights, fields=fields))
-        return int(op.sample is None)
+        return 0
 
     def add(chunk: Chunk) -> None:
         values, weights = chunk.values, chunk.weights
@@ -93,7 +103,7 @@ def _(op: Products, width: int, dtype: DType) -> Twin:
                 x, y = np.empty_like(joined), y[:, :0]
                 transform(joined, x)
             x, y = _read_only(x, op.dtype), _read_only(y, op.dtype)
-            _products(x, y, roots[part], room, op.scale.row_limit, chunk.totals)
+            multiply(x, y, roots[part], room, op.scale.row_limit, chunk.totals)
 
     return run
 

@@ -1,7 +1,8 @@
 """Finding an op's twin, in the module named like the op's own."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -11,11 +12,17 @@ from gpugnok.ops.base import Op, Rounds
 
 
 def twin(op: Op, width: int, dtype: DType) -> twins.Twin:
-    home = f"gpugnok.fallback.{op.topic}"
+    kind: type = type(op)
+    return _maker(kind, op.topic)(op, width, dtype)
+
+
+@cache
+def _maker(kind: type, topic: str) -> Callable[[Op, int, DType], twins.Twin]:
+    home = f"gpugnok.fallback.{topic}"
     # Another thread may be half-way through the module; importing it again waits for that thread.
-    if home in sys.modules or type(op) not in twins.twin.registry:
+    if home in sys.modules or kind not in twins.twin.registry:
         import_module(home)
-    return twins.twin(op, width, dtype)
+    return twins.twin.dispatch(kind)
 
 
 def twin_rounds(op: Rounds[Any], chunk: twins.Chunk) -> Iterator[Array]:

@@ -1,5 +1,6 @@
 """Working arrays for the twins, shaped for vector loads."""
 
+import ctypes
 import math
 
 import numpy as np
@@ -17,8 +18,8 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DType | type) -> Array:
     """Zeros that begin a cache line, so that no vector straddles two."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(nbytes + CACHE_LINE_BYTES, np.uint8)
-    start = -memory.ctypes.data % CACHE_LINE_BYTES
-    return memory[start : start + nbytes].view(dtype).reshape(shape)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % CACHE_LINE_BYTES
+    return np.ndarray(shape, dtype, memory, start)
 
 
 def padded(values: Array, shape: tuple[int, ...]) -> Array:

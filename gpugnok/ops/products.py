@@ -16,10 +16,13 @@ def triangle(size: int) -> int:
 
 
 def _symmetric(triangles: Array, size: int) -> Array:
-    places = np.empty((size, size), np.intp)
-    upper = np.triu_indices(size)
-    places[upper] = places.T[upper] = np.arange(triangle(size))
-    return triangles[..., places]
+    matrices = np.empty((*triangles.shape[:-1], size, size))
+    upper = np.arange(size)[:, None] <= np.arange(size)
+    if triangles.ndim == 1:  # a lone mask is applied as it is, with no lists of indices
+        matrices[upper] = matrices.T[upper] = triangles
+    else:
+        matrices[..., upper] = matrices.swapaxes(-1, -2)[..., upper] = triangles
+    return matrices
 
 
 class Pair(NamedTuple):

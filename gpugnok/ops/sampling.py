@@ -44,7 +44,8 @@ class DrawRows(OnFields, Reduction[Array]):
         return self.slots
 
     def decode(self, totals: Array) -> Array:
-        filled = np.flatnonzero(totals)
+        last = max(len(totals) - self.count, 0)  # only the best need sorting
+        filled = np.flatnonzero(totals >= max(np.partition(totals, last)[last], 1))
         best = filled[np.argsort(~totals[filled], kind="stable")[: self.count]]
         return (totals[best] & np.uint64(0xFFFFFFFF)).astype(np.int64) * self.slots + best
 

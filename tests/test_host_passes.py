@@ -1,0 +1,100 @@
+"""How the CPU reads rows that are not row-major, shares out passes, and loads compiled twins."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import gpugnok as gg
+from gpugnok.data.host_table import HostTable
+from gpugnok.data.inputs import as_table
+from gpugnok.engine import host_executor, host_reader
+
+pytestmark = pytest.mark.host_only
+
+X = np.random.default_rng(0).standard_normal((20_000, 8), np.float32)
+
+
+def centres(rows, **settings):
+    model = gg.KMeans(5, init=X[:5], max_iter=8, tol=0, device="cpu", **settings)
+    return model.fit(rows).cluster_centers_
+
+
+@pytest.fixture
+def converted(monkeypatch):
+    """The number of rows in each conversion."""
+    counts, read_into = [], HostTable.read_into
+
+    def counting(table, first, rows):
+        counts.append(len(rows))
+        read_into(table, first, rows)
+
+    monkeypatch.setattr(HostTable, "read_into", counting)
+    return counts
+
+
+def test_a_small_frame_is_converted_once(converted):
+    assert np.array_equal(centres(pd.DataFrame(np.asfortranarray(X))), centres(X))
+    assert sum(converted) == len(X)
+
+
+@pytest.mark.parametrize("partitions", [1, 3])
+def test_a_long_fit_keeps_only_the_first_rows_of_a_large_table(converted, monkeypatch, partitions):
+    monkeypatch.setattr(host_executor, "PIECE_BYTES", X[:1024].nbytes)
+    monkeypatch.setattr(host_reader, "PIECE_BYTES", X[:1024].nbytes)
+    monkeypatch.setattr(host_reader, "_MOST_KEPT_BYTES", X[:5000].nbytes)
+    gg.PCA(2, device="cpu").fit(np.asfortranarray(X))
+    assert sum(converted) == 3 * len(X)  # a short fit keeps nothing
+    converted.clear()
+    assert np.array_equal(centres(np.asfortranarray(X), partitions=partitions), centres(X))
+    # Of 11 passes, the last 8 find four whole pieces kept.
+    assert sum(converted) == 3 * len(X) + 5000 + 8 * (len(X) - 4096)
+
+
+def test_no_rows_are_kept_where_memory_is_short(converted):
+    with gg.config_context(memory_limit=2 * X.nbytes):
+        centres(np.asfortranarray(X))
+    assert sum(converted) == 11 * len(X)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_frame_is_read_in_place_whatever_its_blocks(order):
+    values = np.array(X[:100], order=order)
+    frame = pd.DataFrame(values, columns=list("abcdefgh"), copy=False)
+    forms = [frame, frame.iloc[::-2, 1::3], frame.assign(z=frame["a"]), frame.astype("Float32")]
+    tables = [as_table(form) for form in forms] + [as_table(frame, list("hgfedcba"))]
+    expected = [values, values[::-2, 1::3], values[:, [*range(8), 0]], values, values[:, ::-1]]
+    for table, wanted in zip(tables, expected, strict=True):
+        table.read_into(0, rows := np.empty(wanted.shape, table.dtype))
+        assert rows.dtype == np.float32 and np.array_equal(rows, wanted)
+    values[0, 0] = 77
+    assert tables[0].column(0)[0] == 77 and tables[0].names == tuple("abcdefgh")
+
+
+def test_only_slow_passes_get_threads_and_no_bit_changes(monkeypatch):
+    used, share_out = [], host_executor.share_out
+
+    def noting(chunks, work, threads):
+        used.append(threads)
+        return share_out(chunks, work, threads)
+
+    monkeypatch.setattr(host_executor, "share_out", noting)
+    gg.set_config(threads=3)
+    monkeypatch.setattr(host_executor, "_LEAST_THREAD_SECONDS", 1e6)
+    alone = centres(X)
+    assert not used
+    monkeypatch.setattr(host_executor, "_LEAST_THREAD_SECONDS", 1e-12)
+    assert np.array_equal(centres(X), alone) and set(used) == {3}
+
+
+def test_cached_twins_load_without_numbas_compiler():
+    script = (
+        "import sys, numpy as np, gpugnok as gg\n"
+        "print(gg.PCA(1, device='cpu').fit(np.eye(9, 2)).mean_[0] * 9,"
+        " 'numba.np.linalg' in sys.modules)"
+    )
+    for _ in range(2):  # the first may have to compile
+        printed = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert float(printed[0]) == pytest.approx(1) and printed[1] == "False"

@@ -113,3 +113,12 @@ def test_a_bad_setting_is_named_and_changes_nothing(settings):
     with pytest.raises(gg.InputError, match=next(iter(settings))):
         gg.set_config(**settings)
     assert current_config() == before
+
+
+@pytest.mark.host_only
+def test_passes_that_end_before_their_helpers_wake_start_no_more_threads():
+    share_out(range(4), list, 4)
+    before = threading.active_count()
+    for _ in range(3000):
+        share_out(range(4), list, 4)
+    assert threading.active_count() <= before

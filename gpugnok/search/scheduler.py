@@ -1,5 +1,6 @@
 """Running a search's trials on threads, as many at a time as were asked for or as fit."""
 
+import copy
 import math
 import threading
 import time
@@ -126,7 +127,7 @@ class Scheduler:
             self._waiting.appendleft(task)
             return []
         if isinstance(error, DeviceError) and not no_room:
-            raise error
+            raise copy.copy(error)  # its future is in the traceback: a cycle would hold the rows
         if len(members) > 1:  # a shorter model may end before whatever went wrong
             self._waiting.appendleft(replace(task, family=task.family.without_last()))
         record = self._records[members[-1]]

@@ -142,22 +142,25 @@ def prefetched(
     def advanced(part: Pieces) -> tuple[Pieces, Future[pa.RecordBatch | None]]:
         return part, pool.submit(copy_context().run, partial(next, part, None))
 
+    def abandon(part: Pieces, coming: Future[pa.RecordBatch | None]) -> None:
+        while not coming.cancel() and not coming.done():
+            interrupt()
+            wait([coming], _INTERRUPT_EVERY_SECONDS)
+        part.close()
+
+    # No future outlives the window here: its error has this frame, and so would form a cycle.
     try:
         window.extend(map(advanced, islice(waiting, threads)))
         while window:
-            part, coming = window[0]
-            if (piece := coming.result()) is None:
+            if (piece := window[0][1].result()) is None:
                 window.popleft()
                 window.extend(map(advanced, islice(waiting, 1)))
             else:
-                window[0] = advanced(part)
+                window[0] = advanced(window[0][0])
                 yield piece
     finally:
         # The collector may close this in a reader or in a forked child, where no wait would end.
         may_wait = os.getpid() == process and threading.get_ident() not in readers
-        for part, coming in window if may_wait else ():
-            while not coming.cancel() and not coming.done():
-                interrupt()
-                wait([coming], _INTERRUPT_EVERY_SECONDS)
-            part.close()
+        while window and may_wait:
+            abandon(*window.popleft())
         pool.shutdown(wait=False)

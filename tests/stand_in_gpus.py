@@ -1,4 +1,4 @@
-"""Stand-ins for the parts of CuPy and NVML that need a driver, backed by host memory.
+"""Stand-ins for the parts of CuPy, cuBLAS and NVML that need a driver, backed by host memory.
 
 They let the host code of the real runtime run end to end: cubins are really built, and kernels run
 on the emulator. They encode our reading of those libraries, so they are no proof against a card.
@@ -7,6 +7,7 @@ on the emulator. They encode our reading of those libraries, so they are no proo
 import ctypes
 import itertools
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import cupy
@@ -14,7 +15,7 @@ import numpy as np
 import pynvml
 from cupy.cuda import driver, runtime
 
-from gpugnok.kernels import nccl, nvml, nvrtc
+from gpugnok.kernels import cublas, nccl, nvml, nvrtc
 from gpugnok.kernels.emulator import execution
 
 GIB = 1 << 30
@@ -31,6 +32,7 @@ class Machine:
         self._numbers, self._entered, self._group = itertools.count(1), [], None
         self._patch_nvml(patch)
         self._patch_cupy(patch)
+        patch.setattr(cublas, "library", lambda: (self._cublas(), lambda: self.current))
         patch.setattr(nccl, "library", lambda: self._nccl() if with_nccl else None)
         patch.setattr(nccl, "_communicators", {})
 
@@ -158,6 +160,33 @@ class Machine:
                 execution.execute(kernel, *grid, arguments, local[::-1])
 
         return SimpleNamespace(get_function={kernel.name: Function()}.__getitem__)
+
+    def _cublas(self):
+        def product(dtype, handle, turn_a, turn_b, m, n, k, alpha, *rest):
+            """gemmStridedBatched: C = alpha op(A) op(B), of column-major matrices."""
+            assert self._entered[-1].device == self.current == handle
+            a, b, (beta, *c, batch) = rest[:3], rest[3:6], rest[6:]
+            scalar, size = np.ctypeslib.as_ctypes_type(dtype), np.dtype(dtype).itemsize
+            assert (scalar.from_address(alpha).value, scalar.from_address(beta).value) == (1, 0)
+
+            def view(address, leading, stride, rows, columns, turned=False):
+                shape = (batch, columns, rows) if turned else (batch, rows, columns)
+                assert leading >= shape[1]
+                block = next(b for b in self.memory[::-1] if 0 <= address - b.address < b.nbytes)
+                assert block.device == handle
+                strides = stride * size, size, leading * size
+                array = np.ndarray(shape, dtype, block.of, address - block.address, strides)
+                return array.mT if turned else array
+
+            view(*c, m, n)[:] = view(*a, m, k, turn_a) @ view(*b, k, n, turn_b)
+
+        return SimpleNamespace(
+            sgemmStridedBatched=partial(product, np.float32),
+            dgemmStridedBatched=partial(product, np.float64),
+            CUBLAS_OP_N=0,
+            CUBLAS_OP_T=1,
+            CUBLASError=type("CUBLASError", (RuntimeError,), {}),
+        )
 
     def _nccl(self):
         def rank(index):

@@ -142,7 +142,7 @@ def test_an_all_reduce_that_hangs_is_given_up_at_its_deadline(machine, monkeypat
 def test_the_doctor_on_a_sound_machine(machine):
     machine((90, GIB), (90, 2 * GIB), nccl=True)
     healthy, text = examine()
-    assert healthy
+    assert healthy, text
     for finding in ("580.1, for CUDA up to 13.0", "sm_90, 2.0 of 8.0 GiB free", "2.27.7"):
         assert finding in text
     assert text.count("Kernels on cuda") == 3

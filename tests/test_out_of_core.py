@@ -64,7 +64,8 @@ print(json.dumps([[peak(model, folder) for model in models] for folder in sys.ar
 def test_peak_memory_stays_flat_at_ten_times_the_rows(tmp_path):
     X, y, _ = table(4_000_000)
     folders = [write(tmp_path / str(n), X[:n], y[:n] > 0, 100_000) for n in (400_000, len(X))]
-    done = subprocess.run([sys.executable, "-c", PEAKS, *folders], capture_output=True, text=True)
+    command = [sys.executable, "-c", PEAKS, *folders]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     for small, large in zip(*json.loads(done.stdout), strict=True):
         # The whole process's. Even one float32 for each added row would be twice this.

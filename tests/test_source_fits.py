@@ -11,7 +11,6 @@ from sklearn.base import clone
 
 import gpugnok as gg
 from gpugnok.data import sources
-from gpugnok.data.binding import Binding
 from gpugnok.data.spooled_table import SpooledTable
 from gpugnok.engine.progress import Watcher, watching
 from gpugnok.estimators.encoded import fit_encoded
@@ -116,14 +115,6 @@ def test_classes_that_come_late_keep_their_type_and_weight(kind, tmp_path, monke
     np.testing.assert_array_equal(model.coef_, expected.coef_)
 
 
-def test_a_part_is_read_as_the_whole_was(source):
-    table = gg.Dataset(source, features=MIXED)._form("indicators", ()).placement.source
-    own = Binding.of(table).read(sources.part(table.origin, 2_100, 2_800))
-    rows = np.empty((2, 700, table.width), table.dtype)
-    table.read_into(2_100, rows[0]), own.read_into(0, rows[1])
-    np.testing.assert_array_equal(*rows)
-
-
 def test_rows_spool_past_memory_limit(frame, tmp_path):
     source = written(frame, tmp_path).select(NUMBERS)
     for limit in (1 << 30, 8 * ROWS - 1):
@@ -155,7 +146,8 @@ def test_peak_memory_stays_flat_at_ten_times_the_rows(query, tmp_path):
     # DuckDB buffers some row groups a thread, which the smaller table must fill too.
     options = {"use_dictionary": False, "row_group_size": 10_000}
     pq.write_table(pa.table(columns | labels), tmp_path / "0", **options)
-    output = subprocess.check_output([sys.executable, "-c", PEAKS.format(tmp_path, query)])
+    command = [sys.executable, "-c", PEAKS.format(tmp_path, query)]
+    output = subprocess.check_output(command, timeout=300)
     few, many = (1024 * int(kilobytes) for kilobytes in output.split())
     # Holding the further rows would take all their size; allocators' caches take some of it.
     assert many - few < 18 * values.nbytes / 4

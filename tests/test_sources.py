@@ -10,6 +10,8 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
+from concurrent.futures import Future
 from itertools import pairwise
 
 import numpy as np
@@ -102,18 +104,13 @@ def test_parts_are_ranges_of_rows(source, table):
 
 
 @pytest.mark.parametrize("kind", KINDS[:3])
-def test_files_travel_as_plain_data(kind, folder, table):
+def test_a_source_of_files_can_be_pickled(kind, folder, table):
     part = sources.part(gg.read(folder / kind).select(["x", "id"]), 900, 2_000)
-    restored = sources.restore(json.loads(json.dumps(sources.describe(part))))
-    for copy in (restored, pickle.loads(pickle.dumps(part))):
-        assert copy.to_arrow() == table.select(["x", "id"])[900:2_000]
-        assert sources.fingerprint(copy) == sources.fingerprint(part)
-    assert sources.fingerprint(sources.part(part, 0, 5)) != sources.fingerprint(part)
+    assert pickle.loads(pickle.dumps(part)).to_arrow() == table.select(["x", "id"])[900:2_000]
 
 
 def test_a_query_does_not_travel():
     source = gg.query("SELECT 1")
-    assert sources.describe(source) is sources.fingerprint(source) is None
     with pytest.raises(TypeError, match="write them to Parquet"):
         pickle.dumps(source)
 
@@ -124,9 +121,9 @@ def test_a_changed_file_is_refused(name, tmp_path):
     write(pa.table({"x": [1, 2]}), path := tmp_path / name)
     (source := gg.read(path)).to_arrow()
     write(pa.table({"x": [1, 2, 3]}), path)
-    with pytest.raises(gg.InputError, match="has changed since it was opened"):
-        source.to_arrow()
-    assert sources.fingerprint(gg.read(path)) != sources.fingerprint(source)
+    for stale in (source, pickle.loads(pickle.dumps(source))):
+        with pytest.raises(gg.InputError, match="has changed since it was opened"):
+            stale.to_arrow()
     path.unlink()
     with pytest.raises(gg.InputError, match="is not there"):
         source.to_arrow()
@@ -299,14 +296,13 @@ def test_a_query_reads_a_database_and_lets_it_go(tmp_path):
     assert len(kept.to_arrow()) == 70_000
 
 
-def test_a_stream_can_be_filtered_and_queried_again(table):
+def test_a_stream_can_be_queried_again(table):
     with duckdb.connect() as connection, gg.config_context(memory_limit=1):
         source = sources.spooled(connection.from_arrow(table).to_arrow_reader(500))
-        kept = sources.derived(source, source.schema, lambda batch: batch.filter(batch["ok"]))
-        assert kept.to_arrow() == table.filter(table["ok"])
-        connection.register("kept", kept)
+        assert source.to_arrow() == table
+        connection.register("kept", source)
         total = pc.sum(table.filter(table["ok"])["id"]).as_py()
-        sql = "SELECT sum(a.id) FROM kept a JOIN kept b USING (id)"
+        sql = "SELECT sum(a.id) FROM kept a JOIN kept b USING (id) WHERE b.ok"
         assert connection.sql(sql).fetchall() == [(total,)]
 
 
@@ -361,13 +357,21 @@ def test_a_program_may_end_in_mid_query(tmp_path):
 
 def test_ctrl_c_stops_a_query(tmp_path):
     source = gg.query("SELECT sum(hash(i)) FROM range(1000000000000000) t(i)")
-    timer = threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT])
+    reader, over = threading.get_ident(), threading.Event()
+
+    def press_once_the_reader_waits():
+        while not over.wait(0.2):
+            stack = traceback.walk_stack(sys._current_frames()[reader])
+            if any(frame.f_code is Future.result.__code__ for frame, _ in stack):
+                over.set()
+                os.kill(os.getpid(), signal.SIGINT)
+
     with gg.config_context(temp_directory=tmp_path), pytest.raises(KeyboardInterrupt):
-        timer.start()
+        threading.Thread(target=press_once_the_reader_waits).start()
         try:
             source.to_arrow()
         finally:
-            timer.cancel()
+            over.set()
     assert not list(tmp_path.iterdir())
 
 
@@ -399,7 +403,8 @@ def test_parquet_needs_neither_duckdb_nor_numba(folder):
         "import sys, gpugnok; gpugnok.read(sys.argv[1]).to_arrow();"
         "print(*{'duckdb', 'numba', 'sklearn'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", script, folder / "parquet"]) == b"\n"
+    command = [sys.executable, "-c", script, folder / "parquet"]
+    assert subprocess.check_output(command, timeout=99) == b"\n"
 
 
 def test_every_type_of_number_reaches_the_matrix(tmp_path):

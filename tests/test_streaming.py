@@ -14,7 +14,8 @@ from every_model import MODELS, bits, fitted, partitions, table
 from samples import first_device, from_device, on_device, traffic
 
 import gpugnok as gg
-from gpugnok.engine import executor, host_executor, memory, residence, streaming
+from gpugnok.engine import executor, host_executor, residence, streaming
+from gpugnok.engine.temporary import SpoolFile
 from gpugnok.kernels.emulator.device import EmulatedQueue
 from gpugnok.ops import batching
 from gpugnok.testing import inject_fault
@@ -175,8 +176,8 @@ def test_rows_on_a_device_stream_when_their_fields_do_not_fit(accelerator):
 @pytest.mark.host_only
 @pytest.mark.parametrize("name", ["kmeans", "logistic", "forest", "boosting"])
 def test_fields_that_outgrow_the_host_go_to_a_file_with_no_name(name, tmp_path, monkeypatch):
-    mapped, map_file = [], memory._map_file
-    monkeypatch.setattr(memory, "_map_file", lambda size: mapped.append(size) or map_file(size))
+    mapped, map_file = [], SpoolFile.mapped
+    monkeypatch.setattr(SpoolFile, "mapped", lambda *given: mapped.append(1) or map_file(*given))
     monkeypatch.setattr(host_executor, "_SPILLED_CHUNK_BYTES", 100_000)
     expected = fitted(name, X, Y, WEIGHTS, device="cpu")
     assert not mapped

@@ -22,7 +22,6 @@ class CodedTable(Table):
     def __init__(self, source: Table, encoding: Encoding) -> None:
         super().__init__(source.count, [encoding.dtype] * len(encoding.rules), source.names)
         self.home, self._source, self._host = source.home, source, source.doubles()
-        self.origin = source.origin
         self.encoding, self.rules = encoding, encoding.rules
         self._origins = [column for column, _ in encoding.columns]
         categories = {category.column: category for category in encoding.categories}

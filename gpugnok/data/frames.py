@@ -110,9 +110,7 @@ class SourceFrame(Frame):
         )
         numbers = not declared and all(map(is_number, source.schema.types))
         on_workers = current_config().cluster is not None and numbers and source._runs()
-        table = FileTable(source, read) if on_workers else read()
-        table.origin = source
-        return table
+        return FileTable(source, read) if on_workers else read()
 
 
 class DaskFrame(Frame):

@@ -9,8 +9,8 @@ import pyarrow as pa
 from gpugnok.arrays import Array
 from gpugnok.data.columns import Column, read_columns
 from gpugnok.data.host_table import HostTable
-from gpugnok.data.sources.spool import SpoolFile
 from gpugnok.data.table import Table
+from gpugnok.engine.temporary import SpoolFile
 from gpugnok.errors import InputError
 from gpugnok.fallback.packing import pack_rows
 from gpugnok.kernels.stream import Traffic

@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from gpugnok.arrays import Array, DType
 from gpugnok.data.encoding import Encoding
-from gpugnok.data.sources import Source
 from gpugnok.engine.shards import Shard
 from gpugnok.engine.source import HostSource, Portion
 from gpugnok.engine.transfers import upload_rows
@@ -35,8 +34,6 @@ class Table(ABC):
     surveyed: Any = None
     #: The columns that hold dates, times or durations, as days.
     times: tuple[int, ...] = ()
-    #: The columns of a `Source` that it was read from, before any encoding.
-    origin: Source | None = None
 
     def __init__(self, count: int, types: Sequence[DType], names: Sequence[str] | None) -> None:
         if count == 0 or not types:

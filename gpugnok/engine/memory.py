@@ -4,7 +4,6 @@ import math
 import mmap
 import os
 import re
-import tempfile
 import threading
 import weakref
 from contextlib import suppress
@@ -14,6 +13,7 @@ import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.config import current_config
+from gpugnok.engine.temporary import SpoolFile
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels.runtime import Device
 
@@ -104,7 +104,7 @@ class HostArray:
             if fits:
                 _book(nbytes)
                 weakref.finalize(self, _book, -nbytes)
-        self._mapping = None if fits else _map_file(nbytes)
+        self._mapping = None if fits else SpoolFile().mapped(nbytes)
         self.values: Array = np.ndarray(shape, dtype, self._mapping)
 
     @property
@@ -117,19 +117,3 @@ class HostArray:
             pitch = self.values.strides[0]
             first = start * pitch - start * pitch % mmap.PAGESIZE
             self._mapping.madvise(mmap.MADV_DONTNEED, first, stop * pitch - first)
-
-
-def _map_file(nbytes: int) -> mmap.mmap:
-    folder = current_config().temp_directory or tempfile.gettempdir()
-    try:
-        with tempfile.TemporaryFile(prefix="gpugnok-", dir=folder) as file:
-            file.truncate(nbytes)
-            if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process later
-                os.posix_fallocate(file.fileno(), 0, nbytes)
-            return mmap.mmap(file.fileno(), nbytes)
-    except OSError as error:
-        raise OSError(
-            error.errno,
-            f"{nbytes:,} bytes fit neither in memory nor in a file in {str(folder)!r} "
-            f"({error.strerror}); set temp_directory to a folder with more room",
-        ) from None

@@ -1,9 +1,7 @@
-"""Making a `Source`: of files, of a query, of a stream, or of another's description."""
+"""Making a `Source`: of files, of a query, or of a stream."""
 
-import hashlib
-import json
 import os
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -65,31 +63,11 @@ def spooled(reader: pa.RecordBatchReader) -> Source:
     return Source(scan)
 
 
-def describe(source: Source) -> dict[str, Any] | None:
-    """What `restore` takes, as JSON could hold it. None unless the source is of files."""
-    scan = source._scan
-    if scan.files is None:
-        return None
-    return {
-        "format": scan.format,
-        "files": [list(file) for file in scan.files],
-        "columns": None if source._columns is None else list(source._columns),
-        "start": source._start,
-        "stop": source._stop,
-    }
-
-
-def restore(description: Mapping[str, Any]) -> Source:
-    """Reading it raises `InputError` if a file is absent here, or is not as it was described."""
-    scan = _file_scan([File(*file) for file in description["files"]], description["format"])
-    return Source(scan, description["columns"], description["start"], description["stop"])
-
-
-def fingerprint(source: Source) -> str | None:
-    """Of the files' paths, sizes and times, and of the rows and columns that are taken."""
-    if (description := describe(source)) is None:
-        return None
-    return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:16]
+def reopened(
+    files: list[File], format: Format, columns: Sequence[str] | None, start: int, stop: int | None
+) -> Source:
+    """A pickled source. Reading it raises `InputError` if a file is absent here, or has changed."""
+    return Source(_file_scan(files, format), columns, start, stop)
 
 
 def _file_scan(files: list[File], format: Format) -> Scan:

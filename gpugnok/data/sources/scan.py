@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing
 from contextvars import copy_context
 from functools import partial
 from itertools import islice
@@ -50,24 +49,6 @@ class Scan(ABC):
     def runs(self, columns: Sequence[int], start: int, stop: int | None) -> list[Run] | None:
         """Parts that threads can read apart, if their places are known without reading them."""
         return None
-
-
-class Derived(Scan):
-    def __init__(
-        self,
-        pieces: Callable[[], Pieces],
-        schema: pa.Schema,
-        change: Callable[[pa.RecordBatch], pa.RecordBatch],
-    ) -> None:
-        self._pieces, self._schema, self._change = pieces, schema, change
-
-    @property
-    def schema(self) -> pa.Schema:
-        return self._schema
-
-    def pieces(self, columns: Sequence[int], start: int, stop: int | None) -> Pieces:
-        with closing(self._pieces()) as pieces:
-            yield from between((self._change(p).select(columns) for p in pieces), start, stop)
 
 
 def reader_count() -> int:

@@ -1,7 +1,7 @@
 """`Source`: a lazy table, and the forms that it can be read in."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from importlib import import_module
 from itertools import repeat
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
-from gpugnok.data.sources.scan import Derived, Pieces, Run, Scan, rebatched
+from gpugnok.data.sources.scan import Pieces, Run, Scan, rebatched
 from gpugnok.errors import InputError
 
 
@@ -107,11 +107,11 @@ class Source:
         return f"<Source of {files[0].path!r}{more}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from gpugnok.data.sources.opening import describe, restore
+        from gpugnok.data.sources.opening import reopened
 
-        if (description := describe(self)) is None:
+        if (files := self._scan.files) is None:
             raise TypeError("a query's rows stay in this process; write them to Parquet files")
-        return restore, (description,)
+        return reopened, (files, self._scan.format, self._columns, self._start, self._stop)
 
     def _positions(self) -> Sequence[int]:
         schema = self._scan.schema
@@ -142,13 +142,6 @@ def part(source: Source, start: int, stop: int) -> Source:
     start, stop = source._start + start, source._start + stop
     stop = stop if source._stop is None else min(stop, source._stop)
     return Source(source._scan, source._columns, start, stop)
-
-
-def derived(
-    source: Source, schema: pa.Schema, change: Callable[[pa.RecordBatch], pa.RecordBatch]
-) -> Source:
-    """`change` is called at each reading, and must give the same rows each time, in `schema`."""
-    return Source(Derived(source._pieces, schema, change))
 
 
 def _require(module: str, package: str) -> Any:

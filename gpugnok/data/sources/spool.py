@@ -4,15 +4,13 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
-from gpugnok.config import current_config
 from gpugnok.engine.memory import host_room
+from gpugnok.engine.temporary import SpoolFile, temp_directory, writing_under
 
 # A source leaves room for a second copy of its rows and for a fit's own state.
 _SHARE_OF_FREE_MEMORY = 1 / 3
@@ -23,27 +21,11 @@ def host_budget() -> int:
     return host_room(_SHARE_OF_FREE_MEMORY)
 
 
-def _temp_directory() -> str:
-    return os.fspath(current_config().temp_directory or tempfile.gettempdir())
-
-
-@contextmanager
-def _explained(directory: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OSError(
-            error.errno,
-            f"cannot write temporary data under {directory!r}: {error.strerror}; "
-            "set temp_directory to a folder that has room",
-        ) from None
-
-
 class Scratch:
     """A private folder, which goes when this does."""
 
     def __init__(self) -> None:
-        with _explained(directory := _temp_directory()):
+        with writing_under(directory := temp_directory()):
             self.path = Path(tempfile.mkdtemp(prefix="gpugnok-", dir=directory)).absolute()
         self.remove = weakref.finalize(self, _remove, self.path, os.getpid())
 
@@ -51,35 +33,6 @@ class Scratch:
 def _remove(folder: Path, owner: int) -> None:
     if os.getpid() == owner:  # a forked child shares the folder
         shutil.rmtree(folder, ignore_errors=True)
-
-
-class SpoolFile:
-    """A file with no name, so it goes even if the process is killed. Threads may read at once.
-
-    It is read by copying: mapped pages would count as the process's memory.
-    """
-
-    def __init__(self) -> None:
-        self._directory, self.size = _temp_directory(), 0
-        with _explained(self._directory):
-            self._file = tempfile.TemporaryFile(buffering=0, dir=self._directory)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-
-    def append(self, content: Any) -> tuple[int, int]:
-        """Gives its offset and its length."""
-        rest, start = memoryview(content).cast("B"), self.size
-        with _explained(self._directory):
-            while len(rest):
-                written = os.pwrite(self._file.fileno(), rest, self.size)
-                rest, self.size = rest[written:], self.size + written
-        return start, self.size - start
-
-    def read_into(self, offset: int, room: Any) -> None:
-        rest = memoryview(room).cast("B")
-        while len(rest):
-            if not (got := os.preadv(self._file.fileno(), [rest], offset)):
-                raise OSError(f"a temporary file under {self._directory!r} was cut short")
-            rest, offset = rest[got:], offset + got
 
 
 class Spool:

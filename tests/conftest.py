@@ -7,6 +7,7 @@ import pytest
 import gpugnok as gg
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+TIME_LIMIT = 300
 
 
 def pytest_addoption(parser):
@@ -16,6 +17,28 @@ def pytest_addoption(parser):
         choices=["emulated", "cuda"],
         help="where the tests run the kernels; tests of several devices always emulate them too",
     )
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """A file's tests stay in one process, as they share clusters and compiled code."""
+    from xdist.scheduler import LoadFileScheduling
+
+    return LoadFileScheduling(config, log) if config.getoption("dist") == "load" else None
+
+
+@pytest.fixture
+def time_limit():
+    """For tests that wait on other threads or processes: a hang fails, and shows where it was."""
+
+    def expire(*_):
+        pytest.fail(f"the test took more than {TIME_LIMIT} s")
+
+    before = signal.signal(signal.SIGALRM, expire)
+    signal.alarm(TIME_LIMIT)
+    yield
+    signal.alarm(0)
+    signal.signal(signal.SIGALRM, before)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,9 @@
 """Real Dask workers on loopback. Starting one costs seconds, so tests share them, fewest first."""
 
+import errno
 import gc
+import os
+import re
 import shutil
 import signal
 import socket
@@ -10,6 +13,7 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -33,17 +37,35 @@ from bench.loopback import LoopbackCluster  # noqa: E402
 
 pytestmark = [
     pytest.mark.host_only,
+    pytest.mark.usefixtures("time_limit"),
     pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
 ]
 
 X, Y, WEIGHTS = table(7000)
 COLUMNS = {f"x{at}": column for at, column in enumerate(X.T)}
 DEADLINE = "distributed.comm.timeouts.connect"
+# Dask's watch over itself keeps even idle processes busy.
+QUIET = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "5s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.worker.memory.monitor-interval": "5s",
+    "distributed.scheduler.work-stealing-interval": "5s",
+    "distributed.scheduler.active-memory-manager.start": False,
+}
+
+
+def environment(settings):
+    return {
+        "DASK_" + name.upper().replace(".", "__").replace("-", "_"): str(value)
+        for name, value in (QUIET | settings).items()
+    }
 
 
 @pytest.fixture(scope="module")
 def started():
-    with LoopbackCluster() as cluster:
+    with LoopbackCluster(environment=environment({})) as cluster:
         yield cluster
         link.disconnect()
 
@@ -68,11 +90,13 @@ def assert_nothing_is_left(cluster):
         on_devices = sum(device.held_bytes for device in devices(2))
         return len(dask_worker.state.tasks) + len(keepers) + memory._held_bytes + on_devices
 
-    gc.collect()
-    end = time.monotonic() + 20
-    while (found := cluster.client.run(held)) and any(found.values()) and time.monotonic() < end:
+    for turn in range(400):
+        if not any((found := cluster.client.run(held)).values()):
+            return
+        if turn % 100 == 3:  # a caught error's traceback may hold a Dataset
+            gc.collect()
         time.sleep(0.05)
-    assert not any(found.values()), found
+    pytest.fail(f"the workers still hold something: {found}")
 
 
 @contextmanager
@@ -94,14 +118,20 @@ def one_fallback(match):
     assert match in message
 
 
-@pytest.mark.parametrize("cluster", [1, 2, 3], indirect=True)
+@cache
+def local_bits(name, device):
+    return bits(fitted(name, X, Y, WEIGHTS, device=device, partitions=6))
+
+
 @pytest.mark.parametrize("device", ["cpu", "emulated:2"])
+@pytest.mark.parametrize("cluster", [1, 2, 3], indirect=True)
 def test_every_algorithm_has_the_same_bits_as_locally(cluster, device):
     for name in MODELS:
+        expected = local_bits(name, device)  # first, or each worker would compile for itself
         with on(cluster):
             model = fitted(name, X, Y, WEIGHTS, device=device, partitions=6)
         assert set(partitions(model, "worker")) == set(cluster.workers), name
-        assert bits(model) == bits(fitted(name, X, Y, WEIGHTS, device=device, partitions=6)), name
+        assert bits(model) == expected, name
 
 
 def test_everything_listens_on_loopback_alone(cluster):
@@ -115,9 +145,9 @@ def test_deep_trees_and_validation_rows(cluster):
     deep = gg.GradientBoostingRegressor(
         n_estimators=2, max_depth=8, min_samples_leaf=2, early_stopping=True
     )
+    expected = bits(deep.fit(X[:6000], Y[:6000], X_val=X[6000:], y_val=Y[6000:]))
     with on(cluster):
-        found = bits(deep.fit(X[:6000], Y[:6000], X_val=X[6000:], y_val=Y[6000:]))
-    assert found == bits(deep.fit(X[:6000], Y[:6000], X_val=X[6000:], y_val=Y[6000:]))
+        assert bits(deep.fit(X[:6000], Y[:6000], X_val=X[6000:], y_val=Y[6000:])) == expected
 
 
 def test_the_sql_command_trains_on_the_workers(cluster, tmp_path, capsys):
@@ -160,6 +190,29 @@ def test_workers_stream_and_spill(cluster, device):
         model = fitted("kmeans", X, device=device, partitions=2)
     assert partitions(model, "streamed") == [device == "emulated"] * 2
     assert bits(model) == bits(fitted("kmeans", X, device=device))
+
+
+def test_workers_spill_to_the_temp_directory_if_they_have_it(cluster, tmp_path):
+    def fill(disk):
+        def full(file, *_):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        os.reserve = getattr(os, "reserve", os.posix_fallocate)
+        os.posix_fallocate = full if disk else os.reserve
+
+    if not hasattr(os, "posix_fallocate"):
+        pytest.skip("room is not reserved here")
+    cluster.client.run(fill, True)
+    try:
+        for given, used in ((tmp_path, tmp_path), (tmp_path / "absent", cluster.folder)):
+            message = rf"on worker tcp://.* under '{re.escape(str(used))}.*: No space left"
+            with (
+                on(cluster, memory_limit=5000, temp_directory=given),
+                pytest.raises(OSError, match=message),
+            ):
+                gg.Dataset(X, device="cpu")
+    finally:
+        cluster.client.run(fill, False)
 
 
 def not_here(*arguments):
@@ -276,9 +329,10 @@ def test_a_search_groups_and_sql(cluster):
         workers = [set(partitions(model, "worker")) for model in models]
         return (scores, *map(bits, models)), workers
 
+    expected, _ = results()
     with on(cluster):
         found, workers = results()
-    assert found == results()[0]
+    assert found == expected
     assert workers == [set(cluster.workers)] * 3
 
 
@@ -336,8 +390,9 @@ def test_cancelling_does_not_wait_for_a_frozen_worker(cluster):
         fitted("kmeans", X)
 
 
-def test_a_frozen_workers_shards_are_rebuilt_within_the_deadline(cluster):
+def test_a_frozen_workers_shards_are_rebuilt_within_the_deadline(cluster, monkeypatch):
     (victim, process), marks = next(iter(cluster.workers.items())), []
+    expected = bits(fitted("mlp", X, Y, partitions=6))
     with (
         dask.config.set({DEADLINE: "4s"}),
         on(cluster),
@@ -347,7 +402,7 @@ def test_a_frozen_workers_shards_are_rebuilt_within_the_deadline(cluster):
     ):
         model = fitted("mlp", X, Y, partitions=6)
     assert 4 < time.monotonic() - marks[0] < 20
-    assert bits(model) == bits(fitted("mlp", X, Y, partitions=6))
+    assert bits(model) == expected
     assert set(partitions(model, "worker")) == set(cluster.workers) - {victim}
 
     process.send_signal(signal.SIGSTOP)  # the scheduler still lists it, and would give it tasks
@@ -358,14 +413,39 @@ def test_a_frozen_workers_shards_are_rebuilt_within_the_deadline(cluster):
         process.send_signal(signal.SIGCONT)
     assert bits(later) == bits(fitted("pca", X))
     assert set(partitions(later, "worker")) == set(cluster.workers) - {victim}
+
+    monkeypatch.setattr(link, "_SECOND_CHANCE", 30)  # a busy machine may be slow to wake it
+    monkeypatch.setattr(link, "_TURN", 30)  # so it answers every call before any ping
     with on(cluster):
-        assert victim in partitions(fitted("pca", X), "worker")  # it has woken
+        assert victim in partitions(fitted("pca", X), "worker")
+    assert victim not in link._silent  # or its next pause of a second would lose it
 
 
-def test_a_killed_workers_shards_are_rebuilt(cluster, tmp_path):
+def test_a_worker_that_dask_has_paused_is_not_waited_for_without_end(cluster):
+    def pause(paused, dask_worker):
+        from distributed import Status
+
+        dask_worker.memory_manager.memory_pause_fraction = False  # or Dask would resume it
+        dask_worker.status = Status.paused if paused else Status.running
+
+    victim, expected = min(cluster.workers), bits(fitted("pca", X))
+    with dask.config.set({DEADLINE: "3s"}), on(cluster):
+        data = gg.Dataset(X[:4096])
+        cluster.client.run(pause, True, workers=[victim])
+        try:
+            with one_fallback(f"{victim} was lost (Dask has paused it for 3 s"):
+                data.append(da.from_array(X[4096:], chunks=1000))
+        finally:
+            cluster.client.run(pause, False, workers=[victim])
+    assert victim not in {shard.worker for shard in data.shard_map}
+    assert bits(fitted("pca", data)) == expected
+
+
+def test_a_killed_workers_shards_are_rebuilt(cluster, tmp_path, monkeypatch):
     victim, expected = sorted(cluster.workers)[1], fitted("boosting", X, Y, device="emulated")
     with on(cluster):
         data = gg.Dataset(written(tmp_path), label="y", partitions=6, device="emulated")
+        idle, listed = gg.Dataset(X), sorted(cluster.workers)
     with one_fallback(f"{victim} was lost"), at_iteration(1, lambda: cluster.kill(victim)):
         model = fitted("boosting", data)
     assert bits(model) == bits(expected)
@@ -377,6 +457,12 @@ def test_a_killed_workers_shards_are_rebuilt(cluster, tmp_path):
     ]
     assert report["shard_map_version"] == data.shard_map.version == 2
     assert fitted("linear", data).report_.to_dict()["faults"] == []
+
+    # The scheduler lists a worker that dies just then, and one that restarts at the same address.
+    while idle._placement.crew._keepers[victim].status != "error":
+        time.sleep(0.05)
+    monkeypatch.setattr(link.Link, "workers", lambda *_: listed)
+    assert set(partitions(fitted("pca", idle.rebalance()), "worker")) == set(cluster.workers)
 
 
 @pytest.mark.parametrize("cluster", [2], indirect=True)
@@ -402,17 +488,33 @@ def test_with_every_worker_killed_the_run_finishes_here(cluster):
 
 @pytest.mark.parametrize("cluster", [0], indirect=True)
 def test_with_no_worker_or_no_scheduler_a_run_is_local(cluster):
-    with socket.socket() as unheard, dask.config.set({DEADLINE: "0.5s"}):
+    link.Link(cluster.address)  # connecting has the same deadline
+    with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         absent = f"tcp://127.0.0.1:{unheard.getsockname()[1]}"
-        for address, cause in ((cluster.address, "no worker"), (absent, "Timed out")):
-            with gg.config_context(cluster=address):
+        cases = (cluster.address, "3s", "no worker"), (absent, "0.3s", "Timed out")
+        for address, deadline, cause in cases:
+            with gg.config_context(cluster=address), dask.config.set({DEADLINE: deadline}):
                 with pytest.raises(gg.DeviceError, match=cause):
                     fitted("pca", X)
                 with one_fallback("finishing on this machine"):
                     model = fitted("pca", gg.Dataset(X))
             assert bits(model) == bits(fitted("pca", X))
             assert [address in f["device"] for f in model.report_.to_dict()["faults"]] == [True]
+
+
+def test_failing_to_connect_leaves_no_thread_behind():
+    def loops():
+        return {thread for thread in threading.enumerate() if thread.name == "IO loop"}
+
+    before = loops()
+    with socket.socket() as unheard, dask.config.set({DEADLINE: "0.1s"}):
+        unheard.bind(("127.0.0.1", 0))
+        place = f"127.0.0.1:{unheard.getsockname()[1]}"
+        for address, cause in [(place, "was lost")] * 3 + [(f"foo://{place}", "unknown address")]:
+            with pytest.raises((gg.DeviceError, gg.InputError), match=cause):
+                link.Link(address)
+    assert len(loops() - before) <= 1
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
@@ -428,11 +530,7 @@ def test_tls_and_a_scheduler_lost_in_mid_run(tmp_path):
             f"distributed.comm.tls.{role}.key": key,
             f"distributed.comm.tls.{role}.cert": cert,
         }
-    environment = {
-        "DASK_" + name.upper().replace(".", "__").replace("-", "_"): str(value)
-        for name, value in settings.items()
-    }
-    with dask.config.set(settings), LoopbackCluster(environment=environment) as cluster:
+    with dask.config.set(settings), LoopbackCluster(environment=environment(settings)) as cluster:
         cluster.scale(1)
         with on(cluster):
             assert partitions(fitted("pca", X), "worker")[0].startswith("tls://127.0.0.1")

@@ -7,6 +7,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 import gpugnok
@@ -35,6 +36,8 @@ class Crew:
         self.fingerprints: dict[str, dict[tuple[int, int], str]] = {}
         self._name = uuid.uuid4().hex
         self._keepers: dict[str, Any] = {}
+        #: The workers whose keepers have ever started.
+        self._enlisted: set[str] = set()
         self._loaded: dict[str, set[tuple[str, int, int]]] = {}
 
     def muster(self, wait: bool = False) -> dict[Owner, int]:
@@ -50,9 +53,13 @@ class Crew:
                     self._keepers[worker] = self.link.start(worker, Keeper, *arguments, actor=True)
             while lost := self.link.finish({w: [keeper] for w, keeper in self._keepers.items()}):
                 self._lose(lost)
-            for worker, keeper in self._keepers.items():
-                if keeper.status == "error":
-                    raise DeviceError(f"worker {worker} cannot run gpugnok: {keeper.exception()}")
+            for worker in [w for w, keeper in self._keepers.items() if keeper.status == "error"]:
+                if worker not in self._enlisted:
+                    cause = self._keepers.pop(worker).exception()
+                    raise DeviceError(f"worker {worker} cannot run gpugnok: {cause}")
+                # It died since it was listed, or a new process has taken its address.
+                self._lose({worker: Lost("it has left the cluster")})
+            self._enlisted.update(self._keepers)
             greetings = {
                 w: [("greet", CPU if w in self.on_cpu else self.device)] for w in self._keepers
             }
@@ -214,7 +221,12 @@ def _key(run: Shard) -> tuple[str, int, int]:
 
 def _payload(commands: Sequence[Command]) -> bytes:
     config = current_config()
-    settings = {"memory_limit": config.memory_limit, "threads": config.threads}
+    folder = Path(config.temp_directory).absolute() if config.temp_directory else None
+    settings = {
+        "memory_limit": config.memory_limit,
+        "threads": config.threads,
+        "temp_directory": folder and str(folder),
+    }
     given = {name: value for name, value in settings.items() if value is not None}
     return pickle.dumps((given, commands), pickle.HIGHEST_PROTOCOL)
 
@@ -222,6 +234,8 @@ def _payload(commands: Sequence[Command]) -> bytes:
 def _raise_if_error(worker: str, answer: Any) -> None:
     if type(answer) in (InputError, DeviceError):
         raise type(answer)(f"on worker {worker}, {answer}")
+    if isinstance(answer, OSError) and answer.strerror and not answer.filename:
+        raise OSError(answer.errno, f"on worker {worker}, {answer.strerror}")
     if isinstance(answer, Exception):
         raise answer
 

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import gpugnok
@@ -105,8 +106,10 @@ class Keeper:
 
     def serve(self, payload: bytes) -> bytes:
         """Run commands in order. The last one's result goes back, or the first error."""
-        settings, commands = pickle.loads(payload)
         try:
+            settings, commands = pickle.loads(payload)
+            if "temp_directory" in settings and not Path(settings["temp_directory"]).is_dir():
+                del settings["temp_directory"]  # it is the client's alone
             with config_context(**{**self._defaults, **settings}):
                 for name, *arguments in commands:
                     result = getattr(self, name)(*arguments)

@@ -12,6 +12,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 from gpugnok.engine.progress import stop_if_cancelled
@@ -61,21 +62,13 @@ class Link:
         self._loop = self.client.loop.asyncio_loop
 
     def _connect(self, address: str) -> Any:
-        import dask
         import distributed
 
         with _lock:
             key = os.getpid(), address  # a forked child has none of a client's threads
             if key not in _clients or _clients[key].status != "running":
-                direct = dask.config.get("distributed.client.direct-to-workers", None) is not False
                 try:
-                    _clients[key] = distributed.Client(
-                        address,
-                        timeout=self._patience,
-                        name="gpugnok",
-                        set_as_default=False,
-                        direct_to_workers=direct,
-                    )
+                    _clients[key] = _client(address, self._patience)
                 except (OSError, distributed.comm.core.FatalCommClosedError) as error:
                     raise DeviceFault("lost", f"the cluster at {address}", _cause(error)) from None
                 except (ValueError, TypeError) as error:
@@ -99,15 +92,28 @@ class Link:
         return self.client.submit(task, *arguments, actor=actor, **options)
 
     def finish(self, futures: Mapping[str, Sequence[Any]]) -> dict[str, Lost]:
-        """Wait for tasks, or until a worker is lost, since any of them may need its results."""
+        """Wait for tasks, or until a worker is lost, since any of them may need its results.
 
-        async def all_done(own: Sequence[Any]) -> None:
-            while not all(future.done() for future in own):
+        A worker that Dask has paused answers pings, but starts no task; so it has a deadline too.
+        """
+        every = [future for own in futures.values() for future in own]
+
+        async def all_done(worker: str) -> None:
+            paused, next_look = 0.0, time.monotonic() + _TURN
+            while not all(future.done() for future in every):
                 await asyncio.sleep(0.005)
+                if time.monotonic() >= next_look:
+                    if (running := await self._listed(_TURN, "ncores_running")) is not None:
+                        paused = 0.0 if worker in running else paused + _TURN
+                    if paused > self._deadline:
+                        raise OSError(
+                            f"Dask has paused it for {self._deadline:g} s, as it does when a "
+                            "worker's memory is nearly full"
+                        )
+                    next_look = time.monotonic() + _TURN
 
         async def watch() -> dict[str, Any]:
-            every = [future for own in futures.values() for future in own]
-            tasks = {w: asyncio.ensure_future(self._watched(w, all_done(every))) for w in futures}
+            tasks = {w: asyncio.ensure_future(self._watched(w, all_done(w))) for w in futures}
             try:
                 await asyncio.wait(tasks.values(), return_when=asyncio.FIRST_COMPLETED)
                 return {worker: task.result() for worker, task in tasks.items() if task.done()}
@@ -152,6 +158,7 @@ class Link:
             answer = await self._send(worker, "actor_execute", **call)
             if answer["status"] != "OK":
                 raise OSError(answer["exception"])
+            _silent.discard(worker)
             return answer["result"]
 
         calls = (self._watched(w, serve(w, *request)) for w, request in requests.items())
@@ -194,11 +201,36 @@ class Link:
                 unfinished.add_done_callback(lambda done: done.cancelled() or done.exception())
         return result
 
-    async def _listed(self, patience: float) -> list[str] | None:
+    async def _listed(self, patience: float, how: str = "ncores") -> list[str] | None:
         try:
-            return sorted(await asyncio.wait_for(self.client.scheduler.ncores(), patience))
+            return sorted(await asyncio.wait_for(getattr(self.client.scheduler, how)(), patience))
         except (OSError, RuntimeError, AttributeError):  # a closing client has no scheduler
             return None
+
+
+def _client(address: str, patience: float) -> Any:
+    import dask
+    from distributed import Client
+
+    direct = dask.config.get("distributed.client.direct-to-workers", None) is not False
+    options = {"name": "gpugnok", "set_as_default": False, "direct_to_workers": direct}
+    client = Client.__new__(Client)
+    try:
+        client.__init__(address, loop=_runner(os.getpid()).loop, timeout=patience, **options)
+    except Exception:
+        with suppress(Exception):  # left to the collector, it may hold up the program's exit
+            client.close()
+        raise
+    return client
+
+
+@cache
+def _runner(process: int) -> Any:
+    """One event loop for all clients: Dask never stops that of a client with no scheduler."""
+    from distributed.utils import LoopRunner
+
+    (runner := LoopRunner(asynchronous=False)).start()
+    return runner
 
 
 def _cause(error: BaseException) -> str:

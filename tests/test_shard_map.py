@@ -158,6 +158,13 @@ def test_a_refused_append_changes_nothing(arguments, message):
     assert bits(fitted("linear", data)) == bits(fitted("linear", X, Y, **TWO))
 
 
+def test_a_dataset_is_not_rows_for_another():
+    data = gg.Dataset(X, device="cpu")
+    for call in (gg.Dataset, data.append):
+        with pytest.raises(gg.InputError, match="X is a Dataset already"):
+            call(data)
+
+
 def test_shards_follow_free_memory_once_even_ones_do_not_fit():
     gc.collect()
     card = emulator.devices(2)[0]

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from concurrent.futures import Future
 from itertools import pairwise
 
@@ -26,10 +27,21 @@ from gpugnok.data import sources
 from gpugnok.data.sources.scan import prefetched
 
 duckdb = pytest.importorskip("duckdb")
-pytestmark = [pytest.mark.host_only, pytest.mark.filterwarnings("error")]
+pytestmark = [
+    pytest.mark.host_only,
+    pytest.mark.filterwarnings("error"),
+    pytest.mark.usefixtures("time_limit"),
+]
 
 ROWS, CUTS = 5_003, [0, 1_000, 1_000, 1_001, 5_003]
 KINDS = ["parquet", "csv", "json", "query", "spooled query"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_earlier_garbage():
+    """What other files' tests left unclosed would warn when collected, and fail a test here."""
+    with warnings.catch_warnings(action="ignore"):
+        gc.collect()
 
 
 @pytest.fixture(scope="module")

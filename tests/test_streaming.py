@@ -217,7 +217,7 @@ def test_fits_that_start_together_upload_the_rows_once(accelerator, monkeypatch)
     frame = {f"x{at}": column for at, column in enumerate(X[:3000].T)}
     frame["colour"] = np.array(["red", "blue"])[(Y[:3000] > 0).astype(int)]
     data = gg.Dataset(pa.table(frame), Y[:3000], device=accelerator)
-    uploads, upload, together = [], residence.upload_rows, threading.Barrier(4)
+    uploads, upload, together = [], residence.upload_rows, threading.Barrier(4, timeout=60)
 
     def counted(host, width, *rest):
         uploads.append(width)

@@ -241,6 +241,8 @@ class Dataset:
 
 
 def _whole(X: Any) -> Any:
+    if isinstance(X, Dataset):
+        raise InputError("X is a Dataset already; pass the rows that it was made of")
     return X.read_all() if isinstance(X, pa.RecordBatchReader) else X
 
 

@@ -40,7 +40,7 @@ POOL, THREADS = "gpugnok_", 3
 @pytest.fixture(autouse=True)
 def shared_passes(monkeypatch):
     """Rows as few as these would otherwise never leave the calling thread."""
-    monkeypatch.setattr(host_executor, "_INLINE_BYTES", 0)
+    monkeypatch.setattr(host_executor, "_LEAST_THREAD_SECONDS", 1e-12)
     gg.set_config(threads=THREADS)
 
 
@@ -181,7 +181,7 @@ def test_two_hundred_fits_leave_nothing_behind(jobs, accelerator, tmp_path, monk
 
     fits = 3 * len(jobs) * len(TROUBLES)
     assert fits >= 200 and grown < 500 * fits  # less than a report for each
-    assert pool_size() <= max(idle, THREADS)
+    assert 0 < pool_size() <= max(idle, THREADS)
     assert set(stopped) == {"cancelled", "cancelled on the CPU", "interrupted", "lost, and raised"}
     assert {name: job(X, accelerator) for name, job in jobs.items()} == expected
 

@@ -81,6 +81,15 @@ def test_the_end_of_a_series_is_held_out_and_judged_beside_the_naive_forecast(ga
     assert metrics(gate, "'m', FROM v WHERE n >= 54") == found
 
 
+def test_a_constant_series_leaves_the_others_their_likelihood(gate):
+    gate.sql(
+        f"CREATE MODEL m TYPE 'arima' OPTIONS (time = 'n', series = 's', {ORDER}) AS"
+        " SELECT n, y, 1 AS s FROM v UNION ALL SELECT n, 7, 2 FROM v"
+    )
+    found = {line["metric"]: line["value"] for line in gate.sql("FROM evaluate('m')").to_pylist()}
+    assert found["log_likelihood"] == gg.ARIMA((0, 1, 1), device="cpu").fit(VALUES).loglik_
+
+
 def test_a_stray_stamp_that_shortens_every_series_step_is_named(gate):
     weekly = "SELECT DATE '2024-01-01' + to_weeks(n) AS t, s, y FROM v, range(2) r(s)"
     rows = f"{weekly} UNION ALL SELECT DATE '2024-01-09', 1, 0"

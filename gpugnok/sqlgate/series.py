@@ -137,7 +137,9 @@ def in_sample(model: Model) -> tuple[Metrics, Metrics]:
     fitted = [error is None for error in estimator.errors_]
 
     def mean(values: Any) -> float:
-        return float(np.mean(np.atleast_1d(values)[fitted]))
+        own = np.atleast_1d(values)[fitted]
+        finite = own[np.isfinite(own)]  # a constant series has no finite likelihood
+        return float(np.mean(finite if len(finite) else own))
 
     own = {"rmse": mean(estimator.sigma2_) ** 0.5, "log_likelihood": mean(estimator.loglik_)}
     stored = estimator._time_axis

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -120,10 +121,11 @@ def _shape_cases(setting: Setting, name: str, shape: _Shape) -> Iterator[Case]:
     def answer(model: _Model, fitted: Any) -> Answer:
         return Answer({"model": model.read(fitted)})
 
+    timed = not setting.emulated
     for kind, model in _MODELS.items():
         contenders = [
-            Contender(CPU, "ours", "host", partial(prepare, model, model.ours)),
-            Contender(SKLEARN, "peer", "host", partial(prepare, model, model.theirs)),
+            Contender(CPU, "ours", "host", partial(prepare, model, model.ours), timed),
+            Contender(SKLEARN, "peer", "host", partial(prepare, model, model.theirs), timed),
         ]
         title, tolerances = f"{kind}, {shape.title}", {"model": model.tolerance}
         yield Case(f"{kind}-{name}", title, rows, contenders, partial(answer, model), tolerances)
@@ -168,10 +170,12 @@ def _first_fits(setting: Setting) -> Iterator[Case]:
         yield Case(name, title, rows, contenders, lambda _: Answer({}), {})
 
 
-def _cases(setting: Setting) -> Iterator[Case]:
-    for name, shape in _SHAPES.items():
-        yield from _shape_cases(setting, name, shape)
-    if not setting.emulated:  # they have no answer to check, and an emulated run shows no speed
+def _cases(setting: Setting) -> Iterator[Case | tuple[Case, ...]]:
+    groups = (tuple(_shape_cases(setting, *named)) for named in _SHAPES.items())
+    if setting.emulated:  # only answers count there, and setting a group up costs more than they do
+        yield tuple(chain.from_iterable(groups))
+    else:
+        yield from groups
         yield from _first_fits(setting)
 
 

@@ -42,10 +42,11 @@ class Frame:
         frame = self._native
         if not nw.dependencies.is_pandas_dataframe(frame):
             return None
-        if not getattr(getattr(frame, "_mgr", None), "is_single_block", False):
+        single = getattr(getattr(frame, "_mgr", None), "is_single_block", False)
+        if not single or len(self.labels) == 1:  # a lone column may be of any extension type
             return None
-        kind = frame.dtypes.iloc[0]
-        return frame.to_numpy() if isinstance(kind, np.dtype) and kind.char in "fd" else None
+        block = frame.to_numpy()
+        return block if block.dtype.char in "fd" else None
 
     def _check(self, labels: Sequence[Any]) -> None:
         counts = Counter(self.labels)
@@ -160,7 +161,7 @@ def as_frame(data: Any) -> Frame | None:
             return None
         return as_frame(computed(data)) if (frame := settled(data)) is None else DaskFrame(frame)
     if nw.dependencies.is_pandas_dataframe(data):
-        return Frame(data, data.columns, on_device=False)
+        return Frame(data, data.columns.tolist(), on_device=False)
     if hasattr(data, "to_cupy") and hasattr(data, "columns"):
         return Frame(data, data.columns, on_device=True)
     if isinstance(data, pa.Table | pa.RecordBatch):

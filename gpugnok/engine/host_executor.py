@@ -54,6 +54,8 @@ class HostExecutor:
         self._shard_map, self._count = placement.shard_map, count
         self._row_bytes = source.width * source.dtype.itemsize
         self._threads = current_config().thread_count
+        #: By their rows: each one's partition, start and stop.
+        self._chunks: dict[int, list[tuple[int, int, int]]] = {}
         #: What the last pass of each type took, over all its threads.
         self._last_seconds: dict[type[Op], float] = {}
 
@@ -67,12 +69,13 @@ class HostExecutor:
             share = max(nbytes // (_CHUNKS_A_THREAD * threads), _LEAST_CHUNK_BYTES)
             chunk_bytes = min(chunk_bytes, share, nbytes // threads)
         step = round_up(max(chunk_bytes // self._row_bytes, 1), BLOCK_ROWS)
-        chunks = [
-            (partition, start, min(start + step, shard.stop))
-            for partition, shard in enumerate(self._shard_map.shards)
-            for start in range(shard.start, shard.stop, step)
-        ]
-        return chunks, threads
+        if step not in self._chunks:
+            self._chunks[step] = [
+                (partition, start, min(start + step, shard.stop))
+                for partition, shard in enumerate(self._shard_map)
+                for start in range(shard.start, shard.stop, step)
+            ]
+        return self._chunks[step], threads
 
     def run(self, op: Op, given: Sequence[Array]) -> Array:
         if isinstance(op, Rounds):

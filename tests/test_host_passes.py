@@ -73,6 +73,20 @@ def test_a_frame_is_read_in_place_whatever_its_blocks(order):
     assert tables[0].column(0)[0] == 77 and tables[0].names == tuple("abcdefgh")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("width", [3, 16, 37])
+def test_columns_are_turned_exactly_across_their_chunks(dtype, width):
+    values = np.random.default_rng(1).standard_normal((3000, width)).astype(dtype)
+    values[5::7, 1], values[::11, 2] = np.nan, -0.0
+    columns = [np.split(column.copy(), [at % 2 * 100, 1777]) for at, column in enumerate(values.T)]
+    for table in (HostTable(columns), HostTable(np.asfortranarray(values))):
+        for first, count in ((0, 3000), (13, 2048), (2990, 10)):
+            room = np.full((count + 1, width), 9, dtype)
+            table.read_into(first, room[:-1])
+            assert room[:-1].tobytes() == values[first : first + count].tobytes()
+            assert (room[-1] == 9).all()
+
+
 def test_only_slow_passes_get_threads_and_no_bit_changes(monkeypatch):
     used, share_out = [], host_executor.share_out
 

@@ -277,3 +277,17 @@ def test_a_warm_start_goes_on_from_the_last_fit():
 def test_bad_labels_are_refused(labels, settings, message):
     with pytest.raises(gg.InputError, match=message):
         gg.LogisticRegression(device="cpu", **settings).fit(np.eye(4), labels)
+
+
+@pytest.mark.host_only
+def test_a_fit_that_is_about_to_end_pays_for_no_hessian(monkeypatch):
+    generator = np.random.default_rng(0)
+    X = generator.standard_normal((20_000, 1000), np.float32)
+    X += (generator.standard_normal((8, 1000)) / 2).astype("f4")[generator.integers(8, size=len(X))]
+    score = X @ generator.standard_normal(1000).astype("f4") / 1000**0.5
+    score += generator.standard_normal(len(X))
+    y = score > np.median(score)
+    skipped = gg.LogisticRegression(device="cpu").fit(X, y)
+    monkeypatch.setattr("gpugnok.algos.quasi_newton._PACE_STEPS", 10**9)
+    paid = gg.LogisticRegression(device="cpu").fit(X, y)
+    assert skipped.n_iter_ > paid.n_iter_ and gap(skipped.coef_, paid.coef_) < 1e-3

@@ -11,7 +11,7 @@ import numpy as np
 from gpugnok.arrays import Array, DType
 from gpugnok.data.columns import Column
 from gpugnok.data.table import Table
-from gpugnok.fallback.packing import pack_rows
+from gpugnok.fallback.packing import pack_rows, turn_rows
 from gpugnok.kernels.kernel import C_TYPES
 from gpugnok.kernels.stream import Traffic
 
@@ -81,12 +81,20 @@ class HostTable(Table):
         piece = bisect_right(cuts, first) - 1
         while done < len(rows):
             stop = min(cuts[piece + 1] - first, len(rows))
-            for dtype, layout in layouts.items():
+            if self.encoding is None and self._contiguous_type == rows.dtype.char:
+                done += turn_rows(layouts[rows.dtype][piece], first + done, rows[done:stop])
+            for dtype, layout in layouts.items() if done < stop else ():
                 pack_rows(dtype, layout[piece], first + done, rules, rows[done:stop])
             piece, done = piece + 1, stop
 
     def _chunks(self, column: int) -> Sequence[Array]:
         return self._columns[column] if self._matrix is None else [self._matrix[:, column]]
+
+    @cached_property
+    def _contiguous_type(self) -> str | None:
+        """The columns' type code, if all have the same and no gaps between their values."""
+        (dtype, layout), *others = self._pieces[1].items()
+        return None if others or (layout[..., 1] != dtype.itemsize).any() else dtype.char
 
     @cached_property
     def _pieces(self) -> tuple[list[int], dict[DType, Array]]:

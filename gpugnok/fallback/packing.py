@@ -11,6 +11,9 @@ from gpugnok.fallback.totals import Pointer
 _LINE = 256
 # Rows expanded at a time: they are cleared, and still in the first cache when they are set.
 _TILE = 16
+# Rows turned at a time, a panel of columns after another: they stay in the second cache.
+_TURNED_ROWS = 1024
+_AHEAD_BYTES = 512
 
 
 def pack_rows(source: DType, layout: Array, first: int, encoding: Array, rows: Array) -> None:
@@ -21,6 +24,37 @@ def pack_rows(source: DType, layout: Array, first: int, encoding: Array, rows: A
     """
     lines = np.empty(_LINE * simd.REGISTER_BYTES // rows.itemsize, rows.dtype)
     _pack(np.empty(0, source), layout, first, encoding, lines, rows)
+
+
+def turn_rows(layout: Array, first: int, rows: Array) -> int:
+    """`pack_rows` for all the columns, where they are contiguous, of the rows' type and not
+    encoded. It fills the first rows only, perhaps none, and gives their number."""
+    side = simd.REGISTER_BYTES // rows.itemsize
+    count = len(rows) - len(rows) % (2 * side) if len(layout) >= side else 0
+    if count:
+        _turn(layout, first, np.empty(2 * side * side, rows.dtype), rows[:count])
+    return count
+
+
+@compiled
+def _turn(layout: Array, first: int, room: Array, rows: Array) -> None:
+    """A panel's columns are read abreast, so that memory always has many requests in hand."""
+    (n, width), lines, plan = rows.shape, simd.pointer_to(room), simd.pointer_to(layout)
+    side, zeros = simd.lanes(lines), simd.load_first(lines, 0, 0)
+    for top in range(0, n, _TURNED_ROWS):
+        for left in range(0, width, side):
+            left = min(left, width - side)
+            for r in range(top, min(top + _TURNED_ROWS, n), 2 * side):
+                for c in range(side):
+                    source = simd.advance(simd.pointer_at(plan[3 * (left + c)], rows), first + r)
+                    simd.prefetch(source, _AHEAD_BYTES * side // simd.REGISTER_BYTES)
+                    simd.store(lines, 2 * c * side, simd.load(source, 0))
+                    simd.store(lines, (2 * c + 1) * side, simd.load(source, side))
+                for half in range(2):
+                    out = simd.advance(simd.pointer_to(rows), (r + half * side) * width + left)
+                    simd.transpose(
+                        simd.advance(lines, half * side), 2 * side, side, zeros, out, width
+                    )
 
 
 @inner

@@ -12,7 +12,9 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from tree_samples import KINDS, model_of, scores, table, target_of, tree_bits
 
 import gpugnok as gg
+from gpugnok.algos import grower
 from gpugnok.algos.grower import op_by_op
+from gpugnok.engine.progress import Watcher, watching
 
 X, Y = table(3300)
 every_kind = pytest.mark.parametrize("name", KINDS)
@@ -126,6 +128,33 @@ def test_a_tree_grown_in_one_call_is_the_same(name):
     assert traffic(quick)["passes"] < traffic(usual)["passes"]
     assert tree_bits(quick) == tree_bits(usual)
     assert quick.report_.to_dict()["loss"] == usual.report_.to_dict()["loss"]
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("name", ["tree of classes", "quantile"])
+def test_pauses_for_cancellation_change_no_tree(name, monkeypatch):
+    expected = fit(name, max_depth=11, device="cpu")
+    monkeypatch.setattr(grower, "_UNBROKEN_WORK", 1)
+    assert tree_bits(fit(name, max_depth=11, device="cpu")) == tree_bits(expected)
+
+
+def test_one_very_deep_tree_is_cancelled_part_way(device, monkeypatch):
+    """Each level can part only one row from the others."""
+    step = "_take_turns" if device == "cpu" else "absorb"
+    rows, y = np.eye(900, dtype=np.float32), np.arange(900) % 2
+    model = gg.DecisionTreeClassifier(device=device)
+    watcher, steps, real = Watcher(), [], getattr(grower, step)
+
+    def cancelling(*arguments):
+        watcher.cancel.set()
+        steps.append(real(*arguments))
+        return steps[-1]
+
+    monkeypatch.setattr(grower, step, cancelling)
+    with watching(watcher), pytest.raises(gg.TrainingCancelled):
+        model.fit(rows, y)
+    assert len(steps) == 1 and not hasattr(model, "classes_")
+    assert step == "absorb" or not steps[0][0]  # it paused with the tree unfinished
 
 
 @pytest.mark.parametrize("name", ["binary", "forest of classes"])
@@ -301,6 +330,8 @@ def test_a_file_whose_nodes_point_outside_is_refused(column, tmp_path):
         ("tree of classes", "max_depth", 0),
         ("tree of classes", "max_bins", 256),
         ("tree of numbers", "min_samples_leaf", -1),
+        ("tree of numbers", "min_samples_split", 1.0),
+        ("tree of numbers", "min_weight_fraction_leaf", 0.6),
         ("forest of classes", "max_features", "half"),
         ("forest of numbers", "n_estimators", 0),
         ("binary", "loss", "poisson"),

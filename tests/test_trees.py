@@ -6,10 +6,12 @@ import pandas as pd
 import pytest
 import xgboost
 from sklearn import ensemble, tree
+from sklearn.base import clone
 from sklearn.metrics import log_loss, mean_pinball_loss, roc_auc_score
 from tree_samples import model_of, scores, table, target_of, tree_bits
 
 import gpugnok as gg
+from bench.peers import trees as peers
 
 pytestmark = pytest.mark.host_only
 
@@ -49,6 +51,34 @@ def test_boosting_is_xgboosts(binary):
         base_score=float(np.average(y, weights=weights)),
     ).fit(X, y, sample_weight=weights)  # fmt: skip
     np.testing.assert_allclose(scores(ours, X), scores(theirs, X), atol=1e-5)  # it is in float32
+
+
+def test_the_benchmarks_plain_boosting_is_xgboosts():
+    X, y, _ = coarse()
+    plain = peers.plain_boosting(np, X, (y > 0.5) * 1, 6, 3)
+    theirs = xgboost.XGBClassifier(
+        n_estimators=6, max_depth=3, learning_rate=peers.LEARNING_RATE, reg_lambda=peers.PENALTY,
+        min_child_weight=0, n_jobs=1, base_score=np.mean(y > 0.5),
+    ).fit(X, y > 0.5)  # fmt: skip
+    assert plain.trees == 6
+    np.testing.assert_allclose(plain.predict(X), theirs.predict_proba(X)[:, 1], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["min_samples_leaf", "min_samples_split"])
+def test_the_fewest_rows_may_be_a_share_of_those_with_weight(name):
+    X, y, _ = coarse()
+    ours = gg.DecisionTreeRegressor(**{name: 0.05}).fit(X, y, np.arange(len(X)) < 2000)
+    theirs = tree.DecisionTreeRegressor(**{name: 0.05}).fit(X[:2000], y[:2000])
+    np.testing.assert_allclose(ours.predict(X[:2000]), theirs.predict(X[:2000]), atol=1e-6)
+
+
+def test_only_the_ratio_of_class_weights_matters():
+    X, y, _ = coarse()
+    usual, tiny = (
+        gg.GradientBoostingClassifier(n_estimators=3, class_weight={0: k, 1: 2 * k}).fit(X, y > 0.5)
+        for k in (1, 2.0**-30)
+    )
+    np.testing.assert_allclose(scores(tiny, X), scores(usual, X), rtol=1e-12)
 
 
 @pytest.mark.parametrize("loss", ["absolute_error", "quantile", "poisson"])
@@ -172,6 +202,34 @@ def test_early_stopping_keeps_the_best_round(given):
         np.testing.assert_allclose(model.validation_loss_[: len(stages)], expected, rtol=1e-5)
     else:  # rows that had been trained on would be fitted far better
         assert model.validation_loss_[-1] > 5 * model.report_.to_dict()["loss"][-1]
+
+
+@pytest.mark.parametrize("scale", [2.0**900, 2.0**-900])
+def test_early_stopping_holds_where_squares_are_out_of_range(scale):
+    X, y, _ = coarse(600)
+    model = gg.GradientBoostingRegressor(
+        learning_rate=0.5, early_stopping=True, n_iter_no_change=2, tol=0, random_state=0
+    )
+    expected = model.fit(X, y).best_iteration_
+    assert model.fit(X, y * scale).best_iteration_ == expected > 1
+
+
+def test_a_warm_start_with_no_seed_holds_the_same_rows_out():
+    X, y, _ = coarse()
+    model = gg.GradientBoostingRegressor(n_estimators=4, early_stopping=True, warm_start=True)
+    expected = clone(model).fit(X, y).validation_loss_[2:]
+    model.set_params(n_estimators=2).fit(X, y).set_params(n_estimators=4).fit(X, y)
+    np.testing.assert_array_equal(model.validation_loss_, expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_divergence_and_validation_rows_of_no_weight_are_explained():
+    X, y = table(600)
+    with pytest.raises(gg.InputError, match="diverged; lower the learning_rate"):
+        gg.GradientBoostingRegressor(learning_rate=1e30).fit(X, y)
+    model = gg.GradientBoostingClassifier(early_stopping=True, class_weight={0: 0})
+    with pytest.raises(gg.InputError, match="leaves X_val's rows no weight"):
+        model.fit(X, np.arange(600) % 3, X_val=X[:5], y_val=np.zeros(5, int))
 
 
 def test_too_few_rows_to_hold_out_and_a_negative_count_are_explained():

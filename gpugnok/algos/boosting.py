@@ -53,6 +53,7 @@ def boost(
     typical = (
         1.0 if weights is None else float(weights.sum(dtype=float) / np.count_nonzero(weights))
     )
+    typical *= min(objective.class_weights[objective.class_weights > 0], default=1.0)
 
     # Other losses' passes also give the next round its units, or its normalisers.
     unwatched = objective.kind == Kind.LOGISTIC and not schedule.curve and schedule.patience is None
@@ -72,6 +73,8 @@ def boost(
     if np.isnan(losses.trained) or (schedule.patience is not None and np.isnan(losses.held)):
         raise TooFewRows
     best, kept, improved = np.inf, 0, 0
+    # Losses are compared in the objective's unit, as in the source's they may be out of range.
+    tol = _rescaled(objective.kind, schedule.tol, objective.unit)
     turns = rows.iterations(len(schedule.rounds), fit.history)
     for done, (record, number) in enumerate(zip(turns, schedule.rounds, strict=False), 1):
         bounds, trees, gains = _bounds(objective.kind, heaviest, losses.peak), [], []
@@ -83,7 +86,8 @@ def boost(
                 rows, plan, objective, bounds, number, output, penalty=penalty, least_weight=least
             )
             values = _steps(rows, planted, objective, penalty) * schedule.learning_rate
-            trees.append(planted.tree.with_values(values.astype(rows.dtype)[:, None]))
+            with np.errstate(over="ignore"):  # the next loss finds that, and raises
+                trees.append(planted.tree.with_values(values.astype(rows.dtype)[:, None]))
             gains.append(planted.gains)
         fit.rounds.append(Trees.joined(trees))
         fit.gains.append(sum(gains[1:], gains[0]))
@@ -94,8 +98,8 @@ def boost(
         if schedule.patience is None:
             kept, finished = done, done == len(schedule.rounds)
         else:
-            fit.validation.append(held := _in_source_units(objective, losses.held))
-            improved = done if held < best - schedule.tol else improved
+            fit.validation.append(_in_source_units(objective, held := losses.held))
+            improved = done if held < best - tol else improved
             best, kept = (held, done) if held < best else (best, kept)
             finished = done - improved >= schedule.patience
         record.done(loss=_in_source_units(objective, losses.trained), converged=finished)
@@ -116,8 +120,13 @@ def _bounds(kind: Kind, heaviest: float, peak: float) -> Bounds:
 
 
 def _in_source_units(objective: Objective, loss: float) -> float:
-    for _ in range({Kind.SQUARED: 2, Kind.QUANTILE: 1}.get(objective.kind, 0)):
-        loss /= objective.unit
+    return _rescaled(objective.kind, loss, 1 / objective.unit)
+
+
+def _rescaled(kind: Kind, loss: float, factor: float) -> float:
+    """A loss, had its residuals been so many times larger."""
+    for _ in range({Kind.SQUARED: 2, Kind.QUANTILE: 1}.get(kind, 0)):
+        loss *= factor
     return loss
 
 

@@ -12,12 +12,13 @@ from gpugnok.algos.levels import Rules, absorb, finish, next_batch, root, take_m
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.engine.partitions import Partitions, Pending
+from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.fallback import lone_thread
 from gpugnok.fallback.jit import compiled
 from gpugnok.fallback.splits import settings_of
 from gpugnok.ops.binning import bins_field
 from gpugnok.ops.gradients import PAIRS
-from gpugnok.ops.histograms import Histograms, Layout, Moves, Siblings
+from gpugnok.ops.histograms import VALUES, Histograms, Layout, Moves, Siblings
 from gpugnok.ops.splits import FindSplits, Search
 from gpugnok.ops.trees import NODES, Trees
 
@@ -27,6 +28,8 @@ _LEAST_BATCH_CELLS = 400_000
 # Up to this many bins in all, one CPU thread that never stops for Python is quicker than several.
 # Past a cache's worth, it is slower even than one that does.
 _MOST_SHARED_BINS, _MOST_LONE_BINS = 1 << 20, 1 << 23
+# That thread looks for a cancellation after about so many cells, times their channels.
+_UNBROKEN_WORK = 1 << 24
 
 _shortcut: ContextVar[bool] = ContextVar("shortcut", default=True)
 
@@ -93,7 +96,7 @@ def grow(rows: Partitions, search: Search, limits: Limits, settle: bool) -> Grow
     if fields and fields[0].size <= most and _shortcut.get():
         settle = not layout.classes
         settings = (*rules,), settings_of(search)
-        tree, cursor = _in_one_call(*settings, *fields, search.penalty, settle, gains)
+        tree, cursor = _on_one_thread(*settings, fields, search.penalty, settle, gains)
     else:
         tree, cursor = _through_ops((*rules,), search, rows, settle, gains)
     nodes, masks, sums, depth = finish(tree, cursor, search.categorical)
@@ -125,16 +128,31 @@ def _through_ops(
         del built, derived
 
 
-@compiled
-def _in_one_call(
-    rules: tuple[int, ...], search: tuple[Any, ...], bins: Array, pairs: Array, nodes: Array,
-    penalty: float, settle: bool, gains: Array,
+def _on_one_thread(
+    rules: tuple[int, ...], search: tuple[Any, ...], fields: list[Array], penalty: float,
+    settle: bool, gains: Array,
 ) -> tuple[Array, Array]:  # fmt: skip
-    """The same turns, with the twins called directly."""
-    tree, cursor = root(rules, len(nodes))
-    order, ends = lone_thread.at_root(nodes)
-    above = np.empty(0, np.int64), np.empty(0, np.int64)
+    """Most trees take one call."""
+    bins, pairs, nodes = fields
+    (tree, cursor), (order, ends) = root(rules, len(nodes)), lone_thread.at_root(nodes)
+    fixed = rules, search, bins, pairs, nodes, penalty, settle, gains, cursor, order
+    above = cursor[:0], cursor[:0]
     while True:
+        done, tree, ends, above = _take_turns(*fixed, tree, ends, above, _UNBROKEN_WORK)
+        if done:
+            return tree, cursor
+        stop_if_cancelled()
+
+
+@compiled
+def _take_turns(
+    rules: tuple[int, ...], search: tuple[Any, ...], bins: Array, pairs: Array, nodes: Array,
+    penalty: float, settle: bool, gains: Array, cursor: Array, order: Array, tree: Array,
+    ends: Array, above: tuple[Array, Array], work: int,
+) -> tuple[bool, Array, Array, tuple[Array, Array]]:  # fmt: skip
+    """The turns of `_through_ops`, with the twins called directly, until the tree or the `work`
+    ends. Gives whether the tree did, and the arguments to go on with."""
+    while work > 0:
         batch = next_batch(rules, tree, cursor)
         first, jobs, last = batch[0], batch[-2], batch[-1]
         moved, moves = take_moves(tree, cursor)
@@ -144,8 +162,10 @@ def _in_one_call(
         if not len(jobs):
             if settle:
                 lone_thread.settle(nodes, order, ends, level)
-            return tree, cursor
+            return True, tree, ends, above
         rows = bins, pairs, order, ends[first - level :]
         built, derived, splits = lone_thread.split(search, *rows, *batch[1:-1], *above)
         tree = absorb(rules, penalty, tree, cursor, first, jobs, splits, gains)
         above = (built, derived) if last else above
+        work -= len(nodes) + (len(built) + len(derived)) * (VALUES + max(search[1], 1))
+    return False, tree, ends, above

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -88,7 +89,9 @@ class _Boosting(TreeModel):
         ) as run:
             objective, fitted = self._objective(run, resume)
             plan = planner(run, resume)
-            key, bar = derive_key(plan.seed, "held out"), round(held * 2**32)
+            # Only a seed that repeats may choose: a warm start must hold the same rows out.
+            seed = plan.seed if isinstance(self.random_state, Integral) else 0
+            key, bar = derive_key(seed, "held out"), round(held * 2**32)
             objective = replace(objective, held_key=key, held_bar=bar)
             if resume:
                 objective = replace(objective, base=self._base)
@@ -101,6 +104,8 @@ class _Boosting(TreeModel):
                 with watched as validation:
                     fit = boosting.boost(run.rows, plan, objective, schedule, earlier, validation)
             except boosting.TooFewRows:
+                if given:
+                    raise InputError("class_weight leaves X_val's rows no weight") from None
                 raise InputError(
                     f"a validation_fraction of {held} of {run.rows.count} rows leaves none to "
                     "train on or none to watch; give more rows, or X_val"
@@ -220,8 +225,8 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         learning_rate: float = 0.1,
         n_estimators: int = 100,
         max_depth: int | None = 6,
-        min_samples_split: int = 2,
-        min_samples_leaf: int = 20,
+        min_samples_split: float = 2,
+        min_samples_leaf: float = 20,
         max_features: int | float | str | None = None,
         max_bins: int = 255,
         categorical_features: Any = None,
@@ -307,8 +312,8 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         learning_rate: float = 0.1,
         n_estimators: int = 100,
         max_depth: int | None = 6,
-        min_samples_split: int = 2,
-        min_samples_leaf: int = 20,
+        min_samples_split: float = 2,
+        min_samples_leaf: float = 20,
         max_features: int | float | str | None = None,
         max_bins: int = 255,
         categorical_features: Any = None,

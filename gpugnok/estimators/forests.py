@@ -27,6 +27,8 @@ class _Averaged(TreeModel):
         resume = warm and hasattr(self, "_trees")
         planner = self._planner(BOOTSTRAP if bootstrap else EVERY_ROW)
         share = parameters.non_negative("min_weight_fraction_leaf", self.min_weight_fraction_leaf)
+        if share > 0.5:
+            raise InputError(f"min_weight_fraction_leaf must be at most 0.5, not {share}")
         if resume and count < self._rounds:
             raise InputError(f"n_estimators is {count}, but a warm start has {self._rounds} trees")
 
@@ -123,8 +125,8 @@ class DecisionTreeClassifier(_Classifier, _Single):
     Parameters
     ----------
     max_depth : int or None
-    min_samples_split, min_samples_leaf : int
-        The fewest rows in a node that is split, and in a leaf.
+    min_samples_split, min_samples_leaf : int or float
+        The fewest rows in a node that is split, and in a leaf: a count, or a share of the rows.
     min_weight_fraction_leaf : float
         The least share of all the weight that a leaf holds.
     max_features : int, float, "sqrt", "log2" or None
@@ -150,8 +152,8 @@ class DecisionTreeClassifier(_Classifier, _Single):
         self,
         *,
         max_depth: int | None = None,
-        min_samples_split: int = 2,
-        min_samples_leaf: int = 1,
+        min_samples_split: float = 2,
+        min_samples_leaf: float = 1,
         min_weight_fraction_leaf: float = 0.0,
         max_features: int | float | str | None = None,
         max_bins: int = 255,
@@ -185,8 +187,8 @@ class DecisionTreeRegressor(_Regressor, _Single):
         self,
         *,
         max_depth: int | None = None,
-        min_samples_split: int = 2,
-        min_samples_leaf: int = 1,
+        min_samples_split: float = 2,
+        min_samples_leaf: float = 1,
         min_weight_fraction_leaf: float = 0.0,
         max_features: int | float | str | None = None,
         max_bins: int = 255,
@@ -230,8 +232,8 @@ class RandomForestClassifier(_Classifier, _Forest):
         n_estimators: int = 100,
         *,
         max_depth: int | None = None,
-        min_samples_split: int = 2,
-        min_samples_leaf: int = 1,
+        min_samples_split: float = 2,
+        min_samples_leaf: float = 1,
         min_weight_fraction_leaf: float = 0.0,
         max_features: int | float | str | None = "sqrt",
         max_bins: int = 255,
@@ -271,8 +273,8 @@ class RandomForestRegressor(_Regressor, _Forest):
         n_estimators: int = 100,
         *,
         max_depth: int | None = None,
-        min_samples_split: int = 2,
-        min_samples_leaf: int = 1,
+        min_samples_split: float = 2,
+        min_samples_leaf: float = 1,
         min_weight_fraction_leaf: float = 0.0,
         max_features: int | float | str | None = 1.0,
         max_bins: int = 255,

@@ -35,8 +35,8 @@ class TreeModel(Predictor):
     _stored: ClassVar[tuple[str, ...]] = ("classes_", "_trees", "_binning", "_base", "_gains")
 
     max_depth: int | None
-    min_samples_split: int
-    min_samples_leaf: int
+    min_samples_split: float
+    min_samples_leaf: float
     max_features: int | float | str | None
     max_bins: int
     random_state: Any
@@ -69,8 +69,10 @@ class TreeModel(Predictor):
     def _planner(self, bars: Array) -> Callable[[Training, bool], Plan]:
         """Check the settings at once. What it gives bins the rows, anew or as the last were."""
         depth = None if self.max_depth is None else parameters.count("max_depth", self.max_depth)
-        limits = Limits(depth, parameters.count("min_samples_split", self.min_samples_split))
-        leaf_rows = parameters.count("min_samples_leaf", self.min_samples_leaf)
+        least = {name: getattr(self, name) for name in ("min_samples_split", "min_samples_leaf")}
+        for name, given in least.items():
+            if not is_count(given) and not (_is_share(given) and given < 1):
+                raise InputError(f"{name} must be a count, or a share below 1; not {given!r}")
         if not is_count(self.max_bins) or not 2 <= self.max_bins < BINS:
             raise InputError(f"max_bins must be from 2 to {BINS - 1}, not {self.max_bins!r}")
         _columns_searched(self.max_features, 1)
@@ -81,6 +83,8 @@ class TreeModel(Predictor):
             bins = self._binning if resume else binning.learn(rows, run.table.levels, self.max_bins)
             bins.apply(rows)
             features = _columns_searched(self.max_features, rows.width)
+            split_rows, leaf_rows = (_rows_meant(given, rows) for given in least.values())
+            limits = Limits(depth, split_rows)
             return Plan(bins, limits, min(leaf_rows, rows.count), features, bars, seed)
 
         return plan
@@ -160,6 +164,18 @@ def unit_for(reach: float) -> float:
     return power_of_two_under(1.0, reach)
 
 
+def _is_share(given: Any) -> bool:
+    return isinstance(given, Real) and not isinstance(given, bool) and 0 < float(given) <= 1
+
+
+def _rows_meant(given: Any, rows: Partitions) -> int:
+    """A share is of the rows that have weight."""
+    if is_count(given):
+        return int(given)
+    weights = rows.placement.weights
+    return math.ceil(given * (rows.count if weights is None else np.count_nonzero(weights)))
+
+
 def _columns_searched(given: Any, width: int) -> int:
     if given is None:
         return width
@@ -167,7 +183,7 @@ def _columns_searched(given: Any, width: int) -> int:
         return max(int(math.sqrt(width) if given == "sqrt" else math.log2(width)), 1)
     if is_count(given):
         return min(int(given), width)
-    if isinstance(given, Real) and not isinstance(given, bool) and 0 < float(given) <= 1:
+    if _is_share(given):
         return max(int(float(given) * width), 1)
     raise InputError(
         f"max_features must be a count, a share up to 1.0, 'sqrt', 'log2' or None, not {given!r}"

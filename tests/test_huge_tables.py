@@ -5,6 +5,7 @@ import pytest
 from mlp_samples import through_blas
 
 import gpugnok as gg
+from gpugnok.algos.planting import EVERY_ROW
 from gpugnok.data.encoding import Encoding
 from gpugnok.data.inputs import as_table
 from gpugnok.engine.partitions import Partitions
@@ -14,12 +15,16 @@ from gpugnok.kernels.emulator import device as emulator
 from gpugnok.kernels.emulator import execution
 from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.stream import Stream, Traffic
-from gpugnok.ops import kmeans
+from gpugnok.ops import gradients, kmeans
 from gpugnok.ops.batching import Batches, Holdout
+from gpugnok.ops.binning import BINS, Bin
 from gpugnok.ops.columns import ColumnRanges, ColumnSpread, Ranges
+from gpugnok.ops.histograms import COUNT, VALUES, WEIGHT, Histograms, Layout, Moves
 from gpugnok.ops.known import Known
+from gpugnok.ops.metrics import ClassTallies
 from gpugnok.ops.mlp import Adam, Epoch, Loss, Network, first_state
 from gpugnok.ops.sampling import TakeRows
+from gpugnok.ops.trees import LEAF_RULE, AddTrees, ScaleSums, Trees
 
 FLOAT = np.dtype("float32")
 
@@ -114,6 +119,47 @@ def test_packing_and_distances_write_to_the_end(last_block_only):
     ) as rows:
         rows.map(op)
         assert last_value(rows.deliver(op.output).buffer) == 1020
+
+
+@pytest.mark.host_only
+def test_the_trees_kernels_reach_the_end(last_block_only):
+    """The rows, their bins and their sums all pass 2³¹ cells. A stump parts the fives, which are of
+    the last class, from the zeros."""
+    values, width, last = huge_table(64), 64, 63
+    labels, cuts = np.zeros((len(values), 1), FLOAT), np.full((width, BINS), np.inf)
+    labels[-32:], cuts[:, 0] = last, 2.5
+    nodes = np.array([[last, 2, 1, 0], [0, LEAF_RULE, 1, 0], [0, LEAF_RULE, 2, 1]], np.int32)
+    leaves = np.zeros((2, width), FLOAT)
+    leaves[1, last] = np.log(last)  # which gives that class a chance of a half
+    starts, depths = np.array([[0, 0], [3, 2]]), np.array([1], np.int32)
+    stump = Trees(nodes, Trees.none().masks, leaves, starts, depths)
+    moves = Moves(0, np.array([[last, 1, *stump.every_mask()[2]]], np.uint32))
+    table, targets = (as_table(as_device_array(last_block_only, own)) for own in (values, labels))
+
+    with Partitions(Placement.plan(table, None, 1, "auto").with_targets(targets)) as rows:
+
+        def of_the_fives(objective, output, classes, full):
+            layout = Layout(width, 3, classes)
+            cells = layout.full_cells if full else 32 * layout.entry_cells
+            rows.map(gradients.Pairs(objective, output, 1024.0, 1024.0, EVERY_ROW, 0))
+            wanted = np.array([-1, 0]), np.array([32]), int(full), np.array([0, cells])
+            built = rows.reduce(Histograms(layout, 1, moves, 1, *wanted))
+            totals = rows._fetch_totals(built.held).view(np.int64)[:cells]
+            return totals.reshape(width, 3, -1)[last, 2] if full else totals.reshape(32, -1)
+
+        rows.reduce(Bin(cuts)).fetch()
+        rows.map(AddTrees(stump, width, width, fresh=True))
+        rows.map(scaling := ScaleSums(np.zeros(width)))
+        assert rows.reduce(ClassTallies(scaling.output, True, 1.0)).fetch().right[last] == 32
+
+        softmax = gradients.Objective(gradients.Kind.SOFTMAX, np.zeros(width))
+        assert np.log(2) < rows.reduce(gradients.Loss(softmax)).fetch().trained < np.log(width)
+        assert of_the_fives(softmax, last, 0, full=True).tolist() == [32, 32 * 256, 32 * 512]
+        entries = of_the_fives(softmax, last, 0, full=False)
+        assert (entries[:, 0] == 512).all() and (entries[:, 2:].copy().view(np.uint8) == 2).all()
+        classes = gradients.Objective(gradients.Kind.CLASSES, np.zeros(width))
+        found = of_the_fives(classes, None, width, full=True)
+        assert found[[COUNT, WEIGHT, VALUES + last]].tolist() == [32, 32 * 1024, 32 * 1024]
 
 
 class LastStep(Batches):

@@ -3,6 +3,7 @@
 import errno
 import gc
 import os
+import pickle
 import re
 import shutil
 import signal
@@ -25,7 +26,7 @@ import gpugnok as gg
 from gpugnok import cli
 from gpugnok.data import frames, remote_table
 from gpugnok.engine.cluster import link
-from gpugnok.engine.cluster.crew import Crew
+from gpugnok.engine.cluster.crew import Crew, _payload
 from gpugnok.engine.progress import Watcher, watching
 
 dask = pytest.importorskip("dask")
@@ -148,6 +149,25 @@ def test_deep_trees_and_validation_rows(cluster):
     expected = bits(deep.fit(X[:6000], Y[:6000], X_val=X[6000:], y_val=Y[6000:]))
     with on(cluster):
         assert bits(deep.fit(X[:6000], Y[:6000], X_val=X[6000:], y_val=Y[6000:])) == expected
+
+
+def test_a_search_scores_as_locally_and_leaves_workers_their_threads(cluster, monkeypatch):
+    model = gg.GradientBoostingRegressor(max_bins=15, device="cpu")
+    search = gg.GridSearch(model, {"n_estimators": [1, 2], "max_depth": [1, 2]}, parallelism=0)
+    expected = search.fit(X, Y).cv_results_["mean_test_score"], bits(search.best_estimator_)
+    settings = []
+
+    def noting(commands):
+        settings.append(pickle.loads(payload := _payload(commands))[0])
+        return payload
+
+    monkeypatch.setattr("gpugnok.engine.cluster.crew._payload", noting)
+    with on(cluster):
+        search.fit(X, Y)
+    np.testing.assert_array_equal(search.cv_results_["mean_test_score"], expected[0])
+    assert bits(search.best_estimator_) == expected[1]
+    assert set(partitions(search, "worker")) == set(cluster.workers)
+    assert search.report_.to_dict()["parallelism"] == 2 and settings and not any(settings)
 
 
 def test_the_sql_command_trains_on_the_workers(cluster, tmp_path, capsys):

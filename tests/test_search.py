@@ -6,12 +6,13 @@ import tracemalloc
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from samples import traffic
 from scipy import stats
 from sklearn import decomposition, linear_model
 from sklearn.base import clone
-from sklearn.exceptions import FitFailedWarning
+from sklearn.exceptions import FitFailedWarning, NotFittedError
 from sklearn.metrics import get_scorer, make_scorer, roc_auc_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
@@ -118,6 +119,37 @@ def test_trees_score_on_the_rows_as_with_a_scorer_of_the_users(name, scoring):
         for how in (scoring, lambda model, X, y: scorer(model, X, y))
     )
     np.testing.assert_allclose(means(on_rows), means(on_copies), atol=1e-12)
+
+
+@pytest.mark.parametrize("form", ["reader", "arrays", "frames"])
+def test_any_scorer_takes_a_reader_and_appended_rows(form):
+    frame = pd.DataFrame(X, columns=list("abcde"))
+    if form == "reader":
+        given = pa.table(frame).to_reader(), TWO
+    else:
+        first, second = (X, X) if form == "arrays" else (frame, pa.table(frame))
+        given = (gg.Dataset(first[:1000], TWO[:1000]).append(second[1000:], TWO[1000:]),)
+    found = gg.GridSearch(BOOSTING, TREE_GRID, scoring="average_precision", cv=3)
+    assert means(found.fit(*given)) == means(found.fit(X, TWO))
+
+
+def test_a_dataset_brings_its_targets_and_weights_to_score():
+    found = search("boosting")
+    expected = roc_auc_score(TWO, found.decision_function(X), sample_weight=WEIGHTS)
+    assert found.score(gg.Dataset(X, TWO, sample_weight=WEIGHTS)) == expected
+
+
+def test_a_scorer_of_clusters_need_not_take_targets():
+    found = search("kmeans", scoring=lambda model, rows: model.score(rows))
+    np.testing.assert_allclose(means(found), means(search("kmeans")))
+
+
+def test_with_no_model_of_ours_refitted_the_report_still_prints(tmp_path):
+    assert "grid_search" in repr(search("ridge", estimator=linear_model.Ridge()).report_)
+    found = search("ridge", refit=False)
+    assert "grid_search" in repr(found.report_)
+    with pytest.raises(NotFittedError, match="refit=True"):
+        found.save(tmp_path / "best")
 
 
 def test_auc_stays_close_past_the_marks(monkeypatch):
@@ -281,6 +313,12 @@ def test_a_candidate_that_fails_is_listed_and_the_others_finish():
         search("ridge", param_grid={"alpha": [-1]})
 
 
+def test_the_worst_score_still_beats_a_failure():
+    with pytest.warns(FitFailedWarning) as caught:
+        found = search("ridge", param_grid={"alpha": [-1, 2]}, scoring=lambda *_: -np.inf)
+    assert found.cv_results_["rank_test_score"].tolist() == [2, 1] and len(caught) == 1
+
+
 def test_a_short_model_finishes_though_a_longer_one_diverges():
     model = gg.GradientBoostingRegressor(learning_rate=1e30, max_depth=1)
     with pytest.warns(FitFailedWarning, match="diverged"):
@@ -360,6 +398,8 @@ def test_encoded_columns_suit_each_candidate():
         ({"param_grid": {"alpha": 1}}, "lists of values"),
         ({"param_grid": {"device": ["cpu"]}}, "placed once"),
         ({"param_grid": []}, "no candidates"),
+        ({"estimator": gg.LinearRegression}, "estimator must"),
+        ({"cv": [(range(9), [])]}, "none to validate on"),
         ({"parallelism": -1}, "parallelism must"),
         ({"strategy": "best"}, "strategy must"),
         ({"scoring": "aucc"}, "scoring must"),

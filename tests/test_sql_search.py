@@ -105,3 +105,8 @@ def test_progress_counts_the_candidates(gate):
 )
 def test_a_mistake_is_named(gate, marked, cause):
     assert re.search(cause, refusal(gate, CREATE.format(marked)))
+
+
+def test_which_columns_are_categories_cannot_vary(gate):
+    with pytest.raises(gg.InputError, match="categorical_features cannot vary"):
+        gate.sql(CREATE.format("categorical_features = GRID(['a'], NULL)"))

@@ -58,6 +58,19 @@ def test_several_devices_stream_together(name):
     assert bits(model) == bits(fitted(name, X, Y, **placement))
 
 
+@pytest.mark.parametrize(("parallelism", "lowered"), [(0, 0), (2, 1)])
+def test_a_search_streams_one_model_at_a_time(parallelism, lowered, accelerator):
+    model = gg.GradientBoostingRegressor(max_bins=15, device=accelerator)
+    grid = {"n_estimators": [1, 2], "max_depth": [1, 2]}
+    search = gg.GridSearch(model, grid, parallelism=parallelism)
+    expected = search.fit(X, Y).cv_results_["mean_test_score"], bits(search.best_estimator_)
+    with gg.config_context(memory_limit=LIMIT):
+        search.fit(X, Y)
+    np.testing.assert_array_equal(search.cv_results_["mean_test_score"], expected[0])
+    assert bits(search.best_estimator_) == expected[1] and partitions(search, "streamed") == [True]
+    assert len(search.report_.to_dict()["faults"]) == lowered
+
+
 @pytest.mark.parametrize("family", ["kmeans", "linear", "metrics"])
 def test_ops_agree_with_their_twins_a_block_at_a_time(family, accelerator, monkeypatch):
     """At shapes for the fused kernels and for cuBLAS, and with every field on the host."""

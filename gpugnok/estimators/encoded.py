@@ -64,6 +64,8 @@ def fit_encoded(
     if dtype not in (None, "float32", "float64"):
         raise InputError(f"dtype must be 'float32' or 'float64', not {dtype!r}")
     model = getattr(estimator, "estimator", estimator)
+    if "categorical_features" in getattr(estimator, "param_grid", ()):
+        raise InputError("categorical_features cannot vary here, as the columns are read once")
     declared = [*listed(categorical), *listed(getattr(model, "categorical_features", None))]
     rows, weights = select(table, label, features, sample_weight, declared)
     uncoded = Uncoded(table, rows, weights, standardize, None if dtype is None else np.dtype(dtype))

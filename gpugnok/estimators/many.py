@@ -156,7 +156,9 @@ def indexable(values: Any) -> Any:
     if is_on_device(values):
         return values if hasattr(values, "__getitem__") else as_host_array(values, "the rows")
     if hasattr(values, "toarray") or np.ndim(values) == 0:
-        raise InputError(f"fit_many takes dense arrays and frames, not {type(values).__name__}")
+        raise InputError(
+            f"rows are picked from dense arrays and frames, not {type(values).__name__}"
+        )
     return np.asarray(values)
 
 

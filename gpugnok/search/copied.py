@@ -6,12 +6,15 @@ from inspect import signature
 from typing import Any
 
 import narwhals.stable.v2 as nw
+import numpy as np
+import pyarrow as pa
 from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring, get_scorer_names
 
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.data.inputs import as_host_array
+from gpugnok.data.joined_table import Joined
 from gpugnok.data.sources import Source
 from gpugnok.data.targets import encode_labels
 from gpugnok.errors import InputError
@@ -35,9 +38,23 @@ def scorer_for(estimator: Any, scoring: Any) -> Scorer:
 
     def score(model: Any, X: Any, y: Any, weights: Array | None) -> float:
         more = {"sample_weight": weights} if weighs and weights is not None else {}
-        return float(scorer(model, X, y, **more))
+        # As in scikit-learn, a function of a model that has no targets need not take any.
+        given = (X,) if y is None and _takes_two(scorer) else (X, y)
+        return float(scorer(model, *given, **more))
 
     return score
+
+
+def _takes_two(function: Callable[..., Any]) -> bool:
+    try:
+        signature(function).bind(None, None, None)
+    except TypeError:
+        return True
+    return False
+
+
+def rereadable(X: Any) -> Any:
+    return X.read_all() if isinstance(X, pa.RecordBatchReader) else X
 
 
 def take(values: Any, numbers: Array) -> Any:
@@ -47,12 +64,24 @@ def take(values: Any, numbers: Array) -> Any:
     return part.to_native() if isinstance(part, nw.DataFrame | nw.Series) else part
 
 
+def take_joined(rows: Joined, starts: Sequence[int], numbers: Array) -> Any:
+    """Of an appended Dataset, by ascending numbers. Frames may be of several kinds, so they stay
+    apart; our models read them as one."""
+    groups = np.split(numbers, np.searchsorted(numbers, starts[1:]))
+    each = zip(rows.parts, starts, groups, strict=True)
+    parts = [take(part, own - start) for part, start, own in each if len(own)]
+    if all(isinstance(part, np.ndarray) for part in parts):
+        return np.concatenate(parts)
+    return parts[0] if len(parts) == 1 else Joined(tuple(parts))
+
+
 class CopiedTrials:
     def __init__(
         self, estimator: Any, X: Any, y: Any, weights: Any, scoring: Any, cv: Any, groups: Any,
         seed: int,
     ) -> None:  # fmt: skip
-        X = X.to_arrow() if isinstance(X, Source) else X
+        X = X.to_arrow() if isinstance(X, Source) else rereadable(X)
+        self.on_cluster = current_config().cluster is not None
         self._data = X, y, None if weights is None else as_host_array(weights, "sample_weight")
         self._scorer, self.count = scorer_for(estimator, scoring), len(indexable(X))
         numbers = encode_labels(y, "y")[1] if is_classifier(estimator) else None

@@ -22,14 +22,14 @@ def shared(placement: Placement, folds: int) -> int:
     """The folds' masks, and the bins if there are any."""
     source = placement.source
     row_bytes = 2 * folds * source.dtype.itemsize + source.width + WORD_BINS
-    return source.count * row_bytes // max(len(placement.devices), 1)
+    return source.count * row_bytes // len(placement.shard_map.owners)
 
 
 def of_fit(model: Any, placement: Placement, classes: int) -> int:
     """A parameter that is not valid counts as small, as its fit fails at once."""
     source = placement.source
     width, size = source.width, source.dtype.itemsize
-    count = math.ceil(source.count / max(len(placement.devices), 1))
+    count = math.ceil(source.count / len(placement.shard_map.owners))
     scores = 2 * count * classes * size
     if isinstance(model, TreeModel):
         by_class = classes if classes > 1 and not hasattr(model, "learning_rate") else 0

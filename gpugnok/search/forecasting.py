@@ -26,6 +26,8 @@ _MODELS = 2
 
 
 class ForecastTrials:
+    on_cluster = False
+
     def __init__(self, y: Any, series: Any, scoring: Any, cv: Any) -> None:
         if scoring is not None and scoring not in list(_METRICS):
             raise InputError(f"scoring for series must be one of {', '.join(_METRICS)}")

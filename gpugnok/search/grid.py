@@ -10,19 +10,22 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone
-from sklearn.exceptions import FitFailedWarning
+from sklearn.exceptions import FitFailedWarning, NotFittedError
 from sklearn.model_selection import ParameterGrid, ParameterSampler
 from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.config import is_count
+from gpugnok.data.dataset import Dataset
+from gpugnok.data.inputs import as_host_array
 from gpugnok.engine import progress
 from gpugnok.engine.report import Report, new_run_id
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators import parameters
 from gpugnok.estimators.arima import ARIMA
 from gpugnok.estimators.base import Estimator
+from gpugnok.estimators.supervised import truth_and_weights
 from gpugnok.search import results
 from gpugnok.search.copied import CopiedTrials, scorer_for
 from gpugnok.search.forecasting import ForecastTrials
@@ -32,6 +35,8 @@ from gpugnok.search.trials import Trials, families
 
 _ALGORITHM = "grid_search"
 _RANDOM_DRAWS = 10
+#: Where no model of ours was refitted, these stand for its report.
+_UNPLACED: dict[str, Any] = {"partitions": [], "shard_map_version": 0}
 _PLACING = {"partitions": 1, "device": "auto"}
 
 
@@ -128,7 +133,9 @@ class GridSearch(MetaEstimatorMixin, BaseEstimator):
         groups: Any = None,
         series: Any = None,
     ) -> Self:
-        """It takes what the estimator's `fit` takes. `groups` goes to the splitter."""
+        """The rows are as the estimator's `fit` takes them. `groups` goes to the splitter."""
+        if isinstance(self.estimator, type) or not hasattr(self.estimator, "get_params"):
+            raise InputError(f"estimator must be a model, such as KMeans(); not {self.estimator!r}")
         began, seed = time.monotonic(), parameters.seed(self.random_state)
         parallelism, deadline = self._parallelism(), began + self._seconds()
         refit, settings = parameters.flag("refit", self.refit), self._settings(seed)
@@ -161,8 +168,8 @@ class GridSearch(MetaEstimatorMixin, BaseEstimator):
             fitted |= {"best_estimator_": model, "refit_time_": time.monotonic() - before}
 
         own = getattr(fitted.get("best_estimator_"), "report_", None)
-        facts = own.to_dict() if isinstance(own, Report) else {"partitions": []}
-        facts |= {
+        facts = own.to_dict() if isinstance(own, Report) else _UNPLACED
+        facts = facts | {
             "run_id": run_id,
             "algorithm": _ALGORITHM,
             "rows": trials.count,
@@ -194,14 +201,21 @@ class GridSearch(MetaEstimatorMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The best model's score on these rows, by the search's own `scoring`."""
-        check_is_fitted(self, "best_estimator_")
-        weights = None if sample_weight is None else np.asarray(sample_weight)
-        return scorer_for(self.best_estimator_, self.scoring)(self.best_estimator_, X, y, weights)
+        best = self._best()
+        if isinstance(X, Dataset) and X._y is not None and self.scoring is not None:
+            y, sample_weight = truth_and_weights(X, y, sample_weight)
+        weights = None if sample_weight is None else as_host_array(sample_weight, "sample_weight")
+        return scorer_for(best, self.scoring)(best, X, y, weights)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Save the best model, which is what `gpugnok.load` then gives."""
-        check_is_fitted(self, "best_estimator_")
-        self.best_estimator_.save(path)
+        self._best().save(path)
+
+    def _best(self) -> Any:
+        check_is_fitted(self)
+        if not hasattr(self, "best_estimator_"):
+            raise NotFittedError("this search kept no model; fit it with refit=True")
+        return self.best_estimator_
 
     @property
     def classes_(self) -> Any:

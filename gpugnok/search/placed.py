@@ -9,7 +9,9 @@ from sklearn.base import is_classifier, is_regressor
 from gpugnok.algos import metrics
 from gpugnok.config import current_config
 from gpugnok.data.dataset import Dataset
+from gpugnok.data.joined_table import Joined
 from gpugnok.data.statistics import measure
+from gpugnok.engine.cluster.placement import ClusterPlacement
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import NoRows
 from gpugnok.estimators.base import Estimator
@@ -17,14 +19,15 @@ from gpugnok.estimators.encoded import Uncoded
 from gpugnok.estimators.trees import TreeModel
 from gpugnok.ops.base import Field
 from gpugnok.search import footprints
-from gpugnok.search.copied import scorer_for, take
+from gpugnok.search.copied import rereadable, scorer_for, take, take_joined
 from gpugnok.search.folds import Forms, Mask
 from gpugnok.search.splits import splits
 from gpugnok.search.trials import Capacity
 
 # One fit keeps about a thread busy for each of these bytes of rows.
 _THREAD_BYTES = 16 << 20
-# Fits on a device, so that some launch while others wait. Past the size, one nearly fills it.
+# Fits on a device or a worker, so that some work while others wait. Past the size, one nearly
+# fills it.
 _SMALL_FITS, _LARGE_FITS, _LARGE_BYTES = 4, 2, 1 << 30
 
 
@@ -39,8 +42,10 @@ class PlacedTrials:
         self._metric = scoring or names[0]
         on_rows = scoring is None if self._classes is None else self._metric in names
         self._scorer = None if on_rows else scorer_for(first, scoring)
+        X = X if on_rows else rereadable(X)
         given = X._input if isinstance(X, Dataset) else X.frame if isinstance(X, Uncoded) else X
         self._given = given, X._y if isinstance(X, Dataset) and y is None else y
+        self._starts = [start for start, _ in X._sources] if isinstance(X, Dataset) else [0]
 
         self._forms = Forms(X, y, sample_weight, self._classes)
         form = self._forms.masked(first, None)
@@ -51,6 +56,7 @@ class PlacedTrials:
             if targets.classes is not None:
                 self._outputs, numbers = len(targets.classes), targets.table.column(0).astype(int)
         self.count = self._placement.source.count
+        self.on_cluster = isinstance(self._placement, ClusterPlacement)
         self._masks = [
             [Mask(part, self.count) for part in split]
             for split in splits(cv, self.count, numbers, groups, seed)
@@ -63,7 +69,7 @@ class PlacedTrials:
     def capacity(self) -> Capacity:
         placement = self._placement
         nbytes = self.count * placement.row_bytes
-        if placement.devices:
+        if placement.devices or self.on_cluster:
             models = _LARGE_FITS if nbytes > _LARGE_BYTES else _SMALL_FITS
         else:
             models = max(current_config().thread_count // (1 + nbytes // _THREAD_BYTES), 1)
@@ -97,6 +103,8 @@ class PlacedTrials:
         """Any other scorer takes rows as the user gave them."""
         assert self._scorer is not None
         numbers = np.repeat(np.arange(self.count), held.repeats)
-        rows = [take(part, numbers) for part in (*self._given, self._placement.weights)]
+        X, y = self._given
+        X = take_joined(X, self._starts, numbers) if isinstance(X, Joined) else take(X, numbers)
+        y, weights = take(y, numbers), take(self._placement.weights, numbers)
         models = [model._prefix(stop) for stop in stops] or [model]
-        return [self._scorer(each, *rows) for each in models]
+        return [self._scorer(each, X, y, weights) for each in models]

@@ -28,10 +28,13 @@ def table(records: Sequence[Record], settings: list[dict[str, Any]], folds: int)
                 values[at] = own[name]
     columns |= {f"split{fold}_test_score": figures[:, fold, 0] for fold in range(folds)}
     for at, name in enumerate(("test_score", "fit_time", "score_time")):
-        columns[f"mean_{name}"] = figures[..., at].mean(axis=1)
-        columns[f"std_{name}"] = figures[..., at].std(axis=1)
+        with np.errstate(invalid="ignore"):  # a score may be infinite
+            columns[f"mean_{name}"] = figures[..., at].mean(axis=1)
+            columns[f"std_{name}"] = figures[..., at].std(axis=1)
     means = columns["mean_test_score"]
-    columns["rank_test_score"] = rankdata(np.where(np.isnan(means), np.inf, -means), "min")
+    scored = ~np.isnan(means)
+    ranks = columns["rank_test_score"] = np.full(len(means), np.count_nonzero(scored) + 1, np.int32)
+    ranks[scored] = rankdata(-means[scored], "min")
     columns["error"] = [record.error and str(record.error) for record in records]
     return columns
 

@@ -92,7 +92,8 @@ class Scheduler:
                 return
             self._waiting.popleft()
             if family.members:
-                task = replace(task, family=family, crowded=self._limit > 1)
+                crowded = self._limit > 1 and task.nbytes < self._budget
+                task = replace(task, family=family, crowded=crowded)
                 # The last few have the cores that the others have left.
                 beside = min(self._limit, len(self._running) + 1 + len(self._waiting))
                 if beside * task.nbytes > self._budget:
@@ -104,7 +105,9 @@ class Scheduler:
     def _work(self, task: _Task, threads: int) -> list[Result]:
         model = clone(self._records[task.family.members[-1]].model)
         watcher = replace(self._watcher, gives_way=task.crowded)
-        with config_context(threads=threads), watching(watcher, alone=True):
+        # A worker serves one model at a time, with all of its threads.
+        share = {} if self._trials.on_cluster else {"threads": threads}
+        with config_context(**share), watching(watcher, alone=True):
             return run(self._trials, model, task.fold, task.family.stops)
 
     def _collect(self, future: Future[list[Result]]) -> list[int]:
@@ -120,10 +123,7 @@ class Scheduler:
         error.__traceback__ = error.__context__ = None  # they hold the failed fit's memory
         no_room = isinstance(error, MemoryError) or getattr(error, "kind", None) == "oom"
         if no_room and task.crowded:
-            place = getattr(error, "device", "cpu")
-            detail = f"with {len(self._running) + 1} models in training; trying fewer"
-            self.faults.append({"kind": "oom", "device": place, "iteration": 0, "detail": detail})
-            self._limit = max(min(self._limit - 1, len(self._running)), 1)
+            self._lower_limit(getattr(error, "device", "cpu"))
             self._waiting.appendleft(task)
             return []
         if isinstance(error, DeviceError) and not no_room:
@@ -133,3 +133,9 @@ class Scheduler:
         record = self._records[members[-1]]
         known, record.error = record.error is not None, record.error or error
         return [] if known else [members[-1]]
+
+    def _lower_limit(self, device: str) -> None:
+        before, self._limit = self._limit, max(min(self._limit - 1, len(self._running)), 1)
+        if self._limit < before:
+            detail = f"the parallelism falls from {before} to {self._limit}"
+            self.faults.append({"kind": "oom", "device": device, "iteration": 0, "detail": detail})

@@ -50,7 +50,9 @@ def splits(cv: Any, count: int, classes: Array | None, groups: Any, seed: int) -
         splitter = kind(1, test_size=held, random_state=seed % 2**32)
     try:
         for split in splitter.split(rows, classes, groups):
-            train, test = (np.arange(count)[np.asarray(part)] for part in split if len(part))
+            train, test = (np.arange(count)[np.asarray(p) if len(p) else slice(0)] for p in split)
+            if not len(train) or not len(test):
+                raise ValueError("it has none to train on, or none to validate on")
             yield train, test
             found += 1
     except (ValueError, IndexError) as error:

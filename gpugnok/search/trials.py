@@ -28,6 +28,8 @@ class Trials(Protocol):
 
     folds: int
     count: int
+    #: Whether workers do the passes, with threads of their own.
+    on_cluster: bool
 
     def capacity(self) -> Capacity: ...
 

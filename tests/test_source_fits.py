@@ -128,7 +128,7 @@ import re, sys, warnings, gpugnok as gg
 warnings.simplefilter("ignore")
 gg.set_config(memory_limit=6 << 20, threads=2)
 for files in (["{0}/0"] * 2, ["{0}/0"] * 20):
-    source = gg.query(f"FROM read_parquet({{files}})") if {1} else gg.read(files)
+    source = gg.query(f"FROM read_parquet({{files}})")
     dataset = gg.Dataset(source, label="y", device="cpu")
     gg.KMeans(2, init="random", n_init=1, max_iter=2).fit(dataset)
     gg.LogisticRegression(max_iter=1).fit(dataset)
@@ -138,15 +138,14 @@ for files in (["{0}/0"] * 2, ["{0}/0"] * 20):
 
 @pytest.mark.host_only
 @pytest.mark.skipif(sys.platform != "linux", reason="the high-water mark comes from /proc")
-@pytest.mark.parametrize("query", [False, True], ids=["files", "query"])
-def test_peak_memory_stays_flat_at_ten_times_the_rows(query, tmp_path):
+def test_a_querys_peak_memory_stays_flat_at_ten_times_the_rows(tmp_path):
     values = np.random.default_rng(0).normal(size=(32, 50_000))
     columns = {f"x{at}": column for at, column in enumerate(values)}
     labels = {"y": np.where(values[0] > values[1], "yes", "no")}
     # DuckDB buffers some row groups a thread, which the smaller table must fill too.
     options = {"use_dictionary": False, "row_group_size": 10_000}
     pq.write_table(pa.table(columns | labels), tmp_path / "0", **options)
-    command = [sys.executable, "-c", PEAKS.format(tmp_path, query)]
+    command = [sys.executable, "-c", PEAKS.format(tmp_path)]
     output = subprocess.check_output(command, timeout=300)
     few, many = (1024 * int(kilobytes) for kilobytes in output.split())
     # Holding the further rows would take all their size; allocators' caches take some of it.

@@ -13,7 +13,10 @@ import time
 import traceback
 import warnings
 from concurrent.futures import Future
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -430,9 +433,22 @@ def test_every_type_of_number_reaches_the_matrix(tmp_path):
     assert gg.read(tmp_path).select(["float 1", "float None"]).to_numpy().dtype == np.float32
 
 
+@pytest.fixture
+def torch(monkeypatch):
+    """PyTorch, which is optional; or else the few names that a data set takes from it."""
+    if find_spec("torch"):
+        yield import_module("torch")
+        return
+    data = SimpleNamespace(IterableDataset=type("Rows", (), {}), get_worker_info=lambda: None)
+    names = {"utils": SimpleNamespace(data=data), "Tensor": np.ndarray, "from_numpy": np.asarray}
+    stand_in = SimpleNamespace(**names)
+    monkeypatch.setitem(sys.modules, "torch", stand_in)
+    yield stand_in
+    sys.modules.pop("gpugnok.data.sources.torch_rows", None)
+
+
 @pytest.mark.parametrize(("rows", "size", "ranks"), [(50, 7, 1), (43, 7, 3), (2, 4, 3), (0, 1, 1)])
-def test_ranks_share_the_rows_in_equally_many_batches(folder, rows, size, ranks):
-    torch = pytest.importorskip("torch")
+def test_ranks_share_the_rows_in_equally_many_batches(folder, rows, size, ranks, torch):
     source = sources.part(gg.read(folder / "parquet").select(["id", "ok"]), 980, 980 + rows)
     sets = [source.to_torch(size, rank, ranks) for rank in range(ranks)]
     assert isinstance(sets[0], torch.utils.data.IterableDataset)
@@ -451,6 +467,20 @@ def test_a_loaders_workers_do_not_repeat_rows(source):
     rows = source.select(["id"]).to_torch(500)
     loader = torch.utils.data.DataLoader(rows, batch_size=None, num_workers=2, timeout=60)
     assert sorted(torch.cat(list(loader))[:, 0].tolist()) == list(range(ROWS))
+
+
+def test_a_device_matrix_is_filled_piece_by_piece(source, monkeypatch):
+    class OnDevice(np.ndarray):
+        def set(self, rows):
+            assert (rows.shape, rows.dtype) == (self.shape, self.dtype)
+            assert rows.flags.c_contiguous and len(rows) < ROWS
+            self[:] = rows
+
+    numbers = source.select(["x", "id"])
+    expected = numbers.to_numpy()
+    monkeypatch.setattr("gpugnok.data.sources.duck._MOST_BATCH_ROWS", 600)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(empty=OnDevice))
+    np.testing.assert_array_equal(numbers.to_cupy(), expected)
 
 
 def test_an_absent_library_is_named(monkeypatch):

@@ -86,13 +86,20 @@ def forecasting(truth: Array, predicted: Array, series: Array, scales: Array) ->
     }
 
 
-def _auc(positive: Array, scores: Array, weights: Array) -> Array:
-    """The chance that a positive row outscores a negative one. A tie counts half."""
+def area_under_curve(negatives: Array, positives: Array) -> float:
+    """The chance that a positive row outscores a negative one. A tie counts half.
+
+    It takes the weight of each kind at each score, from the lowest score up.
+    """
+    wins = np.sum(positives * (np.cumsum(negatives) - negatives / 2))
+    return float(_ratio(_ratio(wins, negatives.sum()), positives.sum()))
+
+
+def _auc(positive: Array, scores: Array, weights: Array) -> float:
     order = np.argsort(scores)
     scores, positive, weights = scores[order], positive[order], weights[order]
     starts = np.flatnonzero(np.append(True, scores[1:] != scores[:-1]))
-    above, below = (np.add.reduceat(weights * side, starts) for side in (positive, ~positive))
-    return _ratio(np.sum(above * (np.cumsum(below) - below / 2)), above.sum() * below.sum())
+    return area_under_curve(*(np.add.reduceat(weights * s, starts) for s in (~positive, positive)))
 
 
 def _ratio(top: Array | float, bottom: Array | float) -> Array:

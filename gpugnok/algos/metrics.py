@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gpugnok.algos.judging import area_under_curve
 from gpugnok.algos.planting import power_of_two_under
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import Statistics
@@ -80,4 +81,4 @@ def _area_under_curve(rows: Partitions, scores: Field, scale: float) -> float:
     first, second = rows.reduce(ScoreRanks(scores, np.unique(sample), scale)).fetch().T
     if not first.any() or not second.any():
         raise InputError("the validation rows hold one class, so 'roc_auc' has no meaning")
-    return float(np.sum(second * (np.cumsum(first) - first / 2)) / first.sum() / second.sum())
+    return area_under_curve(first, second)

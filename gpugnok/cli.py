@@ -8,6 +8,7 @@ import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,7 +27,9 @@ _EXPECTED = (InputError, DeviceError, TrainingCancelled, OSError, MemoryError)
 
 
 def main() -> None:
-    warnings.showwarning = lambda message, *where, **more: _tell(f"warning: {message}")
+    # Python would give each warning once in a process, and so not for a statement that is repeated.
+    warnings.simplefilter("always", append=True)
+    warnings.showwarning = lambda message, *where, **more: _warn_once(str(message))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))
@@ -79,11 +82,14 @@ def _sql(given: Namespace) -> int:
 
     if len(given.command) + len(given.file) > 1:
         raise InputError("give one -c or one -f; separate statements with ';'")
+    if (given.database or "").lower().endswith(".sql"):
+        raise InputError(f"{given.database} is a script, not a database; run it with -f")
     write, is_table = getattr(output, f"write_{given.format}"), given.format == "table"
     if not is_table and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
 
     def show(script: str) -> None:
+        _warn_once.cache_clear()
         with closing(session.run(script, in_parts=not is_table)) as results:
             for result in results:
                 if result.is_continued and given.format == "csv":
@@ -135,6 +141,12 @@ def _decode(content: bytes, source: str) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line} of {source} is not UTF-8; save it as UTF-8") from None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    """Once for a script, or for a statement in the shell."""
+    _tell(f"warning: {message}")
 
 
 def _tell_error(error: BaseException) -> None:

@@ -95,6 +95,7 @@ def test_a_script_saved_on_windows_runs(tmp_path, encoding, capsys):
     [
         (["-f", "absent.sql"], "error: absent.sql: No such file"),
         (["-f", "latin.sql"], "error: line 2 of latin.sql is not UTF-8"),
+        (["latin.sql"], "run it with -f"),
         (["-c", "SELECT 1", "-c", "SELECT 2"], "give one"),
         (["-c", "SELECT 1", "--device", "gpu0"], "gpu0"),
     ],
@@ -157,6 +158,23 @@ def test_the_shell_joins_lines_outlives_an_error_and_keeps_a_history(tmp_path, m
     assert (process.returncode, results) == (0, 't\n"a;\nb"\n')
     assert "error: line 1, column 8" in messages
     assert (tmp_path / "gpugnok" / "history").read_text().count("\n") == 2
+
+
+def test_the_shell_warns_again_of_a_statement_that_is_repeated(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    create = (
+        "CREATE MODEL m TYPE 'kmeans' OPTIONS (k = 2) AS SELECT 'ab'[range % 2 + 1] FROM range(9)"
+    )
+    keyboard, terminal = pytest.importorskip("pty").openpty()
+    with start("sql", "--device", "cpu", stdin=terminal) as process:
+        try:
+            os.write(keyboard, f"{create};\n".encode() + b"SELECT m('z'), m('z');\n" * 3 + b"\x04")
+            _, messages = process.communicate(timeout=300)
+        finally:
+            process.kill()
+            os.close(keyboard)
+            os.close(terminal)
+    assert messages.count("warning: ") == messages.count("such as 'z'") == 3
 
 
 def test_the_shell_completes_words_recalls_statements_and_draws_a_bar(tmp_path, monkeypatch):

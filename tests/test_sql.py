@@ -292,6 +292,8 @@ def test_a_query_looks_up_only_the_models_that_it_calls(tmp_path):
         ("^FROM weights('mm')", "no model 'mm' .did you mean 'm'"),
         ("FROM predict(^'mm', points)", "did you mean 'm'"),
         ("SELECT ^predict('m', points)", "goes after FROM"),
+        ("SELECT x, ^predict('m', points) FROM points", "goes after FROM"),
+        ("FROM ^predict('m', points, range(2))", "a model's name and rows"),
         ("FROM ^predict('m')", "a model's name and rows"),
         ("FROM predict('m', (SELECT 'é', ^z FROM points))", '"z" not found'),
         ("SELECT 1 FROM predict('m', points) WHERE ^z", '"z" not found'),
@@ -352,6 +354,7 @@ def test_misuse_from_python_is_an_input_error(gate, tmp_path):
         (lambda: gg.connect(tmp_path), "is a folder"),
         (lambda: gg.connect(tmp_path / "no" / "data.duckdb"), "there is no folder"),
         (lambda: gg.connect(notes).sql("SELECT 1"), "not a valid DuckDB database"),
+        (lambda: gg.connect(f"{notes}.models"), "holds the models of notes.txt"),
         (lambda: gate.register("t", 7), "int"),
         (lambda: gate.model("m"), "no model 'm'"),
         (lambda: gate.sql(None), "must be a string"),
@@ -366,3 +369,43 @@ def test_the_manuals_examples_run(gate):
     page = (Path(__file__).parents[1] / "docs" / "sql.md").read_text()
     results = [gate.sql(script) for script in re.findall(r"```sql\n(.*?)```", page, re.DOTALL)]
     assert [len(result) for result in results] == [5000, 4, 3 * 6]
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "ALTER TABLE t ALTER x TYPE INT USING ^m(x, 1)",
+        "ALTER TABLE t ADD COLUMN c INT DEFAULT ^M(1, 1)",
+        'CREATE UNIQUE INDEX i ON t (^"m"(x, 1))',
+        "CREATE TEMP TABLE u (x DOUBLE, c INT AS (^m(x, 1)))",
+        "CREATE TABLE IF NOT EXISTS u (x DOUBLE CHECK (^m(x, 1) > 0))",
+        "CREATE OR REPLACE MACRO ^m(x) AS x",
+        "DROP MACRO IF EXISTS ^m",
+    ],
+)
+def test_a_models_function_stays_out_of_definitions_that_it_would_break(gate, marked):
+    gate.sql(f"{CREATE}; CREATE TABLE t AS SELECT x FROM points")
+    assert "is a model's function" in refusal(gate, marked)
+    gate.sql(
+        "CREATE TABLE m (x INT PRIMARY KEY); CREATE TABLE n (x INT REFERENCES m (x));"
+        " CREATE INDEX j ON m (x); CREATE MACRO one(x) AS m(x, 1000);"
+        " CREATE TABLE scored (c) AS SELECT m(x, y) FROM points"
+    )
+    assert column(gate, "SELECT count(DISTINCT c) FROM scored") == [3]
+
+
+@pytest.mark.parametrize("query", ["FROM training_runs()", "FROM weights('m')", "SELECT m(1, 1)"])
+def test_a_failed_transaction_asks_for_its_rollback(gate, query):
+    gate.sql(f"{CREATE}; {query}; BEGIN")
+    with pytest.raises(gg.InputError, match="stop"):
+        gate.sql("SELECT error('stop')")
+    with pytest.raises(gg.InputError, match="ROLLBACK"):
+        gate.sql(query)
+    assert gate.sql(f"ROLLBACK; {query}").num_rows
+
+
+def test_a_file_of_rows_is_not_taken_for_a_database_that_would_keep_nothing(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("x\n1\n")
+    with gg.connect(path) as gate, pytest.raises(gg.InputError, match="a file of rows"):
+        gate.sql("CREATE TABLE lost AS SELECT 1")
+    assert list(tmp_path.iterdir()) == [path]

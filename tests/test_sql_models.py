@@ -141,7 +141,6 @@ def test_many_classes_and_numbers_are_judged_as_scikit_learn_judges_them(gate):
             "log_loss": sk.log_loss(truth, model.predict_proba(TEST)),
         }
     )
-    assert metrics(gate, "'m', SELECT *, 'new' AS label FROM sales")["accuracy"] == 0
     assert (
         column(gate, "SELECT weight FROM weights('m') WHERE class = 'top'")[:-1]
         == model.coef_[2].tolist()
@@ -406,3 +405,44 @@ def test_the_survey_gives_the_statistics_that_passes_would(standardize, dtype):
     np.testing.assert_array_equal([known.low, known.high], [measured.low, measured.high])
     for name, value in vars(measured).items():  # but for rounding the rows to float32
         np.testing.assert_allclose(getattr(known, name), value, rtol=1e-7, atol=1e-7)
+
+
+def test_labels_that_are_none_of_the_classes_are_warned_of(gate):
+    create(gate, "logistic_regression", "size")
+    rows = f"(SELECT {FEATURES}, upper(size) AS label FROM sales)"
+    with pytest.warns(
+        UserWarning, match="in 3,000 of 3,000 rows, column 'label' is none of.*'top'"
+    ):
+        assert metrics(gate, f"'m', {rows}")["accuracy"] == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "label", "cause"),
+    [
+        ("logistic_regression", "0.5::DOUBLE", "holds 0.5, which is no class"),
+        ("logistic_regression", "'one'", "needs at least 2 classes"),
+        ("linear_regression", "1 / id", "has 1 infinite value"),
+    ],
+)
+def test_a_bad_label_is_named_by_its_column(gate, kind, label, cause):
+    head = f"CREATE MODEL m TYPE '{kind}' OPTIONS (label = cost)"
+    refused = refusal(gate, f"{head} AS ^SELECT x, {label} AS cost FROM sales")
+    assert refused.startswith(f"column 'cost', the label, {cause}")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "big",
+        "DATE '1969-12-30' + w::INT",
+        "TIMESTAMP '2024-02-29 23:59:58' + to_seconds(w)",
+        "TIME '07:10' + to_minutes(w)",
+    ],
+)
+def test_weights_spell_categories_as_sql_does(gate, value):
+    rows = f"SELECT {value} AS c, amount AS label FROM sales"
+    gate.sql(
+        f"CREATE MODEL m TYPE 'linear_regression' OPTIONS (categorical = c, alpha = 1) AS {rows}"
+    )
+    levels = column(gate, "SELECT category FROM weights('m') WHERE feature = 'c'")
+    assert set(levels) == set(column(gate, f"SELECT c::VARCHAR FROM ({rows})"))

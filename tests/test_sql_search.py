@@ -54,6 +54,18 @@ def test_the_leaderboard_is_that_of_python_on_the_training_rows_alone(gate, tmp_
     assert "n_estimators = 20, max_depth = 4, the best of 4 trials" in facts
 
 
+@pytest.mark.parametrize(
+    ("metric", "scorer", "sign"), [("auc", "roc_auc", 1), ("log_loss", "neg_log_loss", -1)]
+)
+def test_a_search_is_scored_by_a_metric_as_evaluate_names_it(gate, metric, scorer, sign):
+    scores = []
+    for name in (metric, scorer):
+        gate.sql(CREATE.format(f"n_estimators = GRID(1, 20), scoring = '{name}'"))
+        scores.append(column(gate, "SELECT score FROM trials('m')"))
+    assert scores[0] == [sign * score for score in scores[1]]
+    assert min(scores[0]) > 0
+
+
 def test_a_candidate_that_fails_is_listed_last_with_its_error(gate):
     with pytest.warns(match="1 of 2 candidates failed"):
         gate.sql(CREATE.format("max_iters = 3, max_features = GRID('all', 1)"))
@@ -99,6 +111,7 @@ def test_progress_counts_the_candidates(gate):
         ("^parallelism = 2", "is for a search"),
         ("^test_fraction = GRID(0.1, 0.2)", "cannot vary test_fraction"),
         ("max_depth = GRID(1, 2), ^scoring = 'best'", "scoring must be"),
+        ("max_depth = GRID(1, 2), ^scoring = 'logloss'", "did you mean 'log_loss'"),
         ("max_depth = GRID(1, 2), ^parallelism = -1", "parallelism must be"),
         ("^max_depth = GRID(0, -1)", "none of the 2 candidates"),
     ],

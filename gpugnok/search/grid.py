@@ -329,4 +329,4 @@ def _complain(table: dict[str, Any]) -> None:
         raise InputError(f"none of the {len(table['params']):,} candidates has a score; {first}")
     if failed:
         summary = f"{len(failed):,} of {len(table['params']):,} candidates failed; {first}"
-        warn(f"{summary}. `cv_results_['error']` has them all", FitFailedWarning)
+        warn(f"{summary}. `cv_results_`, or trials(…) in SQL, has them all", FitFailedWarning)

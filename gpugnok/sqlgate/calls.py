@@ -4,7 +4,7 @@ No macro can stand for them, since a macro's argument cannot be a table.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpugnok.sqlgate.lexer import Token, tokenize, unquote
 from gpugnok.sqlgate.positions import StatementError
@@ -36,6 +36,10 @@ class _Level:
     with_start: int | None = None
     #: The text of the expressions that are complete so far.
     visible: slice | None = None
+    #: Whether the tokens are now those between SELECT and FROM.
+    is_selecting: bool = False
+    #: Where its commas are, among the tokens.
+    commas: list[int] = field(default_factory=list)
 
 
 def first_call(statement: Forwarded) -> Call | None:
@@ -47,12 +51,17 @@ def first_call(statement: Forwarded) -> Call | None:
     for at, token in enumerate(tokens):
         if token.nesting > 0:
             levels.append(_Level(at))
+        elif words[at] == ",":
+            levels[-1].commas.append(at)
+        elif words[at] in ("SELECT", "FROM"):
+            levels[-1].is_selecting = words[at] == "SELECT"
         elif words[at] == "WITH" and _starts_expressions(words[at + 1 : at + 4]):
             levels[-1].with_start = token.start
         elif token.nesting < 0 and len(levels) > 1:
-            opened, level = levels.pop().opened, levels[-1]
+            inner, level = levels.pop(), levels[-1]
+            opened = inner.opened
             if _is_call(tokens, words, opened):
-                return _call(statement, tokens, words, opened, at, levels)
+                return _call(statement, tokens, words, inner, at, levels)
             if level.with_start is not None and words[opened - 1] in ("AS", "MATERIALIZED"):
                 level.visible = slice(level.with_start, token.end)
                 level.with_start = level.with_start if words[at + 1] == "," else None
@@ -78,16 +87,20 @@ def _call(
     statement: Forwarded,
     tokens: list[Token],
     words: list[str],
-    opened: int,
+    inner: _Level,
     closed: int,
     levels: list[_Level],
 ) -> Call:
+    opened = inner.opened
     head, name, first = tokens[opened - 1], tokens[opened + 1], opened + 3
     function = head.text.lower()
-    if words[opened + 2] != "," or first == closed:
+    is_bare = words[first] in QUERY_VERBS and words[first] != "("
+    # A third argument would be read as one more table, and joined to the rows.
+    has_more = len(inner.commas) > 1 and not is_bare
+    if words[opened + 2] != "," or first == closed or has_more:
         cause = f"{function} takes a model's name and rows: {function}('name', table or (query))"
         raise StatementError(cause, statement.place(head.start))
-    if words[opened - 2] == "SELECT":
+    if levels[-1].is_selecting and words[opened - 2] in ("SELECT", ","):
         cause = f"{function}(…) gives a table, so it goes after FROM; name(…) scores one row"
         raise StatementError(cause, statement.place(head.start))
     if _KEPT.match(" ".join(words[:7])):
@@ -97,7 +110,6 @@ def _call(
             statement.place(head.start),
         )
     source = slice(tokens[first].start, tokens[closed - 1].end)
-    is_bare = words[first] in QUERY_VERBS and words[first] != "("
     parts: list[str | slice] = ["SELECT * FROM ", *(("(", source, ")") if is_bare else [source])]
     # To look at a few predictions, only those need be made.
     before, after = words[: opened - 1], words[closed + 1 : len(tokens)]

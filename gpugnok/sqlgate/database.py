@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _INTERRUPT_EVERY_SECONDS = 0.05
 _OUTPUT_ROWS = 1 << 16
+_OWN_FILE = "SELECT path FROM duckdb_databases() WHERE database_name = current_database()"
 _LOCK_CONFLICT = re.compile("Could not set lock on file|used by another process")
 
 
@@ -48,6 +49,13 @@ class Database:
             if path is None:  # else it spills into the working directory
                 spill = quote_string(str(scratch / f"duckdb-{id(self):x}"))
                 self._connection.execute(f"SET temp_directory = {spill}")
+            elif self._connection.execute(_OWN_FILE).fetchall() == [(None,)]:
+                # DuckDB opens a file of rows as a view in memory, where new tables would be lost.
+                self._connection.close()
+                raise InputError(
+                    f"{path} is a file of rows, not a database; name a database such as"
+                    f" data.duckdb, or none, and read the file with FROM {quote_string(path.name)}"
+                )
             self._functions.append(csv_files.install(self._connection, scratch))
 
     def close(self) -> None:
@@ -175,6 +183,8 @@ class Database:
             if self._function_error is not None:
                 raise self._function_error from None
             cause, location = _read_error(error)
+            if isinstance(error, duckdb.InterruptException):
+                cause = self._failure_of_transaction() or cause
             if statement is None:
                 raise (Locked if _LOCK_CONFLICT.search(cause) else InputError)(cause) from None
             if location is None and isinstance(
@@ -183,13 +193,21 @@ class Database:
                 location = self._binding_location(statement)
             raise StatementError(cause, _offset(statement, location)) from None
 
+    def _failure_of_transaction(self) -> str | None:
+        """In a failed transaction, DuckDB takes the binding of a table macro for interrupted."""
+        try:
+            self._connection.execute("SELECT 1").fetchall()
+        except duckdb.Error as error:
+            return _read_error(error)[0]
+        return None
+
     def _binding_location(self, statement: Forwarded) -> tuple[int, int] | None:
         """A relation's binding errors have no location, but the same error from EXPLAIN has."""
         if statement.verb not in QUERY_VERBS:
             return None
         prefix = "EXPLAIN "
         try:
-            self._connection.execute(prefix + csv_files.with_own_reader(statement.text))
+            self._connection.execute(prefix + csv_files.with_own_reader(statement.text)).fetchall()
         except duckdb.Error as error:
             _, location = _read_error(error)
             return location and (location[0] - len(prefix), location[1])

@@ -20,6 +20,7 @@ from gpugnok.sqlgate import expressions, listings, runs
 from gpugnok.sqlgate.catalog import Catalog, Version
 from gpugnok.sqlgate.database import Database
 from gpugnok.sqlgate.lexer import called_names, fold, quote_name, quote_string
+from gpugnok.sqlgate.misuse import PROBA, refuse_misuse
 from gpugnok.sqlgate.model_types import CLASSIFICATION, FORECASTING, MODEL_TYPES
 from gpugnok.sqlgate.positions import StatementError
 from gpugnok.sqlgate.statements import Forwarded, Span
@@ -27,7 +28,6 @@ from gpugnok.sqlgate.statements import Forwarded, Span
 if TYPE_CHECKING:
     from gpugnok.sqlgate.scoring import Model
 
-_PROBA = "_proba"
 # Calls that DuckDB's parser rewrites, and that none of its tables list.
 _UNLISTED_BUILT_INS = ("construct_array", "date", "ifnull", "try", "unlist")
 _TRANSACTION_ENDS = ("COMMIT", "END", "ROLLBACK", "ABORT")
@@ -77,6 +77,7 @@ class ModelFunctions:
             # A failed transaction accepts nothing but its end, and a rollback undoes macros too.
             self._declared = dict.fromkeys(self._declared)
             return
+        refuse_misuse(statement, self._catalog)
         self._note([statement.text])
         if not self._knows_definitions and self._catalog.read("SELECT 1 FROM models LIMIT 1"):
             self._note(text for (text,) in self._database.execute(_DEFINITIONS) if text)
@@ -93,13 +94,13 @@ class ModelFunctions:
     def check_name_is_free(self, name: Span) -> None:
         """A macro would hide another function without a word."""
         key = fold(name.text)
-        models = self._catalog.current_ids([key, key + _PROBA, key.removesuffix(_PROBA)])
+        models = self._catalog.current_ids([key, key + PROBA, key.removesuffix(PROBA)])
         if key in models:
             return
         for other in models:
             cause = f"{max(key, other)!r} gives the probabilities of model {min(key, other)!r}"
             raise StatementError(f"{cause}; choose another name", name.offset)
-        own = [f"{model}{ending}" for model in self._declared for ending in ("", _PROBA)]
+        own = [f"{model}{ending}" for model in self._declared for ending in ("", PROBA)]
         for taken in self._reserved(key):
             if taken not in own:
                 cause = f"{taken!r} is already a SQL function or keyword; choose another name"
@@ -111,16 +112,16 @@ class ModelFunctions:
             " UNION ALL SELECT keyword_name FROM duckdb_keywords()"
             " WHERE keyword_name = $1 AND keyword_category <> 'unreserved'",
             key,
-            key + _PROBA,
+            key + PROBA,
         )
         return [name for (name,) in found] + [key] * (key in _UNLISTED_BUILT_INS)
 
     def _note(self, texts: Iterable[str]) -> None:
         names = {name for text in texts for name in called_names(text)}
-        self._called |= names | {name.removesuffix(_PROBA) for name in names}
+        self._called |= names | {name.removesuffix(PROBA) for name in names}
 
     def _declare(self, key: str, version: Version | None) -> None:
-        for name in (key, key + _PROBA)[: 1 + (key in self._with_proba)]:
+        for name in (key, key + PROBA)[: 1 + (key in self._with_proba)]:
             self._database.execute(f"DROP MACRO IF EXISTS temp.main.{quote_name(name)}")
         self._declared[key] = 0
         if version is None:
@@ -136,7 +137,7 @@ class ModelFunctions:
         elif definition.task == FORECASTING:
             bodies[key] = f"error({quote_string(forecasts_only(definition.name))})"
         elif definition.task == CLASSIFICATION:
-            bodies[key + _PROBA] = expressions.probabilities(definition, values)
+            bodies[key + PROBA] = expressions.probabilities(definition, values)
             self._with_proba.add(key)
         for name, body in bodies.items():
             self._database.execute(

@@ -15,11 +15,13 @@ from gpugnok.algos.judging import Metrics
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import refuse_non_finite
 from gpugnok.draws import host_generator
-from gpugnok.errors import InputError
+from gpugnok.errors import InputError, warn
 from gpugnok.kernels.stream import Traffic
 from gpugnok.sqlgate.definition import Definition
 from gpugnok.sqlgate.model_types import CLASSIFICATION, CLUSTERING, PROJECTION, REGRESSION
 from gpugnok.sqlgate.spooling import batch_rows
+
+_MOST_SHOWN = 5  # classes, in a message
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Model:
                 f"the weights in column {self.definition.weight!r} must be present, finite, not"
                 " negative and not all zero"
             )
+        if self.definition.task == CLASSIFICATION:
+            self._warn_of_unseen_labels(seen[0])
         return *self._judge(weights, *seen), len(weights)
 
     def labelled(self, rows: pa.Table) -> pa.Table:
@@ -86,6 +90,18 @@ class Model:
             for at, name in enumerate(rows.column_names)
         ]
         return (np.array(changes) / (sum(changes) or 1.0)).tolist()
+
+    def _warn_of_unseen_labels(self, truth: Array) -> None:
+        classes = self.definition.classes
+        if unseen := np.count_nonzero(truth == len(classes)):
+            shown = ", ".join(map(repr, classes[:_MOST_SHOWN])) + ", …" * (
+                len(classes) > _MOST_SHOWN
+            )
+            warn(
+                f"in {unseen:,} of {len(truth):,} rows, column {self.definition.label!r} is none of"
+                f" the model's classes ({shown}); they count as mistakes",
+                UserWarning,
+            )
 
     def _label_totals(self, rows: pa.Table) -> Array:
         if self.definition.weight is not None:

@@ -4,12 +4,22 @@ import json
 from typing import Any
 
 import numpy as np
+from sklearn.metrics import get_scorer_names
 
 import gpugnok
 from gpugnok.engine.report import Report
 from gpugnok.sqlgate.listings import Column
 from gpugnok.sqlgate.options import OF_SEARCH, Options
+from gpugnok.sqlgate.positions import suggestion
 
+#: The scorers for those metrics of `evaluate` that scikit-learn names otherwise.
+_SCORERS = {
+    "auc": "roc_auc",
+    "macro_f1": "f1_macro",
+    "log_loss": "neg_log_loss",
+    "rmse": "neg_root_mean_squared_error",
+    "mae": "neg_mean_absolute_error",
+}
 _SQL_TYPES = {
     frozenset({bool}): "BOOLEAN",
     frozenset({int}): "BIGINT",
@@ -22,6 +32,15 @@ def search(estimator: Any, options: Options) -> Any:
     if not (grid := options.grid()):
         return estimator
     settings = {key: options.get(key) for key in OF_SEARCH if key in options.given}
+    if (scoring := settings.get("scoring")) is not None:
+        known = [*_SCORERS, *get_scorer_names()]
+        if scoring not in known:
+            cause = (
+                "scoring must be a metric such as 'auc', 'accuracy', 'log_loss', 'rmse' or 'r2', or"
+                f" a scorer of scikit-learn; not {scoring!r}{suggestion(str(scoring), known)}"
+            )
+            raise options.refusal("scoring", cause)
+        settings["scoring"] = _SCORERS.get(scoring, scoring)
     return gpugnok.GridSearch(
         estimator, grid, random_state=options.get("random_state", 0), **settings
     )
@@ -37,10 +56,12 @@ def outcome(fitted: Any, options: Options) -> tuple[Any, list[Column]]:
     order = np.argsort(results["rank_test_score"], kind="stable")
     tried = [results["params"][at] for at in order]
     seconds = (results["mean_fit_time"] + results["mean_score_time"]) * fitted.n_splits_
+    # A scorer negates an error. Asked for by `evaluate`'s name, it reads as it does there.
+    sign = -1 if _SCORERS.get(options.get("scoring"), "").startswith("neg_") else 1
     return best, [
         ("rank", "BIGINT", results["rank_test_score"][order].tolist()),
         *(_column(options.given[key].key.text, [own[key] for own in tried]) for key in grid),
-        ("score", "DOUBLE", results["mean_test_score"][order].tolist()),
+        ("score", "DOUBLE", (sign * results["mean_test_score"][order]).tolist()),
         ("score_std", "DOUBLE", results["std_test_score"][order].tolist()),
         ("seconds", "DOUBLE", seconds[order].tolist()),
         ("error", "VARCHAR", [results["error"][at] for at in order]),

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from gpugnok.engine.devices import parse_device
 from gpugnok.errors import InputError, warn
 from gpugnok.sqlgate import listings, runs
-from gpugnok.sqlgate.catalog import Catalog, Version
+from gpugnok.sqlgate.catalog import SUFFIX, Catalog, Version
 from gpugnok.sqlgate.lexer import called_names
 from gpugnok.sqlgate.listings import NOTHING, Rows
 from gpugnok.sqlgate.parser import parse
@@ -242,6 +242,8 @@ def _resolve(database: str | os.PathLike[str] | None) -> Path | None:
     path = Path(text).expanduser().resolve()
     if path.is_dir():
         raise InputError(f"{text} is a folder; name a database file, such as data.duckdb")
+    if path.suffix == SUFFIX and path.with_suffix("").is_file():
+        raise InputError(f"{text} holds the models of {path.stem}; name that database instead")
     if not path.parent.is_dir():
         raise InputError(f"cannot open {text}: there is no folder {path.parent}")
     return path

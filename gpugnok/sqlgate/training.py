@@ -1,5 +1,6 @@
 """`CREATE MODEL`: check all that can be checked, run the query once, fit, and judge the fit."""
 
+import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -44,6 +45,7 @@ MOST_JUDGED_ROWS = 100_000
 _SHUFFLED_CELLS = 200_000
 _ANY_NUMBER = 1234.5678901234567
 _KEY = "gpugnok split key"
+_ABOUT_Y = re.compile(r"(^(Unknown label type: continuous\. )?|(?<=: ))y(?= (has|holds|needs) )")
 
 
 def train(
@@ -77,7 +79,8 @@ def train(
         returns = return_type(database, statement.returns, own, probes)
 
         bar = progress_bar(type_name) if options.get("verbose", progress) else nullcontext()
-        with bar, without_row_numbers() if dropped or holdout else nullcontext():
+        numbering = without_row_numbers() if dropped or holdout else nullcontext()
+        with bar, numbering, _naming(roles.label):
             imputed = _fit(
                 fitted := searching.search(estimator, options), task, rows, roles, options
             )
@@ -120,6 +123,17 @@ def _blaming(options: Options, query: Forwarded) -> Iterator[None]:
     except InputError as error:
         option = options.named_in(str(error))
         raise StatementError(str(error), option.key.offset if option else query.offset) from None
+
+
+@contextmanager
+def _naming(label: str | None) -> Iterator[None]:
+    """To an estimator the label is `y`."""
+    try:
+        yield
+    except InputError as error:
+        name = f"column {label!r}, the label,"
+        error.args = (_ABOUT_Y.sub(lambda _: name, str(error), count=1),)
+        raise
 
 
 def _split(

@@ -1,15 +1,16 @@
 """`weights('name')`: what a model has learnt, under the source columns' names."""
 
-from typing import Any
-
 import numpy as np
 
 from gpugnok.arrays import Array
+from gpugnok.data.encoding import Level
 from gpugnok.errors import InputError
 from gpugnok.sqlgate.listings import Column
 from gpugnok.sqlgate.model_types import CLUSTERING, FORECASTING, PROJECTION
 from gpugnok.sqlgate.scoring import Model
 from gpugnok.sqlgate.series import key_columns
+
+_MILLISECONDS_A_DAY = 86_400_000
 
 
 def weights(model: Model) -> list[Column]:
@@ -18,28 +19,47 @@ def weights(model: Model) -> list[Column]:
         return _terms(model)
     if task == CLUSTERING:
         centres = estimator.cluster_centers_
-        return [("cluster", "INTEGER", list(range(len(centres)))), *_matrix(estimator, centres)]
+        return [("cluster", "INTEGER", list(range(len(centres)))), *_matrix(model, centres)]
     if task == PROJECTION:
         return [
             ("component", "INTEGER", list(range(1, len(estimator.components_) + 1))),
             ("explained_variance_ratio", "DOUBLE", estimator.explained_variance_ratio_.tolist()),
-            *_matrix(estimator, estimator.components_),
+            *_matrix(model, estimator.components_),
         ]
     return _coefficients(model) if hasattr(estimator, "coef_") else _importances(model)
 
 
-def _matrix(estimator: Any, rows: Array) -> list[Column]:
-    pairs = zip(estimator.encoded_features_, rows.T.tolist(), strict=True)
-    return [(name, "DOUBLE", values) for name, values in pairs]
+def _matrix(model: Model, rows: Array) -> list[Column]:
+    names = [name if level is None else f"{name}={level}" for name, level in _columns(model)]
+    return [(name, "DOUBLE", values) for name, values in zip(names, rows.T.tolist(), strict=True)]
+
+
+def _columns(model: Model) -> list[tuple[str, str | None]]:
+    """Each of the model's columns: its source's name, and the category that it indicates."""
+    types = model.definition.features
+    return [
+        (name, None if level is None else _spelt(level, types[name]))
+        for name, level in model.estimator._model_columns()
+    ]
+
+
+def _spelt(level: Level, sql_type: str) -> str:
+    """As SQL writes it. The encoding has dates and times as days."""
+    if sql_type.startswith(("DATE", "TIME")) and not isinstance(level, str):
+        # A number of days in float64 is good to a microsecond or so.
+        stamp = str(np.datetime64(round(level * _MILLISECONDS_A_DAY), "ms"))
+        day, _, clock = stamp.removesuffix(".000").partition("T")
+        return {"DATE": day, "TIME": clock}.get(sql_type, f"{day} {clock}")
+    return str(level).lower() if isinstance(level, bool) else str(level)
 
 
 def _coefficients(model: Model) -> list[Column]:
     estimator = model.estimator
-    terms = [*estimator._model_columns(), ("(intercept)", None)]
+    terms = [*_columns(model), ("(intercept)", None)]
     table = np.column_stack([np.atleast_2d(estimator.coef_), np.atleast_1d(estimator.intercept_)])
     columns: list[Column] = [
         ("feature", "VARCHAR", [name for name, _ in terms] * len(table)),
-        ("category", "VARCHAR", [None if at is None else str(at) for _, at in terms] * len(table)),
+        ("category", "VARCHAR", [level for _, level in terms] * len(table)),
         ("weight", "DOUBLE", table.reshape(-1).tolist()),
     ]
     if classes := model.definition.classes:  # of two, the weights speak for the second

@@ -1,0 +1,48 @@
+"""Statements that DuckDB would accept, and that would break a model's function or the database."""
+
+from collections.abc import Iterator
+
+from gpugnok.sqlgate.catalog import Catalog
+from gpugnok.sqlgate.lexer import Token, fold, tokenize, unquote
+from gpugnok.sqlgate.positions import StatementError
+from gpugnok.sqlgate.statements import Forwarded
+
+PROBA = "_proba"
+_QUALIFIERS = ("OR", "REPLACE", "TEMP", "TEMPORARY", "UNIQUE", "IF", "NOT", "EXISTS")
+# After these, a name and a bracket are no call.
+_BEFORE_OTHER_NAMES = ("TABLE", "EXISTS", "ON", "REFERENCES", "PRIMARY", "FOREIGN", ".")
+
+
+def refuse_misuse(statement: Forwarded, catalog: Catalog) -> None:
+    if statement.verb not in ("CREATE", "ALTER", "DROP"):
+        return
+    tokens = list(tokenize(statement.text))
+    head = [token for token in tokens[1:10] if token.keyword not in _QUALIFIERS]
+    kind = head[0].keyword if head else ""
+    if kind in ("MACRO", "FUNCTION") and not any(token.text == "." for token in head[2:3]):
+        suspects = head[1:2]
+        cause = "is a model's function; DROP MODEL removes it, and frees its name"
+    elif kind in ("TABLE", "INDEX") and statement.verb != "DROP":
+        # DuckDB runs these again when it recovers from a crash, before any model is known to it.
+        suspects = list(_called_in_definition(tokens))
+        cause = (
+            "is a model's function, which the definition of a table or an index cannot hold;"
+            " call it in UPDATE, CREATE TABLE AS or a view"
+        )
+    else:
+        return
+    for token in suspects:
+        key = fold(unquote(token))
+        if catalog.current_ids([key, key.removesuffix(PROBA)]):
+            raise StatementError(f"{unquote(token)!r} {cause}", statement.place(token.start))
+
+
+def _called_in_definition(tokens: list[Token]) -> Iterator[Token]:
+    depth = 0
+    for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
+        depth += token.nesting
+        if token.keyword == "AS" and depth == 0 and tokens[0].keyword == "CREATE":
+            return  # the query of CREATE TABLE AS is not kept
+        is_named = token.kind in ("word", "name") and before.keyword not in _BEFORE_OTHER_NAMES
+        if is_named and after.text == "(":
+            yield token

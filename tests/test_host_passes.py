@@ -41,16 +41,11 @@ def test_a_small_frame_is_converted_once(converted):
 
 
 @pytest.mark.parametrize("partitions", [1, 3])
-def test_a_long_fit_keeps_only_the_first_rows_of_a_large_table(converted, monkeypatch, partitions):
-    monkeypatch.setattr(host_executor, "PIECE_BYTES", X[:1024].nbytes)
-    monkeypatch.setattr(host_reader, "PIECE_BYTES", X[:1024].nbytes)
-    monkeypatch.setattr(host_reader, "_MOST_KEPT_BYTES", X[:5000].nbytes)
-    gg.PCA(2, device="cpu").fit(np.asfortranarray(X))
-    assert sum(converted) == 3 * len(X)  # a short fit keeps nothing
-    converted.clear()
+def test_a_larger_table_is_converted_in_pieces(converted, monkeypatch, partitions):
+    monkeypatch.setattr(host_executor, "PIECE_BYTES", X[:2048].nbytes)
+    monkeypatch.setattr(host_reader, "_MOST_KEPT_BYTES", X.nbytes - 1)
     assert np.array_equal(centres(np.asfortranarray(X), partitions=partitions), centres(X))
-    # Of 11 passes, the last 8 find four whole pieces kept.
-    assert sum(converted) == 3 * len(X) + 5000 + 8 * (len(X) - 4096)
+    assert sum(converted) == 11 * len(X) and max(converted) == 2048
 
 
 def test_no_rows_are_kept_where_memory_is_short(converted):

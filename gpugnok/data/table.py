@@ -58,10 +58,6 @@ class Table(ABC):
         """The rows before any encoding."""
         return self._source or self
 
-    @property
-    def expands(self) -> bool:
-        return self.width > self.source.width
-
     def doubles(self) -> HostSource:
         """The rows before any encoding, for the host to read as float64."""
         identity = Encoding.identity(self.source.width, np.dtype(np.float64))

@@ -1,23 +1,19 @@
 """A table's rows for passes on the CPU: in place if they are row-major, or else converted."""
 
 import threading
-from collections.abc import Iterator
 
 import numpy as np
 
-from gpugnok.arrays import BLOCK_ROWS, Array, round_up
-from gpugnok.config import current_config
+from gpugnok.arrays import Array
 from gpugnok.engine.memory import HostArray, has_room
 from gpugnok.engine.source import HostSource, RowSource, table_bytes
-from gpugnok.fallback.pool import share_out
 
 #: Rows are converted this much at a time. Less would fit the second cache, but would push the
 #: interpreter out of it so often that the Python around a piece cost more than the piece.
-PIECE_BYTES = 2 << 20
+PIECE_BYTES = 1 << 20
 
-# Fresh memory costs about two conversions, so rows are kept only by a run that goes on reading.
-_SCANS_BEFORE_KEEPING = 3
-_MOST_KEPT_BYTES = 64 << 20
+# Only a table this small is ever copied whole.
+_MOST_KEPT_BYTES = 4 << 20
 # Keeping is a luxury: the table must fit this many times into the memory that is left.
 _ROOM_TO_SPARE = 4
 
@@ -29,20 +25,18 @@ class HostReader:
         self._source, self._host, self._in_place = source, host, host.in_place
         self._own = threading.local()
         self._kept: HostArray | None = None
-        self._scans = 0
 
     @property
     def in_place(self) -> bool:
         return self._in_place is not None
 
     def converts(self) -> bool:
-        whole = self._kept is not None and len(self._kept.values) == self._source.count
-        return not (self.in_place or whole)
+        return not self.in_place and self._kept is None
 
     def __call__(self, start: int, stop: int) -> Array:
         if self._in_place is not None:
             return self._in_place[start:stop]
-        if self._kept is not None and stop <= len(self._kept.values):
+        if self._kept is not None:
             return self._kept.values[start:stop]
         room = getattr(self._own, "room", None)
         if room is None or len(room) < stop - start:
@@ -57,27 +51,14 @@ class HostReader:
         self._own.room = None
 
     def before_scan(self) -> None:
-        """Say that all the rows are about to be read. The first of them may be kept from now on."""
-        if self.in_place:
-            return
+        """Say that all the rows are about to be read. Those of a small table are kept."""
         source, nbytes = self._source, table_bytes(self._source)
-        if nbytes <= 2 * PIECE_BYTES:
-            due = self._scans == 0
-        else:
-            due = self._scans == _SCANS_BEFORE_KEEPING and not source.expands
-        self._scans += 1
-        if not due or not has_room(_ROOM_TO_SPARE * nbytes):
+        if nbytes > _MOST_KEPT_BYTES or not self.converts():
             return
-        row_bytes = nbytes // source.count
-        count = min(_MOST_KEPT_BYTES // row_bytes, source.count)
-        kept = HostArray((count, source.width), source.dtype)
-        step = round_up(max(PIECE_BYTES // row_bytes, 1), BLOCK_ROWS)
-
-        def convert(tops: Iterator[int]) -> None:
-            for top in tops:
-                self._host.read_into(top, kept.values[top : top + step])
-
-        share_out(range(0, count, step), convert, current_config().thread_count)
+        if not has_room(_ROOM_TO_SPARE * nbytes):
+            return
+        kept = HostArray((source.count, source.width), source.dtype)
+        self._host.read_into(0, kept.values)
         kept.values.flags.writeable = False
         self._kept = kept
 

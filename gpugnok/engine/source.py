@@ -54,10 +54,6 @@ class RowSource(Protocol):
     def cluster(self) -> Any:
         """The Dask client whose workers hold the rows, or None."""
 
-    @property
-    def expands(self) -> bool:
-        """Whether rows are wider as read than as stored, as indicators make them."""
-
     def portions(self, start: int, stop: int) -> Sequence["Portion"]:
         """In order, whichever of these rows a worker can read for itself."""
 
@@ -91,7 +87,6 @@ class ArraySource:
     width: int
     home = cluster = None
     in_place = None
-    expands = False
 
     @property
     def dtype(self) -> DType:

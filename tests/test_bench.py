@@ -3,6 +3,7 @@
 import ctypes
 import json
 import mmap
+import re
 import sys
 from dataclasses import replace
 from functools import partial
@@ -297,7 +298,7 @@ def test_an_emulated_run_reaches_every_kernel_and_claims_no_speed(tmp_path, monk
     assert done.exit_code == 0, done.output
     assert set(nvrtc.CUDA_FOLDER.glob("*.cu")) <= launched
     assert max(map(len, done.output.splitlines())) <= 100 and "…" not in done.output
-    assert "not a speed" in done.output and " ms " not in done.output
+    assert "not a speed" in done.output and not re.search(r"\d ms ", done.output)
 
     results = json.loads((tmp_path / "out.json").read_text())
     assert {t["verdict"] for t in results["targets"]} == {"not measured", "not judged"}

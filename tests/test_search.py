@@ -3,6 +3,7 @@
 import threading
 import time
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -25,8 +26,11 @@ from gpugnok.algos import metrics
 from gpugnok.engine.device_executor import DeviceExecutor
 from gpugnok.engine.host_executor import HostExecutor
 from gpugnok.engine.progress import Watcher, stop_if_cancelled, watching
+from gpugnok.engine.report import Tally, fault_entry
+from gpugnok.errors import DeviceFault
 from gpugnok.estimators.encoded import fit_encoded
 from gpugnok.estimators.predicting import Predictor
+from gpugnok.search.results import Costs
 
 generator = np.random.default_rng(0)
 X = generator.normal(size=(2400, 5))
@@ -139,6 +143,18 @@ def test_a_dataset_brings_its_targets_and_weights_to_score():
     assert found.score(gg.Dataset(X, TWO, sample_weight=WEIGHTS)) == expected
 
 
+@pytest.mark.parametrize("labels", [[1, 2], ["no", "yes"]])
+def test_score_takes_the_same_class_as_the_search(labels):
+    y, every = np.array(labels)[TWO], np.arange(len(X))
+    found = gg.GridSearch(BOOSTING, {"n_estimators": [9]}, scoring="recall", cv=[(every, every)])
+    assert found.fit(X, y).score(X, y) == pytest.approx(found.best_score_)
+
+
+def test_a_metric_that_takes_no_weights_is_given_none():
+    found = gg.GridSearch(gg.KMeans(), {"n_clusters": [2]}, scoring="adjusted_rand_score")
+    assert np.isfinite(found.fit(X, TWO, WEIGHTS).best_score_)
+
+
 def test_a_scorer_of_clusters_need_not_take_targets():
     found = search("kmeans", scoring=lambda model, rows: model.score(rows))
     np.testing.assert_allclose(means(found), means(search("kmeans")))
@@ -199,6 +215,8 @@ def test_series_are_judged_on_their_last_values():
     errors = np.r_[values[48:60] - values[:48].mean(), values[92:] - values[60:92].mean()]
     assert means(found)[0] == pytest.approx(-np.abs(errors).mean())
     assert gg.GridSearch(gg.ARIMA(), grid, cv=2).fit(values[:60]).n_splits_ == 2
+    with pytest.raises(gg.InputError, match="see best_score_"):
+        found.score(values)
 
 
 def ops_run(monkeypatch, call):
@@ -356,6 +374,13 @@ def test_a_lost_device_leaves_the_search_to_the_cpu(accelerator):
     ):
         found = search("forest", device=accelerator, parallelism=2)
     np.testing.assert_allclose(means(found), expected, rtol=1e-12)
+
+
+def test_a_loss_that_runs_meet_at_different_iterations_is_listed_once():
+    costs, fault = Costs(), DeviceFault("lost", "cuda:0", "it fell off the bus")
+    for iteration in (2, 0, 1):
+        costs.add(replace(Tally.of(1), faults=[fault_entry(fault, iteration)]))
+    assert costs.faults == [fault_entry(fault, 2)]
 
 
 @pytest.mark.host_only

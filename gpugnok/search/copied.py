@@ -33,7 +33,8 @@ def scorer_for(estimator: Any, scoring: Any) -> Scorer:
             f"'r2', or a function of (estimator, X, y); not {scoring!r}"
         )
     scorer = check_scoring(estimator, scoring)
-    parameters = signature(scorer).parameters.values()
+    # Each of scikit-learn's scorers takes weights, though its metric may not.
+    parameters = signature(getattr(scorer, "_score_func", scorer)).parameters.values()
     weighs = any(p.name == "sample_weight" or p.kind is p.VAR_KEYWORD for p in parameters)
 
     def score(model: Any, X: Any, y: Any, weights: Array | None) -> float:

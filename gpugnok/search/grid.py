@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone
 from sklearn.exceptions import FitFailedWarning, NotFittedError
+from sklearn.metrics import f1_score, make_scorer, precision_score, recall_score
 from sklearn.model_selection import ParameterGrid, ParameterSampler
 from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
@@ -25,6 +26,7 @@ from gpugnok.errors import InputError, warn
 from gpugnok.estimators import parameters
 from gpugnok.estimators.arima import ARIMA
 from gpugnok.estimators.base import Estimator
+from gpugnok.estimators.predicting import Classifier
 from gpugnok.estimators.supervised import truth_and_weights
 from gpugnok.search import results
 from gpugnok.search.copied import CopiedTrials, scorer_for
@@ -35,6 +37,8 @@ from gpugnok.search.trials import Trials, families
 
 _ALGORITHM = "grid_search"
 _RANDOM_DRAWS = 10
+#: A search takes these of the greater label, where scikit-learn's scorers take the label 1.
+_OF_ONE_CLASS = {"precision": precision_score, "recall": recall_score, "f1": f1_score}
 #: Where no model of ours was refitted, these stand for its report.
 _UNPLACED: dict[str, Any] = {"partitions": [], "shard_map_version": 0}
 _PLACING = {"partitions": 1, "device": "auto"}
@@ -201,11 +205,15 @@ class GridSearch(MetaEstimatorMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The best model's score on these rows, by the search's own `scoring`."""
-        best = self._best()
-        if isinstance(X, Dataset) and X._y is not None and self.scoring is not None:
+        best, scoring = self._best(), self.scoring
+        if isinstance(best, ARIMA):
+            raise InputError("a search of ARIMA scores only what it holds out; see best_score_")
+        if isinstance(best, Classifier) and scoring in list(_OF_ONE_CLASS):
+            scoring = make_scorer(_OF_ONE_CLASS[scoring], pos_label=best.classes_[-1])
+        if isinstance(X, Dataset) and X._y is not None and scoring is not None:
             y, sample_weight = truth_and_weights(X, y, sample_weight)
         weights = None if sample_weight is None else as_host_array(sample_weight, "sample_weight")
-        return scorer_for(best, self.scoring)(best, X, y, weights)
+        return scorer_for(best, scoring)(best, X, y, weights)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Save the best model, which is what `gpugnok.load` then gives."""

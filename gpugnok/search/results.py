@@ -50,4 +50,6 @@ class Costs:
     def add(self, tally: Tally) -> None:
         with self._lock:
             self.traffic.update(asdict(tally.traffic))
-            self.faults += [fault for fault in tally.faults if fault not in self.faults]
+            # Every run meets a lost device, each after its own number of iterations.
+            known = [{**fault, "iteration": 0} for fault in self.faults]
+            self.faults += [f for f in tally.faults if {**f, "iteration": 0} not in known]

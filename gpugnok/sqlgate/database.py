@@ -4,7 +4,8 @@ import json
 import re
 import threading
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -90,10 +91,11 @@ class Database:
         self, relation: duckdb.DuckDBPyRelation, query: Forwarded, rows: int
     ) -> Generator[pa.Table, None, None]:
         """In flat memory, and at least one. Until the last, the connection can run nothing else."""
-        with self._translated(query, OSError, pa.ArrowException):
-            reader = self._interruptibly(lambda: relation.to_arrow_reader(rows))
+        # One thread reads them all, since a new one for each batch slows the scan.
+        with self._translated(query, OSError, pa.ArrowException), _new_worker() as worker:
+            reader = self._interruptibly(lambda: relation.to_arrow_reader(rows), worker)
             with reader:
-                read = partial(self._interruptibly, lambda: next(reader, None))
+                read = partial(self._interruptibly, lambda: next(reader, None), worker)
                 batch = read()
                 yield pa.Table.from_batches([] if batch is None else [batch], reader.schema)
                 while batch is not None and (batch := read()) is not None:
@@ -144,32 +146,19 @@ class Database:
     def _sql(self, statement: Forwarded) -> duckdb.DuckDBPyRelation:
         return self._connection.sql(csv_files.with_own_reader(statement.text))
 
-    def _interruptibly(self, work: Callable[[], T]) -> T:
+    def _interruptibly(self, work: Callable[[], T], worker: Executor | None = None) -> T:
         """DuckDB can sit on a Ctrl-C until its query ends, so wait for it from another thread."""
         if threading.current_thread() is not threading.main_thread():
             return work()
-        results: list[T] = []
-        errors: list[BaseException] = []
-        done = threading.Event()
-
-        def attempt() -> None:
+        with nullcontext(worker) if worker else _new_worker() as runner:
+            future = runner.submit(work)
             try:
-                results.append(work())
-            except BaseException as error:
-                errors.append(error)
+                return future.result()
             finally:
-                done.set()
-
-        threading.Thread(target=attempt, name="gpugnok-query").start()
-        try:
-            done.wait()
-        finally:
-            while not done.is_set():
-                self._connection.interrupt()
-                done.wait(_INTERRUPT_EVERY_SECONDS)
-        if errors:
-            raise errors.pop()
-        return results.pop()
+                while not future.done():
+                    self._connection.interrupt()
+                    wait([future], _INTERRUPT_EVERY_SECONDS)
+                del future  # else an error's traceback would hold the error
 
     @contextmanager
     def _translated(
@@ -212,6 +201,10 @@ class Database:
             _, location = _read_error(error)
             return location and (location[0] - len(prefix), location[1])
         return None
+
+
+def _new_worker() -> Executor:
+    return ThreadPoolExecutor(1, "gpugnok-query")
 
 
 def _fetch(relation: duckdb.DuckDBPyRelation | None) -> pa.Table:

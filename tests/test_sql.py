@@ -409,3 +409,9 @@ def test_a_file_of_rows_is_not_taken_for_a_database_that_would_keep_nothing(tmp_
     with gg.connect(path) as gate, pytest.raises(gg.InputError, match="a file of rows"):
         gate.sql("CREATE TABLE lost AS SELECT 1")
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_predict_scores_the_columns_that_keep_their_names_in_a_join(gate):
+    gate.sql(f"{CREATE}; CREATE TABLE far AS SELECT 20 AS x, 1000 AS y")
+    scored = "predict('m', points CROSS JOIN far)"
+    assert column(gate, f"SELECT bool_and(prediction = m(x, y)) FROM {scored}") == [True]

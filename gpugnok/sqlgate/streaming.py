@@ -124,9 +124,10 @@ def _features(definition: Definition, source: DuckDBPyRelation) -> list[str]:
 
 def _column(source: DuckDBPyRelation, *names: str) -> str:
     """SQL for the first of these that the rows have."""
-    places = {fold(name): at for at, name in enumerate(source.columns, 1)}
+    # Of a join's two columns of one name, the first keeps it in the result, and is scored.
+    known = list(map(fold, source.columns))
     for name in names:
-        if fold(name) in places:
-            return f"#{places[fold(name)]}"
+        if fold(name) in known:
+            return f"#{known.index(fold(name)) + 1}"
     hint = suggestion(names[0], source.columns)
     raise InputError(f"the rows have no column {names[0]!r}{hint}, which the model needs")

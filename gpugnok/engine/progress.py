@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from gpugnok.engine.interrupts import stop_if_interrupted
 from gpugnok.errors import TrainingCancelled
 
 if TYPE_CHECKING:  # it brings NumPy, which SHOW MODELS does without
@@ -62,6 +63,7 @@ def must_give_way() -> bool:
 
 
 def stop_if_cancelled() -> None:
+    stop_if_interrupted()
     for watcher in _watchers.get():
         if watcher.cancel.is_set():
             raise TrainingCancelled("training was cancelled")

@@ -24,6 +24,7 @@ from gpugnok.data.statistics import Statistics, finite_ranges, measure, refuse_i
 from gpugnok.data.table import Table
 from gpugnok.data.targets import Targets, as_classes, as_numbers
 from gpugnok.engine.cluster.placement import place
+from gpugnok.engine.interrupts import keeping_interrupts
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import progress_bar
@@ -128,7 +129,7 @@ class Estimator(BaseEstimator):
             placement, targets = self._supervise(X, form, y, task == "classes")
         rows, kept = Partitions(placement, self._algorithm), weakref.ref(form)
         del placement, form  # a traceback keeps this frame, which must not keep the devices' memory
-        with rows, bar:
+        with keeping_interrupts(), rows, bar:
             table = cast(Table, rows.placement.source)
             if table.encoding and not hasattr(self, "_stored"):
                 raise InputError(f"{self._algorithm} take columns of numbers only")

@@ -14,6 +14,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from gpugnok.engine.interrupts import keeping_interrupts
 from gpugnok.engine.progress import Progress, Watcher, watching
 from gpugnok.errors import InputError, TrainingCancelled
 from gpugnok.sqlgate.catalog import Catalog
@@ -51,7 +52,7 @@ class Run:
                         "INSERT INTO runs VALUES (?, ?, 'running', ?)",
                         (self.id, fold(self._name), json.dumps(self._facts)),
                     )
-                with self._monitored(interrupt), watching(self.watcher):
+                with keeping_interrupts(), self._monitored(interrupt), watching(self.watcher):
                     yield
                 self._end("failed", "another run stored a model of this name first")
             except BaseException as error:

@@ -1,0 +1,64 @@
+"""Ctrl-C ends a fit as a KeyboardInterrupt, wherever it lands."""
+
+import signal
+import sys
+import weakref
+
+import numpy as np
+import pytest
+
+import gpugnok as gg
+from gpugnok.engine.progress import Watcher, watching
+
+pytestmark = pytest.mark.host_only
+
+X = np.random.default_rng(0).normal(size=(300, 2))
+
+
+def fit(on_iteration):
+    with watching(Watcher(on_iteration)):
+        gg.GradientBoostingRegressor(n_estimators=9, max_depth=1, device="cpu").fit(X, X[:, 0])
+
+
+def test_one_that_lands_while_compiled_code_boxes_its_result():
+    seen = []
+
+    def press_in_numba(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "_numba_unpickle":
+            sys.setprofile(None)
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fit(lambda now: (seen.append(now.iteration), sys.setprofile(press_in_numba)))
+    finally:
+        sys.setprofile(None)
+    assert seen == [1]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("iteration", [2, 9])
+def test_one_that_a_finaliser_swallows(iteration):
+    seen = []
+
+    def press_in_finaliser(now):
+        seen.append(now.iteration)
+        if now.iteration == iteration:
+            weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(press_in_finaliser)
+    assert seen[-1] == iteration
+    fit(lambda now: seen.append(now.iteration))
+    assert seen[-1] == 9
+
+
+def test_a_programs_own_handler_stays():
+    heard = []
+    before = signal.signal(signal.SIGINT, lambda number, frame: heard.append(number))
+    try:
+        fit(lambda now: signal.raise_signal(signal.SIGINT))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert len(heard) == 9

@@ -45,7 +45,7 @@ def test_one_that_a_finaliser_swallows(iteration):
     def press_in_finaliser(now):
         seen.append(now.iteration)
         if now.iteration == iteration:
-            weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+            weakref.finalize(set(), lambda: signal.raise_signal(signal.SIGINT))
 
     with pytest.raises(KeyboardInterrupt):
         fit(press_in_finaliser)

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-# Compiled code calls Python to box its results, and an exception there becomes a SystemError. In
-# contextlib, one would leave a generator suspended, with any lock that it holds. In the rest,
-# one would keep the handler from being put back.
-_UNSAFE_MODULES = ("numba.core.serialize", "namedtuple_", "contextlib", "signal", "enum", __name__)
+_UNSAFE_MODULES = (
+    *("numba.core.serialize", "namedtuple_"),  # they box compiled results: it turns to SystemError
+    "contextlib",  # it would leave a generator suspended, with any lock that it holds
+    *("weakref", "_weakrefset"),  # Python would print it and go on
+    *("signal", "enum", __name__),  # it would keep the handler from being put back
+)
 
 _pressed = False
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from gpugnok.ops.splits import Search
 
 #: For `Pairs`: every row is drawn once.
 EVERY_ROW = np.empty(0, np.uint64)
+_layout = lru_cache(Layout)  # with the sizes that it has worked out
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +95,7 @@ def plant(
     # Shuffling also settles ties by chance, which keeps trees on drawn rows apart.
     shuffled = plan.features < rows.width or len(plan.bars)
     search = Search(
-        Layout(rows.width, plan.binning.bins, classes),
+        _layout(rows.width, plan.binning.bins, classes),
         plan.binning.categorical,
         plan.leaf_rows,
         least_weight * weight_scale,

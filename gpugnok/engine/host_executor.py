@@ -30,6 +30,8 @@ _SPILLED_CHUNK_BYTES = 32 << 20
 _LEAST_THREAD_SECONDS = 500e-6
 # Until an op of its type has been timed, a pass is taken to read this fast.
 _BYTES_A_SECOND = 3e9
+# What a row counts for in a pass that reads only its fields.
+_FIELD_ROW_BYTES = 32
 
 #: One thread's totals, its passes, and the seconds of each chunk by its partition.
 _Share = tuple[Array, int, list[tuple[int, float]]]
@@ -61,14 +63,15 @@ class HostExecutor:
 
     def _plan(self, op: Op) -> tuple[list[tuple[int, int, int]], int]:
         """A pass's chunks and threads. Totals are integers, so neither changes a bit of them."""
-        nbytes = self._count * self._row_bytes
+        row_bytes = self._row_bytes if op.scans_rows else _FIELD_ROW_BYTES
+        nbytes = self._count * row_bytes
         seconds = self._last_seconds.get(type(op), nbytes / _BYTES_A_SECOND)
         threads = max(min(int(seconds / _LEAST_THREAD_SECONDS), self._threads), 1)
-        chunk_bytes = PIECE_BYTES if self._read.converts() else _MOST_CHUNK_BYTES
+        chunk_bytes = PIECE_BYTES if op.scans_rows and self._read.converts() else _MOST_CHUNK_BYTES
         if threads > 1:
             share = max(nbytes // (_CHUNKS_A_THREAD * threads), _LEAST_CHUNK_BYTES)
             chunk_bytes = min(chunk_bytes, share, nbytes // threads)
-        step = round_up(max(chunk_bytes // self._row_bytes, 1), BLOCK_ROWS)
+        step = round_up(max(chunk_bytes // row_bytes, 1), BLOCK_ROWS)
         if step not in self._chunks:
             self._chunks[step] = [
                 (partition, start, min(start + step, shard.stop))

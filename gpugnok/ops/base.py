@@ -22,6 +22,9 @@ class Field:
     #: The shape of one row's value.
     shape: tuple[int, ...] = ()
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # a string keeps its hash, and every op looks fields up many times
+
     def dtype_beside(self, rows_dtype: DType) -> DType:
         return rows_dtype if self.dtype is None else np.dtype(self.dtype)
 

@@ -64,7 +64,8 @@ class Trees:
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        parts = [part for part in parts if len(part)] or parts[:1]
+        if len(parts) > 1:
+            parts = [part for part in parts if len(part)] or parts[:1]
         if len(parts) == 1:
             return parts[0]
         nodes = np.concatenate([part.nodes for part in parts])

@@ -13,7 +13,7 @@ from typing import Any
 
 from sklearn.base import clone
 
-from gpugnok.config import config_context, current_config
+from gpugnok.config import config_context, current_config, is_count
 from gpugnok.engine.progress import Watcher, stop_if_cancelled, watching
 from gpugnok.errors import DeviceError
 from gpugnok.search.trials import Capacity, Family, Result, Trials, run
@@ -61,6 +61,8 @@ class Scheduler:
     ) -> None:
         """`on_end` hears of each candidate that finishes or fails. The deadline waits for one to
         finish. No thread outlives the call."""
+        if self._limit > 1 and deadline == math.inf:  # so that the last to end are short
+            families = sorted(families, key=self._likely_cost, reverse=True)
         for family in families:
             nbytes = self._trials.bytes_for(self._records[family.members[-1]].model)
             self._waiting += (_Task(family, fold, nbytes) for fold in range(self._trials.folds))
@@ -77,6 +79,11 @@ class Scheduler:
             finally:
                 self._watcher.cancel.set()
                 self._running.clear()
+
+    def _likely_cost(self, family: Family) -> int:
+        model = self._records[family.members[-1]].model
+        rounds = getattr(model, "n_estimators", None)
+        return self._trials.bytes_for(model) * (int(rounds or 1) if is_count(rounds) else 1)
 
     def finished(self, record: Record) -> bool:
         return record.error is None and len(record.results) == self._trials.folds

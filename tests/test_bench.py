@@ -303,8 +303,9 @@ def test_an_emulated_run_reaches_every_kernel_and_claims_no_speed(tmp_path, monk
     results = json.loads((tmp_path / "out.json").read_text())
     assert {t["verdict"] for t in results["targets"]} == {"not measured", "not judged"}
     cases = [CaseResult.from_json(case) for case in results["cases"]]
-    # The airlines' grid has only its full size.
-    for entry in (entry for case in cases if case.case != "airlines" for entry in case.entries):
+    # The airlines' grid has only its full size, and a cluster's cases measure only speed.
+    shrunk = [case for case in cases if case.case != "airlines" and case.workload != "cluster"]
+    for entry in (entry for case in shrunk for entry in case.entries):
         assert entry.speed_ratio is None and entry.gb_per_second is None
         assert entry.status == "ok" or (entry.role, entry.status) == ("peer", "not run")
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import gpugnok as gg
+
 pytestmark = pytest.mark.host_only
 
 ROOT = Path(__file__).parents[1]
@@ -25,6 +27,17 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(compile(examples(page), page, "exec"), {})
     assert capsys.readouterr().out, "a page's examples should print a result"
+
+
+def test_the_readmes_sql_runs():
+    (script,) = re.findall(r"```sql\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    features = ", ".join(f"sin(week * {j + 1})::DOUBLE AS f{j}" for j in range(4))
+    with gg.connect() as gate:
+        gate.sql(
+            f"CREATE TABLE weekly_traffic_features AS SELECT 'a' AS route, week, {features}"
+            " FROM range(99) t(week)"
+        )
+        assert set(gate.sql(script).columns[-1].to_pylist()) == set(range(8))
 
 
 def test_links_lead_to_files():

@@ -9,13 +9,11 @@ from sklearn.exceptions import ConvergenceWarning
 from gpugnok.algos import logistic
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import warn
 from gpugnok.estimators import parameters
 from gpugnok.estimators.predicting import Classifier, taken
 from gpugnok.estimators.supervised import (
-    check_classes,
     check_shapes,
-    class_weights,
     linear_scores,
 )
 from gpugnok.ops.base import Field
@@ -84,19 +82,10 @@ class LogisticRegression(Classifier):
         warm = parameters.flag("warm_start", self.warm_start) and hasattr(self, "coef_")
 
         with self._training(X, sample_weight, warm, y, "classes") as run:
-            assert (
-                run.targets
-                and run.targets.classes is not None
-                and run.targets.class_totals is not None
-            )
-            table, classes, totals = run.table, run.targets.classes, run.targets.class_totals
-            weights = class_weights(self.class_weight, classes, totals)
-            check_classes(classes, totals * weights)
+            table, (classes, weights, totals) = run.table, self._weigh_classes(run.targets, warm)
             zero, factors = table.rules[:, 1], table.rules[:, 2]
             start = None
             if warm:
-                if not np.array_equal(classes, self.classes_):
-                    raise InputError(f"a warm start needs the same classes: {self.classes_}")
                 start = self.coef_ / factors, self.intercept_ + self.coef_ @ zero
             problem = logistic.Problem(penalty, intercept, weights, totals)
             fit = logistic.logistic_regression(

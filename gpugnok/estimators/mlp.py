@@ -19,7 +19,6 @@ from gpugnok.errors import InputError, warn
 from gpugnok.estimators import parameters
 from gpugnok.estimators.base import Estimator, Task, Training
 from gpugnok.estimators.predicting import Classifier, Regressor
-from gpugnok.estimators.supervised import check_classes, class_weights
 from gpugnok.estimators.validation_rows import validation_rows
 from gpugnok.ops.base import Field
 from gpugnok.ops.batching import Holdout
@@ -324,12 +323,7 @@ class MLPClassifier(Classifier, _Perceptron):
         return self._scores(rows, flat=len(self.classes_) == 2)
 
     def _objective(self, run: Training, targets: Targets, warm: bool) -> tuple[Loss, int, float]:
-        classes, totals = targets.classes, targets.class_totals
-        assert classes is not None and totals is not None
-        weights = class_weights(self.class_weight, classes, totals)
-        check_classes(classes, totals * weights)
-        if warm and not np.array_equal(classes, self.classes_):
-            raise InputError(f"a warm start needs the same classes: {self.classes_}")
+        classes, weights, totals = self._weigh_classes(targets, warm)
         return Loss(len(classes), weights), _outputs(classes), float((totals * weights).sum())
 
     def _finish(self, last: Array, targets: Targets) -> dict[str, Any]:

@@ -10,10 +10,11 @@ from sklearn.utils.metaestimators import available_if
 
 from gpugnok.arrays import Array
 from gpugnok.data.inputs import as_host_array
-from gpugnok.data.targets import as_labels
+from gpugnok.data.targets import Targets, as_labels
 from gpugnok.engine.partitions import Partitions
+from gpugnok.errors import InputError
 from gpugnok.estimators.base import Estimator
-from gpugnok.estimators.supervised import truth_and_weights
+from gpugnok.estimators.supervised import check_classes, class_weights, truth_and_weights
 from gpugnok.kernels.kernel import C_TYPES
 from gpugnok.ops.base import Field
 from gpugnok.ops.scores import ChooseClass, Softmax
@@ -44,6 +45,7 @@ class Classifier(ClassifierMixin, Predictor):
     #: Whether its scores need a softmax to become probabilities.
     _logits: ClassVar[bool] = True
 
+    class_weight: Any
     classes_: Array
 
     def predict(self, X: Any) -> Any:
@@ -62,6 +64,16 @@ class Classifier(ClassifierMixin, Predictor):
         truth, weights = truth_and_weights(X, y, sample_weight)
         labels = as_labels(truth, "y"), as_labels(self.predict(X), "the predictions")
         return float(accuracy_score(*labels, sample_weight=weights))
+
+    def _weigh_classes(self, targets: Targets | None, warm: bool) -> tuple[Array, Array, Array]:
+        """A fit's classes, each one's weight, and its rows' total weight without that."""
+        assert targets and targets.classes is not None and targets.class_totals is not None
+        classes, totals = targets.classes, targets.class_totals
+        weights = class_weights(self.class_weight, classes, totals)
+        check_classes(classes, totals * weights)
+        if warm and not np.array_equal(classes, self.classes_):
+            raise InputError(f"a warm start needs the same classes: {self.classes_}")
+        return classes, weights, totals
 
     def _probabilities(self, rows: Partitions, scores: Field, *, logarithm: bool = False) -> Any:
         if not self._logits:

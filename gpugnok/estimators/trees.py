@@ -22,7 +22,6 @@ from gpugnok.errors import InputError
 from gpugnok.estimators import parameters
 from gpugnok.estimators.base import Training
 from gpugnok.estimators.predicting import Classifier, Predictor, Regressor
-from gpugnok.estimators.supervised import check_classes, class_weights
 from gpugnok.ops.base import Field
 from gpugnok.ops.binning import BINS
 from gpugnok.ops.trees import AddTrees, ScaleSums, Trees
@@ -134,16 +133,9 @@ class TreeModel(Predictor):
 
 
 class TreeClassifier(Classifier, TreeModel):
-    class_weight: Any
-
     def _classes(self, run: Training, resume: bool) -> tuple[Array, Array, Array]:
         """The classes, their weights (none if all are one) and their weighted totals."""
-        assert run.targets and run.targets.classes is not None
-        classes, totals = run.targets.classes, np.asarray(run.targets.class_totals)
-        weights = class_weights(self.class_weight, classes, totals)
-        check_classes(classes, totals * weights)
-        if resume and not np.array_equal(classes, self.classes_):
-            raise InputError(f"a warm start needs the same classes: {self.classes_}")
+        classes, weights, totals = self._weigh_classes(run.targets, resume)
         return classes.copy(), weights[: 0 if np.all(weights == 1) else None], totals * weights
 
 

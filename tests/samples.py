@@ -3,7 +3,9 @@
 from contextlib import closing
 
 import numpy as np
+import pytest
 
+import gpugnok as gg
 from gpugnok.data.inputs import as_host_array
 from gpugnok.engine.devices import choose_devices
 from gpugnok.kernels.stream import Stream, Traffic
@@ -24,6 +26,17 @@ def bits(model):
 
 def traffic(model):
     return model.report_.to_dict()["traffic"]
+
+
+def with_fault(kind, after, call):
+    with (
+        gg.config_context(on_fault="fallback"),
+        gg.testing.inject_fault(kind, after),
+        pytest.warns(gg.FallbackWarning) as caught,
+    ):
+        result = call()
+    assert len(caught) == 1
+    return result
 
 
 def first_device(name):

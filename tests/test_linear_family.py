@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from linear_samples import assert_alike, classification, fitted_bits, gap, uneven_weights
-from samples import from_device, on_device, traffic
+from samples import from_device, on_device, traffic, with_fault
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import gpugnok as gg
@@ -154,17 +154,6 @@ def test_a_file_whose_arrays_do_not_fit_is_refused(job, tmp_path):
     model.save(tmp_path / "model")
     with pytest.raises(gg.InputError, match=f"not a valid model.*{name}"):
         gg.load(tmp_path / "model")
-
-
-def with_fault(kind, after, call):
-    with (
-        gg.config_context(on_fault="fallback"),
-        gg.testing.inject_fault(kind, after),
-        pytest.warns(gg.FallbackWarning) as caught,
-    ):
-        result = call()
-    assert len(caught) == 1
-    return result
 
 
 @pytest.mark.parametrize(("kind", "several"), [("oom", False), ("lost", True)])

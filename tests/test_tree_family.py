@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from samples import from_device, on_device, traffic
+from samples import from_device, on_device, traffic, with_fault
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from tree_samples import KINDS, model_of, scores, table, target_of, tree_bits
 
@@ -167,17 +167,6 @@ def test_many_small_trees_score_as_the_kernel_walks_them(name, accelerator):
     expected = score(X)
     model.device = accelerator
     np.testing.assert_array_equal(score(X), expected)
-
-
-def with_fault(kind, after, call):
-    with (
-        gg.config_context(on_fault="fallback"),
-        gg.testing.inject_fault(kind, after),
-        pytest.warns(gg.FallbackWarning) as caught,
-    ):
-        result = call()
-    assert len(caught) == 1
-    return result
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from scipy.stats import norm
 import gpugnok as gg
 from gpugnok.algos import arima_search, differencing
 from gpugnok.algos.batched_bfgs import Descent
-from gpugnok.doctor.checks import arima as doctor
+from gpugnok.doctor.parity import quick_checks
 
 pytestmark = pytest.mark.filterwarnings("error:.* encountered in :RuntimeWarning")
 
@@ -37,7 +37,10 @@ def statsmodels_fit(y, order, seasonal_order=(0, 0, 0, 0), **options):
 
 
 def test_kernels_agree_with_their_twins(accelerator):
-    assert list(doctor.checks(accelerator)) == [("Likelihoods", None), ("FinalStates", None)]
+    assert list(quick_checks(accelerator, "arima")) == [
+        ("Likelihoods", None),
+        ("FinalStates", None),
+    ]
 
 
 def test_air_passengers(device, shared_file):

@@ -5,7 +5,6 @@ import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +13,7 @@ from every_model import MODELS, bits, fitted, partitions, table
 from samples import first_device, from_device, on_device, traffic
 
 import gpugnok as gg
+from gpugnok.doctor.parity import quick_checks
 from gpugnok.engine import executor, host_executor, residence, streaming
 from gpugnok.engine.temporary import SpoolFile
 from gpugnok.kernels.emulator.device import EmulatedQueue
@@ -76,7 +76,7 @@ def test_ops_agree_with_their_twins_a_block_at_a_time(family, accelerator, monke
     """At shapes for the fused kernels and for cuBLAS, and with every field on the host."""
     monkeypatch.setattr("gpugnok.engine.partitions.RESIDENT", executor.FRUGAL)
     monkeypatch.setattr(streaming, "_MOST_PIECE_BYTES", 1)
-    verdicts = dict(import_module(f"gpugnok.doctor.checks.{family}").checks(accelerator))
+    verdicts = dict(quick_checks(accelerator, family))
     assert verdicts == dict.fromkeys(verdicts) != {}
 
 

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from gpugnok import __version__
 from gpugnok.config import current_config
+from gpugnok.doctor.parallel import parallel_checks
 from gpugnok.doctor.parity import quick_checks
 from gpugnok.errors import DeviceError, InputError
 from gpugnok.fallback.simd import REGISTER_BYTES
@@ -20,8 +21,11 @@ from gpugnok.kernels.discovery import find_gpus
 from gpugnok.kernels.emulator import compiler
 
 
-def run(console: Console) -> bool:
-    """False if a kernel fails its check, or a GPU is present that cannot be used."""
+def run(console: Console, jobs: int = 1) -> bool:
+    """False if a kernel fails its check, or a GPU is present that cannot be used.
+
+    With `jobs` above 1, that many new processes run the checks side by side.
+    """
     findings = Table.grid(padding=(0, 2))
     findings.add_column(style="bold")
     findings.add_column(overflow="fold")
@@ -37,21 +41,21 @@ def run(console: Console) -> bool:
     if gpus.usable:
         devices = [device.name for device in gpus.usable.values()]
         devices += ["cuda"] * (len(devices) > 1)  # all together, for the all-reduce
-        results = [check_kernels(console, device) for device in devices]
+        results = [check_kernels(console, device, jobs) for device in devices]
         return all(results)
     try:
         compiler.command()
     except DeviceError as error:
         console.print(Text(f"\nThe kernels were not checked: {error}."))
         return not gpus.present
-    return check_kernels(console, "emulated:2") and not gpus.present
+    return check_kernels(console, "emulated:2", jobs) and not gpus.present
 
 
-def check_kernels(console: Console, device: str) -> bool:
+def check_kernels(console: Console, device: str, jobs: int = 1) -> bool:
     console.print(Text(f"\nKernels on {device}, against their CPU twins"), style="bold")
     healthy = True
     try:
-        for name, problem in quick_checks(device):
+        for name, problem in quick_checks(device) if jobs == 1 else parallel_checks(device, jobs):
             verdict = ("agrees", "green") if problem is None else (f"FAILS: {problem}", "red")
             console.print(Text.assemble(f"  {name:<38}", verdict))
             healthy = healthy and problem is None

@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from gpugnok.ops.base import Op, Reduction
 
 #: A check's name, and what is wrong if anything is.
 Verdict = tuple[str, str | None]
+#: Takes a device. No check needs another, so each may have a process of its own.
+Check = Callable[[str], Iterator[Verdict]]
 
 # Back ends add a block's floats in different orders. Each of up to 1,024 additions may round by
 # half a unit in the last place; such errors partly cancel, so sums differ by a few dozen units.
@@ -33,22 +36,33 @@ class Shape:
     weighted: bool
 
 
-def quick_checks(device: str) -> Iterator[Verdict]:
-    """Those of every module in `checks`. Between them they run every op and every kernel."""
-    for module in pkgutil.iter_modules([str(Path(__file__).parent / "checks")]):
-        yield from import_module(f"gpugnok.doctor.checks.{module.name}").checks(device)
+def every_check() -> list[tuple[str, Check]]:
+    """Each with its module's name. Between them they run every op and every kernel."""
+    return [
+        (module.name, check)
+        for module in pkgutil.iter_modules([str(Path(__file__).parent / "checks")])
+        for check in import_module(f"gpugnok.doctor.checks.{module.name}").CHECKS
+    ]
 
 
-def compare_quickly(
-    every_op: Callable[[Array, int], list[Op]], device: str, k: int | None = None
-) -> Iterator[Verdict]:
+def quick_checks(device: str, family: str | None = None) -> Iterator[Verdict]:
+    """The verdicts of every check, or of one family's."""
+    for name, check in every_check():
+        if family in (None, name):
+            yield from check(device)
+
+
+def op_checks(every_op: Callable[[Array, int], list[Op]], k: int | None = None) -> list[Check]:
     """At two shapes, of which the second is too large for the one-pass kernels."""
-    for shape in (
-        Shape(2500, 32, k or 8, "float32", False),
-        Shape(2100, 19, k or 90, "float64", True),
-    ):
+
+    def check(shape: Shape, device: str) -> Iterator[Verdict]:
         for name, problem in compare_ops(every_op, device, shape):
             yield f"{name} ({shape.dtype}, k={shape.k})", problem
+
+    return [
+        partial(check, Shape(2500, 32, k or 8, "float32", False)),
+        partial(check, Shape(2100, 19, k or 90, "float64", True)),
+    ]
 
 
 def sample(shape: Shape) -> tuple[Array, Array | None]:

@@ -29,7 +29,7 @@ _ORDERS = np.array(
 _TOLERANCE = 1e-14
 
 
-def checks(device: str) -> Iterator[Verdict]:
+def _check(device: str) -> Iterator[Verdict]:
     values, work = every_op()
     table = HostTable(values[:, None])
     found, expected = (run_ops(work, Placement.plan(table, None, 1, on)) for on in (device, "cpu"))
@@ -49,3 +49,6 @@ def every_op() -> tuple[Array, list[Op]]:
     jobs = arima.jobs_for(series, _SEASON, models, to_end=True)
     points = generator.uniform(-0.8, 0.8, (3, *models.angles.shape))
     return series.values, [ops.Likelihoods(jobs, points), ops.FinalStates(jobs, points[2])]
+
+
+CHECKS = [_check]

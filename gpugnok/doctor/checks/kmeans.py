@@ -1,20 +1,14 @@
 """Column statistics, sampling and k-means."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.doctor.parity import Verdict, compare_quickly
+from gpugnok.doctor.parity import op_checks
 from gpugnok.fixedpoint import Scale
 from gpugnok.ops import kmeans
 from gpugnok.ops.base import Op
 from gpugnok.ops.columns import ColumnRanges, ColumnSpread, Ranges
 from gpugnok.ops.sampling import DrawRows, TakeRows, slots_for
-
-
-def checks(device: str) -> Iterator[Verdict]:
-    return compare_quickly(every_op, device)
 
 
 def every_op(values: Array, k: int) -> list[Op]:
@@ -34,3 +28,6 @@ def every_op(values: Array, k: int) -> list[Op]:
         TakeRows(generator.integers(0, n, 5), width),
         kmeans.Distances(first),
     ]
+
+
+CHECKS = op_checks(every_op)

@@ -1,11 +1,9 @@
 """Scores, products and the logistic loss."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.doctor.parity import Verdict, compare_quickly
+from gpugnok.doctor.parity import op_checks
 from gpugnok.fixedpoint import Scale
 from gpugnok.ops.base import Op
 from gpugnok.ops.columns import ColumnRanges
@@ -15,10 +13,6 @@ from gpugnok.ops.scores import ChooseClass, Score, Softmax, affine
 
 # Past this width the products of all columns are too many to check quickly.
 _WIDEST_PRODUCTS = 1100
-
-
-def checks(device: str) -> Iterator[Verdict]:
-    return compare_quickly(every_op, device)
 
 
 def every_op(values: Array, k: int) -> list[Op]:
@@ -55,3 +49,6 @@ def every_op(values: Array, k: int) -> list[Op]:
         shifts = generator.normal(3, 1, (classes - 1, width))
         ops.append(GroupProducts(1, shifts, shrink[:-1], scale))
     return ops
+
+
+CHECKS = op_checks(every_op)

@@ -1,21 +1,13 @@
 """The sums behind a model's quality."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.doctor.parity import Verdict, compare_quickly
+from gpugnok.doctor.parity import op_checks
 from gpugnok.ops.base import Op
 from gpugnok.ops.metrics import ClassTallies, ResidualSums, ScoreRanks
 from gpugnok.ops.sampling import TakeRows
 from gpugnok.ops.scores import Score, affine
-
-
-def checks(device: str) -> Iterator[Verdict]:
-    # Ranks are of two classes.
-    yield from compare_quickly(_ranks, device, k=2)
-    yield from compare_quickly(_tallies, device)
 
 
 def _score(values: Array, count: int) -> Score:
@@ -38,3 +30,7 @@ def _ranks(values: Array, _: int) -> list[Op]:
 def _tallies(values: Array, k: int) -> list[Op]:
     score = _score(values, k)
     return [score, ClassTallies(score.output, True, 2.0**40)]
+
+
+# Ranks are of two classes.
+CHECKS = [*op_checks(_ranks, k=2), *op_checks(_tallies)]

@@ -1,6 +1,7 @@
 """An epoch of a network, its forward pass and its loss: fused, and through cuBLAS."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -20,11 +21,6 @@ _ADAM = Adam(0.1, 0.5, 0.5, 1.0)
 
 # A round's sums are good to 2⁻³⁶ at these rows' scale, which is coarser than float64.
 _TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
-
-
-def checks(device: str) -> Iterator[Verdict]:
-    yield from compare(device, Shape(1100, 32, 2, "float32", False), (12, 9), "relu")
-    yield from compare(device, Shape(1100, 19, 5, "float64", True), (400,), "tanh")
 
 
 def compare(
@@ -59,3 +55,9 @@ def _run(device: str, shape: Shape, network: Network) -> dict[str, Array | float
             "MeanLoss": rows.reduce(MeanLoss(forward.output, loss, holdout)).fetch(),
             "Forward": rows.fetch(forward.output),
         }
+
+
+CHECKS = [
+    partial(compare, shape=Shape(1100, 32, 2, "float32", False), hidden=(12, 9), activation="relu"),
+    partial(compare, shape=Shape(1100, 19, 5, "float64", True), hidden=(400,), activation="tanh"),
+]

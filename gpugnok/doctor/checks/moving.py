@@ -15,7 +15,7 @@ from gpugnok.kernels.runtime import Device
 from gpugnok.kernels.stream import Stream, Traffic
 
 
-def checks(device: str) -> Iterator[Verdict]:
+def _check(device: str) -> Iterator[Verdict]:
     first = choose_devices(device, 1, None)[0]
     yield "packing columns", _check_packing(first)
     yield "merging totals", _check_merging(first)
@@ -41,3 +41,6 @@ def _check_merging(device: Device) -> str | None:
     ring(streams, totals, "sum")
     merged = [stream.fetch(total) for stream, total in zip(streams, totals, strict=True)]
     return difference(merged, [partials.sum(axis=0)] * 3)
+
+
+CHECKS = [_check]

@@ -1,6 +1,7 @@
 """Small trees of each kind. A wrong cell in any histogram would change a split or a leaf."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ _ROWS, _WIDTH = 2300, 19
 _EXPONENTIAL_TOLERANCE = 1e-5
 
 
-def checks(device: str) -> Iterator[Verdict]:
+def _check(name: str, device: str) -> Iterator[Verdict]:
     generator = np.random.default_rng(0)
     X = generator.normal(size=(_ROWS, _WIDTH)).astype(np.float32)
     X[:, 2] = generator.integers(0, 12, _ROWS)
@@ -36,11 +37,13 @@ def checks(device: str) -> Iterator[Verdict]:
             GradientBoostingClassifier(max_depth=2, **shared), classes, _EXPONENTIAL_TOLERANCE
         ),
     }  # fmt: skip
-    for name, (model, target, tolerance) in fits.items():
-        results = []
-        for where in (device, "cpu"):
-            own = clone(model).set_params(device=where, partitions="auto", random_state=0)
-            with config_context(on_fault="raise"), op_by_op():
-                own.fit(X, target, weights)
-                results.append(getattr(own, "predict_proba", own.predict)(X))
-        yield name, difference(results[0], results[1], tolerance)
+    (model, target, tolerance), results = fits[name], []
+    for where in (device, "cpu"):
+        own = clone(model).set_params(device=where, partitions="auto", random_state=0)
+        with config_context(on_fault="raise"), op_by_op():
+            own.fit(X, target, weights)
+            results.append(getattr(own, "predict_proba", own.predict)(X))
+    yield name, difference(results[0], results[1], tolerance)
+
+
+CHECKS = [partial(_check, name) for name in ("forest", "quantile boosting", "softmax boosting")]

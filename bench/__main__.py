@@ -15,11 +15,13 @@ from rich.console import Console
 from bench import comparisons, machine, runner, tables, workloads
 from bench.results import CaseResult, TargetResult
 from bench.setting import Setting
-from bench.targets import judge
+from bench.targets import judge_all
 from gpugnok.errors import DeviceError, InputError
 from gpugnok.files import write_atomically
 
 SCHEMA_VERSION = 1
+
+_HEADLINE = ("kmeans", "linear", "pca", "logistic", "trees", "mlp")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -37,6 +39,9 @@ def main(
     ] = "auto",
     devices_only: Annotated[
         bool, typer.Option("--devices-only", help="Leave out CPU peers and CPU-only cases.")
+    ] = False,
+    headline: Annotated[
+        bool, typer.Option("--headline", help="Only the main GPU fits, against one read.")
     ] = False,
     chart: Annotated[Path | None, typer.Option(help="Draw the speeds here, as SVG.")] = None,
     earlier: Annotated[
@@ -60,8 +65,11 @@ def main(
         if name not in workloads.names():
             known = ", ".join(workloads.names())
             raise typer.BadParameter(f"there is no workload {name!r}; choose from {known}")
+    devices_only = devices_only or headline
     try:
-        setting = replace(Setting.choose(device, quick), devices_only=devices_only)
+        setting = replace(
+            Setting.choose(device, quick), devices_only=devices_only, headline=headline
+        )
     except (InputError, DeviceError) as error:
         raise typer.BadParameter(str(error), param_hint="--device") from None
 
@@ -77,6 +85,7 @@ def main(
             "complete": complete,
             "quick": quick,
             "devices_only": devices_only,
+            "headline": headline,
             "emulated": setting.emulated,
             "cautions": cautions,
             "machine": machine.describe(setting),
@@ -93,13 +102,15 @@ def main(
     save(complete=False)
     for caution in cautions:
         console.print(caution, style="yellow")
-    for name in dict.fromkeys(chosen or workloads.names()):
+    for name in dict.fromkeys(chosen or (_HEADLINE if headline else workloads.names())):
         workload, first = workloads.load(name), len(cases)
         for case in runner.run(name, workload, setting):
             cases.append(case)
             tables.show_case(console, case, speeds=not setting.emulated)
             save(complete=False)
-        targets += [judge(name, target, cases[first:], setting) for target in workload.targets]
+        if cases[first:]:
+            targets += judge_all(name, workload.targets, cases[first:], setting)
+            save(complete=False)
     save(complete=True)
 
     tables.show_machine(console, machine.describe(setting))

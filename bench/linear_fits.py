@@ -151,7 +151,7 @@ class Model:
         count, note = setting.rows_for_devices(name, wanted, width * DTYPE.itemsize)
         names = [CPU, RESIDENT, *_DEVICE_PEERS, floors.DEVICE_READ]
         case = self.case(name, self.job(setting, count, width), names, untimed=[CPU])
-        return replace(case, needs_device=True, note=note)
+        return replace(case, needs_device=True, note=note, headline=True)
 
     def growth_cases(self, setting: Setting, checker: str) -> tuple[Case, ...]:
         """Both are too large for a cache, which would favour the smaller."""

@@ -14,6 +14,10 @@ class NotMeasured(Exception):
     """A target lacks one of its figures. The message says why."""
 
 
+class LeftOut(LookupError):
+    """A target asks for a case or a contender that the run does not have."""
+
+
 @dataclass
 class Entry:
     """One contender in one case. A figure that was not taken is None."""
@@ -99,13 +103,17 @@ class Results:
         self.notes: list[str] = []
 
     def case(self, name: str) -> CaseResult:
+        if name not in self._cases:
+            raise LeftOut(name)
         found = self._cases[name]
         if found.note is not None and found.note not in self.notes:
             self.notes.append(found.note)
         return found
 
     def entry(self, case: str, contender: str) -> Entry:
-        (found,) = (entry for entry in self.case(case).entries if entry.contender == contender)
+        found = next((e for e in self.case(case).entries if e.contender == contender), None)
+        if found is None:
+            raise LeftOut(f"{contender} in {case}")
         if found.status == "not run":
             raise NotMeasured(found.reason)
         if found.status != "ok":

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import gpugnok as gg
+from bench import memory
 from bench.setting import Setting
 from gpugnok.arrays import Array, DType
 from gpugnok.fallback.pool import share_out
@@ -17,6 +18,8 @@ from gpugnok.kernels.stream import Stream, Traffic
 DTYPE = np.dtype(np.float32)
 
 _CHUNK_ROWS = 1 << 16
+# Rows are kept for later cases only while this many times their size is free.
+_ROOM_TO_KEEP = 4
 
 
 def tapering_cloud(out: Array, generator: np.random.Generator) -> None:
@@ -59,7 +62,16 @@ class Rows:
 
     @cached_property
     def host(self) -> Array:
+        values = self._drawn().astype(self.dtype, copy=False)
+        if self.layout == "strided":
+            return np.repeat(values, 2, axis=1)[:, ::2]
+        return np.asfortranarray(values) if self.layout == "Fortran" else values
+
+    def _drawn(self) -> Array:
         """The same values at any thread count, as each chunk has a generator of its own."""
+        key = self.count, self.width, self.fill
+        if key in self.setting.drawn:
+            return self.setting.drawn[key]
         values = np.empty((self.count, self.width), DTYPE)
 
         def draw(tops: Iterator[int]) -> None:
@@ -67,10 +79,11 @@ class Rows:
                 self.fill(values[top : top + _CHUNK_ROWS], np.random.default_rng([1, top]))
 
         share_out(range(0, self.count, _CHUNK_ROWS), draw, self.setting.threads)
-        values = values.astype(self.dtype, copy=False)
-        if self.layout == "strided":
-            return np.repeat(values, 2, axis=1)[:, ::2]
-        return np.asfortranarray(values) if self.layout == "Fortran" else values
+        # Drawing takes longer than all of a device's fits.
+        room = memory.available_bytes() or 0
+        if self.setting.devices_only and room > _ROOM_TO_KEEP * values.nbytes:
+            self.setting.drawn[key] = values
+        return values
 
     @property
     def words(self) -> Array:

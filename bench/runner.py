@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from statistics import median
 
@@ -15,13 +15,15 @@ from numpy.typing import ArrayLike
 from bench import memory
 from bench.results import CaseResult, Entry
 from bench.setting import NotRun, Setting
-from bench.spec import Answer, Call, Case, Clocked, Contender, Workload
+from bench.spec import RESIDENT, Answer, Call, Case, Clocked, Contender, Workload
 from gpugnok.engine.progress import Watcher, watching
 
 # Idle OpenMP and OpenBLAS threads spin for a while, on cores that the next contender needs.
 _SETTLE_SECONDS = 0.1
 # Rounds stop at this count once they have taken this long: slow calls vary least.
 _LEAST_REPEATS, _ENOUGH_SECONDS = 3, 25.0
+# With --devices-only, a contender takes no more turns once its own have taken this long.
+_DEVICES_ONLY_SECONDS = 1.5
 
 
 @dataclass
@@ -47,9 +49,22 @@ class _Runner:
 
 def run(name: str, workload: Workload, setting: Setting) -> Iterator[CaseResult]:
     for group in workload.cases(setting):
-        yield from _run_together(name, group if isinstance(group, tuple) else (group,), setting)
-        del group  # its rows must go before the next case asks how much memory is free
+        cases = group if isinstance(group, tuple) else (group,)
+        if setting.headline:
+            cases = tuple(_headline(case) for case in cases if case.headline)
+        if cases:
+            yield from _run_together(name, cases, setting)
+        del group, cases  # its rows must go before the next case asks how much memory is free
         gc.collect()
+
+
+def _headline(case: Case) -> Case:
+    kept = [
+        contender
+        for contender in case.contenders
+        if contender.name == RESIDENT or (contender.role, contender.side) == ("floor", "device")
+    ]
+    return replace(case, contenders=kept)
 
 
 def _run_together(workload: str, cases: Sequence[Case], setting: Setting) -> list[CaseResult]:
@@ -66,9 +81,13 @@ def _run_together(workload: str, cases: Sequence[Case], setting: Setting) -> lis
             if turn >= _LEAST_REPEATS and time.perf_counter() - began > _ENOUGH_SECONDS:
                 break
             for runner in everyone[:: -1 if turn % 2 else 1]:
-                if runner.timed:
+                if runner.timed and not _has_had_its_time(runner, setting):
                     _time(runner, setting)
     return [_summarise(workload, *pair, setting) for pair in zip(cases, fields, strict=True)]
+
+
+def _has_had_its_time(runner: _Runner, setting: Setting) -> bool:
+    return setting.devices_only and sum(runner.entry.seconds) > _DEVICES_ONLY_SECONDS
 
 
 def _prepare(case: Case, contender: Contender, setting: Setting) -> _Runner:
@@ -78,8 +97,9 @@ def _prepare(case: Case, contender: Contender, setting: Setting) -> _Runner:
             raise NotRun(setting.obstacle)
         if setting.devices_only and contender.side == "host":
             ours_on_device = any((c.role, c.side) == ("ours", "device") for c in case.contenders)
-            # Ours on the CPU stays, to check the devices' answers.
-            if contender.role == "peer" or not ours_on_device:
+            # The first of ours on the CPU stays, to check the devices' answers.
+            ours = (c for c in case.contenders if (c.role, c.side) == ("ours", "host"))
+            if not ours_on_device or contender is not next(ours, None):
                 raise NotRun("--devices-only was given")
         runner.call = contender.prepare()
     return runner
@@ -138,6 +158,8 @@ def difference(values: ArrayLike, reference: ArrayLike) -> float:
 
 def _weigh(runner: _Runner, setting: Setting) -> None:
     entry = runner.entry
+    if setting.devices_only and entry.side == "host":
+        return
     # An emulated run is of our own logic, so there a peer need not be called a third time.
     if runner.timed and entry.role != "floor" and not (setting.emulated and entry.role == "peer"):
         with runner.guarded():
@@ -176,7 +198,8 @@ def _summarise(
             entry.seconds.clear()
             continue
         seconds = entry.median_seconds = median(entry.seconds)
-        entry.spread = (max(entry.seconds) - min(entry.seconds)) / seconds
+        if len(entry.seconds) > 1:
+            entry.spread = (max(entry.seconds) - min(entry.seconds)) / seconds
         entry.iteration_seconds = median(runner.laps) if runner.laps else None
         if not setting.emulated:
             entry.gb_per_second = case.rows.nbytes * (entry.iterations or 1) / seconds / 1e9

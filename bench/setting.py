@@ -1,9 +1,9 @@
 """Where a run takes place, and how large its shapes are."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 
 import gpugnok as gg
 from bench import memory
+from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.engine.devices import choose_devices, parse_device
 from gpugnok.kernels.discovery import find_gpus
@@ -46,6 +47,10 @@ class Setting:
     obstacle: str | None = None
     #: Whether to leave out the peers on the host, and the cases with nothing on a device.
     devices_only: bool = False
+    #: Whether to run only the headline cases, and in them only resident fits and their floors.
+    headline: bool = False
+    #: Rows that later cases may use again, by their shape and how they were drawn.
+    drawn: dict[Hashable, Array] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def choose(cls, device: str, quick: bool) -> Self:

@@ -68,6 +68,8 @@ class Case:
     note: str | None = None
     #: Cases with the same name here are one job at several sizes, by `CPU` and by `TRANSFER`.
     sweep: str | None = None
+    #: Whether `--headline` runs it.
+    headline: bool = False
 
 
 @dataclass(frozen=True)

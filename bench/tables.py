@@ -10,7 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from bench.comparisons import Sweep
+from bench.floors import DEVICE_READ
 from bench.results import CaseResult, Entry, TargetResult
+from bench.spec import RESIDENT
 
 _STYLES = {"met": "green", "missed": "red", "failed": "red", "disagrees": "red", "not run": "dim"}
 _MOST_REASON_CHARACTERS = 400
@@ -38,10 +40,23 @@ def show_case(console: Console, case: CaseResult, speeds: bool) -> None:
                 style=_STYLES.get(entry.status),
             )
         console.print(table)
+    if speeds and (reads := _in_reads(case)):
+        _remark(console, reads, "none")
     for status in ("failed", "disagrees", "not run"):
         reasons = [(e.contender, e.reason) for e in case.entries if e.status == status]
         for reason, names in _by_reason(reasons).items():
             _remark(console, f"{status}: {'; '.join(names)} ({reason})", _STYLES[status])
+
+
+def _in_reads(case: CaseResult) -> str | None:
+    entries = {entry.contender: entry for entry in case.entries if entry.median_seconds}
+    if RESIDENT not in entries or DEVICE_READ not in entries:
+        return None
+    fit, read = entries[RESIDENT], entries[DEVICE_READ].median_seconds
+    assert read is not None
+    times = {"the fit": fit.median_seconds, "an iteration": fit.iteration_seconds}
+    shown = (f"{name} {seconds / read:,.2f}" for name, seconds in times.items() if seconds)
+    return f"resident, in reads: {', '.join(shown)}"
 
 
 def show_targets(console: Console, targets: Sequence[TargetResult]) -> None:

@@ -1,13 +1,25 @@
 """Judging a workload's targets."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from bench.results import CaseResult, NotMeasured, Results, TargetResult, Verdict
+from bench.results import CaseResult, LeftOut, NotMeasured, Results, TargetResult, Verdict
 from bench.setting import Setting
 from bench.spec import Target
 
 _RELATIONS = {"≤": operator.le, "<": operator.lt, "≥": operator.ge, ">": operator.gt}
+
+
+def judge_all(
+    workload: str, targets: Sequence[Target], cases: Sequence[CaseResult], setting: Setting
+) -> Iterator[TargetResult]:
+    """A headline run passes over the targets that ask for what it left out."""
+    for target in targets:
+        try:
+            yield judge(workload, target, cases, setting)
+        except LeftOut:
+            if not setting.headline:
+                raise
 
 
 def judge(

@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from bench.setting import Setting, require
+from bench.setting import NotRun, Setting, require
 from bench.spec import Call
 from gpugnok.arrays import Array
 
 SEASON, HORIZON = 12, 24
 #: Box and Jenkins's airline model.
 ORDER, SEASONAL_ORDER = (0, 1, 1), (0, 1, 1, SEASON)
+
+_CUML_WITHOUT_ARIMA = (26, 12)
 
 
 def _in_turn(forecast: Callable[[Array], Array], series: Sequence[Array]) -> Call:
@@ -46,6 +48,9 @@ def statsforecast(series: Sequence[Array], search: bool) -> Call:
 
 def cuml(series: Sequence[Array], setting: Setting) -> Call:
     """For series of one length, which it takes as columns."""
+    version = require("cuml").__version__
+    if tuple(map(int, version.split(".")[:2])) >= _CUML_WITHOUT_ARIMA:
+        raise NotRun(f"cuML {version} has no ARIMA: it was removed in 26.12")
     columns = setting.cupy().asarray(np.array(series, np.float64).T)
     arima = require("cuml.tsa.arima").ARIMA
     options = {"seasonal_order": SEASONAL_ORDER, "fit_intercept": False, "output_type": "numpy"}

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from scipy import optimize
+from sklearn.linear_model import LogisticRegression
 
 from bench.linear_fits import Job
 from bench.rows import to_host
@@ -96,6 +97,11 @@ def plain_logistic(xp: Any, X: Any, y: Any, *, C: float) -> Any:
 
 def in_cupy(fit: Callable[..., Any], job: Job, **settings: Any) -> Call:
     return partial(fit, job.rows.setting.cupy(), *job.cupy, **settings)
+
+
+def sklearn_penalty(C: float) -> dict[str, float]:
+    """`C` for scikit-learn's logistic regression, which takes its inverse from 1.10 on."""
+    return {"alpha": 1 / C} if hasattr(LogisticRegression(), "alpha") else {"C": C}
 
 
 def sklearn(path: str, job: Job, **settings: Any) -> Call:

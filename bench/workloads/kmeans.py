@@ -137,7 +137,8 @@ def _device_cases(
     names = [CPU, *_ON_DEVICE, floors.ARITHMETIC if heavy else floors.HOST_READ]
     long = fit_case(name, rows, k, iterations, names, untimed=[CPU] if heavy else [])
     short = fit_case(f"{name}-short", rows, k, 1, [CPU, RESIDENT], untimed=[CPU, RESIDENT])
-    return replace(long, needs_device=True, note=note), replace(short, needs_device=True)
+    long = replace(long, needs_device=True, note=note, headline=True)
+    return long, replace(short, needs_device=True)
 
 
 def _scoring_case(rows: Rows, method: str, k: int, tolerance: float) -> Case:

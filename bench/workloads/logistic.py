@@ -32,7 +32,9 @@ def model(classes: int, C: float = 1.0) -> fits.Model:
         f"fit, {classes} classes",
         partial(gg.LogisticRegression, C=C),
         {
-            SKLEARN: partial(peers.sklearn, "linear_model.LogisticRegression", C=C),
+            SKLEARN: partial(
+                peers.sklearn, "linear_model.LogisticRegression", **peers.sklearn_penalty(C)
+            ),
             PLAIN_CUPY: partial(peers.in_cupy, peers.plain_logistic, C=C),
             CUML: partial(peers.cuml, "LogisticRegression", ("coef_", "intercept_"), C=C),
             **({FLASHLIB: partial(peers.flashlib_logistic, C=C)} if classes == 2 else {}),

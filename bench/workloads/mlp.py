@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import gpugnok as gg
+from bench import floors
 from bench import linear_fits as fits
 from bench.peers import mlp as peers
 from bench.results import NotMeasured, Results
@@ -107,6 +108,7 @@ def fit_case(
         Contender(RESIDENT, "ours", "device", lambda: ours(job.dataset)),
         Contender(TORCH, "peer", "device", eager),
         Contender(PLAIN_CUPY, "peer", "device", plain),
+        floors.device_read(rows),
     ]
     chosen = [replace(c, timed=c.name not in untimed) for c in everyone if c.name in names]
     sizes = "-".join(map(str, (rows.width, *plan.settings["hidden_layer_sizes"], 1)))
@@ -161,8 +163,9 @@ def _cases(setting: Setting) -> Iterator[Case | tuple[Case, ...]]:
     yield replace(long, needs_device=True), replace(short, needs_device=True)
     row_bytes = fits.WIDTH * DTYPE.itemsize
     count, note = setting.rows_for_devices("gpu-large", fits.DEVICE_ROWS, row_bytes)
+    rivals = [*rivals, floors.DEVICE_READ]
     large = fit_case("gpu-large", job(setting, count), plan(_SMALL, _LARGE_BATCH, 1), rivals, [CPU])
-    yield replace(large, needs_device=True, note=note)
+    yield replace(large, needs_device=True, note=note, headline=True)
     del large
 
     # Both are too large for a cache, which would favour the smaller.

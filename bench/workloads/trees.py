@@ -41,6 +41,7 @@ XGBOOST, LIGHTGBM, XGBOOST_GPU = "XGBoost", "LightGBM", "XGBoost GPU"
 
 _ON_DEVICE = (XGBOOST_GPU, CUML, PLAIN_CUPY)
 _NEW_ROWS, _QUANTILE, _DEVICE_DEPTH = 50_000, 0.8, 8
+_PLAIN_ROWS = 2_000_000
 
 
 def _signal(X: Array, generator: np.random.Generator) -> Array:
@@ -198,13 +199,17 @@ def _prediction_case(job: fits.Job) -> Case:
 def _device_cases(setting: Setting) -> Iterator[Case]:
     count, note = setting.rows_for_devices("gpu", fits.DEVICE_ROWS, fits.WIDTH * DTYPE.itemsize)
     job, deep = _BOOSTING.job(setting, count), replace(_BOOSTING, trees=10, depth=_DEVICE_DEPTH)
-    names = [RESIDENT, *_ON_DEVICE, floors.DEVICE_READ]
+    names = [CPU, RESIDENT, XGBOOST_GPU, CUML, floors.DEVICE_READ]
     cases = [
-        deep.case("gpu", job, [CPU, *names], [CPU]),
+        replace(deep.case("gpu", job, names, [CPU]), headline=True),
         replace(deep, trees=1).case("gpu-short", job, [CPU, RESIDENT], [CPU, RESIDENT]),
-        replace(_FOREST, trees=4).case("gpu-forest", job, [CPU, *names], [CPU]),
+        replace(_FOREST, trees=4).case("gpu-forest", job, names, [CPU]),
     ]
-    return (replace(case, needs_device=True, note=note) for case in cases)
+    yield from (replace(case, needs_device=True, note=note) for case in cases)
+    # Plain CuPy reads the rows twice for each column and level: many minutes at the full size.
+    few = _BOOSTING.job(setting, min(count, setting.rows(_PLAIN_ROWS)))
+    plain = replace(deep, trees=2).case("gpu-plain", few, [CPU, RESIDENT, PLAIN_CUPY], [CPU])
+    yield replace(plain, needs_device=True)
 
 
 def _cases(setting: Setting) -> Iterator[Case | tuple[Case, ...]]:
@@ -259,7 +264,9 @@ WORKLOAD = Workload(
         *fits.host_targets("boosting")[:2],
         Target("CPU memory over the array's size", "<", 0.8, _allocated),
         Target(f"GPU tree of depth {_DEVICE_DEPTH}, in reads", "≤", 6, _in_reads),
-        Target(f"GPU, × {PLAIN_CUPY}", "≥", 3, lambda r: r.speedup("gpu", RESIDENT, PLAIN_CUPY)),
+        Target(
+            f"GPU, × {PLAIN_CUPY}", "≥", 3, lambda r: r.speedup("gpu-plain", RESIDENT, PLAIN_CUPY)
+        ),
         Target(f"GPU, × {XGBOOST}", ">", 1, lambda r: r.speedup("gpu", RESIDENT, XGBOOST_GPU)),
         Target(f"GPU forest, × {CUML}", ">", 1, lambda r: r.speedup("gpu-forest", RESIDENT, CUML)),
         Target("launches a level and device", "≤", 5, partial(_a_level, "launches"), counted=True),

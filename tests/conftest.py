@@ -27,6 +27,32 @@ def pytest_xdist_make_scheduler(config, log):
     return LoadFileScheduling(config, log) if config.getoption("dist") == "load" else None
 
 
+def pytest_configure(config):
+    """An xdist worker keeps to its share of the cores, which caps every library's threads."""
+    if hasattr(config, "workerinput") and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        share = max(len(cores) // config.workerinput["workercount"], 1)
+        first = int(config.workerinput["workerid"].removeprefix("gw")) * share
+        # Some tests need two threads.
+        os.sched_setaffinity(0, {cores[(first + at) % len(cores)] for at in range(max(share, 2))})
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Only a test that asks for the device runs its kernels on a GPU."""
+    for item in items:
+        on_cpu = hasattr(item, "callspec") and item.callspec.params.get("device") == "cpu"
+        if on_cpu or "accelerator" not in item.fixturenames:
+            item.add_marker(pytest.mark.host_only)
+
+
+def pytest_runtest_logreport(report):
+    """ci/gpu may end a run before pytest's summary, so there a failure is told at once."""
+    in_worker = "PYTEST_XDIST_WORKER" in os.environ
+    if report.failed and "GPUGNOK_INSIDE_CI_GPU" in os.environ and not in_worker:
+        print(f"\nFAILED {report.nodeid}\n{report.longreprtext[-2000:]}", flush=True)
+
+
 @pytest.fixture
 def time_limit():
     """For tests that wait on other threads or processes: a hang fails, and shows where it was."""

@@ -9,12 +9,14 @@ from sklearn import datasets, linear_model, metrics
 from sklearn.exceptions import ConvergenceWarning
 
 import gpugnok as gg
+from bench.peers.linear import sklearn_penalty
 from gpugnok.algos import logistic
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def exact(**settings):
+def exact(C=1.0, **settings):
+    settings |= sklearn_penalty(C)
     return linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-13, **settings)
 
 
@@ -25,7 +27,7 @@ def excess_loss(model, best, X, y):
         scores = X.astype(float) @ m.coef_.T + m.intercept_
         scores = np.hstack([0 * scores, scores]) if scores.shape[1] == 1 else scores
         losses = np.logaddexp.reduce(scores, axis=1) - scores[np.arange(len(y)), y]
-        return (losses.sum() + np.square(m.coef_).sum() / 2 / m.C) / len(y)
+        return (losses.sum() + np.square(m.coef_).sum() / 2 / model.C) / len(y)
 
     return objective(model) - objective(best)
 
@@ -246,7 +248,8 @@ def test_2000_columns(device):
     X = np.random.default_rng(0).standard_normal((1100, 2000), np.float32)
     y = (X[:, :20].sum(axis=1) > 0).astype(int)
     model = gg.LogisticRegression(C=1e-3, device=device).fit(X, y)
-    best = linear_model.LogisticRegression(C=1e-3, tol=1e-9).fit(X.astype(float), y)
+    best = linear_model.LogisticRegression(solver="lbfgs", tol=1e-9, **sklearn_penalty(1e-3))
+    best.fit(X.astype(float), y)
     assert abs(excess_loss(model, best, X, y)) < 1e-8
 
 

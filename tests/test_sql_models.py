@@ -13,6 +13,9 @@ import gpugnok as gg
 from gpugnok.data.inputs import as_table
 from gpugnok.estimators import model_file
 from gpugnok.estimators.encoded import Uncoded
+
+pytest.importorskip("duckdb")
+
 from gpugnok.sqlgate import spooling, streaming, training
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

@@ -1,10 +1,8 @@
 """Trees against scikit-learn and XGBoost, and on tables as they come."""
 
-import duckdb
 import numpy as np
 import pandas as pd
 import pytest
-import xgboost
 from sklearn import ensemble, tree
 from sklearn.base import clone
 from sklearn.metrics import log_loss, mean_pinball_loss, roc_auc_score
@@ -40,6 +38,7 @@ def test_a_tree_is_scikit_learns(name, seed):
 
 @pytest.mark.parametrize("binary", [False, True])
 def test_boosting_is_xgboosts(binary):
+    xgboost = pytest.importorskip("xgboost")
     X, y, weights = coarse()
     X[np.random.default_rng(0).random(X.shape) < 0.1] = np.nan
     y = y > 0.5 if binary else y
@@ -54,6 +53,7 @@ def test_boosting_is_xgboosts(binary):
 
 
 def test_the_benchmarks_plain_boosting_is_xgboosts():
+    xgboost = pytest.importorskip("xgboost")
     X, y, _ = coarse()
     plain = peers.plain_boosting(np, X, (y > 0.5) * 1, 6, 3)
     theirs = xgboost.XGBClassifier(
@@ -267,7 +267,7 @@ def test_quality_on_public_data_reaches_the_peers(data, model, peers, shared_fil
     """The figures are XGBoost's and LightGBM's for boosting, and otherwise scikit-learn's."""
     if data == "flights":
         files = [str(shared_file(f"{name}.parquet")) for name in ("flights", "weather")]
-        frame = duckdb.connect().execute(FLIGHTS, files).df()
+        frame = pytest.importorskip("duckdb").connect().execute(FLIGHTS, files).df()
     else:
         frame = pd.read_parquet(shared_file(f"{data}.parquet"))
     test = frame.pop("is_test").to_numpy()

@@ -81,7 +81,7 @@ def ring(
     ranks, cells = len(streams), totals[0].size
     size = (ranks - 1) * cells
     if not inboxes or inboxes[0].size != size:
-        inboxes = [stream.device.allocate(size, totals[0].dtype) for stream in streams]
+        inboxes = [stream.scratch(size, totals[0].dtype) for stream in streams]
     outgoing = list(totals)
     ready = [stream.queue.record() for stream in streams]
     for step in range(ranks - 1):

@@ -1,7 +1,9 @@
 """Running ops on devices: launch on all, and wait only when a result is wanted."""
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
@@ -14,12 +16,13 @@ from gpugnok.engine.host_rows import HostRows
 from gpugnok.engine.memory import device_room
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import Tally
+from gpugnok.engine.shards import LOCAL
 from gpugnok.engine.sites import ResidentSite, Site
 from gpugnok.engine.streaming import StreamedSite
 from gpugnok.errors import DeviceFault
-from gpugnok.kernels.launching import DevicePass
+from gpugnok.kernels.launching import DevicePass, upcoming
 from gpugnok.kernels.merging import merge_totals
-from gpugnok.kernels.registry import launch, launch_rounds
+from gpugnok.kernels.registry import Launcher, launch_rounds, launcher
 from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.stream import Stream
 from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds, Totalling
@@ -32,6 +35,17 @@ _NO_CELLS = np.empty(0, np.uint64)
 Copies = list[Buffer]
 
 
+@dataclass(frozen=True)
+class _Plan:
+    """What holds for all ops of a type."""
+
+    launch: Launcher
+    has_totals: bool
+    merges: bool
+    derives: bool
+    has_rounds: bool
+
+
 class DeviceExecutor:
     def __init__(
         self, placement: Placement, tally: Tally, thrift: int = RESIDENT, first_rank: int = 0
@@ -42,6 +56,13 @@ class DeviceExecutor:
         self._all_reduce: allreduce.AllReduce | None = None
         self._sites: list[Site] = []
         self._fields: set[Field] = set()
+        self._plans: dict[type[Op], _Plan] = {}
+        self._deselect: Callable[[], None] | None = None
+        #: A site that has the whole table in one piece. No other is compared with it, so the
+        #: host's clock times it, from the first launch after a wait, and it needs no events.
+        self._lone: ResidentSite | None = None
+        self._shares: list[float] = []
+        self._busy_since: float | None = None
         try:
             self._open()
         except BaseException as error:
@@ -51,10 +72,15 @@ class DeviceExecutor:
 
     def _open(self) -> None:
         placement, traffic = self._placement, self._tally.traffic
-        self._streams += [Stream(device, traffic) for device in placement.devices]
+        self._deselect = placement.devices[0].select()
+        self._streams += [Stream(device, traffic, batched=True) for device in placement.devices]
         if self._thrift == RESIDENT:
             resident = placement.make_resident(self._streams)
-            self._sites += [ResidentSite(stream, placement, resident) for stream in self._streams]
+            sites = [ResidentSite(stream, placement, resident) for stream in self._streams]
+            self._sites += sites
+            if len(placement.runs) == 1 and placement.shard_map[0].worker == LOCAL:
+                (self._lone,) = sites
+                self._shares = [shard.rows / sites[0].count for shard in placement.shard_map]
             return
         placement.evict()
         hosts = {name: table.on_host(traffic) for name, table in placement.tables.items()}
@@ -73,21 +99,45 @@ class DeviceExecutor:
             raise Crowded(error.device, error.detail, self._thrift + 1) from None
 
     def run(self, op: Op, given: Sequence[Copies]) -> Copies:
-        if isinstance(op, Rounds):
-            return run_alone(self.rounds(op, given, shared=False))
+        plan = self._plans.get(type(op)) or self._plan(op)
+        if plan.has_rounds:
+            return run_alone(self.rounds(op, given, shared=False))  # type: ignore[arg-type]
         self._fields.update(op.writes)
         try:
+            if self._lone is not None:
+                return self._run_whole(op, plan, given, self._lone)
             totals = self._zeros(op)
-            launches = [self._launches(op, rank, totals, given) for rank in range(len(self._sites))]
+            launches = [self._launches(op, at, totals, given) for at in range(len(self._sites))]
             # Devices take turns, piece by piece, so that all are busy while rows stream.
             turns = zip_longest(*launches, fillvalue=0)
             self._tally.traffic.passes += max(map(max, turns), default=0)
-            if isinstance(op, Reduction) and len(self._sites) > 1:
-                self._merger().start(totals, op.merge)
+            if plan.merges and len(self._sites) > 1:
+                self._merger().start(totals, op.merge)  # type: ignore[attr-defined]
         except DeviceFault as fault:
             self._refuse_if_crowded(fault)
             raise
         return totals
+
+    def _plan(self, op: Op) -> _Plan:
+        """The first op of a type also starts the builds of the kernels that will follow it."""
+        kinds = (isinstance(op, kind) for kind in (Totalling, Reduction, Derivation, Rounds))
+        plan = self._plans[type(op)] = _Plan(launcher(op), *kinds)
+        if (kernels := upcoming.dispatch(type(op))) is not upcoming.dispatch(Op):
+            site = self._sites[0]
+            site.stream.device.build_ahead(kernels(op, site.outline()))
+        return plan
+
+    def _run_whole(
+        self, op: Op, plan: _Plan, given: Sequence[Copies], site: ResidentSite
+    ) -> Copies:
+        if self._busy_since is None:
+            self._busy_since = time.perf_counter()
+        stream, (rows, fields) = site.stream, site.whole(op)
+        totals = stream.zeros(op.cells, np.uint64) if plan.has_totals else None  # type: ignore[attr-defined]
+        own = [copies[0] for copies in given] if given else ()
+        on = DevicePass(stream, rows, fields, totals, own, self._first_rank)
+        self._tally.traffic.passes += plan.launch(op, on)
+        return [] if totals is None else [totals]
 
     def _zeros(self, op: Op) -> Copies:
         if not isinstance(op, Totalling):
@@ -95,21 +145,23 @@ class DeviceExecutor:
         return [stream.zeros(op.cells, np.uint64) for stream in self._streams]
 
     def _launches(self, op: Op, at: int, totals: Copies, given: Sequence[Copies]) -> Iterator[int]:
-        site, own = self._sites[at], [copies[at] for copies in given]
+        site, own, plan = self._sites[at], [copies[at] for copies in given], self._plans[type(op)]
         rest = totals[at] if totals else None, own, self._first_rank + at
-        if isinstance(op, Derivation):
-            began = site.stream.queue.record()
-            yield launch(op, DevicePass(site.stream, site.rows(0, 0, {}), {}, *rest))
-            site.spans.append((began, site.stream.queue.record()))
+        if plan.derives:
+            began = site.stream.timestamp()
+            yield plan.launch(op, DevicePass(site.stream, site.rows(0, 0, {}), {}, *rest))
+            site.spans.append((began, site.stream.timestamp()))
             return
         for rows, fields in site.pieces(op):
-            yield launch(op, DevicePass(site.stream, rows, fields, *rest))
+            yield plan.launch(op, DevicePass(site.stream, rows, fields, *rest))
 
     def rounds(
         self, op: Rounds[Any], given: Sequence[Copies], shared: bool
     ) -> Generator[Array, None, Copies]:
         try:
-            starts = [stream.queue.record() for stream in self._streams]
+            timed = self._sites if self._lone is None else []
+            starts = [site.stream.timestamp() for site in timed]
+            self._busy_since = self._busy_since or time.perf_counter()
             totals = self._zeros(op)
             chains = [self._chain(op, at, totals[at], given) for at in range(len(self._sites))]
             for number, cells in enumerate(zip(*chains, strict=True)):
@@ -124,8 +176,8 @@ class DeviceExecutor:
         except DeviceFault as fault:
             self._refuse_if_crowded(fault)
             raise
-        for site, began in zip(self._sites, starts, strict=True):
-            site.spans.append((began, site.stream.queue.record()))
+        for site, began in zip(timed, starts, strict=True):
+            site.spans.append((began, site.stream.timestamp()))
         self._tally.traffic.passes += 1
         return totals
 
@@ -151,7 +203,8 @@ class DeviceExecutor:
         return self._all_reduce
 
     def fetch_totals(self, started: Copies) -> Array:
-        totals = self._fetch(started)
+        lone = self._lone
+        totals = self._fetch(started) if lone is None else lone.stream.fetch(started[0])
         self._book_time()
         return totals
 
@@ -204,11 +257,20 @@ class DeviceExecutor:
         for site in self._sites:
             site.close()
         self._sites.clear()
+        self._lone = None
         for stream in self._streams:
             stream.close()
+        if self._deselect is not None:
+            self._deselect()
+            self._deselect = None
 
     def _book_time(self) -> None:
         """A device's partitions share each launch, so they share its time, by their rows."""
-        busy = {site.stream.device.name: site.busy_seconds() / site.count for site in self._sites}
-        for partition, shard in enumerate(self._placement.shard_map):
-            self._tally.seconds[partition] += shard.rows * busy.get(shard.device, 0.0)
+        if self._lone is None:
+            busy = {s.stream.device.name: s.busy_seconds() / s.count for s in self._sites}
+            for partition, shard in enumerate(self._placement.shard_map):
+                self._tally.seconds[partition] += shard.rows * busy.get(shard.device, 0.0)
+        elif self._busy_since is not None:
+            seconds, self._busy_since = time.perf_counter() - self._busy_since, None
+            for partition, share in enumerate(self._shares):
+                self._tally.seconds[partition] += seconds * share

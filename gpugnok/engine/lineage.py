@@ -13,7 +13,7 @@ from typing import Any
 from gpugnok.ops.base import Field, Op
 
 
-@dataclass(eq=False, frozen=True)
+@dataclass(eq=False, slots=True)
 class Step:
     number: int
     op: Op
@@ -23,7 +23,7 @@ class Step:
     given: tuple["Step", ...]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Held:
     """A step's totals, where the executor has them. They are freed with this, not with the step."""
 
@@ -37,35 +37,36 @@ class Lineage:
     def __init__(self) -> None:
         self._numbers = itertools.count()
         self._writers: dict[Field, Step] = {}
-        self._live: weakref.WeakSet[Step] = weakref.WeakSet()
-        self._held: weakref.WeakSet[Held] = weakref.WeakSet()
+        # A WeakSet would run Python code for each that comes and goes.
+        self._held: set[weakref.ref[Held]] = set()
 
     def add(self, op: Op, given: Sequence[Held], totals: Any) -> Held:
-        writers = tuple(self._writers[field] for field in op.reads)
-        step = Step(next(self._numbers), op, writers, tuple(held.step for held in given))
-        self._writers.update(dict.fromkeys(op.writes, step))
-        self._live.add(step)
+        reads = op.reads
+        writers = tuple([self._writers[field] for field in reads]) if reads else ()
+        sources = tuple([held.step for held in given]) if given else ()
+        step = Step(next(self._numbers), op, writers, sources)
+        for field in op.writes:
+            self._writers[field] = step
         held = Held(step, totals)
-        self._held.add(held)
+        self._held.add(weakref.ref(held, self._held.discard))
         return held
 
     def restate(self, held: Held, op: Op) -> None:
         """Let `op`, which needs no earlier step, stand for the steps that made these totals."""
         held.step = Step(next(self._numbers), op, (), ())
-        self._live.add(held.step)
 
     def forget(self, field: Field) -> None:
         self._writers.pop(field, None)
 
     def release(self) -> None:
         """Let go of all totals, as their executor has closed."""
-        for held in self._held:
+        for held in self._holders():
             held.totals = None
 
     def replay(self, run: Callable[[Op, list[Any]], Any]) -> None:
         """Run the live steps again, in their order, and renew the totals that are still held."""
-        steps = sorted(self._live, key=lambda step: step.number)
-        holders = {held.step: held for held in self._held}
+        holders = {held.step: held for held in self._holders()}
+        steps = _ancestry([*holders, *self._writers.values()])
         last_users = {source: step for step in steps for source in (step, *step.given)}
         made: dict[Step, Any] = {}
         for step in steps:
@@ -75,3 +76,16 @@ class Lineage:
             for source in {step, *step.given}:
                 if last_users[source] is step:
                     del made[source]
+
+    def _holders(self) -> list[Held]:
+        return [held for reference in self._held.copy() if (held := reference()) is not None]
+
+
+def _ancestry(needed: list[Step]) -> list[Step]:
+    """These steps and all that they rest on, in the order in which they ran."""
+    found: set[Step] = set()
+    while needed:
+        if (step := needed.pop()) not in found:
+            found.add(step)
+            needed += [*step.writers, *step.given]
+    return sorted(found, key=lambda step: step.number)

@@ -25,7 +25,7 @@ from gpugnok.ops.known import Known
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Pending(Generic[Result]):
     """Totals that every device has, for as long as this is kept. Later ops may be given them."""
 
@@ -192,7 +192,7 @@ class Partitions:
         for self._iteration in range(limit):
             yield history
             self._iteration += 1
-            if self._algorithm is not None:
+            if self._algorithm is not None and progress.is_watched():
                 now = (self._run_id, self._algorithm, self._iteration, limit, history.loss[-1])
                 progress.announce(progress.Progress(*now))
             if history.converged:
@@ -212,8 +212,8 @@ class Partitions:
 
     def _run(self, op: Op, given: Sequence[Pending[Any]]) -> Held:
         progress.stop_if_cancelled()
-        inputs = [pending.held for pending in given]
-        totals = self._guard(lambda on: on.run(op, [held.totals for held in inputs]))
+        inputs = [pending.held for pending in given] if given else ()
+        totals = self._guard(lambda on: on.run(op, inputs and [held.totals for held in inputs]))
         return self._lineage.add(op, inputs, totals)
 
     def _guard(self, action: Callable[[Executor], Result]) -> Result:

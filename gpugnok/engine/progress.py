@@ -48,6 +48,10 @@ def watching(watcher: Watcher, alone: bool = False) -> Iterator[None]:
         _watchers.reset(token)
 
 
+def is_watched() -> bool:
+    return bool(_watchers.get())
+
+
 def announce(progress: Progress) -> None:
     for watcher in _watchers.get():
         watcher.on_iteration(progress)

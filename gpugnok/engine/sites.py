@@ -24,6 +24,7 @@ Paged = tuple[DeviceRows, Callable[[Array], DeviceRows] | None]
 class Site(ABC):
     def __init__(self, stream: Stream, placement: Placement) -> None:
         self.stream, self._source = stream, placement.source
+        self._table_names = list(placement.tables)
         self.runs = [run for run in placement.runs if run.device == stream.device.name]
         #: A field's buffer has the runs end to end. Only the table's last block can be short, so
         #: each begins at a whole block there too.
@@ -55,6 +56,11 @@ class Site(ABC):
         shape = start, stop - start, source.width, source.count
         return DeviceRows(values, buffers.get("weights"), *shape, buffers.get("targets"))
 
+    def outline(self) -> DeviceRows:
+        """No rows, but with the width, type and tables by which kernels are chosen."""
+        nothing = Buffer(self.stream.device, 0, 0, self._source.dtype, None)
+        return self.rows(0, 0, dict.fromkeys(self._table_names, nothing))
+
     def busy_seconds(self) -> float:
         """Since this was last asked. The stream must have been waited for."""
         seconds = sum(self.stream.queue.seconds_between(*span) for span in self.spans)
@@ -80,18 +86,26 @@ class ResidentSite(Site):
         return self.rows(run.start, run.stop, {n: b.part(0, sizes[n]) for n, b in own.items()})
 
     def pieces(self, op: Op) -> Iterator[Piece]:
-        for written in op.writes:
-            if written not in self.fields:
-                size = self.count * math.prod(written.shape)
-                dtype = written.dtype_beside(self._source.dtype)
-                self.fields[written] = self.stream.device.allocate(size, dtype)
-        began = self.stream.queue.record()
+        self._make_fields(op)
+        began = self.stream.timestamp()
         if len(self._rows) == 1:
             yield self._rows[0], self.fields
         else:
             for at, rows in enumerate(self._rows):
                 yield rows, {field: self._part(field, at) for field in (*op.reads, *op.writes)}
-        self.spans.append((began, self.stream.queue.record()))
+        self.spans.append((began, self.stream.timestamp()))
+
+    def whole(self, op: Op) -> Piece:
+        """The one piece of a site that has one run. The launch on it is not timed."""
+        self._make_fields(op)
+        return self._rows[0], self.fields
+
+    def _make_fields(self, op: Op) -> None:
+        for written in op.writes:
+            if written not in self.fields:
+                size = self.count * math.prod(written.shape)
+                dtype = written.dtype_beside(self._source.dtype)
+                self.fields[written] = self.stream.device.allocate(size, dtype)
 
     def paged(self) -> list[Paged]:
         return [(rows, None) for rows in self._rows]

@@ -97,7 +97,7 @@ class StreamedSite(Site):
             bring = partial(self._bring, start, stop, offset)
             rows = self.rows(start, stop, {name: bring(t, True) for name, t in tables.items()})
             parts = {field: bring(column, field in op.reads) for field, column in fields.items()}
-            began, arrived = self.stream.queue.record(), self._up.mark()
+            began, arrived = self.stream.timestamp(), self._up.mark()
             self.stream.queue.after(arrived)
             yield rows, parts
             self.spans.append((began, done := self.stream.mark()))

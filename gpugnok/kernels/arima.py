@@ -62,6 +62,6 @@ def _launch(
         kernel,
         blocks,
         *(on.rows.values, *sent, len(jobs), jobs.season, *own),
-        *(stream.device.allocate(blocks * block_cells, _DOUBLE), lines, length, on.totals),
+        *(stream.scratch(blocks * block_cells, _DOUBLE), lines, length, on.totals),
     )
     return 1

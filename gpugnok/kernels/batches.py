@@ -43,7 +43,7 @@ class Batches:
 
     def room(self, lines: int, length: int) -> Matrices:
         """A matrix for each block of a batch."""
-        buffer = self._on.stream.device.allocate(self.size * lines * length, self._dtype)
+        buffer = self._on.stream.scratch(self.size * lines * length, self._dtype)
         return Matrices(buffer, (lines, length), length, lines * length)
 
     def constant(self, matrix: Array) -> Matrices:

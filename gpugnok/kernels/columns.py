@@ -1,10 +1,13 @@
 """Launchers for the column statistics."""
 
+from collections.abc import Iterator
+from functools import cache
+
 import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div
 from gpugnok.kernels.kernel import Kernel, pack_length, specialise
-from gpugnok.kernels.launching import DevicePass, DeviceRows, launch
+from gpugnok.kernels.launching import DevicePass, DeviceRows, launch, upcoming
 from gpugnok.kernels.stream import Stream
 from gpugnok.ops.columns import ColumnRanges, ColumnSpread
 
@@ -15,11 +18,13 @@ def _slab_width(width: int, dtype: DType) -> int:
     return min(width, _THREADS * pack_length(width, dtype))
 
 
+@cache
 def ranges_kernel(width: int, dtype: DType) -> Kernel:
     shared = 3 * 8 * _slab_width(width, dtype)
     return specialise("column_ranges", dtype, threads=_THREADS, shared_bytes=shared, WIDTH=width)
 
 
+@cache
 def spread_kernel(width: int, dtype: DType) -> Kernel:
     shared = 2 * 8 * (2 * _slab_width(width, dtype) + 1)
     return specialise("column_spread", dtype, threads=_THREADS, shared_bytes=shared, WIDTH=width)
@@ -53,3 +58,9 @@ def _(op: ColumnSpread, on: DevicePass) -> int:
         *(float(op.scale.factors[0]), op.scale.row_limit, on.totals),
     )
     return int(not op.of_targets)
+
+
+@upcoming.register
+def _(op: ColumnRanges, rows: DeviceRows) -> Iterator[Kernel]:
+    if not op.of_targets:
+        yield spread_kernel(rows.width, rows.dtype)

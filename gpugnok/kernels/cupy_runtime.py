@@ -1,20 +1,29 @@
 """Real devices, through CuPy: with `nccl.py` and `cublas.py`, all that needs a GPU."""
 
+import ctypes
+import math
+import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache, cached_property
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property, wraps
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
 
 import cupy
 import numpy as np
 from cupy.cuda import driver, runtime
 
 from gpugnok.arrays import Array
+from gpugnok.config import current_config
 from gpugnok.errors import DeviceFault, FaultKind
 from gpugnok.kernels import cublas, nccl, nvml, nvrtc
 from gpugnok.kernels.kernel import Kernel
-from gpugnok.kernels.runtime import Buffer, Collective, Device, Event, Matrices
+from gpugnok.kernels.memory_pool import MemoryPool
+from gpugnok.kernels.runtime import ARGUMENT_BYTES, Buffer, Collective, Device, Event, Matrices
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 # Status codes, which the runtime and the driver share.
 _OUT_OF_MEMORY, _NOT_READY = 2, 600
@@ -24,17 +33,39 @@ _REFUSED_CALL = {1, 9, 98, 200, 209, 218, 400, 500, 701}  # a bad argument, imag
 # Values of cudaDeviceAttr for which CuPy has no name.
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
-#: Freed memory that a device keeps for the next fit.
-_SPARE_BYTES = 64 << 20
+#: Freed memory that a device keeps for the next fit, and while one is running.
+_SPARE_BYTES, _WORKING_SPARE_BYTES = 64 << 20, 1 << 30
+#: Closed queues that it keeps, as a cuBLAS handle takes milliseconds to make.
+_SPARE_QUEUES = 8
+_MOST_ARGUMENTS = 64
+
+
+class _Thread(threading.local):
+    #: A new thread counts as being on card 0, but the driver's calls fail until it has chosen one.
+    has_context = False
+
+
+_thread = _Thread()
+
+
+class _Function(NamedTuple):
+    pointer: int
+    #: How many of its blocks a multiprocessor holds.
+    resident_blocks: int
+    #: Keeps its module loaded.
+    owner: object
 
 
 class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         super().__init__(f"cuda:{index}")
         self.index = index
-        # CuPy's default pool hands out memory that the user's queued work may still be using.
-        self._pool = cupy.cuda.MemoryPool()
-        self._functions: dict[Kernel, tuple[Any, int]] = {}
+        # CuPy's pools follow the user's current stream, and split large blocks for small requests.
+        self._pool = MemoryPool(self._malloc, self._spare_limit)
+        self._functions: dict[Kernel, _Function] = {}
+        self._builds: dict[Kernel, Future[Path]] = {}
+        self._idle_queues: list[CudaQueue] = []
+        self._has_context = False
 
     @contextmanager
     def faults(self) -> Iterator[None]:
@@ -58,12 +89,29 @@ class CudaDevice(Device):
     def current(self) -> Iterator[None]:
         with self.faults():
             before = runtime.getDevice()
-            runtime.setDevice(self.index)
+            if before != self.index or not (_thread.has_context and self._has_context):
+                self._set_current()
             try:
                 yield
             finally:
                 if before != self.index:
                     self._go_back_to(before)
+
+    def select(self) -> Callable[[], None]:
+        with self.faults():
+            before, thread = runtime.getDevice(), threading.get_ident()
+            self._set_current()
+
+        def undo() -> None:
+            if before != self.index and threading.get_ident() == thread:
+                with suppress(runtime.CUDARuntimeError):
+                    self._go_back_to(before)
+
+        return undo
+
+    def _set_current(self) -> None:
+        runtime.setDevice(self.index)
+        _thread.has_context = self._has_context = True
 
     def _go_back_to(self, index: int) -> None:
         """Choosing a card makes a context on it. A thread starts on card 0, which may be full or
@@ -86,38 +134,74 @@ class CudaDevice(Device):
     def processors(self) -> int:
         return self._attribute(runtime.cudaDevAttrMultiProcessorCount)
 
-    def function(self, kernel: Kernel) -> tuple[Any, int]:
-        """The loaded kernel, and how many of its blocks a multiprocessor holds."""
-        if kernel not in self._functions:
-            with self.current():
-                module = cupy.RawModule(path=str(nvrtc.cubin_file(kernel, self.architecture)))
-                function = module.get_function(kernel.name)
-                function.max_dynamic_shared_size_bytes = kernel.shared_bytes
-                blocks = driver.occupancyMaxActiveBlocksPerMultiprocessor(
-                    function.kernel.ptr, kernel.threads, kernel.shared_bytes
-                )
-            self._functions[kernel] = function, max(blocks, 1)
-        return self._functions[kernel]
+    def build_ahead(self, kernels: Iterable[Kernel]) -> None:
+        wanted = {k for k in kernels if k not in self._functions and k not in self._builds}
+        if wanted:
+            threads = ThreadPoolExecutor(current_config().thread_count, "gpugnok-nvrtc")
+            for kernel in wanted:
+                self._builds[kernel] = threads.submit(nvrtc.cubin_file, kernel, self.architecture)
+            threads.shutdown(wait=False)
+
+    def function(self, kernel: Kernel) -> _Function:
+        return self._functions.get(kernel) or self._functions.setdefault(kernel, self._load(kernel))
+
+    def _load(self, kernel: Kernel) -> _Function:
+        if (build := self._builds.pop(kernel, None)) is not None and not build.cancel():
+            build.exception()  # only waits; a build that failed fails again below
+        with self.current():
+            module = cupy.RawModule(path=str(nvrtc.cubin_file(kernel, self.architecture)))
+            function = module.get_function(kernel.name)
+            function.max_dynamic_shared_size_bytes = kernel.shared_bytes
+            pointer = function.kernel.ptr
+            blocks = driver.occupancyMaxActiveBlocksPerMultiprocessor(
+                pointer, kernel.threads, kernel.shared_bytes
+            )
+        return _Function(pointer, max(blocks, 1), function)
 
     def resident_blocks(self, kernel: Kernel) -> int:
-        return self.function(kernel)[1]
+        return self.function(kernel).resident_blocks
 
     def _allocate(self, nbytes: int) -> tuple[int, object]:
-        # The pool keeps a free list for each stream; all of ours share the null stream's.
-        with self.current(), cupy.cuda.Stream.null:
-            memory = self._pool.malloc(nbytes) if self.pooled else cupy.cuda.Memory(nbytes)
-        return memory.ptr, memory
+        if not self.pooled:
+            memory = self._malloc(nbytes)
+            return memory.ptr, memory
+        block = self._pool.allocate(nbytes)
+        return block.address, block
+
+    def _malloc(self, nbytes: int) -> Any:
+        with self.current():
+            try:
+                return cupy.cuda.Memory(nbytes)
+            except runtime.CUDARuntimeError as error:
+                if error.status != _OUT_OF_MEMORY:
+                    raise
+            self._pool.release()
+            return cupy.cuda.Memory(nbytes)
+
+    def _spare_limit(self) -> float:
+        if self.failure is not None:
+            return math.inf  # freeing would fail too
+        return _WORKING_SPARE_BYTES if self._workspaces else _SPARE_BYTES
 
     def free_bytes(self) -> int:
+        """Under MIG or MPS, NVML tells of the whole card and CUDA of this process's share."""
         with self.faults():
             free = nvml.free_bytes(runtime.deviceGetPCIBusId(self.index))
-        if free is not None and not self._functions:
+        if free is not None and not self._has_context and len(devices()) > 1:
             return free  # spares a card that may not be chosen the cost of a context
         with self.current():
-            return (runtime.memGetInfo()[0] if free is None else free) + self._pool.free_bytes()
+            own = runtime.memGetInfo()[0]
+        return (own if free is None else min(own, free)) + self._pool.free_bytes
 
     def queue(self) -> "CudaQueue":
-        return CudaQueue(self)
+        try:
+            return self._idle_queues.pop()
+        except IndexError:
+            return CudaQueue(self)
+
+    def keep(self, queue: "CudaQueue") -> None:
+        if len(self._idle_queues) < _SPARE_QUEUES:
+            self._idle_queues.append(queue)
 
     def pinned(self, nbytes: int) -> Array:
         with self.current():
@@ -136,77 +220,129 @@ class CudaDevice(Device):
         return array
 
     def trim(self) -> None:
-        with self.current():
-            if self._pool.free_bytes() > _SPARE_BYTES:
-                self._pool.free_all_blocks()
+        if self._pool.free_bytes > _SPARE_BYTES:
+            with self.current():
+                self._pool.release()
 
     def collective(self, ranks: Sequence[Device]) -> Collective | None:
         return nccl.communicator(ranks)
 
 
+def _on_its_device(method: Method) -> Method:
+    """Like `CudaDevice.current` around a queue's method, but next to free where that is so."""
+
+    @wraps(method)
+    def call(queue: "CudaQueue", *arguments: Any) -> Any:
+        try:
+            if runtime.getDevice() == queue.device.index and _thread.has_context:
+                return method(queue, *arguments)
+        except (runtime.CUDARuntimeError, driver.CUDADriverError):
+            with queue.device.faults():
+                raise
+        with queue.device.current():
+            return method(queue, *arguments)
+
+    return cast(Method, call)
+
+
 class CudaQueue:
+    """Every call names its stream, so that CuPy's current one, which is the user's, stays."""
+
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
         with device.current():
             self.stream = cupy.cuda.Stream(non_blocking=True)
+        self._pointer: int = self.stream.ptr
+        self._blas = cublas.Handle()
+        # A launch takes the address of each argument, and has copied them all when it returns.
+        room = ctypes.create_string_buffer(_MOST_ARGUMENTS * ARGUMENT_BYTES)
+        first = ctypes.addressof(room)
+        self._arguments = memoryview(room).cast("B")
+        self._addresses = np.arange(first, first + len(room), ARGUMENT_BYTES, np.uintp)
+        self._addresses_at = self._addresses.ctypes.data
 
-    def _memcpy(self, target: int, source: int, nbytes: int) -> None:
-        # With unified addressing CUDA tells host from device, and one device from another.
-        with self.device.current():
-            runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, self.stream.ptr)
-
+    @_on_its_device
     def zero(self, target: Buffer) -> None:
-        with self.device.current():
-            runtime.memsetAsync(target.address, 0, target.nbytes, self.stream.ptr)
+        runtime.memsetAsync(target.address, 0, target.nbytes, self._pointer)
 
+    # With unified addressing CUDA tells host from device, and one device from another.
+
+    @_on_its_device
     def upload(self, target: Buffer, host: Array) -> None:
-        self._memcpy(target.address, host.ctypes.data, target.nbytes)
+        kind = runtime.memcpyDefault
+        runtime.memcpyAsync(target.address, _address(host), target.nbytes, kind, self._pointer)
 
+    @_on_its_device
     def copy(self, target: Buffer, source: Buffer) -> None:
-        self._memcpy(target.address, source.address, target.nbytes)
+        kind = runtime.memcpyDefault
+        runtime.memcpyAsync(target.address, source.address, target.nbytes, kind, self._pointer)
 
+    @_on_its_device
     def download(self, host: Array, source: Buffer) -> None:
-        self._memcpy(host.ctypes.data, source.address, source.nbytes)
-        self.finish(None)
+        kind = runtime.memcpyDefault
+        runtime.memcpyAsync(_address(host), source.address, source.nbytes, kind, self._pointer)
+        runtime.streamSynchronize(self._pointer)
 
+    @_on_its_device
     def launch(
-        self, kernel: Kernel, blocks: int, arguments: Sequence[Any], touches: Sequence[Buffer]
+        self, kernel: Kernel, blocks: int, arguments: bytes, touches: Sequence[Buffer]
     ) -> None:
-        function, _ = self.device.function(kernel)
-        with self.device.current(), self.stream:
-            function((blocks,), (kernel.threads,), tuple(arguments), shared_mem=kernel.shared_bytes)
+        function = self.device.function(kernel).pointer
+        self._arguments[: len(arguments)] = arguments
+        threads, shared, addresses = kernel.threads, kernel.shared_bytes, self._addresses_at
+        driver.launchKernel(
+            function, blocks, 1, 1, threads, 1, 1, shared, self._pointer, addresses, 0
+        )
 
+    @_on_its_device
     def multiply(self, out: Matrices, left: Matrices, right: Matrices, batch: int) -> None:
-        with self.device.current(), self.stream:
-            cublas.multiply(out, left, right, batch)
+        # CuPy's cuBLAS takes the current stream. Leaving a `with` would undo a user's `use()`.
+        users = cupy.cuda.get_current_stream()
+        try:
+            self.stream.use()
+            self._blas.multiply(out, left, right, batch)
+        finally:
+            users.use()
 
+    @_on_its_device
     def record(self) -> Event:
-        with self.device.current():
-            return self.stream.record()
+        return self.stream.record()
 
+    @_on_its_device
     def after(self, event: Event) -> None:
-        with self.device.current():
-            self.stream.wait_event(event)
+        self.stream.wait_event(event)
 
+    @_on_its_device
     def reach(self, event: Event) -> None:
-        with self.device.current():
-            event.synchronize()
+        event.synchronize()
 
+    @_on_its_device
     def seconds_between(self, first: Event, last: Event) -> float:
-        with self.device.current():
-            return runtime.eventElapsedTime(first.ptr, last.ptr) / 1000
+        return runtime.eventElapsedTime(first.ptr, last.ptr) / 1000
 
+    @_on_its_device
     def finish(self, deadline: float | None) -> None:
         began = time.monotonic()
-        with self.device.current():
-            # Stream.done would take a failed stream for a busy one.
-            while deadline is not None and runtime.streamQuery(self.stream.ptr) == _NOT_READY:
-                waited = time.monotonic() - began
-                if waited > deadline:
-                    raise DeviceFault("lost", self.device.name, f"no answer in {deadline:g} s")
-                if waited > 0.002:  # a sleep costs more than a small all-reduce
-                    time.sleep(waited / 50)
-            self.stream.synchronize()
+        # Stream.done would take a failed stream for a busy one.
+        while deadline is not None and runtime.streamQuery(self._pointer) == _NOT_READY:
+            waited = time.monotonic() - began
+            if waited > deadline:
+                raise DeviceFault("lost", self.device.name, f"no answer in {deadline:g} s")
+            if waited > 0.002:  # a sleep costs more than a small all-reduce
+                time.sleep(waited / 50)
+        runtime.streamSynchronize(self._pointer)
+
+    @_on_its_device
+    def close(self) -> None:
+        if runtime.streamQuery(self._pointer) == 0:  # or it is stuck in an all-reduce
+            self.device.keep(self)
+
+
+def _address(host: Array) -> int:
+    """Of a contiguous array. `host.ctypes` takes three times as long."""
+    if host.flags.writeable and host.size:
+        return ctypes.addressof(ctypes.c_char.from_buffer(host.data))
+    return host.ctypes.data
 
 
 @cache

@@ -1,5 +1,6 @@
 """Launchers for the trees' losses and pairs."""
 
+from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from gpugnok.arrays import BLOCK_ROWS, DType
 from gpugnok.fixedpoint import EXACT_CELLS
 from gpugnok.kernels.kernel import WARP, Kernel
-from gpugnok.kernels.launching import DevicePass, launch
+from gpugnok.kernels.launching import DevicePass, DeviceRows, launch, upcoming
 from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.trees import tree_kernel
 from gpugnok.ops.gradients import (
@@ -85,3 +86,8 @@ def _(op: ResidualDigits, on: DevicePass) -> int:
         *(on.stream.send(op.leaves), on.stream.send(op.prefixes), op.shift, on.totals),
     )
     return 0
+
+
+@upcoming.register
+def _(op: Loss, rows: DeviceRows) -> Iterator[Kernel]:
+    yield pairs_kernel(rows.dtype)

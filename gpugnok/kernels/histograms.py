@@ -1,5 +1,6 @@
 """Launchers for a level's histograms."""
 
+from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
@@ -7,9 +8,10 @@ import numpy as np
 from gpugnok.arrays import Array, ceil_div
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels.kernel import MAX_SHARED_BYTES, Kernel, specialise
-from gpugnok.kernels.launching import DevicePass, launch
+from gpugnok.kernels.launching import DevicePass, DeviceRows, launch, upcoming
 from gpugnok.kernels.runtime import Buffer
-from gpugnok.kernels.trees import ANY_TYPE, ITEM_ROWS, tree_kernel
+from gpugnok.kernels.splits import splits_kernel
+from gpugnok.kernels.trees import ANY_TYPE, ITEM_ROWS, add_kernel, tree_kernel
 from gpugnok.ops.binning import BINS, WORD_BINS
 from gpugnok.ops.histograms import MOST_FULL, Histograms, Siblings
 
@@ -56,7 +58,7 @@ def _(op: Histograms, on: DevicePass) -> int:
     room, sparse = np.minimum(op.rows[: op.full], count), len(op.rows) - op.full
     lists = np.cumsum(room) - room
     own_rooms = op.starts[op.full : -1] + on.rank * op.layout.entry_cells * op.rows[op.full :]
-    order = stream.device.allocate(int(room.sum()), np.uint32) if op.full else None
+    order = stream.scratch(int(room.sum()), np.uint32) if op.full else None
     lengths = stream.zeros(op.full, np.uint32) if op.full else None
     counters = int(op.starts[-1]) + on.rank * sparse
 
@@ -78,7 +80,7 @@ def _(op: Histograms, on: DevicePass) -> int:
             tile = min(MAX_SHARED_BYTES // (8 * layout.bins * layout.classes), layout.width)
             kernel, more, tile = classes_kernel(), [layout.classes, tile], tile or layout.width
         else:
-            words = min(ceil_div(layout.width, WORD_BINS), MAX_SHARED_BYTES // _WORD_BYTES)
+            words = _tile_words(layout.width)
             kernel, more, tile = pairs_kernel(words), [], words * WORD_BINS
         stream.launch(
             kernel,
@@ -87,6 +89,10 @@ def _(op: Histograms, on: DevicePass) -> int:
             *(order, lengths, totals, *more),
         )
     return 1
+
+
+def _tile_words(width: int) -> int:
+    return min(ceil_div(width, WORD_BINS), MAX_SHARED_BYTES // _WORD_BYTES)
 
 
 def _items(room: Array, lists: Array) -> Array:
@@ -108,3 +114,9 @@ def _(op: Siblings, on: DevicePass) -> int:
         *(starts, len(op.parents), op.layout.full_cells, on.totals),
     )
     return 0
+
+
+@upcoming.register
+def _(op: Histograms, rows: DeviceRows) -> Iterator[Kernel]:
+    yield classes_kernel() if op.layout.classes else pairs_kernel(_tile_words(op.layout.width))
+    yield from (splits_kernel(), siblings_kernel(), add_kernel(op.reads[0].shape[0], rows.dtype))

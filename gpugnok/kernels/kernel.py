@@ -3,7 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -60,11 +60,19 @@ class Kernel:
         if self.shared_bytes > MAX_SHARED_BYTES:
             raise ValueError(f"{self.name}: {self.shared_bytes} shared bytes do not fit on sm_75")
 
-    @property
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Every launch looks its kernel up several times."""
+        return hash((self.source, self.dtype, self.threads, self.shared_bytes, self.shape))
+
+    @cached_property
     def name(self) -> str:
         return self.source.stem
 
-    @property
+    @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
         return _read_parameters(self.source, self.dtype, dict(self.shape).get("SOURCE"))
 

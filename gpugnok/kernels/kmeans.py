@@ -3,6 +3,7 @@
 The choice depends on the shape alone, never on the card, because it sets the order of the sums.
 """
 
+from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from gpugnok.kernels.kernel import (
     shared_size,
     specialise,
 )
-from gpugnok.kernels.launching import DevicePass, launch
+from gpugnok.kernels.launching import DevicePass, DeviceRows, launch, upcoming
 from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.scores import send_scorers, tiled_kernel
 from gpugnok.ops import kmeans as ops
@@ -124,7 +125,7 @@ def _(op: ops.AssignAndSum, on: DevicePass) -> int:
     kernel = fused_kernel(k, rows.width, rows.dtype, rows.weights is not None)
     centres = send_scorers(op.centres, on.stream, tiled=kernel is None)
     if kernel is None:
-        labels = on.stream.device.allocate(rows.count, np.int32)
+        labels = on.stream.scratch(rows.count, np.int32)
         _find_nearest(on, centres, k, 0, labels, None)
         _sum_by_label(on, labels, centres, k, op.scale)
         return 2
@@ -161,3 +162,10 @@ def _(op: ops.Distances, on: DevicePass) -> int:
         *(rows.values, rows.count, send_scorers(op.centres, on.stream), k, on.fields[op.output]),
     )
     return 1
+
+
+@upcoming.register
+def _(op: ops.AssignAndSum, rows: DeviceRows) -> Iterator[Kernel]:
+    shape = len(op.centres), rows.width, rows.dtype
+    yield fused_kernel(*shape, rows.weights is not None) or sum_kernel(*shape)
+    yield nearest_kernel(*shape)

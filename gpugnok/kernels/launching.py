@@ -1,11 +1,12 @@
 """How an op finds its launcher, and what the launcher is handed."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import singledispatch
 from typing import Any
 
 from gpugnok.arrays import Array, DType
+from gpugnok.kernels.kernel import Kernel
 from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.stream import Stream
 from gpugnok.ops.base import Field, Op, Rounds
@@ -34,7 +35,7 @@ class DeviceRows:
         return replace(self, values=self.targets, width=self.targets.size // self.count)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class DevicePass:
     stream: Stream
     rows: DeviceRows
@@ -60,3 +61,9 @@ def launch(op: Op, on: DevicePass) -> int:
 def launch_rounds(op: Rounds[Any], on: DevicePass) -> Iterator[Buffer]:
     """Queue each round's kernels, and yield the cells to be summed before the next."""
     raise NotImplementedError(f"{type(op).__name__} has no launcher")
+
+
+@singledispatch
+def upcoming(op: Op, rows: DeviceRows) -> Iterable[Kernel]:
+    """Kernels that a fit with this op is about to need. They compile while the op's first does."""
+    return ()

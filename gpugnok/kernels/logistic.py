@@ -1,12 +1,13 @@
 """Launchers for logistic regression: one fused kernel where the gradient fits, else cuBLAS."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div, round_up
-from gpugnok.kernels.batches import Batches
+from gpugnok.kernels.batches import Batches, collect_kernel
 from gpugnok.kernels.kernel import (
     MAX_SHARED_BYTES,
     WARP,
@@ -15,7 +16,7 @@ from gpugnok.kernels.kernel import (
     shared_size,
     specialise,
 )
-from gpugnok.kernels.launching import DevicePass, launch
+from gpugnok.kernels.launching import DevicePass, DeviceRows, launch, upcoming
 from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.scores import send_scorers
 from gpugnok.ops.logistic import GRADIENT_CELL, LOSS_CELL, LossAndGradient
@@ -101,3 +102,9 @@ def _through_blas(
         )
         stream.multiply(gradients, replace(scores, transposed=True), z, batches.size)
         batches.collect(gradients, start, (0, 0), size, GRADIENT_CELL)
+
+
+@upcoming.register
+def _(op: LossAndGradient, rows: DeviceRows) -> Iterator[Kernel]:
+    if fused_kernel(op.classes, rows.width, rows.dtype, rows.weights is not None) is None:
+        yield from (residuals_kernel(op.classes, rows.dtype), collect_kernel(rows.dtype))

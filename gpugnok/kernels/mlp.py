@@ -13,7 +13,7 @@ import numpy as np
 from gpugnok.arrays import DType, ceil_div, round_up
 from gpugnok.fixedpoint import EXACT_CELLS
 from gpugnok.kernels.kernel import MAX_SHARED_BYTES, WARP, Kernel, specialise
-from gpugnok.kernels.launching import DevicePass, DeviceRows, launch, launch_rounds
+from gpugnok.kernels.launching import DevicePass, DeviceRows, launch, launch_rounds, upcoming
 from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.stream import Argument
 from gpugnok.kernels.wide_layers import Call, WideLayers, most_rows, plain_kernel
@@ -122,8 +122,8 @@ def _wide(op: Epoch, on: DevicePass, parameters: Buffer, sums: tuple[Argument, .
     stream, network, share = on.stream, op.network, op.batches.largest_share
     count = ceil_div(share, ceil_div(share, most_rows(network, op.dtype)))
     wide = WideLayers(stream, network, parameters, count)
-    picks = stream.device.allocate(count, np.int64)
-    gradient = stream.device.allocate(network.size, op.dtype)
+    picks = stream.scratch(count, np.int64)
+    gradient = stream.scratch(network.size, op.dtype)
     collect = wide.prepare("mlp_collect", network.size, gradient, network.size, *sums[-3:])
     forward, backward = wide.forward(), [*wide.backward(gradient), collect]
     first, kernel = wide.layers[0], plain_kernel("mlp_residuals", op.dtype)
@@ -188,3 +188,12 @@ def _(op: MeanLoss, on: DevicePass) -> int:
         *(rows.first_row, rows.count, *op.holdout, on.totals),
     )
     return 0
+
+
+@upcoming.register
+def _(op: Epoch, rows: DeviceRows) -> Iterator[Kernel]:
+    many_rows = op.batches.largest_share >= _LARGE_SHARE
+    fused = fused_kernel("mlp_gradient", op.network, op.dtype, many_rows)
+    wide = "mlp_collect", "mlp_activate", "mlp_gather", "mlp_residuals"
+    yield from [fused] if fused else (plain_kernel(name, op.dtype) for name in wide)
+    yield plain_kernel("mlp_adam", op.dtype)

@@ -1,7 +1,8 @@
 """Finding an op's launcher, in the module named like the op's own."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -9,13 +10,21 @@ from gpugnok.kernels import launching
 from gpugnok.kernels.runtime import Buffer
 from gpugnok.ops.base import Op, Rounds
 
+Launcher = Callable[[Op, launching.DevicePass], int]
 
-def launch(op: Op, on: launching.DevicePass) -> int:
-    home = f"gpugnok.kernels.{op.topic}"
+
+def launcher(op: Op) -> Launcher:
+    kind: type = type(op)
+    return _launcher(kind, op.topic)
+
+
+@cache
+def _launcher(kind: type, topic: str) -> Launcher:
+    home = f"gpugnok.kernels.{topic}"
     # Another thread may be half-way through the module; importing it again waits for that thread.
-    if home in sys.modules or type(op) not in launching.launch.registry:
+    if home in sys.modules or kind not in launching.launch.registry:
         import_module(home)
-    return launching.launch(op, on)
+    return launching.launch.dispatch(kind)
 
 
 def launch_rounds(op: Rounds[Any], on: launching.DevicePass) -> Iterator[Buffer]:

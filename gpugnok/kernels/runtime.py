@@ -6,8 +6,8 @@ Everything above it is the same code for both. Failures come out as `DeviceFault
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,10 +21,16 @@ from gpugnok.ops.base import Merge
 #: A point in a queue's work. Only the runtime that made it knows what it is.
 Event = Any
 
+#: Every allocation and every sent array begins at a multiple of this many bytes.
+ALIGNMENT = 256
+#: The room for each of a launch's packed arguments.
+ARGUMENT_BYTES = 8
 
-@dataclass(frozen=True)
+
+# Not frozen, since that makes one several times as slow to create, and each launch needs a few.
+@dataclass(slots=True, weakref_slot=True, unsafe_hash=True)
 class Buffer:
-    """A run of device memory. The host cannot look inside it."""
+    """A run of device memory. The host cannot look inside it. It is never changed once made."""
 
     device: "Device"
     address: int
@@ -40,10 +46,12 @@ class Buffer:
     def part(self, start: int, stop: int) -> "Buffer":
         if not 0 <= start <= stop <= self.size:
             raise IndexError(f"[{start}, {stop}) lies outside a buffer of {self.size}")
-        return replace(self, address=self.address + start * self.dtype.itemsize, size=stop - start)
+        address = self.address + start * self.dtype.itemsize
+        return Buffer(self.device, address, stop - start, self.dtype, self.owner)
 
     def view(self, dtype: DType | type) -> "Buffer":
-        return replace(self, size=self.nbytes // np.dtype(dtype).itemsize, dtype=np.dtype(dtype))
+        dtype = np.dtype(dtype)
+        return Buffer(self.device, self.address, self.nbytes // dtype.itemsize, dtype, self.owner)
 
 
 @dataclass(frozen=True)
@@ -69,15 +77,15 @@ class Queue(Protocol):
     def zero(self, target: Buffer) -> None: ...
 
     def upload(self, target: Buffer, host: Array) -> None:
-        """Ordinary memory may be reused on return; pinned memory only once the copy has run."""
+        """Fill the target from the start of `host`, which must last until the copy has run."""
 
     def copy(self, target: Buffer, source: Buffer) -> None:
         """The source may be on another device."""
 
     def launch(
-        self, kernel: Kernel, blocks: int, arguments: Sequence[Any], touches: Sequence[Buffer]
+        self, kernel: Kernel, blocks: int, arguments: bytes, touches: Sequence[Buffer]
     ) -> None:
-        """Arguments are NumPy scalars of the parameters' exact types, and pointers are uint64."""
+        """Each argument has its parameter's exact type, at the start of `ARGUMENT_BYTES`."""
 
     def multiply(self, out: Matrices, left: Matrices, right: Matrices, batch: int) -> None:
         """The same shapes and batch must give the same bits."""
@@ -95,7 +103,10 @@ class Queue(Protocol):
         """Wait for all work, for at most `deadline` seconds."""
 
     def download(self, host: Array, source: Buffer) -> None:
-        """Copy once all work is done, and return with the bytes in place."""
+        """Copy to the start of `host` once all work is done, and return with the bytes there."""
+
+    def close(self) -> None:
+        """Say that all its work has been waited for, and that no more will come."""
 
 
 class Collective(Protocol):
@@ -106,6 +117,10 @@ class Collective(Protocol):
 
     def abort(self) -> None:
         """Release ranks that wait for one that failed."""
+
+
+class Cache(Protocol):
+    def clear(self) -> None: ...
 
 
 class _Allocation:
@@ -121,6 +136,8 @@ class Device(ABC):
         self.held_bytes = 0
         #: Cleared for sanitizers, which cannot see the bounds of blocks inside a pool.
         self.pooled = True
+        #: One for each open stream. Their idle buffers are freed when memory runs out.
+        self._workspaces: weakref.WeakSet[Cache] = weakref.WeakSet()
         self._ledger = threading.RLock()  # a collection may free a buffer while it is held
 
     def check(self) -> None:
@@ -128,9 +145,29 @@ class Device(ABC):
             raise DeviceFault(self.failure.kind, self.name, self.failure.detail)
 
     def allocate(self, size: int, dtype: DType | type) -> Buffer:
-        """Memory with undefined content, aligned to 256 bytes, freed with its last `Buffer`."""
+        """Memory with undefined content, freed with its last `Buffer`. For what a launcher needs
+        at every iteration there is `Stream.scratch`."""
         self.check()
-        dtype = np.dtype(dtype)
+        try:
+            return self._new_buffer(size, np.dtype(dtype))
+        except DeviceFault as fault:
+            if fault.kind != "oom":
+                raise
+        with self._ledger:
+            workspaces = list(self._workspaces)
+        for workspace in workspaces:
+            workspace.clear()
+        return self._new_buffer(size, np.dtype(dtype))
+
+    def attach(self, workspace: Cache) -> None:
+        with self._ledger:
+            self._workspaces.add(workspace)
+
+    def detach(self, workspace: Cache) -> None:
+        with self._ledger:
+            self._workspaces.discard(workspace)
+
+    def _new_buffer(self, size: int, dtype: DType) -> Buffer:
         nbytes, limit = size * dtype.itemsize, current_config().memory_limit
         if limit is not None and self.held_bytes + nbytes > limit:
             detail = f"{self.held_bytes + nbytes:,} bytes needed, and memory_limit is {limit:,}"
@@ -179,6 +216,13 @@ class Device(ABC):
     @abstractmethod
     def trim(self) -> None:
         """Give large freed allocations back, so that other programs can have them."""
+
+    def select(self) -> Callable[[], None]:
+        """Make this the thread's current device, so that no call has to. Gives what undoes it."""
+        return lambda: None
+
+    def build_ahead(self, kernels: Iterable[Kernel]) -> None:  # noqa: B027
+        """Start to compile, side by side, kernels that will soon be launched."""
 
     def collective(self, ranks: Sequence["Device"]) -> Collective | None:
         """A library's all-reduce over `ranks`, of which this is the first, if there is one."""

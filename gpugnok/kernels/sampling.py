@@ -1,10 +1,11 @@
 """Launchers for choosing and taking rows."""
 
+from collections.abc import Iterator
 from functools import cache
 
 from gpugnok.arrays import DType
 from gpugnok.kernels.kernel import Kernel, specialise
-from gpugnok.kernels.launching import DevicePass, launch
+from gpugnok.kernels.launching import DevicePass, DeviceRows, launch, upcoming
 from gpugnok.ops.sampling import SLOT_UNIT, DrawRows, TakeRows
 
 
@@ -42,3 +43,8 @@ def _(op: TakeRows, on: DevicePass) -> int:
         *(on.stream.send(op.numbers), len(op.numbers), on.totals),
     )
     return 0
+
+
+@upcoming.register
+def _(op: DrawRows, rows: DeviceRows) -> Iterator[Kernel]:
+    yield take_kernel(rows.dtype)

@@ -53,6 +53,8 @@ def send_scorers(scorers: Scorers, stream: Stream, tiled: bool = True) -> Buffer
     """See scorers.cuh. For the tiled kernels they are padded to whole tiles."""
     (count, width), dtype = scorers.lines.shape, scorers.lines.dtype
     spare = -count % (_THREAD_SCORERS * _split(count, dtype)) if tiled else 0
+    if not spare:
+        return stream.send(np.concatenate((scorers.origin, scorers.lines.ravel(), scorers.offsets)))
     lines = [scorers.lines.ravel(), np.zeros(spare * width, dtype)]
     offsets = [scorers.offsets, np.full(spare, np.inf, dtype)]
     return stream.send(np.concatenate([scorers.origin, *lines, *offsets]))

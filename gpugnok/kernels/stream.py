@@ -1,23 +1,27 @@
 """One fit's line of work on one device: checked, counted, and the same on any runtime."""
 
-import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from gpugnok.arrays import Array, DType, ceil_div, round_up
+from gpugnok.arrays import Array, DType, ceil_div, power_of_two, round_up
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels import drills
-from gpugnok.kernels.kernel import Kernel, Parameter
-from gpugnok.kernels.runtime import Buffer, Device, Event, Matrices
+from gpugnok.kernels.arguments import Argument, signature
+from gpugnok.kernels.kernel import Kernel
+from gpugnok.kernels.runtime import ALIGNMENT, Buffer, Device, Event, Matrices, Queue
+from gpugnok.kernels.workspace import Workspace
+
+__all__ = ["Argument", "Stream", "Traffic"]
 
 #: How long to let a stream drain after a fault before giving up on it, in seconds.
 _CLOSING_DEADLINE = 10.0
 
-Argument = Buffer | int | float | None
+# The sizes of the pinned buffers through which parameters and totals pass. Larger arrays go alone.
+_LEAST_PINNED_BYTES, _MOST_PINNED_BYTES = 2 << 10, 4 << 20
+_BYTE = np.dtype(np.uint8)
 
 
 @dataclass
@@ -32,49 +36,124 @@ class Traffic:
     allreduce_bytes: int = 0
 
 
-def _owners(buffers: Sequence[Buffer]) -> dict[int, object]:
-    """By identity, so that a stream holds each once however many launches touch it."""
-    return {id(buffer.owner): buffer.owner for buffer in buffers}
-
-
 class Stream:
-    def __init__(self, device: Device, traffic: Traffic) -> None:
+    def __init__(self, device: Device, traffic: Traffic, batched: bool = False) -> None:
+        """A `batched` stream gathers what it is sent, and uploads it all before the next work."""
         device.check()
         self.device = device
         self.traffic = traffic
-        self.queue = device.queue()
+        self._queue = device.queue()
+        self._workspace = Workspace(device)
+        self._closed = False
         # Freed memory is reused at once, so whatever queued work touches is held until a wait.
         self._in_use: dict[int, object] = {}
         #: The same for the work before each mark that has not been reached.
         self._marked: list[tuple[Event, dict[int, object]]] = []
         self._staging: list[tuple[Array, Event]] = []
+        self._resident: dict[Kernel, int] = {}
+
+        self._batched = batched and device.pooled
+        #: Sent arrays lie at the same offsets in the pinned outbox and in the device's batch. Only
+        #: a wait lets the outbox be written from its start again.
+        self._outbox: Array | None = None
+        self._batch: Buffer | None = None
+        self._batch_bytes = _LEAST_PINNED_BYTES
+        self._uploaded = self._filled = 0
+        self._inbox: Array | None = None
+
+    @property
+    def queue(self) -> Queue:
+        """For work that is queued directly. All that has been sent comes before it."""
+        self._flush()
+        return self._queue
+
+    def timestamp(self) -> Event:
+        """An event for timing alone: arrays that have been sent may arrive after it."""
+        return self._queue.record()
+
+    def scratch(self, size: int, dtype: DType | type) -> Buffer:
+        """A buffer with undefined content. Once it is dropped and its work has been waited for,
+        it serves the next request of its size, so a running loop allocates nothing."""
+        return self._workspace.take(size, dtype)
 
     def zeros(self, size: int, dtype: DType | type) -> Buffer:
-        buffer = self._hold(self.device.allocate(size, dtype))
-        self.queue.zero(buffer)
+        buffer = self._workspace.take(size, dtype)
+        self._in_use[id(buffer.owner)] = buffer.owner
+        self._queue.zero(buffer)
         return buffer
 
     def send(self, host: Array) -> Buffer:
-        """A new buffer with a copy of a small array."""
-        buffer = self._hold(self.device.allocate(host.size, host.dtype))
-        self.queue.upload(buffer, np.ascontiguousarray(host))
-        self.traffic.bytes_to_device += buffer.nbytes
+        """A new buffer with a copy of an array."""
+        nbytes = host.nbytes
+        self.traffic.bytes_to_device += nbytes
+        if not self._batched or not 0 < nbytes <= _MOST_PINNED_BYTES:
+            return self._send_alone(host)
+        start = self._filled + -self._filled % ALIGNMENT
+        batch, outbox = self._batch, self._outbox
+        if batch is None or outbox is None or start + nbytes > self._batch_bytes:
+            (batch, outbox), start = self._begin_batch(start + nbytes), 0
+        self._filled = start + nbytes
+        outbox.data[start : self._filled] = host.tobytes()
+        return Buffer(self.device, batch.address + start, host.size, host.dtype, batch.owner)
+
+    def _send_alone(self, host: Array) -> Buffer:
+        """CUDA may read pageable memory after the call returns, so the caller's array is either
+        copied or waited for."""
+        allocate = self.scratch if self._batched else self.device.allocate
+        buffer, large = (
+            self._hold(allocate(host.size, host.dtype)),
+            host.nbytes > _MOST_PINNED_BYTES,
+        )
+        source = np.ascontiguousarray(host) if large else host.copy()
+        self._in_use[id(source)] = source
+        self._queue.upload(buffer, source)
+        if large:
+            self._queue.finish(None)
+            self.traffic.syncs += 1
         return buffer
+
+    def _begin_batch(self, needed: int) -> tuple[Buffer, Array]:
+        """It is large enough for all that was sent since the last wait, so that the next
+        iteration needs only one."""
+        if self._batch is not None:
+            self._leave_batch()
+        if needed > self._batch_bytes:
+            self._batch_bytes, self._outbox = min(power_of_two(needed), _MOST_PINNED_BYTES), None
+        if self._outbox is None:
+            self._outbox = self.device.pinned(self._batch_bytes)
+        self._batch = self._workspace.take(self._batch_bytes // 8, np.uint64)
+        return self._batch, self._outbox
+
+    def _leave_batch(self) -> None:
+        """Without a wait, so its outbox may still be read, and cannot be used again."""
+        self._flush()
+        self._batch = self._outbox = None
+        self._uploaded = self._filled = 0
+
+    def _flush(self) -> None:
+        start, stop, batch, outbox = self._uploaded, self._filled, self._batch, self._outbox
+        if start < stop:
+            assert batch is not None
+            assert outbox is not None
+            self._in_use[id(batch.owner)], self._in_use[id(outbox)] = batch.owner, outbox
+            target = Buffer(self.device, batch.address + start, stop - start, _BYTE, batch.owner)
+            self._queue.upload(target, outbox[start:] if start else outbox)
+            self._uploaded = stop
 
     def send_staged(self, target: Buffer, fill: Callable[[Array], None]) -> None:
         """Upload what `fill` writes. Two pinned buffers take turns, so that the host fills one
         while the other is on its way."""
-        staged = None
+        staged, queue = None, self.queue
         if len(self._staging) == 2:
-            staged, sent = self._staging.pop(0)
-            self.queue.reach(sent)
+            queue.reach(self._staging[0][1])
+            staged, _ = self._staging.pop(0)
             self.traffic.syncs += 1
         if staged is None or staged.nbytes < target.nbytes:
             staged = self.device.pinned(target.nbytes)
         view = staged[: target.nbytes].view(target.dtype)
         fill(view)
-        self.queue.upload(self._hold(target), view)
-        self._staging.append((staged, self.queue.record()))
+        queue.upload(self._hold(target), view)
+        self._staging.append((staged, queue.record()))
         self.traffic.bytes_to_device += target.nbytes
 
     def copy(self, target: Buffer, source: Buffer) -> None:
@@ -84,19 +163,31 @@ class Stream:
 
     def grid(self, kernel: Kernel, work: int, per_block: int = 1, multiple: int = 1) -> int:
         """Thread blocks for a persistent grid: all that run at once, or fewer for little work."""
-        resident = self.device.processors * self.device.resident_blocks(kernel)
-        resident = max(resident - resident % multiple, multiple)
-        return min(resident, round_up(max(ceil_div(work, per_block), 1), multiple))
+        resident = self._resident.get(kernel)
+        if resident is None:
+            resident = self.device.processors * self.device.resident_blocks(kernel)
+            self._resident[kernel] = resident
+        wanted = ceil_div(work, per_block) or 1
+        if multiple > 1:
+            resident = max(resident - resident % multiple, multiple)
+            wanted = round_up(wanted, multiple)
+        return resident if resident < wanted else wanted
 
     def launch(
         self, kernel: Kernel, blocks: int, *arguments: Argument, indirect: Sequence[Buffer] = ()
     ) -> None:
         """Launch, with each argument checked against the kernel's own declaration.
 
-        CuPy passes whatever it is given, a Python int as 64 bits and a float as a double.
         `indirect` lists the buffers that the kernel reaches through addresses held in others.
         """
-        self.prepare(kernel, blocks, *arguments, indirect=indirect)()
+        _check_grid(kernel, blocks)
+        touches = [*indirect]
+        packed = signature(kernel).pack(arguments, self.device, touches)
+        in_use = self._in_use
+        for buffer in touches:
+            in_use[id(buffer.owner)] = buffer.owner
+        if self._admit(kernel.name):
+            self._queue.launch(kernel, blocks, packed, touches)
 
     def prepare(
         self,
@@ -106,27 +197,22 @@ class Stream:
         indirect: Sequence[Buffer] = (),
         varying: int = 0,
     ) -> Callable[..., None]:
-        """A launch that is checked once and made many times.
+        """A launch that is checked and packed once, and made many times.
 
         The kernel's first `varying` parameters are numbers, which each call supplies.
         """
-        name, own, parameters = (
-            kernel.name,
-            kernel.parameters[:varying],
-            kernel.parameters[varying:],
-        )
-        if len(arguments) != len(parameters) or any(parameter.pointer for parameter in own):
-            raise TypeError(f"{name} takes {len(parameters)} arguments: {len(arguments)}")
-        if not 0 < blocks < 2**31:
-            raise ValueError(f"{kernel.name}: a grid cannot have {blocks} blocks")
-        values = [self._bind(kernel, *pair) for pair in zip(parameters, arguments, strict=True)]
-        touches = [*(value for value in arguments if isinstance(value, Buffer)), *indirect]
+        _check_grid(kernel, blocks)
+        first, touches = signature(kernel, 0, varying), [*indirect]
+        if any(parameter.pointer for parameter in first.parameters):
+            raise TypeError(f"{kernel.name}: only numbers can vary between launches")
+        rest = signature(kernel, varying).pack(arguments, self.device, touches)
         owners = _owners(touches)
 
         def launch(*numbers: float) -> None:
-            first = [self._bind(kernel, *pair) for pair in zip(own, numbers, strict=True)]
-            if self._admit(name, owners):
-                self.queue.launch(kernel, blocks, first + values, touches)
+            packed = first.pack(numbers, self.device, touches) + rest
+            self._in_use.update(owners)
+            if self._admit(kernel.name):
+                self._queue.launch(kernel, blocks, packed, touches)
 
         return launch
 
@@ -149,20 +235,23 @@ class Stream:
         owners = _owners([out.buffer, left.buffer, right.buffer])
 
         def multiply() -> None:
-            if self._admit("a matrix product", owners):
-                self.queue.multiply(out, left, right, batch)
+            self._in_use.update(owners)
+            if self._admit("a matrix product"):
+                self._queue.multiply(out, left, right, batch)
 
         return multiply
 
-    def _admit(self, name: str, owners: dict[int, object]) -> bool:
+    def _admit(self, name: str) -> bool:
         self.traffic.launches += 1
         drills.before_launch(self.device, name)
-        self._in_use.update(owners)
+        self._flush()
         return self.device.failure is None
 
     def mark(self) -> Event:
         """A point in the work, for `reach`."""
-        event = self.queue.record()
+        if self._batch is not None:
+            self._leave_batch()
+        event = self._queue.record()
         self._marked.append((event, self._in_use))
         self._in_use = {}
         return event
@@ -171,7 +260,7 @@ class Stream:
         """Wait for the work before a mark, and let go of its memory. Later work keeps running."""
         marks = [event is mark for event, _ in self._marked]
         if any(marks):  # or a wait has passed it already
-            self.queue.reach(mark)
+            self._queue.reach(mark)
             del self._marked[: marks.index(True) + 1]
             self.traffic.syncs += 1
         self.device.check()
@@ -184,48 +273,60 @@ class Stream:
         self, source: Buffer, into: Array | None = None, deadline: float | None = None
     ) -> Array:
         """Wait for all work, and bring a buffer to the host."""
-        host = np.empty(source.size, source.dtype) if into is None else into
-        if host.nbytes != source.nbytes or not host.flags.c_contiguous:
+        nbytes = source.nbytes
+        if into is not None and (into.nbytes != nbytes or not into.flags.c_contiguous):
             raise ValueError(f"{source} does not fit its place on the host")
         self.device.check()
+        self._flush()
         if deadline is not None:
-            self.queue.finish(deadline)
-        self.queue.download(host, source)
-        self.traffic.bytes_from_device += source.nbytes
+            self._queue.finish(deadline)
+        if into is None and self._batched and nbytes <= _MOST_PINNED_BYTES:
+            if self._inbox is None or len(self._inbox) < nbytes:
+                self._inbox = self.device.pinned(max(power_of_two(nbytes), _LEAST_PINNED_BYTES))
+            self._queue.download(self._inbox, source)
+            host = np.ndarray(source.size, source.dtype, self._inbox).copy()
+        else:
+            host = np.empty(source.size, source.dtype) if into is None else into
+            self._queue.download(host, source)
+        self.traffic.bytes_from_device += nbytes
         self._settle()
         return host
 
     def close(self) -> None:
         """Let unfinished work end, so that its memory can be freed. Never raises a fault."""
-        if self._in_use or self._marked:
-            with suppress(DeviceFault):
-                self.queue.finish(_CLOSING_DEADLINE)
-        self._marked.clear()
-        self._in_use.clear()
-        self._staging.clear()
+        if self._closed:
+            return
+        self._closed = True
+        with suppress(DeviceFault):
+            if self._in_use or self._marked:
+                self._queue.finish(_CLOSING_DEADLINE)
+            self._queue.close()
+        self._let_go()
+        self._outbox = self._inbox = None
+        self._workspace.close()
 
     def _settle(self) -> None:
         self.traffic.syncs += 1
+        self._let_go()
+        self.device.check()
+
+    def _let_go(self) -> None:
         self._marked.clear()
         self._in_use.clear()
         self._staging.clear()
-        self.device.check()
+        self._batch = None
+        self._uploaded = self._filled = 0
 
     def _hold(self, buffer: Buffer) -> Buffer:
         self._in_use[id(buffer.owner)] = buffer.owner
         return buffer
 
-    def _bind(self, kernel: Kernel, parameter: Parameter, value: Argument) -> Any:
-        if parameter.pointer:
-            if value is None:
-                return np.uint64(0)
-            if isinstance(value, Buffer) and value.dtype == parameter.dtype:
-                if value.device is not self.device:
-                    raise ValueError(f"{kernel.name}: {parameter.name} is on {value.device.name}")
-                return np.uint64(value.address)
-        elif isinstance(value, float) and parameter.dtype.kind == "f":
-            return parameter.dtype.type(value)
-        elif isinstance(value, int | np.integer) and parameter.dtype.kind in "iu":
-            return parameter.dtype.type(operator.index(value))  # raises where it does not fit
-        expected = f"a buffer of {parameter.dtype}" if parameter.pointer else parameter.dtype
-        raise TypeError(f"{kernel.name}: {parameter.name} must be {expected}, not {value!r}")
+
+def _owners(buffers: Sequence[Buffer]) -> dict[int, object]:
+    """By identity, so that a stream holds each once however many launches touch it."""
+    return {id(buffer.owner): buffer.owner for buffer in buffers}
+
+
+def _check_grid(kernel: Kernel, blocks: int) -> None:
+    if not 0 < blocks < 2**31:
+        raise ValueError(f"{kernel.name}: a grid cannot have {blocks} blocks")

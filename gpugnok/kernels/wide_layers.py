@@ -39,7 +39,7 @@ class WideLayers:
         *inner, outputs = network.sizes
         shapes = [*((size + 1, round_up(size + 1, 4)) for size in inner), (outputs, outputs)]
         self.layers = [
-            Matrices(stream.device.allocate(rows * pitch, self._dtype), (rows, length), pitch, 0)
+            Matrices(stream.scratch(rows * pitch, self._dtype), (rows, length), pitch, 0)
             for length, pitch in shapes
         ]
         #: Each layer without its ones.
@@ -64,7 +64,7 @@ class WideLayers:
         """From the residuals in the last layer. Each layer's take the place of its values."""
         calls: list[Call] = []
         size = max((layer.buffer.size for layer in self.layers[1:-1]), default=0)
-        sums = self._stream.device.allocate(size, self._dtype)
+        sums = self._stream.scratch(size, self._dtype)
         product = self._stream.prepare_product
         for at, own in reversed(list(enumerate(self._split(gradient)))):
             above = self._units[at + 1]

@@ -19,11 +19,10 @@ from gpugnok.errors import DeviceFault
 from gpugnok.kernels.emulator import execution
 from gpugnok.kernels.kernel import Kernel
 from gpugnok.kernels.nvrtc import CompileError
-from gpugnok.kernels.runtime import Buffer, Device, Matrices
+from gpugnok.kernels.runtime import ALIGNMENT, ARGUMENT_BYTES, Buffer, Device, Matrices
 
 CAPACITY_BYTES = 16 << 30
 
-_ALIGNMENT = 256
 _POISON = 0xFF  # NaN as a float, -1 as an integer
 
 
@@ -48,12 +47,12 @@ class EmulatedDevice(Device):
         if nbytes > self.free_bytes():
             raise DeviceFault("oom", self.name, f"{nbytes:,} bytes do not fit")
         try:
-            memory = np.full(nbytes + _ALIGNMENT, _POISON, np.uint8)
+            memory = np.full(nbytes + ALIGNMENT, _POISON, np.uint8)
         except MemoryError:
             raise DeviceFault("oom", self.name, f"the host cannot lend {nbytes:,} bytes") from None
         with execution.lock:
             self._memory[memory.ctypes.data] = memory
-        return round_up(memory.ctypes.data, _ALIGNMENT), memory
+        return round_up(memory.ctypes.data, ALIGNMENT), memory
 
     def holds(self, address: int) -> bool:
         with execution.lock:
@@ -74,7 +73,8 @@ class EmulatedDevice(Device):
         return memory
 
     def is_pinned(self, host: Array) -> bool:
-        return host.ctypes.data in self._pinned
+        whole = host.base if isinstance(host.base, np.ndarray) else host
+        return whole.ctypes.data in self._pinned
 
     def synchronize(self) -> None:
         with execution.lock:
@@ -114,15 +114,19 @@ class EmulatedQueue:
         ctypes.memmove(host.ctypes.data, source.address, source.nbytes)
 
     def launch(
-        self, kernel: Kernel, blocks: int, arguments: Sequence[Any], touches: Sequence[Buffer]
+        self, kernel: Kernel, blocks: int, arguments: bytes, touches: Sequence[Buffer]
     ) -> None:
         device = self._device
+        values = [
+            np.frombuffer(arguments, np.uint64 if p.pointer else p.dtype, 1, at * ARGUMENT_BYTES)[0]
+            for at, p in enumerate(kernel.parameters)
+        ]
 
         def run() -> None:
             if device.failure is not None:
                 return
             try:
-                device.bytes_read += execution.execute(kernel, blocks, arguments, touches)
+                device.bytes_read += execution.execute(kernel, blocks, values, touches)
             except CompileError as error:
                 raise DeviceFault("bug", device.name, str(error)) from None
             except execution.KernelError as error:
@@ -166,6 +170,9 @@ class EmulatedQueue:
         with execution.lock:
             while self._work:
                 self._work.popleft()()
+
+    def close(self) -> None:
+        """It has nothing that another could use."""
 
 
 @dataclass(frozen=True, eq=False)

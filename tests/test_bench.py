@@ -1,27 +1,42 @@
 """The benchmark's logic. Nothing here depends on how long anything takes."""
 
 import ctypes
+import io
 import json
 import mmap
 import re
 import sys
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from rich.console import Console
 from sklearn.cluster import KMeans
 from typer.testing import CliRunner
 
 import gpugnok as gg
-from bench import floors, memory, runner, workloads
+from bench import floors, memory, runner, tables, workloads
 from bench.__main__ import app
+from bench.peers import arima as arima_peers
 from bench.peers import kmeans as peers
 from bench.results import CaseResult, Entry, NotMeasured, Results
 from bench.rows import Rows
-from bench.setting import Setting, require
-from bench.spec import CPU, RESIDENT, SKLEARN, TRANSFER, Answer, Case, Contender, Target, Workload
-from bench.targets import judge
+from bench.setting import NotRun, Setting, require
+from bench.spec import (
+    CPU,
+    RESIDENT,
+    SKLEARN,
+    TRANSFER,
+    Answer,
+    Case,
+    Clocked,
+    Contender,
+    Target,
+    Workload,
+)
+from bench.targets import judge, judge_all
 from bench.workloads import kmeans
 from gpugnok.kernels import nvrtc
 from gpugnok.kernels.stream import Stream
@@ -114,6 +129,65 @@ def test_a_failure_stops_nobody_else_and_counts_only_if_ours(command, role, stat
     broken, sound = results["cases"][0]["entries"]
     assert (broken["status"], broken["seconds"]) == ("failed", [])
     assert len(sound["seconds"]) == 3
+
+
+def test_a_run_for_the_devices_keeps_one_check_on_the_cpu_and_times_a_slow_call_once(monkeypatch):
+    monkeypatch.setattr(runner, "_DEVICES_ONLY_SECONDS", 5)
+    setting = replace(HOST, devices=Setting.choose("emulated", True).devices, devices_only=True)
+    monkeypatch.setattr(Setting, "repeats", 3)
+
+    def taking(name, side, seconds):
+        return Contender(name, "ours", side, lambda: lambda: Clocked(seconds))
+
+    ours = [taking("cpu", "host", 6), taking("other", "host", 1), taking("gpu", "device", 1)]
+    case = replace(toy(*ours, giving("peer")), answer=lambda _: Answer({"x": 1.0}, 5))
+    found = entries(case, setting)
+    assert [len(entry.seconds) for entry in found.values()] == [1, 0, 3, 0]
+    assert found["gpu"].checked_against == "cpu" and found["cpu"].spread is None
+
+
+@pytest.mark.parametrize(("free", "shared"), [(10**9, True), (1000, False)])
+def test_a_run_for_the_devices_draws_rows_once_if_there_is_room(monkeypatch, free, shared):
+    monkeypatch.setattr(memory, "available_bytes", lambda: free)
+    setting = replace(HOST, devices_only=True)
+    first, again = (Rows(setting, 100, 4).host for _ in range(2))
+    assert (first is again) == shared
+    np.testing.assert_array_equal(again, Rows(HOST, 100, 4).host)
+    assert not np.array_equal(first, Rows(setting, 100, 4, kmeans.uneven_blobs).host)
+
+
+def test_a_headline_run_judges_only_what_it_ran():
+    setting = replace(HOST, quick=False, headline=True)
+    targets = [
+        Target("ran", "≥", 3, lambda r: r.speedup("fit", "us", "a")),
+        Target("no such contender", "≥", 3, lambda r: r.speedup("fit", "us", "b")),
+        Target("no such case", "≥", 3, lambda r: r.speedup("other", "us", "a")),
+    ]
+    (judged,) = judge_all("test", targets, timed(us=1.0, a=4.0), setting)
+    assert (judged.target, judged.verdict) == ("ran", "met")
+    with pytest.raises(LookupError, match="b in fit"):
+        list(judge_all("test", targets, timed(us=1.0, a=4.0), HOST))
+
+
+def test_a_resident_fit_is_shown_in_reads():
+    (case,) = timed(**{RESIDENT: 0.05, floors.DEVICE_READ: 0.002})
+    case.entries[0].iteration_seconds = 0.0025
+    console = Console(file=io.StringIO(), width=100)
+    tables.show_case(console, case, speeds=True)
+    assert "the fit 25.00, an iteration 1.25" in console.file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("version", "reason"),
+    [("26.10.01", "--device"), ("26.12.00", "no ARIMA"), ("27.02.00a31", "no ARIMA")],
+)
+def test_cumls_arima_is_not_run_once_it_is_gone(monkeypatch, version, reason):
+    def no_card():
+        raise NotRun("--device")
+
+    monkeypatch.setitem(sys.modules, "cuml", SimpleNamespace(__version__=version))
+    with pytest.raises(NotRun, match=reason):
+        arima_peers.cuml([np.zeros(40)], SimpleNamespace(cupy=no_card))
 
 
 def test_what_cannot_run_says_why(command):

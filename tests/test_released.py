@@ -48,6 +48,7 @@ def test_a_model_answers_as_it_did_and_can_be_saved_again(file, tmp_path):
 
 @pytest.mark.parametrize("file", sorted(RELEASED.glob("*/*.models")), ids=lambda f: f.parent.name)
 def test_a_catalog_answers_as_it_did(file, tmp_path):
+    pytest.importorskip("duckdb")
     expected, rows = recorded(file.parent)
     shutil.copy(file, tmp_path)
     with gg.connect(tmp_path / file.stem) as gate:

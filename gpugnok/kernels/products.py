@@ -18,6 +18,10 @@ _THREADS = 128
 _FUSED_SIZE = 72
 #: About the bytes of z that it stages at once, which are also the bytes it has in flight.
 _STAGE_BYTES = 20 << 10
+#: Up to this many targets are multiplied as the rows are staged, in registers.
+_BORDER_TARGETS = 2
+#: The longest z whose totals stay in shared memory, where they then take 16 KB.
+_LOCAL_SIZE = 44
 
 #: Columns in one tile of a cuBLAS product. Tiles below the diagonal are left out.
 _TILE = 512
@@ -29,22 +33,29 @@ def fused_kernel(width: int, targets: int, source: DType, dtype: DType) -> Kerne
     size = width + targets + 1
     if size > _FUSED_SIZE:
         return None
-    side, full_pack = 8 if size > 16 else 4, 16 // dtype.itemsize
-    pitch = (round_up(size, side) // full_pack | 1) * full_pack
-    stage_rows = BLOCK_ROWS
+    border = targets + 1 if targets <= _BORDER_TARGETS else 0
+    side, full_pack = 8 if size - border > 16 else 4, 16 // dtype.itemsize
+    packs = round_up(size - border, side) // full_pack
+    pitch = (packs + (packs - 1) // 8 | 1) * full_pack
+    stage_rows = 4 * _THREADS
     while stage_rows > 32 and stage_rows * size * dtype.itemsize > _STAGE_BYTES:
         stage_rows //= 2
+    staged = max(stage_rows * pitch, 128 // dtype.itemsize * (_THREADS + WARP))
+    local_totals = size <= _LOCAL_SIZE
+    shared = shared_size(dtype, staged, stage_rows * max(border, 1), size, size)
     return specialise(
         "products",
         dtype,
         threads=_THREADS,
-        shared_bytes=shared_size(dtype, stage_rows * pitch, _THREADS * side),
+        shared_bytes=shared + 16 * (triangle(size) if local_totals else 1),
         resident_blocks=3 if dtype.itemsize == 4 else 2,
         WIDTH=width,
         TARGETS=targets,
         SOURCE=C_TYPES[source.name],
+        BORDER=border,
         SIDE=side,
         STAGE_ROWS=stage_rows,
+        LOCAL_TOTALS=int(local_totals),
     )
 
 

@@ -1,18 +1,32 @@
 // The products of all pairs of columns in one read, for tables of up to some 64 columns.
 //
+// The last BORDER values of z, the targets and the 1, stay out of the squares below, where they
+// would add a whole column of squares. BORDER is 0 if there are too many targets for that.
+//
 // Block:  one block of rows at a time, staged as z in shared memory, STAGE_ROWS rows after another.
-//         The next stage's loads are in flight while this one is multiplied.
-// Thread: to stage, the same LOAD columns of every STEP_ROWS-th row. To multiply, one SIDE x SIDE
-//         square of the upper triangle, in registers, for one of GROUPS groups of rows. With
-//         SIDE = 8, four 16-byte loads feed 64 multiply-adds. When a block of rows ends, the
-//         groups' squares are added in order, and turned into integers.
+//         The next stage's loads are in flight while this one is multiplied. When a block of rows
+//         ends, the threads' sums are added in a fixed order and turned into integers. With
+//         LOCAL_TOTALS, those stay in shared memory until the last block of rows.
+// Thread: to stage, the same LOAD columns of every STEP_ROWS-th row, and their products with the
+//         border. To multiply, one SIDE x SIDE square of the upper triangle, in registers, for one
+//         of GROUPS groups of rows. With SIDE = 8, four 16-byte loads feed 64 multiply-adds.
 // Moves:  WIDTH + TARGETS values a row, and its weight.
 #include "products.cuh"
 
-constexpr int ACROSS = ceil_div(SIZE, SIDE);
+static_assert(BORDER == 0 || BORDER == TARGETS + 1, "the border is all of the tail, or none");
+
+constexpr int CELLS = SIZE * (SIZE + 1) / 2;
+constexpr int INNER = SIZE - BORDER;
+constexpr int ACROSS = ceil_div(INNER, SIDE);
 constexpr int SQUARES = ACROSS * (ACROSS + 1) / 2;
 constexpr int GROUPS = THREADS / SQUARES;
-constexpr int PITCH = (ACROSS * SIDE / FULL_PACK | 1) * FULL_PACK;
+
+// Where a column lies in a staged row. A gap after each 128 bytes, and an odd number of packs to
+// a row, keep the squares' loads in different banks.
+__host__ __device__ constexpr int place(int column) {
+  return column + column / (8 * FULL_PACK) * FULL_PACK;
+}
+constexpr int PITCH = ((place(ACROSS * SIDE - 1) + 1) / FULL_PACK | 1) * FULL_PACK;
 
 // Values in the widest load that divides a row.
 constexpr int LOAD = WIDTH * sizeof(SOURCE) % 16 == 0 ? 16 / sizeof(SOURCE) : WIDTH % 2 ? 1 : 2;
@@ -21,13 +35,43 @@ constexpr int ROW_LOADS = WIDTH / LOAD;
 constexpr int STEP_ROWS = THREADS / ROW_LOADS;
 constexpr int STEPS = ceil_div(STAGE_ROWS, STEP_ROWS);
 
+// A row's tail is the border's targets, and then the weight's root. One thread prepares it.
+constexpr int TAIL = BORDER ? BORDER : 1;
+constexpr int TAIL_STEPS = ceil_div(STAGE_ROWS, THREADS);
+
+// The sums that a thread hands over at once, at the end of a block of rows.
+constexpr int HANDED = 128 / sizeof(real);
+constexpr int EXCHANGE = HANDED * (THREADS + WARP);
+
 struct alignas(LOAD * sizeof(SOURCE)) Loaded {
   SOURCE at[LOAD];
 };
 
+struct alignas(pack_length(TAIL) * sizeof(real)) Tail {
+  real at[TAIL];
+};
+
+// A thread's part of a stage, on its way from global memory.
+struct Fetched {
+  Loaded x[STEPS];
+  SOURCE targets[TAIL_STEPS][TAIL], weights[TAIL_STEPS], partners[TAIL_STEPS];
+};
+
+struct Sources {
+  const SOURCE *rows, *targets, *weights, *partners;
+  i64 weight_pitch;
+};
+
+struct Sums {
+  real square[SIDE * SIDE], border[TAIL * LOAD], corner[TAIL * TAIL];
+};
+
 struct Shared {
-  alignas(16) real z[STAGE_ROWS * PITCH];
-  alignas(16) real lines[THREADS * SIDE];
+  alignas(16) real z[STAGE_ROWS * PITCH < EXCHANGE ? EXCHANGE : STAGE_ROWS * PITCH];
+  alignas(16) Tail tails[STAGE_ROWS];
+  alignas(16) real shift[SIZE];
+  alignas(16) real shrink[SIZE];
+  alignas(16) u64 totals[LOCAL_TOTALS ? 2 * CELLS : 1];
 };
 
 // The top row and left column of a square.
@@ -39,44 +83,186 @@ DEVICE void locate(int square, int& top, int& left) {
 
 // Where there are threads left over, they begin past the stage's end.
 DEVICE int first_own_row() {
-  return threadIdx.x < STEP_ROWS * ROW_LOADS ? threadIdx.x / ROW_LOADS : STAGE_ROWS;
+  const bool idle = THREADS % ROW_LOADS && threadIdx.x >= STEP_ROWS * ROW_LOADS;
+  return idle ? STAGE_ROWS : threadIdx.x / ROW_LOADS;
 }
 
 DEVICE int own_column() { return threadIdx.x % ROW_LOADS * LOAD; }
 
-// Begin to load this thread's part of the stage at row `first`.
-DEVICE void fetch_stage(Loaded (&x)[STEPS], const SOURCE* rows, i64 first, i64 n) {
-  const int count = int(lesser<i64>(STAGE_ROWS, n - first));
-  const SOURCE* from = rows + (first + first_own_row()) * WIDTH + own_column();
+// Begin to load `count` rows from row `first`.
+DEVICE void fetch_stage(Fetched& next, const Sources& from, i64 first, int count) {
+  const SOURCE* rows = from.rows + (first + first_own_row()) * WIDTH + own_column();
   UNROLL
   for (int step = 0; step < STEPS; ++step) {
     if (first_own_row() + step * STEP_ROWS < count) {
-      x[step] = *reinterpret_cast<const Loaded*>(from + step * STEP_ROWS * WIDTH);
+      next.x[step] = *reinterpret_cast<const Loaded*>(rows + step * STEP_ROWS * WIDTH);
+    }
+  }
+  UNROLL
+  for (int step = 0; step < TAIL_STEPS; ++step) {
+    const int r = threadIdx.x + step * THREADS;
+    if (r >= count) continue;
+    UNROLL
+    for (int t = 0; t < TAIL - 1; ++t) {
+      next.targets[step][t] = from.targets[(first + r) * TARGETS + t];
+    }
+    if (from.weights) next.weights[step] = from.weights[(first + r) * from.weight_pitch];
+    if (from.partners) next.partners[step] = from.partners[(first + r) * from.weight_pitch];
+  }
+}
+
+DEVICE void write_tails(Shared& shared, Sums& sums, const Fetched& next, const Sources& from,
+                        int count) {
+  UNROLL
+  for (int step = 0; step < TAIL_STEPS; ++step) {
+    const int r = threadIdx.x + step * THREADS;
+    if (r >= count) continue;
+    real root = 1;
+    if (from.weights) {
+      const real weight = next.weights[step];
+      root = sqrt(from.partners ? weight * next.partners[step] : weight);
+    }
+    Tail tail;
+    UNROLL
+    for (int t = 0; t < TAIL - 1; ++t) {
+      const real value = next.targets[step][t];
+      tail.at[t] = standardise(value, shared.shift[WIDTH + t], shared.shrink[WIDTH + t], root);
+    }
+    tail.at[TAIL - 1] = root;
+    shared.tails[r] = tail;
+    UNROLL
+    for (int at = 0; at < BORDER * BORDER; ++at) {
+      sums.corner[at] = fma(tail.at[at / TAIL], tail.at[at % TAIL], sums.corner[at]);
     }
   }
 }
 
-// If WEIGHTED, the last value of each row of z must already be there: it is the weight's root.
-template <bool WEIGHTED>
-DEVICE void write_stage(real* z, const Loaded (&x)[STEPS], int count, const real* shift,
-                        const real* shrink) {
+// A WHOLE stage that the threads share evenly is written with no branch.
+template <bool WEIGHTED, bool WHOLE>
+DEVICE void write_stage(Shared& shared, Sums& sums, const Fetched& next, int count) {
+  constexpr bool EVEN = WHOLE && THREADS % ROW_LOADS == 0 && STAGE_ROWS % STEP_ROWS == 0;
   UNROLL
   for (int part = 0; part < LOAD; part += STORE) {
     const int column = own_column() + part;
-    const Pack<STORE> from = load<STORE>(shift + column), by = load<STORE>(shrink + column);
+    const Pack<STORE> shift = load<STORE>(shared.shift + column);
+    const Pack<STORE> shrink = load<STORE>(shared.shrink + column);
     UNROLL
     for (int step = 0; step < STEPS; ++step) {
       const int r = first_own_row() + step * STEP_ROWS;
-      if (r >= count) continue;
-      const real root = WEIGHTED ? z[r * PITCH + SIZE - 1] : real(1);
-      Pack<STORE> values;
+      if (!EVEN && r >= count) continue;
+      Tail tail;
+      if (WEIGHTED || TAIL > 1) tail = shared.tails[r];
+      if (!WEIGHTED) tail.at[TAIL - 1] = 1;
+      Pack<STORE> z;
       UNROLL
       for (int v = 0; v < STORE; ++v) {
-        values.at[v] = standardise(x[step].at[part + v], from.at[v], by.at[v], root);
+        const real value = next.x[step].at[part + v];
+        z.at[v] = standardise(value, shift.at[v], shrink.at[v], tail.at[TAIL - 1]);
+        UNROLL
+        for (int t = 0; t < BORDER; ++t) {
+          real& sum = sums.border[t * LOAD + part + v];
+          sum = fma(z.at[v], tail.at[t], sum);
+        }
       }
-      store(z + r * PITCH + column, values);
+      store(shared.z + r * PITCH + place(column), z);
     }
   }
+}
+
+// With no border, the targets and the 1 are staged like the columns.
+DEVICE void write_inner_tails(Shared& shared, const Sources& from, i64 first, int count) {
+  for (int at = threadIdx.x; at < count * (TARGETS + 1); at += THREADS) {
+    const int r = at / (TARGETS + 1), t = at % (TARGETS + 1);
+    real z = shared.tails[r].at[0];
+    if (t < TARGETS) {
+      const real value = from.targets[(first + r) * TARGETS + t];
+      z = standardise(value, shared.shift[WIDTH + t], shared.shrink[WIDTH + t], z);
+    }
+    shared.z[r * PITCH + place(WIDTH + t)] = z;
+  }
+}
+
+DEVICE void multiply_row(real (&square)[SIDE * SIDE], const real* down, const real* along) {
+  Pack<FULL_PACK> a[SIDE / FULL_PACK], b[SIDE / FULL_PACK];
+  UNROLL
+  for (int p = 0; p < SIDE / FULL_PACK; ++p) {
+    a[p] = load<FULL_PACK>(down + p * FULL_PACK), b[p] = load<FULL_PACK>(along + p * FULL_PACK);
+  }
+  UNROLL
+  for (int at = 0; at < SIDE * SIDE; ++at) {
+    const int i = at / SIDE, j = at % SIDE;
+    const real one = a[i / FULL_PACK].at[i % FULL_PACK];
+    square[at] = fma(one, b[j / FULL_PACK].at[j % FULL_PACK], square[at]);
+  }
+}
+
+// Columns past INNER hold anything. They reach only cells that are dropped.
+DEVICE void multiply_stage(Sums& sums, const real* z, int top, int left, int count) {
+  int r = threadIdx.x / SQUARES;
+  if (r >= GROUPS) return;
+  const real *down = z + place(top), *along = z + place(left);
+  if (count == STAGE_ROWS) {
+    UNROLL_BY(10)
+    for (int turn = 0; turn < STAGE_ROWS / GROUPS; ++turn, r += GROUPS) {
+      multiply_row(sums.square, down + r * PITCH, along + r * PITCH);
+    }
+  }
+  UNROLL_BY(1)
+  for (; r < count; r += GROUPS) multiply_row(sums.square, down + r * PITCH, along + r * PITCH);
+}
+
+// Threads PERIOD apart hold parts of the same COUNT sums. Add the parts in a fixed order, and call
+// `take(index, sum)` in one of those threads.
+template <int PERIOD, int COUNT, class Take>
+DEVICE void add_parts(real* exchange, const real (&parts)[COUNT], Take take) {
+  constexpr int PARTS = THREADS / PERIOD, LINE = THREADS + PERIOD % WARP;
+  UNROLL
+  for (int first = 0; first < COUNT; first += HANDED) {
+    const int count = lesser(HANDED, COUNT - first);
+    __syncthreads();
+    UNROLL
+    for (int i = 0; i < count; ++i) exchange[i * LINE + threadIdx.x] = parts[first + i];
+    __syncthreads();
+    UNROLL_BY(1)
+    for (int i = threadIdx.x < PARTS * PERIOD ? threadIdx.x / PERIOD : count; i < count;
+         i += PARTS) {
+      const real* line = exchange + i * LINE + threadIdx.x % PERIOD;
+      real sums[4] = {};
+      UNROLL
+      for (int p = 0; p < PARTS; ++p) sums[p % 4] += line[p * PERIOD];
+      take(first + i, (sums[0] + sums[1]) + (sums[2] + sums[3]));
+    }
+  }
+}
+
+// Turn the sums over a block of rows into integers. Each cell always falls to the same thread.
+DEVICE void close_block(Shared& shared, const Sums& sums, int top, int left, double factor,
+                        double limit, u64* totals) {
+  const auto add = [&](int row, int column, real sum) {
+    if (column < row) return;
+    const Fixed fixed = to_fixed(sum * factor, limit, totals);
+    const int cell = row * (2 * SIZE - row - 1) / 2 + column;
+    if (LOCAL_TOTALS) {
+      shared.totals[cell] += fixed.high;
+      if (fixed.low) shared.totals[CELLS + cell] += fixed.low;
+    } else {
+      add_fixed(totals + 1, CELLS, cell, fixed);
+    }
+  };
+  add_parts<SQUARES>(shared.z, sums.square, [&](int at, real sum) {
+    if (left + at % SIDE < INNER) add(top + at / SIDE, left + at % SIDE, sum);
+  });
+  if (BORDER == 0) return;
+  add_parts<ROW_LOADS>(shared.z, sums.border, [&](int at, real sum) {
+    add(own_column() + at % LOAD, WIDTH + at / LOAD, sum);
+  });
+  real corner[TAIL * TAIL];
+  UNROLL
+  for (int at = 0; at < TAIL * TAIL; ++at) {
+    corner[at] = at % TAIL < at / TAIL ? real(0) : sums.corner[at];
+  }
+  add_parts<1>(shared.z, corner,
+               [&](int at, real sum) { add(WIDTH + at / TAIL, WIDTH + at % TAIL, sum); });
 }
 
 KERNEL products(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targets, i64 n,
@@ -84,77 +270,44 @@ KERNEL products(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targ
                 i64 weight_pitch, const real* __restrict__ shift, const real* __restrict__ shrink,
                 double factor, double row_limit, u64* totals) {
   Shared& shared = shared_memory<Shared>();
-  for (int i = threadIdx.x; i < STAGE_ROWS * PITCH; i += THREADS) shared.z[i] = 0;
-  const int group = threadIdx.x / SQUARES;
+  if (LOCAL_TOTALS) clear_cells(shared.totals, 2 * CELLS);
+  for (int j = threadIdx.x; j < SIZE - 1; j += THREADS) {
+    shared.shift[j] = shift[j], shared.shrink[j] = shrink[j];
+  }
+  __syncthreads();
+  const Sources from = {rows, targets, weights, partners, weight_pitch};
   int top, left;
   locate(threadIdx.x % SQUARES, top, left);
 
   const i64 stride = i64(gridDim.x) * BLOCK_ROWS;
-  Loaded x[STEPS] = {};
-  if (i64(blockIdx.x) * BLOCK_ROWS < n) fetch_stage(x, rows, i64(blockIdx.x) * BLOCK_ROWS, n);
-  for (i64 start = i64(blockIdx.x) * BLOCK_ROWS; start < n; start += stride) {
-    const i64 stop = lesser<i64>(start + BLOCK_ROWS, n);
-    real sums[SIDE][SIDE] = {};
-    for (i64 first = start; first < stop; first += STAGE_ROWS) {
-      const int count = int(lesser<i64>(STAGE_ROWS, stop - first));
+  const auto rows_from = [&](i64 row, int most) { return int(lesser<i64>(most, n - row)); };
+  i64 start = i64(blockIdx.x) * BLOCK_ROWS;
+  Fetched next = {};
+  if (start < n) fetch_stage(next, from, start, rows_from(start, STAGE_ROWS));
+  for (; start < n; start += stride) {
+    const int length = rows_from(start, BLOCK_ROWS);
+    Sums sums = {};
+    for (int done = 0; done < length; done += STAGE_ROWS) {
+      const int count = lesser(STAGE_ROWS, length - done);
+      write_tails(shared, sums, next, from, count);
       __syncthreads();
-      UNROLL_BY(1)
-      for (int r = threadIdx.x; r < count; r += THREADS) {
-        const real root = root_weight(weights, partners, weight_pitch, first + r);
-        real* tail = shared.z + r * PITCH + WIDTH;
-        for (int t = 0; t < TARGETS; ++t) {
-          const real value = targets[(first + r) * TARGETS + t];
-          tail[t] = standardise(value, shift[WIDTH + t], shrink[WIDTH + t], root);
-        }
-        tail[TARGETS] = root;
-      }
-      if (weights) {
-        __syncthreads();
-        write_stage<true>(shared.z, x, count, shift, shrink);
+      if (count < STAGE_ROWS) {
+        write_stage<true, false>(shared, sums, next, count);
+      } else if (weights) {
+        write_stage<true, true>(shared, sums, next, count);
       } else {
-        write_stage<false>(shared.z, x, count, shift, shrink);
+        write_stage<false, true>(shared, sums, next, count);
       }
-      const i64 next = first + STAGE_ROWS < stop ? first + STAGE_ROWS : start + stride;
-      if (next < n) fetch_stage(x, rows, next, n);
-      __syncthreads();
+      if (BORDER == 0) write_inner_tails(shared, from, start + done, count);
 
-      UNROLL_BY(2)
-      for (int r = group < GROUPS ? group : count; r < count; r += GROUPS) {
-        Pack<FULL_PACK> a[SIDE / FULL_PACK], b[SIDE / FULL_PACK];
-        UNROLL
-        for (int p = 0; p < SIDE / FULL_PACK; ++p) {
-          a[p] = load<FULL_PACK>(shared.z + r * PITCH + top + p * FULL_PACK);
-          b[p] = load<FULL_PACK>(shared.z + r * PITCH + left + p * FULL_PACK);
-        }
-        UNROLL
-        for (int i = 0; i < SIDE; ++i) {
-          UNROLL
-          for (int j = 0; j < SIDE; ++j) {
-            const real one = a[i / FULL_PACK].at[i % FULL_PACK];
-            sums[i][j] = fma(one, b[j / FULL_PACK].at[j % FULL_PACK], sums[i][j]);
-          }
-        }
-      }
-    }
-
-    // One line of every square at a time passes through shared memory.
-    UNROLL
-    for (int i = 0; i < SIDE; ++i) {
+      const int rest = length - done - count;
+      const i64 first = rest ? start + done + count : start + stride;
+      const int most = rest ? lesser(STAGE_ROWS, rest) : STAGE_ROWS;
+      if (first < n) fetch_stage(next, from, first, rows_from(first, most));
       __syncthreads();
-      UNROLL
-      for (int j = 0; j < SIDE; ++j) shared.lines[threadIdx.x * SIDE + j] = sums[i][j];
-      __syncthreads();
-      for (int at = threadIdx.x; at < SQUARES * SIDE; at += THREADS) {
-        int row, column;
-        locate(at / SIDE, row, column);
-        row += i, column += at % SIDE;
-        if (column < row || column >= SIZE) continue;
-        real sum = 0;
-        UNROLL_BY(4)
-        for (int g = 0; g < GROUPS; ++g) sum += shared.lines[g * SQUARES * SIDE + at];
-        const Fixed fixed = to_fixed(sum * factor, (stop - start) * row_limit, totals);
-        add_fixed(totals + 1, SIZE * (SIZE + 1) / 2, triangle_cell(row, column, SIZE), fixed);
-      }
+      multiply_stage(sums, shared.z, top, left, count);
     }
+    close_block(shared, sums, top, left, factor, length * row_limit, totals);
   }
+  if (LOCAL_TOTALS) publish_cells(totals + 1, shared.totals, 2 * CELLS);
 }

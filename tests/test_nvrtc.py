@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hot_passes import gradient, gram, lloyd, run_emulated, scores
 
 from gpugnok.kernels import columns, kmeans, nvrtc, sampling
+from gpugnok.kernels.emulator import execution
 from gpugnok.kernels.kernel import CUDA_FOLDER, specialise
 
 pytestmark = pytest.mark.host_only
@@ -52,8 +54,33 @@ def test_kernels_build_cleanly_and_do_not_spill_at_the_benchmarks_shapes(archite
         assert build.cubin.startswith(b"\x7fELF")
         assert "warning" not in build.log, build.log
         if kernel in benchmarked and architecture in (80, 90):
-            local = re.findall(r"(\d+) bytes (?:stack frame|spill)", build.log)
-            assert set(local) == {"0"}, build.log
+            assert not uses_local_memory(build), build.log
+
+
+def uses_local_memory(build):
+    return set(re.findall(r"(\d+) bytes (?:stack frame|spill)", build.log)) != {"0"}
+
+
+HOT_PASSES = {
+    "kmeans": [lloyd(8), lloyd(256)],
+    "products": [gram(0), gram(1)],
+    "logistic": [gradient(2), gradient(10)],
+    "scores": [scores(2), scores(10)],
+}
+
+
+@pytest.mark.parametrize("name", HOT_PASSES)
+@pytest.mark.parametrize("width", [4, 32, 128, 768])
+def test_hot_kernels_do_not_spill_at_any_width(name, width, monkeypatch):
+    # The launchers choose the kernels, which are noted and not run.
+    kernels = set()
+    monkeypatch.setattr(execution, "execute", lambda kernel, *_: kernels.add(kernel) or 0)
+    for build in HOT_PASSES[name]:
+        run_emulated(build, 64, width)
+    assert kernels
+    for kernel in kernels:
+        build = nvrtc.build(kernel, 90, "--ptxas-options=-v")
+        assert not uses_local_memory(build), f"{kernel.shape}\n{build.log}"
 
 
 @pytest.mark.parametrize(

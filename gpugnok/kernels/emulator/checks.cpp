@@ -68,9 +68,9 @@ bool within(Word address, std::size_t bytes, Word start, Word length) {
 }
 
 template <class T>
-T* checked_cell(T* cell) {
+T* checked_cell(T* cell, const void* code) {
   if (Word(cell) % sizeof(T)) fail("misaligned atomic");
-  check_access(cell, sizeof(T), Access::atomic);
+  check_access(cell, sizeof(T), Access::atomic, code);
   return cell;
 }
 
@@ -81,16 +81,18 @@ void reset_shared_memory() {
   std::memset(shadows, 0, launch->shared_bytes * sizeof(Shadow));
 }
 
-void check_access(const void* pointer, std::size_t bytes, Access access) {
+void check_access(const void* pointer, std::size_t bytes, Access access, const void* code) {
   const Word address = Word(pointer);
   const Word stack = Word(launch->stacks) + position.thread * launch->stack_bytes;
   if (within(address, bytes, stack, launch->stack_bytes)) return;
   if (within(address, bytes, Word(shared_bytes), launch->shared_bytes)) {
+    if (code) note_access(code, address - Word(shared_bytes), bytes, access, true);
     return check_races(address - Word(shared_bytes), bytes, access);
   }
   for (Word i = 0; i < launch->region_count; ++i) {
     Region& region = launch->regions[i];
     if (within(address, bytes, region.start, region.bytes)) {
+      if (code) note_access(code, address, bytes, access, false);
       if (access == Access::read) region.bytes_read += bytes;
       return;
     }
@@ -99,19 +101,19 @@ void check_access(const void* pointer, std::size_t bytes, Access access) {
 }
 
 Word atomic_add(Word* cell, Word value) {
-  const Word old = *checked_cell(cell);
+  const Word old = *checked_cell(cell, CALLER);
   *cell = old + value;
   return old;
 }
 
 unsigned atomic_add(unsigned* cell, unsigned value) {
-  const unsigned old = *checked_cell(cell);
+  const unsigned old = *checked_cell(cell, CALLER);
   *cell = old + value;
   return old;
 }
 
 Word atomic_max(Word* cell, Word value) {
-  const Word old = *checked_cell(cell);
+  const Word old = *checked_cell(cell, CALLER);
   if (value > old) *cell = value;
   return old;
 }
@@ -121,9 +123,9 @@ Word atomic_max(Word* cell, Word value) {
 using emulator::Access;
 using emulator::check_access;
 
-#define ACCESS_HOOKS(prefix, bytes)                                             \
-  void prefix##read##bytes(void* at) { check_access(at, bytes, Access::read); } \
-  void prefix##write##bytes(void* at) { check_access(at, bytes, Access::write); }
+#define ACCESS_HOOKS(prefix, bytes)                                                     \
+  void prefix##read##bytes(void* at) { check_access(at, bytes, Access::read, CALLER); } \
+  void prefix##write##bytes(void* at) { check_access(at, bytes, Access::write, CALLER); }
 
 #define HOOKS_OF_SIZE(bytes) ACCESS_HOOKS(__tsan_, bytes) ACCESS_HOOKS(__tsan_unaligned_, bytes)
 
@@ -135,22 +137,28 @@ HOOKS_OF_SIZE(4)
 HOOKS_OF_SIZE(8)
 HOOKS_OF_SIZE(16)
 
-void __tsan_read_range(void* at, std::size_t bytes) { check_access(at, bytes, Access::read); }
-void __tsan_write_range(void* at, std::size_t bytes) { check_access(at, bytes, Access::write); }
+void __tsan_read_range(void* at, std::size_t bytes) {
+  check_access(at, bytes, Access::read, CALLER);
+}
+void __tsan_write_range(void* at, std::size_t bytes) {
+  check_access(at, bytes, Access::write, CALLER);
+}
 
 void* __tsan_memset(void* to, int value, std::size_t bytes) {
-  check_access(to, bytes, Access::write);
+  check_access(to, bytes, Access::write, CALLER);
   return std::memset(to, value, bytes);
 }
 
 void* __tsan_memmove(void* to, const void* from, std::size_t bytes) {
-  check_access(from, bytes, Access::read);
-  check_access(to, bytes, Access::write);
+  check_access(from, bytes, Access::read, CALLER);
+  check_access(to, bytes, Access::write, CALLER);
   return std::memmove(to, from, bytes);
 }
 
 void* __tsan_memcpy(void* to, const void* from, std::size_t bytes) {
-  return __tsan_memmove(to, from, bytes);
+  check_access(from, bytes, Access::read, CALLER);
+  check_access(to, bytes, Access::write, CALLER);
+  return std::memmove(to, from, bytes);
 }
 
 void __tsan_init() {}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpugnok.arrays import Array, round_up
-from gpugnok.kernels.emulator import compiler
+from gpugnok.kernels.emulator import compiler, requests
 from gpugnok.kernels.kernel import MAX_THREADS, Kernel
 from gpugnok.kernels.runtime import Buffer
 
@@ -55,7 +55,8 @@ def execute(
 
     Blocks before `first_block` are left out, so that a test can reach the end of a huge table.
     """
-    library = compiler.load(kernel)
+    counts = list(requests.active)
+    library = compiler.load(kernel, bool(counts))
     words = np.frombuffer(b"".join(a.tobytes().ljust(8, b"\0") for a in arguments), np.uint64)
     regions = np.array([(b.address, b.nbytes, 0) for b in touches], np.uint64).reshape(-1, 3)
     with lock:
@@ -73,6 +74,10 @@ def execute(
             next(_orders),
         )
         library.run_launch(ctypes.byref(launch))
+        if counts:
+            sites = requests.take_sites(library)
+            for each in counts:
+                each.launches.append((kernel, sites))
     if launch.error:
         raise KernelError(f"{kernel.name}: {launch.error.decode()}")
     return int(regions[:, 2].sum())

@@ -17,7 +17,7 @@ struct Region {
   Word start, bytes, bytes_read;
 };
 
-// Mirrored by emulator/device.py.
+// Mirrored by execution.py.
 struct Launch {
   void (*entry)();
   const Word* arguments;
@@ -41,7 +41,19 @@ extern Position position;
 
 enum class Access { read, write, atomic };
 
-void check_access(const void* address, std::size_t bytes, Access access);
+// `code` is the place in the kernel that makes the access, or null for one that is not counted.
+void check_access(const void* address, std::size_t bytes, Access access, const void* code);
 void reset_shared_memory();
+
+// See requests.cpp, which only builds that count are linked with.
+#ifdef COUNTING
+#define CALLER __builtin_return_address(0)
+void note_access(const void* code, Word address, Word bytes, Access access, bool shared);
+void close_requests();
+#else
+#define CALLER nullptr
+inline void note_access(const void*, Word, Word, Access, bool) {}
+inline void close_requests() {}
+#endif
 
 }  // namespace emulator

@@ -77,6 +77,7 @@ bool run_warp(unsigned warp, const std::vector<unsigned>& lane_order) {
       switch_fiber(&scheduler, &lanes[lane].fiber);
       if (launch->error[0]) return false;
     }
+    close_requests();
     const State state = lanes[0].state;
     for (int lane = 0; lane < WARP; ++lane) {
       if (lanes[lane].state != state) return report("a warp's lanes wait at different barriers");
@@ -161,15 +162,15 @@ unsigned ballot(unsigned mask, bool vote) {
 // The target counts as written from the start of the copy, and holds poison until it is awaited.
 void begin_copy(void* to, const void* from) {
   if ((Word(to) | Word(from)) % 16) fail("misaligned 16-byte copy");
-  check_access(from, 16, Access::read);
-  check_access(to, 16, Access::write);
+  check_access(from, 16, Access::read, CALLER);
+  check_access(to, 16, Access::write, CALLER);
   std::memset(to, 0xff, 16);
   running().copies.push_back({to, from});
 }
 
 void await_copies() {
   for (const Copy& copy : running().copies) {
-    check_access(copy.to, 16, Access::write);
+    check_access(copy.to, 16, Access::write, nullptr);
     std::memcpy(copy.to, copy.from, 16);
   }
   running().copies.clear();

@@ -4,6 +4,7 @@ import gc
 import pickle
 import warnings
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -145,7 +146,7 @@ def test_rows_that_cannot_fit_are_not_uploaded(monkeypatch):
 
 def test_a_kernel_that_does_not_build_is_reported_as_our_bug(monkeypatch):
     sound = launchers.fused_kernel(4, 3, X.dtype, False)
-    cramped = type(sound)(**{**vars(sound), "shared_bytes": 64})
+    cramped = replace(sound, shared_bytes=64)
     monkeypatch.setattr(launchers, "fused_kernel", lambda *shape: cramped)
     with one_fallback("hit a bug in gpugnok"):
         model = gg.KMeans(4, init=X[:4], device="emulated").fit(X)

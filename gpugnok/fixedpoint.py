@@ -13,6 +13,7 @@ two cells: its nearest integer, and `LOW_BITS` bits of the remainder.
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -26,6 +27,10 @@ EXACT_CELLS = 66
 OVERFLOW_CELL = 0
 
 _HIGH_BITS = 62
+_INT64, _DOUBLE = np.dtype(np.int64), np.dtype(np.float64)
+# NumPy converts a Python number at every use, which takes as long as a small operation.
+_LOW_UNIT = np.array(2.0**-LOW_BITS)
+_EXACT_ONE = 1 << 1075
 _SIGN = np.uint64(1 << 63)
 
 
@@ -53,26 +58,36 @@ class Scale:
         powers = np.minimum(np.maximum(limit_exponent - 1 - exponents, -1000), 1000)
         return cls(np.ldexp(1.0, powers), 2.0**limit_exponent)
 
+    @staticmethod
+    @lru_cache(maxsize=16)
+    def for_term(bound: float, rows: int) -> "Scale":
+        """With one factor for all sums."""
+        return Scale.for_terms(np.array([bound]), rows)
+
     def decode(self, cells: Array) -> Array:
         """Read scaled sums, laid out as all high cells and then all low cells.
 
         The result has one row for each run of `len(factors)` sums.
         """
-        parts = cells.view(np.int64).astype(np.float64).reshape(2, -1, len(self.factors))
-        return (parts[0] + parts[1] * 2.0**-LOW_BITS) / self.factors
+        parts = cells.view(_INT64).astype(_DOUBLE).reshape(2, -1, len(self.factors))
+        sums = parts[1] * _LOW_UNIT
+        sums += parts[0]
+        sums /= self.factors
+        return sums
 
 
 def check_overflow(totals: Array) -> None:
-    if totals[OVERFLOW_CELL]:
+    if totals.item(OVERFLOW_CELL):
         raise TotalsOverflow
 
 
 def decode_exact(cells: Array) -> float:
     """The float64 nearest to an exact sum."""
-    digits = enumerate(cells.view(np.int64).tolist())
-    whole = sum([digit << 32 * place for place, digit in digits if digit])
+    digits, whole = cells.view(_INT64), 0
+    for place in digits.nonzero()[0].tolist():
+        whole += digits.item(place) << 32 * place
     try:
-        return whole / (1 << 1075)
+        return whole / _EXACT_ONE
     except OverflowError:
         raise TotalsOverflow from None
 

@@ -32,15 +32,17 @@ def lloyd(
     threshold = tol * np.mean(np.square(columns.deviation))
     history, fingerprint = History(), None
     inner_scale = _scale(rows, columns, columns.low[None])
+    low, high = (np.tile(bound, (len(centres), 1)) for bound in (columns.low, columns.high))
     for step in rows.iterations(max_iter, history):
         placed = ops.Centres.of(centres, rows.dtype)
-        outside = np.count_nonzero((centres < columns.low) | (centres > columns.high))
+        outside = True in (centres < low).tobytes() + (centres > high).tobytes()
         scale = _scale(rows, columns, centres) if outside else inner_scale
         sums = rows.reduce(ops.AssignAndSum(placed, scale)).fetch()
         moved, occupied = _recentre(rows, placed, sums)
-        settled = sums.fingerprint == fingerprint or np.square(moved - centres).sum() <= threshold
+        moves = moved - centres
+        settled = sums.fingerprint == fingerprint or np.add.reduce(moves * moves, None) <= threshold
         centres, fingerprint = moved, sums.fingerprint
-        step.done(loss=sums.inertia, converged=bool(settled))
+        step.done(loss=sums.inertia, converged=settled)
     return Clustering(centres, history, occupied)
 
 
@@ -71,9 +73,10 @@ def _scale(rows: Partitions, columns: Statistics, centres: Array) -> Scale:
 
 
 def _recentre(rows: Partitions, placed: ops.Centres, sums: ops.ClusterSums) -> tuple[Array, int]:
-    centres, residuals, weights = placed.positions(), sums.residuals, sums.weights
-    if np.count_nonzero(weights) == len(weights):
-        return centres + residuals / weights[:, None], len(weights)
+    residuals, weights = sums.residuals, sums.weights
+    if all(weights.tolist()):
+        return placed.positions() + residuals / weights[:, None], len(weights)
+    centres = placed.positions().copy()
     _refill(rows, placed, centres, residuals, weights)
     occupied = weights > 0
     centres[occupied] += residuals[occupied] / weights[occupied, None]

@@ -7,12 +7,13 @@ has scores that sum to zero, and contrasts leave no flat direction for the optim
 
 import math
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
+from scipy.linalg import lapack
 
 from gpugnok.algos import moments, normal_logit
 from gpugnok.algos.quasi_newton import Point, Preconditioner, minimise
@@ -23,7 +24,7 @@ from gpugnok.engine.report import History
 from gpugnok.fixedpoint import Scale, TotalsOverflow
 from gpugnok.ops.logistic import LossAndGradient, shares_field
 from gpugnok.ops.products import Pair
-from gpugnok.ops.scores import affine
+from gpugnok.ops.scores import Scorers
 
 # Past this many unknowns a matrix costs more to hold and factor than it saves.
 _LARGEST_MATRIX = 2500
@@ -104,6 +105,7 @@ class _Objective:
         self._ridge = np.full(rows.width + problem.intercept, problem.penalty / self._weight)
         self._ridge[rows.width :] = 0
 
+        self._class_weights = problem.class_weights.astype(rows.dtype)
         self._max_weight = columns.max_weight * float(problem.class_weights.max())
         reach = np.append(1 / self._basis.shrink.astype(np.float64), 1.0)
         self._scale = Scale.for_terms(reach * self._max_weight, rows.count)
@@ -175,26 +177,26 @@ class _Objective:
         return self._gram_later and since == 0
 
     def evaluate(self, position: Array, iteration: int) -> Point:
-        dtype, scores = self._rows.dtype, self.scores_of(position)
-        op = LossAndGradient(
-            affine(self.origin, scores[:, :-1], scores[:, -1], dtype),
-            self._problem.class_weights.astype(dtype),
-            self._scale,
-            keep_shares=self._newton and self.renews(iteration),
-        )
+        # Two classes have one contrast, of 1, and so need no product with it.
+        plain = len(position) == 1 and self._problem.intercept
+        scorers = _scorers(self._basis.shift, position if plain else self.scores_of(position))
+        keep_shares = self._newton and self.renews(iteration)
+        op = LossAndGradient(scorers, self._class_weights, self._scale, keep_shares)
         try:
             loss, gradient = self._rows.reduce(op).fetch()
         except TotalsOverflow:
             return Point(position, math.inf, np.zeros_like(position))
         pull = self._ridge * position
-        gradient = self._scored.T @ self._pulled_back(gradient) / self._weight + pull
-        return Point(position, loss / self._weight + np.vdot(pull, position) / 2, gradient)
+        if not plain:
+            gradient = self._scored.T @ self._pulled_back(gradient)
+        value = loss / self._weight + float(np.vdot(pull, position)) / 2
+        return Point(position, value, gradient / self._weight + pull)
 
     def preconditioner(self, iteration: int) -> Preconditioner:
         if iteration and self._newton:
             return self._inverse_hessian()
         if (guess := self._guess) is not None:
-            return lambda gradient: guess.precondition(gradient[0])[None]
+            return guess.precondition
         if self._gram is None and (iteration or self._gram_first):
             self._gram = self._pulled_back(self._pulled_back(self._mean_products(self._basis)).T)
         return self._inverse_at_priors()
@@ -214,13 +216,21 @@ class _Objective:
     def _inverse_hessian(self) -> Preconditioner:
         """The Hessian is a sum over pairs of classes, in which nothing cancels."""
         classes, size = len(self._contrasts), len(self._ridge)
-        pairs = list(combinations(range(classes), 2))
-        gaps = np.array([self._contrasts[a] - self._contrasts[b] for a, b in pairs])
-        sums = np.array([self._products(Pair(shares_field(classes), *pair)) for pair in pairs])
-        blocks = np.tensordot(gaps[:, :, None] * gaps[:, None, :], sums, (0, 0)) / self._weight
+        pairs, shares = self._pair_terms
+        sums = np.array([self._products(pair) for pair in pairs]).reshape(len(pairs), -1)
+        blocks = (shares.dot(sums) / self._weight).reshape(classes - 1, classes - 1, size, size)
         hessian = blocks.transpose(0, 2, 1, 3).reshape((classes - 1) * size, -1)
-        solve = _solver(hessian + np.diag(np.tile(self._ridge, classes - 1)), self.epsilon)
-        return lambda gradient: solve(gradient.ravel()).reshape(gradient.shape)
+        _diagonal(hessian).reshape(-1, size)[:] += self._ridge
+        return _solver(hessian, self.epsilon)
+
+    @cached_property
+    def _pair_terms(self) -> tuple[list[Pair], Array]:
+        """The pairs of classes, and in a column for each its share in every block."""
+        classes = len(self._contrasts)
+        pairs = [Pair(shares_field(classes), *pair) for pair in combinations(range(classes), 2)]
+        gaps = np.array([self._contrasts[a] - self._contrasts[b] for _, a, b in pairs])
+        shares = (gaps[:, :, None] * gaps[:, None, :]).transpose(1, 2, 0)
+        return pairs, shares.reshape(-1, len(pairs))
 
     def _class_curvature(self) -> Array:
         covariance = (
@@ -268,15 +278,38 @@ class _Objective:
         return int(factor.any(axis=1).sum()) - self._problem.intercept
 
 
+@np.errstate(over="ignore")  # the pass reports what is not finite
+def _scorers(origin: Array, scores: Array) -> Scorers:
+    """From rows of slopes that end in the score at `origin`, which is in the rows' type."""
+    rounded = scores.astype(origin.dtype, "C")
+    return Scorers(origin, -rounded[:, :-1], rounded[:, -1])
+
+
+def _diagonal(matrix: Array) -> Array:
+    """A view that can be written."""
+    view = matrix.diagonal()
+    view.flags.writeable = True
+    return view
+
+
 def _solver(matrix: Array, epsilon: float) -> Preconditioner:
-    """Solves with a matrix of sums, damped by as little as outweighs their rounding."""
-    lengths = moments.column_lengths(np.diag(matrix))
+    """Solves with a matrix of sums, damped by as little as outweighs their rounding. It takes a
+    gradient of any shape as one vector."""
+    lengths = moments.column_lengths(matrix.diagonal())
     scaled, damping = matrix / lengths / lengths[:, None], max(4 * epsilon, 1e-13)
+    if not np.isfinite(scaled).all():
+        raise ValueError("a matrix of sums is not finite")
+    # LAPACK is called directly: SciPy's checks take ten times as long as a small solve.
     while True:
-        try:
-            factor = linalg.cho_factor(scaled + damping * np.eye(len(matrix)))
+        damped = scaled.copy("F")
+        _diagonal(damped)[:] += damping
+        factor, failed = lapack.dpotrf(damped, clean=False, overwrite_a=True)
+        if not failed:
             break
-        except linalg.LinAlgError:
-            damping *= 10
-    solve = partial(linalg.cho_solve, factor, check_finite=False)
-    return lambda gradient: solve(gradient / lengths) / lengths
+        damping *= 10
+
+    def solve(gradient: Array) -> Array:
+        solution, _ = lapack.dpotrs(factor, gradient.ravel() / lengths)
+        return (solution / lengths).reshape(gradient.shape)
+
+    return solve

@@ -18,6 +18,7 @@ from gpugnok.fixedpoint import Scale, TotalsOverflow
 from gpugnok.ops.products import Pair, Products
 
 DOUBLE = np.dtype(np.float64)
+_ONE = np.ones(1)
 
 #: An eigenvalue of products may be this share of the largest: three digits may be lost.
 LEAST_SHARE = 1e-3
@@ -88,9 +89,9 @@ def products_about(
     sample: tuple[range, ...] | None = None,
 ) -> Array:
     """Σ w·u·uᵀ, where u is a row less the shift, and then a 1."""
-    scale = Scale.for_terms(np.array([max_weight]), rows.count)
+    scale = Scale.for_term(max_weight, rows.count)
     sums = rows.reduce(Products(*basis, scale, pair=pair, sample=sample)).fetch()
-    shrink = np.append(basis.shrink, 1.0)
+    shrink = np.concatenate((basis.shrink, _ONE))
     with np.errstate(over="ignore"):
         sums = sums / shrink / shrink[:, None]
     if not np.isfinite(sums).all():

@@ -29,6 +29,17 @@ class Point(NamedTuple):
     gradient: Array
 
 
+class _Pair(NamedTuple):
+    """A step, and the change of the gradient over it."""
+
+    moved: Array
+    change: Array
+    #: Their dot product.
+    curvature: float
+    #: What the preconditioner must be multiplied by to match that curvature.
+    scaling: float
+
+
 class Objective(Protocol):
     #: The relative rounding of a value.
     epsilon: float
@@ -62,12 +73,12 @@ def minimise(
     Unlike the size of the gradient, the decrement does not depend on the columns' units.
     """
     history, here = History(), start
-    pairs: deque[tuple[Array, Array]] = deque(maxlen=_MEMORY)
+    pairs: deque[_Pair] = deque(maxlen=_MEMORY)
     precondition = objective.preconditioner(0)
     decrements: list[float] = []
     for iteration, record in enumerate(rows.iterations(max_iter, history)):
         step = -_two_loops(here.gradient, pairs, precondition)
-        decrements.append(-float(np.sum(step * here.gradient)))
+        decrements.append(-float(np.add.reduce(step * here.gradient, None)))
         if objective.renews(iteration) and not _ends_within(
             objective.renewal_cost // 2, decrements, tol**2
         ):
@@ -87,7 +98,11 @@ def minimise(
             break
         moved, change = there.position - here.position, there.gradient - here.gradient
         if np.vdot(moved, change) > 0:
-            pairs.append((moved, change * _bend(here, there, objective.epsilon)))
+            if (bend := _bend(here, there, moved, objective.epsilon)) != 1:
+                change = change * bend
+            curvature = np.vdot(moved, change)
+            scaling = curvature / np.vdot(change, precondition(change))
+            pairs.append(_Pair(moved, change, curvature, scaling))
         here = there
     return Minimum(here.position, here.value, history, step, slope)
 
@@ -100,32 +115,29 @@ def _ends_within(steps: int, decrements: list[float], goal: float) -> bool:
     return now * now <= goal * decrements[-1 - steps]
 
 
-def _bend(here: Point, there: Point, epsilon: float) -> float:
+def _bend(here: Point, there: Point, moved: Array, epsilon: float) -> float:
     """The curvature at a step's end over its mean along the step, from a cubic through both ends.
 
     A log loss flattens as the slopes grow, so the mean would keep every next step too short.
     """
-    moved, drop = there.position - here.position, here.value - there.value
+    drop = here.value - there.value
     if drop < 1e3 * epsilon * here.value:  # the values have too few digits to tell
         return 1.0
     before, after = np.vdot(moved, here.gradient), np.vdot(moved, there.gradient)
-    return float(np.clip(1 + (6 * drop + 3 * (before + after)) / (after - before), 0.3, 1.0))
+    return float(min(max(1 + (6 * drop + 3 * (before + after)) / (after - before), 0.3), 1.0))
 
 
-def _two_loops(
-    gradient: Array, pairs: deque[tuple[Array, Array]], precondition: Preconditioner
-) -> Array:
+def _two_loops(gradient: Array, pairs: deque[_Pair], precondition: Preconditioner) -> Array:
     """Nocedal's recursion, with the preconditioner rescaled to recent curvature."""
     weights = []
-    for moved, change in reversed(pairs):
-        weights.append(np.vdot(moved, gradient) / np.vdot(moved, change))
+    for moved, change, curvature, _ in reversed(pairs):
+        weights.append(np.vdot(moved, gradient) / curvature)
         gradient = gradient - weights[-1] * change
     result = precondition(gradient)
     if pairs:
-        latest = list(pairs)[-_SCALING_PAIRS:]
-        result = result * min(np.vdot(s, y) / np.vdot(y, precondition(y)) for s, y in latest)
-    for (moved, change), weight in zip(pairs, reversed(weights), strict=True):
-        result = result + (weight - np.vdot(change, result) / np.vdot(moved, change)) * moved
+        result = result * min([pair.scaling for pair in list(pairs)[-_SCALING_PAIRS:]])
+    for (moved, change, curvature, _), weight in zip(pairs, reversed(weights), strict=True):
+        result = result + (weight - np.vdot(change, result) / curvature) * moved
     return result
 
 

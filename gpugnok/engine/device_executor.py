@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -20,7 +21,7 @@ from gpugnok.engine.shards import LOCAL
 from gpugnok.engine.sites import ResidentSite, Site
 from gpugnok.engine.streaming import StreamedSite
 from gpugnok.errors import DeviceFault
-from gpugnok.kernels.launching import DevicePass, upcoming
+from gpugnok.kernels.launching import DevicePass, DeviceRows, Parameters, parameters, upcoming
 from gpugnok.kernels.merging import merge_totals
 from gpugnok.kernels.registry import Launcher, launch_rounds, launcher
 from gpugnok.kernels.runtime import Buffer
@@ -40,6 +41,7 @@ class _Plan:
     """What holds for all ops of a type."""
 
     launch: Launcher
+    parameters: Callable[[Op, DeviceRows], Parameters]
     has_totals: bool
     merges: bool
     derives: bool
@@ -121,23 +123,44 @@ class DeviceExecutor:
     def _plan(self, op: Op) -> _Plan:
         """The first op of a type also starts the builds of the kernels that will follow it."""
         kinds = (isinstance(op, kind) for kind in (Totalling, Reduction, Derivation, Rounds))
-        plan = self._plans[type(op)] = _Plan(launcher(op), *kinds)
+        plan = self._plans[type(op)] = _Plan(launcher(op), parameters.dispatch(type(op)), *kinds)
         if (kernels := upcoming.dispatch(type(op))) is not upcoming.dispatch(Op):
             site = self._sites[0]
             site.stream.device.build_ahead(kernels(op, site.outline()))
         return plan
 
     def _run_whole(
-        self, op: Op, plan: _Plan, given: Sequence[Copies], site: ResidentSite
+        self, op: Any, plan: _Plan, given: Sequence[Copies], site: ResidentSite
     ) -> Copies:
         if self._busy_since is None:
             self._busy_since = time.perf_counter()
-        stream, (rows, fields) = site.stream, site.whole(op)
-        totals = stream.zeros(op.cells, np.uint64) if plan.has_totals else None  # type: ignore[attr-defined]
-        own = [copies[0] for copies in given] if given else ()
-        on = DevicePass(stream, rows, fields, totals, own, self._first_rank)
-        self._tally.traffic.passes += plan.launch(op, on)
-        return [] if totals is None else [totals]
+        key, arrays = plan.parameters(op, site.whole)
+        if key is None or given:
+            stream, own = site.stream, [copies[0] for copies in given]
+            totals = stream.zeros(op.cells, np.uint64) if plan.has_totals else None
+            sent = [stream.send(array) for array in arrays]
+            self._tally.traffic.passes += self._launch_whole(op, site, own, sent, totals)
+            return [] if totals is None else [totals]
+        key = type(op), key
+        totals, passes = site.stream.replay(key, arrays) or site.stream.record(
+            key, arrays, op.cells, partial(self._launch_whole, op, site, ())
+        )
+        self._tally.traffic.passes += passes
+        return [totals]
+
+    def _launch_whole(
+        self,
+        op: Op,
+        site: ResidentSite,
+        given: Sequence[Buffer],
+        sent: Sequence[Buffer],
+        totals: Buffer | None,
+    ) -> int:
+        site.make_fields(op)
+        rest = totals, given, self._first_rank, None, sent
+        return self._plans[type(op)].launch(
+            op, DevicePass(site.stream, site.whole, site.fields, *rest)
+        )
 
     def _zeros(self, op: Op) -> Copies:
         if not isinstance(op, Totalling):
@@ -153,7 +176,8 @@ class DeviceExecutor:
             site.spans.append((began, site.stream.timestamp()))
             return
         for rows, fields in site.pieces(op):
-            yield plan.launch(op, DevicePass(site.stream, rows, fields, *rest))
+            sent = [site.stream.send(array) for array in plan.parameters(op, rows)[1]]
+            yield plan.launch(op, DevicePass(site.stream, rows, fields, *rest, None, sent))
 
     def rounds(
         self, op: Rounds[Any], given: Sequence[Copies], shared: bool
@@ -243,6 +267,7 @@ class DeviceExecutor:
         if not sites or not isinstance(lent, list):
             return False
         for site, buffer in zip(sites, lent, strict=True):
+            site.forget(field)
             site.fields[field] = buffer
         return True
 

@@ -19,7 +19,7 @@ from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import History, Report, Run, Tally, fault_entry, new_run_id
 from gpugnok.errors import DeviceError, DeviceFault, FallbackWarning, warn
 from gpugnok.kernels.stream import Stream
-from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds, Totalling
+from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds
 from gpugnok.ops.known import Known
 
 Result = TypeVar("Result")
@@ -30,8 +30,19 @@ class Pending(Generic[Result]):
     """Totals that every device has, for as long as this is kept. Later ops may be given them."""
 
     held: Held
-    fetch: Callable[[], Result]
     decode: Callable[[Array], Result]
+    _rows: "Partitions"
+
+    def fetch(self) -> Result:
+        return self.decode(self._rows._guard(_fetch_totals, self.held))
+
+
+def _start(on: Executor, op: Op, given: Sequence[Held]) -> Any:
+    return on.run(op, [held.totals for held in given] if given else ())
+
+
+def _fetch_totals(on: Executor, held: Held) -> Array:
+    return on.fetch_totals(held.totals)
 
 
 class Partitions:
@@ -94,11 +105,11 @@ class Partitions:
 
     def reduce(self, op: Reduction[Result], *given: Pending[Any]) -> Pending[Result]:
         """Run an op and merge its totals, which stay on the devices until they are fetched."""
-        return self._pending(op, given)
+        return Pending(self._run(op, given), op.decode, self)
 
     def apply(self, op: Derivation[Result], *given: Pending[Any]) -> Pending[Result]:
         """Derive totals from earlier ones, on every device alike. It never waits."""
-        return self._pending(op, given)
+        return Pending(self._run(op, given), op.decode, self)
 
     def at_hand(self, *fields: Field) -> list[Array] | None:
         """The fields themselves, if this process's memory has them whole. Nothing can fail there,
@@ -138,12 +149,12 @@ class Partitions:
 
     def chain(self, op: Rounds[Result], *given: Pending[Any]) -> Pending[Result]:
         """Run an op's rounds, and merge the cells of each. One device never waits."""
-        return self._pending(op, given)
+        return Pending(self._run(op, given), op.decode, self)
 
     def checkpoint(self, pending: Pending[Result]) -> Result:
         """Fetch totals that stay on the devices too. After a fault the host's copy is used, in
         place of all the ops that made them."""
-        totals = self._fetch_totals(pending.held)
+        totals = self._guard(_fetch_totals, pending.held)
         self._lineage.restate(pending.held, Known(totals))
         return pending.decode(totals)
 
@@ -203,24 +214,16 @@ class Partitions:
         run = Run(self._algorithm, self.count, history, self._run_id, seconds)
         return Report.of(run, self.tally, placement.shard_map, placement.row_bytes)
 
-    def _pending(self, op: Totalling[Result], given: Sequence[Pending[Any]]) -> Pending[Result]:
-        held = self._run(op, given)
-        return Pending(held, lambda: op.decode(self._fetch_totals(held)), op.decode)
-
-    def _fetch_totals(self, held: Held) -> Array:
-        return self._guard(lambda on: on.fetch_totals(held.totals))
-
     def _run(self, op: Op, given: Sequence[Pending[Any]]) -> Held:
         progress.stop_if_cancelled()
         inputs = [pending.held for pending in given] if given else ()
-        totals = self._guard(lambda on: on.run(op, inputs and [held.totals for held in inputs]))
-        return self._lineage.add(op, inputs, totals)
+        return self._lineage.add(op, inputs, self._guard(_start, op, inputs))
 
-    def _guard(self, action: Callable[[Executor], Result]) -> Result:
+    def _guard(self, action: Callable[..., Result], *arguments: Any) -> Result:
         untold: list[tuple[DeviceFault, str]] = []
         while True:
             try:
-                return action(self._executor or self._open(untold))
+                return action(self._executor or self._open(untold), *arguments)
             except DeviceFault as error:
                 on_cpu = not self.placement.devices and not isinstance(
                     self.placement, ClusterPlacement

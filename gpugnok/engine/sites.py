@@ -86,7 +86,7 @@ class ResidentSite(Site):
         return self.rows(run.start, run.stop, {n: b.part(0, sizes[n]) for n, b in own.items()})
 
     def pieces(self, op: Op) -> Iterator[Piece]:
-        self._make_fields(op)
+        self.make_fields(op)
         began = self.stream.timestamp()
         if len(self._rows) == 1:
             yield self._rows[0], self.fields
@@ -95,12 +95,12 @@ class ResidentSite(Site):
                 yield rows, {field: self._part(field, at) for field in (*op.reads, *op.writes)}
         self.spans.append((began, self.stream.timestamp()))
 
-    def whole(self, op: Op) -> Piece:
-        """The one piece of a site that has one run. The launch on it is not timed."""
-        self._make_fields(op)
-        return self._rows[0], self.fields
+    @property
+    def whole(self) -> DeviceRows:
+        """The rows of a site that has one run."""
+        return self._rows[0]
 
-    def _make_fields(self, op: Op) -> None:
+    def make_fields(self, op: Op) -> None:
         for written in op.writes:
             if written not in self.fields:
                 size = self.count * math.prod(written.shape)
@@ -115,7 +115,8 @@ class ResidentSite(Site):
             download_rows(self.stream, self._part(field, at), into, run.start, run.stop)
 
     def forget(self, field: Field) -> None:
-        self.fields.pop(field, None)
+        if self.fields.pop(field, None) is not None:
+            self.stream.forget_recordings()
 
     def close(self) -> None:
         self.fields.clear()

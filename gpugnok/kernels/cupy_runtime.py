@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property, wraps
+from functools import cache, cached_property, partial, wraps
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -21,7 +21,15 @@ from gpugnok.errors import DeviceFault, FaultKind
 from gpugnok.kernels import cublas, nccl, nvml, nvrtc
 from gpugnok.kernels.kernel import Kernel
 from gpugnok.kernels.memory_pool import MemoryPool
-from gpugnok.kernels.runtime import ARGUMENT_BYTES, Buffer, Collective, Device, Event, Matrices
+from gpugnok.kernels.runtime import (
+    ARGUMENT_BYTES,
+    Buffer,
+    Collective,
+    Device,
+    Event,
+    Launch,
+    Matrices,
+)
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -245,6 +253,17 @@ def _on_its_device(method: Method) -> Method:
     return cast(Method, call)
 
 
+class _Arguments:
+    """A launch takes a list of its arguments' addresses, and has copied them when it returns."""
+
+    def __init__(self, packed: bytes) -> None:
+        room = ctypes.create_string_buffer(packed, len(packed))
+        first = ctypes.addressof(room)
+        self.packed = memoryview(room).cast("B")
+        self._addresses = np.arange(first, first + len(packed), ARGUMENT_BYTES, np.uintp)
+        self.pointer = _address(self._addresses)
+
+
 class CudaQueue:
     """Every call names its stream, so that CuPy's current one, which is the user's, stays."""
 
@@ -254,12 +273,7 @@ class CudaQueue:
             self.stream = cupy.cuda.Stream(non_blocking=True)
         self._pointer: int = self.stream.ptr
         self._blas = cublas.Handle()
-        # A launch takes the address of each argument, and has copied them all when it returns.
-        room = ctypes.create_string_buffer(_MOST_ARGUMENTS * ARGUMENT_BYTES)
-        first = ctypes.addressof(room)
-        self._arguments = memoryview(room).cast("B")
-        self._addresses = np.arange(first, first + len(room), ARGUMENT_BYTES, np.uintp)
-        self._addresses_at = self._addresses.ctypes.data
+        self._arguments = _Arguments(bytes(_MOST_ARGUMENTS * ARGUMENT_BYTES))
 
     @_on_its_device
     def zero(self, target: Buffer) -> None:
@@ -287,12 +301,34 @@ class CudaQueue:
     def launch(
         self, kernel: Kernel, blocks: int, arguments: bytes, touches: Sequence[Buffer]
     ) -> None:
-        function = self.device.function(kernel).pointer
-        self._arguments[: len(arguments)] = arguments
-        threads, shared, addresses = kernel.threads, kernel.shared_bytes, self._addresses_at
-        driver.launchKernel(
-            function, blocks, 1, 1, threads, 1, 1, shared, self._pointer, addresses, 0
-        )
+        self._arguments.packed[: len(arguments)] = arguments
+        driver.launchKernel(*self._configuration(kernel, blocks, self._arguments))
+
+    def _configuration(self, kernel: Kernel, blocks: int, arguments: _Arguments) -> tuple[int, ...]:
+        function, shared = self.device.function(kernel).pointer, kernel.shared_bytes
+        stream, threads = self._pointer, kernel.threads
+        return function, blocks, 1, 1, threads, 1, 1, shared, stream, arguments.pointer, 0
+
+    def prepare(
+        self, target: Buffer, pinned: Array, work: Sequence[Launch | Buffer]
+    ) -> Callable[[], None]:
+        stream, kind = self._pointer, runtime.memcpyDefault
+        upload = target.address, _address(pinned), target.nbytes, kind, stream
+        calls: list[Callable[[], object]] = [partial(runtime.memcpyAsync, *upload)]
+        held: list[object] = [pinned]
+        for step in work:
+            if isinstance(step, Buffer):
+                calls.append(partial(runtime.memsetAsync, step.address, 0, step.nbytes, stream))
+            else:
+                held.append(arguments := _Arguments(step.arguments))
+                configuration = self._configuration(step.kernel, step.blocks, arguments)
+                calls.append(partial(driver.launchKernel, *configuration))
+        return partial(self._play, calls, held)
+
+    @_on_its_device
+    def _play(self, calls: Sequence[Callable[[], object]], held: object) -> None:
+        for call in calls:
+            call()
 
     @_on_its_device
     def multiply(self, out: Matrices, left: Matrices, right: Matrices, batch: int) -> None:

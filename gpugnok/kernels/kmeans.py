@@ -19,9 +19,16 @@ from gpugnok.kernels.kernel import (
     shared_size,
     specialise,
 )
-from gpugnok.kernels.launching import DevicePass, DeviceRows, launch, upcoming
+from gpugnok.kernels.launching import (
+    DevicePass,
+    DeviceRows,
+    Parameters,
+    launch,
+    parameters,
+    upcoming,
+)
 from gpugnok.kernels.runtime import Buffer
-from gpugnok.kernels.scores import send_scorers, tiled_kernel
+from gpugnok.kernels.scores import pack_scorers, send_scorers, tiled_kernel
 from gpugnok.ops import kmeans as ops
 
 _CELLS: dict[str, Any] = {
@@ -105,7 +112,7 @@ def _find_nearest(
 
 
 def _sum_by_label(
-    on: DevicePass, labels: Buffer, centres: Buffer | None, k: int, scale: Scale
+    on: DevicePass, labels: Buffer, centres: Buffer | None, k: int, scale: Scale, factors: Buffer
 ) -> None:
     rows, width = on.rows, len(scale.factors) - 1
     kernel = sum_kernel(k, width, rows.dtype)
@@ -115,25 +122,32 @@ def _sum_by_label(
         kernel,
         on.stream.grid(kernel, ceil_div(rows.count, BLOCK_ROWS) * slabs),
         *(rows.values if width else None, rows.weights, rows.count, rows.first_row),
-        *(labels, centres, k, on.stream.send(scale.factors), scale.row_limit, on.totals),
+        *(labels, centres, k, factors, scale.row_limit, on.totals),
     )
+
+
+@parameters.register
+def _(op: ops.AssignAndSum, rows: DeviceRows) -> Parameters:
+    k, width = op.centres.lines.shape
+    tiled = fused_kernel(k, width, rows.values.dtype, rows.weights is not None) is None
+    return (k, op.scale.row_limit), (pack_scorers(op.centres, tiled), op.scale.factors)
 
 
 @launch.register
 def _(op: ops.AssignAndSum, on: DevicePass) -> int:
     rows, k = on.rows, len(op.centres)
     kernel = fused_kernel(k, rows.width, rows.dtype, rows.weights is not None)
-    centres = send_scorers(op.centres, on.stream, tiled=kernel is None)
+    centres, factors = on.parameters
     if kernel is None:
         labels = on.stream.scratch(rows.count, np.int32)
         _find_nearest(on, centres, k, 0, labels, None)
-        _sum_by_label(on, labels, centres, k, op.scale)
+        _sum_by_label(on, labels, centres, k, op.scale, factors)
         return 2
     on.stream.launch(
         kernel,
         on.stream.grid(kernel, rows.count, BLOCK_ROWS),
         *(rows.values, rows.weights, rows.count, rows.first_row),
-        *(centres, on.stream.send(op.scale.factors), op.scale.row_limit, on.totals),
+        *(centres, factors, op.scale.row_limit, on.totals),
     )
     return 1
 
@@ -148,7 +162,8 @@ def _(op: ops.Nearest, on: DevicePass) -> int:
 
 @launch.register
 def _(op: ops.LabelWeights, on: DevicePass) -> int:
-    _sum_by_label(on, on.fields[ops.LABELS], None, op.count, op.scale)
+    factors = on.stream.send(op.scale.factors)
+    _sum_by_label(on, on.fields[ops.LABELS], None, op.count, op.scale, factors)
     return 0
 
 

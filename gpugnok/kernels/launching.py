@@ -1,6 +1,6 @@
 """How an op finds its launcher, and what the launcher is handed."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import singledispatch
 from typing import Any
@@ -49,12 +49,29 @@ class DevicePass:
     #: For `Rounds` on rows that are not resident: queues the upload of the blocks with these global
     #: numbers, and gives them end to end, `BLOCK_ROWS` apart. They serve until the next call.
     page: Callable[[Array], DeviceRows] | None = None
+    #: This device's copies of the arrays that `parameters` gave for the op.
+    parameters: Sequence[Buffer] = ()
 
 
 @singledispatch
 def launch(op: Op, on: DevicePass) -> int:
     """Queue an op's kernels, without waiting for them. Gives the times they scan the rows."""
     raise NotImplementedError(f"{type(op).__name__} has no launcher")
+
+
+#: A key, and arrays.
+Parameters = tuple[Hashable | None, Sequence[Array]]
+
+
+@singledispatch
+def parameters(op: Op, rows: DeviceRows) -> Parameters:
+    """For an op with totals that a loop repeats: the arrays that its launcher is to be handed.
+
+    Ops of one type and key must make the same launches, with the same numbers and fields, and
+    differ only in these arrays' values. Then the launcher may run once, and its launches be
+    replayed. With None for a key it runs every time.
+    """
+    return None, ()
 
 
 @singledispatch

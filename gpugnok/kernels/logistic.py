@@ -16,9 +16,16 @@ from gpugnok.kernels.kernel import (
     shared_size,
     specialise,
 )
-from gpugnok.kernels.launching import DevicePass, DeviceRows, launch, upcoming
+from gpugnok.kernels.launching import (
+    DevicePass,
+    DeviceRows,
+    Parameters,
+    launch,
+    parameters,
+    upcoming,
+)
 from gpugnok.kernels.runtime import Buffer
-from gpugnok.kernels.scores import send_scorers
+from gpugnok.kernels.scores import pack_scorers
 from gpugnok.ops.logistic import GRADIENT_CELL, LOSS_CELL, LossAndGradient
 
 _specialise = partial(specialise, LOSS_CELL=LOSS_CELL, GRADIENT_CELL=GRADIENT_CELL)
@@ -59,21 +66,28 @@ def residuals_kernel(classes: int, dtype: DType) -> Kernel:
     return _specialise("logistic_residuals", dtype, CLASSES=classes)
 
 
+@parameters.register
+def _(op: LossAndGradient, rows: DeviceRows) -> Parameters:
+    classes = len(op.class_weights)
+    if fused_kernel(classes, rows.width, rows.values.dtype, rows.weights is not None) is None:
+        return None, (op.class_weights,)
+    arrays = pack_scorers(op.scorers, tiled=False), op.class_weights, op.scale.factors
+    return (classes, op.keep_shares, op.scale.row_limit), arrays
+
+
 @launch.register
 def _(op: LossAndGradient, on: DevicePass) -> int:
     rows, stream = on.rows, on.stream
-    class_weights = stream.send(op.class_weights)
     shares = on.fields[op.writes[0]] if op.writes else None
     kernel = fused_kernel(op.classes, rows.width, rows.dtype, rows.weights is not None)
     if kernel is None:
-        _through_blas(op, on, class_weights, shares)
+        _through_blas(op, on, on.parameters[0], shares)
         return 1
     stream.launch(
         kernel,
         stream.grid(kernel, rows.count, BLOCK_ROWS),
         *(rows.values, rows.targets, rows.weights, rows.count),
-        *(send_scorers(op.scorers, stream, tiled=False), class_weights),
-        *(stream.send(op.scale.factors), op.scale.row_limit, shares, on.totals),
+        *(*on.parameters, op.scale.row_limit, shares, on.totals),
     )
     return 1
 

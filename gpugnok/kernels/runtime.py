@@ -8,7 +8,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -71,6 +71,15 @@ class Matrices:
         return self.shape[::-1] if self.transposed else self.shape
 
 
+class Launch(NamedTuple):
+    """What `Queue.launch` takes."""
+
+    kernel: Kernel
+    blocks: int
+    arguments: bytes
+    touches: Sequence[Buffer]
+
+
 class Queue(Protocol):
     """Work for one device, done in order. Only `download`, `finish` and `reach` block."""
 
@@ -86,6 +95,11 @@ class Queue(Protocol):
         self, kernel: Kernel, blocks: int, arguments: bytes, touches: Sequence[Buffer]
     ) -> None:
         """Each argument has its parameter's exact type, at the start of `ARGUMENT_BYTES`."""
+
+    def prepare(
+        self, target: Buffer, pinned: Array, work: Sequence[Launch | Buffer]
+    ) -> Callable[[], None]:
+        """Gives a call that queues an upload and then this work, in which a buffer is zeroed."""
 
     def multiply(self, out: Matrices, left: Matrices, right: Matrices, batch: int) -> None:
         """The same shapes and batch must give the same bits."""

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from gpugnok.arrays import DType, ceil_div, power_of_two
+from gpugnok.arrays import Array, DType, ceil_div, power_of_two
 from gpugnok.kernels.kernel import Kernel, specialise
 from gpugnok.kernels.launching import DevicePass, launch
 from gpugnok.kernels.runtime import Buffer
@@ -49,15 +49,19 @@ def classify_kernel(dtype: DType) -> Kernel:
     return specialise("classify", dtype)
 
 
-def send_scorers(scorers: Scorers, stream: Stream, tiled: bool = True) -> Buffer:
+def pack_scorers(scorers: Scorers, tiled: bool = True) -> Array:
     """See scorers.cuh. For the tiled kernels they are padded to whole tiles."""
+    if not tiled:
+        return np.concatenate((scorers.origin, scorers.lines.ravel(), scorers.offsets))
     (count, width), dtype = scorers.lines.shape, scorers.lines.dtype
-    spare = -count % (_THREAD_SCORERS * _split(count, dtype)) if tiled else 0
-    if not spare:
-        return stream.send(np.concatenate((scorers.origin, scorers.lines.ravel(), scorers.offsets)))
+    spare = -count % (_THREAD_SCORERS * _split(count, dtype))
     lines = [scorers.lines.ravel(), np.zeros(spare * width, dtype)]
     offsets = [scorers.offsets, np.full(spare, np.inf, dtype)]
-    return stream.send(np.concatenate([scorers.origin, *lines, *offsets]))
+    return np.concatenate([scorers.origin, *lines, *offsets])
+
+
+def send_scorers(scorers: Scorers, stream: Stream, tiled: bool = True) -> Buffer:
+    return stream.send(pack_scorers(scorers, tiled))
 
 
 @launch.register

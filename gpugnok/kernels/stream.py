@@ -1,6 +1,6 @@
 """One fit's line of work on one device: checked, counted, and the same on any runtime."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,7 +11,8 @@ from gpugnok.errors import DeviceFault
 from gpugnok.kernels import drills
 from gpugnok.kernels.arguments import Argument, signature
 from gpugnok.kernels.kernel import Kernel
-from gpugnok.kernels.runtime import ALIGNMENT, Buffer, Device, Event, Matrices, Queue
+from gpugnok.kernels.recording import Recording
+from gpugnok.kernels.runtime import ALIGNMENT, Buffer, Device, Event, Launch, Matrices, Queue
 from gpugnok.kernels.workspace import Workspace
 
 __all__ = ["Argument", "Stream", "Traffic"]
@@ -60,10 +61,13 @@ class Stream:
         self._batch_bytes = _LEAST_PINNED_BYTES
         self._uploaded = self._filled = 0
         self._inbox: Array | None = None
+        #: The recording that is being made. Any work but `launch` and `zeros` abandons it.
+        self._recording: Recording | None = None
 
     @property
     def queue(self) -> Queue:
         """For work that is queued directly. All that has been sent comes before it."""
+        self._recording = None
         self._flush()
         return self._queue
 
@@ -80,11 +84,13 @@ class Stream:
         buffer = self._workspace.take(size, dtype)
         self._in_use[id(buffer.owner)] = buffer.owner
         self._queue.zero(buffer)
+        if self._recording is not None:
+            self._recording.work.append(buffer)
         return buffer
 
     def send(self, host: Array) -> Buffer:
         """A new buffer with a copy of an array."""
-        nbytes = host.nbytes
+        nbytes, self._recording = host.nbytes, None
         self.traffic.bytes_to_device += nbytes
         if not self._batched or not 0 < nbytes <= _MOST_PINNED_BYTES:
             return self._send_alone(host)
@@ -188,6 +194,57 @@ class Stream:
             in_use[id(buffer.owner)] = buffer.owner
         if self._admit(kernel.name):
             self._queue.launch(kernel, blocks, packed, touches)
+        if self._recording is not None:
+            self._recording.work.append(Launch(kernel, blocks, packed, touches))
+            self._recording.kernel_names.append(kernel.name)
+
+    def record(
+        self,
+        key: Hashable,
+        parameters: Sequence[Array],
+        cells: int,
+        launcher: Callable[[Sequence[Buffer], Buffer], int],
+    ) -> tuple[Buffer, int]:
+        """Run a pass on its parameters and zeroed totals, and keep its launches for `replay`.
+        Gives the totals, and what the launcher gave."""
+        if not self._batched or key in self._workspace.recordings:  # its totals are still held
+            totals = self.zeros(cells, np.uint64)
+            return totals, launcher([self.send(array) for array in parameters], totals)
+        recording = Recording(self._workspace, parameters, cells)
+        lent = recording.load(parameters)
+        assert lent is not None
+        self._hold(lent)
+        self._queue.upload(recording.batch, recording.outbox)
+        self._queue.zero(lent)
+        self.traffic.bytes_to_device += recording.nbytes
+        self._recording = recording
+        try:
+            recording.passes = launcher(recording.buffers, recording.totals)
+        finally:
+            complete, self._recording = self._recording is recording, None
+        if complete and self.device.failure is None:
+            recording.play = self._queue.prepare(recording.batch, recording.outbox, recording.work)
+            self._workspace.recordings[key] = recording
+        return lent, recording.passes
+
+    def replay(self, key: Hashable, parameters: Sequence[Array]) -> tuple[Buffer, int] | None:
+        """Repeat a recorded pass with other values, if there is one and it is not in use."""
+        recording: Recording | None = self._workspace.recordings.get(key)
+        if recording is None or (totals := recording.load(parameters)) is None:
+            return None
+        self._in_use[id(totals.owner)] = totals.owner
+        traffic, device = self.traffic, self.device
+        traffic.bytes_to_device += recording.nbytes
+        for name in recording.kernel_names:
+            traffic.launches += 1
+            drills.before_launch(device, name)
+        if device.failure is None:
+            recording.play()
+        return totals, recording.passes
+
+    def forget_recordings(self) -> None:
+        """For when a buffer that they may touch is to be replaced or freed."""
+        self._workspace.recordings = {}
 
     def prepare(
         self,
@@ -202,6 +259,7 @@ class Stream:
         The kernel's first `varying` parameters are numbers, which each call supplies.
         """
         _check_grid(kernel, blocks)
+        self._recording = None
         first, touches = signature(kernel, 0, varying), [*indirect]
         if any(parameter.pointer for parameter in first.parameters):
             raise TypeError(f"{kernel.name}: only numbers can vary between launches")
@@ -232,6 +290,7 @@ class Stream:
             fits = end <= buffer.size and length <= part.pitch
             if not fits or (buffer.dtype, buffer.device) != (out.buffer.dtype, self.device):
                 raise ValueError(f"{part} does not fit its buffer or the product")
+        self._recording = None
         owners = _owners([out.buffer, left.buffer, right.buffer])
 
         def multiply() -> None:
@@ -273,11 +332,13 @@ class Stream:
         self, source: Buffer, into: Array | None = None, deadline: float | None = None
     ) -> Array:
         """Wait for all work, and bring a buffer to the host."""
-        nbytes = source.nbytes
+        nbytes = source.size * source.dtype.itemsize
         if into is not None and (into.nbytes != nbytes or not into.flags.c_contiguous):
             raise ValueError(f"{source} does not fit its place on the host")
         self.device.check()
-        self._flush()
+        self._recording = None
+        if self._uploaded < self._filled:
+            self._flush()
         if deadline is not None:
             self._queue.finish(deadline)
         if into is None and self._batched and nbytes <= _MOST_PINNED_BYTES:
@@ -308,12 +369,13 @@ class Stream:
     def _settle(self) -> None:
         self.traffic.syncs += 1
         self._let_go()
-        self.device.check()
+        if self.device.failure is not None:
+            self.device.check()
 
     def _let_go(self) -> None:
-        self._marked.clear()
         self._in_use.clear()
-        self._staging.clear()
+        if self._marked or self._staging:
+            self._marked, self._staging = [], []
         self._batch = None
         self._uploaded = self._filled = 0
 

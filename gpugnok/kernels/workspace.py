@@ -1,6 +1,8 @@
 """A stream's buffers, which serve one iteration after another."""
 
 import weakref
+from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
@@ -11,16 +13,16 @@ from gpugnok.kernels.runtime import Buffer, Device
 _MOST_IDLE_BUFFERS, _MOST_IDLE_BYTES = 64, 64 << 20
 
 
-class _Loan:
+class Loan:
     """The owner of a lent buffer. While anything refers to it, the memory is not lent again."""
 
     __slots__ = ("__weakref__", "memory")
-    memory: Buffer
+    memory: object
 
 
 class _Slot:
     __slots__ = ("loan", "memory")
-    loan: "weakref.ref[_Loan]"
+    loan: "weakref.ref[Loan]"
     memory: Buffer
 
 
@@ -28,6 +30,8 @@ class Workspace:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._slots: dict[tuple[int, DType | type], list[_Slot]] = {}
+        #: Recorded passes, by their keys. They hold buffers, and so go when those must.
+        self.recordings: dict[Hashable, Any] = {}
         device.attach(self)
 
     def take(self, size: int, dtype: DType | type) -> Buffer:
@@ -44,14 +48,14 @@ class Workspace:
 
     def clear(self) -> None:
         """Free the idle buffers now, and the others when they fall idle. Any thread may call it."""
-        self._slots = {}
+        self._slots, self.recordings = {}, {}
 
     def close(self) -> None:
         self.clear()
         self._device.detach(self)
 
     def _lend(self, slot: _Slot) -> Buffer:
-        loan = _Loan()
+        loan = Loan()
         memory = loan.memory = slot.memory
         slot.loan = weakref.ref(loan)
         return Buffer(memory.device, memory.address, memory.size, memory.dtype, loan)

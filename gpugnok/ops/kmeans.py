@@ -18,6 +18,8 @@ FINGERPRINT_CELL = 1
 INERTIA_CELL = 2
 SUMS_CELL = INERTIA_CELL + EXACT_CELLS
 
+_DOUBLE, _ZERO, _HALF = np.dtype(np.float64), np.array(0.0), np.array(0.5)
+
 
 @dataclass(frozen=True, eq=False)
 class Centres(Scorers):
@@ -29,19 +31,24 @@ class Centres(Scorers):
     which follows the data and ignores a cluster of outliers.
     """
 
+    _positions: Array
+
     @classmethod
+    @np.errstate(over="ignore", invalid="ignore")  # the pass reports what is not finite
     def of(cls, centres: Array, dtype: DType) -> Self:
-        ordered = np.sort(np.asarray(centres, np.float64), axis=0)
-        middle = ordered[(len(centres) - 1) // 2], ordered[len(centres) // 2]
-        with np.errstate(over="ignore", invalid="ignore"):  # the pass reports what is not finite
-            origin = np.minimum(np.maximum(0.0, middle[0]), middle[1]).astype(dtype)
-            shifted = (centres - origin.astype(np.float64)).astype(dtype, order="C")
-            half_norms = 0.5 * np.square(shifted, dtype=np.float64).sum(axis=1)
-            return cls(origin, shifted, half_norms.astype(dtype))
+        ordered = centres.astype(_DOUBLE)
+        ordered.sort(0)
+        lower, upper = ordered[(len(centres) - 1) // 2], ordered[len(centres) // 2]
+        origin = np.minimum(np.maximum(_ZERO, lower), upper).astype(dtype)
+        wide_origin = origin.astype(_DOUBLE)
+        lines = (centres - wide_origin).astype(dtype, "C")
+        wide_lines = lines.astype(_DOUBLE)
+        half_norms = np.add.reduce(wide_lines * wide_lines, 1) * _HALF
+        return cls(origin, lines, half_norms.astype(dtype), wide_lines + wide_origin)
 
     def positions(self) -> Array:
-        """Where the centres lie after rounding, in float64."""
-        return self.origin.astype(np.float64) + self.lines
+        """Where the centres lie after rounding, in float64. It must not be changed."""
+        return self._positions
 
 
 class ClusterSums(NamedTuple):
@@ -72,7 +79,7 @@ class AssignAndSum(Reduction[ClusterSums]):
         check_overflow(totals)
         sums = self.scale.decode(totals[SUMS_CELL:])
         inertia = decode_exact(totals[INERTIA_CELL:SUMS_CELL])
-        return ClusterSums(sums[:, :-1], sums[:, -1], inertia, int(totals[FINGERPRINT_CELL]))
+        return ClusterSums(sums[:, :-1], sums[:, -1], inertia, totals.item(FINGERPRINT_CELL))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """Sums of products of columns: the one pass behind least squares, PCA and Newton steps."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +10,26 @@ from gpugnok.arrays import Array, DType
 from gpugnok.fixedpoint import Scale, check_overflow
 from gpugnok.ops.base import Field, Reduction
 
+#: Up to this size a matrix is unfolded through a table, which is kept.
+_SMALL_SIZE = 72
+
 
 def triangle(size: int) -> int:
     """The cells of a symmetric matrix, kept as its upper triangle, row after row."""
     return size * (size + 1) // 2
 
 
+@cache
+def _places(size: int) -> Array:
+    """For each cell of a symmetric matrix, its place in the triangle."""
+    return _unfolded(np.arange(triangle(size)), size).astype(np.intp)
+
+
 def _symmetric(triangles: Array, size: int) -> Array:
+    return triangles.take(_places(size), -1) if size <= _SMALL_SIZE else _unfolded(triangles, size)
+
+
+def _unfolded(triangles: Array, size: int) -> Array:
     matrices = np.empty((*triangles.shape[:-1], size, size))
     upper = np.arange(size)[:, None] <= np.arange(size)
     if triangles.ndim == 1:  # a lone mask is applied as it is, with no lists of indices

@@ -19,7 +19,7 @@ from gpugnok.errors import DeviceFault
 from gpugnok.kernels.emulator import execution
 from gpugnok.kernels.kernel import Kernel
 from gpugnok.kernels.nvrtc import CompileError
-from gpugnok.kernels.runtime import ALIGNMENT, ARGUMENT_BYTES, Buffer, Device, Matrices
+from gpugnok.kernels.runtime import ALIGNMENT, ARGUMENT_BYTES, Buffer, Device, Launch, Matrices
 
 CAPACITY_BYTES = 16 << 30
 
@@ -134,6 +134,19 @@ class EmulatedQueue:
                 device.failure = DeviceFault("bug", device.name, str(error))
 
         self._work.append(run)
+
+    def prepare(
+        self, target: Buffer, pinned: Array, work: Sequence[Launch | Buffer]
+    ) -> Callable[[], None]:
+        def play() -> None:
+            self.upload(target, pinned)
+            for step in work:
+                if isinstance(step, Buffer):
+                    self.zero(step)
+                else:
+                    self.launch(*step)
+
+        return play
 
     def multiply(self, out: Matrices, left: Matrices, right: Matrices, batch: int) -> None:
         def view(part: Matrices) -> Array:

@@ -361,6 +361,7 @@ def test_a_small_card_gets_fewer_rows_and_a_note(monkeypatch):
 
 @pytest.mark.host_only
 def test_an_emulated_run_reaches_every_kernel_and_claims_no_speed(tmp_path, monkeypatch):
+    pytest.importorskip("duckdb")
     launched, prepare = set(), Stream.prepare
 
     def noting(stream, kernel, *arguments, **more):

@@ -24,12 +24,15 @@ def examples(page):
 )
 @pytest.mark.filterwarnings("ignore::gpugnok.errors.FallbackWarning")
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
+    if re.search(r"gg\.(connect|query)\(", examples(page)):
+        pytest.importorskip("duckdb")
     monkeypatch.chdir(tmp_path)
     exec(compile(examples(page), page, "exec"), {})
     assert capsys.readouterr().out, "a page's examples should print a result"
 
 
 def test_the_readmes_sql_runs():
+    pytest.importorskip("duckdb")
     (script,) = re.findall(r"```sql\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     features = ", ".join(f"sin(week * {j + 1})::DOUBLE AS f{j}" for j in range(4))
     with gg.connect() as gate:

@@ -22,6 +22,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from tree_samples import tree_bits
 
 import gpugnok as gg
+from bench.peers.linear import sklearn_penalty
 from gpugnok.algos import metrics
 from gpugnok.engine.device_executor import DeviceExecutor
 from gpugnok.engine.host_executor import HostExecutor
@@ -103,12 +104,16 @@ def test_the_winner_is_refitted_as_it_would_be_alone_and_can_be_saved(tmp_path):
 def test_scores_on_the_rows_are_grid_search_cvs(scoring, y, device):
     if y.ndim == 2:
         ours, theirs, grid = gg.LinearRegression(), linear_model.Ridge(), {"alpha": [1, 900]}
+        their_grid = grid
     else:
         kinds = gg.LogisticRegression, linear_model.LogisticRegression
         (ours, theirs), grid = (kind(tol=1e-9) for kind in kinds), {"C": [1e-3]}
+        their_grid = {name: [value] for name, value in sklearn_penalty(1e-3).items()}
     found = gg.GridSearch(ours, grid, scoring=scoring, cv=2, device=device).fit(X, y, WEIGHTS)
-    expected = GridSearchCV(theirs, grid, scoring=scoring, cv=2).fit(X, y, sample_weight=WEIGHTS)
-    assert found.cv_results_.keys() == {*expected.cv_results_, "error"}
+    expected = GridSearchCV(theirs, their_grid, scoring=scoring, cv=2)
+    expected.fit(X, y, sample_weight=WEIGHTS)
+    keys = {key.replace(*their_grid, *grid) for key in expected.cv_results_}
+    assert found.cv_results_.keys() == {*keys, "error"}
     for key, values in expected.cv_results_.items():
         if key.endswith("_score"):
             np.testing.assert_allclose(found.cv_results_[key], values, atol=1e-7)
@@ -198,10 +203,12 @@ def test_splitters_and_pipelines_work_as_in_scikit_learn(cv, model):
         model = make_pipeline(StandardScaler(), gg.LinearRegression())
         grid = {"linearregression__alpha": [1, 500]}
     frame, scoring = pd.DataFrame(X), make_scorer(lambda y, found: -np.abs(y - found).max())
+    # scikit-learn 1.10 takes no range of rows.
+    listed = [tuple(map(list, pair)) for pair in cv] if isinstance(cv, list) else cv
     for how in (None, scoring):
         ours, theirs = (
-            kind(model, grid, cv=cv, scoring=how).fit(frame, Y, groups=groups)
-            for kind in (gg.GridSearch, GridSearchCV)
+            kind(model, grid, cv=folds, scoring=how).fit(frame, Y, groups=groups)
+            for kind, folds in ((gg.GridSearch, cv), (GridSearchCV, listed))
         )
         np.testing.assert_allclose(means(ours), means(theirs))
 

@@ -139,6 +139,7 @@ for files in (["{0}/0"] * 2, ["{0}/0"] * 20):
 @pytest.mark.host_only
 @pytest.mark.skipif(sys.platform != "linux", reason="the high-water mark comes from /proc")
 def test_a_querys_peak_memory_stays_flat_at_ten_times_the_rows(tmp_path):
+    pytest.importorskip("duckdb")
     values = np.random.default_rng(0).normal(size=(32, 50_000))
     columns = {f"x{at}": column for at, column in enumerate(values)}
     labels = {"y": np.where(values[0] > values[1], "yes", "no")}

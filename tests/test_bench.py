@@ -7,7 +7,7 @@ import mmap
 import re
 import sys
 from dataclasses import replace
-from functools import partial
+from functools import partial, partialmethod
 from types import SimpleNamespace
 
 import numpy as np
@@ -362,13 +362,14 @@ def test_a_small_card_gets_fewer_rows_and_a_note(monkeypatch):
 @pytest.mark.host_only
 def test_an_emulated_run_reaches_every_kernel_and_claims_no_speed(tmp_path, monkeypatch):
     pytest.importorskip("duckdb")
-    launched, prepare = set(), Stream.prepare
+    launched = set()
 
-    def noting(stream, kernel, *arguments, **more):
+    def noting(stream, real, kernel, *arguments, **more):
         launched.add(kernel.source)
-        return prepare(stream, kernel, *arguments, **more)
+        return real(stream, kernel, *arguments, **more)
 
-    monkeypatch.setattr(Stream, "prepare", noting)
+    for method in ("launch", "prepare"):
+        monkeypatch.setattr(Stream, method, partialmethod(noting, getattr(Stream, method)))
     done = CliRunner().invoke(app, ["--device", "emulated:2", "--json", tmp_path / "out.json"])
     assert done.exit_code == 0, done.output
     assert set(nvrtc.CUDA_FOLDER.glob("*.cu")) <= launched

@@ -1,5 +1,7 @@
 """Scores, products and the logistic loss: kernels against twins, and twins against NumPy."""
 
+import math
+
 import numba
 import numpy as np
 import pytest
@@ -113,7 +115,9 @@ def test_a_sample_sums_its_runs_alone_at_any_split(transform, device):
     )
     taken = np.concatenate(runs)
     z = np.column_stack([(np.column_stack([X, labels]) - 3) / 32, np.ones(7200)])[taken]
-    assert gap(one, z.T * weights[taken] @ z) < 1e-14 and np.array_equal(one, two)
+    # Some BLAS kernels add the rows one after another, and err by more than the bound themselves.
+    exact = [[math.fsum(left * weights[taken] * right) for right in z.T] for left in z.T]
+    assert gap(one, exact) < 1e-14 and np.array_equal(one, two)
 
 
 def test_a_sum_that_breaks_its_bound_is_an_error(device):

@@ -66,7 +66,8 @@ def test_the_doctors_checks_run_every_op_on_both_sides_and_launch_every_kernel(
 
         monkeypatch.setattr(kind, method, watched)
 
-    spy(Stream, "prepare", lambda kernel: kernel.source)
+    for method in ("launch", "prepare"):
+        spy(Stream, method, lambda kernel: kernel.source)
     spy(DeviceExecutor, "run", type)
     spy(HostExecutor, "run", type)
     assert [verdict for verdict in parity.quick_checks(accelerator) if verdict[1]] == []

@@ -16,8 +16,10 @@ _THREADS = 128
 
 #: The longest z of the fused kernel: 64 columns, a few targets and the 1.
 _FUSED_SIZE = 72
-#: About the bytes of z that it stages at once, which are also the bytes it has in flight.
-_STAGE_BYTES = 20 << 10
+#: About the bytes of z that each of its threads stages at once, and so has in flight.
+_STAGE_BYTES = 160
+#: Up to this many columns in the squares, small squares in small thread blocks are quicker.
+_NARROW = 20
 #: Up to this many targets are multiplied as the rows are staged, in registers.
 _BORDER_TARGETS = 2
 #: The longest z whose totals stay in shared memory, where they then take 16 KB.
@@ -34,21 +36,25 @@ def fused_kernel(width: int, targets: int, source: DType, dtype: DType) -> Kerne
     if size > _FUSED_SIZE:
         return None
     border = targets + 1 if targets <= _BORDER_TARGETS else 0
-    side, full_pack = 8 if size - border > 16 else 4, 16 // dtype.itemsize
+    single, full_pack = dtype.itemsize == 4, 16 // dtype.itemsize
+    if size - border <= _NARROW:
+        side, threads, resident_blocks = 4, _THREADS // 2, 8 if single else 4
+    else:
+        side, threads, resident_blocks = 8, _THREADS, 3 if single else 2
     packs = round_up(size - border, side) // full_pack
     pitch = (packs + (packs - 1) // 8 | 1) * full_pack
-    stage_rows = 4 * _THREADS
-    while stage_rows > 32 and stage_rows * size * dtype.itemsize > _STAGE_BYTES:
+    stage_rows = 4 * threads
+    while stage_rows > 32 and stage_rows * size * dtype.itemsize > threads * _STAGE_BYTES:
         stage_rows //= 2
-    staged = max(stage_rows * pitch, 128 // dtype.itemsize * (_THREADS + WARP))
+    staged = max(stage_rows * pitch, 128 // dtype.itemsize * (threads + WARP))
     local_totals = size <= _LOCAL_SIZE
     shared = shared_size(dtype, staged, stage_rows * max(border, 1), size, size)
     return specialise(
         "products",
         dtype,
-        threads=_THREADS,
+        threads=threads,
         shared_bytes=shared + 16 * (triangle(size) if local_totals else 1),
-        resident_blocks=3 if dtype.itemsize == 4 else 2,
+        resident_blocks=resident_blocks,
         WIDTH=width,
         TARGETS=targets,
         SOURCE=C_TYPES[source.name],

@@ -21,6 +21,7 @@ BENCHMARKED = [
 AWKWARD = [
     products.fused_kernel(1, 0, DOUBLE, DOUBLE),
     products.fused_kernel(67, 4, SINGLE, DOUBLE),
+    products.fused_kernel(19, 2, SINGLE, SINGLE),
     logistic.fused_kernel(3, 67, DOUBLE, True),
     logistic.residuals_kernel(2, DOUBLE),
     batches.stage_kernel(2051, 0, SINGLE, DOUBLE),

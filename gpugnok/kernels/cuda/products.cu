@@ -89,14 +89,27 @@ DEVICE int first_own_row() {
 
 DEVICE int own_column() { return threadIdx.x % ROW_LOADS * LOAD; }
 
+// Call `visit(step, r)` for this thread's rows. In a WHOLE stage only the last step needs a branch.
+template <bool WHOLE, class Visit>
+DEVICE void for_own_rows(int count, Visit visit) {
+  if (THREADS % ROW_LOADS && first_own_row() >= count) return;
+  UNROLL
+  for (int step = 0; step < STEPS; ++step) {
+    const int r = first_own_row() + step * STEP_ROWS;
+    if ((WHOLE && step < STAGE_ROWS / STEP_ROWS) || r < count) visit(step, r);
+  }
+}
+
 // Begin to load `count` rows from row `first`.
 DEVICE void fetch_stage(Fetched& next, const Sources& from, i64 first, int count) {
   const SOURCE* rows = from.rows + (first + first_own_row()) * WIDTH + own_column();
-  UNROLL
-  for (int step = 0; step < STEPS; ++step) {
-    if (first_own_row() + step * STEP_ROWS < count) {
-      next.x[step] = *reinterpret_cast<const Loaded*>(rows + step * STEP_ROWS * WIDTH);
-    }
+  const auto fetch = [&](int step, int) {
+    next.x[step] = *reinterpret_cast<const Loaded*>(rows + step * STEP_ROWS * WIDTH);
+  };
+  if (count == STAGE_ROWS) {
+    for_own_rows<true>(count, fetch);
+  } else {
+    for_own_rows<false>(count, fetch);
   }
   UNROLL
   for (int step = 0; step < TAIL_STEPS; ++step) {
@@ -137,19 +150,14 @@ DEVICE void write_tails(Shared& shared, Sums& sums, const Fetched& next, const S
   }
 }
 
-// A WHOLE stage that the threads share evenly is written with no branch.
 template <bool WEIGHTED, bool WHOLE>
 DEVICE void write_stage(Shared& shared, Sums& sums, const Fetched& next, int count) {
-  constexpr bool EVEN = WHOLE && THREADS % ROW_LOADS == 0 && STAGE_ROWS % STEP_ROWS == 0;
   UNROLL
   for (int part = 0; part < LOAD; part += STORE) {
     const int column = own_column() + part;
     const Pack<STORE> shift = load<STORE>(shared.shift + column);
     const Pack<STORE> shrink = load<STORE>(shared.shrink + column);
-    UNROLL
-    for (int step = 0; step < STEPS; ++step) {
-      const int r = first_own_row() + step * STEP_ROWS;
-      if (!EVEN && r >= count) continue;
+    for_own_rows<WHOLE>(count, [&](int step, int r) {
       Tail tail;
       if (WEIGHTED || TAIL > 1) tail = shared.tails[r];
       if (!WEIGHTED) tail.at[TAIL - 1] = 1;
@@ -165,7 +173,7 @@ DEVICE void write_stage(Shared& shared, Sums& sums, const Fetched& next, int cou
         }
       }
       store(shared.z + r * PITCH + place(column), z);
-    }
+    });
   }
 }
 

@@ -1,75 +1,62 @@
-"""The code that only a GPU runs, against stand-ins; and what the doctor says of each machine."""
+"""The code that only a GPU runs, through the real CuPy on the software driver."""
 
-import ast
-import inspect
-import io
-from functools import reduce
+import gc
+import sys
+import threading
+from contextlib import closing
 
 import numpy as np
-import pynvml
 import pytest
-from rich.console import Console
-from samples import bits, blobs, from_device, on_device
+from samples import bits, blobs, first_device
+from software_driver import GIB, MIB, Card, cublas, isolated, plug_in
 
 import gpugnok as gg
-from gpugnok import doctor
-from gpugnok.doctor.checks import moving
 from gpugnok.engine import allreduce
-from gpugnok.kernels import discovery
+from gpugnok.kernels import stream as streams
+from gpugnok.kernels.runtime import Matrices
+from gpugnok.kernels.stream import Stream, Traffic
 
 pytestmark = pytest.mark.host_only
 
-GIB = 1 << 30
 X = blobs(3000, 3, 4)
 
 
-@pytest.fixture
-def machine(monkeypatch, missing_tool):
-    try:
-        import stand_in_gpus
-    except ImportError as error:
-        missing_tool(f"CuPy does not load: {error}")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    stand_in_gpus.forget_devices()
-    yield lambda *cards, nccl=False: stand_in_gpus.Machine(monkeypatch, cards, nccl)
-    stand_in_gpus.forget_devices()
-
-
 def fit(device, rows=X, partitions="auto"):
-    return gg.KMeans(4, random_state=0, max_iter=3, partitions=partitions, device=device).fit(rows)
+    return gg.KMeans(4, init=X[:4], max_iter=3, partitions=partitions, device=device).fit(rows)
 
 
 def places(model):
     return [partition["device"] for partition in model.report_.to_dict()["partitions"]]
 
 
-def examine():
-    console = Console(file=io.StringIO(), width=300)
-    return doctor.run(console), console.file.getvalue()
+def first_fault(call):
+    with gg.config_context(on_fault="fallback"), pytest.warns(gg.FallbackWarning):
+        model = call()
+    return model, model.report_.to_dict()["faults"][0]
 
 
-def test_every_name_that_the_runtime_uses_exists_in_cupy(machine):
-    from gpugnok.kernels import cupy_runtime
-
-    nodes = ast.walk(ast.parse(inspect.getsource(cupy_runtime)))
-    names = {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)}
-    used = [n for n in names if n.startswith(("cupy.", "runtime.", "driver.")) and "(" not in n]
-    assert len(used) > 25
-    for name in used:
-        reduce(getattr, name.split("."), cupy_runtime)
+def placed(mib):
+    """A Dataset that holds so much of the card. Its rows are all one row, on the host."""
+    return gg.Dataset(np.broadcast_to(np.ones(256, "float32"), (mib * 1024, 256)), device="cuda")
 
 
-@pytest.mark.parametrize("nccl", [False, True])
-def test_three_cards_give_the_emulators_bits(machine, nccl):
-    cards = machine((90, GIB), (75, GIB), (90, GIB), nccl=nccl)
+@pytest.mark.parametrize("merging", ["nccl", "no library", "no communicator"])
+@isolated
+def test_three_cards_give_the_emulators_bits(merging):
+    machine = plug_in(Card(), Card(architecture=75, processors=2), Card())
+    if merging == "no library":
+        sys.modules["cupy.cuda.nccl"] = None
+    machine.nccl_status = 2 * (merging == "no communicator")
     model = fit("auto")
     assert places(model) == ["cuda:0", "cuda:1", "cuda:2"]
     assert bits(model) == bits(fit("emulated"))
-    assert (cards.all_reduces > 0, cards.aborts) == (nccl, 0)
+    assert (machine.calls["ncclAllReduce"] > 0) == (merging == "nccl")
+    assert not machine.calls["ncclCommAbort"]
 
 
-def test_cards_are_chosen_by_nvmls_free_memory_under_cudas_numbers(machine):
-    machine((90, 3 * GIB), (90, 2 * GIB), (90, GIB))
+@isolated
+def test_cards_are_chosen_by_free_memory_under_cudas_numbers():
+    plug_in(Card(3 * GIB), Card(2 * GIB), Card(GIB))
     assert places(fit("cuda", partitions=1)) == ["cuda:0"]
     assert places(fit("cuda:2,1", partitions=1)) == ["cuda:1"]
     assert places(fit("cuda:0,2", partitions=3)) == ["cuda:0", "cuda:0", "cuda:2"]
@@ -78,43 +65,106 @@ def test_cards_are_chosen_by_nvmls_free_memory_under_cudas_numbers(machine):
 
 
 @pytest.mark.parametrize(("first_free", "left_on"), [(GIB, 0), (0, 1)])
-def test_the_current_card_is_put_back_unless_it_is_full(machine, first_free, left_on):
-    cards = machine((90, first_free), (90, 2 * GIB))
+@isolated
+def test_the_current_card_is_put_back_unless_it_is_full(first_free, left_on):
+    machine = plug_in(Card(first_free), Card(2 * GIB))
     assert places(fit("auto", partitions=1)) == ["cuda:1"]
-    assert cards.current == left_on
+    assert machine.current == left_on
 
 
-def test_a_card_that_is_kept_from_the_process_hides_no_other(machine, monkeypatch):
-    cards = machine((90, GIB))
+@isolated
+def test_the_users_stream_stays_current():
+    import cupy
 
-    def handle(index):
-        if index == 0:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
-        return cards.cards[0]
+    plug_in(Card(), Card())
+    (own := cupy.cuda.Stream()).use()
+    fit("cuda").predict(cupy.asarray(X))
+    assert cupy.cuda.get_current_stream() is own
+    with cupy.cuda.Stream(non_blocking=True) as inner:
+        fit("cuda")
+        assert cupy.cuda.get_current_stream() is inner
 
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: 2)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
-    assert places(fit("auto")) == ["cuda:0"]
+
+@isolated
+def test_a_deleted_datasets_memory_goes_back_to_the_card():
+    import cupy
+
+    card = plug_in(Card(256 * MIB)).card
+    dataset = placed(150)
+    assert card.used >= 150 * MIB
+    del dataset
+    assert cupy.empty(150 * MIB, "uint8").nbytes <= card.used
 
 
-def test_rows_on_a_card_are_used_there(machine):
-    machine((90, 2 * GIB), (90, GIB))
-    rows = on_device(X.astype("int32"), "cuda:1")
-    model = fit("auto", rows, partitions=1)
-    assert places(model) == ["cuda:1"]
-    np.testing.assert_array_equal(from_device(model.predict(rows)), model.labels_)
+@isolated
+def test_a_small_dataset_does_not_pin_a_large_freed_block():
+    card = plug_in(Card(256 * MIB)).card
+    placed(150)
+    held = placed(5), placed(175)
+    assert 180 * MIB <= card.used < 200 * MIB, held  # neither streams
+
+
+@isolated
+def test_free_memory_is_the_smaller_of_nvmls_and_cudas():
+    """As under MIG or MPS: before the first fit, and after it."""
+    plug_in(Card(40 * MIB, withheld=8 * GIB))
+    assert first_device("cuda").free_bytes() <= 40 * MIB
+    fit("cuda")
+    assert first_device("cuda").free_bytes() <= 40 * MIB
+
+
+@isolated
+def test_an_upload_holds_its_pageable_source_until_the_copy_has_run():
+    plug_in(Card()).reads_pageable_late = True
+    with closing(Stream(first_device("cuda"), Traffic())) as stream:
+        sent = [stream.send(np.full(100, number)) for number in range(20)]
+        values = np.full(100, 20)
+        sent.append(stream.send(values))
+        values[:] = -1
+        gc.collect()
+        assert [set(stream.fetch(buffer)) for buffer in sent] == [{n} for n in range(21)]
+    assert bits(fit("cuda")) == bits(fit("emulated"))
+
+
+@isolated
+def test_streams_that_multiply_at_once_share_no_cublas_workspace():
+    plug_in(Card())
+    left, right = np.arange(6.0).reshape(2, 3), np.arange(12.0).reshape(3, 4)
+    products = []
+    for stream in [Stream(first_device("cuda"), Traffic()) for _ in range(2)]:
+        parts = [
+            Matrices(stream.send(values), values.shape, values.shape[1], 0)
+            for values in (np.zeros((2, 4)), left, right)
+        ]
+        stream.multiply(*parts, 1)
+        products.append((stream, parts[0].buffer))
+    for stream, product in products:
+        np.testing.assert_array_equal(stream.fetch(product).reshape(2, 4), left @ right)
+    assert not cublas.overlaps
+
+
+@isolated
+def test_threads_fit_on_the_same_cards_at_once():
+    plug_in(Card(), Card())
+    found = []
+    threads = [threading.Thread(target=lambda: found.append(fit("cuda"))) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert [places(model) for model in found] == [["cuda:0", "cuda:1"]] * 3
+    assert list(map(bits, found)) == [bits(fit("emulated"))] * 3
 
 
 @pytest.mark.parametrize(
     ("status", "kind", "retired"),
     [(2, "oom", False), (700, "bug", True), (701, "bug", False), (999, "lost", True)],
 )
-def test_cuda_errors_become_faults(machine, status, kind, retired):
-    cards = machine((90, GIB))
-    cards.failing_status = status
-    with gg.config_context(on_fault="fallback"), pytest.warns(gg.FallbackWarning):
-        assert fit("cuda").report_.to_dict()["faults"][0]["kind"] == kind
-    cards.failing_status = None
+@isolated
+def test_cuda_errors_become_faults(status, kind, retired):
+    card = plug_in(Card(wait_status=status)).card
+    assert first_fault(lambda: fit("cuda"))[1]["kind"] == kind
+    card.wait_status = 0
     if retired:
         with pytest.raises(gg.DeviceError, match="cuda:0"):
             fit("cuda")
@@ -122,73 +172,48 @@ def test_cuda_errors_become_faults(machine, status, kind, retired):
         assert places(fit("cuda")) == ["cuda:0"]
 
 
-def test_a_refused_allocation_is_out_of_memory(machine):
-    machine((90, 20_000))
+@isolated
+def test_a_card_that_dies_in_mid_fit_leaves_the_work_to_the_cpu():
+    from software_driver import libcuda
+
+    second, run = plug_in(Card(), Card()).cards[1], libcuda.run_launch
+    expected = fit("cuda")
+    last = second.launches + second.launches // 2
+
+    def run_then_die(*launch):
+        run(*launch)
+        second.sticky_status = 700 * (second.launches >= last)
+
+    libcuda.run_launch = run_then_die
+    model, fault = first_fault(lambda: fit("cuda"))
+    assert (fault["kind"], fault["device"]) == ("bug", "cuda:1")
+    np.testing.assert_allclose(model.cluster_centers_, expected.cluster_centers_, rtol=1e-12)
+    np.testing.assert_array_equal(model.labels_, expected.labels_)
+    assert places(fit("cuda")) == ["cuda:0"]
+
+
+@isolated
+def test_a_kernel_that_reads_past_an_allocation_is_a_fault():
+    import cupy
+
+    plug_in(Card())
+    model, rows = fit("cuda"), cupy.asarray(X)
+    too_long = cupy.ndarray((len(X) + 1000, 3), X.dtype, rows.data)
+    with pytest.raises(gg.DeviceError, match="cudaErrorIllegalAddress"):
+        model.predict(too_long)
+
+
+@isolated
+def test_a_refused_allocation_is_out_of_memory():
+    plug_in(Card(20_000))
     with pytest.raises(gg.DeviceError, match="ran out of memory"):
         gg.KMeans(2000, init=X[:2000, :1], device="cuda").fit(X[:2000, :1])
 
 
-def test_an_all_reduce_that_hangs_is_given_up_at_its_deadline(machine, monkeypatch):
-    cards = machine((90, GIB), (90, GIB), nccl=True)
-    cards.hanging = True
-    for deadline in ("DEADLINE", "_CLOSING_DEADLINE"):
-        monkeypatch.setattr(allreduce, deadline, 0.05)
-    monkeypatch.setattr("gpugnok.kernels.stream._CLOSING_DEADLINE", 0.05)
-    with gg.config_context(on_fault="fallback"), pytest.warns(gg.FallbackWarning, match="answer"):
-        assert bits(fit("cuda")) == bits(fit("cpu"))
-    assert cards.aborts == 2
-
-
-def test_the_doctor_on_a_sound_machine(machine):
-    machine((90, GIB), (90, 2 * GIB), nccl=True)
-    healthy, text = examine()
-    assert healthy, text
-    for finding in ("580.1, for CUDA up to 13.0", "sm_90, 2.0 of 8.0 GiB free", "2.27.7"):
-        assert finding in text
-    assert text.count("Kernels on cuda") == 3
-    assert "FAILS" not in text
-
-
-@pytest.mark.parametrize(
-    ("architecture", "change", "advice"),
-    [
-        (60, {}, "needs sm_75"),
-        (990, {}, "upgrade NVRTC"),
-        (90, {"pynvml.nvmlSystemGetCudaDriverVersion": lambda: 11080}, "upgrade it to 525"),
-        (90, {"gpugnok.kernels.discovery.find_spec": lambda name: None}, "cuda13 extra"),
-        (90, {"cupy.cuda.runtime.getDeviceCount": lambda: __import__("no_cudart")}, "cuda13 extra"),
-    ],
-)
-def test_a_card_that_cannot_be_used_is_never_passed_over_in_silence(
-    machine, monkeypatch, architecture, change, advice
-):
-    machine((architecture, GIB))
-    for name, replacement in change.items():
-        monkeypatch.setattr(name, replacement)
-    with pytest.warns(gg.FallbackWarning, match=advice):
-        assert places(fit("auto")) == ["cpu"]
-    healthy, text = examine()
-    assert not healthy
-    assert advice in text
-
-
-def test_hidden_cards_mean_the_cpu_without_a_warning(machine, monkeypatch):
-    machine((90, GIB))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert places(fit("auto")) == ["cpu"]
-    assert "CUDA_VISIBLE_DEVICES" in discovery.find_gpus().obstacle.cause
-
-
-def test_the_doctor_without_a_driver_checks_the_emulator_and_sees_a_wrong_kernel(
-    machine, monkeypatch
-):
-    monkeypatch.setattr("gpugnok.kernels.nvml._start", lambda: "no library")
-    healthy, text = examine()
-    assert healthy
-    assert "install the NVIDIA driver" in text
-    assert "Kernels on emulated:2" in text
-
-    monkeypatch.setattr(moving, "ring", lambda streams, totals, merge: None)
-    healthy, text = examine()
-    assert not healthy
-    assert "FAILS: value 0" in text
+@isolated
+def test_an_all_reduce_that_hangs_is_given_up_at_its_deadline():
+    machine = plug_in(Card(), Card(hanging=True))
+    allreduce.DEADLINE = allreduce._CLOSING_DEADLINE = streams._CLOSING_DEADLINE = 0.05
+    model, fault = first_fault(lambda: fit("cuda"))
+    assert (fault["kind"], bits(model)) == ("lost", bits(fit("cpu")))
+    assert machine.calls["ncclCommAbort"] == 2

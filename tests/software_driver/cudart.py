@@ -35,6 +35,7 @@ _ERROR_NAMES = {
     400: "InvalidResourceHandle",
     700: "IllegalAddress",
     801: "NotSupported",
+    803: "SystemDriverMismatch",
 }
 _NON_BLOCKING, _DISABLE_TIMING = 1, 2
 

@@ -55,8 +55,8 @@ def needs_context(function):
 
 def _start():
     """CUDA does not survive a fork."""
-    if not machine.cards:
-        return NO_DEVICE
+    if machine.cuda_status or not machine.cards:
+        return machine.cuda_status or NO_DEVICE
     machine.owner = machine.owner or os.getpid()
     return 0 if machine.owner == os.getpid() else NOT_INITIALIZED
 

@@ -25,6 +25,7 @@ from software_driver.entry_points import (
     Text,
     entry_point,
     needs_context,
+    starts_cuda,
     static_text,
 )
 from software_driver.machine import Card, machine
@@ -70,6 +71,22 @@ def cuGetErrorName(status: Int, text: SizeOut):
 def cuGetErrorString(status: Int, text: SizeOut):
     own = "the software driver does not run CuPy's own kernels"
     text[0] = static_text(own if status == NOT_SUPPORTED else f"status {status}")
+
+
+@starts_cuda
+def cuInit(flags: Int):
+    """Starting is all that it does."""
+
+
+@entry_point
+def cuGetExportTable(table: SizeOut, identifier: Address):
+    """NVRTC asks for the driver's cache of builds, and does without."""
+    return NOT_SUPPORTED
+
+
+@entry_point
+def cuDriverGetVersion(version: IntOut):
+    version[0] = machine.cuda_version
 
 
 @needs_context
@@ -140,7 +157,7 @@ def cuLaunchKernel(
     assert (threads, shared) == (kernel.threads, kernel.shared_bytes)
     arguments = _arguments(function.parameters, pointers, extra)
     card.launches += 1
-    return stream.submit(lambda: _run(kernel, blocks, arguments, card))
+    return stream.submit(lambda: run_launch(kernel, blocks, arguments, card))
 
 
 def _arguments(parameters, pointers, extra):
@@ -155,7 +172,7 @@ def _arguments(parameters, pointers, extra):
     return [np.frombuffer(ctypes.string_at(*place), f"u{place[1]}")[0] for place in places]
 
 
-def _run(kernel, blocks, arguments, card):
+def run_launch(kernel, blocks, arguments, card):
     if card.sticky_status:
         return
     # A kernel may reach all of its card's memory, and pinned memory. The emulator searches the

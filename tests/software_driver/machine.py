@@ -101,8 +101,8 @@ class Machine:
         #: In CUDA's order.
         self.cards = [card for card in cards if card.permitted]
         self.cuda_version = 13000
-        #: What starting NVML, and joining cards through NCCL, report.
-        self.nvml_status = self.nccl_status = 0
+        #: What starting CUDA, starting NVML, and joining cards through NCCL, report.
+        self.cuda_status = self.nvml_status = self.nccl_status = 0
         #: Whether an asynchronous copy reads pageable memory only when it runs, as CUDA may.
         self.reads_pageable_late = False
         #: How often each entry point was called.

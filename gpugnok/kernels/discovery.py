@@ -1,11 +1,12 @@
 """Finding the GPUs that can be used, or saying why there are none and how to mend that."""
 
+import ctypes
 import os
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 
-from gpugnok.errors import DeviceError
+from gpugnok.errors import DeviceError, DeviceFault
 from gpugnok.kernels import nvml, nvrtc
 from gpugnok.kernels.emulator import device as emulator
 from gpugnok.kernels.runtime import Device
@@ -30,23 +31,75 @@ class Gpus:
     present: bool
 
 
+# Statuses of cuInit. A toolkit's stub library stands where no driver is installed.
+_NO_CARD = {34, 100}
+_NOT_INITIALIZED, _DRIVER_MISMATCH = 3, 803
+
+_FORKED = Obstacle(
+    "this process was forked after CUDA had started, and CUDA does not survive a fork",
+    "start processes with multiprocessing's 'spawn' method, or fork before any use of the GPU",
+)
+_RELOAD = "reboot, so that the running driver matches its libraries"
+
+#: The cards of this process, and those of the processes that it was forked from.
+_opened: list[Device] = []
+_inherited: list[Device] = []
+
+
 @cache
 def find_gpus() -> Gpus:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return Gpus({}, Obstacle("CUDA_VISIBLE_DEVICES hides every card", "unset it"), False)
+    if _inherited:
+        return Gpus({}, _FORKED, True)
     driver = nvml.survey()
+    if not isinstance(driver, str) and driver.cards:
+        return Gpus(*_open_cards(driver.cuda), True)
+
+    # NVML can fail, or be left out of a container, where CUDA works.
+    status, version = _ask_cuda()
+    if status == 0:
+        return Gpus(*_open_cards(version), True)
+    if status == _DRIVER_MISMATCH or (isinstance(driver, str) and nvml.is_mismatch(driver)):
+        return Gpus({}, Obstacle("the NVIDIA driver and its libraries differ", _RELOAD), True)
+    if status is not None and status not in _NO_CARD:
+        remedy = _FORKED.remedy if status == _NOT_INITIALIZED else "check nvidia-smi"
+        return Gpus({}, Obstacle(f"CUDA does not start (status {status})", remedy), True)
     if isinstance(driver, str):
         remedy = "install the NVIDIA driver, or start the container with --gpus all"
         return Gpus({}, Obstacle(f"no NVIDIA driver answers ({driver})", remedy), False)
-    if not driver.cards:
-        return Gpus({}, Obstacle("the driver shows no card", "check nvidia-smi"), False)
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return Gpus({}, Obstacle("CUDA_VISIBLE_DEVICES hides every card", "unset it"), False)
-    return Gpus(*_open_cards(driver), True)
+    return Gpus({}, Obstacle("the driver shows no card", "check nvidia-smi"), False)
 
 
-def _open_cards(driver: nvml.Driver) -> tuple[dict[int, Device], Obstacle | None]:
-    major, minor = driver.cuda
+def _ask_cuda() -> tuple[int | None, tuple[int, int]]:
+    """The status of starting the driver's library, or None without one; and its CUDA version.
+
+    CuPy may be absent, and a machine with no card should not wait for its import.
+    """
+    try:
+        library = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return None, (0, 0)
+    library.cuDriverGetVersion(ctypes.byref(version := ctypes.c_int()))
+    return library.cuInit(0), (version.value // 1000, version.value % 1000 // 10)
+
+
+def _retire_inherited_cards() -> None:
+    """In a forked child, where a `Dataset` may still name them."""
+    _inherited[:] = _opened
+    for card in _inherited:
+        card.failure = DeviceFault("lost", card.name, str(_FORKED))
+    find_gpus.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_retire_inherited_cards)
+
+
+def _open_cards(cuda: tuple[int, int]) -> tuple[dict[int, Device], Obstacle | None]:
+    major, minor = cuda
     if major < 12:
-        cause = f"driver {driver.version} runs CUDA {major}.{minor} at most"
+        cause = f"the driver runs CUDA {major}.{minor} at most"
         return {}, Obstacle(cause, "upgrade it to 525 or later")
     install = f"install gpugnok's cuda{min(major, 13)} extra, and no other build of CuPy"
     if find_spec("cupy") is None:
@@ -58,8 +111,12 @@ def _open_cards(driver: nvml.Driver) -> tuple[dict[int, Device], Obstacle | None
         built = {a for a in nvrtc.architectures() if a >= nvrtc.OLDEST_ARCHITECTURE}
         usable: dict[int, Device] = {i: c for i, c in cards.items() if c.architecture in built}
     except (ImportError, OSError, RuntimeError) as error:
-        cause = " ".join(str(error).split())
-        return {}, Obstacle(f"CuPy cannot start CUDA ({cause})", install)
+        detail = " ".join(str(error).split())
+        if "cudaErrorInitializationError" in detail:  # another library started it, before a fork
+            return {}, Obstacle(f"CUDA does not start, as after a fork ({detail})", _FORKED.remedy)
+        remedy = _RELOAD if "cudaErrorSystemDriverMismatch" in detail else install
+        return {}, Obstacle(f"CuPy cannot start CUDA ({detail})", remedy)
+    _opened[:] = cards.values()
     for card in cards.values():
         if card.index not in usable:
             cause = f"{card.name} is sm_{card.architecture}"

@@ -35,6 +35,11 @@ def survey() -> Driver | str:
         return str(error)
 
 
+def is_mismatch(problem: str) -> bool:
+    """Whether the survey failed because the libraries were upgraded under a running driver."""
+    return problem == str(pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH))
+
+
 def free_bytes(pci_address: str) -> int | None:
     """A card's free memory. CUDA and NVML number cards differently, but agree on PCI addresses."""
     if _start() is not None:

@@ -150,6 +150,11 @@ def positions(columns: Iterable[Any], names: Sequence[str] | None, width: int) -
     return found
 
 
+def is_cudf(data: Any) -> bool:
+    """A frame, a series or an index."""
+    return hasattr(data, "to_cupy") and not isinstance(data, Source)
+
+
 def as_frame(data: Any) -> Frame | None:
     """`data` as a frame, or None if it is not one."""
     if isinstance(data, np.ndarray):
@@ -162,7 +167,7 @@ def as_frame(data: Any) -> Frame | None:
         return as_frame(computed(data)) if (frame := settled(data)) is None else DaskFrame(frame)
     if nw.dependencies.is_pandas_dataframe(data):
         return Frame(data, data.columns.tolist(), on_device=False)
-    if hasattr(data, "to_cupy") and hasattr(data, "columns"):
+    if is_cudf(data) and hasattr(data, "columns"):
         return Frame(data, data.columns, on_device=True)
     if isinstance(data, pa.Table | pa.RecordBatch):
         return Frame(data, data.schema.names, on_device=False)

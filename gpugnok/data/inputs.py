@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.data.columns import read_columns
+from gpugnok.data.columns import plain_values, read_columns
 from gpugnok.data.device_table import DeviceArray, DeviceTable
-from gpugnok.data.frames import as_frame, positions, titled
+from gpugnok.data.frames import as_frame, is_cudf, positions, titled
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.joined_table import Joined, JoinedTable
 from gpugnok.data.remote_table import DaskTable, computed, is_dask
 from gpugnok.data.table import Table
-from gpugnok.errors import InputError, NoRows
+from gpugnok.errors import DeviceError, InputError, NoRows
+from gpugnok.kernels.discovery import find_gpus
 from gpugnok.kernels.stream import Traffic
 
 
@@ -43,7 +44,7 @@ def as_table(
         and data.dtype.kind in "biuf"
     ):
         return DaskTable(data, None)
-    data, home = without_torch(computed(data)), None
+    data, home = unwrapped(computed(data)), None
     if is_on_device(data):
         array = DeviceArray.adopt(data, "X")
         _check_matrix(array.shape)
@@ -82,10 +83,17 @@ def joined(first: Table, inputs: Sequence[Any], categorical: Sequence[Any] | Non
 
 def as_host_array(data: Any, title: str) -> Array:
     """Numbers of any shape, from wherever they are."""
-    data = without_torch(computed(data))
+    data = unwrapped(computed(data))
     if is_on_device(data):
         return DeviceArray.adopt(data, title).download(Traffic())
-    return _host_array(data, title)
+    return _host_array(data.to_arrow(preserve_index=False) if is_cudf(data) else data, title)
+
+
+def on_host(data: Any, title: str) -> Any:
+    """For libraries that cannot read a device: its arrays as NumPy, and its frames as pandas."""
+    if is_cudf(data):
+        return data.to_pandas()
+    return as_host_array(data, title) if is_on_device(unwrapped(data)) else data
 
 
 def as_weights(weights: Any, table: Table, title: str = "sample_weight") -> Array | None:
@@ -113,10 +121,20 @@ def as_weights(weights: Any, table: Table, title: str = "sample_weight") -> Arra
 
 
 def is_on_device(data: Any) -> bool:
-    return hasattr(data, "__cuda_array_interface__")
+    try:
+        return hasattr(data, "__cuda_array_interface__")
+    except RuntimeError as error:  # CuPy's interface calls CUDA, which fails in a forked child
+        if (obstacle := find_gpus().obstacle) is None:
+            raise
+        raise DeviceError(f"the input is a device array that cannot be read: {obstacle}") from error
 
 
-def without_torch(data: Any) -> Any:
+def unwrapped(data: Any) -> Any:
+    """A tensor or a cuDF column, as something with a CUDA array interface, or else on the host."""
+    if is_cudf(data) and not hasattr(data, "columns"):
+        # Categories, text and decimals have no such interface, and asking for it may raise.
+        readable = getattr(data.dtype, "kind", "O") in "biuf" and not getattr(data, "has_nulls", 0)
+        return data if readable else plain_values(data.to_arrow())
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(data, torch.Tensor):
         return data

@@ -13,9 +13,9 @@ from gpugnok.arrays import Array
 from gpugnok.data.columns import plain_values
 from gpugnok.data.device_table import DeviceArray, DeviceTable
 from gpugnok.data.encoding import Encoding
-from gpugnok.data.frames import as_frame
+from gpugnok.data.frames import as_frame, is_cudf
 from gpugnok.data.host_table import HostTable
-from gpugnok.data.inputs import as_host_array, is_on_device, without_torch
+from gpugnok.data.inputs import as_host_array, is_on_device, unwrapped
 from gpugnok.data.remote_table import computed
 from gpugnok.data.source_table import LongColumn
 from gpugnok.data.sources import Source, count_rows
@@ -44,7 +44,7 @@ class Targets:
 
 
 def as_numbers(y: Any, features: Table) -> Targets:
-    y, flat = (y.source, True) if isinstance(y, LongColumn) else (without_torch(y), False)
+    y, flat = (y.source, True) if isinstance(y, LongColumn) else (unwrapped(y), False)
     if (frame := as_frame(y)) is not None:
         table = frame.table(frame.labels)
     elif is_on_device(y):
@@ -157,8 +157,8 @@ def encode_labels(labels: Any, title: str, first_row: int = 0) -> tuple[Array, A
 
 def as_labels(labels: Any, title: str) -> Array:
     """A vector on the host, of any type."""
-    labels = _only_column(without_torch(labels))
-    if hasattr(labels, "to_cupy") and hasattr(labels, "to_arrow"):  # cuDF, which may hold text
+    labels = unwrapped(_only_column(labels))
+    if isinstance(labels, Source) or (is_cudf(labels) and not is_on_device(labels)):
         labels = labels.to_arrow()
     try:
         values = (
@@ -181,7 +181,7 @@ def joined_targets(earlier: Any, new: Any) -> Array:
     """Of two tables end to end. They may be numbers in several columns, or labels."""
 
     def values(y: Any) -> Array:
-        if (frame := as_frame(y := without_torch(y))) is not None:
+        if (frame := as_frame(y := unwrapped(y))) is not None:
             return np.column_stack([as_labels(frame.column(label), "y") for label in frame.labels])
         if len(getattr(y, "shape", ())) == 1:
             return as_labels(y, "y")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
+from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
@@ -17,6 +18,7 @@ from gpugnok.config import current_config
 from gpugnok.data.binding import Binding, Columns, for_training, listed
 from gpugnok.data.dataset import Dataset, Form
 from gpugnok.data.encoding import Encoding, Level
+from gpugnok.data.frames import is_cudf
 from gpugnok.data.inputs import as_table, as_weights
 from gpugnok.data.learning import Layout
 from gpugnok.data.remote_table import RemoteTable
@@ -33,6 +35,7 @@ from gpugnok.errors import DeviceError, FallbackWarning, InputError, warn
 from gpugnok.estimators import model_file, parameters
 from gpugnok.files import write_atomically
 from gpugnok.fixedpoint import TotalsOverflow
+from gpugnok.ops.base import Field
 from gpugnok.ops.scores import Scorers, affine
 
 Task = Literal["numbers", "classes"] | None
@@ -196,6 +199,18 @@ class Estimator(BaseEstimator):
                 raise InputError(
                     f"{column} has values too far from the model's for {table.dtype}"
                 ) from None
+
+    def _transformed(self, X: Any, rows: Partitions, field: Field) -> Any:
+        """The result of `transform`. The frames that `set_output` asks for are on the host."""
+        own = getattr(self, "_sklearn_output_config", {})
+        container = own.get("transform", get_config()["transform_output"])
+        if container == "default":
+            return rows.deliver(field)
+        if container == "pandas" and is_cudf(X):  # scikit-learn keeps only a pandas frame's index
+            import pandas as pd
+
+            return pd.DataFrame(rows.fetch(field), index=X.index.to_pandas(), copy=False)
+        return rows.fetch(field)
 
     def _place(
         self,

@@ -165,7 +165,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             _refuse_overflow(table, kmeans.spans(ranges, centres), 1.0)
             distances = ops.Distances(ops.Centres.of(centres, rows.dtype))
             rows.map(distances)
-            return rows.deliver(distances.output)
+            return self._transformed(X, rows, distances.output)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The negative of the rows' inertia."""

@@ -19,7 +19,7 @@ from gpugnok.config import config_context, current_config
 from gpugnok.data.dataset import Dataset
 from gpugnok.data.frames import Frame, as_frame
 from gpugnok.data.host_table import HostTable
-from gpugnok.data.inputs import as_host_array, as_table, is_on_device, without_torch
+from gpugnok.data.inputs import as_host_array, as_table, is_on_device, unwrapped
 from gpugnok.data.sources import Source
 from gpugnok.data.targets import as_numbers, encode_labels
 from gpugnok.engine.cluster.placement import place
@@ -145,7 +145,7 @@ def _combinations(columns: list[Any]) -> tuple[list[Any], Array]:
 
 def indexable(values: Any) -> Any:
     """Something whose rows an array of numbers picks."""
-    values = without_torch(values)
+    values = unwrapped(values)
     if isinstance(values, pa.RecordBatch | pa.Array):
         values = (
             pa.table(values) if isinstance(values, pa.RecordBatch) else pa.chunked_array([values])

@@ -81,7 +81,7 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
             slopes = self.components_ / self._stretch()[:, None] * self._factors()
             op = Score(self._scorers(table, self.mean_, slopes, np.zeros(len(slopes))))
             rows.reduce(op).fetch()
-            return rows.deliver(op.output)
+            return self._transformed(X, rows, op.output)
 
     def inverse_transform(self, X: Any) -> Any:
         """From components back to the columns' own units."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import wraps
 from inspect import signature
 from typing import Any
 
@@ -13,7 +14,7 @@ from sklearn.metrics import check_scoring, get_scorer_names
 
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
-from gpugnok.data.inputs import as_host_array
+from gpugnok.data.inputs import as_host_array, on_host
 from gpugnok.data.joined_table import Joined
 from gpugnok.data.sources import Source
 from gpugnok.data.targets import encode_labels
@@ -34,16 +35,43 @@ def scorer_for(estimator: Any, scoring: Any) -> Scorer:
         )
     scorer = check_scoring(estimator, scoring)
     # Each of scikit-learn's scorers takes weights, though its metric may not.
-    parameters = signature(getattr(scorer, "_score_func", scorer)).parameters.values()
+    metric = getattr(scorer, "_score_func", scorer)
+    parameters = signature(metric).parameters.values()
     weighs = any(p.name == "sample_weight" or p.kind is p.VAR_KEYWORD for p in parameters)
 
-    def score(model: Any, X: Any, y: Any, weights: Array | None) -> float:
+    def call(model: Any, X: Any, y: Any, weights: Array | None) -> float:
         more = {"sample_weight": weights} if weighs and weights is not None else {}
         # As in scikit-learn, a function of a model that has no targets need not take any.
         given = (X,) if y is None and _takes_two(scorer) else (X, y)
         return float(scorer(model, *given, **more))
 
+    def score(model: Any, X: Any, y: Any, weights: Array | None) -> float:
+        if metric is not scorer and str(getattr(metric, "__module__", "")).startswith("sklearn."):
+            return call(_HostResults(model), X, on_host(y, "y"), weights)
+        try:
+            return call(model, X, y, weights)
+        except TypeError:
+            # A user's function may be written for device arrays or for NumPy, and only a call
+            # tells which: CuPy and cuDF refuse NumPy's conversion with this error.
+            rows, targets = on_host(X, "X"), on_host(y, "y")
+            if rows is X and targets is y:
+                raise
+        return call(model, rows, targets, weights)
+
     return score
+
+
+class _HostResults:
+    """A model whose predictions come to the host, where scikit-learn's metrics can read them."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._model, name)
+        if not name.startswith(("predict", "decision_function")):
+            return found
+        return wraps(found)(lambda X: on_host(found(X), "the predictions"))
 
 
 def _takes_two(function: Callable[..., Any]) -> bool:

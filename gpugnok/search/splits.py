@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.model_selection import ShuffleSplit, StratifiedShuffleSplit, check_cv
 
 from gpugnok.arrays import Array
+from gpugnok.data.inputs import on_host
 from gpugnok.errors import InputError
 
 HELD_SHARE = 0.2
@@ -49,8 +50,11 @@ def splits(cv: Any, count: int, classes: Array | None, groups: Any, seed: int) -
         kind = StratifiedShuffleSplit if even else ShuffleSplit
         splitter = kind(1, test_size=held, random_state=seed % 2**32)
     try:
-        for split in splitter.split(rows, classes, groups):
-            train, test = (np.arange(count)[np.asarray(p) if len(p) else slice(0)] for p in split)
+        for split in splitter.split(rows, classes, on_host(groups, "groups")):
+            train, test = (
+                np.arange(count)[np.asarray(on_host(side, "cv")) if len(side) else slice(0)]
+                for side in split
+            )
             if not len(train) or not len(test):
                 raise ValueError("it has none to train on, or none to validate on")
             yield train, test

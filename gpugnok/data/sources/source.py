@@ -83,7 +83,7 @@ class Source:
         return fill_on_device(matrix, self._pieces())
 
     def to_cudf(self) -> Any:
-        return _require("cudf", "'gpugnok[rapids]'").DataFrame.from_arrow(self.to_arrow())
+        return _require("cudf", "'gpugnok[rapids13]'").DataFrame.from_arrow(self.to_arrow())
 
     def to_torch(self, batch_size: int, rank: int = 0, world_size: int = 1) -> Any:
         """An `IterableDataset` of matrices like that of `to_numpy`, of `batch_size` rows at most.

@@ -13,6 +13,11 @@ DType: TypeAlias = np.dtype[Any]
 BLOCK_ROWS = 1024
 
 
+def all_finite(values: Array) -> bool:
+    """For a small array, quicker than a reduction."""
+    return False not in np.isfinite(values).tobytes()
+
+
 def ceil_div(amount: int, unit: int) -> int:
     return -(-amount // unit)
 

@@ -69,11 +69,11 @@ class Scale:
 
         The result has one row for each run of `len(factors)` sums.
         """
-        parts = cells.view(_INT64).astype(_DOUBLE).reshape(2, -1, len(self.factors))
-        sums = parts[1] * _LOW_UNIT
-        sums += parts[0]
-        sums /= self.factors
-        return sums
+        half = len(cells) // 2
+        parts = cells.view(_INT64).astype(_DOUBLE)
+        sums = parts[half:] * _LOW_UNIT
+        sums += parts[:half]
+        return sums.reshape(-1, len(self.factors)) / self.factors
 
 
 def check_overflow(totals: Array) -> None:

@@ -17,7 +17,7 @@ from scipy.linalg import lapack
 
 from gpugnok.algos import moments, normal_logit
 from gpugnok.algos.quasi_newton import Point, Preconditioner, minimise
-from gpugnok.arrays import Array
+from gpugnok.arrays import Array, all_finite
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
@@ -104,6 +104,9 @@ class _Objective:
         self._scored = self._contrasts[classes == 2 :]
         self._ridge = np.full(rows.width + problem.intercept, problem.penalty / self._weight)
         self._ridge[rows.width :] = 0
+        self._ridges = np.tile(self._ridge, classes - 1)
+        # Two classes have one contrast, of 1. So with an intercept the unknowns are the scores.
+        self._plain = classes == 2 and problem.intercept
 
         self._class_weights = problem.class_weights.astype(rows.dtype)
         self._max_weight = columns.max_weight * float(problem.class_weights.max())
@@ -134,14 +137,14 @@ class _Objective:
         with_label, mean = sums[width:]
         self._gram = self._pulled_back(np.delete(sums, width, axis=0).T)
 
-        plain = self.position_of(None)[0]
+        plain = self.position_of(None)
         guess = normal_logit.guess(
             *(mean, self._gram - np.outer(mean, mean), with_label, self._ridge, plain),
             partial(_solver, epsilon=self.epsilon),
         )
         if guess is None:
             return None
-        point = self.evaluate(guess.position[None], 0)
+        point = self.evaluate(guess.position, 0)
         score = float(plain @ mean)  # of every row
         if not point.value <= np.logaddexp(0, score) - score * self._priors[1]:
             return None  # the rows are far from normal
@@ -155,14 +158,17 @@ class _Objective:
             start = np.zeros((len(self._scored), self._rows.width)), odds[-len(self._scored) :]
         slopes, intercepts = start
         scores = np.column_stack([slopes, intercepts + slopes @ self.origin])
-        return self._scored.T @ scores[:, : len(self._ridge)]
+        return (self._scored.T @ scores[:, : len(self._ridge)]).ravel()
 
     def scores_of(self, position: Array) -> Array:
         """For each scored class, its slopes and its score at the origin."""
-        scores = self._scored @ position
+        scores = self._scored @ self._by_contrast(position)
         return (
             scores if self._problem.intercept else np.column_stack([scores, scores @ self.origin])
         )
+
+    def _by_contrast(self, vector: Array) -> Array:
+        return vector.reshape(-1, len(self._ridge))
 
     def _pulled_back(self, by_score: Array) -> Array:
         """Derivatives by slopes and the score at the origin, as derivatives by the unknowns."""
@@ -177,20 +183,19 @@ class _Objective:
         return self._gram_later and since == 0
 
     def evaluate(self, position: Array, iteration: int) -> Point:
-        # Two classes have one contrast, of 1, and so need no product with it.
-        plain = len(position) == 1 and self._problem.intercept
-        scorers = _scorers(self._basis.shift, position if plain else self.scores_of(position))
+        scores = position[None] if self._plain else self.scores_of(position)
+        scorers = _scorers(self._basis.shift, scores)
         keep_shares = self._newton and self.renews(iteration)
         op = LossAndGradient(scorers, self._class_weights, self._scale, keep_shares)
         try:
             loss, gradient = self._rows.reduce(op).fetch()
         except TotalsOverflow:
             return Point(position, math.inf, np.zeros_like(position))
-        pull = self._ridge * position
-        if not plain:
+        pull = self._ridges * position
+        if not self._plain:
             gradient = self._scored.T @ self._pulled_back(gradient)
-        value = loss / self._weight + float(np.vdot(pull, position)) / 2
-        return Point(position, value, gradient / self._weight + pull)
+        value = loss / self._weight + float(pull.dot(position)) / 2
+        return Point(position, value, gradient.ravel() / self._weight + pull)
 
     def preconditioner(self, iteration: int) -> Preconditioner:
         if iteration and self._newton:
@@ -216,11 +221,15 @@ class _Objective:
     def _inverse_hessian(self) -> Preconditioner:
         """The Hessian is a sum over pairs of classes, in which nothing cancels."""
         classes, size = len(self._contrasts), len(self._ridge)
+        if classes == 2:
+            hessian = self._products(Pair(shares_field(2), 0, 1)) / self._weight
+            _add_to_diagonal(hessian, self._ridges)
+            return _solver(hessian, self.epsilon)
         pairs, shares = self._pair_terms
         sums = np.array([self._products(pair) for pair in pairs]).reshape(len(pairs), -1)
         blocks = (shares.dot(sums) / self._weight).reshape(classes - 1, classes - 1, size, size)
         hessian = blocks.transpose(0, 2, 1, 3).reshape((classes - 1) * size, -1)
-        _diagonal(hessian).reshape(-1, size)[:] += self._ridge
+        _add_to_diagonal(hessian, self._ridges)
         return _solver(hessian, self.epsilon)
 
     @cached_property
@@ -258,14 +267,15 @@ class _Objective:
 
         # Like strengths share one factorisation.
         solvers = [solver(2 ** (round(4 * math.log2(strength)) / 4)) for strength in strengths]
-        return lambda gradient: (
-            axes
-            @ np.array(
-                [solve(line) for solve, line in zip(solvers, axes.T @ gradient, strict=True)]
-            )
-        )
+
+        def solve_each(gradient: Array) -> Array:
+            lines = zip(solvers, axes.T @ self._by_contrast(gradient), strict=True)
+            return (axes @ np.array([solve(line) for solve, line in lines])).ravel()
+
+        return solve_each
 
     def first_curvature(self, step: Array) -> float:
+        step = self._by_contrast(step)
         spread = step * self._mean_squares() if self._gram is None else step @ self._gram
         return float(np.vdot(self._class_curvature() @ step, spread))
 
@@ -285,31 +295,25 @@ def _scorers(origin: Array, scores: Array) -> Scorers:
     return Scorers(origin, -rounded[:, :-1], rounded[:, -1])
 
 
-def _diagonal(matrix: Array) -> Array:
-    """A view that can be written."""
-    view = matrix.diagonal()
-    view.flags.writeable = True
-    return view
+def _add_to_diagonal(matrix: Array, amounts: Array | float) -> None:
+    """Of a square matrix that is contiguous in either order."""
+    assert matrix.flags.forc
+    diagonal = matrix.ravel("K")[:: len(matrix) + 1]
+    diagonal += amounts
 
 
 def _solver(matrix: Array, epsilon: float) -> Preconditioner:
-    """Solves with a matrix of sums, damped by as little as outweighs their rounding. It takes a
-    gradient of any shape as one vector."""
+    """Solves with a matrix of sums, damped by as little as outweighs their rounding."""
     lengths = moments.column_lengths(matrix.diagonal())
     scaled, damping = matrix / lengths / lengths[:, None], max(4 * epsilon, 1e-13)
-    if not np.isfinite(scaled).all():
+    if not all_finite(scaled):
         raise ValueError("a matrix of sums is not finite")
     # LAPACK is called directly: SciPy's checks take ten times as long as a small solve.
     while True:
         damped = scaled.copy("F")
-        _diagonal(damped)[:] += damping
+        _add_to_diagonal(damped, damping)
         factor, failed = lapack.dpotrf(damped, clean=False, overwrite_a=True)
         if not failed:
             break
         damping *= 10
-
-    def solve(gradient: Array) -> Array:
-        solution, _ = lapack.dpotrs(factor, gradient.ravel() / lengths)
-        return (solution / lengths).reshape(gradient.shape)
-
-    return solve
+    return lambda gradient: lapack.dpotrs(factor, gradient / lengths)[0] / lengths

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from gpugnok.arrays import BLOCK_ROWS, Array, DType, round_up
+from gpugnok.arrays import BLOCK_ROWS, Array, DType, all_finite, round_up
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions
 from gpugnok.fixedpoint import Scale, TotalsOverflow
@@ -94,7 +94,7 @@ def products_about(
     shrink = np.concatenate((basis.shrink, _ONE))
     with np.errstate(over="ignore"):
         sums = sums / shrink / shrink[:, None]
-    if not np.isfinite(sums).all():
+    if not all_finite(sums):
         raise TotalsOverflow
     return sums
 

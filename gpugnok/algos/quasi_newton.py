@@ -24,6 +24,8 @@ _PACE_STEPS = 5
 
 
 class Point(NamedTuple):
+    """Positions and gradients are vectors."""
+
     position: Array
     value: float
     gradient: Array
@@ -78,7 +80,7 @@ def minimise(
     decrements: list[float] = []
     for iteration, record in enumerate(rows.iterations(max_iter, history)):
         step = -_two_loops(here.gradient, pairs, precondition)
-        decrements.append(-float(np.add.reduce(step * here.gradient, None)))
+        decrements.append(-float(np.add.reduce(step * here.gradient)))
         if objective.renews(iteration) and not _ends_within(
             objective.renewal_cost // 2, decrements, tol**2
         ):
@@ -86,7 +88,7 @@ def minimise(
             precondition = objective.preconditioner(iteration)
             pairs.clear()
             step = -precondition(here.gradient)
-        slope = float(np.vdot(step, here.gradient))
+        slope = float(step.dot(here.gradient))
         if record.done(loss=here.value, converged=-slope <= tol**2):
             if tol < 1e-2:  # so short a step needs no check
                 here = here._replace(position=here.position + step)
@@ -97,11 +99,11 @@ def minimise(
             record.converged = -slope <= 1000 * objective.epsilon * here.value
             break
         moved, change = there.position - here.position, there.gradient - here.gradient
-        if np.vdot(moved, change) > 0:
+        if (curvature := moved.dot(change)) > 0:
             if (bend := _bend(here, there, moved, objective.epsilon)) != 1:
-                change = change * bend
-            curvature = np.vdot(moved, change)
-            scaling = curvature / np.vdot(change, precondition(change))
+                change *= bend
+                curvature = moved.dot(change)
+            scaling = curvature / change.dot(precondition(change))
             pairs.append(_Pair(moved, change, curvature, scaling))
         here = there
     return Minimum(here.position, here.value, history, step, slope)
@@ -123,7 +125,7 @@ def _bend(here: Point, there: Point, moved: Array, epsilon: float) -> float:
     drop = here.value - there.value
     if drop < 1e3 * epsilon * here.value:  # the values have too few digits to tell
         return 1.0
-    before, after = np.vdot(moved, here.gradient), np.vdot(moved, there.gradient)
+    before, after = moved.dot(here.gradient), moved.dot(there.gradient)
     return float(min(max(1 + (6 * drop + 3 * (before + after)) / (after - before), 0.3), 1.0))
 
 
@@ -131,13 +133,13 @@ def _two_loops(gradient: Array, pairs: deque[_Pair], precondition: Preconditione
     """Nocedal's recursion, with the preconditioner rescaled to recent curvature."""
     weights = []
     for moved, change, curvature, _ in reversed(pairs):
-        weights.append(np.vdot(moved, gradient) / curvature)
+        weights.append(moved.dot(gradient) / curvature)
         gradient = gradient - weights[-1] * change
     result = precondition(gradient)
     if pairs:
         result = result * min([pair.scaling for pair in list(pairs)[-_SCALING_PAIRS:]])
     for (moved, change, curvature, _), weight in zip(pairs, reversed(weights), strict=True):
-        result = result + (weight - np.vdot(change, result) / curvature) * moved
+        result = result + (weight - change.dot(result) / curvature) * moved
     return result
 
 
@@ -147,8 +149,10 @@ def _search(
     """Backtrack to a point that is better, or give None where rounding hides whether any is."""
     length, noise = 1.0, 16 * objective.epsilon * here.value
     for _ in range(_MOST_TRIALS):
-        there = objective.evaluate(here.position + length * step, iteration)
-        rise, slope_there = there.value - here.value, float(np.vdot(step, there.gradient))
+        there = objective.evaluate(
+            here.position + (step if length == 1 else length * step), iteration
+        )
+        rise, slope_there = there.value - here.value, float(step.dot(there.gradient))
         if rise < min(1e-4 * length * slope, -noise):
             return there
         if rise <= noise:  # values cannot tell the points apart, but slopes still may

@@ -36,7 +36,7 @@ _NO_CELLS = np.empty(0, np.uint64)
 Copies = list[Buffer]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Plan:
     """What holds for all ops of a type."""
 
@@ -104,10 +104,10 @@ class DeviceExecutor:
         plan = self._plans.get(type(op)) or self._plan(op)
         if plan.has_rounds:
             return run_alone(self.rounds(op, given, shared=False))  # type: ignore[arg-type]
-        self._fields.update(op.writes)
         try:
             if self._lone is not None:
                 return self._run_whole(op, plan, given, self._lone)
+            self._fields.update(op.writes)
             totals = self._zeros(op)
             launches = [self._launches(op, at, totals, given) for at in range(len(self._sites))]
             # Devices take turns, piece by piece, so that all are busy while rows stream.
@@ -135,16 +135,19 @@ class DeviceExecutor:
         if self._busy_since is None:
             self._busy_since = time.perf_counter()
         key, arrays = plan.parameters(op, site.whole)
-        if key is None or given:
+        key = None if key is None or given else (plan, key)
+        if key is not None and (replayed := site.stream.replay(key, arrays)) is not None:
+            self._tally.traffic.passes += replayed[1]
+            return [replayed[0]]
+        self._fields.update(op.writes)
+        if key is None:
             stream, own = site.stream, [copies[0] for copies in given]
             totals = stream.zeros(op.cells, np.uint64) if plan.has_totals else None
             sent = [stream.send(array) for array in arrays]
             self._tally.traffic.passes += self._launch_whole(op, site, own, sent, totals)
             return [] if totals is None else [totals]
-        key = type(op), key
-        totals, passes = site.stream.replay(key, arrays) or site.stream.record(
-            key, arrays, op.cells, partial(self._launch_whole, op, site, ())
-        )
+        launch = partial(self._launch_whole, op, site, ())
+        totals, passes = site.stream.record(key, arrays, op.cells, launch)
         self._tally.traffic.passes += passes
         return [totals]
 

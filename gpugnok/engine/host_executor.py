@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from gpugnok.engine.source import RowSource
 from gpugnok.fallback.pool import share_out
 from gpugnok.fallback.registry import twin, twin_rounds
 from gpugnok.fallback.twins import Chunk, Twin, Whole
-from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds, Totalling
+from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds
 
 # A chunk is large enough to outweigh the Python around it, and small enough to share out evenly.
 _LEAST_CHUNK_BYTES = 1 << 20
@@ -33,6 +33,8 @@ _BYTES_A_SECOND = 3e9
 # What a row counts for in a pass that reads only its fields.
 _FIELD_ROW_BYTES = 32
 
+#: A chunk's partition, start and stop.
+_Range = tuple[int, int, int]
 #: One thread's totals, its passes, and the seconds of each chunk by its partition.
 _Share = tuple[Array, int, list[tuple[int, float]]]
 
@@ -49,23 +51,27 @@ class HostExecutor:
         count = sum(shard.rows for shard in placement.shard_map)
         self._shares = [shard.rows / count for shard in placement.shard_map]
         self._weights = (
-            np.empty(0, source.dtype) if placement.weights is None else placement.weights
+            np.empty(0, source.dtype) if placement.weights is None else placement.weights.view()
         )
+        self._weights.flags.writeable = False
         self._fields: dict[Field, HostRows] = {}
 
         self._shard_map, self._count = placement.shard_map, count
         self._row_bytes = source.width * source.dtype.itemsize
         self._threads = current_config().thread_count
-        #: By their rows: each one's partition, start and stop.
-        self._chunks: dict[int, list[tuple[int, int, int]]] = {}
+        #: By the rows in each.
+        self._chunks: dict[int, list[_Range]] = {}
+        self._shards = [(at, s.start, s.stop) for at, s in enumerate(self._shard_map) if s.rows]
         #: What the last pass of each type took, over all its threads.
         self._last_seconds: dict[type[Op], float] = {}
 
-    def _plan(self, op: Op) -> tuple[list[tuple[int, int, int]], int]:
+    def _plan(self, op: Op) -> tuple[list[_Range], int]:
         """A pass's chunks and threads. Totals are integers, so neither changes a bit of them."""
         row_bytes = self._row_bytes if op.scans_rows else _FIELD_ROW_BYTES
         nbytes = self._count * row_bytes
         seconds = self._last_seconds.get(type(op), nbytes / _BYTES_A_SECOND)
+        if nbytes <= PIECE_BYTES and seconds < 2 * _LEAST_THREAD_SECONDS:
+            return self._shards, 1
         threads = max(min(int(seconds / _LEAST_THREAD_SECONDS), self._threads), 1)
         chunk_bytes = PIECE_BYTES if op.scans_rows and self._read.converts() else _MOST_CHUNK_BYTES
         if threads > 1:
@@ -81,9 +87,10 @@ class HostExecutor:
         return self._chunks[step], threads
 
     def run(self, op: Op, given: Sequence[Array]) -> Array:
-        if isinstance(op, Rounds):
-            return run_alone(self.rounds(op, given, shared=False))
-        if isinstance(op, Derivation):
+        bases = type(op).__mro__  # `isinstance` is slow for abstract classes
+        if Rounds in bases:
+            return run_alone(self.rounds(cast(Rounds[Any], op), given, shared=False))
+        if Derivation in bases:
             began, totals = time.perf_counter(), derive(op, given, self._source)
             self._book(0, time.perf_counter() - began)
             return totals
@@ -91,11 +98,32 @@ class HostExecutor:
             if field not in self._fields:
                 dtype = field.dtype_beside(self._source.dtype)
                 self._fields[field] = HostRows(field.shape, dtype, self._spans)
-        twins = [self._twin(op)]
-        if isinstance(twins[0], Whole):
-            return self._run_whole(op, given, twins[0])
+        first = self._twin(op)
+        if isinstance(first, Whole):
+            return self._run_whole(op, given, first)
+        if op.scans_rows and self._spans == [(0, self._source.count)]:
+            self._read.before_scan()
+        chunks, threads = self._plan(op)
+        if threads == 1:
+            totals, passes, timings = self._work(op, given, first, chunks)
+            self._read.release()
+        else:
+            totals, passes, timings = self._share_out(op, given, first, chunks, threads)
 
-        def work(chunks: Iterator[tuple[int, int, int]]) -> _Share:
+        self._tally.traffic.passes += passes
+        spent = 0.0
+        for partition, seconds in timings:
+            self._tally.seconds[partition] += seconds
+            spent += seconds
+        self._last_seconds[type(op)] = spent
+        return totals
+
+    def _share_out(
+        self, op: Op, given: Sequence[Array], first: Twin, chunks: list[_Range], threads: int
+    ) -> _Share:
+        twins = [first]
+
+        def work(chunks: Iterator[_Range]) -> _Share:
             try:
                 run = twins.pop()
             except IndexError:
@@ -104,23 +132,13 @@ class HostExecutor:
             self._read.release()
             return share
 
-        if op.scans_rows and self._spans == [(0, self._source.count)]:
-            self._read.before_scan()
-        chunks, threads = self._plan(op)
-        results = share_out(chunks, work, threads) if threads > 1 else [work(iter(chunks))]
-
+        (totals, passes, timings), *others = share_out(chunks, work, threads)
         merge = np.maximum if isinstance(op, Reduction) and op.merge == "max" else np.add
-        totals = results[0][0]
-        for other, _, _ in results[1:]:
-            merge(totals, other, out=totals)
-        self._tally.traffic.passes += max(passes for _, passes, _ in results)
-        spent = 0.0
-        for _, _, timings in results:
-            for partition, seconds in timings:
-                self._tally.seconds[partition] += seconds
-                spent += seconds
-        self._last_seconds[type(op)] = spent
-        return totals
+        for cells, own_passes, own_timings in others:
+            merge(totals, cells, out=totals)
+            passes = max(passes, own_passes)
+            timings += own_timings
+        return totals, passes, timings
 
     def rounds(
         self, op: Rounds[Any], given: Sequence[Array], shared: bool
@@ -158,20 +176,14 @@ class HostExecutor:
         for partition, share in enumerate(self._shares):
             self._tally.seconds[partition] += seconds * share
 
-    def _work(
-        self, op: Op, given: Sequence[Array], run: Twin, chunks: Iterator[tuple[int, int, int]]
-    ) -> _Share:
-        totals, fields = (
-            _zeros(op),
-            {field: self._fields[field] for field in (*op.reads, *op.writes)},
-        )
-        spilled = [values for values in fields.values() if values.spilled]
+    def _work(self, op: Op, given: Sequence[Array], run: Twin, chunks: Iterable[_Range]) -> _Share:
+        totals, used = _zeros(op), [(field, self._fields[field]) for field in op.reads + op.writes]
         passes, timings = 0, []
         for partition, start, stop in chunks:
             began = time.perf_counter()
-            parts = {field: values[start:stop] for field, values in fields.items()}
+            parts = {field: values[start:stop] for field, values in used} if used else {}
             passes = run(self._chunk(start, stop, parts, totals, given))
-            for values in spilled:
+            for _, values in used:
                 values.rest(start, stop)
             timings.append((partition, time.perf_counter() - began))
         return totals, passes, timings
@@ -184,9 +196,7 @@ class HostExecutor:
         totals: Array,
         given: Sequence[Array],
     ) -> Chunk:
-        weights = self._weights[start:stop]
-        weights.flags.writeable = False
-        rest = weights, fields, totals, given, self._rank, self._read.in_place
+        rest = self._weights[start:stop], fields, totals, given, self._rank, self._read.in_place
         return Chunk(start, stop - start, self._read, self._read_targets, *rest)
 
     def fetch_totals(self, started: Array) -> Array:
@@ -211,7 +221,7 @@ class HostExecutor:
         self._read.close()
 
 
-def derive(op: Derivation[Any], given: Sequence[Array], source: RowSource) -> Array:
+def derive(op: Op, given: Sequence[Array], source: RowSource) -> Array:
     """It needs no rows."""
     none = np.empty((0, source.width), source.dtype)
     chunk = Chunk(0, 0, lambda *_: none, None, none.ravel(), {}, _zeros(op), given)
@@ -220,4 +230,4 @@ def derive(op: Derivation[Any], given: Sequence[Array], source: RowSource) -> Ar
 
 
 def _zeros(op: Op) -> Array:
-    return np.zeros(op.cells if isinstance(op, Totalling) else 0, np.uint64)
+    return np.zeros(getattr(op, "cells", 0), np.uint64)

@@ -4,6 +4,7 @@ import ctypes
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -272,6 +273,8 @@ class CudaQueue:
         with device.current():
             self.stream = cupy.cuda.Stream(non_blocking=True)
         self._pointer: int = self.stream.ptr
+        self._last_host: Callable[[], Array | None] = lambda: None
+        self._last_address = 0
         self._blas = cublas.Handle()
         self._arguments = _Arguments(bytes(_MOST_ARGUMENTS * ARGUMENT_BYTES))
 
@@ -293,8 +296,10 @@ class CudaQueue:
 
     @_on_its_device
     def download(self, host: Array, source: Buffer) -> None:
+        if self._last_host() is not host:  # a loop's totals keep arriving in one array
+            self._last_host, self._last_address = weakref.ref(host), _address(host)
         kind = runtime.memcpyDefault
-        runtime.memcpyAsync(_address(host), source.address, source.nbytes, kind, self._pointer)
+        runtime.memcpyAsync(self._last_address, source.address, source.nbytes, kind, self._pointer)
         runtime.streamSynchronize(self._pointer)
 
     @_on_its_device

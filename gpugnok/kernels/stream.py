@@ -60,6 +60,8 @@ class Stream:
         self._batch: Buffer | None = None
         self._batch_bytes = _LEAST_PINNED_BYTES
         self._uploaded = self._filled = 0
+        #: Pinned memory for downloads, and its start in the shape of the last.
+        self._inbox_memory: Array | None = None
         self._inbox: Array | None = None
         #: The recording that is being made. Any work but `launch` and `zeros` abandons it.
         self._recording: Recording | None = None
@@ -207,7 +209,8 @@ class Stream:
     ) -> tuple[Buffer, int]:
         """Run a pass on its parameters and zeroed totals, and keep its launches for `replay`.
         Gives the totals, and what the launcher gave."""
-        if not self._batched or key in self._workspace.recordings:  # its totals are still held
+        # A key that is known has totals that are still held, or launches that cannot be recorded.
+        if not self._batched or key in self._workspace.recordings:
             totals = self.zeros(cells, np.uint64)
             return totals, launcher([self.send(array) for array in parameters], totals)
         recording = Recording(self._workspace, parameters, cells)
@@ -225,6 +228,8 @@ class Stream:
         if complete and self.device.failure is None:
             recording.play = self._queue.prepare(recording.batch, recording.outbox, recording.work)
             self._workspace.recordings[key] = recording
+        else:
+            self._workspace.recordings[key] = None
         return lent, recording.passes
 
     def replay(self, key: Hashable, parameters: Sequence[Array]) -> tuple[Buffer, int] | None:
@@ -335,23 +340,31 @@ class Stream:
         nbytes = source.size * source.dtype.itemsize
         if into is not None and (into.nbytes != nbytes or not into.flags.c_contiguous):
             raise ValueError(f"{source} does not fit its place on the host")
-        self.device.check()
+        if self.device.failure is not None:
+            self.device.check()
         self._recording = None
         if self._uploaded < self._filled:
             self._flush()
         if deadline is not None:
             self._queue.finish(deadline)
         if into is None and self._batched and nbytes <= _MOST_PINNED_BYTES:
-            if self._inbox is None or len(self._inbox) < nbytes:
-                self._inbox = self.device.pinned(max(power_of_two(nbytes), _LEAST_PINNED_BYTES))
-            self._queue.download(self._inbox, source)
-            host = np.ndarray(source.size, source.dtype, self._inbox).copy()
+            inbox = self._inbox
+            if inbox is None or inbox.nbytes != nbytes or inbox.dtype is not source.dtype:
+                inbox = self._inbox = self._make_inbox(source)
+            self._queue.download(inbox, source)
+            host = inbox.copy()
         else:
             host = np.empty(source.size, source.dtype) if into is None else into
             self._queue.download(host, source)
         self.traffic.bytes_from_device += nbytes
         self._settle()
         return host
+
+    def _make_inbox(self, source: Buffer) -> Array:
+        if self._inbox_memory is None or len(self._inbox_memory) < source.nbytes:
+            nbytes = max(power_of_two(source.nbytes), _LEAST_PINNED_BYTES)
+            self._inbox_memory = self.device.pinned(nbytes)
+        return np.ndarray(source.size, source.dtype, self._inbox_memory)
 
     def close(self) -> None:
         """Let unfinished work end, so that its memory can be freed. Never raises a fault."""
@@ -363,7 +376,7 @@ class Stream:
                 self._queue.finish(_CLOSING_DEADLINE)
             self._queue.close()
         self._let_go()
-        self._outbox = self._inbox = None
+        self._outbox = self._inbox = self._inbox_memory = None
         self._workspace.close()
 
     def _settle(self) -> None:

@@ -89,19 +89,19 @@ def test_the_users_stream_stays_current():
 def test_a_deleted_datasets_memory_goes_back_to_the_card():
     import cupy
 
-    card = plug_in(Card(256 * MIB)).card
-    dataset = placed(150)
-    assert card.used >= 150 * MIB
+    card = plug_in(Card(128 * MIB)).card
+    dataset = placed(75)
+    assert card.used >= 75 * MIB
     del dataset
-    assert cupy.empty(150 * MIB, "uint8").nbytes <= card.used
+    assert cupy.empty(75 * MIB, "uint8").nbytes <= card.used
 
 
 @isolated
 def test_a_small_dataset_does_not_pin_a_large_freed_block():
-    card = plug_in(Card(256 * MIB)).card
-    placed(150)
-    held = placed(5), placed(175)
-    assert 180 * MIB <= card.used < 200 * MIB, held  # neither streams
+    card = plug_in(Card(100 * MIB)).card
+    placed(50)
+    held = placed(2), placed(60)
+    assert 62 * MIB <= card.used < 70 * MIB, held  # neither streams
 
 
 @isolated
@@ -111,6 +111,12 @@ def test_free_memory_is_the_smaller_of_nvmls_and_cudas():
     assert first_device("cuda").free_bytes() <= 40 * MIB
     fit("cuda")
     assert first_device("cuda").free_bytes() <= 40 * MIB
+
+
+@isolated
+def test_rows_past_the_processs_share_of_an_unused_card_stream():
+    plug_in(Card(), Card(2 * MIB, withheld=8 * GIB))
+    assert places(fit("cuda:1", np.tile(X, (30, 1)))) == ["cuda:1"]
 
 
 @isolated

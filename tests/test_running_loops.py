@@ -1,5 +1,6 @@
 """What a running loop asks of its device, and the reuse of buffers that makes it so little."""
 
+import threading
 from collections import Counter
 from contextlib import closing
 from types import SimpleNamespace
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from samples import bits, blobs
+from software_driver import Card, isolated, plug_in
 
 import gpugnok as gg
 from gpugnok.data.inputs import as_table
@@ -14,6 +16,7 @@ from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import Watcher, watching
 from gpugnok.fixedpoint import Scale
+from gpugnok.kernels import nvrtc
 from gpugnok.kernels.emulator.device import EmulatedDevice, EmulatedQueue
 from gpugnok.kernels.memory_pool import MemoryPool
 from gpugnok.kernels.runtime import Device
@@ -147,3 +150,24 @@ def test_the_pool_reuses_whole_blocks_and_keeps_within_its_limit():
     assert pool.free_bytes == 4608
     pool.allocate(8192)
     assert pool.free_bytes == 8192
+
+
+@isolated
+def test_a_fits_kernels_compile_side_by_side():
+    plug_in(Card())
+    gg.set_config(threads=2)
+    build, met = nvrtc.cubin_file, set()
+    pairs = [("column_ranges", "column_spread"), ("draw_rows", "kmeans_assign_sum")]
+    barriers = {
+        name: barrier for pair in pairs for barrier in [threading.Barrier(2)] for name in pair
+    }
+
+    def meeting(kernel, architecture):
+        if kernel.name in barriers and kernel.name not in met:
+            met.add(kernel.name)
+            barriers[kernel.name].wait(timeout=20)  # it breaks unless both are being built
+        return build(kernel, architecture)
+
+    nvrtc.cubin_file = meeting
+    gg.KMeans(4, max_iter=2, random_state=0, device="cuda").fit(blobs(3000, 3, 4))
+    assert met == set(barriers)

@@ -66,6 +66,7 @@ def logistic_regression(
 ) -> Fit:
     """`start` is earlier coefficients and intercepts, if there are any."""
     objective = _Objective(rows, columns, problem, max_iter)
+    rows.expect(lambda: objective.op_at(objective.position_of(None), 0))
     first = objective.from_moments() if start is None else None
     first = first or objective.evaluate(objective.position_of(start), 0)
     if not math.isfinite(first.value):
@@ -182,13 +183,16 @@ class _Objective:
             return since >= 0 and since % self.renewal_cost == 0
         return self._gram_later and since == 0
 
-    def evaluate(self, position: Array, iteration: int) -> Point:
+    def op_at(self, position: Array, iteration: int) -> LossAndGradient:
         scores = position[None] if self._plain else self.scores_of(position)
-        scorers = _scorers(self._basis.shift, scores)
-        keep_shares = self._newton and self.renews(iteration)
-        op = LossAndGradient(scorers, self._class_weights, self._scale, keep_shares)
+        scorers, keep_shares = _scorers(self._basis.shift, scores), self.renews(iteration)
+        return LossAndGradient(
+            scorers, self._class_weights, self._scale, self._newton and keep_shares
+        )
+
+    def evaluate(self, position: Array, iteration: int) -> Point:
         try:
-            loss, gradient = self._rows.reduce(op).fetch()
+            loss, gradient = self._rows.reduce(self.op_at(position, iteration)).fetch()
         except TotalsOverflow:
             return Point(position, math.inf, np.zeros_like(position))
         pull = self._ridges * position

@@ -31,6 +31,7 @@ _TABULATED_WORK = 1 << 23
 
 def random_rows(rows: Partitions, k: int, seed: int) -> Array:
     """k different rows, drawn by weight. Some repeat if fewer than k rows have any weight."""
+    _expect_lloyd(rows, k)
     slots = slots_for(k, rows.count)
     while True:
         numbers = rows.reduce(DrawRows(k, slots, None, derive_key(seed, "random"))).fetch()
@@ -45,6 +46,7 @@ def scalable_plus_plus(rows: Partitions, columns: Statistics, k: int, seed: int)
     A few passes each draw many candidates, in proportion to their squared distance from the
     earlier ones. The candidates, weighted by the rows nearest to them, are then clustered.
     """
+    _expect_lloyd(rows, k)
     candidates = _draw(rows, 1, None, derive_key(seed, "first"))
     rows.map(ops.Nearest(ops.Centres.of(candidates, rows.dtype)))
     for turn in range(_ROUNDS + k):
@@ -117,3 +119,11 @@ def _greedy_plus_plus(
         chosen.append(trials[best])
         costs = options[best]
     return chosen
+
+
+def _expect_lloyd(rows: Partitions, k: int) -> None:
+    def example() -> ops.AssignAndSum:
+        centres = ops.Centres.of(np.eye(k, rows.width), rows.dtype)
+        return ops.AssignAndSum(centres, Scale.for_terms(np.ones(rows.width + 1), rows.count))
+
+    rows.expect(example)

@@ -120,6 +120,10 @@ class DeviceExecutor:
             raise
         return totals
 
+    def expect(self, op: Op) -> None:
+        if type(op) not in self._plans:
+            self._plan(op)
+
     def _plan(self, op: Op) -> _Plan:
         """The first op of a type also starts the builds of the kernels that will follow it."""
         kinds = (isinstance(op, kind) for kind in (Totalling, Reduction, Derivation, Rounds))

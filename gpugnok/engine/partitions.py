@@ -111,6 +111,13 @@ class Partitions:
         """Derive totals from earlier ones, on every device alike. It never waits."""
         return Pending(self._run(op, given), op.decode, self)
 
+    def expect(self, example: Callable[[], Op]) -> None:
+        """Say that ops of this type and shape will come, so that their kernels compile while
+        earlier ones do. The example is made only where that helps, and is never run."""
+        if isinstance(self._executor, DeviceExecutor):
+            with suppress(DeviceFault):  # the next op meets it too
+                self._executor.expect(example())
+
     def at_hand(self, *fields: Field) -> list[Array] | None:
         """The fields themselves, if this process's memory has them whole. Nothing can fail there,
         so compiled code may work on them in place of many small ops."""

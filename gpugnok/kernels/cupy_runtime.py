@@ -147,8 +147,10 @@ class CudaDevice(Device):
         wanted = {k for k in kernels if k not in self._functions and k not in self._builds}
         if wanted:
             threads = ThreadPoolExecutor(current_config().thread_count, "gpugnok-nvrtc")
-            for kernel in wanted:
-                self._builds[kernel] = threads.submit(nvrtc.cubin_file, kernel, self.architecture)
+            target = self.architecture
+            with suppress(RuntimeError):  # no thread starts once the interpreter is shutting down
+                for kernel in wanted:
+                    self._builds[kernel] = threads.submit(nvrtc.cubin_file, kernel, target)
             threads.shutdown(wait=False)
 
     def function(self, kernel: Kernel) -> _Function:
@@ -203,10 +205,9 @@ class CudaDevice(Device):
         return (own if free is None else min(own, free)) + self._pool.free_bytes
 
     def queue(self) -> "CudaQueue":
-        try:
+        with suppress(IndexError):
             return self._idle_queues.pop()
-        except IndexError:
-            return CudaQueue(self)
+        return CudaQueue(self)
 
     def keep(self, queue: "CudaQueue") -> None:
         if len(self._idle_queues) < _SPARE_QUEUES:
@@ -261,8 +262,9 @@ class _Arguments:
         room = ctypes.create_string_buffer(packed, len(packed))
         first = ctypes.addressof(room)
         self.packed = memoryview(room).cast("B")
-        self._addresses = np.arange(first, first + len(packed), ARGUMENT_BYTES, np.uintp)
-        self.pointer = _address(self._addresses)
+        addresses = range(first, first + len(packed), ARGUMENT_BYTES)
+        self._addresses = (ctypes.c_void_p * len(addresses))(*addresses)
+        self.pointer = ctypes.addressof(self._addresses)
 
 
 class CudaQueue:

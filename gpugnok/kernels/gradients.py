@@ -7,9 +7,11 @@ import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, DType
 from gpugnok.fixedpoint import EXACT_CELLS
+from gpugnok.kernels.histograms import list_kernel, siblings_kernel
 from gpugnok.kernels.kernel import WARP, Kernel
 from gpugnok.kernels.launching import DevicePass, DeviceRows, launch, upcoming
 from gpugnok.kernels.runtime import Buffer
+from gpugnok.kernels.splits import splits_kernel
 from gpugnok.kernels.trees import tree_kernel
 from gpugnok.ops.gradients import (
     LOSS_SUMS,
@@ -90,4 +92,9 @@ def _(op: ResidualDigits, on: DevicePass) -> int:
 
 @upcoming.register
 def _(op: Loss, rows: DeviceRows) -> Iterator[Kernel]:
-    yield pairs_kernel(rows.dtype)
+    yield from (pairs_kernel(rows.dtype), list_kernel(), splits_kernel(), siblings_kernel())
+
+
+@upcoming.register
+def _(op: Pairs, rows: DeviceRows) -> Iterator[Kernel]:
+    yield from (list_kernel(), splits_kernel(), siblings_kernel())

@@ -120,5 +120,7 @@ def _through_blas(
 
 @upcoming.register
 def _(op: LossAndGradient, rows: DeviceRows) -> Iterator[Kernel]:
-    if fused_kernel(op.classes, rows.width, rows.dtype, rows.weights is not None) is None:
-        yield from (residuals_kernel(op.classes, rows.dtype), collect_kernel(rows.dtype))
+    fused = fused_kernel(op.classes, rows.width, rows.dtype, rows.weights is not None)
+    yield from (
+        [fused] if fused else (residuals_kernel(op.classes, rows.dtype), collect_kernel(rows.dtype))
+    )

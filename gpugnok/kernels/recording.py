@@ -22,7 +22,7 @@ class Recording:
             size = starts[-1] + array.nbytes
         self.totals = workspace.take(cells, np.uint64)
         self.batch = workspace.take(round_up(size, 8) // 8, np.uint64).view(_BYTE).part(0, size)
-        self.outbox = self.batch.device.pinned(size)
+        self.outbox = self.batch.device.pinned(max(size, 1))
         self.nbytes = sum(array.nbytes for array in parameters)
         places = list(zip(starts, parameters, strict=True))
         #: Each parameter's place on the device, and in the pinned outbox.

@@ -99,7 +99,7 @@ def in_cupy(fit: Callable[..., Any], job: Job, **settings: Any) -> Call:
     return partial(fit, job.rows.setting.cupy(), *job.cupy, **settings)
 
 
-def sklearn_penalty(C: float) -> dict[str, float]:
+def sklearn_penalty(C: float) -> dict[str, Any]:
     """`C` for scikit-learn's logistic regression, which takes its inverse from 1.10 on."""
     return {"alpha": 1 / C} if hasattr(LogisticRegression(), "alpha") else {"C": C}
 

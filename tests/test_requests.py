@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 from hot_passes import gradient, gram, lloyd, run_emulated, scores
 
+from gpugnok.fixedpoint import Scale
+from gpugnok.kernels import kmeans
 from gpugnok.kernels.emulator.device import EmulatedDevice
 from gpugnok.kernels.emulator.requests import Totals, counting
 from gpugnok.kernels.kernel import specialise
+from gpugnok.kernels.launching import DevicePass, DeviceRows
 from gpugnok.kernels.stream import Stream, Traffic
+from gpugnok.ops.kmeans import SUMS_CELL
 
 pytestmark = pytest.mark.host_only
 
@@ -35,14 +39,16 @@ class Budget(NamedTuple):
 # A pass, its width, and its budget.
 BUDGETS = {
     "kmeans, k=8": (lloyd(8), 32, Budget(4.5, 9.5, 0.1, 0.5)),
-    "kmeans, k=256": (lloyd(256), 32, Budget(12, 75, 0.99, 34)),
+    # Tensor cores take the centres from the L1 cache, not from shared memory: 32 sectors a row.
+    "kmeans, k=256": (lloyd(256), 32, Budget(44, 3, 0.99, 17)),
     "products": (gram(0), 32, Budget(4.1, 8)),
     "products with a target": (gram(1), 32, Budget(4.2, 8)),
     "products, 4 columns": (gram(1), 4, Budget(0.7, 1.5)),
     "logistic, 2 classes": (gradient(2), 32, Budget(4.3, 4.5, 0, 0.1)),
     "logistic, 10 classes": (gradient(10), 32, Budget(4.3, 9, 0, 0.5)),
-    "scores, 1 output": (scores(2), 32, Budget(4.5, 6.5)),
-    "scores, 10 outputs": (scores(10), 32, Budget(6, 7.5)),
+    # The rows, the results, and the coefficients once for each tile of 128 rows.
+    "scores, 1 output": (scores(2), 32, Budget(4.8, 6.5)),
+    "scores, 10 outputs": (scores(10), 32, Budget(6.2, 7.5)),
 }
 
 
@@ -69,6 +75,22 @@ def test_hot_kernels_keep_to_their_budgets(name):
     row = Totals(*(np.subtract(long.totals(), short.totals()) / ROWS).tolist())
     assert row.sectors >= width * FLOAT.itemsize / 32
     assert not excesses(row, budget), f"{row}\n{long.table(2 * ROWS)}"
+
+
+def test_many_clusters_are_summed_with_under_one_global_atomic_a_row():
+    """A thread block adds its sums to the device's once a span, so this takes a whole span."""
+    rows, stream = 32 * 1024, Stream(EmulatedDevice(0), Traffic())
+    generator = np.random.default_rng(0)
+    values = stream.send(generator.normal(size=rows * 32).astype(FLOAT))
+    labels = stream.send(generator.integers(0, 256, rows, np.int32))
+    scale = Scale.for_terms(np.full(33, 16.0), 50_000_000)
+    totals = stream.zeros(SUMS_CELL + 2 * 256 * 33, np.uint64)
+    on = DevicePass(stream, DeviceRows(values, None, 0, rows, 32, rows), {}, totals)
+    with counting() as counts:
+        centres = stream.zeros(257 * 32 + 256, FLOAT)
+        kmeans._sum_by_label(on, labels, centres, 256, scale, stream.send(scale.factors))
+        assert scale.decode(stream.fetch(totals)[SUMS_CELL:])[:, -1].sum() == rows
+    assert 0 < counts.totals("kmeans_sum").global_atomics < rows
 
 
 @pytest.fixture

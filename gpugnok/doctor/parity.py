@@ -52,16 +52,22 @@ def quick_checks(device: str, family: str | None = None) -> Iterator[Verdict]:
             yield from check(device)
 
 
+def op_check(every_op: Callable[[Array, int], list[Op]], shape: Shape) -> Check:
+    return partial(_check_ops, every_op, shape)
+
+
+def _check_ops(
+    every_op: Callable[[Array, int], list[Op]], shape: Shape, device: str
+) -> Iterator[Verdict]:
+    for name, problem in compare_ops(every_op, device, shape):
+        yield f"{name} ({shape.dtype}, k={shape.k})", problem
+
+
 def op_checks(every_op: Callable[[Array, int], list[Op]], k: int | None = None) -> list[Check]:
     """At two shapes, of which the second is too large for the one-pass kernels."""
-
-    def check(shape: Shape, device: str) -> Iterator[Verdict]:
-        for name, problem in compare_ops(every_op, device, shape):
-            yield f"{name} ({shape.dtype}, k={shape.k})", problem
-
     return [
-        partial(check, Shape(2500, 32, k or 8, "float32", False)),
-        partial(check, Shape(2100, 19, k or 90, "float64", True)),
+        op_check(every_op, Shape(2500, 32, k or 8, "float32", False)),
+        op_check(every_op, Shape(2100, 19, k or 90, "float64", True)),
     ]
 
 

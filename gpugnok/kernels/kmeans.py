@@ -3,13 +3,13 @@
 The choice depends on the shape alone, never on the card, because it sets the order of the sums.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div, power_of_two, round_up
+from gpugnok.arrays import BLOCK_ROWS, Array, DType, ceil_div, round_up
 from gpugnok.fixedpoint import Scale
 from gpugnok.kernels.kernel import (
     MAX_SHARED_BYTES,
@@ -18,6 +18,13 @@ from gpugnok.kernels.kernel import (
     pack_length,
     shared_size,
     specialise,
+)
+from gpugnok.kernels.kmeans_screen import (
+    label_rows,
+    recheck_kernel,
+    screen_kernel,
+    screen_operands,
+    screens,
 )
 from gpugnok.kernels.launching import (
     DevicePass,
@@ -36,6 +43,9 @@ _CELLS: dict[str, Any] = {
     "INERTIA_CELL": ops.INERTIA_CELL,
     "SUMS_CELL": ops.SUMS_CELL,
 }
+
+#: Blocks of rows that a thread block of kmeans_sum.cu adds up before it touches global memory.
+_SUM_SPAN = 32
 
 
 def _specialise(source: str, dtype: DType, **settings: Any) -> Kernel:
@@ -68,59 +78,77 @@ def fused_kernel(k: int, width: int, dtype: DType, weighted: bool) -> Kernel | N
     return None
 
 
-def nearest_kernel(k: int, width: int, dtype: DType) -> Kernel:
-    return tiled_kernel("kmeans_nearest", k, width, dtype, 8 * ops.SUMS_CELL, **_CELLS)
+def nearest_kernel(k: int, width: int, dtype: DType, labelled: bool = False) -> Kernel:
+    """A `labelled` one is given each row's centre, and only measures the distance."""
+    k, shape = 1 if labelled else k, {**_CELLS, "LABELLED": int(labelled)}
+    return tiled_kernel("kmeans_nearest", k, width, dtype, 8 * ops.SUMS_CELL, **shape)
 
 
 def distances_kernel(k: int, width: int, dtype: DType) -> Kernel:
     return tiled_kernel("kmeans_distances", k, width, dtype, **_CELLS)
 
 
-def _team(width: int) -> tuple[int, int]:
-    """Lanes that share a row in kmeans_sum.cu, and the columns that each takes."""
-    # The teams of a warp close their runs together, so small teams share that cost. Below 8 lanes
-    # a load would not fill a sector.
-    team = min(max(power_of_two(ceil_div(width, 4)), 8), WARP)
-    return team, min(power_of_two(ceil_div(width, team)), 4)
+def _sum_range(dtype: DType) -> int:
+    """Clusters whose sums one thread block of kmeans_sum.cu keeps."""
+    return 256 // dtype.itemsize
 
 
 @cache
-def sum_kernel(k: int, width: int, dtype: DType) -> Kernel:
-    team, lane_columns = _team(width)
-    key_bytes = 4 if k * BLOCK_ROWS < 2**32 else 8
+def sum_kernel(width: int, dtype: DType, weighted: bool) -> Kernel:
+    """The sizes mirror `Shared` in kmeans_sum.cu, whose build fails if they fall short."""
+    warps, clusters = 8, _sum_range(dtype)
+    own = 2 * BLOCK_ROWS + clusters * (4 + dtype.itemsize)
+    common = 8 * (ops.SUMS_CELL + WARP) + clusters * (16 * (WARP + 1) + WARP * dtype.itemsize)
     return _specialise(
         "kmeans_sum",
         dtype,
-        shared_bytes=8 * ops.SUMS_CELL + key_bytes * BLOCK_ROWS,
-        resident_blocks=3 if dtype.itemsize == 4 else 2,
+        threads=WARP * warps,
+        shared_bytes=round_up(common, 16) + warps * own,
+        resident_blocks=3 if dtype.itemsize == 4 and not weighted else 2,
         WIDTH=width,
-        TEAM=team,
-        LANE_COLUMNS=lane_columns,
-        KEY=f"u{8 * key_bytes}",
+        RANGE=clusters,
+        SPAN=_SUM_SPAN,
+        WEIGHTED=int(weighted),
     )
+
+
+def _tiled_centres(centres: ops.Centres) -> list[Array]:
+    """For the float tiles and then, where they are used, for tensor cores."""
+    return [pack_scorers(centres), *(screen_operands(centres) if screens(centres) else ())]
 
 
 def _find_nearest(
-    on: DevicePass, centres: Buffer, k: int, first: int, labels: Buffer, distances: Buffer | None
-) -> None:
-    rows, kernel = on.rows, nearest_kernel(k, on.rows.width, on.rows.dtype)
+    on: DevicePass,
+    op: ops.Nearest,
+    centres: Sequence[Buffer],
+    labels: Buffer,
+    distances: Buffer | None,
+) -> int:
+    """Gives the times that it scans the rows."""
+    rows, k, found = on.rows, len(op.centres), None
+    if len(centres) > 1:
+        found = labels if distances is None else on.stream.scratch(rows.count, np.int32)
+        label_rows(on, k, centres, found)
+        if distances is None:
+            return 1
+    kernel = nearest_kernel(k, rows.width, rows.dtype, found is not None)
     on.stream.launch(
         kernel,
         on.stream.grid(kernel, rows.count, kernel.threads),
-        *(rows.values, rows.weights, rows.count, centres, k, first, labels, distances, on.totals),
+        *(rows.values, rows.weights, rows.count, centres[0], k, op.first_label),
+        *(found, labels, distances, on.totals),
     )
+    return 1 if found is None else 2
 
 
 def _sum_by_label(
     on: DevicePass, labels: Buffer, centres: Buffer | None, k: int, scale: Scale, factors: Buffer
 ) -> None:
     rows, width = on.rows, len(scale.factors) - 1
-    kernel = sum_kernel(k, width, rows.dtype)
-    team, lane_columns = _team(width)
-    slabs = max(ceil_div(width, team * lane_columns), 1)
+    tiles = max(ceil_div(width, WARP), 1) * ceil_div(k, _sum_range(rows.dtype))
     on.stream.launch(
-        kernel,
-        on.stream.grid(kernel, ceil_div(rows.count, BLOCK_ROWS) * slabs),
+        sum_kernel(width, rows.dtype, rows.weights is not None),
+        tiles * ceil_div(rows.count, _SUM_SPAN * BLOCK_ROWS),
         *(rows.values if width else None, rows.weights, rows.count, rows.first_row),
         *(labels, centres, k, factors, scale.row_limit, on.totals),
     )
@@ -128,26 +156,29 @@ def _sum_by_label(
 
 @parameters.register
 def _(op: ops.AssignAndSum, rows: DeviceRows) -> Parameters:
-    k, width = op.centres.lines.shape
-    tiled = fused_kernel(k, width, rows.values.dtype, rows.weights is not None) is None
-    return (k, op.scale.row_limit), (pack_scorers(op.centres, tiled), op.scale.factors)
+    k = len(op.centres)
+    if fused_kernel(k, rows.width, rows.values.dtype, rows.weights is not None) is None:
+        arrays = _tiled_centres(op.centres)
+    else:
+        arrays = [pack_scorers(op.centres, tiled=False)]
+    return (k, len(arrays), op.scale.row_limit), [op.scale.factors, *arrays]
 
 
 @launch.register
 def _(op: ops.AssignAndSum, on: DevicePass) -> int:
     rows, k = on.rows, len(op.centres)
     kernel = fused_kernel(k, rows.width, rows.dtype, rows.weights is not None)
-    centres, factors = on.parameters
+    factors, *centres = on.parameters
     if kernel is None:
         labels = on.stream.scratch(rows.count, np.int32)
-        _find_nearest(on, centres, k, 0, labels, None)
-        _sum_by_label(on, labels, centres, k, op.scale, factors)
+        _find_nearest(on, ops.Nearest(op.centres), centres, labels, None)
+        _sum_by_label(on, labels, centres[0], k, op.scale, factors)
         return 2
     on.stream.launch(
         kernel,
         on.stream.grid(kernel, rows.count, BLOCK_ROWS),
         *(rows.values, rows.weights, rows.count, rows.first_row),
-        *(centres, factors, op.scale.row_limit, on.totals),
+        *(centres[0], factors, op.scale.row_limit, on.totals),
     )
     return 1
 
@@ -155,9 +186,8 @@ def _(op: ops.AssignAndSum, on: DevicePass) -> int:
 @launch.register
 def _(op: ops.Nearest, on: DevicePass) -> int:
     labels, distances = on.fields[ops.LABELS], on.fields[ops.SQUARED_DISTANCES]
-    centres = send_scorers(op.centres, on.stream)
-    _find_nearest(on, centres, len(op.centres), op.first_label, labels, distances)
-    return 1
+    centres = [on.stream.send(array) for array in _tiled_centres(op.centres)]
+    return _find_nearest(on, op, centres, labels, distances)
 
 
 @launch.register
@@ -181,6 +211,8 @@ def _(op: ops.Distances, on: DevicePass) -> int:
 
 @upcoming.register
 def _(op: ops.AssignAndSum, rows: DeviceRows) -> Iterator[Kernel]:
-    shape = len(op.centres), rows.width, rows.dtype
-    yield fused_kernel(*shape, rows.weights is not None) or sum_kernel(*shape)
-    yield nearest_kernel(*shape)
+    k, width, dtype, weighted = len(op.centres), rows.width, rows.dtype, rows.weights is not None
+    yield fused_kernel(k, width, dtype, weighted) or sum_kernel(width, dtype, weighted)
+    yield nearest_kernel(k, width, dtype, screens(op.centres))
+    if screens(op.centres):
+        yield from (screen_kernel(width), recheck_kernel(k, width))

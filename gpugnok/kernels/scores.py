@@ -11,7 +11,7 @@ from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.stream import Stream
 from gpugnok.ops.scores import ChooseClass, Score, Scorers, Softmax
 
-_TILE_THREADS = 128
+TILE_THREADS = 128
 _THREAD_SCORERS = 8
 
 
@@ -27,13 +27,14 @@ def tiled_kernel(
     """A kernel built on score_tiles.cuh, for `count` scorers."""
     full_pack, split = 16 // dtype.itemsize, _split(count, dtype)
     chunk_packs = ceil_div(ceil_div(width, ceil_div(width, 8 * full_pack)), full_pack)
-    tiles = (_TILE_THREADS + _THREAD_SCORERS * split) * (chunk_packs | 1) * 16
+    tiles = (TILE_THREADS + _THREAD_SCORERS * split) * (chunk_packs | 1) * 16
+    tiles += TILE_THREADS * (_THREAD_SCORERS + 1) * dtype.itemsize
     return specialise(
         name,
         dtype,
-        threads=_TILE_THREADS,
+        threads=TILE_THREADS,
         shared_bytes=tiles + more_bytes,
-        resident_blocks=3,
+        resident_blocks=2 if split * dtype.itemsize == 32 else 3,  # the widest tile would spill
         WIDTH=width,
         SPLIT=split,
         **shape,

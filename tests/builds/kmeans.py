@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpugnok.kernels import columns, kmeans, merging, packing, sampling
+from gpugnok.kernels import columns, kmeans, kmeans_screen, merging, packing, sampling
 
 SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
 
@@ -14,8 +14,11 @@ def kernels_for(width, dtype, weighted):
         kmeans.fused_kernel(8, min(width, 33), dtype, weighted),
         kmeans.nearest_kernel(8, width, dtype),
         kmeans.nearest_kernel(256, width, dtype),
-        kmeans.sum_kernel(256, width, dtype),
-        kmeans.sum_kernel(80, 0, dtype),
+        kmeans.nearest_kernel(256, width, dtype, labelled=True),
+        kmeans_screen.screen_kernel(width),
+        kmeans_screen.recheck_kernel(256, width),
+        kmeans.sum_kernel(width, dtype, weighted),
+        kmeans.sum_kernel(0, dtype, weighted),
         kmeans.distances_kernel(8, width, dtype),
         sampling.draw_kernel(dtype),
         sampling.take_kernel(dtype),

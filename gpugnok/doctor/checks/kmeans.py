@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.doctor.parity import op_checks
+from gpugnok.doctor.parity import Shape, op_check, op_checks
 from gpugnok.fixedpoint import Scale
 from gpugnok.ops import kmeans
 from gpugnok.ops.base import Op
@@ -30,4 +30,5 @@ def every_op(values: Array, k: int) -> list[Op]:
     ]
 
 
-CHECKS = op_checks(every_op)
+# The third shape labels its rows on tensor cores.
+CHECKS = [*op_checks(every_op), op_check(every_op, Shape(1100, 32, 70, "float32", True))]

@@ -82,6 +82,30 @@ DEVICE T warp_sum(T value) {
   return value;
 }
 
+// The sum over this lane and those below it.
+DEVICE int warp_prefix_sum(int value) {
+  const int lane = threadIdx.x % WARP;
+  UNROLL
+  for (int step = 1; step < WARP; step *= 2) {
+    const int below = __shfl_sync(ALL_LANES, value, (lane + WARP - step) % WARP);
+    if (lane >= step) value += below;
+  }
+  return value;
+}
+
+// A warp asks for COUNT values to be brought to the L2 cache, a line of 128 bytes to a lane.
+template <int COUNT>
+DEVICE void prefetch(const real* from) {
+#ifndef EMULATED
+  constexpr int LINE = 128 / sizeof(real);
+  UNROLL
+  for (int first = 0; first < COUNT; first += WARP * LINE) {
+    const int at = first + threadIdx.x % WARP * LINE;
+    if (at < COUNT) asm volatile("prefetch.global.L2 [%0];" ::"l"(from + at));
+  }
+#endif
+}
+
 // Copies of 16 bytes from global to shared memory. From sm_80 on they bypass the registers, so a
 // whole tile can be in flight at once. A thread's copies have landed after its await_copies().
 #if defined(EMULATED)

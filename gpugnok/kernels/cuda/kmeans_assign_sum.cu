@@ -143,6 +143,7 @@ KERNEL kmeans_assign_sum(const real* __restrict__ rows, const real* __restrict__
     for (i64 top = start; top < stop; top += TILE_ROWS) {
       real row_weights[LANE_ROWS];
       fetch_tile(mine.tile, rows, weights, top, stop, lane, row_weights);
+      prefetch_tile(rows, top, stop);
       await_copies();
       __syncwarp();
 

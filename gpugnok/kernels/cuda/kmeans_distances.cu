@@ -15,11 +15,11 @@ KERNEL kmeans_distances(const real* __restrict__ rows, i64 n,
     const int count = int(lesser<i64>(THREADS, n - top));
     for (int first = 0; first < k; first += TILE_SCORERS) {
       real sums[SPLIT][THREAD_SCORERS] = {};
-      compare(tiles, rows + top * WIDTH, count, centres, first, sums,
+      compare(tiles, Consecutive{rows + top * WIDTH}, count, centres, first, sums,
               [](real sum, Pack<FULL_PACK> x, Pack<FULL_PACK> c) {
                 return plus_squared_distance(sum, x, c);
               });
-      write_tile(distances, n, k, top, first, sums, [](real sum) { return sqrt(sum); });
+      write_tile(tiles, distances, n, k, top, first, sums, [](real sum) { return sqrt(sum); });
     }
   }
 }

@@ -1,69 +1,90 @@
 // Sum the clusters of rows that already have labels, for any k. With WIDTH = 0, only their weights.
 //
-// Block:  one block of rows and one slab of columns. It sorts the rows by (label, number) in shared
-//         memory, which fixes the order of every sum and makes each cluster one run.
-// Team:   TEAM neighbouring lanes walk an equal share of the sorted rows, a lane to a column, so
-//         a row is read as whole sectors. Sums stay in registers until the label changes.
-// Moves:  WIDTH values, a label and a weight, a row; an atomic or two a run and column.
+// Block:  RANGE clusters and a slab of 32 columns, over SPAN blocks of rows. Their integer sums
+// stay
+//         in shared memory, and are added to the device's once.
+// Warp:   one block of rows at a time. A stable counting sort lists the rows of the range by
+//         cluster, which fixes the order of every sum. The warp then walks that list.
+// Thread: one column. Its sum stays in a register until the cluster changes.
+// Moves:  WIDTH values and a weight a row, and its label once for each range and slab.
 #include "kmeans.cuh"
 
-using Key = KEY;  // a label above a row's place in its block
-constexpr Key SKIPPED = ~Key(0);
+constexpr int WARPS = THREADS / WARP;
+constexpr int SLABS = WIDTH ? ceil_div(WIDTH, WARP) : 1;
+constexpr int LANE_LABELS = BLOCK_ROWS / WARP;
 
-constexpr int TEAM_ROWS = BLOCK_ROWS / (THREADS / TEAM);
-constexpr int SLAB_WIDTH = TEAM * LANE_COLUMNS;
-constexpr int SLABS = WIDTH ? ceil_div(WIDTH, SLAB_WIDTH) : 1;
+// A cluster of the range, above a row's place in its block.
+using Key = unsigned short;
+static_assert(RANGE * BLOCK_ROWS <= 1 << 16 && RANGE % WARP == 0);
 
 // Rows whose loads are in flight together.
-constexpr int BATCH = lesser(TEAM_ROWS, 8 / LANE_COLUMNS);
+constexpr int BATCH = 64 / sizeof(real) / (1 + WEIGHTED);
 
+struct alignas(2 * BATCH < 16 ? 2 * BATCH : 16) Keys {
+  Key at[BATCH];
+};
+
+struct WarpShared {
+  Keys sorted[BLOCK_ROWS / BATCH];
+  Key counts[RANGE], starts[RANGE];
+  real weights[RANGE];
+};
+
+// Each cluster has a sum for each column of the slab. The last line has the clusters' weights.
 struct Shared {
   u64 totals[SUMS_CELL];
-  Key keys[BLOCK_ROWS];
+  double factors[WARP];
+  SharedSums<RANGE*(WARP + 1)> sums;
+  real centres[RANGE * WARP];
+  WarpShared warps[WARPS];
 };
 
-// A bitonic sort. Pairs less than a warp apart stay within 64 keys that one warp alone handles.
-DEVICE void sort_keys(Key* keys) {
-  for (int span = 2; span <= BLOCK_ROWS; span *= 2) {
-    for (int gap = span / 2; gap > 0; gap /= 2) {
-      if (gap >= WARP || span == 2) {
-        __syncthreads();
-      } else {
-        __syncwarp();
-      }
-      UNROLL
-      for (int step = 0; step < BLOCK_ROWS / 2 / THREADS; ++step) {
-        const int pair = step * THREADS + threadIdx.x, left = 2 * pair - (pair & (gap - 1));
-        const Key a = keys[left], b = keys[left + gap];
-        if ((a > b) == ((left & span) == 0)) keys[left] = b, keys[left + gap] = a;
-      }
-    }
-  }
-  __syncthreads();
-}
-
-// The rows of one cluster that a team has met since the label last changed.
-struct Run {
-  int label, rows;
-  real weight, residuals[LANE_COLUMNS];
-};
-
-DEVICE void close_run(const Run& run, int column, i64 k, const double* factors, double row_limit,
-                      u64* totals) {
-  if (run.rows == 0) return;
-  const i64 sums = k * (WIDTH + 1), cell = i64(run.label) * (WIDTH + 1);
-  const double limit = run.rows * row_limit;
+// List the block's rows that are in the range and have weight. Gives their number.
+DEVICE int sort_rows(WarpShared& mine, const i32* labels, const real* weights, int count,
+                     int first_cluster) {
+  const int lane = threadIdx.x % WARP;
+  u32 found[LANE_LABELS];
   UNROLL
-  for (int i = 0; i < LANE_COLUMNS; ++i) {
-    const int j = column + i * TEAM;
-    if (j >= WIDTH) break;
-    const Fixed sum = to_fixed(run.residuals[i] * factors[j], limit, totals);
-    add_fixed(totals + SUMS_CELL, sums, cell + j, sum);
+  for (int i = 0; i < LANE_LABELS; ++i) {
+    const int place = i * WARP + lane;
+    const bool counts = place < count && (!WEIGHTED || weights[place] > 0);
+    found[i] = counts ? labels[place] - first_cluster : RANGE;
   }
-  if (column == 0) {
-    const Fixed sum = to_fixed(run.weight * factors[WIDTH], limit, totals);
-    add_fixed(totals + SUMS_CELL, sums, cell + WIDTH, sum);
+  for (int c = lane; c < RANGE; c += WARP) mine.counts[c] = 0;
+  __syncwarp();
+
+  // Each row's rank among those of its cluster goes above the cluster's number, two to a register.
+  u32 ranked[LANE_LABELS / 2] = {}, in_range = 0;
+  UNROLL
+  for (int i = 0; i < LANE_LABELS; ++i) {
+    const u32 cluster = lesser<u32>(found[i], RANGE);
+    const u32 peers = __match_any_sync(ALL_LANES, cluster);
+    const u32 rank = __popc(peers & ((1u << lane) - 1)) + mine.counts[cluster % RANGE];
+    __syncwarp();
+    if (cluster < RANGE && peers >> lane == 1) mine.counts[cluster] = rank + 1;
+    __syncwarp();
+    if (cluster < RANGE)
+      ranked[i / 2] |= (rank * RANGE + cluster) << i % 2 * 16, in_range |= 1u << i;
   }
+
+  int listed = 0;
+  UNROLL
+  for (int c = lane; c < RANGE; c += WARP) {
+    const int own = mine.counts[c], through = warp_prefix_sum(own);
+    mine.starts[c] = listed + through - own;
+    listed += __shfl_sync(ALL_LANES, through, WARP - 1);
+  }
+  __syncwarp();
+
+  Key* sorted = mine.sorted[0].at;
+  UNROLL
+  for (int i = 0; i < LANE_LABELS; ++i) {
+    const u32 own = Key(ranked[i / 2] >> i % 2 * 16), cluster = own % RANGE;
+    if (!(in_range >> i & 1)) continue;
+    sorted[mine.starts[cluster] + own / RANGE] = cluster * BLOCK_ROWS + i * WARP + lane;
+  }
+  __syncwarp();
+  return listed;
 }
 
 KERNEL kmeans_sum(const real* __restrict__ rows, const real* __restrict__ weights, i64 n,
@@ -71,71 +92,94 @@ KERNEL kmeans_sum(const real* __restrict__ rows, const real* __restrict__ weight
                   const real* __restrict__ centre_buffer, i32 k, const double* __restrict__ factors,
                   double row_limit, u64* totals) {
   Shared& shared = shared_memory<Shared>();
-  clear_cells(shared.totals, SUMS_CELL);
+  const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+  WarpShared& mine = shared.warps[warp];
+
+  // Neighbouring thread blocks take the same rows, so that their labels come from cache.
+  const int ranges = ceil_div(k, RANGE), slab = blockIdx.x % SLABS;
+  const int first_cluster = blockIdx.x / SLABS % ranges * RANGE;
+  const int clusters = lesser(k - first_cluster, RANGE);
+  const i64 span_start = i64(blockIdx.x / SLABS / ranges) * SPAN * BLOCK_ROWS;
+  const int span_rows = int(lesser<i64>(SPAN * BLOCK_ROWS, n - span_start));
+
+  // A lane past the row's end repeats the last column, and its sums are dropped.
+  const bool has_column = slab * WARP + lane < WIDTH;
+  const int column = has_column ? slab * WARP + lane : WIDTH ? WIDTH - 1 : 0;
   const Scorers centres(centre_buffer, k);
-  const i64 items = (n + BLOCK_ROWS - 1) / BLOCK_ROWS * SLABS;
-  u64 fingerprint = 0;
-
-  for (i64 item = blockIdx.x; item < items; item += gridDim.x) {
-    const i64 start = item / SLABS * BLOCK_ROWS;
-    const int slab = int(item % SLABS), column = slab * SLAB_WIDTH + threadIdx.x % TEAM;
-
-    __syncthreads();
-    for (int place = threadIdx.x; place < BLOCK_ROWS; place += THREADS) {
-      const i64 row = start + place;
-      Key key = SKIPPED;
-      if (row < n && (!weights || weights[row] > 0)) {
-        const int label = labels[row];
-        key = Key(label) * BLOCK_ROWS + place;
-        if (slab == 0) fingerprint += label_hash(first_row + row, label);
-      }
-      shared.keys[place] = key;
-    }
-    sort_keys(shared.keys);
-
-    real origin[LANE_COLUMNS] = {}, inertia = 0;
-    UNROLL
-    for (int i = 0; i < LANE_COLUMNS; ++i) {
-      if (column + i * TEAM < WIDTH) origin[i] = centres.origin[column + i * TEAM];
-    }
-    Run run = {};
-    const Key* mine = shared.keys + threadIdx.x / TEAM * TEAM_ROWS;
-    for (int first = 0; first < TEAM_ROWS && mine[first] != SKIPPED; first += BATCH) {
-      Key keys[BATCH];
-      real weight[BATCH], x[BATCH][LANE_COLUMNS] = {}, centre[BATCH][LANE_COLUMNS] = {};
-      UNROLL
-      for (int b = 0; b < BATCH; ++b) {
-        keys[b] = mine[first + b];
-        const Key key = keys[b] == SKIPPED ? keys[0] : keys[b];
-        const i64 row = start + key % BLOCK_ROWS, label = key / BLOCK_ROWS;
-        weight[b] = weights ? weights[row] : real(1);
-        UNROLL
-        for (int i = 0; i < LANE_COLUMNS; ++i) {
-          const int j = column + i * TEAM;
-          if (j < WIDTH) {
-            x[b][i] = rows[row * WIDTH + j], centre[b][i] = centres.lines[label * WIDTH + j];
-          }
-        }
-      }
-      UNROLL
-      for (int b = 0; b < BATCH; ++b) {
-        if (keys[b] == SKIPPED) break;
-        const int label = int(keys[b] / BLOCK_ROWS);
-        if (label != run.label) {
-          close_run(run, column, k, factors, row_limit, totals);
-          run = {label};
-        }
-        ++run.rows, run.weight += weight[b];
-        UNROLL
-        for (int i = 0; i < LANE_COLUMNS; ++i) {
-          const real residual = x[b][i] - origin[i] - centre[b][i], term = weight[b] * residual;
-          run.residuals[i] += term, inertia = fma(term, residual, inertia);
-        }
-      }
-    }
-    close_run(run, column, k, factors, row_limit, totals);
-    add_inertia(shared.totals, inertia);
+  const real origin = WIDTH ? centres.origin[column] : 0;
+  if (warp == 0) shared.factors[lane] = factors[column];
+  for (int c = warp; WIDTH && c < clusters; c += WARPS) {
+    shared.centres[c * WARP + lane] = centres.lines[i64(first_cluster + c) * WIDTH + column];
   }
-  add_fingerprint(shared.totals, fingerprint);
+  clear_cells(shared.totals, SUMS_CELL);
+  shared.sums.clear();
+  __syncthreads();
+
+  for (int top = warp * BLOCK_ROWS; top < span_rows; top += WARPS * BLOCK_ROWS) {
+    const i64 start = span_start + top;
+    const int count = lesser(span_rows - top, BLOCK_ROWS);
+    const int listed = sort_rows(mine, labels + start, weights + start, count, first_cluster);
+    if (slab == 0) {
+      u64 fingerprint = 0;
+      for (int at = lane; at < listed; at += WARP) {
+        const int key = mine.sorted[at / BATCH].at[at % BATCH];
+        const i64 row = first_row + start + key % BLOCK_ROWS;
+        fingerprint += label_hash(row, first_cluster + key / BLOCK_ROWS);
+      }
+      add_fingerprint(shared.totals, fingerprint);
+    }
+
+    const real* own_column = rows + start * WIDTH + column;
+    real sum = 0, weight_sum = 0, centre = 0, inertia = 0;
+    int cluster = 0, stop = 0;
+
+    const auto close_cluster = [&] {
+      if (has_column) {
+        const double limit = mine.counts[cluster] * row_limit;
+        shared.sums.add(cluster * WARP + lane,
+                        to_fixed(sum * shared.factors[lane], limit, shared.totals));
+      }
+      if (WEIGHTED && lane == 0) mine.weights[cluster] = weight_sum;
+    };
+
+    for (int first = 0; (WIDTH || WEIGHTED) && first < listed; first += BATCH) {
+      const Keys keys = mine.sorted[first / BATCH];
+      real x[BATCH] = {}, row_weights[BATCH];
+      UNROLL
+      for (int b = 0; b < BATCH; ++b) {
+        const int place = (first + b < listed ? keys.at[b] : keys.at[0]) % BLOCK_ROWS;
+        if (WIDTH) x[b] = own_column[place * WIDTH];
+        row_weights[b] = WEIGHTED ? weights[start + place] : real(1);
+      }
+      UNROLL
+      for (int b = 0; b < BATCH; ++b) {
+        if (first + b == stop) {
+          if (stop == listed) break;
+          if (stop) close_cluster();
+          cluster = keys.at[b] / BLOCK_ROWS, stop += mine.counts[cluster];
+          sum = weight_sum = 0, centre = WIDTH ? shared.centres[cluster * WARP + lane] : 0;
+        }
+        const real residual = x[b] - origin - centre, term = row_weights[b] * residual;
+        sum += term, weight_sum += row_weights[b], inertia = fma(term, residual, inertia);
+      }
+    }
+    if (listed) close_cluster();
+    add_inertia(shared.totals, has_column ? inertia : real(0));
+    __syncwarp();
+    for (int c = lane; slab == 0 && c < clusters; c += WARP) {
+      if (mine.counts[c] == 0) continue;
+      const double scaled = (WEIGHTED ? mine.weights[c] : mine.counts[c]) * factors[WIDTH];
+      shared.sums.add(RANGE * WARP + c,
+                      to_fixed(scaled, mine.counts[c] * row_limit, shared.totals));
+    }
+    __syncwarp();
+  }
+
   publish_cells(totals, shared.totals, SUMS_CELL);
+  const auto publish = [&](int c, int to_column, int sum) {
+    const i64 cell = i64(first_cluster + c) * (WIDTH + 1) + to_column;
+    add_fixed(totals + SUMS_CELL, i64(k) * (WIDTH + 1), cell, shared.sums.get(sum));
+  };
+  for (int c = warp; has_column && c < clusters; c += WARPS) publish(c, column, c * WARP + lane);
+  for (int c = threadIdx.x; c < clusters; c += THREADS) publish(c, WIDTH, RANGE * WARP + c);
 }

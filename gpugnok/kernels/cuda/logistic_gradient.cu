@@ -110,6 +110,7 @@ KERNEL logistic_gradient(const real* __restrict__ rows, const real* __restrict__
       real row_weights[LANE_ROWS], scores[LANE_ROWS][SCORED];
       int labels[LANE_ROWS];
       fetch_tile(mine.tile, rows, weights, top, stop, lane, row_weights);
+      if (SCORED >= 8) prefetch_tile(rows, top, stop);
       UNROLL
       for (int r = 0; r < LANE_ROWS; ++r) {
         labels[r] = int(classes[lesser<i64>(top + r * WARP + lane, stop - 1)]);

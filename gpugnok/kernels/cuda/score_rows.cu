@@ -14,9 +14,9 @@ KERNEL score_rows(const real* __restrict__ rows, i64 n, const real* __restrict__
   for (i64 top = i64(blockIdx.x) * THREADS; top < n; top += i64(gridDim.x) * THREADS) {
     for (int first = 0; first < count; first += TILE_SCORERS) {
       real values[SPLIT][THREAD_SCORERS];
-      score_tile(tiles, rows + top * WIDTH, int(lesser<i64>(THREADS, n - top)), scorers, first,
-                 values);
-      write_tile(scores, n, count, top, first, values, [&](real score) {
+      score_tile(tiles, Consecutive{rows + top * WIDTH}, int(lesser<i64>(THREADS, n - top)),
+                 scorers, first, values);
+      write_tile(tiles, scores, n, count, top, first, values, [&](real score) {
         probe = fma(score, real(0), probe);  // turns NaN at a NaN or an infinity
         return score;
       });

@@ -3,6 +3,9 @@
 
 #include "common.cuh"
 
+// The label of a row whose best scorer is still to be found.
+constexpr int UNDECIDED = -1;
+
 // `count` scorers travel in one buffer: the origin, their lines, then their offsets.
 struct Scorers {
   const real *origin, *lines, *offsets;

@@ -29,6 +29,31 @@ DEVICE void add_fixed(u64* sums, i64 count, i64 cell, Fixed value) {
   if (value.low) atomicAdd(sums + count + cell, value.low);
 }
 
+// COUNT scaled sums in shared memory, which has native atomics only for 32 bits. Each half of a
+// cell has its own array, so that neighbouring sums lie in neighbouring banks.
+template <int COUNT>
+struct SharedSums {
+  u32 words[4][COUNT];
+
+  DEVICE void clear() {
+    for (int i = threadIdx.x; i < 4 * COUNT; i += THREADS) words[i / COUNT][i % COUNT] = 0;
+  }
+
+  DEVICE void add(int sum, Fixed value) {
+    add_cell(0, sum, value.high);
+    if (value.low) add_cell(2, sum, value.low);
+  }
+
+  DEVICE Fixed get(int sum) const {
+    return {u64(words[1][sum]) << 32 | words[0][sum], u64(words[3][sum]) << 32 | words[2][sum]};
+  }
+
+  DEVICE void add_cell(int word, int sum, u64 value) {
+    const u64 before = atomicAdd(&words[word][sum], u32(value));
+    atomicAdd(&words[word + 1][sum], u32((before + value) >> 32));
+  }
+};
+
 DEVICE void add_exact(u64* digits, double value, u64* overflows) {
   const u64 bits = u64(__double_as_longlong(value));
   const int exponent = int(bits >> 52) & 0x7ff;

@@ -47,6 +47,12 @@ DEVICE void fetch_tile(real* tile, const real* rows, const real* weights, i64 to
   }
 }
 
+// Have the tile after the one at `top` brought to the L2 cache. It pays only where the work on a
+// tile takes about as long as its load.
+DEVICE void prefetch_tile(const real* rows, i64 top, i64 stop) {
+  if (top + 2 * TILE_ROWS <= stop) prefetch<TILE_ROWS * WIDTH>(rows + (top + TILE_ROWS) * WIDTH);
+}
+
 // Score this lane's rows against COUNT scorers in shared memory, which all lanes read together.
 template <int COUNT>
 DEVICE void score_rows(const real* tile, int lane, const real* origin, const real* lines,

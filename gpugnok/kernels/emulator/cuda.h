@@ -94,6 +94,16 @@ __forceinline__ unsigned __ballot_sync(unsigned mask, bool vote) {
   return emulator::ballot(mask, vote);
 }
 
+// A ballot for each bit that is set in any lane's value.
+__forceinline__ unsigned __match_any_sync(unsigned mask, unsigned value) {
+  unsigned peers = mask;
+  for (; __ballot_sync(mask, value); value >>= 1) {
+    const unsigned odd = __ballot_sync(mask, value & 1);
+    peers &= value & 1 ? odd : ~odd;
+  }
+  return peers;
+}
+
 // Integer atomics only: a float atomic would make a sum depend on timing, so it does not compile.
 __forceinline__ emulator::Word atomicAdd(emulator::Word* cell, emulator::Word value) {
   return emulator::atomic_add(cell, value);
@@ -126,6 +136,8 @@ __forceinline__ double sqrt(double a) { return __builtin_sqrt(a); }
 __forceinline__ double rint(double a) { return __builtin_rint(a); }
 
 __forceinline__ int __popc(unsigned a) { return __builtin_popcount(a); }
+__forceinline__ unsigned __float_as_uint(float a) { return emulator::to_word(a); }
+__forceinline__ float __uint_as_float(unsigned a) { return emulator::from_word<float>(a); }
 __forceinline__ long long __double2ll_rn(double a) { return (long long)__builtin_rint(a); }
 __forceinline__ long long __double_as_longlong(double a) { return emulator::to_word(a); }
 __forceinline__ double __longlong_as_double(long long a) { return emulator::from_word<double>(a); }

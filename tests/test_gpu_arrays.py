@@ -1,6 +1,7 @@
 """CuPy arrays and cuDF columns wherever a user may pass them, on the software driver."""
 
 from decimal import Decimal
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
@@ -157,6 +158,7 @@ def test_a_scorer_written_for_cupy_still_gets_cupy():
 
 
 @pytest.mark.parametrize("model", [gg.PCA(3), gg.KMeans(3, max_iter=2, random_state=0)])
+@pytest.mark.skipif(not find_spec("polars"), reason="Polars is not installed")
 @isolated
 def test_set_output_gives_host_frames_for_rows_on_a_card(model):
     plug_in(Card())

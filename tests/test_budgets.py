@@ -39,11 +39,11 @@ def test_an_iteration_at_k_8_on_one_device(accelerator, partitions):
 
 
 @pytest.mark.parametrize("devices", [2, 4])
-@pytest.mark.parametrize(("k", "passes"), [(8, 1), (256, 2)])
-def test_an_iteration_on_several_devices(devices, k, passes):
+@pytest.mark.parametrize(("k", "passes", "kernels"), [(8, 1, 1), (256, 2, 3)])
+def test_an_iteration_on_several_devices(devices, k, passes, kernels):
     cost = cost_of_an_iteration(k, f"emulated:{devices}", 8)
     assert cost["passes"] == passes
-    assert cost["launches"] <= 3 * devices
+    assert cost["launches"] == (kernels + 1) * devices  # and one to merge
     assert cost["syncs"] <= 2 * devices
     assert cost["allreduce_bytes"] == devices * 8 * (68 + 2 * k * 33)
 

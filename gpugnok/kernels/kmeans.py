@@ -127,7 +127,8 @@ def _find_nearest(
     """Gives the times that it scans the rows."""
     rows, k, found = on.rows, len(op.centres), None
     if len(centres) > 1:
-        found = labels if distances is None else on.stream.scratch(rows.count, np.int32)
+        # Earlier passes' labels must outlive this one's until their distances are compared.
+        found = on.stream.scratch(rows.count, np.int32) if op.first_label else labels
         label_rows(on, k, centres, found)
         if distances is None:
             return 1

@@ -37,7 +37,7 @@ DEVICE real squared_distance(Tiles& tiles, const real* rows, int count, const Sc
 
 KERNEL kmeans_nearest(const real* __restrict__ rows, const real* __restrict__ weights, i64 n,
                       const real* __restrict__ centre_buffer, i32 k, i32 first_label,
-                      const i32* __restrict__ found, i32* labels, real* distances, u64* totals) {
+                      const i32* found, i32* labels, real* distances, u64* totals) {
   Shared& shared = shared_memory<Shared>();
   clear_cells(shared.totals, SUMS_CELL);  // staging has a barrier before the first use
   const Scorers centres = tiled_scorers(centre_buffer, k);
@@ -46,7 +46,7 @@ KERNEL kmeans_nearest(const real* __restrict__ rows, const real* __restrict__ we
     const int count = int(lesser<i64>(THREADS, n - top));
     const i64 row = top + threadIdx.x;
     const int label =
-        LABELLED ? found[lesser(row, n - 1)]
+        LABELLED ? (row < n ? found[row] : 0)
                  : nearest_centre(shared.tiles, Consecutive{rows + top * WIDTH}, count, centres, k);
     if (!distances) {
       if (row < n) labels[row] = label;

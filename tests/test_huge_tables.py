@@ -16,11 +16,11 @@ from gpugnok.kernels.emulator import execution
 from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.stream import Stream, Traffic
 from gpugnok.ops import gradients, kmeans
+from gpugnok.ops.base import Known
 from gpugnok.ops.batching import Batches, Holdout
 from gpugnok.ops.binning import BINS, Bin
 from gpugnok.ops.columns import ColumnRanges, ColumnSpread, Ranges
 from gpugnok.ops.histograms import COUNT, VALUES, WEIGHT, Histograms, Layout, Moves
-from gpugnok.ops.known import Known
 from gpugnok.ops.metrics import ClassTallies
 from gpugnok.ops.mlp import Adam, Epoch, Loss, Network, first_state
 from gpugnok.ops.sampling import TakeRows

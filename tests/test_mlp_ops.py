@@ -17,8 +17,8 @@ from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.fallback import batching
 from gpugnok.kernels.mlp import fused_kernel
+from gpugnok.ops.base import Known
 from gpugnok.ops.batching import Batches, Holdout
-from gpugnok.ops.known import Known
 from gpugnok.ops.mlp import Adam, Epoch, Loss, Network, first_state
 
 ACTIVATIONS = {

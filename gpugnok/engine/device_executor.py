@@ -21,12 +21,20 @@ from gpugnok.engine.shards import LOCAL
 from gpugnok.engine.sites import ResidentSite, Site
 from gpugnok.engine.streaming import StreamedSite
 from gpugnok.errors import DeviceFault
-from gpugnok.kernels.launching import DevicePass, DeviceRows, Parameters, parameters, upcoming
+from gpugnok.kernels.launching import (
+    DevicePass,
+    DeviceRows,
+    Launcher,
+    Parameters,
+    launch_rounds,
+    launcher,
+    parameters,
+    upcoming,
+)
 from gpugnok.kernels.merging import merge_totals
-from gpugnok.kernels.registry import Launcher, launch_rounds, launcher
 from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.stream import Stream
-from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds, Totalling
+from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds, Totalling, import_backend
 
 # Streaming cannot help a device whose rows and fields are less than this part of its free room.
 _WORTH_STREAMING = 1 / 8
@@ -127,7 +135,9 @@ class DeviceExecutor:
     def _plan(self, op: Op) -> _Plan:
         """The first op of a type also starts the builds of the kernels that will follow it."""
         kinds = (isinstance(op, kind) for kind in (Totalling, Reduction, Derivation, Rounds))
-        plan = self._plans[type(op)] = _Plan(launcher(op), parameters.dispatch(type(op)), *kinds)
+        plan = self._plans[type(op)] = _Plan(
+            launcher(type(op)), parameters.dispatch(type(op)), *kinds
+        )
         if (kernels := upcoming.dispatch(type(op))) is not upcoming.dispatch(Op):
             site = self._sites[0]
             site.stream.device.build_ahead(kernels(op, site.outline()))
@@ -218,6 +228,7 @@ class DeviceExecutor:
         """One device's rounds. Each of its runs has a chain of its own, and all end alike."""
         site, own, chains = self._sites[at], [copies[at] for copies in given], []
         stream, rank = site.stream, self._first_rank + at
+        import_backend(type(op), "gpugnok.kernels", launch_rounds.registry)
         for rows, page in site.paged():
             chains.append(launch_rounds(op, DevicePass(stream, rows, {}, totals, own, rank, page)))
             if len(chains) < len(site.runs):

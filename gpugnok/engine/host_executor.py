@@ -16,9 +16,8 @@ from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import Tally
 from gpugnok.engine.source import RowSource
 from gpugnok.fallback.pool import share_out
-from gpugnok.fallback.registry import twin, twin_rounds
-from gpugnok.fallback.twins import Chunk, Twin, Whole
-from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds
+from gpugnok.fallback.twins import Chunk, Twin, Whole, twin_maker, twin_rounds
+from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds, import_backend
 
 # A chunk is large enough to outweigh the Python around it, and small enough to share out evenly.
 _LEAST_CHUNK_BYTES = 1 << 20
@@ -144,6 +143,7 @@ class HostExecutor:
         self, op: Rounds[Any], given: Sequence[Array], shared: bool
     ) -> Generator[Array, None, Array]:
         """Each span has a chain of its own, and all end alike."""
+        import_backend(type(op), "gpugnok.fallback", twin_rounds.registry)
         chunks = [self._chunk(*span, {}, _zeros(op), given) for span in self._spans]
         began, seconds = time.perf_counter(), 0.0
         for cells, *others in zip(*(twin_rounds(op, chunk) for chunk in chunks), strict=True):
@@ -158,7 +158,7 @@ class HostExecutor:
         return chunks[0].totals
 
     def _twin(self, op: Op) -> Twin:
-        return twin(op, self._source.width, self._source.dtype)
+        return twin_maker(type(op))(op, self._source.width, self._source.dtype)
 
     def _run_whole(self, op: Op, given: Sequence[Array], run: Twin) -> Array:
         step, spans = self._source.count, self._spans
@@ -225,7 +225,7 @@ def derive(op: Op, given: Sequence[Array], source: RowSource) -> Array:
     """It needs no rows."""
     none = np.empty((0, source.width), source.dtype)
     chunk = Chunk(0, 0, lambda *_: none, None, none.ravel(), {}, _zeros(op), given)
-    twin(op, source.width, source.dtype)(chunk)
+    twin_maker(type(op))(op, source.width, source.dtype)(chunk)
     return chunk.totals
 
 

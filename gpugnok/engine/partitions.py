@@ -19,8 +19,7 @@ from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import History, Report, Run, Tally, fault_entry, new_run_id
 from gpugnok.errors import DeviceError, DeviceFault, FallbackWarning, warn
 from gpugnok.kernels.stream import Stream
-from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds
-from gpugnok.ops.known import Known
+from gpugnok.ops.base import Derivation, Field, Known, Op, Reduction, Rounds
 
 Result = TypeVar("Result")
 

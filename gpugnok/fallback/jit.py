@@ -49,7 +49,9 @@ def _digest(module: str) -> str:
     sources, waiting = {}, [module]
     while waiting:
         name = waiting.pop()
-        path = _ROOT.joinpath(*name.split(".")).with_suffix(".py")
+        path = _ROOT.joinpath(*name.split("."))
+        # The package's own `__init__` names every estimator, and gives compiled code nothing.
+        path = path / "__init__.py" if "." in name and path.is_dir() else path.with_suffix(".py")
         if name not in sources and path.is_file():
             sources[name] = path.read_text(encoding="utf-8")
             for home, names in re.findall(r"from (gpugnok\S*) import (\([^)]*|.*)", sources[name]):

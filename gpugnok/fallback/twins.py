@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import singledispatch
+from functools import cache, singledispatch
 from typing import Any
 
 from gpugnok.arrays import Array, DType
-from gpugnok.ops.base import Field, Op, Rounds
+from gpugnok.ops.base import Field, Known, Op, Rounds, import_backend
 
 
 @dataclass(slots=True)
@@ -69,3 +69,19 @@ def twin(op: Op, width: int, dtype: DType) -> Twin:
 def twin_rounds(op: Rounds[Any], chunk: Chunk) -> Iterator[Array]:
     """Run each round on all the rows, and yield the cells to be summed before the next."""
     raise NotImplementedError(f"{type(op).__name__} has no CPU twin")
+
+
+@twin.register
+def _(op: Known, width: int, dtype: DType) -> Twin:
+    def run(chunk: Chunk) -> int:
+        chunk.totals[:] = op.totals
+        return 0
+
+    return Whole(run)
+
+
+@cache
+def twin_maker(kind: type[Op]) -> Callable[[Op, int, DType], Twin]:
+    """From the module whose path below `fallback` is the op's below `ops`."""
+    import_backend(kind, "gpugnok.fallback", twin.registry)
+    return twin.dispatch(kind)

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import singledispatch
+from functools import cache, singledispatch
 from typing import Any
 
 from gpugnok.arrays import Array, DType
 from gpugnok.kernels.kernel import Kernel
 from gpugnok.kernels.runtime import Buffer
 from gpugnok.kernels.stream import Stream
-from gpugnok.ops.base import Field, Op, Rounds
+from gpugnok.ops.base import Field, Known, Op, Rounds, import_backend
 
 
 @dataclass(frozen=True)
@@ -84,3 +84,20 @@ def launch_rounds(op: Rounds[Any], on: DevicePass) -> Iterator[Buffer]:
 def upcoming(op: Op, rows: DeviceRows) -> Iterable[Kernel]:
     """Kernels that a fit with this op is about to need. They compile while the op's first does."""
     return ()
+
+
+@launch.register
+def _(op: Known, on: DevicePass) -> int:
+    assert on.totals is not None
+    on.stream.copy(on.totals, on.stream.send(op.totals))
+    return 0
+
+
+Launcher = Callable[[Op, DevicePass], int]
+
+
+@cache
+def launcher(kind: type[Op]) -> Launcher:
+    """An op's launcher, from the module whose path below `kernels` is the op's below `ops`."""
+    import_backend(kind, "gpugnok.kernels", launch.registry)
+    return launch.dispatch(kind)

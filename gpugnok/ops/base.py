@@ -1,7 +1,10 @@
 """What every op has in common."""
 
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Container
 from dataclasses import dataclass
+from importlib import import_module
 from typing import ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
@@ -38,11 +41,6 @@ class Op:
 
     #: Whether it may be run on a part of the rows at a time, adding to the same totals.
     divisible: ClassVar[bool] = True
-
-    @property
-    def topic(self) -> str:
-        """The name of its module, which its launcher's and its twin's modules share."""
-        return type(self).__module__.rpartition(".")[2]
 
     @property
     def reads(self) -> tuple[Field, ...]:
@@ -106,3 +104,26 @@ class Rounds(Totalling[Result]):
     their sum over all ranks before it resumes. Every rank yields equally often, and ends with the
     same totals. The rounds of one op count as one pass.
     """
+
+
+@dataclass(frozen=True, eq=False)
+class Known(Derivation[Array]):
+    """Totals that the host has, for later ops to be given."""
+
+    #: uint64 cells, which must not change afterwards.
+    totals: Array
+
+    @property
+    def cells(self) -> int:
+        return len(self.totals)
+
+    def decode(self, totals: Array) -> Array:
+        return totals
+
+
+def import_backend(kind: type[Op], package: str, registered: Container[type]) -> None:
+    """Import the module of a back end that implements this op, and so registers it."""
+    home = package + kind.__module__.removeprefix("gpugnok.ops")
+    # Another thread may be half-way through the module; importing it again waits for that thread.
+    if home in sys.modules or kind not in registered:
+        import_module(home)

@@ -10,8 +10,8 @@ from gpugnok.arrays import BLOCK_ROWS, Array
 from gpugnok.config import config_context
 from gpugnok.doctor.parity import Shape, Verdict, difference, place, sample
 from gpugnok.engine.partitions import Partitions
+from gpugnok.ops.base import Known
 from gpugnok.ops.batching import Batches, Holdout
-from gpugnok.ops.known import Known
 from gpugnok.ops.mlp import Adam, Epoch, Forward, Loss, MeanLoss, Network, first_state
 
 _STEPS = 3

@@ -32,8 +32,7 @@ from gpugnok.engine.source import ArraySource, Portion, fingerprint, in_steps
 from gpugnok.errors import DeviceError, DeviceFault, InputError
 from gpugnok.kernels.runtime import Device
 from gpugnok.kernels.stream import Traffic
-from gpugnok.ops.base import Field, Op, Rounds, Totalling
-from gpugnok.ops.known import Known
+from gpugnok.ops.base import Field, Known, Op, Rounds, Totalling
 
 #: A method's name, and its arguments.
 Command = tuple[Any, ...]

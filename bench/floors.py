@@ -14,9 +14,9 @@ from bench.rows import DTYPE, Rows
 from bench.setting import Setting
 from bench.spec import Call, Clocked, Contender
 from gpugnok.arrays import Array, ceil_div
-from gpugnok.fallback.pool import share_out
-from gpugnok.kernels.kernel import Kernel, specialise
-from gpugnok.kernels.stream import Argument, Stream, Traffic
+from gpugnok.fallback.runtime.pool import share_out
+from gpugnok.kernels.runtime.kernel import Kernel, specialise
+from gpugnok.kernels.runtime.stream import Argument, Stream, Traffic
 
 HOST_READ, DEVICE_READ, ARITHMETIC = "one read, CPU", "one read, GPU", "arithmetic floor, GPU"
 

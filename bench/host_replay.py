@@ -114,12 +114,12 @@ class _Replayer:
         stand_ins: dict[str, Any] = {"cupy": self._cupy, "cupy.cuda": self._cupy.cuda}
         sys.modules.update(stand_ins)
         import gpugnok
-        from gpugnok.kernels import cupy_runtime
+        from gpugnok.kernels.runtime import cupy_device
 
         gpugnok.set_config(on_fault="raise")
-        self._gg, self._card = gpugnok, cupy_runtime.CudaDevice(0)
+        self._gg, self._card = gpugnok, cupy_device.CudaDevice(0)
         mock.patch.object(self._card, "free_bytes", lambda: 1 << 36).start()
-        mock.patch("gpugnok.kernels.nvrtc.cubin_file", _nothing).start()
+        mock.patch("gpugnok.kernels.runtime.nvrtc.cubin_file", _nothing).start()
         self._recordings: dict[tuple[Any, int], list[bytes]] = {}
 
     def _record(self, fit: Callable[[], Any]) -> list[bytes]:

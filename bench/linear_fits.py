@@ -30,7 +30,7 @@ from bench.spec import (
     Target,
 )
 from gpugnok.arrays import Array
-from gpugnok.fallback.pool import share_out
+from gpugnok.fallback.runtime.pool import share_out
 
 WIDTH, HOST_ROWS, DEVICE_ROWS = 32, 2_000_000, 50_000_000
 

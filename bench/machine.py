@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_info
 
 import gpugnok as gg
 from bench.setting import Setting
-from gpugnok.kernels import nvml
+from gpugnok.kernels.runtime import nvml
 
 # Several come under names that end in a CUDA version or a kind of build.
 _LIBRARIES = re.compile(

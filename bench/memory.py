@@ -12,7 +12,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from gpugnok.errors import DeviceFault
-from gpugnok.kernels.runtime import Device
+from gpugnok.kernels.runtime.device import Device
 
 _SAMPLE_SECONDS = 0.0005
 

@@ -3,7 +3,7 @@
 //
 // Thread: CHAINS running values, which are independent so that none waits for another.
 // Moves:  nothing but one atomic a warp.
-#include "common.cuh"
+#include "common/common.cuh"
 
 KERNEL multiply_adds(i32 turns, real factor, real term, u64* total) {
   real chains[CHAINS];

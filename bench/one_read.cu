@@ -4,7 +4,7 @@
 // Thread: IN_FLIGHT loads of 16 bytes a turn, all issued before the first is used.
 // Block:  one unbroken tile a turn; one atomic a warp at the end.
 // Moves:  4 bytes a word.
-#include "common.cuh"
+#include "common/common.cuh"
 
 struct alignas(16) Quad {
   u32 at[4];

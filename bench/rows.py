@@ -11,9 +11,9 @@ import gpugnok as gg
 from bench import memory
 from bench.setting import Setting
 from gpugnok.arrays import Array, DType
-from gpugnok.fallback.pool import share_out
-from gpugnok.kernels.runtime import Buffer
-from gpugnok.kernels.stream import Stream, Traffic
+from gpugnok.fallback.runtime.pool import share_out
+from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.stream import Stream, Traffic
 
 DTYPE = np.dtype(np.float32)
 

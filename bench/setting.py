@@ -14,8 +14,8 @@ from bench import memory
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.engine.devices import choose_devices, parse_device
-from gpugnok.kernels.discovery import find_gpus
-from gpugnok.kernels.runtime import Device
+from gpugnok.kernels.runtime.device import Device
+from gpugnok.kernels.runtime.discovery import find_gpus
 
 _QUICK_DIVISOR = 20
 # More than two blocks of rows, so that two devices both get some, and no multiple of a tile.

@@ -9,7 +9,7 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
 #: Rows in a block. Floats add only inside a block, and blocks start at multiples of this global
-#: row number, so no way of splitting a table changes a sum. kernels/cuda/common.cuh is given it.
+#: row number, so no way of splitting a table changes a sum. kernels/common/common.cuh is given it.
 BLOCK_ROWS = 1024
 
 

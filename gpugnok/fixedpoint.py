@@ -1,7 +1,7 @@
 """Turning float partial sums into integers, so that they merge the same in any order.
 
 A pass leaves its result in one array of 64-bit cells, its *totals*. This module sets the formats
-and reads them back; kernels/cuda/totals.cuh and fallback/totals.py write them.
+and reads them back; kernels/common/accumulators.cuh and fallback/common/accumulators.py write them.
 
 *Scaled sums* serve values with a known bound. A sum is multiplied by a power of two and kept in
 two cells: its nearest integer, and `LOW_BITS` bits of the remainder.

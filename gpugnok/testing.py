@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Literal
 
 from gpugnok.errors import InputError
-from gpugnok.kernels.drills import drill
+from gpugnok.kernels.runtime.fault_injection import drill
 
 __all__ = ["inject_fault"]
 

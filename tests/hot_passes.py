@@ -2,10 +2,10 @@
 
 from gpugnok.doctor import parity
 from gpugnok.doctor.checks import kmeans, linear
+from gpugnok.ops.common.scores import Score
 from gpugnok.ops.kmeans import AssignAndSum
 from gpugnok.ops.logistic import LossAndGradient
 from gpugnok.ops.products import Products
-from gpugnok.ops.scores import Score
 
 
 def first(kind, ops):

@@ -8,7 +8,7 @@ import pytest
 import gpugnok as gg
 from gpugnok.data.inputs import as_host_array
 from gpugnok.engine.devices import choose_devices
-from gpugnok.kernels.stream import Stream, Traffic
+from gpugnok.kernels.runtime.stream import Stream, Traffic
 
 
 def blobs(rows, width, k, dtype="float64", seed=0, spread=6.0):

@@ -38,8 +38,8 @@ from bench.spec import (
 )
 from bench.targets import judge, judge_all
 from bench.workloads import kmeans
-from gpugnok.kernels import nvrtc
-from gpugnok.kernels.stream import Stream
+from gpugnok.kernels.runtime import nvrtc
+from gpugnok.kernels.runtime.stream import Stream
 
 HOST = Setting.choose("cpu", quick=True)
 
@@ -372,7 +372,7 @@ def test_an_emulated_run_reaches_every_kernel_and_claims_no_speed(tmp_path, monk
         monkeypatch.setattr(Stream, method, partialmethod(noting, getattr(Stream, method)))
     done = CliRunner().invoke(app, ["--device", "emulated:2", "--json", tmp_path / "out.json"])
     assert done.exit_code == 0, done.output
-    assert set(nvrtc.CUDA_FOLDER.glob("*.cu")) <= launched
+    assert set(nvrtc.CUDA_FOLDER.glob("*/*.cu")) <= launched
     assert max(map(len, done.output.splitlines())) <= 100 and "…" not in done.output
     assert "not a speed" in done.output and not re.search(r"\d ms ", done.output)
 

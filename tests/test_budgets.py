@@ -8,8 +8,8 @@ import pytest
 from samples import blobs, first_device, from_device, on_device, traffic
 
 import gpugnok as gg
-from gpugnok.kernels.runtime import Device
-from gpugnok.kernels.stream import Stream
+from gpugnok.kernels.runtime.device import Device
+from gpugnok.kernels.runtime.stream import Stream
 
 ROWS = 8192
 X = blobs(ROWS, 32, 8, "float32", spread=0.1)

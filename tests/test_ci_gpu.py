@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpugnok.kernels.discovery import find_gpus
+from gpugnok.kernels.runtime.discovery import find_gpus
 
 pytestmark = [
     pytest.mark.host_only,

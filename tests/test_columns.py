@@ -20,7 +20,7 @@ from gpugnok.estimators.encoded import fit_encoded
 from gpugnok.estimators.loading import from_bytes
 from gpugnok.estimators.model_file import to_bytes
 from gpugnok.fixedpoint import TotalsOverflow
-from gpugnok.kernels.stream import Traffic
+from gpugnok.kernels.runtime.stream import Traffic
 
 N = 1500
 RNG = np.random.default_rng(0)

@@ -8,8 +8,8 @@ import pytest
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels.emulator import compiler
 from gpugnok.kernels.emulator.device import EmulatedDevice
-from gpugnok.kernels.kernel import specialise
-from gpugnok.kernels.stream import Stream, Traffic
+from gpugnok.kernels.runtime.kernel import specialise
+from gpugnok.kernels.runtime.stream import Stream, Traffic
 
 pytestmark = pytest.mark.host_only
 
@@ -83,7 +83,7 @@ def test_fresh_memory_is_poisoned(stream):
 )
 def test_what_cannot_be_emulated_faithfully_does_not_build(stream, tmp_path, body):
     source = tmp_path / "odd.cu"
-    source.write_text(f'#include "common.cuh"\nKERNEL odd(real* out) {{ {body} }}\n')
+    source.write_text(f'#include "common/common.cuh"\nKERNEL odd(real* out) {{ {body} }}\n')
     stream.launch(specialise(source, FLOAT), 1, stream.zeros(1, FLOAT))
     with pytest.raises(DeviceFault, match="bug in gpugnok"):
         stream.wait()
@@ -91,7 +91,9 @@ def test_what_cannot_be_emulated_faithfully_does_not_build(stream, tmp_path, bod
 
 def test_a_kernel_may_share_a_name_with_libc(stream, tmp_path):
     source = tmp_path / "step.cu"
-    source.write_text('#include "common.cuh"\nKERNEL step(real* out) { out[threadIdx.x] = 7; }\n')
+    source.write_text(
+        '#include "common/common.cuh"\nKERNEL step(real* out) { out[threadIdx.x] = 7; }\n'
+    )
     out = stream.zeros(32, FLOAT)
     stream.launch(specialise(source, FLOAT, threads=32), 1, out)
     assert (stream.fetch(out) == 7).all()

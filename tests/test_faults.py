@@ -15,10 +15,10 @@ from gpugnok.data.host_table import HostTable
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.errors import DeviceFault
-from gpugnok.kernels import discovery
 from gpugnok.kernels import kmeans as launchers
 from gpugnok.kernels.emulator import device as emulator
-from gpugnok.kernels.runtime import Device
+from gpugnok.kernels.runtime import discovery
+from gpugnok.kernels.runtime.device import Device
 from gpugnok.ops import kmeans as ops
 from gpugnok.testing import inject_fault
 

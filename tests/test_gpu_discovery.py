@@ -17,7 +17,7 @@ from gpugnok import doctor
 from gpugnok.doctor import examination
 from gpugnok.doctor.checks import moving
 from gpugnok.doctor.parity import quick_checks
-from gpugnok.kernels import discovery
+from gpugnok.kernels.runtime import discovery
 
 pytestmark = pytest.mark.host_only
 

@@ -12,9 +12,9 @@ from software_driver import GIB, MIB, Card, cublas, isolated, plug_in
 
 import gpugnok as gg
 from gpugnok.engine import allreduce
-from gpugnok.kernels import stream as streams
-from gpugnok.kernels.runtime import Matrices
-from gpugnok.kernels.stream import Stream, Traffic
+from gpugnok.kernels.runtime import stream as streams
+from gpugnok.kernels.runtime.device import Matrices
+from gpugnok.kernels.runtime.stream import Stream, Traffic
 
 pytestmark = pytest.mark.host_only
 

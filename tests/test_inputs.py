@@ -178,7 +178,7 @@ def test_device_rows_and_weights_may_be_sent_to_the_cpu(accelerator):
 
 
 def test_rows_still_being_written_are_waited_for():
-    from gpugnok.kernels.stream import Stream, Traffic
+    from gpugnok.kernels.runtime.stream import Stream, Traffic
 
     producer = Stream(first_device("emulated"), Traffic())
     rows = producer.device.export(producer.send(X), X.shape)

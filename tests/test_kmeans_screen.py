@@ -5,7 +5,7 @@ import pytest
 
 from gpugnok.doctor.parity import place, run_ops
 from gpugnok.kernels import kmeans_screen
-from gpugnok.kernels.stream import Stream
+from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops import kmeans as ops
 
 FLOAT = np.dtype("float32")

@@ -11,13 +11,13 @@ from scipy import special
 from gpugnok.doctor import parity
 from gpugnok.doctor.checks.linear import every_op
 from gpugnok.doctor.parity import Shape
-from gpugnok.fallback import simd
-from gpugnok.fallback.exponentials import exp, log1p
+from gpugnok.fallback.common.exponentials import exp, log1p
+from gpugnok.fallback.runtime import simd
 from gpugnok.fixedpoint import Scale, TotalsOverflow
 from gpugnok.kernels import batches, logistic, products
+from gpugnok.ops.common.scores import ChooseClass, Score, Softmax, affine
 from gpugnok.ops.logistic import LossAndGradient
 from gpugnok.ops.products import GroupProducts, Products
-from gpugnok.ops.scores import ChooseClass, Score, Softmax, affine
 
 # The doctor's checks add 32 columns with 8 classes, and 19 with 90.
 KERNEL_SHAPES = [

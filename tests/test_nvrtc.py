@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 from hot_passes import gradient, gram, lloyd, run_emulated, scores
 
-from gpugnok.kernels import columns, kmeans, nvrtc, sampling
+from gpugnok.kernels import kmeans
+from gpugnok.kernels.common import columns, sampling
 from gpugnok.kernels.emulator import execution
-from gpugnok.kernels.kernel import CUDA_FOLDER, specialise
+from gpugnok.kernels.runtime import nvrtc
+from gpugnok.kernels.runtime.kernel import CUDA_FOLDER, specialise
 
 pytestmark = pytest.mark.host_only
 
@@ -37,7 +39,7 @@ def needs_nvrtc(missing_tool):
 
 def test_every_source_is_listed():
     listed = [[*family["BENCHMARKED"], *family["AWKWARD"]] for family in FAMILIES.values()]
-    assert {k.source for kernels in listed for k in kernels} == set(CUDA_FOLDER.glob("*.cu"))
+    assert {k.source for kernels in listed for k in kernels} == set(CUDA_FOLDER.glob("*/*.cu"))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -112,7 +114,9 @@ def test_rows_load_16_bytes_at_a_time_and_no_atomic_is_a_float(
 
 def test_a_compile_error_carries_the_log(tmp_path):
     source = tmp_path / "broken.cu"
-    source.write_text('#include "common.cuh"\nKERNEL broken(real* out) { *out = nonsense; }\n')
+    source.write_text(
+        '#include "common/common.cuh"\nKERNEL broken(real* out) { *out = nonsense; }\n'
+    )
     with pytest.raises(nvrtc.CompileError, match="nonsense"):
         nvrtc.build(specialise(source, SINGLE), 90)
 

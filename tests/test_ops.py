@@ -22,11 +22,11 @@ from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.fixedpoint import Scale, TotalsOverflow
 from gpugnok.kernels import kmeans as launchers
-from gpugnok.kernels.kernel import CUDA_FOLDER
-from gpugnok.kernels.stream import Stream
+from gpugnok.kernels.runtime.kernel import CUDA_FOLDER
+from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops import kmeans
 from gpugnok.ops.base import Op
-from gpugnok.ops.sampling import DrawRows, slots_for
+from gpugnok.ops.common.sampling import DrawRows, slots_for
 
 SHAPES = [
     Shape(1, 1, 1, "float32", False),
@@ -71,7 +71,7 @@ def test_the_doctors_checks_run_every_op_on_both_sides_and_launch_every_kernel(
     spy(DeviceExecutor, "run", type)
     spy(HostExecutor, "run", type)
     assert [verdict for verdict in parity.quick_checks(accelerator) if verdict[1]] == []
-    assert seen[Stream] == set(CUDA_FOLDER.glob("*.cu"))
+    assert seen[Stream] == set(CUDA_FOLDER.glob("*/*.cu"))
 
     def concrete(kind):
         below = kind.__subclasses__()

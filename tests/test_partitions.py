@@ -13,7 +13,7 @@ from gpugnok.engine import transfers
 from gpugnok.engine.allreduce import ring
 from gpugnok.engine.shards import Owner, ShardMap
 from gpugnok.kernels.emulator import device as emulator
-from gpugnok.kernels.stream import Stream, Traffic
+from gpugnok.kernels.runtime.stream import Stream, Traffic
 
 COUNTS = (1, 2, 3, 7, 16)
 

@@ -11,9 +11,9 @@ from gpugnok.fixedpoint import Scale
 from gpugnok.kernels import kmeans
 from gpugnok.kernels.emulator.device import EmulatedDevice
 from gpugnok.kernels.emulator.requests import Totals, counting
-from gpugnok.kernels.kernel import specialise
-from gpugnok.kernels.launching import DevicePass, DeviceRows
-from gpugnok.kernels.stream import Stream, Traffic
+from gpugnok.kernels.runtime.kernel import specialise
+from gpugnok.kernels.runtime.launching import DevicePass, DeviceRows
+from gpugnok.kernels.runtime.stream import Stream, Traffic
 from gpugnok.ops.kmeans import SUMS_CELL
 
 pytestmark = pytest.mark.host_only

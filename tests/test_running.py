@@ -12,7 +12,7 @@ from samples import blobs, first_device
 import gpugnok as gg
 from gpugnok.config import current_config
 from gpugnok.engine.progress import Watcher, watching
-from gpugnok.fallback.pool import share_out
+from gpugnok.fallback.runtime.pool import share_out
 
 X = blobs(3000, 4, 8, spread=0.5)
 

@@ -16,11 +16,11 @@ from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import Watcher, watching
 from gpugnok.fixedpoint import Scale
-from gpugnok.kernels import nvrtc
 from gpugnok.kernels.emulator.device import EmulatedDevice, EmulatedQueue
-from gpugnok.kernels.memory_pool import MemoryPool
-from gpugnok.kernels.runtime import Device
-from gpugnok.kernels.stream import Stream, Traffic
+from gpugnok.kernels.runtime import nvrtc
+from gpugnok.kernels.runtime.device import Device
+from gpugnok.kernels.runtime.memory_pool import MemoryPool
+from gpugnok.kernels.runtime.stream import Stream, Traffic
 from gpugnok.ops.kmeans import AssignAndSum, Centres
 
 pytestmark = pytest.mark.host_only

@@ -23,7 +23,7 @@ from tree_samples import tree_bits
 
 import gpugnok as gg
 from bench.peers.linear import sklearn_penalty
-from gpugnok.algos import metrics
+from gpugnok.algos.metrics import scoring as metrics
 from gpugnok.engine.device_executor import DeviceExecutor
 from gpugnok.engine.host_executor import HostExecutor
 from gpugnok.engine.progress import Watcher, stop_if_cancelled, watching

@@ -9,7 +9,7 @@ from sklearn import decomposition, linear_model
 
 import gpugnok as gg
 from gpugnok.algos import few_rows
-from gpugnok.kernels.stream import Stream
+from gpugnok.kernels.runtime.stream import Stream
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -14,7 +14,7 @@ from bench.rows import Rows
 from bench.setting import Setting, require
 from bench.spec import CPU, Answer, Call, Case, Contender, Target, Workload
 from gpugnok.arrays import Array, ceil_div
-from gpugnok.fallback.pool import share_out
+from gpugnok.fallback.runtime.pool import share_out
 
 _ROWS, _WIDTH, _FILES = 16_000_000, 32, 64
 _PANDAS = "pandas"

@@ -10,7 +10,7 @@ from gpugnok.arrays import Array, ceil_div
 from gpugnok.draws import host_generator
 from gpugnok.engine.partitions import Partitions
 from gpugnok.ops.binning import BINS, Bin
-from gpugnok.ops.sampling import TakeRows
+from gpugnok.ops.common.sampling import TakeRows
 
 # The sample is an eighth of the rows, within these bounds. It is fetched a few cells at a time.
 _LEAST_SAMPLE, _MOST_SAMPLE = 50_000, 200_000

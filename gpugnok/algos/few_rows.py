@@ -15,7 +15,7 @@ from gpugnok.data.statistics import Statistics
 from gpugnok.data.table import Table
 from gpugnok.engine.partitions import Partitions
 from gpugnok.fixedpoint import TotalsOverflow
-from gpugnok.ops.sampling import TakeRows
+from gpugnok.ops.common.sampling import TakeRows
 
 # Up to this width any solve is quick, and moments serve every shape.
 _NARROW = 128

@@ -10,9 +10,9 @@ from gpugnok.algos.linear import Problem, Solution, normal_equations
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.fixedpoint import LOW_BITS, Scale
-from gpugnok.ops.columns import ColumnRanges
+from gpugnok.ops.common.columns import ColumnRanges
+from gpugnok.ops.common.sampling import TakeRows
 from gpugnok.ops.products import GroupProducts, triangle
-from gpugnok.ops.sampling import TakeRows
 
 #: The most features and targets that the batched pass takes.
 MOST_COLUMNS = 63

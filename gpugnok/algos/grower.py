@@ -14,7 +14,7 @@ from gpugnok.config import current_config
 from gpugnok.engine.partitions import Partitions, Pending
 from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.fallback import lone_thread
-from gpugnok.fallback.jit import compiled
+from gpugnok.fallback.runtime.jit import compiled
 from gpugnok.fallback.splits import settings_of
 from gpugnok.ops.binning import bins_field
 from gpugnok.ops.gradients import PAIRS

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.fallback.jit import compiled, inner
+from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.ops.binning import BINS
 from gpugnok.ops.histograms import COUNT, MOST_FULL, NO_MOVES, VALUES, WEIGHT
 from gpugnok.ops.splits import MASK_CELL, SUMS_CELL

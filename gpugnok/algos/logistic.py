@@ -22,9 +22,9 @@ from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.fixedpoint import Scale, TotalsOverflow
+from gpugnok.ops.common.scores import Scorers
 from gpugnok.ops.logistic import LossAndGradient, shares_field
 from gpugnok.ops.products import Pair
-from gpugnok.ops.scores import Scorers
 
 # Past this many unknowns a matrix costs more to hold and factor than it saves.
 _LARGEST_MATRIX = 2500

@@ -15,7 +15,7 @@ from gpugnok.engine.placement import Placement
 from gpugnok.fixedpoint import Scale
 from gpugnok.ops import kmeans as ops
 from gpugnok.ops.base import Field
-from gpugnok.ops.sampling import DrawRows, TakeRows, slots_for
+from gpugnok.ops.common.sampling import DrawRows, TakeRows, slots_for
 
 # Bahmani et al. found that five rounds of 2k draws match k-means++.
 _ROUNDS = 5

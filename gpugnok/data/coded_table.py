@@ -11,8 +11,8 @@ from gpugnok.data.encoding import Category, Encoding
 from gpugnok.data.survey import survey
 from gpugnok.data.table import Table
 from gpugnok.errors import InputError, warn
-from gpugnok.fallback.packing import expand_rows
-from gpugnok.kernels.stream import Traffic
+from gpugnok.fallback.common.packing import expand_rows
+from gpugnok.kernels.runtime.stream import Traffic
 
 # Source rows wait in the second cache to be expanded.
 _SOURCE_BYTES = 256 << 10

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.errors import InputError
-from gpugnok.fallback.pool import share_out
+from gpugnok.fallback.runtime.pool import share_out
 
 _TICKS_A_DAY = {"s": 86_400, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
 _INLINE_ROWS = 50_000

@@ -24,7 +24,7 @@ from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.shards import ListedShard, Shard, ShardMap
 from gpugnok.errors import InputError
-from gpugnok.ops.columns import ColumnRanges
+from gpugnok.ops.common.columns import ColumnRanges
 
 
 @dataclass(eq=False)

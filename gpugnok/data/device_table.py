@@ -11,11 +11,11 @@ from gpugnok.arrays import Array, DType
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.table import Table
 from gpugnok.errors import InputError, NoRows
-from gpugnok.kernels.discovery import device_holding
-from gpugnok.kernels.kernel import C_TYPES
-from gpugnok.kernels.packing import pack_rows
-from gpugnok.kernels.runtime import Buffer
-from gpugnok.kernels.stream import Stream, Traffic
+from gpugnok.kernels.common.packing import pack_rows
+from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.discovery import device_holding
+from gpugnok.kernels.runtime.kernel import C_TYPES
+from gpugnok.kernels.runtime.stream import Stream, Traffic
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from gpugnok.data.source_table import read_column, read_table
 from gpugnok.data.sources import Source
 from gpugnok.data.table import Table
 from gpugnok.errors import InputError
-from gpugnok.kernels.stream import Traffic
+from gpugnok.kernels.runtime.stream import Traffic
 
 
 class Frame:

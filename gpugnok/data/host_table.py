@@ -11,9 +11,9 @@ import numpy as np
 from gpugnok.arrays import Array, DType
 from gpugnok.data.columns import Column
 from gpugnok.data.table import Table
-from gpugnok.fallback.packing import pack_rows, turn_rows
-from gpugnok.kernels.kernel import C_TYPES
-from gpugnok.kernels.stream import Traffic
+from gpugnok.fallback.common.packing import pack_rows, turn_rows
+from gpugnok.kernels.runtime.kernel import C_TYPES
+from gpugnok.kernels.runtime.stream import Traffic
 
 _LOADABLE = frozenset(map(np.dtype, C_TYPES))
 

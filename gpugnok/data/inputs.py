@@ -16,8 +16,8 @@ from gpugnok.data.joined_table import Joined, JoinedTable
 from gpugnok.data.remote_table import DaskTable, computed, is_dask
 from gpugnok.data.table import Table
 from gpugnok.errors import DeviceError, InputError, NoRows
-from gpugnok.kernels.discovery import find_gpus
-from gpugnok.kernels.stream import Traffic
+from gpugnok.kernels.runtime.discovery import find_gpus
+from gpugnok.kernels.runtime.stream import Traffic
 
 
 def as_table(

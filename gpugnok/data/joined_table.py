@@ -16,7 +16,7 @@ from gpugnok.data.encoding import Encoding
 from gpugnok.data.table import Table
 from gpugnok.engine.source import HostSource, Portion
 from gpugnok.errors import InputError
-from gpugnok.kernels.stream import Traffic
+from gpugnok.kernels.runtime.stream import Traffic
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from gpugnok.data.sources.matrices import as_matrix, matrix_type
 from gpugnok.data.table import Table
 from gpugnok.engine.source import HostSource, Portion
 from gpugnok.errors import DeviceError, InputError
-from gpugnok.kernels.stream import Traffic
+from gpugnok.kernels.runtime.stream import Traffic
 
 
 class RemoteTable(Table):

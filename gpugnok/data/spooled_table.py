@@ -12,8 +12,8 @@ from gpugnok.data.host_table import HostTable
 from gpugnok.data.table import Table
 from gpugnok.engine.temporary import SpoolFile
 from gpugnok.errors import InputError
-from gpugnok.fallback.packing import pack_rows
-from gpugnok.kernels.stream import Traffic
+from gpugnok.fallback.common.packing import pack_rows
+from gpugnok.kernels.runtime.stream import Traffic
 
 # Dictionaries stay in memory, and their places must be exact in float32.
 MOST_ENTRIES = 1 << 20

@@ -9,7 +9,7 @@ from gpugnok.arrays import Array
 from gpugnok.data.table import Table
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
-from gpugnok.ops.columns import ColumnRanges, ColumnSpread, Ranges
+from gpugnok.ops.common.columns import ColumnRanges, ColumnSpread, Ranges
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.data.table import Table
-from gpugnok.fallback import survey as sums
-from gpugnok.fallback.pool import share_out
+from gpugnok.fallback.common import profile as sums
+from gpugnok.fallback.runtime.pool import share_out
 
 # Rows are summarised while they are in the second cache, and the summaries merged in row order.
 _PIECE_BYTES = 512 << 10

@@ -15,8 +15,8 @@ from gpugnok.engine.shards import Shard
 from gpugnok.engine.source import HostSource, Portion
 from gpugnok.engine.transfers import upload_rows
 from gpugnok.errors import InputError, NoRows
-from gpugnok.kernels.runtime import Buffer, Device
-from gpugnok.kernels.stream import Stream, Traffic
+from gpugnok.kernels.runtime.device import Buffer, Device
+from gpugnok.kernels.runtime.stream import Stream, Traffic
 
 
 class Table(ABC):

@@ -6,7 +6,7 @@ from argparse import ArgumentParser
 from rich.console import Console
 
 from gpugnok.doctor.examination import check_kernels, run
-from gpugnok.kernels.discovery import find_gpus
+from gpugnok.kernels.runtime.discovery import find_gpus
 
 if __name__ == "__main__":
     parser = ArgumentParser(prog="python -m gpugnok.doctor")

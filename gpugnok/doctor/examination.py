@@ -14,11 +14,11 @@ from gpugnok.config import current_config
 from gpugnok.doctor.parallel import parallel_checks
 from gpugnok.doctor.parity import quick_checks
 from gpugnok.errors import DeviceError, InputError
-from gpugnok.fallback.simd import REGISTER_BYTES
-from gpugnok.kernels import nccl, nvml, nvrtc
-from gpugnok.kernels.build_cache import cache_folder
-from gpugnok.kernels.discovery import find_gpus
+from gpugnok.fallback.runtime.simd import REGISTER_BYTES
 from gpugnok.kernels.emulator import compiler
+from gpugnok.kernels.runtime import nccl, nvml, nvrtc
+from gpugnok.kernels.runtime.build_cache import cache_folder
+from gpugnok.kernels.runtime.discovery import find_gpus
 
 
 def run(console: Console, jobs: int = 1) -> bool:

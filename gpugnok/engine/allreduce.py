@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from gpugnok.errors import DeviceFault
-from gpugnok.kernels.merging import merge_totals
-from gpugnok.kernels.runtime import Buffer
-from gpugnok.kernels.stream import Stream
+from gpugnok.kernels.common.merging import merge_totals
+from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.base import Merge
 
 #: Seconds that an all-reduce may take before its devices count as lost.

@@ -21,7 +21,9 @@ from gpugnok.engine.shards import LOCAL
 from gpugnok.engine.sites import ResidentSite, Site
 from gpugnok.engine.streaming import StreamedSite
 from gpugnok.errors import DeviceFault
-from gpugnok.kernels.launching import (
+from gpugnok.kernels.common.merging import merge_totals
+from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.launching import (
     DevicePass,
     DeviceRows,
     Launcher,
@@ -31,9 +33,7 @@ from gpugnok.kernels.launching import (
     parameters,
     upcoming,
 )
-from gpugnok.kernels.merging import merge_totals
-from gpugnok.kernels.runtime import Buffer
-from gpugnok.kernels.stream import Stream
+from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds, Totalling, import_backend
 
 # Streaming cannot help a device whose rows and fields are less than this part of its free room.

@@ -8,7 +8,7 @@ from gpugnok.config import is_count
 from gpugnok.errors import DeviceError, FallbackWarning, InputError, warn
 
 if TYPE_CHECKING:
-    from gpugnok.kernels.runtime import Device
+    from gpugnok.kernels.runtime.device import Device
 
 MAX_EMULATED_DEVICES = 64
 MAX_PARTITIONS = 65_536
@@ -67,8 +67,8 @@ def choose_devices(text: str, most: int | None, home: "Device | None") -> list["
 def _allowed(request: DeviceRequest, home: "Device | None") -> list["Device"]:
     if request.kind == "cpu":
         return []
-    from gpugnok.kernels.discovery import find_gpus
     from gpugnok.kernels.emulator import device as emulator
+    from gpugnok.kernels.runtime.discovery import find_gpus
 
     if request.kind == "emulated":
         return list(emulator.devices(request.numbers[0] if request.numbers else 1))

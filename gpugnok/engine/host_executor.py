@@ -15,8 +15,8 @@ from gpugnok.engine.host_rows import HostRows
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import Tally
 from gpugnok.engine.source import RowSource
-from gpugnok.fallback.pool import share_out
-from gpugnok.fallback.twins import Chunk, Twin, Whole, twin_maker, twin_rounds
+from gpugnok.fallback.runtime.dispatch import Chunk, Twin, Whole, twin_maker, twin_rounds
+from gpugnok.fallback.runtime.pool import share_out
 from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds, import_backend
 
 # A chunk is large enough to outweigh the Python around it, and small enough to share out evenly.

@@ -15,7 +15,7 @@ from gpugnok.arrays import Array, DType
 from gpugnok.config import current_config
 from gpugnok.engine.temporary import SpoolFile
 from gpugnok.errors import DeviceFault
-from gpugnok.kernels.runtime import Device
+from gpugnok.kernels.runtime.device import Device
 
 # Asking the system how much is free takes longer than a small pass.
 _TRIFLING_BYTES = 16 << 20

@@ -18,7 +18,7 @@ from gpugnok.engine.lineage import Held, Lineage
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import History, Report, Run, Tally, fault_entry, new_run_id
 from gpugnok.errors import DeviceError, DeviceFault, FallbackWarning, warn
-from gpugnok.kernels.stream import Stream
+from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.base import Derivation, Field, Known, Op, Reduction, Rounds
 
 Result = TypeVar("Result")

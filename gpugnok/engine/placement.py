@@ -15,8 +15,8 @@ from gpugnok.engine.residence import Residence, distribute
 from gpugnok.engine.shards import CPU, LOCAL, Owner, Shard, ShardMap, shares_by_room
 from gpugnok.engine.source import ArraySource, RowSource, fingerprint, table_bytes
 from gpugnok.errors import DeviceFault
-from gpugnok.kernels.runtime import Buffer, Device
-from gpugnok.kernels.stream import Stream
+from gpugnok.kernels.runtime.device import Buffer, Device
+from gpugnok.kernels.runtime.stream import Stream
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from gpugnok.engine.shards import Owner, ShardMap
 from gpugnok.errors import DeviceFault
-from gpugnok.kernels.stream import Traffic
+from gpugnok.kernels.runtime.stream import Traffic
 
 # A straggler works this many times as long as the others' median, and this many seconds longer.
 _STRAGGLING, _LEAST_LAG = 1.5, 0.05

@@ -9,8 +9,8 @@ from contextlib import closing
 from gpugnok.engine.shards import Shard
 from gpugnok.engine.source import RowSource
 from gpugnok.engine.transfers import upload_rows
-from gpugnok.kernels.runtime import Buffer
-from gpugnok.kernels.stream import Stream
+from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.stream import Stream
 
 _Key = tuple[str, int, int]
 

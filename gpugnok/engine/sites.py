@@ -10,9 +10,9 @@ from gpugnok.engine.host_rows import HostRows
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.shards import Shard
 from gpugnok.engine.transfers import download_rows
-from gpugnok.kernels.launching import DeviceRows
-from gpugnok.kernels.runtime import Buffer, Event
-from gpugnok.kernels.stream import Stream
+from gpugnok.kernels.runtime.device import Buffer, Event
+from gpugnok.kernels.runtime.launching import DeviceRows
+from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.base import Field, Op
 
 #: Rows and their fields, ready for one launch.

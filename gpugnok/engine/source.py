@@ -8,8 +8,8 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from gpugnok.arrays import Array, DType
-from gpugnok.kernels.runtime import Buffer, Device
-from gpugnok.kernels.stream import Stream, Traffic
+from gpugnok.kernels.runtime.device import Buffer, Device
+from gpugnok.kernels.runtime.stream import Stream, Traffic
 
 _STEP_BYTES = 16 << 20
 

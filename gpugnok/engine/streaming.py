@@ -21,9 +21,9 @@ from gpugnok.engine.sites import Paged, Piece, Site
 from gpugnok.engine.source import HostSource
 from gpugnok.engine.transfers import download_rows, upload_blocks, upload_rows
 from gpugnok.errors import DeviceFault
-from gpugnok.kernels.launching import DeviceRows
-from gpugnok.kernels.runtime import Buffer, Event
-from gpugnok.kernels.stream import Stream
+from gpugnok.kernels.runtime.device import Buffer, Event
+from gpugnok.kernels.runtime.launching import DeviceRows
+from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.base import Field, Op
 
 # Room that nothing is kept in, for two pieces, the totals and the kernels' scratch: this much or

@@ -11,9 +11,9 @@ from gpugnok.config import current_config
 from gpugnok.engine.host_rows import HostRows
 from gpugnok.engine.shards import Shard
 from gpugnok.engine.source import HostSource
-from gpugnok.fallback.pool import share_out
-from gpugnok.kernels.runtime import Buffer
-from gpugnok.kernels.stream import Stream
+from gpugnok.fallback.runtime.pool import share_out
+from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.stream import Stream
 
 _STAGING_BYTES = 32 << 20
 

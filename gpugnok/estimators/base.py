@@ -36,7 +36,7 @@ from gpugnok.estimators import model_file, parameters
 from gpugnok.files import write_atomically
 from gpugnok.fixedpoint import TotalsOverflow
 from gpugnok.ops.base import Field
-from gpugnok.ops.scores import Scorers, affine
+from gpugnok.ops.common.scores import Scorers, affine
 
 Task = Literal["numbers", "classes"] | None
 

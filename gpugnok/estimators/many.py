@@ -30,7 +30,7 @@ from gpugnok.errors import DeviceError, InputError, TrainingCancelled, warn
 from gpugnok.estimators.base import Estimator
 from gpugnok.estimators.linear import LinearRegression, attributes
 from gpugnok.estimators.moments import Layout
-from gpugnok.fallback.pool import share_out
+from gpugnok.fallback.runtime.pool import share_out
 
 
 class Models(Mapping[Any, Any]):

@@ -16,7 +16,7 @@ from gpugnok.config import is_count
 from gpugnok.errors import InputError
 from gpugnok.estimators import parameters
 from gpugnok.estimators.moments import Layout, MomentsEstimator, Source, in_source_units
-from gpugnok.ops.scores import Score
+from gpugnok.ops.common.scores import Score
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MomentsEstimator):

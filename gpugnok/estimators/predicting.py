@@ -15,9 +15,9 @@ from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators.base import Estimator
 from gpugnok.estimators.supervised import check_classes, class_weights, truth_and_weights
-from gpugnok.kernels.kernel import C_TYPES
+from gpugnok.kernels.runtime.kernel import C_TYPES
 from gpugnok.ops.base import Field
-from gpugnok.ops.scores import ChooseClass, Softmax
+from gpugnok.ops.common.scores import ChooseClass, Softmax
 
 #: Makes the user's result from the scores, which are in this field.
 Finish = Callable[[Partitions, Field], Any]

@@ -12,7 +12,7 @@ from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators import parameters
 from gpugnok.ops.base import Field
-from gpugnok.ops.scores import Score
+from gpugnok.ops.common.scores import Score
 
 _MOST_CLASSES = 4096
 

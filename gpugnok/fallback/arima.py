@@ -11,11 +11,11 @@ from gpugnok.arrays import Array, DType
 from gpugnok.config import current_config
 from gpugnok.fallback import arima_filters as filters
 from gpugnok.fallback.arima_filters import LANES, Sums, line, put
-from gpugnok.fallback.jit import compiled, inner
-from gpugnok.fallback.pool import share_out
-from gpugnok.fallback.scratch import aligned_zeros
-from gpugnok.fallback.simd import advance, pointer_to
-from gpugnok.fallback.twins import Chunk, Twin, Whole, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, Twin, Whole, twin
+from gpugnok.fallback.runtime.jit import compiled, inner
+from gpugnok.fallback.runtime.pool import share_out
+from gpugnok.fallback.runtime.scratch import aligned_zeros
+from gpugnok.fallback.runtime.simd import advance, pointer_to
 from gpugnok.ops import arima as ops
 
 # Updates of one element of a state that take about as long as waking a thread.

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.fallback.jit import inner
-from gpugnok.fallback.simd import (
+from gpugnok.fallback.runtime.jit import inner
+from gpugnok.fallback.runtime.simd import (
     REGISTER_BYTES,
     add,
     advance,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy import int64, uint64
 
 from gpugnok.arrays import BLOCK_ROWS, Array
-from gpugnok.fallback.jit import compiled, inner
+from gpugnok.fallback.runtime.jit import compiled, inner
 
 #: The columns of a window's shares.
 ROWS, LOW, HIGH, KEY, FIRST_BLOCK, STEPS, TABLE_ROWS, HOLDOUT_KEY, HELD = range(9)

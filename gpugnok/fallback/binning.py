@@ -7,10 +7,10 @@ from llvmlite import ir
 from numba import types
 
 from gpugnok.arrays import Array, DType
-from gpugnok.fallback.jit import compiled
-from gpugnok.fallback.scratch import padded
-from gpugnok.fallback.simd import advance, broadcast, pointer_to, prefetch, typed_intrinsic
-from gpugnok.fallback.twins import Chunk, Twin, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.jit import compiled
+from gpugnok.fallback.runtime.scratch import padded
+from gpugnok.fallback.runtime.simd import advance, broadcast, pointer_to, prefetch, typed_intrinsic
 from gpugnok.ops.binning import BINS, Bin
 
 # A column's cuts are this many groups of this many. Two vector comparisons find a value's place:

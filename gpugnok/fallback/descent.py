@@ -6,9 +6,10 @@ import numpy as np
 from numpy import float64, int64, uint64
 
 from gpugnok.arrays import BLOCK_ROWS, Array
-from gpugnok.fallback import batching, layers, simd
-from gpugnok.fallback.jit import compiled, inner
+from gpugnok.fallback import batching, layers
 from gpugnok.fallback.layers import GRADIENT, PARAMETERS, PITCH, TILE_ROWS, UNITS, Pointer, Tile
+from gpugnok.fallback.runtime import simd
+from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fixedpoint import LOW_BITS, OVERFLOW_CELL
 
 # Adding this leaves the nearest integer in a float64's low bits. Unlike a conversion to int64, it

@@ -6,11 +6,13 @@ import numpy as np
 from numpy import float64, int64, uint64
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType
-from gpugnok.fallback.exponentials import exp, log1p
-from gpugnok.fallback.hashing import mix
-from gpugnok.fallback.jit import compiled, inner
-from gpugnok.fallback.scratch import aligned_zeros
-from gpugnok.fallback.simd import (
+from gpugnok.fallback.common.accumulators import add_exact
+from gpugnok.fallback.common.exponentials import exp, log1p
+from gpugnok.fallback.common.hashing import mix
+from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.jit import compiled, inner
+from gpugnok.fallback.runtime.scratch import aligned_zeros
+from gpugnok.fallback.runtime.simd import (
     add,
     advance,
     bits_of,
@@ -22,8 +24,6 @@ from gpugnok.fallback.simd import (
     strip_rows,
     total,
 )
-from gpugnok.fallback.totals import add_exact
-from gpugnok.fallback.twins import Chunk, Twin, twin
 from gpugnok.fixedpoint import EXACT_CELLS
 from gpugnok.ops.gradients import (
     COUNT_BITS,

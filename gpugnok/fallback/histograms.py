@@ -8,11 +8,11 @@ from numba import types
 from numba.core import cgutils
 
 from gpugnok.arrays import Array, DType
-from gpugnok.fallback.jit import compiled, inner
 from gpugnok.fallback.row_lists import AHEAD, list_rows
-from gpugnok.fallback.shares import cut, each
-from gpugnok.fallback.simd import advance, pointer_at, pointer_to, prefetch, typed_intrinsic
-from gpugnok.fallback.twins import Chunk, Twin, Whole, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, Twin, Whole, twin
+from gpugnok.fallback.runtime.jit import compiled, inner
+from gpugnok.fallback.runtime.shares import cut, each
+from gpugnok.fallback.runtime.simd import advance, pointer_at, pointer_to, prefetch, typed_intrinsic
 from gpugnok.ops.binning import BINS, WORD_BINS
 from gpugnok.ops.gradients import COUNT_BITS
 from gpugnok.ops.histograms import COUNT, VALUES, WEIGHT, Histograms, Siblings

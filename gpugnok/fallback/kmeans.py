@@ -6,10 +6,8 @@ import numpy as np
 from numpy import uint64
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType
-from gpugnok.fallback import simd
-from gpugnok.fallback.jit import compiled, inner
-from gpugnok.fallback.scratch import aligned_zeros
-from gpugnok.fallback.strips import (
+from gpugnok.fallback.common.accumulators import Pointer, add_exact, add_scaled
+from gpugnok.fallback.common.strips import (
     BATCH,
     Workroom,
     prepare,
@@ -18,8 +16,10 @@ from gpugnok.fallback.strips import (
     turn_strip,
     write_batch,
 )
-from gpugnok.fallback.totals import Pointer, add_exact, add_scaled
-from gpugnok.fallback.twins import Chunk, Twin, twin
+from gpugnok.fallback.runtime import simd
+from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.jit import compiled, inner
+from gpugnok.fallback.runtime.scratch import aligned_zeros
 from gpugnok.ops import kmeans as ops
 from gpugnok.ops.kmeans import FINGERPRINT_CELL, INERTIA_CELL, SUMS_CELL
 

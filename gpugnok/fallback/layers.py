@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpugnok.arrays import Array, DType
-from gpugnok.fallback import simd
-from gpugnok.fallback.exponentials import exp, log1p
-from gpugnok.fallback.jit import inner
-from gpugnok.fallback.scratch import aligned_zeros, padded_width
+from gpugnok.fallback.common.exponentials import exp, log1p
+from gpugnok.fallback.runtime import simd
+from gpugnok.fallback.runtime.jit import inner
+from gpugnok.fallback.runtime.scratch import aligned_zeros, padded_width
 from gpugnok.ops.mlp import ACTIVATIONS, Network
 
 Pointer = Any

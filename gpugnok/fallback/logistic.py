@@ -5,11 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType
-from gpugnok.fallback import simd
-from gpugnok.fallback.exponentials import exp, log1p
-from gpugnok.fallback.jit import compiled, inner
-from gpugnok.fallback.scratch import aligned_zeros
-from gpugnok.fallback.strips import (
+from gpugnok.fallback.common.accumulators import Pointer, add_exact, add_scaled
+from gpugnok.fallback.common.exponentials import exp, log1p
+from gpugnok.fallback.common.strips import (
     BATCH,
     Workroom,
     fetch_ahead,
@@ -18,8 +16,10 @@ from gpugnok.fallback.strips import (
     store_batch,
     turn_strip,
 )
-from gpugnok.fallback.totals import Pointer, add_exact, add_scaled
-from gpugnok.fallback.twins import Chunk, Twin, twin
+from gpugnok.fallback.runtime import simd
+from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.jit import compiled, inner
+from gpugnok.fallback.runtime.scratch import aligned_zeros
 from gpugnok.ops.logistic import GRADIENT_CELL, LOSS_CELL, LossAndGradient
 
 # A wider strip does not fit the first cache once it is turned; a lone scorer then reads along rows.

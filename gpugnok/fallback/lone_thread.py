@@ -10,9 +10,9 @@ import numpy as np
 
 from gpugnok.arrays import Array
 from gpugnok.fallback.histograms import accumulate, copy_entries, subtract
-from gpugnok.fallback.jit import compiled, inner
 from gpugnok.fallback.row_lists import AHEAD
-from gpugnok.fallback.simd import advance, pointer_to
+from gpugnok.fallback.runtime.jit import compiled, inner
+from gpugnok.fallback.runtime.simd import advance, pointer_to
 from gpugnok.fallback.splits import find
 from gpugnok.ops.histograms import VALUES
 from gpugnok.ops.splits import SUMS_CELL

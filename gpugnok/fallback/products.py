@@ -11,15 +11,16 @@ import numpy as np
 from numpy import uint64
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType
-from gpugnok.fallback import simd, wide_products
-from gpugnok.fallback.jit import compiled, inner
-from gpugnok.fallback.scores import Scoring
-from gpugnok.fallback.scratch import aligned_zeros, padded, padded_width
-from gpugnok.fallback.strips import turn
-from gpugnok.fallback.totals import Pointer, add_scaled
-from gpugnok.fallback.twins import Chunk, Twin, twin
+from gpugnok.fallback import wide_products
+from gpugnok.fallback.common.accumulators import Pointer, add_scaled
+from gpugnok.fallback.common.scores import Scoring
+from gpugnok.fallback.common.strips import turn
+from gpugnok.fallback.runtime import simd
+from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.jit import compiled, inner
+from gpugnok.fallback.runtime.scratch import aligned_zeros, padded, padded_width
+from gpugnok.ops.common.scores import affine
 from gpugnok.ops.products import GroupProducts, Products, triangle
-from gpugnok.ops.scores import affine
 
 # The lines of a square must fit the first cache together, so float64 is summed by half blocks.
 _LINE_BYTES = 4 * BLOCK_ROWS

@@ -7,9 +7,9 @@ from llvmlite import ir
 from numba import types
 
 from gpugnok.arrays import Array
-from gpugnok.fallback.jit import compiled, inner
-from gpugnok.fallback.shares import cut, each
-from gpugnok.fallback.simd import advance, pointer_to, prefetch, typed_intrinsic
+from gpugnok.fallback.runtime.jit import compiled, inner
+from gpugnok.fallback.runtime.shares import cut, each
+from gpugnok.fallback.runtime.simd import advance, pointer_to, prefetch, typed_intrinsic
 from gpugnok.ops.histograms import NO_MOVES, Histograms
 
 #: A list ends with this many zeros, so that its readers may look ahead.

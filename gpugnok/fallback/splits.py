@@ -6,11 +6,11 @@ import numpy as np
 from numpy import float64, int64, uint64
 
 from gpugnok.arrays import Array, DType
-from gpugnok.fallback.hashing import mix
-from gpugnok.fallback.jit import compiled, inner
-from gpugnok.fallback.shares import cut, each
-from gpugnok.fallback.simd import advance, pointer_at, pointer_to
-from gpugnok.fallback.twins import Chunk, Twin, Whole, twin
+from gpugnok.fallback.common.hashing import mix
+from gpugnok.fallback.runtime.dispatch import Chunk, Twin, Whole, twin
+from gpugnok.fallback.runtime.jit import compiled, inner
+from gpugnok.fallback.runtime.shares import cut, each
+from gpugnok.fallback.runtime.simd import advance, pointer_at, pointer_to
 from gpugnok.ops.binning import BINS
 from gpugnok.ops.gradients import COUNT_BITS
 from gpugnok.ops.histograms import COUNT, VALUES, WEIGHT

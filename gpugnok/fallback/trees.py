@@ -7,9 +7,9 @@ from llvmlite import ir
 from numba import types
 
 from gpugnok.arrays import Array, DType
-from gpugnok.fallback.jit import compiled, inner
-from gpugnok.fallback.simd import advance, broadcast, pointer_to, prefetch, typed_intrinsic
-from gpugnok.fallback.twins import Chunk, Twin, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.jit import compiled, inner
+from gpugnok.fallback.runtime.simd import advance, broadcast, pointer_to, prefetch, typed_intrinsic
 from gpugnok.ops.trees import (
     CHILD,
     FEATURE,

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, Array, round_up
-from gpugnok.fallback import simd
-from gpugnok.fallback.jit import compiled, inner
-from gpugnok.fallback.scratch import aligned_zeros
-from gpugnok.fallback.totals import Pointer, add_scaled
+from gpugnok.fallback.common.accumulators import Pointer, add_scaled
+from gpugnok.fallback.runtime import simd
+from gpugnok.fallback.runtime.jit import compiled, inner
+from gpugnok.fallback.runtime.scratch import aligned_zeros
 
 # A tile is this many columns by the registers of one panel.
 _TILE_COLUMNS, _PANEL_REGISTERS = 4, 3

@@ -5,9 +5,9 @@ from functools import cache
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.kernels.kernel import Kernel, specialise
-from gpugnok.kernels.launching import DevicePass, launch
-from gpugnok.kernels.stream import Argument
+from gpugnok.kernels.runtime.kernel import Kernel, specialise
+from gpugnok.kernels.runtime.launching import DevicePass, launch
+from gpugnok.kernels.runtime.stream import Argument
 from gpugnok.ops import arima as ops
 
 _DOUBLE = np.dtype("float64")

@@ -9,10 +9,10 @@ from functools import cache
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType, ceil_div, power_of_two
 from gpugnok.fixedpoint import Scale
-from gpugnok.kernels.kernel import C_TYPES, Kernel, specialise
-from gpugnok.kernels.launching import DevicePass
-from gpugnok.kernels.runtime import Buffer, Matrices
-from gpugnok.kernels.stream import Argument
+from gpugnok.kernels.runtime.device import Buffer, Matrices
+from gpugnok.kernels.runtime.kernel import C_TYPES, Kernel, specialise
+from gpugnok.kernels.runtime.launching import DevicePass
+from gpugnok.kernels.runtime.stream import Argument
 
 # About what a large card's second cache holds, so that cuBLAS finds the staged rows there.
 _BATCH_BYTES = 32 << 20

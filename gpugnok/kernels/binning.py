@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 
 from gpugnok.arrays import DType, ceil_div
-from gpugnok.kernels.kernel import WARP, Kernel, specialise
-from gpugnok.kernels.launching import DevicePass, launch
+from gpugnok.kernels.runtime.kernel import WARP, Kernel, specialise
+from gpugnok.kernels.runtime.launching import DevicePass, launch
 from gpugnok.ops.binning import BINS, WORD_BINS, Bin
 
 _BATCH = 8

@@ -8,9 +8,9 @@ import numpy as np
 from gpugnok.arrays import BLOCK_ROWS, DType
 from gpugnok.fixedpoint import EXACT_CELLS
 from gpugnok.kernels.histograms import list_kernel, siblings_kernel
-from gpugnok.kernels.kernel import WARP, Kernel
-from gpugnok.kernels.launching import DevicePass, DeviceRows, launch, upcoming
-from gpugnok.kernels.runtime import Buffer
+from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.kernel import WARP, Kernel
+from gpugnok.kernels.runtime.launching import DevicePass, DeviceRows, launch, upcoming
 from gpugnok.kernels.splits import splits_kernel
 from gpugnok.kernels.trees import tree_kernel
 from gpugnok.ops.gradients import (

@@ -7,9 +7,9 @@ import numpy as np
 
 from gpugnok.arrays import Array, ceil_div
 from gpugnok.errors import DeviceFault
-from gpugnok.kernels.kernel import MAX_SHARED_BYTES, Kernel, specialise
-from gpugnok.kernels.launching import DevicePass, DeviceRows, launch, upcoming
-from gpugnok.kernels.runtime import Buffer
+from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.kernel import MAX_SHARED_BYTES, Kernel, specialise
+from gpugnok.kernels.runtime.launching import DevicePass, DeviceRows, launch, upcoming
 from gpugnok.kernels.splits import splits_kernel
 from gpugnok.kernels.trees import ANY_TYPE, ITEM_ROWS, add_kernel, tree_kernel
 from gpugnok.ops.binning import BINS, WORD_BINS

@@ -11,14 +11,7 @@ import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType, ceil_div, round_up
 from gpugnok.fixedpoint import Scale
-from gpugnok.kernels.kernel import (
-    MAX_SHARED_BYTES,
-    WARP,
-    Kernel,
-    pack_length,
-    shared_size,
-    specialise,
-)
+from gpugnok.kernels.common.scores import pack_scorers, send_scorers, tiled_kernel
 from gpugnok.kernels.kmeans_screen import (
     label_rows,
     recheck_kernel,
@@ -26,7 +19,16 @@ from gpugnok.kernels.kmeans_screen import (
     screen_operands,
     screens,
 )
-from gpugnok.kernels.launching import (
+from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.kernel import (
+    MAX_SHARED_BYTES,
+    WARP,
+    Kernel,
+    pack_length,
+    shared_size,
+    specialise,
+)
+from gpugnok.kernels.runtime.launching import (
     DevicePass,
     DeviceRows,
     Parameters,
@@ -34,8 +36,6 @@ from gpugnok.kernels.launching import (
     parameters,
     upcoming,
 )
-from gpugnok.kernels.runtime import Buffer
-from gpugnok.kernels.scores import pack_scorers, send_scorers, tiled_kernel
 from gpugnok.ops import kmeans as ops
 
 _CELLS: dict[str, Any] = {

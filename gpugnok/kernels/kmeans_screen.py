@@ -6,10 +6,10 @@ from functools import cache
 import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, Array, round_up
-from gpugnok.kernels.kernel import WARP, Kernel, specialise
-from gpugnok.kernels.launching import DevicePass
-from gpugnok.kernels.runtime import Buffer
-from gpugnok.kernels.scores import TILE_THREADS, tiled_kernel
+from gpugnok.kernels.common.scores import TILE_THREADS, tiled_kernel
+from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.kernel import WARP, Kernel, specialise
+from gpugnok.kernels.runtime.launching import DevicePass
 from gpugnok.ops.kmeans import Centres
 
 _FLOAT32 = np.dtype(np.float32)

@@ -8,7 +8,9 @@ import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div, round_up
 from gpugnok.kernels.batches import Batches, collect_kernel
-from gpugnok.kernels.kernel import (
+from gpugnok.kernels.common.scores import pack_scorers
+from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.kernel import (
     MAX_SHARED_BYTES,
     WARP,
     Kernel,
@@ -16,7 +18,7 @@ from gpugnok.kernels.kernel import (
     shared_size,
     specialise,
 )
-from gpugnok.kernels.launching import (
+from gpugnok.kernels.runtime.launching import (
     DevicePass,
     DeviceRows,
     Parameters,
@@ -24,8 +26,6 @@ from gpugnok.kernels.launching import (
     parameters,
     upcoming,
 )
-from gpugnok.kernels.runtime import Buffer
-from gpugnok.kernels.scores import pack_scorers
 from gpugnok.ops.logistic import GRADIENT_CELL, LOSS_CELL, LossAndGradient
 
 _specialise = partial(specialise, LOSS_CELL=LOSS_CELL, GRADIENT_CELL=GRADIENT_CELL)

@@ -12,10 +12,16 @@ import numpy as np
 
 from gpugnok.arrays import DType, ceil_div, round_up
 from gpugnok.fixedpoint import EXACT_CELLS
-from gpugnok.kernels.kernel import MAX_SHARED_BYTES, WARP, Kernel, specialise
-from gpugnok.kernels.launching import DevicePass, DeviceRows, launch, launch_rounds, upcoming
-from gpugnok.kernels.runtime import Buffer
-from gpugnok.kernels.stream import Argument
+from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.kernel import MAX_SHARED_BYTES, WARP, Kernel, specialise
+from gpugnok.kernels.runtime.launching import (
+    DevicePass,
+    DeviceRows,
+    launch,
+    launch_rounds,
+    upcoming,
+)
+from gpugnok.kernels.runtime.stream import Argument
 from gpugnok.kernels.wide_layers import Call, WideLayers, most_rows, plain_kernel
 from gpugnok.ops.mlp import HEADER_CELLS, MOST_SLICES, Epoch, Forward, MeanLoss, Network
 

@@ -4,8 +4,8 @@ from functools import cache
 
 import numpy as np
 
-from gpugnok.kernels.kernel import WARP, Kernel
-from gpugnok.kernels.launching import DevicePass, launch
+from gpugnok.kernels.runtime.kernel import WARP, Kernel
+from gpugnok.kernels.runtime.launching import DevicePass, launch
 from gpugnok.kernels.trees import ANY_TYPE, tree_kernel
 from gpugnok.ops.binning import BINS
 from gpugnok.ops.splits import MASK_CELL, SMOOTHING_ROWS, SUMS_CELL, FindSplits

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from gpugnok.arrays import DType
-from gpugnok.kernels.kernel import Kernel, specialise
-from gpugnok.kernels.launching import DevicePass, launch
+from gpugnok.kernels.runtime.kernel import Kernel, specialise
+from gpugnok.kernels.runtime.launching import DevicePass, launch
 from gpugnok.ops import gradients
 from gpugnok.ops.binning import WORD_BINS
 from gpugnok.ops.trees import AddTrees, ScaleSums

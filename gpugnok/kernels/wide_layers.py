@@ -10,9 +10,9 @@ from functools import cache
 from itertools import pairwise
 
 from gpugnok.arrays import DType, round_up
-from gpugnok.kernels.kernel import Kernel, specialise
-from gpugnok.kernels.runtime import Buffer, Matrices
-from gpugnok.kernels.stream import Argument, Stream
+from gpugnok.kernels.runtime.device import Buffer, Matrices
+from gpugnok.kernels.runtime.kernel import Kernel, specialise
+from gpugnok.kernels.runtime.stream import Argument, Stream
 from gpugnok.ops.mlp import Network
 
 Call = Callable[..., None]

@@ -8,7 +8,7 @@ import numpy as np
 from gpugnok.arrays import Array, DType
 from gpugnok.fixedpoint import EXACT_CELLS, Scale, check_overflow, decode_exact
 from gpugnok.ops.base import Field, OnFields, Op, Reduction
-from gpugnok.ops.scores import Scorers
+from gpugnok.ops.common.scores import Scorers
 
 LABELS = Field("labels", "int32")
 SQUARED_DISTANCES = Field("squared_distances")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpugnok.arrays import Array
 from gpugnok.fixedpoint import EXACT_CELLS, Scale, check_overflow, decode_exact
 from gpugnok.ops.base import Field, Reduction
-from gpugnok.ops.scores import Scorers
+from gpugnok.ops.common.scores import Scorers
 
 #: Where the parts of the totals begin. The kernels are given the same numbers.
 LOSS_CELL = 1

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_classifier, is_regressor
 
-from gpugnok.algos import metrics
+from gpugnok.algos.metrics import scoring as metrics
 from gpugnok.config import current_config
 from gpugnok.data.dataset import Dataset
 from gpugnok.data.joined_table import Joined

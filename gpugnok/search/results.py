@@ -10,7 +10,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from gpugnok.engine.report import Tally
-from gpugnok.kernels.stream import Traffic
+from gpugnok.kernels.runtime.stream import Traffic
 from gpugnok.search.scheduler import Record
 
 

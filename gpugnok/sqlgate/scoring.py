@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpugnok.algos import judging
-from gpugnok.algos.judging import Metrics
+from gpugnok.algos.metrics import evaluation
+from gpugnok.algos.metrics.evaluation import Metrics
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import refuse_non_finite
 from gpugnok.draws import host_generator
 from gpugnok.errors import InputError, warn
-from gpugnok.kernels.stream import Traffic
+from gpugnok.kernels.runtime.stream import Traffic
 from gpugnok.sqlgate.definition import Definition
 from gpugnok.sqlgate.model_types import CLASSIFICATION, CLUSTERING, PROJECTION, REGRESSION
 from gpugnok.sqlgate.spooling import batch_rows
@@ -144,11 +144,11 @@ class Model:
         if task in (CLUSTERING, PROJECTION):
             error = "mean_squared_distance" if task == CLUSTERING else "reconstruction_error"
             own, naive = (
-                judging.approximation(error, s, more[0], weights) for s in (first, more[0])
+                evaluation.approximation(error, s, more[0], weights) for s in (first, more[0])
             )
             if task == CLUSTERING:
                 centres = self._encode(self.estimator.cluster_centers_)
-                own["davies_bouldin"] = judging.davies_bouldin(
+                own["davies_bouldin"] = evaluation.davies_bouldin(
                     more[1], first**0.5, centres, weights
                 )
             return own, naive
@@ -156,14 +156,16 @@ class Model:
         totals = self._totals(first, weights)
         prior = np.array(self.definition.prior or totals[:-1] / totals[-1])
         if task == REGRESSION:
-            return judging.regression(first, more[0], weights), judging.regression(
+            return evaluation.regression(first, more[0], weights), evaluation.regression(
                 first, prior, weights
             )
         chosen, of_truth, of_last = more
         likeliest, shares = np.full(count, prior.argmax()), np.append(prior, 0)[first]
         return (
-            judging.classification(first, chosen, of_truth, of_last, weights, len(prior)),
-            judging.classification(first, likeliest, shares, np.zeros(count), weights, len(prior)),
+            evaluation.classification(first, chosen, of_truth, of_last, weights, len(prior)),
+            evaluation.classification(
+                first, likeliest, shares, np.zeros(count), weights, len(prior)
+            ),
         )
 
     def _truth(self, rows: pa.Table) -> Array:

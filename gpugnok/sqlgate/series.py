@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpugnok.algos import judging
-from gpugnok.algos.judging import Metrics
+from gpugnok.algos.metrics import evaluation
+from gpugnok.algos.metrics.evaluation import Metrics
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
 from gpugnok.data.targets import encode_labels
@@ -122,7 +122,7 @@ def evaluate(model: Model, rows: pa.Table) -> tuple[Metrics, Metrics, int]:
     means, lower, upper = (f[series, ahead] for f in _forecasts(model, ahead.max() + 1, _LEVEL))
     repeated = stored["recent"][series, ahead % stored["recent"].shape[1]]
     own, naive = (
-        judging.forecasting(truth, f, series, stored["scales"]) for f in (means, repeated)
+        evaluation.forecasting(truth, f, series, stored["scales"]) for f in (means, repeated)
     )
     return (
         own | {"coverage_95": float(np.mean((lower <= truth) & (truth <= upper)))},

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gpugnok.kernels import columns, kmeans, kmeans_screen, merging, packing, sampling
+from gpugnok.kernels import kmeans, kmeans_screen
+from gpugnok.kernels.common import columns, merging, packing, sampling
 
 SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
 

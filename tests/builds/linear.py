@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gpugnok.kernels import batches, logistic, products, scores
+from gpugnok.kernels import batches, logistic, products
+from gpugnok.kernels.common import scores
 
 SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpugnok.kernels import metrics
+from gpugnok.kernels.common import metrics
 
 _EVERY = metrics.residuals_kernel, metrics.tallies_kernel, metrics.ranks_kernel
 

@@ -1,5 +1,5 @@
 // Each lane makes one access of LENGTH values, at the pack that the expression AT gives for it.
-#include "common.cuh"
+#include "common/common.cuh"
 
 enum { GLOBAL_LOAD, GLOBAL_ATOMIC, SHARED_LOAD, SHARED_STORE, SHARED_ATOMIC, COPY };
 

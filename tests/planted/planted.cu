@@ -1,5 +1,5 @@
 // Reverses each block's values through shared memory. FLAW plants one mistake for the emulator.
-#include "common.cuh"
+#include "common/common.cuh"
 
 enum { NONE, BLOCK_BARRIER, WARP_BARRIER, REUSE, WRITE, READ, SHARED, ALIGNMENT, EXIT, AWAIT };
 

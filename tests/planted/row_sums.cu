@@ -1,5 +1,5 @@
 // Sums rows of 32 values through a tile in shared memory. FLAW plants one slow access in it.
-#include "common.cuh"
+#include "common/common.cuh"
 
 enum { NONE, BANK_CONFLICT, SCATTERED_LOAD };
 

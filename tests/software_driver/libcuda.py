@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from gpugnok.kernels.emulator import execution
-from gpugnok.kernels.kernel import Kernel
+from gpugnok.kernels.runtime.kernel import Kernel
 from software_driver import cubin
 from software_driver.entry_points import (
     ILLEGAL_ADDRESS,

@@ -17,8 +17,8 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from gpugnok.kernels.build_cache import cached_file
 from gpugnok.kernels.emulator import compiler
+from gpugnok.kernels.runtime.build_cache import cached_file
 from software_driver import cublas, cudart, libcuda, nccl, nvml  # noqa: F401 (they add callbacks)
 from software_driver.entry_points import NOT_SUPPORTED, callbacks, entry_point
 from software_driver.machine import plug_in

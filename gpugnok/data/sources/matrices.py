@@ -15,8 +15,8 @@ from gpugnok.data.columns import is_number, numbers_of
 from gpugnok.data.encoding import Encoding
 from gpugnok.data.sources.scan import Pieces, Run
 from gpugnok.errors import InputError
-from gpugnok.fallback.packing import pack_rows
-from gpugnok.fallback.pool import share_out
+from gpugnok.fallback.common.packing import pack_rows
+from gpugnok.fallback.runtime.pool import share_out
 
 
 def matrix_type(schema: pa.Schema) -> DType:

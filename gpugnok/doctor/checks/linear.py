@@ -6,10 +6,10 @@ from gpugnok.arrays import Array
 from gpugnok.doctor.parity import op_checks
 from gpugnok.fixedpoint import Scale
 from gpugnok.ops.base import Op
-from gpugnok.ops.columns import ColumnRanges
+from gpugnok.ops.common.columns import ColumnRanges
+from gpugnok.ops.common.scores import ChooseClass, Score, Softmax, affine
 from gpugnok.ops.logistic import LossAndGradient, shares_field
 from gpugnok.ops.products import GroupProducts, Pair, Products
-from gpugnok.ops.scores import ChooseClass, Score, Softmax, affine
 
 # Past this width the products of all columns are too many to check quickly.
 _WIDEST_PRODUCTS = 1100

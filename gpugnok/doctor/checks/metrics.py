@@ -5,9 +5,9 @@ import numpy as np
 from gpugnok.arrays import Array
 from gpugnok.doctor.parity import op_checks
 from gpugnok.ops.base import Op
-from gpugnok.ops.metrics import ClassTallies, ResidualSums, ScoreRanks
-from gpugnok.ops.sampling import TakeRows
-from gpugnok.ops.scores import Score, affine
+from gpugnok.ops.common.metrics import ClassTallies, ResidualSums, ScoreRanks
+from gpugnok.ops.common.sampling import TakeRows
+from gpugnok.ops.common.scores import Score, affine
 
 
 def _score(values: Array, count: int) -> Score:

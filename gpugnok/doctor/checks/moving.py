@@ -11,8 +11,8 @@ from gpugnok.data.inputs import as_table
 from gpugnok.doctor.parity import Verdict, difference
 from gpugnok.engine.allreduce import ring
 from gpugnok.engine.devices import choose_devices
-from gpugnok.kernels.runtime import Device
-from gpugnok.kernels.stream import Stream, Traffic
+from gpugnok.kernels.runtime.device import Device
+from gpugnok.kernels.runtime.stream import Stream, Traffic
 
 
 def _check(device: str) -> Iterator[Verdict]:

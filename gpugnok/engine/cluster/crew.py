@@ -19,7 +19,7 @@ from gpugnok.engine.residence import Residence
 from gpugnok.engine.shards import CPU, Owner, Shard, ShardMap
 from gpugnok.engine.source import Portion, RowSource, in_steps
 from gpugnok.errors import DeviceError, DeviceFault, InputError, warn
-from gpugnok.kernels.stream import Traffic
+from gpugnok.kernels.runtime.stream import Traffic
 
 
 class Crew:

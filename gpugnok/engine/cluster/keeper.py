@@ -30,8 +30,8 @@ from gpugnok.engine.residence import Residence
 from gpugnok.engine.shards import CPU, Shard, ShardMap
 from gpugnok.engine.source import ArraySource, Portion, fingerprint, in_steps
 from gpugnok.errors import DeviceError, DeviceFault, InputError
-from gpugnok.kernels.runtime import Device
-from gpugnok.kernels.stream import Traffic
+from gpugnok.kernels.runtime.device import Device
+from gpugnok.kernels.runtime.stream import Traffic
 from gpugnok.ops.base import Field, Known, Op, Rounds, Totalling
 
 #: A method's name, and its arguments.

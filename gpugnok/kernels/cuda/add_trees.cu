@@ -3,7 +3,7 @@
 // Thread: one row, through every tree. Its bins wait in shared memory, in a bank of its own, if
 //         they are STAGED_WORDS 64-bit words; wider rows (0) are read through the cache.
 // Moves:  the row's bins, and its sums in and out. The trees come from the cache.
-#include "trees.cuh"
+#include "cuda/trees.cuh"
 
 struct alignas(16) Node {
   i32 feature, rule, child, leaf;

@@ -4,7 +4,7 @@
 // lie in global memory, interleaved with those of its block: a warp's accesses coalesce. Every
 // operation matches one in fallback/arima_filters.py, in the same order.
 #pragma once
-#include "common.cuh"
+#include "common/common.cuh"
 
 // For loops outside the filters' steps, where unrolling would only cost registers and build time.
 #define ROLLED UNROLL_BY(1)

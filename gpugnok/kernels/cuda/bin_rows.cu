@@ -4,7 +4,7 @@
 // Warp:   neighbouring cells of a row, or of a few.
 // Thread: one column of BATCH rows at a time, so that their loads overlap.
 // Moves:  the row in, and a byte a cell out.
-#include "common.cuh"
+#include "common/common.cuh"
 
 constexpr int BINS = 256, BATCH = 8, LINES = THREADS / TILE;
 

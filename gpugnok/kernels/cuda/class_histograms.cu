@@ -4,7 +4,7 @@
 //         does (`tile` is 0), it adds every column straight to the totals.
 // Thread: one row at a time.
 // Moves:  a row's number, pair and bins.
-#include "trees.cuh"
+#include "cuda/trees.cuh"
 
 struct Shared {
   u32 limbs[SHARED_BYTES / 8][2];

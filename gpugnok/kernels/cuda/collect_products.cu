@@ -2,7 +2,7 @@
 //
 // Thread: one cell, through the whole batch, so it issues one atomic or two.
 // Moves:  each result once.
-#include "totals.cuh"
+#include "common/accumulators.cuh"
 
 // The results are `lines` x `length`, and lie at (`top`, `left`) in a matrix `size` wide. Its
 // `count` sums start at cell `first_cell`; they are its upper triangle if `symmetric`, else all of

@@ -4,7 +4,7 @@
 // places. A bin's place is its number, until `order_by` ranks the bins.
 #pragma once
 
-#include "trees.cuh"
+#include "cuda/trees.cuh"
 
 constexpr int SPAN = BINS / WARP;
 

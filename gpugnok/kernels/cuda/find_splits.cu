@@ -4,8 +4,8 @@
 // Warp:   one column, as column_scan.cuh describes.
 // Thread: the splits after each of its places, with missing values left and right.
 // Moves:  no rows; the node's histogram in, and one split out.
-#include "column_scan.cuh"
-#include "hashing.cuh"
+#include "cuda/column_scan.cuh"
+#include "common/hashing.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 

@@ -1,8 +1,8 @@
 // What the k-means kernels share. gpugnok/ops/kmeans.py describes the centres and the totals.
 #pragma once
 
-#include "scorers.cuh"
-#include "totals.cuh"
+#include "common/coefficients.cuh"
+#include "common/accumulators.cuh"
 
 // sum + |x - c|^2
 template <int N>

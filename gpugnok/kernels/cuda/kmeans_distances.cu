@@ -3,8 +3,8 @@
 // Block:  THREADS rows at a time, against every tile of centres (see score_tiles.cuh).
 // Thread: SPLIT rows by 8 centres; neighbouring threads write neighbouring centres.
 // Moves:  WIDTH values in and k out, a row.
-#include "kmeans.cuh"
-#include "score_tiles.cuh"
+#include "cuda/kmeans.cuh"
+#include "common/score_tiles.cuh"
 
 KERNEL kmeans_distances(const real* __restrict__ rows, i64 n,
                         const real* __restrict__ centre_buffer, i32 k, real* distances) {

@@ -13,8 +13,8 @@
 // Moves:  WIDTH values in and a label out, a row. Rows too wide for the registers are read again
 // for
 //         each group of centres, from cache as far as it holds them.
-#include "scorers.cuh"
-#include "tensor_cores.cuh"
+#include "common/coefficients.cuh"
+#include "cuda/tensor_cores.cuh"
 
 constexpr int STEPS = ceil_div(WIDTH, MMA_DEPTH);
 constexpr int PACK = pack_length(WIDTH);

@@ -4,7 +4,7 @@
 //         each list with one atomic.
 // Thread: BATCH rows of the tile.
 // Moves:  a row's node in and out, one sector of its bins, and its number or its entry out.
-#include "trees.cuh"
+#include "cuda/trees.cuh"
 
 constexpr int BATCH = 8, MOVE_WORDS = 2 + MASK_WORDS;
 

@@ -1,7 +1,7 @@
 // What the logistic kernels share. gpugnok/ops/logistic.py describes the totals.
 #pragma once
 
-#include "totals.cuh"
+#include "common/accumulators.cuh"
 
 // Of two classes only the second is scored.
 constexpr int UNSCORED = CLASSES == 2;

@@ -6,8 +6,8 @@
 //         columns for every class, and adds residual * value in registers.
 // Block:  collects its warps' integer sums, and adds them to the totals once.
 // Moves:  WIDTH values, a class and a weight, a row; and its shares out, if they are wanted.
-#include "logistic.cuh"
-#include "warp_tile.cuh"
+#include "cuda/logistic.cuh"
+#include "common/warp_tile.cuh"
 
 constexpr int RESIDUAL_PACK = SCORED == 1 ? 1 : FULL_PACK;
 constexpr int RESIDUAL_PITCH = (ceil_div(SCORED, RESIDUAL_PACK) | 1) * RESIDUAL_PACK;

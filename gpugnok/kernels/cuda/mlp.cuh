@@ -1,7 +1,7 @@
 // Activations and losses, for networks of any size.
 #pragma once
 
-#include "totals.cuh"
+#include "common/accumulators.cuh"
 
 // In the order of ACTIVATIONS in gpugnok/ops/mlp.py.
 enum Activation { RELU, TANH, LOGISTIC, IDENTITY };

@@ -2,7 +2,7 @@
 //
 // Thread: one parameter at a time; or the loss, or the weight, which go to the state's header.
 // Moves:  a parameter's two cells, its value and its two moments, in and out.
-#include "common.cuh"
+#include "common/common.cuh"
 
 KERNEL mlp_adam(real rate, real keep, real take, real keep_square, real take_square, real epsilon,
                 real decay, const i64* __restrict__ layers, i64 count, double unit, u64* cells,

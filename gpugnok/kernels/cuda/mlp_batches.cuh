@@ -1,7 +1,7 @@
 // Finding a step's rows. gpugnok/ops/batching.py describes the scheme.
 #pragma once
 
-#include "common.cuh"
+#include "common/common.cuh"
 
 struct Holdout {
   i64 rows, key, held;

@@ -4,7 +4,7 @@
 // with the winner of one row.
 #pragma once
 
-#include "score_tiles.cuh"
+#include "common/score_tiles.cuh"
 
 // Thread i gets the label of row i.
 template <class RowAt>

@@ -1,8 +1,8 @@
 // The trees' objective, as gpugnok/ops/gradients.py declares it and kernels/gradients.py packs it.
 #pragma once
 
-#include "hashing.cuh"
-#include "trees.cuh"
+#include "common/hashing.cuh"
+#include "cuda/trees.cuh"
 
 enum Kind { CLASSES, SQUARED, QUANTILE, POISSON, LOGISTIC, SOFTMAX };
 

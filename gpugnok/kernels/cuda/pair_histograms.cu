@@ -6,7 +6,7 @@
 //         Each lane visits those 32 in an order of its own, so a warp's atomics never conflict,
 //         whatever the bins.
 // Moves:  a row's number, pair and bins.
-#include "trees.cuh"
+#include "cuda/trees.cuh"
 
 constexpr int LIMBS = 4;
 

@@ -2,7 +2,7 @@
 // Rows are of type SOURCE, with WIDTH columns and TARGETS targets; `real` may be wider.
 #pragma once
 
-#include "totals.cuh"
+#include "common/accumulators.cuh"
 
 // The length of z: the columns, the targets and a 1.
 constexpr int SIZE = WIDTH + TARGETS + 1;

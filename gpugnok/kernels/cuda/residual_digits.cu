@@ -2,7 +2,7 @@
 //
 // Thread: one row, a grid apart. After the first byte, few rows still match their leaf's prefix.
 // Moves:  a row's target, sum and node, and the pair of one that matches.
-#include "trees.cuh"
+#include "cuda/trees.cuh"
 
 KERNEL residual_digits(const real* __restrict__ targets, const real* __restrict__ sums,
                        const i64* __restrict__ pairs, const i32* __restrict__ nodes, i64 n,

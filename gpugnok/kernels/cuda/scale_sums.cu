@@ -2,7 +2,7 @@
 //
 // Thread: one cell, a grid apart.
 // Moves:  a row's sums in, and its scores out.
-#include "common.cuh"
+#include "common/common.cuh"
 
 KERNEL scale_sums(const real* __restrict__ sums, i64 cells, const double* __restrict__ base,
                   i32 outputs, double divisor, i32 exponential, real* __restrict__ scores) {

@@ -2,7 +2,7 @@
 //
 // Block:  one stretch of one histogram at a time.
 // Moves:  no rows; two cells in and one out.
-#include "common.cuh"
+#include "common/common.cuh"
 
 // `starts` has the parents' first cells, and then the siblings'.
 KERNEL sibling_histograms(const u64* __restrict__ built, const u64* __restrict__ above,

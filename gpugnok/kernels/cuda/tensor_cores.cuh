@@ -6,7 +6,7 @@
 //   sums   row g at columns 2t and 2t + 1, and then row g + 8
 #pragma once
 
-#include "common.cuh"
+#include "common/common.cuh"
 
 constexpr int MMA_ROWS = 16, MMA_COLUMNS = 8, MMA_DEPTH = 16;
 

@@ -2,8 +2,8 @@
 //
 // Warp:   one block of rows. Each lane sums every 32nd, in order, and the warp adds the lanes up.
 // Moves:  a row's target, weight and sums in; past two classes, a normaliser out.
-#include "objective.cuh"
-#include "totals.cuh"
+#include "cuda/objective.cuh"
+#include "common/accumulators.cuh"
 
 KERNEL tree_loss(const double* __restrict__ packed, const real* __restrict__ targets,
                  const real* __restrict__ weights, const real* __restrict__ sums, i64 n,

@@ -2,7 +2,7 @@
 //
 // Thread: one row, a grid apart.
 // Moves:  a row's target, weight and sum in, and 20 bytes out.
-#include "objective.cuh"
+#include "cuda/objective.cuh"
 
 KERNEL tree_pairs(const double* __restrict__ packed, const real* __restrict__ targets,
                   const real* __restrict__ weights, const real* __restrict__ sums,

@@ -1,7 +1,7 @@
 // What the trees' kernels share. gpugnok/ops/{gradients,histograms}.py describe the formats.
 #pragma once
 
-#include "common.cuh"
+#include "common/common.cuh"
 
 constexpr int BINS = 256, MASK_WORDS = BINS / 32, WORD_BINS = 8;
 constexpr int COUNT = 0, WEIGHT = 1, VALUES = 2;

@@ -13,9 +13,9 @@ from functools import cache
 from pathlib import Path
 
 from gpugnok.errors import DeviceError
-from gpugnok.kernels.build_cache import cached_file
-from gpugnok.kernels.kernel import CUDA_FOLDER, Kernel, digest_of
-from gpugnok.kernels.nvrtc import CompileError
+from gpugnok.kernels.runtime.build_cache import cached_file
+from gpugnok.kernels.runtime.kernel import CUDA_FOLDER, Kernel, digest_of
+from gpugnok.kernels.runtime.nvrtc import CompileError
 
 _FOLDER = Path(__file__).parent
 _RUNTIME_SOURCES = (_FOLDER / "scheduler.cpp", _FOLDER / "checks.cpp")

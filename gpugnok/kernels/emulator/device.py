@@ -17,9 +17,16 @@ import numpy as np
 from gpugnok.arrays import Array, round_up
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels.emulator import execution
-from gpugnok.kernels.kernel import Kernel
-from gpugnok.kernels.nvrtc import CompileError
-from gpugnok.kernels.runtime import ALIGNMENT, ARGUMENT_BYTES, Buffer, Device, Launch, Matrices
+from gpugnok.kernels.runtime.device import (
+    ALIGNMENT,
+    ARGUMENT_BYTES,
+    Buffer,
+    Device,
+    Launch,
+    Matrices,
+)
+from gpugnok.kernels.runtime.kernel import Kernel
+from gpugnok.kernels.runtime.nvrtc import CompileError
 
 CAPACITY_BYTES = 16 << 30
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from gpugnok.arrays import Array, round_up
 from gpugnok.kernels.emulator import compiler, requests
-from gpugnok.kernels.kernel import MAX_THREADS, Kernel
-from gpugnok.kernels.runtime import Buffer
+from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.kernel import MAX_THREADS, Kernel
 
 # Pages are touched only as far as a stack grows. The odd size keeps stacks apart in the cache.
 _STACK_BYTES = (64 << 10) + 320

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpugnok.kernels.emulator import compiler
-from gpugnok.kernels.kernel import Kernel
+from gpugnok.kernels.runtime.kernel import Kernel
 
 _ACCESSES = ("load", "store", "atomic")
 

@@ -1,0 +1,84 @@
+"""A model's quality on placed rows, under scikit-learn's names. Greater is always better."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from gpugnok.algos.metrics.evaluation import area_under_curve
+from gpugnok.algos.planting import power_of_two_under
+from gpugnok.arrays import Array
+from gpugnok.data.statistics import Statistics
+from gpugnok.engine.partitions import Partitions
+from gpugnok.errors import InputError
+from gpugnok.ops.base import Field
+from gpugnok.ops.common.metrics import ClassTallies, ResidualSums, ScoreRanks, Tallies
+from gpugnok.ops.common.sampling import TakeRows
+
+#: Up to this many rows AUC is exact. Past it, rows between the same two marks count as tied.
+MOST_MARKS = 1 << 16
+
+
+def _share(part: Array, whole: Array) -> Array:
+    return part / np.where(whole > 0, whole, 1)
+
+
+def _averaged(name: str, each: Callable[[Tallies], Array]) -> dict[str, Callable[[Tallies], float]]:
+    def of_second(t: Tallies) -> float:
+        if len(t.true) > 2:
+            raise InputError(f"scoring {name!r} is for two classes; use '{name}_macro'")
+        return each(t)[1]
+
+    return {
+        name: of_second,
+        f"{name}_macro": lambda t: each(t)[t.true + t.predicted > 0].mean(),
+        f"{name}_weighted": lambda t: np.average(each(t), weights=t.true),
+    }
+
+
+_OF_TALLIES: dict[str, Callable[[Tallies], float]] = {
+    "accuracy": lambda t: t.right.sum() / t.true.sum(),
+    "balanced_accuracy": lambda t: _share(t.right, t.true)[t.true > 0].mean(),
+    "neg_log_loss": lambda t: -t.log_loss / t.true.sum(),
+    **_averaged("precision", lambda t: _share(t.right, t.predicted)),
+    **_averaged("recall", lambda t: _share(t.right, t.true)),
+    **_averaged("f1", lambda t: _share(2 * t.right, t.true + t.predicted)),
+}
+#: Each takes the targets' mean squared and mean absolute residuals, and their variances.
+_OF_RESIDUALS: dict[str, Callable[[Array, Array, Array], Array]] = {
+    "r2": lambda squared, _, spread: np.where(
+        spread > 0, 1 - _share(squared, spread), squared == 0
+    ),
+    "neg_mean_squared_error": lambda squared, *_: -squared,
+    "neg_root_mean_squared_error": lambda squared, *_: -np.sqrt(squared),
+    "neg_mean_absolute_error": lambda _, absolute, __: -absolute,
+}
+OF_CLASSES, OF_NUMBERS = (*_OF_TALLIES, "roc_auc"), tuple(_OF_RESIDUALS)
+
+
+def of_numbers(name: str, rows: Partitions, scores: Field, targets: Statistics) -> float:
+    squared, absolute = rows.reduce(ResidualSums(scores)).fetch().T / targets.weight
+    return float(_OF_RESIDUALS[name](squared, absolute, targets.deviation**2).mean())
+
+
+def of_classes(name: str, rows: Partitions, scores: Field, logits: bool) -> float:
+    weights = rows.placement.weights
+    heaviest = 1.0 if weights is None else float(weights.max())
+    scale = power_of_two_under(2.0 ** min(62 - rows.count.bit_length(), 52), heaviest)
+    if name == "roc_auc":
+        return _area_under_curve(rows, scores, scale)
+    return float(_OF_TALLIES[name](rows.reduce(ClassTallies(scores, logits, scale)).fetch()))
+
+
+def _area_under_curve(rows: Partitions, scores: Field, scale: float) -> float:
+    """Sampled rows' scores are the marks, so they follow the scores however those are spread."""
+    if scores.shape not in ((), (2,)):
+        raise InputError("scoring 'roc_auc' is for two classes; use 'roc_auc_ovr'")
+    weights = rows.placement.weights
+    numbers = np.arange(rows.count) if weights is None else np.flatnonzero(weights)
+    if len(numbers) > MOST_MARKS:
+        numbers = numbers[np.arange(MOST_MARKS) * len(numbers) // MOST_MARKS]
+    sample = rows.reduce(TakeRows(numbers, 1 + len(scores.shape), scores)).fetch().values[:, -1]
+    first, second = rows.reduce(ScoreRanks(scores, np.unique(sample), scale)).fetch().T
+    if not first.any() or not second.any():
+        raise InputError("the validation rows hold one class, so 'roc_auc' has no meaning")
+    return area_under_curve(first, second)

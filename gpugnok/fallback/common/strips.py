@@ -1,0 +1,139 @@
+"""Scoring strips of rows, for every twin that needs it.
+
+A strip is turned so that a vector holds one column of many rows. A score is then one fused
+multiply-add a column. No lane is wasted at any shape, so nothing is compiled for a shape.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpugnok.arrays import Array, round_up
+from gpugnok.fallback.common.accumulators import Pointer
+from gpugnok.fallback.runtime import simd
+from gpugnok.fallback.runtime.jit import inner
+from gpugnok.fallback.runtime.scratch import aligned_zeros, padded, padded_width
+from gpugnok.ops.common.scores import Scorers
+
+#: Scorers taken together, each with a strip of running values.
+BATCH = 4
+
+
+class Workroom(NamedTuple):
+    """One thread's copy of the scorers, padded with zeros, and its room for a strip of rows."""
+
+    origin: Array
+    #: The lines, negated so that scoring adds. Padded with scorers that give infinity.
+    negated: Array
+    offsets: Array
+    #: The strip less the origin, a column to a line.
+    columns: Array
+    #: Holds a last, short strip, which cannot be read in place.
+    spare: Array
+    labels: Array
+
+
+def prepare(scorers: Scorers) -> Workroom:
+    (count, width), dtype = scorers.lines.shape, scorers.lines.dtype
+    pitch, strip = padded_width(width, dtype), simd.STRIP_BYTES // dtype.itemsize
+    offsets = np.full(round_up(count, BATCH), np.inf, dtype)
+    offsets[:count] = scorers.offsets
+    return Workroom(
+        padded(scorers.origin, (pitch,)),
+        padded(-scorers.lines, (len(offsets), pitch)),
+        offsets,
+        aligned_zeros((pitch, strip), dtype),
+        np.zeros(strip * width, dtype),
+        np.zeros(strip, np.int32),
+    )
+
+
+@inner
+def turn(
+    rows: Pointer, count: int, width: int, origin: Pointer, spare: Pointer, lines: Pointer,
+    pitch: int,
+) -> None:  # fmt: skip
+    """Write a strip's columns, less the origin, as lines `pitch` apart.
+
+    Lines are written in whole registers' worth, and past `count` rows they repeat the first row.
+    """
+    strip, lanes = simd.strip_rows(rows), simd.lanes(rows)
+    if count < strip:
+        for i in range(strip * width):
+            spare[i] = rows[i if i < count * width else i % width]
+        rows = spare
+    for top in range(0, strip, lanes):
+        for j in range(0, width, lanes):
+            square = simd.advance(rows, top * width + j)
+            target = simd.advance(lines, j * pitch + top)
+            simd.transpose(square, width, width - j, simd.load(origin, j), target, pitch)
+
+
+@inner
+def turn_strip(rows: Pointer, count: int, width: int, room: Workroom) -> Pointer:
+    origin, columns = simd.pointer_to(room.origin), simd.pointer_to(room.columns)
+    turn(rows, count, width, origin, simd.pointer_to(room.spare), columns, simd.strip_rows(rows))
+    return columns
+
+
+@inner
+def score_batch(rows: Pointer, width: int, room: Workroom, first: int) -> tuple[Any, ...]:
+    """The turned strip's scores for four scorers. The first batches also fetch the next strip."""
+    columns, offsets = simd.pointer_to(room.columns), simd.pointer_to(room.offsets)
+    strip, pitch = simd.strip_rows(columns), room.origin.size
+    line = simd.advance(simd.pointer_to(room.negated), first * pitch)
+    x = simd.load_strip(columns, 0)
+    s0, s1 = simd.splat(offsets[first], x), simd.splat(offsets[first + 1], x)
+    s2, s3 = simd.splat(offsets[first + 2], x), simd.splat(offsets[first + 3], x)
+    cache_line = simd.CACHE_LINE_BYTES * strip // simd.STRIP_BYTES
+    fetched = first // BATCH * width * 2 * cache_line
+    for j in range(width):
+        if fetched < strip * width:
+            simd.prefetch(rows, strip * width + fetched)
+            simd.prefetch(rows, strip * width + fetched + cache_line)
+            fetched += 2 * cache_line
+        x = simd.load_strip(columns, j * strip)
+        s0 = simd.fma(x, simd.splat(line[j], x), s0)
+        s1 = simd.fma(x, simd.splat(line[pitch + j], x), s1)
+        s2 = simd.fma(x, simd.splat(line[2 * pitch + j], x), s2)
+        s3 = simd.fma(x, simd.splat(line[3 * pitch + j], x), s3)
+    return s0, s1, s2, s3
+
+
+@inner
+def fetch_ahead(rows: Pointer, width: int, part: int) -> None:
+    """Ask for one of the 2 × width parts of the strip after next. Spread over the loops of a
+    strip, the requests never queue."""
+    strip = simd.strip_rows(rows)
+    for at in range(0, strip // 2, simd.CACHE_LINE_BYTES * strip // simd.STRIP_BYTES):
+        simd.prefetch_far(rows, 2 * width * strip + part * (strip // 2) + at)
+
+
+@inner
+def score_one(rows: Pointer, width: int, room: Workroom) -> Any:
+    """The same for a lone scorer."""
+    columns, line = simd.pointer_to(room.columns), simd.pointer_to(room.negated)
+    strip = simd.strip_rows(columns)
+    score = simd.splat(room.offsets[0], simd.load_strip(columns, 0))
+    for j in range(width):
+        fetch_ahead(rows, width, j)
+        score = simd.fma(simd.load_strip(columns, j * strip), simd.splat(line[j], score), score)
+    return score
+
+
+@inner
+def store_batch(lines: Pointer, batch: tuple[Any, ...]) -> None:
+    strip = simd.strip_rows(lines)
+    simd.store(lines, 0, batch[0])
+    simd.store(lines, strip, batch[1])
+    simd.store(lines, 2 * strip, batch[2])
+    simd.store(lines, 3 * strip, batch[3])
+
+
+@inner
+def write_batch(lines: Pointer, result: Array, top: int, count: int, first: int) -> None:
+    """Copy a stored batch into its columns of a row-major result."""
+    out, width, strip = simd.pointer_to(result), result.shape[1], simd.strip_rows(lines)
+    for i in range(min(BATCH, width - first)):
+        for r in range(count):
+            out[(top + r) * width + first + i] = lines[i * strip + r]

@@ -1,0 +1,1 @@
+"""Compiling CPU kernels and running them on threads."""

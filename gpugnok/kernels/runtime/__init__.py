@@ -1,0 +1,1 @@
+"""Building kernels and launching them, on real and emulated devices."""

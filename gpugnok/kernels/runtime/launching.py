@@ -1,0 +1,103 @@
+"""How an op finds its launcher, and what the launcher is handed."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, singledispatch
+from typing import Any
+
+from gpugnok.arrays import Array, DType
+from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.kernel import Kernel
+from gpugnok.kernels.runtime.stream import Stream
+from gpugnok.ops.base import Field, Known, Op, Rounds, import_backend
+
+
+@dataclass(frozen=True)
+class DeviceRows:
+    """Consecutive rows in one device's memory, starting at a block and on 16 bytes."""
+
+    values: Buffer
+    weights: Buffer | None
+    first_row: int
+    count: int
+    width: int
+    #: The rows of the whole table, on all devices.
+    table_rows: int
+    #: Row-major values to predict, or class numbers, in the rows' type.
+    targets: Buffer | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+    def of_targets(self) -> "DeviceRows":
+        assert self.targets is not None
+        return replace(self, values=self.targets, width=self.targets.size // self.count)
+
+
+@dataclass(slots=True)
+class DevicePass:
+    stream: Stream
+    rows: DeviceRows
+    fields: Mapping[Field, Buffer]
+    #: Zeroed cells, if the op has totals.
+    totals: Buffer | None
+    #: This device's copy of the earlier totals that the op was given. They must not be changed.
+    given: Sequence[Buffer] = ()
+    #: This device's place among those that merge totals.
+    rank: int = 0
+    #: For `Rounds` on rows that are not resident: queues the upload of the blocks with these global
+    #: numbers, and gives them end to end, `BLOCK_ROWS` apart. They serve until the next call.
+    page: Callable[[Array], DeviceRows] | None = None
+    #: This device's copies of the arrays that `parameters` gave for the op.
+    parameters: Sequence[Buffer] = ()
+
+
+@singledispatch
+def launch(op: Op, on: DevicePass) -> int:
+    """Queue an op's kernels, without waiting for them. Gives the times they scan the rows."""
+    raise NotImplementedError(f"{type(op).__name__} has no launcher")
+
+
+#: A key, and arrays.
+Parameters = tuple[Hashable | None, Sequence[Array]]
+
+
+@singledispatch
+def parameters(op: Op, rows: DeviceRows) -> Parameters:
+    """For an op with totals that a loop repeats: the arrays that its launcher is to be handed.
+
+    Ops of one type and key must make the same launches, with the same numbers and fields, and
+    differ only in these arrays' values. Then the launcher may run once, and its launches be
+    replayed. With None for a key it runs every time.
+    """
+    return None, ()
+
+
+@singledispatch
+def launch_rounds(op: Rounds[Any], on: DevicePass) -> Iterator[Buffer]:
+    """Queue each round's kernels, and yield the cells to be summed before the next."""
+    raise NotImplementedError(f"{type(op).__name__} has no launcher")
+
+
+@singledispatch
+def upcoming(op: Op, rows: DeviceRows) -> Iterable[Kernel]:
+    """Kernels that a fit with this op is about to need. They compile while the op's first does."""
+    return ()
+
+
+@launch.register
+def _(op: Known, on: DevicePass) -> int:
+    assert on.totals is not None
+    on.stream.copy(on.totals, on.stream.send(op.totals))
+    return 0
+
+
+Launcher = Callable[[Op, DevicePass], int]
+
+
+@cache
+def launcher(kind: type[Op]) -> Launcher:
+    """An op's launcher, from the module whose path below `kernels` is the op's below `ops`."""
+    import_backend(kind, "gpugnok.kernels", launch.registry)
+    return launch.dispatch(kind)

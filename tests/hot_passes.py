@@ -3,7 +3,7 @@
 from gpugnok.doctor import parity
 from gpugnok.doctor.checks import kmeans, linear
 from gpugnok.ops.common.scores import Score
-from gpugnok.ops.kmeans import AssignAndSum
+from gpugnok.ops.kmeans.lloyd import AssignAndSum
 from gpugnok.ops.logistic import LossAndGradient
 from gpugnok.ops.products import Products
 

@@ -15,11 +15,11 @@ from gpugnok.data.host_table import HostTable
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.errors import DeviceFault
-from gpugnok.kernels import kmeans as launchers
 from gpugnok.kernels.emulator import device as emulator
+from gpugnok.kernels.kmeans import lloyd as launchers
 from gpugnok.kernels.runtime import discovery
 from gpugnok.kernels.runtime.device import Device
-from gpugnok.ops import kmeans as ops
+from gpugnok.ops.kmeans import lloyd as ops
 from gpugnok.testing import inject_fault
 
 X = blobs(2300, 3, 4, spread=1)

@@ -15,7 +15,7 @@ from gpugnok.kernels.emulator import device as emulator
 from gpugnok.kernels.emulator import execution
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.stream import Stream, Traffic
-from gpugnok.ops import gradients, kmeans
+from gpugnok.ops import gradients
 from gpugnok.ops.base import Known
 from gpugnok.ops.batching import Batches, Holdout
 from gpugnok.ops.binning import BINS, Bin
@@ -23,6 +23,7 @@ from gpugnok.ops.common.columns import ColumnRanges, ColumnSpread, Ranges
 from gpugnok.ops.common.metrics import ClassTallies
 from gpugnok.ops.common.sampling import TakeRows
 from gpugnok.ops.histograms import COUNT, VALUES, WEIGHT, Histograms, Layout, Moves
+from gpugnok.ops.kmeans import lloyd as kmeans
 from gpugnok.ops.mlp import Adam, Epoch, Loss, Network, first_state
 from gpugnok.ops.trees import LEAF_RULE, AddTrees, ScaleSums, Trees
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from gpugnok.doctor.parity import place, run_ops
-from gpugnok.kernels import kmeans_screen
+from gpugnok.kernels.kmeans import screening
 from gpugnok.kernels.runtime.stream import Stream
-from gpugnok.ops import kmeans as ops
+from gpugnok.ops.kmeans import lloyd as ops
 
 FLOAT = np.dtype("float32")
 
@@ -61,7 +61,7 @@ def labels_on(device, rows, centres):
 def test_labels_are_the_cpus(make, width, k, accelerator):
     n = 700 if accelerator == "emulated" else 300_000
     rows, centres = make(np.random.default_rng(width), n, width, k)
-    assert kmeans_screen.screens(ops.Centres.of(centres, FLOAT))
+    assert screening.screens(ops.Centres.of(centres, FLOAT))
     found, expected = (labels_on(device, rows, centres) for device in (accelerator, "cpu"))
     np.testing.assert_array_equal(found, expected)
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from hot_passes import gradient, gram, lloyd, run_emulated, scores
 
-from gpugnok.kernels import kmeans
 from gpugnok.kernels.common import columns, sampling
 from gpugnok.kernels.emulator import execution
+from gpugnok.kernels.kmeans import lloyd as kmeans
 from gpugnok.kernels.runtime import nvrtc
 from gpugnok.kernels.runtime.kernel import CUDA_FOLDER, specialise
 

@@ -21,12 +21,12 @@ from gpugnok.engine.host_executor import HostExecutor
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.fixedpoint import Scale, TotalsOverflow
-from gpugnok.kernels import kmeans as launchers
+from gpugnok.kernels.kmeans import lloyd as launchers
 from gpugnok.kernels.runtime.kernel import CUDA_FOLDER
 from gpugnok.kernels.runtime.stream import Stream
-from gpugnok.ops import kmeans
 from gpugnok.ops.base import Op
 from gpugnok.ops.common.sampling import DrawRows, slots_for
+from gpugnok.ops.kmeans import lloyd as kmeans
 
 SHAPES = [
     Shape(1, 1, 1, "float32", False),

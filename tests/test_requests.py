@@ -8,13 +8,13 @@ import pytest
 from hot_passes import gradient, gram, lloyd, run_emulated, scores
 
 from gpugnok.fixedpoint import Scale
-from gpugnok.kernels import kmeans
 from gpugnok.kernels.emulator.device import EmulatedDevice
 from gpugnok.kernels.emulator.requests import Totals, counting
+from gpugnok.kernels.kmeans import lloyd as kmeans
 from gpugnok.kernels.runtime.kernel import specialise
 from gpugnok.kernels.runtime.launching import DevicePass, DeviceRows
 from gpugnok.kernels.runtime.stream import Stream, Traffic
-from gpugnok.ops.kmeans import SUMS_CELL
+from gpugnok.ops.kmeans.lloyd import SUMS_CELL
 
 pytestmark = pytest.mark.host_only
 

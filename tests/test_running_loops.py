@@ -21,7 +21,7 @@ from gpugnok.kernels.runtime import nvrtc
 from gpugnok.kernels.runtime.device import Device
 from gpugnok.kernels.runtime.memory_pool import MemoryPool
 from gpugnok.kernels.runtime.stream import Stream, Traffic
-from gpugnok.ops.kmeans import AssignAndSum, Centres
+from gpugnok.ops.kmeans.lloyd import AssignAndSum, Centres
 
 pytestmark = pytest.mark.host_only
 

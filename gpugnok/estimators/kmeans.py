@@ -6,7 +6,8 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 
-from gpugnok.algos import kmeans, seeding
+from gpugnok.algos.kmeans import lloyd as kmeans
+from gpugnok.algos.kmeans import seeding
 from gpugnok.arrays import BLOCK_ROWS, Array
 from gpugnok.data.inputs import as_host_array
 from gpugnok.data.statistics import finite_ranges
@@ -15,7 +16,7 @@ from gpugnok.draws import derive_key
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators import parameters
 from gpugnok.estimators.base import Estimator, Training
-from gpugnok.ops import kmeans as ops
+from gpugnok.ops.kmeans import lloyd as ops
 
 _SEEDINGS = ("k-means++", "random")
 

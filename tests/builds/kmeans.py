@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from gpugnok.kernels import kmeans, kmeans_screen
 from gpugnok.kernels.common import columns, merging, packing, sampling
+from gpugnok.kernels.kmeans import lloyd as kmeans
+from gpugnok.kernels.kmeans import screening
 
 SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
 
@@ -16,8 +17,8 @@ def kernels_for(width, dtype, weighted):
         kmeans.nearest_kernel(8, width, dtype),
         kmeans.nearest_kernel(256, width, dtype),
         kmeans.nearest_kernel(256, width, dtype, labelled=True),
-        kmeans_screen.screen_kernel(width),
-        kmeans_screen.recheck_kernel(256, width),
+        screening.screen_kernel(width),
+        screening.recheck_kernel(256, width),
         kmeans.sum_kernel(width, dtype, weighted),
         kmeans.sum_kernel(0, dtype, weighted),
         kmeans.distances_kernel(8, width, dtype),

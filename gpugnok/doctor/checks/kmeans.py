@@ -5,10 +5,10 @@ import numpy as np
 from gpugnok.arrays import Array
 from gpugnok.doctor.parity import Shape, op_check, op_checks
 from gpugnok.fixedpoint import Scale
-from gpugnok.ops import kmeans
 from gpugnok.ops.base import Op
 from gpugnok.ops.common.columns import ColumnRanges, ColumnSpread, Ranges
 from gpugnok.ops.common.sampling import DrawRows, TakeRows, slots_for
+from gpugnok.ops.kmeans import lloyd as kmeans
 
 
 def every_op(values: Array, k: int) -> list[Op]:

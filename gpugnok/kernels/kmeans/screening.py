@@ -10,7 +10,7 @@ from gpugnok.kernels.common.scores import TILE_THREADS, tiled_kernel
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.kernel import WARP, Kernel, specialise
 from gpugnok.kernels.runtime.launching import DevicePass
-from gpugnok.ops.kmeans import Centres
+from gpugnok.ops.kmeans.lloyd import Centres
 
 _FLOAT32 = np.dtype(np.float32)
 

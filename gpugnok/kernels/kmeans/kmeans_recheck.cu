@@ -4,7 +4,7 @@
 // them. Those meet every
 //         tile of centres, as in kmeans_nearest, so a row costs here what it would cost there.
 // Moves:  a label a row, and WIDTH values for each undecided one.
-#include "cuda/nearest_centre.cuh"
+#include "kmeans/nearest_centre.cuh"
 
 struct Shared {
   Tiles tiles;

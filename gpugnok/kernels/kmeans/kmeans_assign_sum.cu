@@ -8,7 +8,7 @@
 //         to sums that only it touches: no atomics, no bank conflicts, and a fixed order.
 // Block:  collects its warps' integer sums, and adds them to the totals once.
 // Moves:  WIDTH values a row, and its weight. Nothing is written for a row.
-#include "cuda/kmeans.cuh"
+#include "kmeans/kmeans.cuh"
 #include "common/warp_tile.cuh"
 
 // Centres are scored in equal batches of at most 8, the last padded with centres that never win.

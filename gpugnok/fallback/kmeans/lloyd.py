@@ -20,8 +20,8 @@ from gpugnok.fallback.runtime import simd
 from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.scratch import aligned_zeros
-from gpugnok.ops import kmeans as ops
-from gpugnok.ops.kmeans import FINGERPRINT_CELL, INERTIA_CELL, SUMS_CELL
+from gpugnok.ops.kmeans import lloyd as ops
+from gpugnok.ops.kmeans.lloyd import FINGERPRINT_CELL, INERTIA_CELL, SUMS_CELL
 
 # Adding to a sum that the last row just stored waits on that store. So neighbouring rows add to
 # different copies of the sums: up to this many, while all fit well inside the first cache.

@@ -12,7 +12,7 @@ import numpy as np
 from gpugnok.arrays import BLOCK_ROWS, Array, DType, ceil_div, round_up
 from gpugnok.fixedpoint import Scale
 from gpugnok.kernels.common.scores import pack_scorers, send_scorers, tiled_kernel
-from gpugnok.kernels.kmeans_screen import (
+from gpugnok.kernels.kmeans.screening import (
     label_rows,
     recheck_kernel,
     screen_kernel,
@@ -36,7 +36,7 @@ from gpugnok.kernels.runtime.launching import (
     parameters,
     upcoming,
 )
-from gpugnok.ops import kmeans as ops
+from gpugnok.ops.kmeans import lloyd as ops
 
 _CELLS: dict[str, Any] = {
     "FINGERPRINT_CELL": ops.FINGERPRINT_CELL,

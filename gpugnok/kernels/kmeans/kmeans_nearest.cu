@@ -5,8 +5,8 @@
 // Thread: takes one row's distance from differences, free of the cancellation in a score.
 // Moves:  WIDTH values in, and a label and a distance out, a row. Rows wider than a chunk are
 //         staged again for each tile of centres, from cache as far as it holds them.
-#include "cuda/kmeans.cuh"
-#include "cuda/nearest_centre.cuh"
+#include "kmeans/kmeans.cuh"
+#include "kmeans/nearest_centre.cuh"
 
 struct Shared {
   Tiles tiles;

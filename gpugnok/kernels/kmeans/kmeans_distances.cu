@@ -3,7 +3,7 @@
 // Block:  THREADS rows at a time, against every tile of centres (see score_tiles.cuh).
 // Thread: SPLIT rows by 8 centres; neighbouring threads write neighbouring centres.
 // Moves:  WIDTH values in and k out, a row.
-#include "cuda/kmeans.cuh"
+#include "kmeans/kmeans.cuh"
 #include "common/score_tiles.cuh"
 
 KERNEL kmeans_distances(const real* __restrict__ rows, i64 n,

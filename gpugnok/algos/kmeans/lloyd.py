@@ -9,9 +9,9 @@ from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.fixedpoint import LOW_BITS, Scale
-from gpugnok.ops import kmeans as ops
 from gpugnok.ops.common.columns import Ranges
 from gpugnok.ops.common.sampling import DrawRows, TakeRows, slots_for
+from gpugnok.ops.kmeans import lloyd as ops
 
 # Rounding may move a centre by this share of the rows' distance from their centres, unremarked.
 _MOST_ROUNDING = 1e-3

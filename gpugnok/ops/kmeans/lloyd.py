@@ -13,7 +13,7 @@ from gpugnok.ops.common.scores import Scorers
 LABELS = Field("labels", "int32")
 SQUARED_DISTANCES = Field("squared_distances")
 
-#: Where the parts of the totals begin. kernels/cuda/kmeans.cuh is given the same numbers.
+#: Where the parts of the totals begin. kernels/kmeans/kmeans.cuh is given the same numbers.
 FINGERPRINT_CELL = 1
 INERTIA_CELL = 2
 SUMS_CELL = INERTIA_CELL + EXACT_CELLS

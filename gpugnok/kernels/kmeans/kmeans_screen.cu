@@ -14,7 +14,7 @@
 // for
 //         each group of centres, from cache as far as it holds them.
 #include "common/coefficients.cuh"
-#include "cuda/tensor_cores.cuh"
+#include "kmeans/tensor_cores.cuh"
 
 constexpr int STEPS = ceil_div(WIDTH, MMA_DEPTH);
 constexpr int PACK = pack_length(WIDTH);

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpugnok.algos.kmeans import lloyd
+from gpugnok.algos.kmeans.lloyd import lloyd
 from gpugnok.arrays import Array
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.statistics import Statistics, measure
@@ -13,9 +13,9 @@ from gpugnok.draws import derive_key, host_generator
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.fixedpoint import Scale
-from gpugnok.ops import kmeans as ops
 from gpugnok.ops.base import Field
 from gpugnok.ops.common.sampling import DrawRows, TakeRows, slots_for
+from gpugnok.ops.kmeans import lloyd as ops
 
 # Bahmani et al. found that five rounds of 2k draws match k-means++.
 _ROUNDS = 5

@@ -1,4 +1,4 @@
-// What the k-means kernels share. gpugnok/ops/kmeans.py describes the centres and the totals.
+// What the k-means kernels share. gpugnok/ops/kmeans/lloyd.py describes the centres and the totals.
 #pragma once
 
 #include "common/coefficients.cuh"

@@ -7,7 +7,7 @@
 //         cluster, which fixes the order of every sum. The warp then walks that list.
 // Thread: one column. Its sum stays in a register until the cluster changes.
 // Moves:  WIDTH values and a weight a row, and its label once for each range and slab.
-#include "cuda/kmeans.cuh"
+#include "kmeans/kmeans.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 constexpr int SLABS = WIDTH ? ceil_div(WIDTH, WARP) : 1;

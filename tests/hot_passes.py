@@ -4,8 +4,8 @@ from gpugnok.doctor import parity
 from gpugnok.doctor.checks import kmeans, linear
 from gpugnok.ops.common.scores import Score
 from gpugnok.ops.kmeans.lloyd import AssignAndSum
-from gpugnok.ops.logistic import LossAndGradient
-from gpugnok.ops.products import Products
+from gpugnok.ops.linear.gram import Products
+from gpugnok.ops.linear.logistic import LossAndGradient
 
 
 def first(kind, ops):

@@ -13,7 +13,7 @@ from sklearn import linear_model, pipeline, preprocessing
 from sklearn.exceptions import FitFailedWarning
 
 import gpugnok as gg
-from gpugnok.algos import groups as batching
+from gpugnok.algos.linear import groups as batching
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -14,10 +14,10 @@ from gpugnok.doctor.parity import Shape
 from gpugnok.fallback.common.exponentials import exp, log1p
 from gpugnok.fallback.runtime import simd
 from gpugnok.fixedpoint import Scale, TotalsOverflow
-from gpugnok.kernels import batches, logistic, products
+from gpugnok.kernels.linear import batches, gram, logistic
 from gpugnok.ops.common.scores import ChooseClass, Score, Softmax, affine
-from gpugnok.ops.logistic import LossAndGradient
-from gpugnok.ops.products import GroupProducts, Products
+from gpugnok.ops.linear.gram import GroupProducts, Products
+from gpugnok.ops.linear.logistic import LossAndGradient
 
 # The doctor's checks add 32 columns with 8 classes, and 19 with 90.
 KERNEL_SHAPES = [
@@ -47,9 +47,9 @@ def test_kernels_agree_with_twins(shape, accelerator):
 
 
 def test_the_blas_path_agrees_across_tiles_and_batches(accelerator, monkeypatch):
-    monkeypatch.setattr(products, "fused_kernel", lambda *shape: None)
+    monkeypatch.setattr(gram, "fused_kernel", lambda *shape: None)
     monkeypatch.setattr(logistic, "fused_kernel", lambda *shape: None)
-    monkeypatch.setattr(products, "_TILE", 3)
+    monkeypatch.setattr(gram, "_TILE", 3)
     monkeypatch.setattr(batches, "_BATCH_BYTES", 3 * 1024 * 7 * 8)
     verdicts = dict(parity.compare_ops(every_op, accelerator, KERNEL_SHAPES[1]))
     assert not any(verdicts.values()), verdicts

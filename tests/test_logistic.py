@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import gpugnok as gg
 from bench.peers.linear import sklearn_penalty
-from gpugnok.algos import logistic
+from gpugnok.algos.linear import logistic
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -291,6 +291,6 @@ def test_a_fit_that_is_about_to_end_pays_for_no_hessian(monkeypatch):
     score += generator.standard_normal(len(X))
     y = score > np.median(score)
     skipped = gg.LogisticRegression(device="cpu").fit(X, y)
-    monkeypatch.setattr("gpugnok.algos.quasi_newton._PACE_STEPS", 10**9)
+    monkeypatch.setattr("gpugnok.algos.linear.quasi_newton._PACE_STEPS", 10**9)
     paid = gg.LogisticRegression(device="cpu").fit(X, y)
     assert skipped.n_iter_ > paid.n_iter_ and gap(skipped.coef_, paid.coef_) < 1e-3

@@ -8,7 +8,7 @@ from scipy.linalg import LinAlgWarning
 from sklearn import decomposition, linear_model
 
 import gpugnok as gg
-from gpugnok.algos import few_rows
+from gpugnok.algos.linear import few_rows
 from gpugnok.kernels.runtime.stream import Stream
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -6,9 +6,9 @@ import numpy as np
 from scipy.linalg import LinAlgWarning
 from sklearn.base import MultiOutputMixin
 
-from gpugnok.algos import linear
-from gpugnok.algos.few_rows import FewRows
-from gpugnok.algos.moments import Summary
+from gpugnok.algos.linear import least_squares
+from gpugnok.algos.linear.few_rows import FewRows
+from gpugnok.algos.linear.moments import Summary
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import warn
@@ -84,14 +84,16 @@ class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
     def _raw_scores(self, rows: Partitions) -> Field:
         return linear_scores(self, rows, flat=np.ndim(self.coef_) == 1)
 
-    def _problem(self, features: int) -> linear.Problem:
+    def _problem(self, features: int) -> least_squares.Problem:
         alpha = parameters.non_negative("alpha", self.alpha)
-        return linear.Problem(features, alpha, parameters.flag("fit_intercept", self.fit_intercept))
+        return least_squares.Problem(
+            features, alpha, parameters.flag("fit_intercept", self.fit_intercept)
+        )
 
     def _solve(
         self, summary: Summary | FewRows, layout: Layout, source: Source
     ) -> tuple[dict[str, Any], float]:
-        solution = linear.least_squares(self._problem(layout.width), summary, source)
+        solution = least_squares.least_squares(self._problem(layout.width), summary, source)
         if solution.rank < layout.width:
             warn(
                 f"the {layout.width} features have rank {solution.rank}: some are constant or "
@@ -107,7 +109,7 @@ class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
         check_shapes(self)
 
 
-def attributes(solution: linear.Solution, mean: Array, layout: Layout) -> dict[str, Any]:
+def attributes(solution: least_squares.Solution, mean: Array, layout: Layout) -> dict[str, Any]:
     slopes, intercepts, slope_errors, intercept_errors = solution[:4]
     if (encoding := layout.encoding) is not None:
         zero = encoding.encode(np.zeros(layout.width))

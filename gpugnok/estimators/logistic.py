@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import LinAlgWarning
 from sklearn.exceptions import ConvergenceWarning
 
-from gpugnok.algos import logistic
+from gpugnok.algos.linear import logistic
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import warn

@@ -11,9 +11,9 @@ import pyarrow as pa
 from sklearn.base import clone
 from sklearn.exceptions import FitFailedWarning
 
-from gpugnok.algos.groups import MOST_COLUMNS, least_squares_by_group
-from gpugnok.algos.linear import Solution
-from gpugnok.algos.moments import Summary
+from gpugnok.algos.linear.groups import MOST_COLUMNS, least_squares_by_group
+from gpugnok.algos.linear.least_squares import Solution
+from gpugnok.algos.linear.moments import Summary
 from gpugnok.arrays import Array
 from gpugnok.config import config_context, current_config
 from gpugnok.data.dataset import Dataset

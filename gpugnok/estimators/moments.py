@@ -10,9 +10,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.exceptions import DataConversionWarning
 
-from gpugnok.algos import few_rows
-from gpugnok.algos.few_rows import FewRows
-from gpugnok.algos.moments import DOUBLE, Summary, summarise
+from gpugnok.algos.linear import few_rows
+from gpugnok.algos.linear.few_rows import FewRows
+from gpugnok.algos.linear.moments import DOUBLE, Summary, summarise
 from gpugnok.arrays import Array
 from gpugnok.data.dataset import Dataset
 from gpugnok.data.encoding import Encoding

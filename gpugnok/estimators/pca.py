@@ -8,9 +8,9 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from gpugnok.algos.few_rows import FewRows
-from gpugnok.algos.moments import DOUBLE, Summary, summarise
-from gpugnok.algos.pca import principal_components
+from gpugnok.algos.linear.few_rows import FewRows
+from gpugnok.algos.linear.moments import DOUBLE, Summary, summarise
+from gpugnok.algos.linear.pca import principal_components
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
 from gpugnok.errors import InputError

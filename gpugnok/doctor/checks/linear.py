@@ -8,8 +8,8 @@ from gpugnok.fixedpoint import Scale
 from gpugnok.ops.base import Op
 from gpugnok.ops.common.columns import ColumnRanges
 from gpugnok.ops.common.scores import ChooseClass, Score, Softmax, affine
-from gpugnok.ops.logistic import LossAndGradient, shares_field
-from gpugnok.ops.products import GroupProducts, Pair, Products
+from gpugnok.ops.linear.gram import GroupProducts, Pair, Products
+from gpugnok.ops.linear.logistic import LossAndGradient, shares_field
 
 # Past this width the products of all columns are too many to check quickly.
 _WIDEST_PRODUCTS = 1100

@@ -5,12 +5,12 @@ from functools import cache
 from typing import Any
 
 from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div, round_up
-from gpugnok.kernels.batches import Batches
+from gpugnok.kernels.linear.batches import Batches
 from gpugnok.kernels.runtime.device import Matrices
 from gpugnok.kernels.runtime.kernel import C_TYPES, WARP, Kernel, shared_size, specialise
 from gpugnok.kernels.runtime.launching import DevicePass, launch
 from gpugnok.kernels.runtime.stream import Argument
-from gpugnok.ops.products import GroupProducts, Products, triangle
+from gpugnok.ops.linear.gram import GroupProducts, Products, triangle
 
 _THREADS = 128
 

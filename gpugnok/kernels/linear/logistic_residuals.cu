@@ -2,7 +2,7 @@
 //
 // Thread: one row. A warp's 32 rows give one float sum of the loss.
 // Moves:  a row's scores in and out, and its class and weight.
-#include "cuda/logistic.cuh"
+#include "linear/logistic.cuh"
 
 // The batch has `count` rows, a multiple of 32, from row `start` of the shard.
 KERNEL logistic_residuals(real* scores, i64 start, i64 count, const real* __restrict__ classes,

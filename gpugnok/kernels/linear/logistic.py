@@ -7,8 +7,8 @@ from functools import cache, partial
 import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div, round_up
-from gpugnok.kernels.batches import Batches, collect_kernel
 from gpugnok.kernels.common.scores import pack_scorers
+from gpugnok.kernels.linear.batches import Batches, collect_kernel
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.kernel import (
     MAX_SHARED_BYTES,
@@ -26,7 +26,7 @@ from gpugnok.kernels.runtime.launching import (
     parameters,
     upcoming,
 )
-from gpugnok.ops.logistic import GRADIENT_CELL, LOSS_CELL, LossAndGradient
+from gpugnok.ops.linear.logistic import GRADIENT_CELL, LOSS_CELL, LossAndGradient
 
 _specialise = partial(specialise, LOSS_CELL=LOSS_CELL, GRADIENT_CELL=GRADIENT_CELL)
 

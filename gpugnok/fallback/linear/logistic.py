@@ -20,7 +20,7 @@ from gpugnok.fallback.runtime import simd
 from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.scratch import aligned_zeros
-from gpugnok.ops.logistic import GRADIENT_CELL, LOSS_CELL, LossAndGradient
+from gpugnok.ops.linear.logistic import GRADIENT_CELL, LOSS_CELL, LossAndGradient
 
 # A wider strip does not fit the first cache once it is turned; a lone scorer then reads along rows.
 _WIDEST_TURNED = (12 << 10) // simd.STRIP_BYTES

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from gpugnok.algos import moments
-from gpugnok.algos.few_rows import FewRows, singular
-from gpugnok.algos.moments import Spectrum, Summary, column_lengths
+from gpugnok.algos.linear import moments
+from gpugnok.algos.linear.few_rows import FewRows, singular
+from gpugnok.algos.linear.moments import Spectrum, Summary, column_lengths
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions

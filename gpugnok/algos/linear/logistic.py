@@ -15,16 +15,16 @@ import numpy as np
 from scipy import linalg
 from scipy.linalg import lapack
 
-from gpugnok.algos import moments, normal_logit
-from gpugnok.algos.quasi_newton import Point, Preconditioner, minimise
+from gpugnok.algos.linear import moments, normal_logit
+from gpugnok.algos.linear.quasi_newton import Point, Preconditioner, minimise
 from gpugnok.arrays import Array, all_finite
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.fixedpoint import Scale, TotalsOverflow
 from gpugnok.ops.common.scores import Scorers
-from gpugnok.ops.logistic import LossAndGradient, shares_field
-from gpugnok.ops.products import Pair
+from gpugnok.ops.linear.gram import Pair
+from gpugnok.ops.linear.logistic import LossAndGradient, shares_field
 
 # Past this many unknowns a matrix costs more to hold and factor than it saves.
 _LARGEST_MATRIX = 2500

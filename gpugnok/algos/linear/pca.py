@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from gpugnok.algos import moments
-from gpugnok.algos.few_rows import FewRows, singular
-from gpugnok.algos.moments import LEAST_SHARE, Spectrum, Summary
+from gpugnok.algos.linear import moments
+from gpugnok.algos.linear.few_rows import FewRows, singular
+from gpugnok.algos.linear.moments import LEAST_SHARE, Spectrum, Summary
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions

@@ -11,7 +11,7 @@
 //         border. To multiply, one SIDE x SIDE square of the upper triangle, in registers, for one
 //         of GROUPS groups of rows. With SIDE = 8, four 16-byte loads feed 64 multiply-adds.
 // Moves:  WIDTH + TARGETS values a row, and its weight.
-#include "cuda/products.cuh"
+#include "linear/products.cuh"
 
 static_assert(BORDER == 0 || BORDER == TARGETS + 1, "the border is all of the tail, or none");
 

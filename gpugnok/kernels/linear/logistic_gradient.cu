@@ -6,7 +6,7 @@
 //         columns for every class, and adds residual * value in registers.
 // Block:  collects its warps' integer sums, and adds them to the totals once.
 // Moves:  WIDTH values, a class and a weight, a row; and its shares out, if they are wanted.
-#include "cuda/logistic.cuh"
+#include "linear/logistic.cuh"
 #include "common/warp_tile.cuh"
 
 constexpr int RESIDUAL_PACK = SCORED == 1 ? 1 : FULL_PACK;

@@ -4,7 +4,7 @@
 //         products add up in registers; at a change they become integers.
 // Thread: every 32nd cell of the triangle.
 // Moves:  WIDTH + TARGETS + 1 values a row; an atomic or two a cell at each change of group.
-#include "cuda/products.cuh"
+#include "linear/products.cuh"
 
 constexpr int RUN_ROWS = 128;
 constexpr int CELLS = SIZE * (SIZE + 1) / 2;

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from gpugnok.algos.quasi_newton import Preconditioner
+from gpugnok.algos.linear.quasi_newton import Preconditioner
 from gpugnok.arrays import Array
 
 # Past this deviation of the scores, the fit hangs on the few rows near the border, not on moments.

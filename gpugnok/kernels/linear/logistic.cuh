@@ -1,4 +1,4 @@
-// What the logistic kernels share. gpugnok/ops/logistic.py describes the totals.
+// What the logistic kernels share. gpugnok/ops/linear/logistic.py describes the totals.
 #pragma once
 
 #include "common/accumulators.cuh"

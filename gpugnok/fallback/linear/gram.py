@@ -11,16 +11,16 @@ import numpy as np
 from numpy import uint64
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType
-from gpugnok.fallback import wide_products
 from gpugnok.fallback.common.accumulators import Pointer, add_scaled
 from gpugnok.fallback.common.scores import Scoring
 from gpugnok.fallback.common.strips import turn
+from gpugnok.fallback.linear import wide_gram
 from gpugnok.fallback.runtime import simd
 from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.scratch import aligned_zeros, padded, padded_width
 from gpugnok.ops.common.scores import affine
-from gpugnok.ops.products import GroupProducts, Products, triangle
+from gpugnok.ops.linear.gram import GroupProducts, Products, triangle
 
 # The lines of a square must fit the first cache together, so float64 is summed by half blocks.
 _LINE_BYTES = 4 * BLOCK_ROWS
@@ -67,7 +67,7 @@ def _(op: Products, width: int, dtype: DType) -> Twin:
     factor, columns = op.scale.factors[0], op.size - 1
     wide = op.size >= _WIDE
     prepare, multiply = (
-        (wide_products.prepare, wide_products.add_products) if wide else (_prepare, _products)
+        (wide_gram.prepare, wide_gram.add_products) if wide else (_prepare, _products)
     )
     if op.transform is None:
         room = prepare(op.shift, op.shrink, factor)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from gpugnok.algos.moments import LEAST_SHARE
+from gpugnok.algos.linear.moments import LEAST_SHARE
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import Statistics
 from gpugnok.data.table import Table

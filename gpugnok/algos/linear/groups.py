@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpugnok.algos import moments
-from gpugnok.algos.linear import Problem, Solution, normal_equations
+from gpugnok.algos.linear import moments
+from gpugnok.algos.linear.least_squares import Problem, Solution, normal_equations
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.fixedpoint import LOW_BITS, Scale
 from gpugnok.ops.common.columns import ColumnRanges
 from gpugnok.ops.common.sampling import TakeRows
-from gpugnok.ops.products import GroupProducts, triangle
+from gpugnok.ops.linear.gram import GroupProducts, triangle
 
 #: The most features and targets that the batched pass takes.
 MOST_COLUMNS = 63

@@ -1,0 +1,205 @@
+"""Means and centred products of columns, and how to get more digits of them where they are needed.
+
+A matrix of products squares the columns' condition number. Where that loses too much, the rows are
+multiplied by a matrix that nearly whitens them and summed again, in float64. This is Cholesky QR
+twice over, with a floored eigendecomposition in place of the Cholesky factor so that it survives
+lost rank. It has the accuracy of an orthogonal factorisation, and needs only sums over rows.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from gpugnok.arrays import BLOCK_ROWS, Array, DType, all_finite, round_up
+from gpugnok.data.statistics import Statistics
+from gpugnok.engine.partitions import Partitions
+from gpugnok.fixedpoint import Scale, TotalsOverflow
+from gpugnok.ops.linear.gram import Pair, Products
+
+DOUBLE = np.dtype(np.float64)
+_ONE = np.ones(1)
+
+#: An eigenvalue of products may be this share of the largest: three digits may be lost.
+LEAST_SHARE = 1e-3
+
+# How far a whitened column's sum of squares may exceed its estimate before that is an overflow.
+_HEADROOM = 1024.0
+
+# With r rows a column, a sample's eigenvalues are right to about 2 / √r.
+_SAMPLE_ROWS_A_COLUMN, _SAMPLE_RUNS = 3500, 32
+# Past this width a device would stage each run apart, for cuBLAS.
+_WIDEST_SAMPLED = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    #: The rows of positive weight.
+    rows: int
+    weight: float
+    mean: Array
+    #: Σ w·(x − mean)·(x − mean)ᵀ
+    products: Array
+    #: The machine epsilon of the sums, and that of the rows themselves.
+    sum_epsilon: float
+    row_epsilon: float
+
+    def __add__(self, other: "Summary") -> "Summary":
+        """The update of Chan, Golub and LeVeque, written so that the order of two cannot matter."""
+        heavy, light = sorted((self, other), key=lambda s: (-s.weight, s.mean.tobytes()))
+        weight, gap = self.weight + other.weight, light.mean - heavy.mean
+        share = light.weight / weight
+        return Summary(
+            self.rows + other.rows,
+            weight,
+            heavy.mean + share * gap,
+            heavy.products + light.products + heavy.weight * share * np.outer(gap, gap),
+            max(self.sum_epsilon, other.sum_epsilon),
+            max(self.row_epsilon, other.row_epsilon),
+        )
+
+    def select(self, columns: Array) -> Self:
+        products = self.products[np.ix_(columns, columns)]
+        return replace(self, mean=self.mean[columns], products=products)
+
+
+class Basis(NamedTuple):
+    """z = (x − shift) × shrink lies within ±1, and is nearly centred."""
+
+    shift: Array
+    shrink: Array
+
+    @classmethod
+    def of(cls, columns: Statistics, dtype: DType) -> Self:
+        # A shift of few digits subtracts exactly from most values; a power of two always scales so.
+        unit = np.ldexp(1.0, np.maximum(np.frexp(columns.deviation)[1] - 5, -1000))
+        with np.errstate(over="ignore"):
+            rounded = np.clip(np.rint(columns.mean / unit) * unit, columns.low, columns.high)
+            shift = rounded.astype(dtype)
+            reach = np.maximum(columns.high - shift, shift - columns.low)
+        limit = np.finfo(dtype).maxexp - 4
+        return cls(shift, np.ldexp(1.0, np.clip(-np.frexp(reach)[1], -limit, limit)).astype(dtype))
+
+
+def products_about(
+    rows: Partitions,
+    basis: Basis,
+    max_weight: float,
+    pair: Pair | None = None,
+    sample: tuple[range, ...] | None = None,
+) -> Array:
+    """Σ w·u·uᵀ, where u is a row less the shift, and then a 1."""
+    scale = Scale.for_term(max_weight, rows.count)
+    sums = rows.reduce(Products(*basis, scale, pair=pair, sample=sample)).fetch()
+    shrink = np.concatenate((basis.shrink, _ONE))
+    with np.errstate(over="ignore"):
+        sums = sums / shrink / shrink[:, None]
+    if not all_finite(sums):
+        raise TotalsOverflow
+    return sums
+
+
+def rough_mean_products(rows: Partitions, basis: Basis, columns: Statistics) -> Array:
+    """`products_about` over the weight, to a few parts in a hundred: enough to steer a search.
+
+    A long, narrow table gives them from evenly spread runs of its rows, if those reproduce every
+    column's variance. Outliers and rare values fail that check, and take the whole pass.
+    """
+    size, period = len(basis.shift), rows.count // _SAMPLE_RUNS // BLOCK_ROWS * BLOCK_ROWS
+    length = round_up(_SAMPLE_ROWS_A_COLUMN * size // _SAMPLE_RUNS, BLOCK_ROWS)
+    if size <= _WIDEST_SAMPLED and 4 * length <= period:
+        starts = (
+            run * period + period // 2 // BLOCK_ROWS * BLOCK_ROWS for run in range(_SAMPLE_RUNS)
+        )
+        sample = tuple(range(start, start + length) for start in starts)
+        sums = products_about(rows, basis, columns.max_weight, sample=sample)
+        if sums[-1, -1] > 0:
+            weight, _, products = centre(sums)
+            variances = np.diag(products)[: rows.width] / weight
+            if np.allclose(variances, np.square(columns.deviation), rtol=0.1, atol=0):
+                return sums / weight
+    return products_about(rows, basis, columns.max_weight) / columns.weight
+
+
+def centre(sums: Array) -> tuple[Array, Array, Array]:
+    """The weight, mean and centred products, from (stacked) sums that end in a column of ones."""
+    weight, first = sums[..., -1, -1], sums[..., :-1, -1]
+    mean = first / weight[..., None]
+    outer = mean[..., :, None] * mean[..., None, :]
+    return weight, mean, sums[..., :-1, :-1] - weight[..., None, None] * outer
+
+
+def summarise(rows: Partitions, columns: Statistics, dtype: DType) -> Summary:
+    """One pass, computed in `dtype`, over as many columns and targets as `columns` describes."""
+    basis = Basis.of(columns, dtype)
+    key = Summary, id(rows.placement.weights), dtype  # a search keeps its folds' weights alive
+    _, mean, products = centre(
+        rows.once(key, lambda: products_about(rows, basis, columns.max_weight))
+    )
+    epsilons = float(np.finfo(dtype).eps), float(np.finfo(rows.dtype).eps)
+    return Summary(columns.rows, columns.weight, basis.shift + mean, products, *epsilons)
+
+
+class Remeasured(NamedTuple):
+    """The moments of u = mapping × (x − shift)."""
+
+    shift: Array
+    #: The mean of u, in two parts: the second is below the first's rounding.
+    mean: tuple[Array, Array]
+    products: Array
+
+
+def remeasure(rows: Partitions, columns: Statistics, mapping: Array, norms: Array) -> Remeasured:
+    """A pass in float64. `norms` bounds each output's √Σ w·(u − mean)², within a small factor."""
+    shift, shrink = Basis.of(columns, DOUBLE)
+    gain = np.ldexp(1.0, -np.frexp(norms / np.sqrt(columns.weight))[1])
+    guess = mapping @ (columns.mean - shift)
+    transform = np.eye(len(shift) + 1)
+    transform[:-1] = gain[:, None] * np.column_stack([mapping / shrink, -guess])
+    # Single rows have no useful bound after whitening, but no block can exceed the whole sum.
+    scale = Scale.for_terms(np.array([_HEADROOM * columns.weight]), rows.count)
+    _, mean, products = centre(rows.reduce(Products(shift, shrink, scale, transform)).fetch())
+    return Remeasured(shift, (guess, mean / gain), products / gain / gain[:, None])
+
+
+class Spectrum:
+    """The eigenvalues of products whose columns were divided by `lengths`, and their noise."""
+
+    def __init__(self, products: Array, lengths: Array, epsilon: float) -> None:
+        self._lengths = lengths
+        self._values, self._vectors = np.linalg.eigh(products / lengths / lengths[:, None])
+        self._noise = 8 * epsilon * np.sqrt(len(lengths)) * max(self._values[-1], 1.0)
+
+    @classmethod
+    def of(cls, products: Array, epsilon: float) -> Self:
+        return cls(products, column_lengths(np.diag(products)), epsilon)
+
+    @property
+    def least_share(self) -> float:
+        return float(self._values[0] / max(self._values[-1], 1.0))
+
+    def factor(self) -> tuple[Array, Array]:
+        """R with RᵀR = products, and a pseudo-inverse of Rᵀ. Noise becomes rows of zeros."""
+        clear = self._values > self._noise
+        return self._pair(np.sqrt(np.where(clear, self._values, 1.0)), clear)
+
+    def whitening(self) -> tuple[Array, Array]:
+        """An invertible stand-in for R, with the noise as its floor, and the inverse of Rᵀ."""
+        return self._pair(
+            np.sqrt(np.maximum(self._values, self._noise)), np.ones_like(self._values)
+        )
+
+    def _pair(self, roots: Array, kept: Array) -> tuple[Array, Array]:
+        lines = self._vectors.T * kept[:, None]
+        return lines * roots[:, None] * self._lengths, lines / roots[:, None] / self._lengths
+
+
+def refined_factor(whitened: Array, back: Array) -> tuple[Array, Array]:
+    """`Spectrum.factor` of the first columns, from the products of their whitened form."""
+    factor, inverse = Spectrum(whitened, np.ones(len(back)), float(np.finfo(DOUBLE).eps)).factor()
+    return factor @ back, inverse
+
+
+def column_lengths(squares: Array) -> Array:
+    """Roots, with 1 standing in for a column of zeros."""
+    return np.sqrt(np.where(squares > 0, squares, 1.0))

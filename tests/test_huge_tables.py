@@ -5,7 +5,7 @@ import pytest
 from mlp_samples import through_blas
 
 import gpugnok as gg
-from gpugnok.algos.planting import EVERY_ROW
+from gpugnok.algos.tree.builder import EVERY_ROW
 from gpugnok.data.encoding import Encoding
 from gpugnok.data.inputs import as_table
 from gpugnok.engine.partitions import Partitions
@@ -15,17 +15,17 @@ from gpugnok.kernels.emulator import device as emulator
 from gpugnok.kernels.emulator import execution
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.stream import Stream, Traffic
-from gpugnok.ops import gradients
 from gpugnok.ops.base import Known
 from gpugnok.ops.batching import Batches, Holdout
-from gpugnok.ops.binning import BINS, Bin
 from gpugnok.ops.common.columns import ColumnRanges, ColumnSpread, Ranges
 from gpugnok.ops.common.metrics import ClassTallies
 from gpugnok.ops.common.sampling import TakeRows
-from gpugnok.ops.histograms import COUNT, VALUES, WEIGHT, Histograms, Layout, Moves
 from gpugnok.ops.kmeans import lloyd as kmeans
 from gpugnok.ops.mlp import Adam, Epoch, Loss, Network, first_state
-from gpugnok.ops.trees import LEAF_RULE, AddTrees, ScaleSums, Trees
+from gpugnok.ops.tree import gradients
+from gpugnok.ops.tree.binning import BINS, Bin
+from gpugnok.ops.tree.ensemble import LEAF_RULE, AddTrees, ScaleSums, Trees
+from gpugnok.ops.tree.histograms import COUNT, VALUES, WEIGHT, Histograms, Layout, Moves
 
 FLOAT = np.dtype("float32")
 

@@ -12,8 +12,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from tree_samples import KINDS, model_of, scores, table, target_of, tree_bits
 
 import gpugnok as gg
-from gpugnok.algos import grower
-from gpugnok.algos.grower import op_by_op
+from gpugnok.algos.tree import grower
+from gpugnok.algos.tree.grower import op_by_op
 from gpugnok.engine.progress import Watcher, watching
 
 X, Y = table(3300)
@@ -112,7 +112,7 @@ def test_a_level_in_several_batches_gives_the_same_tree(device, monkeypatch):
 
     with op_by_op():
         whole = grown()
-        monkeypatch.setattr("gpugnok.algos.grower._LEAST_BATCH_CELLS", 1)
+        monkeypatch.setattr("gpugnok.algos.tree.grower._LEAST_BATCH_CELLS", 1)
         batched = grown()
     assert traffic(batched)["passes"] > traffic(whole)["passes"]
     assert tree_bits(batched) == tree_bits(whole) == tree_bits(grown())

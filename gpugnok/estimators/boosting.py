@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpugnok.algos import boosting
-from gpugnok.algos.planting import EVERY_ROW, power_of_two_under
+from gpugnok.algos.tree import boosting
+from gpugnok.algos.tree.builder import EVERY_ROW, power_of_two_under
 from gpugnok.arrays import Array
 from gpugnok.data.dataset import Form
 from gpugnok.draws import derive_key
@@ -27,8 +27,8 @@ from gpugnok.estimators.trees import (
 )
 from gpugnok.estimators.validation_rows import validation_rows
 from gpugnok.fixedpoint import TotalsOverflow
-from gpugnok.ops.gradients import Kind, Objective
-from gpugnok.ops.trees import ScaleSums, Trees
+from gpugnok.ops.tree.ensemble import ScaleSums, Trees
+from gpugnok.ops.tree.gradients import Kind, Objective
 
 _REGRESSION_KINDS = {
     "squared_error": Kind.SQUARED,

@@ -5,15 +5,15 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from gpugnok.algos.forests import BOOTSTRAP, forest
-from gpugnok.algos.planting import EVERY_ROW
+from gpugnok.algos.tree.builder import EVERY_ROW
+from gpugnok.algos.tree.forests import BOOTSTRAP, forest
 from gpugnok.engine.report import History
 from gpugnok.errors import InputError
 from gpugnok.estimators import parameters
 from gpugnok.estimators.base import Task, Training
 from gpugnok.estimators.trees import TreeClassifier, TreeModel, TreeRegressor, unit_for
-from gpugnok.ops.gradients import Kind, Objective
-from gpugnok.ops.trees import ScaleSums, Trees
+from gpugnok.ops.tree.ensemble import ScaleSums, Trees
+from gpugnok.ops.tree.gradients import Kind, Objective
 
 
 class _Averaged(TreeModel):

@@ -9,10 +9,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from gpugnok.algos import binning
-from gpugnok.algos.binning import Binning
-from gpugnok.algos.grower import Limits
-from gpugnok.algos.planting import Plan, power_of_two_under
+from gpugnok.algos.tree import binning
+from gpugnok.algos.tree.binning import Binning
+from gpugnok.algos.tree.builder import Plan, power_of_two_under
+from gpugnok.algos.tree.grower import Limits
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
 from gpugnok.data.statistics import Statistics
@@ -23,8 +23,8 @@ from gpugnok.estimators import parameters
 from gpugnok.estimators.base import Training
 from gpugnok.estimators.predicting import Classifier, Predictor, Regressor
 from gpugnok.ops.base import Field
-from gpugnok.ops.binning import BINS
-from gpugnok.ops.trees import AddTrees, ScaleSums, Trees
+from gpugnok.ops.tree.binning import BINS
+from gpugnok.ops.tree.ensemble import AddTrees, ScaleSums, Trees
 
 
 class TreeModel(Predictor):

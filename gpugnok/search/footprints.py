@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from gpugnok.algos.grower import batch_cells
+from gpugnok.algos.tree.grower import batch_cells
 from gpugnok.config import is_count
 from gpugnok.engine.placement import Placement
 from gpugnok.estimators.trees import TreeModel
-from gpugnok.ops.binning import BINS, WORD_BINS
-from gpugnok.ops.histograms import Layout
+from gpugnok.ops.tree.binning import BINS, WORD_BINS
+from gpugnok.ops.tree.histograms import Layout
 
 # Parameters on their way, totals, and a thread's scratch.
 _FIXED_BYTES = 1 << 20

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpugnok.kernels import binning, gradients, histograms, splits, trees
+from gpugnok.kernels.tree import binning, ensemble, gradients, histograms, splits
 
 SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
 
@@ -16,13 +16,13 @@ BENCHMARKED = [
     histograms.classes_kernel(),
     histograms.siblings_kernel(),
     splits.splits_kernel(),
-    trees.add_kernel(32, SINGLE),
-    trees.scale_kernel(SINGLE),
+    ensemble.add_kernel(32, SINGLE),
+    ensemble.scale_kernel(SINGLE),
 ]
 AWKWARD = [
     binning.bin_kernel(3, DOUBLE),
     gradients.loss_kernel(DOUBLE),
     gradients.pairs_kernel(DOUBLE),
     histograms.pairs_kernel(1),
-    trees.add_kernel(1000, DOUBLE),
+    ensemble.add_kernel(1000, DOUBLE),
 ]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-from gpugnok.algos.grower import op_by_op
+from gpugnok.algos.tree.grower import op_by_op
 from gpugnok.config import config_context
 from gpugnok.doctor.parity import Verdict, difference
 from gpugnok.estimators.boosting import GradientBoostingClassifier, GradientBoostingRegressor

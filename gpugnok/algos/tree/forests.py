@@ -1,0 +1,58 @@
+"""Trees that are grown apart and averaged. A decision tree is a forest of one."""
+
+import math
+from collections.abc import Iterator
+from itertools import count
+
+import numpy as np
+
+from gpugnok.algos.tree.builder import Bounds, Plan, heaviest_row, plant
+from gpugnok.arrays import Array
+from gpugnok.engine.partitions import Partitions
+from gpugnok.engine.report import History
+from gpugnok.ops.tree.ensemble import AddTrees, Trees
+from gpugnok.ops.tree.gradients import Kind, Loss, Objective
+from gpugnok.ops.tree.histograms import VALUES, WEIGHT
+
+# Drawing n of n rows with replacement gives each a count that is Poisson, of mean one. Counts stop
+# at seven, which one row in 100,000 would pass.
+_POISSON_BELOW = np.cumsum([math.exp(-1) / math.factorial(times) for times in range(7)])
+BOOTSTRAP = np.rint(_POISSON_BELOW * 2**32).astype(np.uint64)
+
+
+def forest(
+    rows: Partitions,
+    plan: Plan,
+    objective: Objective,
+    reach: float,
+    least_weight: float,
+    numbers: range,
+    history: History,
+) -> Iterator[tuple[Trees, Array]]:
+    """The trees with these numbers, each with its columns' gains.
+
+    No target is further than `reach` from the base. A tree's loss is its own: the Gini impurity
+    of its leaves, or its mean squared error over all rows.
+    """
+    bounds = Bounds(heaviest_row(rows, objective), reach * objective.unit)
+    for record, number in zip(rows.iterations(len(numbers), history), numbers, strict=True):
+        # Of very few rows, none may be drawn.
+        attempts = (
+            plant(rows, plan, objective, bounds, number, least_weight=least_weight, attempt=k)
+            for k in count()
+        )
+        planted = next(planted for planted in attempts if planted.tree.sums[:, WEIGHT].any())
+        weights = planted.tree.sums[:, WEIGHT].astype(np.float64)
+        means = planted.tree.sums[:, VALUES:] / weights[:, None]
+        if objective.kind == Kind.CLASSES:
+            tree = planted.tree.with_values(means.astype(rows.dtype))
+            loss = np.average(1 - (means * means).sum(axis=1), weights=weights)
+        else:
+            means *= planted.weight_scale / planted.value_scale / objective.unit
+            tree = planted.tree.with_values(means.astype(rows.dtype))
+            rows.map(AddTrees(tree, rows.width, 1, True, True, planted.tree.from_nodes))
+            loss = (
+                2 * rows.reduce(Loss(objective)).fetch().trained / objective.unit / objective.unit
+            )
+        record.done(loss=loss, converged=number == numbers[-1])
+        yield tree, planted.tree.gains

@@ -1,0 +1,171 @@
+"""Growing one tree from the rows' bins and pairs: running the passes that `levels` asks for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpugnok.algos.tree.levels import Rules, absorb, finish, next_batch, root, take_moves
+from gpugnok.arrays import Array
+from gpugnok.config import current_config
+from gpugnok.engine.partitions import Partitions, Pending
+from gpugnok.engine.progress import stop_if_cancelled
+from gpugnok.fallback.runtime.jit import compiled
+from gpugnok.fallback.tree import single_thread
+from gpugnok.fallback.tree.splits import settings_of
+from gpugnok.ops.tree.binning import bins_field
+from gpugnok.ops.tree.ensemble import NODES, Trees
+from gpugnok.ops.tree.gradients import PAIRS
+from gpugnok.ops.tree.histograms import VALUES, Histograms, Layout, Moves, Siblings
+from gpugnok.ops.tree.splits import FindSplits, Search
+
+# A level is built in batches of at most a third of the cells that sparse histograms of all rows
+# would take, but small tables get this many. So memory and launches are bounded at any depth.
+_LEAST_BATCH_CELLS = 400_000
+# Up to this many bins in all, one CPU thread that never stops for Python is quicker than several.
+# Past a cache's worth, it is slower even than one that does.
+_MOST_SHARED_BINS, _MOST_LONE_BINS = 1 << 20, 1 << 23
+# That thread looks for a cancellation after about so many cells, times their channels.
+_UNBROKEN_WORK = 1 << 24
+
+_shortcut: ContextVar[bool] = ContextVar("shortcut", default=True)
+
+
+@contextmanager
+def op_by_op() -> Iterator[None]:
+    """For checks: grow even a small table's trees on the CPU as a large one's are grown."""
+    token = _shortcut.set(False)
+    try:
+        yield
+    finally:
+        _shortcut.reset(token)
+
+
+def batch_cells(count: int, layout: Layout) -> int:
+    return max(count * layout.entry_cells // 3, _LEAST_BATCH_CELLS)
+
+
+@dataclass(frozen=True)
+class Limits:
+    depth: int | None
+    #: The fewest rows in a node that may be split.
+    split_rows: int
+
+
+@dataclass(frozen=True, eq=False)
+class Grown:
+    """A tree whose leaves have sums, but no values yet. Its nodes are in order of depth."""
+
+    nodes: Array
+    masks: Array
+    #: Each leaf's channels.
+    sums: Array
+    depth: int
+    #: Each column's gain, in the pairs' units.
+    gains: Array
+    #: Whether `AddTrees` should start from `NODES`. That is only on the host, as a fault elsewhere
+    #: would then have to replay the growing of every tree.
+    from_nodes: bool
+
+    def with_values(self, values: Array) -> Trees:
+        starts = np.array([[0, 0], [len(self.nodes), len(values)]])
+        return Trees(self.nodes, self.masks, values, starts, np.array([self.depth], np.int32))
+
+
+def grow(rows: Partitions, search: Search, limits: Limits, settle: bool) -> Grown:
+    """From rows that `Pairs` has put at the root. With no row there, its one leaf is empty.
+
+    To `settle` is to leave in `NODES` the leaf of each row that the tree was grown on.
+    """
+    layout, ranks = search.layout, rows.ranks
+    # A node is small while its sparse histogram is. Where every column is searched, a full one
+    # pays off sooner. Both give the same split.
+    sooner, row_cells = 4 if search.features == layout.width else 1, layout.entry_cells * ranks
+    rules = Rules(
+        -1 if limits.depth is None else min(limits.depth, rows.count),
+        min(max(limits.split_rows, 2 * search.least_rows), rows.count + 1),
+        *(layout.classes, layout.full_cells // (row_cells * sooner), layout.full_cells),
+        *(row_cells, ranks, batch_cells(rows.count, layout)),
+    )
+    gains, bins = np.zeros(layout.width), bins_field(layout.width)
+    most = _MOST_SHARED_BINS if current_config().thread_count > 1 else _MOST_LONE_BINS
+    fields = rows.at_hand(bins, PAIRS, NODES)
+    if fields and fields[0].size <= most and _shortcut.get():
+        settle = not layout.classes
+        settings = (*rules,), settings_of(search)
+        tree, cursor = _on_one_thread(*settings, fields, search.penalty, settle, gains)
+    else:
+        tree, cursor = _through_ops((*rules,), search, rows, settle, gains)
+    nodes, masks, sums, depth = finish(tree, cursor, search.categorical)
+    return Grown(
+        nodes, masks.view(np.uint32), sums, depth, gains, bool(fields) and not layout.classes
+    )
+
+
+def _through_ops(
+    rules: tuple[int, ...], search: Search, rows: Partitions, settle: bool, gains: Array
+) -> tuple[Array, Array]:
+    (tree, cursor), layout, ranks = root(rules, rows.count), search.layout, Rules(*rules).ranks
+    above: tuple[Pending[Any], ...] = ()
+    while True:
+        *wanted, parents, others, jobs, last = next_batch(rules, tree, cursor)
+        moves = Moves(*take_moves(tree, cursor))
+        if not len(jobs):
+            if settle and len(moves.table):
+                rows.reduce(Histograms(layout, ranks, moves, *wanted))
+            return tree, cursor
+        built = derived = rows.reduce(Histograms(layout, ranks, moves, *wanted))
+        if len(parents):
+            derived = rows.apply(Siblings(layout, parents, others), built, *above)
+        splits = rows.apply(FindSplits(search, jobs), built, derived).fetch()
+        tree = absorb(rules, search.penalty, tree, cursor, wanted[0], jobs, splits, gains)
+        if last:  # only a level that had one batch, and full histograms, serves the next
+            whole = wanted[0] == moves.first + len(moves.table)
+            above = (built, derived) if whole and wanted[3] else ()
+        del built, derived
+
+
+def _on_one_thread(
+    rules: tuple[int, ...], search: tuple[Any, ...], fields: list[Array], penalty: float,
+    settle: bool, gains: Array,
+) -> tuple[Array, Array]:  # fmt: skip
+    """Most trees take one call."""
+    bins, pairs, nodes = fields
+    (tree, cursor), (order, ends) = root(rules, len(nodes)), single_thread.at_root(nodes)
+    fixed = rules, search, bins, pairs, nodes, penalty, settle, gains, cursor, order
+    above = cursor[:0], cursor[:0]
+    while True:
+        done, tree, ends, above = _take_turns(*fixed, tree, ends, above, _UNBROKEN_WORK)
+        if done:
+            return tree, cursor
+        stop_if_cancelled()
+
+
+@compiled
+def _take_turns(
+    rules: tuple[int, ...], search: tuple[Any, ...], bins: Array, pairs: Array, nodes: Array,
+    penalty: float, settle: bool, gains: Array, cursor: Array, order: Array, tree: Array,
+    ends: Array, above: tuple[Array, Array], work: int,
+) -> tuple[bool, Array, Array, tuple[Array, Array]]:  # fmt: skip
+    """The turns of `_through_ops`, with the twins called directly, until the tree or the `work`
+    ends. Gives whether the tree did, and the arguments to go on with."""
+    while work > 0:
+        batch = next_batch(rules, tree, cursor)
+        first, jobs, last = batch[0], batch[-2], batch[-1]
+        moved, moves = take_moves(tree, cursor)
+        if len(moves) and (len(jobs) or settle):
+            ends = single_thread.move(bins, nodes, order, ends, moved, moves, settle)
+        level = moved + len(moves)
+        if not len(jobs):
+            if settle:
+                single_thread.settle(nodes, order, ends, level)
+            return True, tree, ends, above
+        rows = bins, pairs, order, ends[first - level :]
+        built, derived, splits = single_thread.split(search, *rows, *batch[1:-1], *above)
+        tree = absorb(rules, penalty, tree, cursor, first, jobs, splits, gains)
+        above = (built, derived) if last else above
+        work -= len(nodes) + (len(built) + len(derived)) * (VALUES + max(search[1], 1))
+    return False, tree, ends, above

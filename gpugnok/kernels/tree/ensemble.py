@@ -1,0 +1,71 @@
+"""Launchers that send rows down grown trees, and what all the trees' kernels are built with."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gpugnok.arrays import DType
+from gpugnok.kernels.runtime.kernel import Kernel, specialise
+from gpugnok.kernels.runtime.launching import DevicePass, launch
+from gpugnok.ops.tree import gradients
+from gpugnok.ops.tree.binning import WORD_BINS
+from gpugnok.ops.tree.ensemble import AddTrees, ScaleSums
+
+#: The most rows that a thread block adds up in shared memory before it empties it.
+ITEM_ROWS = 8192
+#: For kernels that read no floats, so that one build serves both types.
+ANY_TYPE = np.dtype(np.float32)
+
+_THREADS = 256
+_MOST_STAGED_WORDS = 16
+
+
+def tree_kernel(source: str, dtype: DType, **settings: Any) -> Kernel:
+    names = "VALUE_BITS", "WEIGHT_BITS", "COUNT_BITS", "CURVE_BITS"
+    bits = {name: getattr(gradients, name) for name in names}
+    return specialise(source, dtype, ITEM_ROWS=ITEM_ROWS, **bits, **settings)
+
+
+@cache
+def add_kernel(pitch: int, dtype: DType) -> Kernel:
+    words = pitch // WORD_BINS if pitch <= WORD_BINS * _MOST_STAGED_WORDS else 0
+    shared = _THREADS * max(8 * words, 4)
+    return tree_kernel(
+        "add_trees", dtype, shared_bytes=shared, resident_blocks=4, STAGED_WORDS=words
+    )
+
+
+@cache
+def scale_kernel(dtype: DType) -> Kernel:
+    return specialise("scale_sums", dtype)
+
+
+@launch.register
+def _(op: AddTrees, on: DevicePass) -> int:
+    rows, trees, bins = on.rows, op.trees, op.reads[0]
+    kernel, values = (
+        add_kernel(bins.shape[0], rows.dtype),
+        trees.values.astype(rows.dtype, copy=False),
+    )
+    arrays = trees.nodes, trees.every_mask(), values, trees.starts, trees.depths
+    on.stream.launch(
+        kernel,
+        on.stream.grid(kernel, rows.count, kernel.threads),
+        *(on.fields[bins], rows.count, bins.shape[0]),
+        *(on.stream.send(array) if array.size else None for array in arrays),
+        *(len(trees), values.shape[1], op.outputs, op.fresh, on.fields[op.writes[0]]),
+    )
+    return int(len(trees) > 0)
+
+
+@launch.register
+def _(op: ScaleSums, on: DevicePass) -> int:
+    kernel, sums = scale_kernel(on.rows.dtype), on.fields[op.reads[0]]
+    on.stream.launch(
+        kernel,
+        on.stream.grid(kernel, sums.size, kernel.threads),
+        *(sums, sums.size, on.stream.send(op.base), len(op.base)),
+        *(float(op.divisor), op.exponential, on.fields[op.output]),
+    )
+    return 0

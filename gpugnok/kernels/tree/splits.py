@@ -1,0 +1,45 @@
+"""The launcher that finds splits."""
+
+from functools import cache
+
+import numpy as np
+
+from gpugnok.kernels.runtime.kernel import WARP, Kernel
+from gpugnok.kernels.runtime.launching import DevicePass, launch
+from gpugnok.kernels.tree.ensemble import ANY_TYPE, tree_kernel
+from gpugnok.ops.tree.binning import BINS
+from gpugnok.ops.tree.splits import MASK_CELL, SMOOTHING_ROWS, SUMS_CELL, FindSplits
+
+_WARPS = 4
+# `WarpRoom` in column_scan.cuh, and a score.
+_WARP_BYTES = 8 * (BINS + WARP) + 12 * BINS + 8
+
+
+@cache
+def splits_kernel() -> Kernel:
+    return tree_kernel(
+        "find_splits",
+        ANY_TYPE,
+        threads=_WARPS * WARP,
+        shared_bytes=_WARPS * _WARP_BYTES,
+        resident_blocks=2,
+        MASK_CELL=MASK_CELL,
+        SUMS_CELL=SUMS_CELL,
+        SMOOTHING_ROWS=SMOOTHING_ROWS,
+    )
+
+
+@launch.register
+def _(op: FindSplits, on: DevicePass) -> int:
+    assert on.totals is not None
+    stream, search, layout, kernel = on.stream, op.search, op.search.layout, splits_kernel()
+    built, derived, results = (cells.view(np.int64) for cells in (*on.given, on.totals))
+    stream.launch(
+        kernel,
+        stream.grid(kernel, len(op.jobs)),
+        *(built, built.size, derived, stream.send(op.jobs), len(op.jobs)),
+        *(layout.width, layout.bins, layout.classes, stream.send(search.categorical)),
+        *(search.least_rows, search.least_weight, search.penalty, search.features),
+        *(search.key is not None, search.key or 0, results),
+    )
+    return 0

@@ -43,4 +43,4 @@ def assert_close(model, expected, tolerance):
 
 def through_blas(monkeypatch):
     """Send networks of every size down the path of wide ones."""
-    monkeypatch.setattr("gpugnok.kernels.mlp.fused_kernel", lambda *shape: None)
+    monkeypatch.setattr("gpugnok.kernels.mlp.network.fused_kernel", lambda *shape: None)

@@ -16,12 +16,12 @@ from gpugnok.kernels.emulator import execution
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.stream import Stream, Traffic
 from gpugnok.ops.base import Known
-from gpugnok.ops.batching import Batches, Holdout
 from gpugnok.ops.common.columns import ColumnRanges, ColumnSpread, Ranges
 from gpugnok.ops.common.metrics import ClassTallies
 from gpugnok.ops.common.sampling import TakeRows
 from gpugnok.ops.kmeans import lloyd as kmeans
-from gpugnok.ops.mlp import Adam, Epoch, Loss, Network, first_state
+from gpugnok.ops.mlp.batching import Batches, Holdout
+from gpugnok.ops.mlp.network import Adam, Epoch, Loss, Network, first_state
 from gpugnok.ops.tree import gradients
 from gpugnok.ops.tree.binning import BINS, Bin
 from gpugnok.ops.tree.ensemble import LEAF_RULE, AddTrees, ScaleSums, Trees

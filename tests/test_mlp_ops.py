@@ -8,18 +8,18 @@ import pytest
 from mlp_samples import through_blas
 from scipy.special import expit, logsumexp
 
-from gpugnok.algos.mlp import random_start
+from gpugnok.algos.mlp.training import random_start
 from gpugnok.arrays import BLOCK_ROWS
 from gpugnok.data.host_table import HostTable
 from gpugnok.doctor.checks.mlp import compare
 from gpugnok.doctor.parity import Shape
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
-from gpugnok.fallback import batching
-from gpugnok.kernels.mlp import fused_kernel
+from gpugnok.fallback.mlp import batching
+from gpugnok.kernels.mlp.network import fused_kernel
 from gpugnok.ops.base import Known
-from gpugnok.ops.batching import Batches, Holdout
-from gpugnok.ops.mlp import Adam, Epoch, Loss, Network, first_state
+from gpugnok.ops.mlp.batching import Batches, Holdout
+from gpugnok.ops.mlp.network import Adam, Epoch, Loss, Network, first_state
 
 ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
@@ -112,8 +112,8 @@ def test_kernels_agree_with_their_twins(shape, hidden, activation, fused, accele
 
 @pytest.fixture
 def small_windows(monkeypatch):
-    monkeypatch.setattr("gpugnok.ops.batching._WINDOW_BYTES", 1)
-    monkeypatch.setattr("gpugnok.ops.batching._LEAST_WINDOW_BLOCKS", 2)
+    monkeypatch.setattr("gpugnok.ops.mlp.batching._WINDOW_BYTES", 1)
+    monkeypatch.setattr("gpugnok.ops.mlp.batching._LEAST_WINDOW_BLOCKS", 2)
 
 
 @pytest.mark.parametrize("path", ["twin", "fused", "blas"])
@@ -124,7 +124,7 @@ def test_an_epoch_takes_every_row_once_but_those_held_out(
     """The outputs stay 0, so the loss is the mean of the rows' own, and each has another."""
     if path == "blas":
         through_blas(monkeypatch)
-        monkeypatch.setattr("gpugnok.kernels.wide_layers._MOST_SLICE_ROWS", 300)
+        monkeypatch.setattr("gpugnok.kernels.mlp.wide_layers._MOST_SLICE_ROWS", 300)
     count, network = 5 * BLOCK_ROWS + 77, Network((1, 9, 2), "logistic")
     targets, holdout = np.random.default_rng(0).normal(size=(count, 2)), Holdout(count, 5, held)
     trained = one_epoch(

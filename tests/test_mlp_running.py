@@ -10,7 +10,7 @@ from samples import from_device, on_device, traffic
 
 import gpugnok as gg
 from gpugnok.engine.progress import Watcher, watching
-from gpugnok.ops.mlp import Adam
+from gpugnok.ops.mlp.network import Adam
 
 pytestmark = UNFINISHED
 

@@ -17,7 +17,7 @@ from gpugnok.doctor.parity import quick_checks
 from gpugnok.engine import executor, host_executor, residence, streaming
 from gpugnok.engine.temporary import SpoolFile
 from gpugnok.kernels.emulator.device import EmulatedQueue
-from gpugnok.ops import batching
+from gpugnok.ops.mlp import batching
 from gpugnok.testing import inject_fault
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

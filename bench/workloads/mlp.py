@@ -29,9 +29,9 @@ from bench.spec import (
     Target,
     Workload,
 )
-from gpugnok.algos.mlp import random_start
+from gpugnok.algos.mlp.training import random_start
 from gpugnok.arrays import Array, ceil_div
-from gpugnok.ops.mlp import Network
+from gpugnok.ops.mlp.network import Network
 
 TORCH = "PyTorch eager"
 

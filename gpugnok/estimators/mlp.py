@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 
-from gpugnok.algos import mlp
+from gpugnok.algos.mlp import training as mlp
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import finite_ranges
 from gpugnok.data.table import Table
@@ -21,8 +21,8 @@ from gpugnok.estimators.base import Estimator, Task, Training
 from gpugnok.estimators.predicting import Classifier, Regressor
 from gpugnok.estimators.validation_rows import validation_rows
 from gpugnok.ops.base import Field
-from gpugnok.ops.batching import Holdout
-from gpugnok.ops.mlp import ACTIVATIONS, Adam, Forward, Loss, Network
+from gpugnok.ops.mlp.batching import Holdout
+from gpugnok.ops.mlp.network import ACTIVATIONS, Adam, Forward, Loss, Network
 
 _AUTO_BATCH = 200
 _MOST_PARAMETERS = 2**31 - 1

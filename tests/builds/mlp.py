@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gpugnok.kernels import mlp
-from gpugnok.kernels.wide_layers import plain_kernel
-from gpugnok.ops.mlp import Network
+from gpugnok.kernels.mlp import network as mlp
+from gpugnok.kernels.mlp.wide_layers import plain_kernel
+from gpugnok.ops.mlp.network import Network
 
 SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
 PLAIN = ("mlp_adam", "mlp_gather", "mlp_copy", "mlp_activate", "mlp_residuals", "mlp_collect")

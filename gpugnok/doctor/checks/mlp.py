@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from gpugnok.algos.mlp import random_start
+from gpugnok.algos.mlp.training import random_start
 from gpugnok.arrays import BLOCK_ROWS, Array
 from gpugnok.config import config_context
 from gpugnok.doctor.parity import Shape, Verdict, difference, place, sample
 from gpugnok.engine.partitions import Partitions
 from gpugnok.ops.base import Known
-from gpugnok.ops.batching import Batches, Holdout
-from gpugnok.ops.mlp import Adam, Epoch, Forward, Loss, MeanLoss, Network, first_state
+from gpugnok.ops.mlp.batching import Batches, Holdout
+from gpugnok.ops.mlp.network import Adam, Epoch, Forward, Loss, MeanLoss, Network, first_state
 
 _STEPS = 3
 

@@ -13,7 +13,7 @@ from gpugnok.arrays import DType, round_up
 from gpugnok.kernels.runtime.device import Buffer, Matrices
 from gpugnok.kernels.runtime.kernel import Kernel, specialise
 from gpugnok.kernels.runtime.stream import Argument, Stream
-from gpugnok.ops.mlp import Network
+from gpugnok.ops.mlp.network import Network
 
 Call = Callable[..., None]
 

@@ -4,7 +4,7 @@
 // of values and of parameters lie an odd number of packs apart, which spreads them over the banks.
 #pragma once
 
-#include "cuda/mlp.cuh"
+#include "mlp/mlp.cuh"
 
 constexpr int N = FULL_PACK;
 

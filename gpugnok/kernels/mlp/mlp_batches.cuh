@@ -1,4 +1,4 @@
-// Finding a step's rows. gpugnok/ops/batching.py describes the scheme.
+// Finding a step's rows. gpugnok/ops/mlp/batching.py describes the scheme.
 #pragma once
 
 #include "common/common.cuh"

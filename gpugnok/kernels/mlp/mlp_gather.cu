@@ -2,7 +2,7 @@
 //
 // Warp:  one row at a time. Places that have no row get zeros.
 // Moves: a row's values, in and out.
-#include "cuda/mlp_batches.cuh"
+#include "mlp/mlp_batches.cuh"
 
 KERNEL mlp_gather(i64 step, i32 partition, i64 skipped, i32 count, const i64* __restrict__ shares,
                   const i64* __restrict__ blocks, i64 first_row, const real* __restrict__ values,

@@ -1,4 +1,4 @@
-"""Finding a step's rows, as kernels/cuda/mlp_batches.cuh does. See ops/batching.py."""
+"""Finding a step's rows, as kernels/mlp/mlp_batches.cuh does. See ops/mlp/batching.py."""
 
 from collections.abc import Callable
 from typing import Any

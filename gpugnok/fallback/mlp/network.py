@@ -8,18 +8,18 @@ from scipy.special import logsumexp
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType, ceil_div
 from gpugnok.config import current_config
-from gpugnok.fallback import descent, layers
-from gpugnok.fallback.batching import gather, held_rows
 from gpugnok.fallback.common.accumulators import add_exact
-from gpugnok.fallback.layers import GRADIENT, TILE_ROWS, Tile, make_tile
+from gpugnok.fallback.mlp import descent, layers
+from gpugnok.fallback.mlp.batching import gather, held_rows
+from gpugnok.fallback.mlp.layers import GRADIENT, TILE_ROWS, Tile, make_tile
 from gpugnok.fallback.runtime import simd
 from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin, twin_rounds
 from gpugnok.fallback.runtime.jit import compiled
 from gpugnok.fallback.runtime.pool import share_out
 from gpugnok.fallback.runtime.scratch import aligned_zeros
 from gpugnok.fixedpoint import EXACT_CELLS, OVERFLOW_CELL
-from gpugnok.ops.batching import Window
-from gpugnok.ops.mlp import HEADER_CELLS, MOST_SLICES, Epoch, Forward, MeanLoss
+from gpugnok.ops.mlp.batching import Window
+from gpugnok.ops.mlp.network import HEADER_CELLS, MOST_SLICES, Epoch, Forward, MeanLoss
 
 # Rows × parameters that take about 0.4 ms, which outweighs waking a thread.
 _THREAD_WORK = 5_000_000

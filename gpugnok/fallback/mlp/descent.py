@@ -6,8 +6,8 @@ import numpy as np
 from numpy import float64, int64, uint64
 
 from gpugnok.arrays import BLOCK_ROWS, Array
-from gpugnok.fallback import batching, layers
-from gpugnok.fallback.layers import GRADIENT, PARAMETERS, PITCH, TILE_ROWS, UNITS, Pointer, Tile
+from gpugnok.fallback.mlp import batching, layers
+from gpugnok.fallback.mlp.layers import GRADIENT, PARAMETERS, PITCH, TILE_ROWS, UNITS, Pointer, Tile
 from gpugnok.fallback.runtime import simd
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fixedpoint import LOW_BITS, OVERFLOW_CELL

@@ -2,7 +2,7 @@
 //
 // Thread: one parameter at a time.
 // Moves:  a parameter's sum, and its two cells.
-#include "cuda/mlp.cuh"
+#include "mlp/mlp.cuh"
 
 KERNEL mlp_collect(const real* __restrict__ gradient, i64 count, double factor, double limit,
                    u64* cells) {

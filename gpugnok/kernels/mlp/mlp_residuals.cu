@@ -3,7 +3,7 @@
 // Thread: one row. The grid covers them all.
 // Warp:   32 rows, whose sums become integers.
 // Moves:  a row's scores in and out, its target and its weight.
-#include "cuda/mlp.cuh"
+#include "mlp/mlp.cuh"
 
 KERNEL mlp_residuals(real* scores, const i64* __restrict__ picks, i32 count, i32 outputs,
                      const real* __restrict__ targets, const real* __restrict__ weights,

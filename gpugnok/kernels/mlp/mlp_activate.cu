@@ -3,7 +3,7 @@
 //
 // Thread: one value at a time.
 // Moves:  a value in and out, and its sum.
-#include "cuda/mlp.cuh"
+#include "mlp/mlp.cuh"
 
 KERNEL mlp_activate(real* __restrict__ layer, const real* __restrict__ sums, i32 size, i32 width,
                     i32 pitch, i32 activation) {

@@ -3,7 +3,7 @@
 // Thread: a pack of units for a row or two, in each layer.
 // Block:  a tile of rows at a time, with the whole network in shared memory.
 // Moves:  a row's values in, and its outputs out.
-#include "cuda/mlp_tile.cuh"
+#include "mlp/mlp_tile.cuh"
 
 KERNEL mlp_forward(const real* __restrict__ values, i64 count, const real* __restrict__ parameters,
                    real* __restrict__ scores, u64* totals) {

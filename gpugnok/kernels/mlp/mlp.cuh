@@ -3,7 +3,7 @@
 
 #include "common/accumulators.cuh"
 
-// In the order of ACTIVATIONS in gpugnok/ops/mlp.py.
+// In the order of ACTIVATIONS in gpugnok/ops/mlp/network.py.
 enum Activation { RELU, TANH, LOGISTIC, IDENTITY };
 
 DEVICE real logistic(real x) {
@@ -23,7 +23,7 @@ DEVICE real pass_back(int activation, real value, real sum) {
   return activation == LOGISTIC ? sum * (value * (1 - value)) : sum;
 }
 
-// `Loss` in gpugnok/ops/mlp.py, with the targets and the weights of the rows at hand.
+// `Loss` in gpugnok/ops/mlp/network.py, with the targets and the weights of the rows at hand.
 struct Loss {
   int outputs, classes;
   const real *terms, *targets, *weights;

@@ -11,7 +11,7 @@ import numpy as np
 from gpugnok.arrays import Array, DType, ceil_div, power_of_two
 from gpugnok.fixedpoint import EXACT_CELLS, check_overflow, decode_exact
 from gpugnok.ops.base import Field, OnFields, Reduction, Rounds
-from gpugnok.ops.batching import Batches, Holdout
+from gpugnok.ops.mlp.batching import Batches, Holdout
 
 #: The back ends know each by its place here.
 ACTIVATIONS = ("relu", "tanh", "logistic", "identity")

@@ -13,8 +13,8 @@ from gpugnok.engine.report import History
 from gpugnok.errors import InputError
 from gpugnok.fixedpoint import TotalsOverflow
 from gpugnok.ops.base import Known
-from gpugnok.ops.batching import Batches, Holdout
-from gpugnok.ops.mlp import Adam, Epoch, Forward, Loss, MeanLoss, Network, first_state
+from gpugnok.ops.mlp.batching import Batches, Holdout
+from gpugnok.ops.mlp.network import Adam, Epoch, Forward, Loss, MeanLoss, Network, first_state
 
 # A fit has diverged once its loss is this many times what any random start could give.
 _DIVERGENCE = 1e3

@@ -6,8 +6,8 @@
 // Block:  one slice of one partition's share: every `slices`-th tile. Its sums become integers
 //         once.
 // Moves:  a row's values, target and weight, once; the parameters and their cells, once a block.
-#include "cuda/mlp_batches.cuh"
-#include "cuda/mlp_tile.cuh"
+#include "mlp/mlp_batches.cuh"
+#include "mlp/mlp_tile.cuh"
 
 static_assert(TILE <= WARP, "one warp must cover a tile's rows");
 

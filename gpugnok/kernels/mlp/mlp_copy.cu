@@ -3,7 +3,7 @@
 //
 // Thread: one value at a time.
 // Moves:  a row's values, in and out.
-#include "cuda/mlp.cuh"
+#include "mlp/mlp.cuh"
 
 KERNEL mlp_copy(const real* __restrict__ from, i64 count, i32 width, real* __restrict__ to,
                 i64 lines, i32 pitch, u64* totals) {

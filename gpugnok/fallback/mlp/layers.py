@@ -13,7 +13,7 @@ from gpugnok.fallback.common.exponentials import exp, log1p
 from gpugnok.fallback.runtime import simd
 from gpugnok.fallback.runtime.jit import inner
 from gpugnok.fallback.runtime.scratch import aligned_zeros, padded_width
-from gpugnok.ops.mlp import ACTIVATIONS, Network
+from gpugnok.ops.mlp.network import ACTIVATIONS, Network
 
 Pointer = Any
 

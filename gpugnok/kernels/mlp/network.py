@@ -12,6 +12,7 @@ import numpy as np
 
 from gpugnok.arrays import DType, ceil_div, round_up
 from gpugnok.fixedpoint import EXACT_CELLS
+from gpugnok.kernels.mlp.wide_layers import Call, WideLayers, most_rows, plain_kernel
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.kernel import MAX_SHARED_BYTES, WARP, Kernel, specialise
 from gpugnok.kernels.runtime.launching import (
@@ -22,8 +23,7 @@ from gpugnok.kernels.runtime.launching import (
     upcoming,
 )
 from gpugnok.kernels.runtime.stream import Argument
-from gpugnok.kernels.wide_layers import Call, WideLayers, most_rows, plain_kernel
-from gpugnok.ops.mlp import HEADER_CELLS, MOST_SLICES, Epoch, Forward, MeanLoss, Network
+from gpugnok.ops.mlp.network import HEADER_CELLS, MOST_SLICES, Epoch, Forward, MeanLoss, Network
 
 _THREADS = 256
 #: What a thread may spend on its sums, if two blocks are to share a processor's registers.

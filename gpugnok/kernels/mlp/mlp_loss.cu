@@ -3,8 +3,8 @@
 // Thread: one row at a time.
 // Warp:   32 neighbouring rows, whose sums are added exactly.
 // Moves:  a counted row's scores, target and weight.
-#include "cuda/mlp.cuh"
-#include "cuda/mlp_batches.cuh"
+#include "mlp/mlp.cuh"
+#include "mlp/mlp_batches.cuh"
 
 struct Shared {
   u64 cells[1 + 2 * EXACT_CELLS];

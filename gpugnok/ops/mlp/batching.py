@@ -1,8 +1,8 @@
 """Which rows each step of an epoch takes, and which rows are held out.
 
 Every step takes an equal share of each partition, so a batch spans the table however its rows are
-sorted. Nothing here depends on where a partition lives. kernels/cuda/mlp_batches.cuh and
-fallback/batching.py find a step's rows from the same numbers.
+sorted. Nothing here depends on where a partition lives. kernels/mlp/mlp_batches.cuh and
+fallback/mlp/batching.py find a step's rows from the same numbers.
 
 The shuffle has two levels. The host puts each partition's blocks in an order, and cuts the steps
 into windows. A window covers a run of that order, and its rows are permuted by a keyed bijection.

@@ -10,8 +10,8 @@ from scipy.optimize import rosen, rosen_der
 from scipy.stats import norm
 
 import gpugnok as gg
-from gpugnok.algos import arima_search, differencing
-from gpugnok.algos.batched_bfgs import Descent
+from gpugnok.algos.arima import differencing, order_search
+from gpugnok.algos.arima.batched_bfgs import Descent
 from gpugnok.doctor.parity import quick_checks
 
 pytestmark = pytest.mark.filterwarnings("error:.* encountered in :RuntimeWarning")
@@ -275,7 +275,7 @@ def test_the_root_test_agrees_with_the_roots():
     terms = np.random.default_rng(0).normal(0, 0.5, (3, 300))
     expected = [np.abs(np.roots([*column[::-1], 1])).min() > 1.2 for column in terms.T]
     assert 30 < sum(expected) < 270
-    assert arima_search._roots_beyond(terms, 1.2).tolist() == expected
+    assert order_search._roots_beyond(terms, 1.2).tolist() == expected
 
 
 def test_the_optimiser_crosses_curved_valleys_and_backs_off_from_walls():

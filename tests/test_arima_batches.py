@@ -18,7 +18,7 @@ from sklearn.exceptions import ConvergenceWarning, FitFailedWarning, NotFittedEr
 from sklearn.utils import estimator_checks
 
 import gpugnok as gg
-from gpugnok.algos import arima_forecasts, arima_search
+from gpugnok.algos.arima import forecasts, order_search
 from gpugnok.engine.progress import Watcher, watching
 from gpugnok.estimators import loading, model_file
 from gpugnok.testing import inject_fault
@@ -54,8 +54,8 @@ def test_a_series_in_a_batch_has_the_bits_it_has_alone(settings, monkeypatch):
     model = gg.ARIMA(**settings, device="cpu")
     alone = np.hstack([results(clone(model).fit(y)) for y in SERIES])
     assert np.isfinite(alone).all()
-    monkeypatch.setattr(arima_search, "_BATCH_MODELS", 25)
-    monkeypatch.setattr(arima_forecasts, "_BATCH_CELLS", 200)
+    monkeypatch.setattr(order_search, "_BATCH_MODELS", 25)
+    monkeypatch.setattr(forecasts, "_BATCH_CELLS", 200)
     np.testing.assert_array_equal(results(model.fit(Y, LABELS)), alone)
 
 

@@ -10,8 +10,9 @@ from sklearn.exceptions import ConvergenceWarning, FitFailedWarning
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from gpugnok.algos import arima, arima_plan
-from gpugnok.algos.arima_forecasts import Models, forecast
+from gpugnok.algos.arima import fitting as arima
+from gpugnok.algos.arima import plan
+from gpugnok.algos.arima.forecasts import Models, forecast
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
 from gpugnok.data.host_table import HostTable
@@ -25,7 +26,7 @@ from gpugnok.estimators import parameters
 from gpugnok.estimators.arima_parameters import as_request
 from gpugnok.estimators.base import Estimator
 from gpugnok.estimators.bundles import bundle, unbundle
-from gpugnok.ops import arima as ops
+from gpugnok.ops.arima import kalman as ops
 
 _TERM_NAMES = ("ar", "ma", "seasonal_ar", "seasonal_ma")
 _BROKEN = "has no finite likelihood under this model; difference it, or lower the orders"
@@ -136,14 +137,14 @@ class ARIMA(Estimator):
             )
 
         batch, labels = as_series(y, series)
-        reasons, history = arima_plan.refusals(batch, request), History()
+        reasons, history = plan.refusals(batch, request), History()
         owners = np.delete(np.arange(len(batch)), list(reasons))
         places = _places(labels, self.series_) if warm else np.full(len(batch), -1)
-        earlier = arima_plan.starts_from(self._models if warm else None, places)
+        earlier = plan.starts_from(self._models if warm else None, places)
         table = HostTable(batch.values[:, None])
         with Partitions(Placement.plan(table, None, 1, self.device), self._algorithm) as rows, bar:
             problem = arima.Problem(rows, batch, request.season, max_iter, tol, earlier)
-            models = arima_plan.fit(problem, request, owners, history)
+            models = plan.fit(problem, request, owners, history)
             report = rows.report(history)
 
         failed = np.flatnonzero(np.isnan(models.sigma)).tolist()

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gpugnok.algos.arima_plan import Request
+from gpugnok.algos.arima.plan import Request
 from gpugnok.errors import InputError
 from gpugnok.estimators import parameters
-from gpugnok.ops import arima as ops
+from gpugnok.ops.arima import kalman as ops
 
 _MOST_DIFFERENCES = 2
 # Each series keeps its state's covariance, and a filter with gaps updates all of it at each step.

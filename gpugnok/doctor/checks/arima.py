@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpugnok.algos import arima
+from gpugnok.algos.arima import fitting as arima
 from gpugnok.arrays import Array
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.series import as_series
 from gpugnok.doctor.parity import Verdict, difference, run_ops
 from gpugnok.engine.placement import Placement
-from gpugnok.ops import arima as ops
+from gpugnok.ops.arima import kalman as ops
 from gpugnok.ops.base import Op
 
 _SEASON, _LENGTHS = 7, (41, 53, 47)

@@ -1,4 +1,4 @@
-"""The Kalman filters of `kernels/cuda/arima.cuh`, for a register of models at once.
+"""The Kalman filters of `kernels/arima/arima.cuh`, for a register of models at once.
 
 The lanes share a series and its orders, and differ in their coefficients, so every branch is the
 same for all. A line is an array of registers. Lanes never mix: a result does not depend on its
@@ -24,7 +24,7 @@ from gpugnok.fallback.runtime.simd import (
     store,
     subtract,
 )
-from gpugnok.ops import arima as ops
+from gpugnok.ops.arima import kalman as ops
 
 LANES = REGISTER_BYTES // 8
 

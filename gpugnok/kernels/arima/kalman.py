@@ -8,7 +8,7 @@ from gpugnok.arrays import Array
 from gpugnok.kernels.runtime.kernel import Kernel, specialise
 from gpugnok.kernels.runtime.launching import DevicePass, launch
 from gpugnok.kernels.runtime.stream import Argument
-from gpugnok.ops import arima as ops
+from gpugnok.ops.arima import kalman as ops
 
 _DOUBLE = np.dtype("float64")
 # Small blocks spread a few hundred series over many processors. Four may each have 255 registers.

@@ -1,8 +1,8 @@
-// Kalman filters for one ARIMA model a thread. ops/arima.py describes the model and the job table.
+// Kalman filters for one ARIMA model a thread. ops/arima/kalman.py describes the model and the job table.
 //
 // Orders arrive at run time, so one build serves a whole search. A thread's vectors, its lines,
 // lie in global memory, interleaved with those of its block: a warp's accesses coalesce. Every
-// operation matches one in fallback/arima_filters.py, in the same order.
+// operation matches one in fallback/arima/filters.py, in the same order.
 #pragma once
 #include "common/common.cuh"
 

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpugnok.algos import arima, differencing
-from gpugnok.algos.arima_forecasts import Models, finish
-from gpugnok.algos.arima_search import search
+from gpugnok.algos.arima import differencing
+from gpugnok.algos.arima import fitting as arima
+from gpugnok.algos.arima.forecasts import Models, finish
+from gpugnok.algos.arima.order_search import search
 from gpugnok.arrays import Array
 from gpugnok.data.series import Series
 from gpugnok.engine.report import History
-from gpugnok.ops import arima as ops
+from gpugnok.ops.arima import kalman as ops
 
 # The highest orders that a search tries. A long season's second lag would double a large state.
 _MOST_PLAIN, _MOST_SEASONAL, _LONG_SEASON = 5, 2, 24

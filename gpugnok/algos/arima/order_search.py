@@ -9,11 +9,11 @@ from itertools import product
 
 import numpy as np
 
-from gpugnok.algos import arima
-from gpugnok.algos.arima import Candidates, Problem
+from gpugnok.algos.arima import fitting as arima
+from gpugnok.algos.arima.fitting import Candidates, Problem
 from gpugnok.arrays import Array
 from gpugnok.engine.report import History
-from gpugnok.ops import arima as ops
+from gpugnok.ops.arima import kalman as ops
 
 _MOST_ROUNDS = 30
 # Ranking needs fewer digits than the winner does. What takes longer is creeping along a ridge.

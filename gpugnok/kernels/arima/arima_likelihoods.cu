@@ -5,7 +5,7 @@
 // Warp:   the probes of a few neighbouring jobs, which mostly share their branches and loads.
 // Moves:  8 bytes a row of each job. Arithmetic is the limit: 4 multiply-adds a row for each
 //         element of the state, or 6 with a trend.
-#include "cuda/arima.cuh"
+#include "arima/arima.cuh"
 
 // Dropping a correction whose square is below this keeps the CPU's twin clear of denormal numbers.
 constexpr double NEGLIGIBLE = 1e-60;

@@ -2,7 +2,7 @@
 //
 // Thread: one job, through its whole series, with the covariance in the thread's lines.
 // Moves:  8 bytes a row; a row also updates half the covariance, in the cache.
-#include "cuda/arima.cuh"
+#include "arima/arima.cuh"
 
 KERNEL arima_states(const double* __restrict__ rows, const i64* __restrict__ table,
                     const double* __restrict__ lines, i64 jobs, i32 season,

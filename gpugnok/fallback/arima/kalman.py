@@ -9,14 +9,14 @@ import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.config import current_config
-from gpugnok.fallback import arima_filters as filters
-from gpugnok.fallback.arima_filters import LANES, Sums, line, put
+from gpugnok.fallback.arima import filters
+from gpugnok.fallback.arima.filters import LANES, Sums, line, put
 from gpugnok.fallback.runtime.dispatch import Chunk, Twin, Whole, twin
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.pool import share_out
 from gpugnok.fallback.runtime.scratch import aligned_zeros
 from gpugnok.fallback.runtime.simd import advance, pointer_to
-from gpugnok.ops import arima as ops
+from gpugnok.ops.arima import kalman as ops
 
 # Updates of one element of a state that take about as long as waking a thread.
 _INLINE_UPDATES = 200_000

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpugnok.algos.batched_bfgs import Descent, total
+from gpugnok.algos.arima.batched_bfgs import Descent, total
 from gpugnok.arrays import Array
 from gpugnok.data.series import Series
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
-from gpugnok.ops import arima as ops
+from gpugnok.ops.arima import kalman as ops
 
 # The largest reflection coefficient. At 1 the AR part would have no stationary variance.
 _EDGE = 1 - 1e-6

@@ -26,7 +26,7 @@ import gpugnok as gg
 from gpugnok import cli
 from gpugnok.data import frames, remote_table
 from gpugnok.engine.cluster import link
-from gpugnok.engine.cluster.crew import Crew, _payload
+from gpugnok.engine.cluster.worker_group import Crew, _payload
 from gpugnok.engine.progress import Watcher, watching
 
 dask = pytest.importorskip("dask")
@@ -84,12 +84,12 @@ def on(cluster, **settings):
 
 def assert_nothing_is_left(cluster):
     def held(dask_worker):
-        from gpugnok.engine import memory
-        from gpugnok.engine.cluster.keeper import keepers
+        from gpugnok.engine.cluster.shard_actor import keepers
+        from gpugnok.engine.memory import capacity
         from gpugnok.kernels.emulator.device import devices
 
         on_devices = sum(device.held_bytes for device in devices(2))
-        return len(dask_worker.state.tasks) + len(keepers) + memory._held_bytes + on_devices
+        return len(dask_worker.state.tasks) + len(keepers) + capacity._held_bytes + on_devices
 
     for turn in range(400):
         if not any((found := cluster.client.run(held)).values()):
@@ -161,7 +161,7 @@ def test_a_search_scores_as_locally_and_leaves_workers_their_threads(cluster, mo
         settings.append(pickle.loads(payload := _payload(commands))[0])
         return payload
 
-    monkeypatch.setattr("gpugnok.engine.cluster.crew._payload", noting)
+    monkeypatch.setattr("gpugnok.engine.cluster.worker_group._payload", noting)
     with on(cluster):
         search.fit(X, Y)
     np.testing.assert_array_equal(search.cv_results_["mean_test_score"], expected[0])

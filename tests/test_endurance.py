@@ -21,7 +21,9 @@ from every_model import MODELS, bits, fitted, table
 from samples import first_device
 
 import gpugnok as gg
-from gpugnok.engine import host_executor, memory, progress
+from gpugnok.engine import progress
+from gpugnok.engine.executors import host as host_executor
+from gpugnok.engine.memory import capacity
 from gpugnok.engine.progress import Watcher, watching
 from gpugnok.testing import inject_fault
 
@@ -129,7 +131,7 @@ def holdings(folder, device):
             descriptors.append(link.readlink())
     return {
         "device bytes": device.held_bytes,
-        "host bytes": memory._held_bytes,
+        "host bytes": capacity._held_bytes,
         "Arrow bytes": pa.total_allocated_bytes(),
         "threads": {t.name for t in threading.enumerate() if not t.name.startswith(POOL)},
         "descriptors": Counter(descriptors),

@@ -11,7 +11,7 @@ from samples import bits, blobs, first_device
 from software_driver import GIB, MIB, Card, cublas, isolated, plug_in
 
 import gpugnok as gg
-from gpugnok.engine import allreduce
+from gpugnok.engine.executors import allreduce
 from gpugnok.kernels.runtime import stream as streams
 from gpugnok.kernels.runtime.device import Matrices
 from gpugnok.kernels.runtime.stream import Stream, Traffic

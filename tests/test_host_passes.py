@@ -10,7 +10,8 @@ import pytest
 import gpugnok as gg
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.inputs import as_table
-from gpugnok.engine import host_executor, host_reader
+from gpugnok.engine.executors import host as host_executor
+from gpugnok.engine.executors import host_reader
 
 pytestmark = pytest.mark.host_only
 

@@ -16,8 +16,8 @@ from gpugnok.data.host_table import HostTable
 from gpugnok.doctor import parity
 from gpugnok.doctor.checks.kmeans import every_op
 from gpugnok.doctor.parity import Shape
-from gpugnok.engine.device_executor import DeviceExecutor
-from gpugnok.engine.host_executor import HostExecutor
+from gpugnok.engine.executors.device import DeviceExecutor
+from gpugnok.engine.executors.host import HostExecutor
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.fixedpoint import Scale, TotalsOverflow

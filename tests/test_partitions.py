@@ -9,8 +9,8 @@ import pytest
 from samples import bits, blobs
 
 import gpugnok as gg
-from gpugnok.engine import transfers
-from gpugnok.engine.allreduce import ring
+from gpugnok.engine.executors.allreduce import ring
+from gpugnok.engine.memory import transfers
 from gpugnok.engine.shards import Owner, ShardMap
 from gpugnok.kernels.emulator import device as emulator
 from gpugnok.kernels.runtime.stream import Stream, Traffic

@@ -24,8 +24,8 @@ from tree_samples import tree_bits
 import gpugnok as gg
 from bench.peers.linear import sklearn_penalty
 from gpugnok.algos.metrics import scoring as metrics
-from gpugnok.engine.device_executor import DeviceExecutor
-from gpugnok.engine.host_executor import HostExecutor
+from gpugnok.engine.executors.device import DeviceExecutor
+from gpugnok.engine.executors.host import HostExecutor
 from gpugnok.engine.progress import Watcher, stop_if_cancelled, watching
 from gpugnok.engine.report import Tally, fault_entry
 from gpugnok.errors import DeviceFault

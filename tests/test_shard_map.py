@@ -12,8 +12,8 @@ from samples import on_device
 from sklearn.base import clone
 
 import gpugnok as gg
-from gpugnok.engine import residence
-from gpugnok.engine.allreduce import AllReduce
+from gpugnok.engine.executors.allreduce import AllReduce
+from gpugnok.engine.memory import residence
 from gpugnok.engine.report import stragglers
 from gpugnok.engine.shards import Owner
 from gpugnok.kernels.emulator import device as emulator

@@ -14,8 +14,11 @@ from samples import first_device, from_device, on_device, traffic
 
 import gpugnok as gg
 from gpugnok.doctor.parity import quick_checks
-from gpugnok.engine import executor, host_executor, residence, streaming
-from gpugnok.engine.temporary import SpoolFile
+from gpugnok.engine.executors import base as executor
+from gpugnok.engine.executors import host as host_executor
+from gpugnok.engine.executors import streaming
+from gpugnok.engine.memory import residence
+from gpugnok.engine.memory.temporary import SpoolFile
 from gpugnok.kernels.emulator.device import EmulatedQueue
 from gpugnok.ops.mlp import batching
 from gpugnok.testing import inject_fault

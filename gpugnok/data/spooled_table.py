@@ -10,7 +10,7 @@ from gpugnok.arrays import Array
 from gpugnok.data.columns import Column, read_columns
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.table import Table
-from gpugnok.engine.temporary import SpoolFile
+from gpugnok.engine.memory.temporary import SpoolFile
 from gpugnok.errors import InputError
 from gpugnok.fallback.common.packing import pack_rows
 from gpugnok.kernels.runtime.stream import Traffic

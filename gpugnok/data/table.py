@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from gpugnok.arrays import Array, DType
 from gpugnok.data.encoding import Encoding
+from gpugnok.engine.memory.transfers import upload_rows
 from gpugnok.engine.shards import Shard
 from gpugnok.engine.source import HostSource, Portion
-from gpugnok.engine.transfers import upload_rows
 from gpugnok.errors import InputError, NoRows
 from gpugnok.kernels.runtime.device import Buffer, Device
 from gpugnok.kernels.runtime.stream import Stream, Traffic

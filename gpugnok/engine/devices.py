@@ -58,7 +58,9 @@ def choose_devices(text: str, most: int | None, home: "Device | None") -> list["
     others = [device for device in allowed if device is not home]
     kept = [home] if home in allowed else []
     if len(kept) < most:
-        from gpugnok.engine.memory import device_room  # here, since SHOW MODELS needs no NumPy
+        from gpugnok.engine.memory.capacity import (
+            device_room,  # here, since SHOW MODELS needs no NumPy
+        )
 
         kept += sorted(others, key=device_room, reverse=True)[: most - len(kept)]
     return [device for device in allowed if device in kept]

@@ -11,9 +11,9 @@ from gpugnok.config import current_config
 from gpugnok.engine import progress
 from gpugnok.engine.cluster.executor import ClusterExecutor
 from gpugnok.engine.cluster.placement import ClusterPlacement
-from gpugnok.engine.device_executor import DeviceExecutor
-from gpugnok.engine.executor import RESIDENT, Crowded, Executor
-from gpugnok.engine.host_executor import HostExecutor
+from gpugnok.engine.executors.base import RESIDENT, Crowded, Executor
+from gpugnok.engine.executors.device import DeviceExecutor
+from gpugnok.engine.executors.host import HostExecutor
 from gpugnok.engine.lineage import Held, Lineage
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import History, Report, Run, Tally, fault_entry, new_run_id

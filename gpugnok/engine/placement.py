@@ -8,11 +8,11 @@ from statistics import fmean
 from typing import Any, Self
 
 from gpugnok.arrays import Array
-from gpugnok.engine.commons import Commons
 from gpugnok.engine.devices import check_partitions, choose_devices
-from gpugnok.engine.memory import device_room, host_room
-from gpugnok.engine.residence import Residence, distribute
+from gpugnok.engine.memory.capacity import device_room, host_room
+from gpugnok.engine.memory.residence import Residence, distribute
 from gpugnok.engine.shards import CPU, LOCAL, Owner, Shard, ShardMap, shares_by_room
+from gpugnok.engine.shared_cache import Commons
 from gpugnok.engine.source import ArraySource, RowSource, fingerprint, table_bytes
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels.runtime.device import Buffer, Device

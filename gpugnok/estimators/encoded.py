@@ -13,7 +13,7 @@ from gpugnok.data.frames import Frame, as_frame
 from gpugnok.data.learning import Layout, Recipe, encoded_statistics, learn
 from gpugnok.data.survey import survey
 from gpugnok.data.table import Table
-from gpugnok.engine.commons import Commons
+from gpugnok.engine.shared_cache import Commons
 from gpugnok.errors import InputError
 from gpugnok.estimators.base import Estimator
 

@@ -9,8 +9,8 @@ from gpugnok.arrays import Array
 from gpugnok.data.binding import listed
 from gpugnok.data.dataset import Dataset, Form
 from gpugnok.data.targets import Targets
-from gpugnok.engine.commons import Commons
 from gpugnok.engine.placement import Placement
+from gpugnok.engine.shared_cache import Commons
 from gpugnok.estimators.base import Estimator
 from gpugnok.estimators.encoded import Uncoded
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from gpugnok.engine.memory import host_room
-from gpugnok.engine.temporary import SpoolFile, temp_directory, writing_under
+from gpugnok.engine.memory.capacity import host_room
+from gpugnok.engine.memory.temporary import SpoolFile, temp_directory, writing_under
 
 # A source leaves room for a second copy of its rows and for a fit's own state.
 _SHARE_OF_FREE_MEMORY = 1 / 3

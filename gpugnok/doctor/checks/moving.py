@@ -9,8 +9,8 @@ from gpugnok.data.encoding import Encoding
 from gpugnok.data.host_table import HostTable
 from gpugnok.data.inputs import as_table
 from gpugnok.doctor.parity import Verdict, difference
-from gpugnok.engine.allreduce import ring
 from gpugnok.engine.devices import choose_devices
+from gpugnok.engine.executors.allreduce import ring
 from gpugnok.kernels.runtime.device import Device
 from gpugnok.kernels.runtime.stream import Stream, Traffic
 

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.engine.cluster.keeper import Answer, Command
 from gpugnok.engine.cluster.placement import ClusterPlacement
-from gpugnok.engine.host_executor import derive
-from gpugnok.engine.host_rows import HostRows
+from gpugnok.engine.cluster.shard_actor import Answer, Command
+from gpugnok.engine.executors.host import derive
+from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.engine.report import Tally
 from gpugnok.engine.shards import ShardMap

@@ -7,8 +7,8 @@ from typing import Any
 
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
-from gpugnok.engine.cluster.crew import Crew, WorkerDeviceFault
 from gpugnok.engine.cluster.link import Link
+from gpugnok.engine.cluster.worker_group import Crew, WorkerDeviceFault
 from gpugnok.engine.devices import check_partitions, choose_devices, parse_device
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import fault_entry

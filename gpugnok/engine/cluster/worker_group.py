@@ -12,10 +12,10 @@ from typing import Any
 
 import gpugnok
 from gpugnok.config import current_config
-from gpugnok.engine.cluster.keeper import Command, Greeting, Keeper, Load, deposit
 from gpugnok.engine.cluster.link import Link, Lost
-from gpugnok.engine.executor import Crowded
-from gpugnok.engine.residence import Residence
+from gpugnok.engine.cluster.shard_actor import Command, Greeting, Keeper, Load, deposit
+from gpugnok.engine.executors.base import Crowded
+from gpugnok.engine.memory.residence import Residence
 from gpugnok.engine.shards import CPU, Owner, Shard, ShardMap
 from gpugnok.engine.source import Portion, RowSource, in_steps
 from gpugnok.errors import DeviceError, DeviceFault, InputError, warn

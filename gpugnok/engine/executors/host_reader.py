@@ -5,7 +5,7 @@ import threading
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.engine.memory import HostArray, has_room
+from gpugnok.engine.memory.capacity import HostArray, has_room
 from gpugnok.engine.source import HostSource, RowSource, table_bytes
 
 #: Rows are converted this much at a time. Less would fit the second cache, but would push the

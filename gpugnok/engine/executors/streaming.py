@@ -12,14 +12,14 @@ from functools import partial
 from itertools import pairwise
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType, round_up
-from gpugnok.engine.host_rows import HostRows
-from gpugnok.engine.memory import device_room
+from gpugnok.engine.executors.contexts import Paged, Piece, Site
+from gpugnok.engine.memory.capacity import device_room
+from gpugnok.engine.memory.host_rows import HostRows
+from gpugnok.engine.memory.transfers import download_rows, upload_blocks, upload_rows
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.engine.shards import Shard
-from gpugnok.engine.sites import Paged, Piece, Site
 from gpugnok.engine.source import HostSource
-from gpugnok.engine.transfers import download_rows, upload_blocks, upload_rows
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels.runtime.device import Buffer, Event
 from gpugnok.kernels.runtime.launching import DeviceRows

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.engine import allreduce
-from gpugnok.engine.executor import FRUGAL, RESIDENT, Crowded, run_alone
-from gpugnok.engine.host_rows import HostRows
-from gpugnok.engine.memory import device_room
+from gpugnok.engine.executors import allreduce
+from gpugnok.engine.executors.base import FRUGAL, RESIDENT, Crowded, run_alone
+from gpugnok.engine.executors.contexts import ResidentSite, Site
+from gpugnok.engine.executors.streaming import StreamedSite
+from gpugnok.engine.memory.capacity import device_room
+from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import Tally
 from gpugnok.engine.shards import LOCAL
-from gpugnok.engine.sites import ResidentSite, Site
-from gpugnok.engine.streaming import StreamedSite
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels.common.merging import merge_totals
 from gpugnok.kernels.runtime.device import Buffer

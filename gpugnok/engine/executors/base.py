@@ -4,7 +4,7 @@ from collections.abc import Generator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from gpugnok.arrays import Array
-from gpugnok.engine.host_rows import HostRows
+from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.errors import DeviceFault
 from gpugnok.ops.base import Field, Op, Rounds

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from gpugnok.arrays import Array, DType
-from gpugnok.engine.memory import HostArray
+from gpugnok.engine.memory.capacity import HostArray
 
 
 class HostRows:

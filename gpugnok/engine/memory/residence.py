@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 
+from gpugnok.engine.memory.transfers import upload_rows
 from gpugnok.engine.shards import Shard
 from gpugnok.engine.source import RowSource
-from gpugnok.engine.transfers import upload_rows
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.stream import Stream
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from gpugnok.arrays import Array
-from gpugnok.engine.host_rows import HostRows
+from gpugnok.engine.memory.host_rows import HostRows
+from gpugnok.engine.memory.transfers import download_rows
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.shards import Shard
-from gpugnok.engine.transfers import download_rows
 from gpugnok.kernels.runtime.device import Buffer, Event
 from gpugnok.kernels.runtime.launching import DeviceRows
 from gpugnok.kernels.runtime.stream import Stream

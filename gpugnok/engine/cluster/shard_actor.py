@@ -18,15 +18,15 @@ from typing import Any, NamedTuple, cast
 import gpugnok
 from gpugnok.arrays import Array, DType
 from gpugnok.config import config_context
-from gpugnok.engine import memory
-from gpugnok.engine.device_executor import DeviceExecutor
 from gpugnok.engine.devices import choose_devices, parse_device
-from gpugnok.engine.executor import LocalExecutor
-from gpugnok.engine.host_executor import HostExecutor
-from gpugnok.engine.host_rows import HostRows
+from gpugnok.engine.executors.base import LocalExecutor
+from gpugnok.engine.executors.device import DeviceExecutor
+from gpugnok.engine.executors.host import HostExecutor
+from gpugnok.engine.memory import capacity
+from gpugnok.engine.memory.host_rows import HostRows
+from gpugnok.engine.memory.residence import Residence
 from gpugnok.engine.placement import Holdings, Placement, with_rows
 from gpugnok.engine.report import Tally
-from gpugnok.engine.residence import Residence
 from gpugnok.engine.shards import CPU, Shard, ShardMap
 from gpugnok.engine.source import ArraySource, Portion, fingerprint, in_steps
 from gpugnok.errors import DeviceError, DeviceFault, InputError
@@ -95,7 +95,7 @@ class Keeper:
             "threads": worker.state.nthreads,
             "temp_directory": worker.local_directory,
         }
-        memory.limit_host(int(_WORKER_SHARE * (worker.memory_manager.memory_limit or 0)) or None)
+        capacity.limit_host(int(_WORKER_SHARE * (worker.memory_manager.memory_limit or 0)) or None)
         keepers[f"{name} {worker.address}"] = self
 
     def __del__(self) -> None:
@@ -125,9 +125,9 @@ class Keeper:
         # dask-cuda shows each worker every card, with its own first.
         if "dask_cuda" in sys.modules and not parse_device(device).numbers:
             del self._devices[1:]
-        rooms = {device.name: memory.device_room(device) for device in self._devices}
+        rooms = {device.name: capacity.device_room(device) for device in self._devices}
         return Greeting(
-            rooms or {CPU: memory.host_room()}, [cast(Warning, w.message) for w in caught]
+            rooms or {CPU: capacity.host_room()}, [cast(Warning, w.message) for w in caught]
         )
 
     def reserve(

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, Array, ceil_div
 from gpugnok.config import current_config
-from gpugnok.engine.host_rows import HostRows
+from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.shards import Shard
 from gpugnok.engine.source import HostSource
 from gpugnok.fallback.runtime.pool import share_out

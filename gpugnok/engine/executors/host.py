@@ -9,9 +9,9 @@ import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, Array, round_up
 from gpugnok.config import current_config
-from gpugnok.engine.executor import run_alone
-from gpugnok.engine.host_reader import PIECE_BYTES, HostReader
-from gpugnok.engine.host_rows import HostRows
+from gpugnok.engine.executors.base import run_alone
+from gpugnok.engine.executors.host_reader import PIECE_BYTES, HostReader
+from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import Tally
 from gpugnok.engine.source import RowSource

@@ -13,7 +13,7 @@ import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.config import current_config
-from gpugnok.engine.temporary import SpoolFile
+from gpugnok.engine.memory.temporary import SpoolFile
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels.runtime.device import Device
 

@@ -1,0 +1,1 @@
+"""Running ops on the CPU and on devices."""

@@ -20,7 +20,8 @@ from sklearn.utils import estimator_checks
 import gpugnok as gg
 from gpugnok.algos.arima import forecasts, order_search
 from gpugnok.engine.progress import Watcher, watching
-from gpugnok.estimators import loading, model_file
+from gpugnok.estimators import loading
+from gpugnok.estimators.storage import model_file
 from gpugnok.testing import inject_fault
 
 pytestmark = pytest.mark.filterwarnings("error:.* encountered in :RuntimeWarning")

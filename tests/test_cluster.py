@@ -24,7 +24,8 @@ from every_model import MODELS, bits, fitted, partitions, table
 
 import gpugnok as gg
 from gpugnok import cli
-from gpugnok.data import frames, remote_table
+from gpugnok.data import frames
+from gpugnok.data.tables import remote
 from gpugnok.engine.cluster import link
 from gpugnok.engine.cluster.worker_group import Crew, _payload
 from gpugnok.engine.progress import Watcher, watching
@@ -270,7 +271,7 @@ def test_a_file_that_a_worker_cannot_read_is_named(cluster, tmp_path):
 def test_dask_arrays_and_frames_stay_on_the_workers(cluster, monkeypatch):
     import dask.dataframe as dd
 
-    monkeypatch.setattr(remote_table, "_gathered", not_here)
+    monkeypatch.setattr(remote, "_gathered", not_here)
     expected = fitted("logistic", X, Y)
     rows = cluster.client.persist(da.from_array(X, chunks=(1500, 5)))
     model = MODELS["logistic"]().fit(rows, da.from_array(Y, chunks=999) > 0)  # with no setting

@@ -13,12 +13,12 @@ from samples import from_device, on_device, traffic
 from sklearn import cluster, decomposition, linear_model
 
 import gpugnok as gg
+from gpugnok.data.encoding.profile import survey
 from gpugnok.data.inputs import as_table
-from gpugnok.data.survey import survey
-from gpugnok.estimators.base import Estimator
-from gpugnok.estimators.encoded import fit_encoded
 from gpugnok.estimators.loading import from_bytes
-from gpugnok.estimators.model_file import to_bytes
+from gpugnok.estimators.shared.base import Estimator
+from gpugnok.estimators.shared.encoded import fit_encoded
+from gpugnok.estimators.storage.model_file import to_bytes
 from gpugnok.fixedpoint import TotalsOverflow
 from gpugnok.kernels.runtime.stream import Traffic
 

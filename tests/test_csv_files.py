@@ -12,7 +12,7 @@ import warnings
 import pytest
 
 import gpugnok as gg
-from gpugnok.data import csv_files
+from gpugnok.data.sources import csv_files
 from gpugnok.data.sql_text import literal
 
 duckdb = pytest.importorskip("duckdb")

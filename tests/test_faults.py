@@ -11,7 +11,7 @@ import pytest
 from samples import blobs, first_device, from_device, on_device, traffic
 
 import gpugnok as gg
-from gpugnok.data.host_table import HostTable
+from gpugnok.data.tables.host import HostTable
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.errors import DeviceFault

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import gpugnok as gg
-from gpugnok.data.host_table import HostTable
 from gpugnok.data.inputs import as_table
+from gpugnok.data.tables.host import HostTable
 from gpugnok.engine.executors import host as host_executor
 from gpugnok.engine.executors import host_reader
 

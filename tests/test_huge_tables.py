@@ -6,7 +6,7 @@ from mlp_samples import through_blas
 
 import gpugnok as gg
 from gpugnok.algos.tree.builder import EVERY_ROW
-from gpugnok.data.encoding import Encoding
+from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.inputs import as_table
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement

@@ -10,7 +10,7 @@ from scipy.special import expit, logsumexp
 
 from gpugnok.algos.mlp.training import random_start
 from gpugnok.arrays import BLOCK_ROWS
-from gpugnok.data.host_table import HostTable
+from gpugnok.data.tables.host import HostTable
 from gpugnok.doctor.checks.mlp import compare
 from gpugnok.doctor.parity import Shape
 from gpugnok.engine.partitions import Partitions

@@ -19,9 +19,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import gpugnok as gg
-from gpugnok.estimators import model_file
-from gpugnok.estimators.encoded import fit_encoded
 from gpugnok.estimators.loading import from_bytes
+from gpugnok.estimators.shared.encoded import fit_encoded
+from gpugnok.estimators.storage import model_file
 
 X = blobs(400, 3, 4, "float32")
 NAMES = ["a'; --", "ü\n", "<b>"]

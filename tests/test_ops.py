@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from gpugnok import ops as ops_package
-from gpugnok.data.host_table import HostTable
+from gpugnok.data.tables.host import HostTable
 from gpugnok.doctor import parity
 from gpugnok.doctor.checks.kmeans import every_op
 from gpugnok.doctor.parity import Shape

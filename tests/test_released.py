@@ -9,7 +9,8 @@ import pytest
 from released.record import answer, results
 
 import gpugnok as gg
-from gpugnok.estimators import loading, model_file
+from gpugnok.estimators import loading
+from gpugnok.estimators.storage import model_file
 
 pytestmark = pytest.mark.host_only
 

@@ -29,8 +29,8 @@ from gpugnok.engine.executors.host import HostExecutor
 from gpugnok.engine.progress import Watcher, stop_if_cancelled, watching
 from gpugnok.engine.report import Tally, fault_entry
 from gpugnok.errors import DeviceFault
-from gpugnok.estimators.encoded import fit_encoded
-from gpugnok.estimators.predicting import Predictor
+from gpugnok.estimators.shared.encoded import fit_encoded
+from gpugnok.estimators.shared.predicting import Predictor
 from gpugnok.search.results import Costs
 
 generator = np.random.default_rng(0)

@@ -11,9 +11,9 @@ from sklearn.base import clone
 
 import gpugnok as gg
 from gpugnok.data import sources
-from gpugnok.data.spooled_table import SpooledTable
+from gpugnok.data.tables.spooled import SpooledTable
 from gpugnok.engine.progress import Watcher, watching
-from gpugnok.estimators.encoded import fit_encoded
+from gpugnok.estimators.shared.encoded import fit_encoded
 
 ROWS = 3_001
 NUMBERS, MIXED = ["a", "b"], ["city", "a", "code", "b"]
@@ -48,7 +48,7 @@ def written(frame, folder):
 @pytest.fixture(params=["in memory", "spooled"])
 def source(request, frame, tmp_path, monkeypatch):
     if request.param == "spooled":  # the devices keep their room
-        monkeypatch.setattr("gpugnok.data.source_table.host_budget", lambda: 1_000)
+        monkeypatch.setattr("gpugnok.data.tables.source.host_budget", lambda: 1_000)
         monkeypatch.setattr("gpugnok.data.targets._LABEL_ROWS", 500)
     return written(frame, tmp_path)
 
@@ -109,7 +109,7 @@ def test_classes_that_come_late_keep_their_type_and_weight(kind, tmp_path, monke
         return gg.LogisticRegression(class_weight="balanced").fit(dataset)
 
     expected = fitted(frame)
-    monkeypatch.setattr("gpugnok.data.source_table.host_budget", lambda: 1_000)
+    monkeypatch.setattr("gpugnok.data.tables.source.host_budget", lambda: 1_000)
     model = fitted(written(frame, tmp_path))
     np.testing.assert_array_equal(model.classes_, expected.classes_, strict=True)
     np.testing.assert_array_equal(model.coef_, expected.coef_)
@@ -192,7 +192,7 @@ def test_bad_columns_are_named(source, call, message):
 
 
 def test_an_identifier_is_refused_before_it_fills_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpugnok.data.spooled_table.MOST_ENTRIES", 1_000)
+    monkeypatch.setattr("gpugnok.data.tables.spooled.MOST_ENTRIES", 1_000)
     source = written(pa.table({"key": np.arange(ROWS).astype(str)}), tmp_path)
     with gg.config_context(memory_limit=1), pytest.raises(gg.InputError, match="more than 1,000"):
         gg.Dataset(source)

@@ -11,8 +11,8 @@ from sql_gate import column, connect, metrics, refusal, row
 
 import gpugnok as gg
 from gpugnok.data.inputs import as_table
-from gpugnok.estimators import model_file
-from gpugnok.estimators.encoded import Uncoded
+from gpugnok.estimators.shared.encoded import Uncoded
+from gpugnok.estimators.storage import model_file
 
 pytest.importorskip("duckdb")
 

@@ -7,11 +7,11 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.data.coded_table import CodedTable, through
-from gpugnok.data.encoding import Encoding
+from gpugnok.data.encoding.learning import Layout, Recipe, learn
+from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.inputs import as_table
-from gpugnok.data.learning import Layout, Recipe, learn
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
+from gpugnok.data.tables.coded import CodedTable, through
 from gpugnok.errors import InputError
 
 

@@ -10,14 +10,14 @@ import pyarrow as pa
 
 from gpugnok.arrays import BLOCK_ROWS, Array
 from gpugnok.data.binding import Binding, for_training, listed
+from gpugnok.data.encoding.learning import Layout
 from gpugnok.data.frames import Frame, as_frame, positions
 from gpugnok.data.inputs import as_host_array, as_table, as_weights, joined
-from gpugnok.data.joined_table import Joined, JoinedTable
-from gpugnok.data.learning import Layout
-from gpugnok.data.remote_table import computed
 from gpugnok.data.sources import Source
 from gpugnok.data.statistics import Statistics, measure, refuse_non_finite
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
+from gpugnok.data.tables.joined import Joined, JoinedTable
+from gpugnok.data.tables.remote import computed
 from gpugnok.data.targets import Targets, joined_targets
 from gpugnok.engine.cluster.placement import place
 from gpugnok.engine.partitions import Partitions

@@ -14,12 +14,12 @@ import pyarrow as pa
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.data.columns import is_number, read_columns
-from gpugnok.data.device_table import DeviceArray, DeviceTable
-from gpugnok.data.host_table import HostTable
-from gpugnok.data.remote_table import DaskTable, FileTable, computed, is_dask, settled
-from gpugnok.data.source_table import read_column, read_table
 from gpugnok.data.sources import Source
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
+from gpugnok.data.tables.device import DeviceArray, DeviceTable
+from gpugnok.data.tables.host import HostTable
+from gpugnok.data.tables.remote import DaskTable, FileTable, computed, is_dask, settled
+from gpugnok.data.tables.source import read_column, read_table
 from gpugnok.errors import InputError
 from gpugnok.kernels.runtime.stream import Traffic
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from gpugnok.arrays import Array
 from gpugnok.data.columns import plain_values, read_columns
-from gpugnok.data.device_table import DeviceArray, DeviceTable
 from gpugnok.data.frames import as_frame, is_cudf, positions, titled
-from gpugnok.data.host_table import HostTable
-from gpugnok.data.joined_table import Joined, JoinedTable
-from gpugnok.data.remote_table import DaskTable, computed, is_dask
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
+from gpugnok.data.tables.device import DeviceArray, DeviceTable
+from gpugnok.data.tables.host import HostTable
+from gpugnok.data.tables.joined import Joined, JoinedTable
+from gpugnok.data.tables.remote import DaskTable, computed, is_dask
 from gpugnok.errors import DeviceError, InputError, NoRows
 from gpugnok.kernels.runtime.discovery import find_gpus
 from gpugnok.kernels.runtime.stream import Traffic

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.ops.common.columns import ColumnRanges, ColumnSpread, Ranges

@@ -11,17 +11,17 @@ from sklearn.exceptions import DataConversionWarning
 
 from gpugnok.arrays import Array
 from gpugnok.data.columns import plain_values
-from gpugnok.data.device_table import DeviceArray, DeviceTable
-from gpugnok.data.encoding import Encoding
+from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.frames import as_frame, is_cudf
-from gpugnok.data.host_table import HostTable
 from gpugnok.data.inputs import as_host_array, is_on_device, unwrapped
-from gpugnok.data.remote_table import computed
-from gpugnok.data.source_table import LongColumn
 from gpugnok.data.sources import Source, count_rows
-from gpugnok.data.spooled_table import SpooledTable
 from gpugnok.data.statistics import Statistics
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
+from gpugnok.data.tables.device import DeviceArray, DeviceTable
+from gpugnok.data.tables.host import HostTable
+from gpugnok.data.tables.remote import computed
+from gpugnok.data.tables.source import LongColumn
+from gpugnok.data.tables.spooled import SpooledTable
 from gpugnok.errors import InputError, warn
 
 #: Numbers of classes and groups travel in the rows' float type, which must hold them exactly.

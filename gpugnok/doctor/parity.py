@@ -12,7 +12,7 @@ import numpy as np
 
 from gpugnok.arrays import Array
 from gpugnok.config import config_context
-from gpugnok.data.host_table import HostTable
+from gpugnok.data.tables.host import HostTable
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.ops.base import Op, Reduction

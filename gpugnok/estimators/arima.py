@@ -15,17 +15,17 @@ from gpugnok.algos.arima import plan
 from gpugnok.algos.arima.forecasts import Models, forecast
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
-from gpugnok.data.host_table import HostTable
 from gpugnok.data.series import as_series
+from gpugnok.data.tables.host import HostTable
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import progress_bar
 from gpugnok.engine.report import History
 from gpugnok.errors import InputError, warn
-from gpugnok.estimators import parameters
-from gpugnok.estimators.arima_parameters import as_request
-from gpugnok.estimators.base import Estimator
-from gpugnok.estimators.bundles import bundle, unbundle
+from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared.arima_parameters import as_request
+from gpugnok.estimators.shared.base import Estimator
+from gpugnok.estimators.storage.bundles import bundle, unbundle
 from gpugnok.ops.arima import kalman as ops
 
 _TERM_NAMES = ("ar", "ma", "seasonal_ar", "seasonal_ma")

@@ -16,16 +16,16 @@ from gpugnok.data.dataset import Form
 from gpugnok.draws import derive_key
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
-from gpugnok.estimators import parameters
-from gpugnok.estimators.base import Task, Training
-from gpugnok.estimators.predicting import Finish, taken
-from gpugnok.estimators.trees import (
+from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared.base import Task, Training
+from gpugnok.estimators.shared.predicting import Finish, taken
+from gpugnok.estimators.shared.trees import (
     TreeClassifier,
     TreeModel,
     TreeRegressor,
     unit_for,
 )
-from gpugnok.estimators.validation_rows import validation_rows
+from gpugnok.estimators.shared.validation_rows import validation_rows
 from gpugnok.fixedpoint import TotalsOverflow
 from gpugnok.ops.tree.ensemble import ScaleSums, Trees
 from gpugnok.ops.tree.gradients import Kind, Objective

@@ -9,9 +9,9 @@ from gpugnok.algos.tree.builder import EVERY_ROW
 from gpugnok.algos.tree.forests import BOOTSTRAP, forest
 from gpugnok.engine.report import History
 from gpugnok.errors import InputError
-from gpugnok.estimators import parameters
-from gpugnok.estimators.base import Task, Training
-from gpugnok.estimators.trees import TreeClassifier, TreeModel, TreeRegressor, unit_for
+from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared.base import Task, Training
+from gpugnok.estimators.shared.trees import TreeClassifier, TreeModel, TreeRegressor, unit_for
 from gpugnok.ops.tree.ensemble import ScaleSums, Trees
 from gpugnok.ops.tree.gradients import Kind, Objective
 

@@ -11,11 +11,11 @@ from gpugnok.algos.kmeans import seeding
 from gpugnok.arrays import BLOCK_ROWS, Array
 from gpugnok.data.inputs import as_host_array
 from gpugnok.data.statistics import finite_ranges
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
 from gpugnok.draws import derive_key
 from gpugnok.errors import InputError, warn
-from gpugnok.estimators import parameters
-from gpugnok.estimators.base import Estimator, Training
+from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared.base import Estimator, Training
 from gpugnok.ops.kmeans import lloyd as ops
 
 _SEEDINGS = ("k-means++", "random")

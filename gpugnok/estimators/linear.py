@@ -12,10 +12,10 @@ from gpugnok.algos.linear.moments import Summary
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import warn
-from gpugnok.estimators import parameters
 from gpugnok.estimators.moments import Layout, MomentsEstimator, Source, in_source_units
-from gpugnok.estimators.predicting import Regressor
-from gpugnok.estimators.supervised import check_shapes, linear_scores
+from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared.predicting import Regressor
+from gpugnok.estimators.shared.supervised import check_shapes, linear_scores
 from gpugnok.ops.base import Field
 
 

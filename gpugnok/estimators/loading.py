@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gpugnok.data.encoding import Encoding
+from gpugnok.data.encoding.schema import Encoding
 from gpugnok.engine.devices import parse_device
 from gpugnok.engine.report import Report
 from gpugnok.errors import InputError
-from gpugnok.estimators import model_file
-from gpugnok.estimators.base import Estimator
 from gpugnok.estimators.moments import Moments
+from gpugnok.estimators.shared.base import Estimator
+from gpugnok.estimators.storage import model_file
 
 #: Each stored type's module in this package, and its class.
 _CLASSES = {

@@ -10,9 +10,9 @@ from gpugnok.algos.linear import logistic
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import warn
-from gpugnok.estimators import parameters
-from gpugnok.estimators.predicting import Classifier, taken
-from gpugnok.estimators.supervised import (
+from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared.predicting import Classifier, taken
+from gpugnok.estimators.shared.supervised import (
     check_shapes,
     linear_scores,
 )

@@ -18,18 +18,18 @@ from gpugnok.arrays import Array
 from gpugnok.config import config_context, current_config
 from gpugnok.data.dataset import Dataset
 from gpugnok.data.frames import Frame, as_frame
-from gpugnok.data.host_table import HostTable
 from gpugnok.data.inputs import as_host_array, as_table, is_on_device, unwrapped
 from gpugnok.data.sources import Source
+from gpugnok.data.tables.host import HostTable
 from gpugnok.data.targets import as_numbers, encode_labels
 from gpugnok.engine.cluster.placement import place
 from gpugnok.engine.devices import check_partitions, parse_device
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.errors import DeviceError, InputError, TrainingCancelled, warn
-from gpugnok.estimators.base import Estimator
 from gpugnok.estimators.linear import LinearRegression, attributes
 from gpugnok.estimators.moments import Layout
+from gpugnok.estimators.shared.base import Estimator
 from gpugnok.fallback.runtime.pool import share_out
 
 

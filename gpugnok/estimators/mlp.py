@@ -12,14 +12,14 @@ from sklearn.utils import Tags
 from gpugnok.algos.mlp import training as mlp
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import finite_ranges
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
 from gpugnok.data.targets import Targets
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError, warn
-from gpugnok.estimators import parameters
-from gpugnok.estimators.base import Estimator, Task, Training
-from gpugnok.estimators.predicting import Classifier, Regressor
-from gpugnok.estimators.validation_rows import validation_rows
+from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared.base import Estimator, Task, Training
+from gpugnok.estimators.shared.predicting import Classifier, Regressor
+from gpugnok.estimators.shared.validation_rows import validation_rows
 from gpugnok.ops.base import Field
 from gpugnok.ops.mlp.batching import Holdout
 from gpugnok.ops.mlp.network import ACTIVATIONS, Adam, Forward, Loss, Network

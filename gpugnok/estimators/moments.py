@@ -15,15 +15,15 @@ from gpugnok.algos.linear.few_rows import FewRows
 from gpugnok.algos.linear.moments import DOUBLE, Summary, summarise
 from gpugnok.arrays import Array
 from gpugnok.data.dataset import Dataset
-from gpugnok.data.encoding import Encoding
+from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.statistics import Statistics
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History, Report, Run, Tally
 from gpugnok.engine.shards import ShardMap
 from gpugnok.errors import InputError, NoRows, warn
-from gpugnok.estimators import model_file
-from gpugnok.estimators.base import Estimator, Task, Training
+from gpugnok.estimators.shared.base import Estimator, Task, Training
+from gpugnok.estimators.storage import model_file
 from gpugnok.files import write_atomically
 
 # The square of a smaller deviation would have few digits, or none, in float64.

@@ -14,8 +14,8 @@ from gpugnok.algos.linear.pca import principal_components
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
 from gpugnok.errors import InputError
-from gpugnok.estimators import parameters
 from gpugnok.estimators.moments import Layout, MomentsEstimator, Source, in_source_units
+from gpugnok.estimators.shared import parameters
 from gpugnok.ops.common.scores import Score
 
 

@@ -15,8 +15,8 @@ from sklearn.metrics import check_scoring, get_scorer_names
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.data.inputs import as_host_array, on_host
-from gpugnok.data.joined_table import Joined
 from gpugnok.data.sources import Source
+from gpugnok.data.tables.joined import Joined
 from gpugnok.data.targets import encode_labels
 from gpugnok.errors import InputError
 from gpugnok.estimators.many import indexable

@@ -11,8 +11,8 @@ from gpugnok.data.dataset import Dataset, Form
 from gpugnok.data.targets import Targets
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.shared_cache import Commons
-from gpugnok.estimators.base import Estimator
-from gpugnok.estimators.encoded import Uncoded
+from gpugnok.estimators.shared.base import Estimator
+from gpugnok.estimators.shared.encoded import Uncoded
 
 
 class Mask:

@@ -6,7 +6,7 @@ from typing import Any
 from gpugnok.algos.tree.grower import batch_cells
 from gpugnok.config import is_count
 from gpugnok.engine.placement import Placement
-from gpugnok.estimators.trees import TreeModel
+from gpugnok.estimators.shared.trees import TreeModel
 from gpugnok.ops.tree.binning import BINS, WORD_BINS
 from gpugnok.ops.tree.histograms import Layout
 

@@ -23,11 +23,11 @@ from gpugnok.data.inputs import as_host_array
 from gpugnok.engine import progress
 from gpugnok.engine.report import Report, new_run_id
 from gpugnok.errors import InputError, warn
-from gpugnok.estimators import parameters
 from gpugnok.estimators.arima import ARIMA
-from gpugnok.estimators.base import Estimator
-from gpugnok.estimators.predicting import Classifier
-from gpugnok.estimators.supervised import truth_and_weights
+from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared.base import Estimator
+from gpugnok.estimators.shared.predicting import Classifier
+from gpugnok.estimators.shared.supervised import truth_and_weights
 from gpugnok.search import results
 from gpugnok.search.copied import CopiedTrials, scorer_for
 from gpugnok.search.forecasting import ForecastTrials

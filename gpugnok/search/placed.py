@@ -9,14 +9,14 @@ from sklearn.base import is_classifier, is_regressor
 from gpugnok.algos.metrics import scoring as metrics
 from gpugnok.config import current_config
 from gpugnok.data.dataset import Dataset
-from gpugnok.data.joined_table import Joined
 from gpugnok.data.statistics import measure
+from gpugnok.data.tables.joined import Joined
 from gpugnok.engine.cluster.placement import ClusterPlacement
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import NoRows
-from gpugnok.estimators.base import Estimator
-from gpugnok.estimators.encoded import Uncoded
-from gpugnok.estimators.trees import TreeModel
+from gpugnok.estimators.shared.base import Estimator
+from gpugnok.estimators.shared.encoded import Uncoded
+from gpugnok.estimators.shared.trees import TreeModel
 from gpugnok.ops.base import Field
 from gpugnok.search import footprints
 from gpugnok.search.copied import rereadable, scorer_for, take, take_joined

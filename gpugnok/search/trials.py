@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from gpugnok.config import is_count
-from gpugnok.estimators.trees import TreeModel
+from gpugnok.estimators.shared.trees import TreeModel
 
 
 class Result(NamedTuple):

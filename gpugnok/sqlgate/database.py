@@ -15,7 +15,7 @@ import pyarrow as pa
 from duckdb.func import FunctionNullHandling, PythonUDFType
 from duckdb.sqltypes import DuckDBPyType
 
-from gpugnok.data import csv_files
+from gpugnok.data.sources import csv_files
 from gpugnok.errors import InputError
 from gpugnok.sqlgate.lexer import quote_string, tokenize
 from gpugnok.sqlgate.positions import StatementError

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from gpugnok.arrays import Array
 from gpugnok.draws import derive_key
 from gpugnok.errors import InputError
-from gpugnok.estimators.parameters import seed
+from gpugnok.estimators.shared.parameters import seed
 from gpugnok.sqlgate.columns import Roles, family
 from gpugnok.sqlgate.lexer import quote_name
 from gpugnok.sqlgate.model_types import FORECASTING

@@ -16,8 +16,8 @@ from gpugnok.data.sources import Source, count_rows
 from gpugnok.engine.progress import progress_bar, stop_if_cancelled
 from gpugnok.engine.report import Report
 from gpugnok.errors import InputError
-from gpugnok.estimators.encoded import fit_encoded
-from gpugnok.estimators.model_file import to_bytes
+from gpugnok.estimators.shared.encoded import fit_encoded
+from gpugnok.estimators.storage.model_file import to_bytes
 from gpugnok.sqlgate import searching, series
 from gpugnok.sqlgate.columns import Roles, argument_names, assign_roles, family, return_type
 from gpugnok.sqlgate.database import Database

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gpugnok.errors import InputError
-from gpugnok.estimators import model_file
 from gpugnok.estimators.loading import from_bytes
+from gpugnok.estimators.storage import model_file
 from gpugnok.files import write_atomically
 from gpugnok.sqlgate import listings
 from gpugnok.sqlgate.catalog import Catalog, Version

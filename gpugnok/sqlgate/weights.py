@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.data.encoding import Level
+from gpugnok.data.encoding.schema import Level
 from gpugnok.errors import InputError
 from gpugnok.sqlgate.listings import Column
 from gpugnok.sqlgate.model_types import CLUSTERING, FORECASTING, PROJECTION

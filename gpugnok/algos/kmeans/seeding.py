@@ -7,8 +7,8 @@ import numpy as np
 
 from gpugnok.algos.kmeans.lloyd import lloyd
 from gpugnok.arrays import Array
-from gpugnok.data.host_table import HostTable
 from gpugnok.data.statistics import Statistics, measure
+from gpugnok.data.tables.host import HostTable
 from gpugnok.draws import derive_key, host_generator
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement

@@ -12,7 +12,7 @@ import numpy as np
 from gpugnok.algos.linear.moments import LEAST_SHARE
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import Statistics
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
 from gpugnok.engine.partitions import Partitions
 from gpugnok.fixedpoint import TotalsOverflow
 from gpugnok.ops.common.sampling import TakeRows

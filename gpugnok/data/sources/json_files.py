@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gpugnok.data.csv_files.spellings import ISO_DATES
+from gpugnok.data.sources.csv_files.spellings import ISO_DATES
 from gpugnok.data.sources.duck import Connection, result
 from gpugnok.data.sql_text import file_list, identifier, literal
 from gpugnok.errors import InputError

@@ -12,7 +12,7 @@ import pyarrow as pa
 from gpugnok.arrays import Array, DType
 from gpugnok.config import current_config
 from gpugnok.data.columns import is_number, numbers_of
-from gpugnok.data.encoding import Encoding
+from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.sources.scan import Pieces, Run
 from gpugnok.errors import InputError
 from gpugnok.fallback.common.packing import pack_rows

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import duckdb
 
-from gpugnok.data.csv_files import install, with_own_reader
+from gpugnok.data.sources.csv_files import install, with_own_reader
 from gpugnok.data.sources.duck import Connection, connect, result, translated
 from gpugnok.data.sources.scan import Pieces
 from gpugnok.data.sources.spool import Scratch

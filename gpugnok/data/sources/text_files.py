@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from gpugnok.data import csv_files
-from gpugnok.data.sources import json_files
+from gpugnok.data.sources import csv_files, json_files
 from gpugnok.data.sources.duck import connect, result, translated
 from gpugnok.data.sources.listing import File, Format, check_unchanged
 from gpugnok.data.sources.scan import Pieces, Scan, between

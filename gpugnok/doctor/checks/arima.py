@@ -6,8 +6,8 @@ import numpy as np
 
 from gpugnok.algos.arima import fitting as arima
 from gpugnok.arrays import Array
-from gpugnok.data.host_table import HostTable
 from gpugnok.data.series import as_series
+from gpugnok.data.tables.host import HostTable
 from gpugnok.doctor.parity import Verdict, difference, run_ops
 from gpugnok.engine.placement import Placement
 from gpugnok.ops.arima import kalman as ops

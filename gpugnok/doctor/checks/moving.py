@@ -5,9 +5,9 @@ from contextlib import closing
 
 import numpy as np
 
-from gpugnok.data.encoding import Encoding
-from gpugnok.data.host_table import HostTable
+from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.inputs import as_table
+from gpugnok.data.tables.host import HostTable
 from gpugnok.doctor.parity import Verdict, difference
 from gpugnok.engine.devices import choose_devices
 from gpugnok.engine.executors.allreduce import ring

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gpugnok.data.csv_files.layout import Layout, Record, is_comment, is_typed
+from gpugnok.data.sources.csv_files.layout import Layout, Record, is_comment, is_typed
 from gpugnok.errors import InputError
 
 _NOTE = re.compile(

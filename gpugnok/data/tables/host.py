@@ -10,7 +10,7 @@ import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.data.columns import Column
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
 from gpugnok.fallback.common.packing import pack_rows, turn_rows
 from gpugnok.kernels.runtime.kernel import C_TYPES
 from gpugnok.kernels.runtime.stream import Traffic

@@ -10,7 +10,7 @@ from gpugnok.data.dataset import Dataset
 from gpugnok.data.inputs import as_host_array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
-from gpugnok.estimators import parameters
+from gpugnok.estimators.shared import parameters
 from gpugnok.ops.base import Field
 from gpugnok.ops.common.scores import Score
 

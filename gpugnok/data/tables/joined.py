@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from gpugnok.arrays import Array
 from gpugnok.data.columns import is_text
-from gpugnok.data.encoding import Encoding
-from gpugnok.data.table import Table
+from gpugnok.data.encoding.schema import Encoding
+from gpugnok.data.tables.base import Table
 from gpugnok.engine.source import HostSource, Portion
 from gpugnok.errors import InputError
 from gpugnok.kernels.runtime.stream import Traffic

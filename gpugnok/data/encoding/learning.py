@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 
 from gpugnok.arrays import Array, DType
-from gpugnok.data.encoding import Category, Encoding, Level
+from gpugnok.data.encoding.profile import Survey, survey
+from gpugnok.data.encoding.schema import Category, Encoding, Level
 from gpugnok.data.statistics import Statistics, refuse_non_finite
-from gpugnok.data.survey import Survey, survey
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
 from gpugnok.errors import InputError, warn
 
 MOST_INDICATORS = 1024

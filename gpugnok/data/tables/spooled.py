@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from gpugnok.arrays import Array
 from gpugnok.data.columns import Column, read_columns
-from gpugnok.data.host_table import HostTable
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
+from gpugnok.data.tables.host import HostTable
 from gpugnok.engine.memory.temporary import SpoolFile
 from gpugnok.errors import InputError
 from gpugnok.fallback.common.packing import pack_rows

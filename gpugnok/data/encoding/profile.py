@@ -7,7 +7,7 @@ import numpy as np
 
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
 from gpugnok.fallback.common import profile as sums
 from gpugnok.fallback.runtime.pool import share_out
 

@@ -18,9 +18,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from gpugnok.config import current_config
-from gpugnok.data.csv_files.evidence import Evidence
-from gpugnok.data.csv_files.layout import MOST_LINE_BYTES, Layout, open_bytes, read_records
-from gpugnok.data.csv_files.tidying import may_be_footer
+from gpugnok.data.sources.csv_files.evidence import Evidence
+from gpugnok.data.sources.csv_files.layout import MOST_LINE_BYTES, Layout, open_bytes, read_records
+from gpugnok.data.sources.csv_files.tidying import may_be_footer
 
 _FIRST_BLOCK_BYTES = 64 << 10
 _BLOCK_BYTES = 2 << 20

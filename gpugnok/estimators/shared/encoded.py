@@ -7,15 +7,15 @@ import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.data.binding import listed
-from gpugnok.data.coded_table import through
 from gpugnok.data.dataset import select
+from gpugnok.data.encoding.learning import Layout, Recipe, encoded_statistics, learn
+from gpugnok.data.encoding.profile import survey
 from gpugnok.data.frames import Frame, as_frame
-from gpugnok.data.learning import Layout, Recipe, encoded_statistics, learn
-from gpugnok.data.survey import survey
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
+from gpugnok.data.tables.coded import through
 from gpugnok.engine.shared_cache import Commons
 from gpugnok.errors import InputError
-from gpugnok.estimators.base import Estimator
+from gpugnok.estimators.shared.base import Estimator
 
 
 class Uncoded:

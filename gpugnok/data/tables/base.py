@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpugnok.arrays import Array, DType
-from gpugnok.data.encoding import Encoding
+from gpugnok.data.encoding.schema import Encoding
 from gpugnok.engine.memory.transfers import upload_rows
 from gpugnok.engine.shards import Shard
 from gpugnok.engine.source import HostSource, Portion

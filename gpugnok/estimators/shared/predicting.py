@@ -13,8 +13,8 @@ from gpugnok.data.inputs import as_host_array
 from gpugnok.data.targets import Targets, as_labels
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
-from gpugnok.estimators.base import Estimator
-from gpugnok.estimators.supervised import check_classes, class_weights, truth_and_weights
+from gpugnok.estimators.shared.base import Estimator
+from gpugnok.estimators.shared.supervised import check_classes, class_weights, truth_and_weights
 from gpugnok.kernels.runtime.kernel import C_TYPES
 from gpugnok.ops.base import Field
 from gpugnok.ops.common.scores import ChooseClass, Softmax

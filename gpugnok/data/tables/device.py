@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from gpugnok.arrays import Array, DType
-from gpugnok.data.host_table import HostTable
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
+from gpugnok.data.tables.host import HostTable
 from gpugnok.errors import InputError, NoRows
 from gpugnok.kernels.common.packing import pack_rows
 from gpugnok.kernels.runtime.device import Buffer

@@ -16,11 +16,11 @@ import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.data.columns import read_columns
-from gpugnok.data.encoding import Encoding
-from gpugnok.data.host_table import HostTable
+from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.sources import Source, count_rows, part
 from gpugnok.data.sources.matrices import as_matrix, matrix_type
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
+from gpugnok.data.tables.host import HostTable
 from gpugnok.engine.source import HostSource, Portion
 from gpugnok.errors import DeviceError, InputError
 from gpugnok.kernels.runtime.stream import Traffic

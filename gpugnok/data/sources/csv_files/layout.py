@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from gpugnok.data.csv_files.spellings import ANY, MARKERS, PADDING
+from gpugnok.data.sources.csv_files.spellings import ANY, MARKERS, PADDING
 from gpugnok.errors import InputError
 
 MOST_LINE_BYTES = 64 << 20

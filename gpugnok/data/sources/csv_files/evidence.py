@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpugnok.data.csv_files.spellings import (
+from gpugnok.data.sources.csv_files.spellings import (
     ANY,
     MARKERS,
     PADDING,

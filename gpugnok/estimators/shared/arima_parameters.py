@@ -7,7 +7,7 @@ import numpy as np
 
 from gpugnok.algos.arima.plan import Request
 from gpugnok.errors import InputError
-from gpugnok.estimators import parameters
+from gpugnok.estimators.shared import parameters
 from gpugnok.ops.arima import kalman as ops
 
 _MOST_DIFFERENCES = 2

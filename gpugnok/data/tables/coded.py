@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from gpugnok.arrays import Array
 from gpugnok.data.columns import is_text
-from gpugnok.data.encoding import Category, Encoding
-from gpugnok.data.survey import survey
-from gpugnok.data.table import Table
+from gpugnok.data.encoding.profile import survey
+from gpugnok.data.encoding.schema import Category, Encoding
+from gpugnok.data.tables.base import Table
 from gpugnok.errors import InputError, warn
 from gpugnok.fallback.common.packing import expand_rows
 from gpugnok.kernels.runtime.stream import Traffic

@@ -19,9 +19,9 @@ from gpugnok.data.statistics import Statistics
 from gpugnok.data.targets import as_labels
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
-from gpugnok.estimators import parameters
-from gpugnok.estimators.base import Training
-from gpugnok.estimators.predicting import Classifier, Predictor, Regressor
+from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared.base import Training
+from gpugnok.estimators.shared.predicting import Classifier, Predictor, Regressor
 from gpugnok.ops.base import Field
 from gpugnok.ops.tree.binning import BINS
 from gpugnok.ops.tree.ensemble import AddTrees, ScaleSums, Trees

@@ -11,12 +11,12 @@ import pyarrow as pa
 
 from gpugnok.arrays import Array
 from gpugnok.data.columns import is_number, plain_values, read_columns
-from gpugnok.data.host_table import HostTable
 from gpugnok.data.sources import Source, count_rows
 from gpugnok.data.sources.matrices import matrix_type
 from gpugnok.data.sources.spool import host_budget
-from gpugnok.data.spooled_table import SpooledTable
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
+from gpugnok.data.tables.host import HostTable
+from gpugnok.data.tables.spooled import SpooledTable
 
 # A label that is held takes about this much, while its classes are found and numbered.
 _LABEL_BYTES = 32

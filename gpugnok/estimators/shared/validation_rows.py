@@ -8,15 +8,15 @@ import numpy as np
 
 from gpugnok.data.binding import Binding
 from gpugnok.data.dataset import Dataset
-from gpugnok.data.host_table import HostTable
 from gpugnok.data.inputs import as_weights
 from gpugnok.data.statistics import finite_ranges, refuse_infinite
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
+from gpugnok.data.tables.host import HostTable
 from gpugnok.data.targets import as_classes, as_numbers
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
-from gpugnok.estimators.base import Training
-from gpugnok.estimators.supervised import truth_and_weights
+from gpugnok.estimators.shared.base import Training
+from gpugnok.estimators.shared.supervised import truth_and_weights
 from gpugnok.fixedpoint import TotalsOverflow
 
 

@@ -17,7 +17,7 @@ from gpugnok.errors import InputError, warn
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-    from gpugnok.data.csv_files.query import Query
+    from gpugnok.data.sources.csv_files.query import Query
 
 _MOST_REMEMBERED = 256
 #: DuckDB binds a query several times, and people ask about one file again and again.
@@ -39,7 +39,7 @@ def select_sql(path_or_glob: Paths, scratch: Path) -> str:
     if not files or not all(file.is_file() for file in files):  # they can be read only once
         return f"SELECT * FROM read_csv({literal(patterns)})"
 
-    from gpugnok.data.csv_files.query import query_over
+    from gpugnok.data.sources.csv_files.query import query_over
 
     states = [(file.absolute(), file.stat()) for file in files]
     key = (

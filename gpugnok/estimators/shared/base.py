@@ -17,13 +17,13 @@ from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.data.binding import Binding, Columns, for_training, listed
 from gpugnok.data.dataset import Dataset, Form
-from gpugnok.data.encoding import Encoding, Level
+from gpugnok.data.encoding.learning import Layout
+from gpugnok.data.encoding.schema import Encoding, Level
 from gpugnok.data.frames import is_cudf
 from gpugnok.data.inputs import as_table, as_weights
-from gpugnok.data.learning import Layout
-from gpugnok.data.remote_table import RemoteTable
 from gpugnok.data.statistics import Statistics, finite_ranges, measure, refuse_infinite
-from gpugnok.data.table import Table
+from gpugnok.data.tables.base import Table
+from gpugnok.data.tables.remote import RemoteTable
 from gpugnok.data.targets import Targets, as_classes, as_numbers
 from gpugnok.engine.cluster.placement import place
 from gpugnok.engine.interrupts import keeping_interrupts
@@ -32,7 +32,8 @@ from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import progress_bar
 from gpugnok.engine.report import Report
 from gpugnok.errors import DeviceError, FallbackWarning, InputError, warn
-from gpugnok.estimators import model_file, parameters
+from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.storage import model_file
 from gpugnok.files import write_atomically
 from gpugnok.fixedpoint import TotalsOverflow
 from gpugnok.ops.base import Field

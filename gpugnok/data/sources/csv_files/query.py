@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from gpugnok.data.csv_files.evidence import Cell, Evidence
-from gpugnok.data.csv_files.layout import Layout, find_layout
-from gpugnok.data.csv_files.scanning import Rows, Untidy, scan
-from gpugnok.data.csv_files.spellings import DIGITS, PADDING, PLAIN, Spelling
-from gpugnok.data.csv_files.tidying import write_tidy
+from gpugnok.data.sources.csv_files.evidence import Cell, Evidence
+from gpugnok.data.sources.csv_files.layout import Layout, find_layout
+from gpugnok.data.sources.csv_files.scanning import Rows, Untidy, scan
+from gpugnok.data.sources.csv_files.spellings import DIGITS, PADDING, PLAIN, Spelling
+from gpugnok.data.sources.csv_files.tidying import write_tidy
 from gpugnok.data.sql_text import file_list, identifier, literal
 from gpugnok.errors import InputError
 

@@ -77,8 +77,8 @@ def _parser() -> ArgumentParser:
 
 
 def _sql(given: Namespace) -> int:
-    from gpugnok.sqlgate import output
     from gpugnok.sqlgate.session import Session
+    from gpugnok.sqlgate.shell import output
 
     if len(given.command) + len(given.file) > 1:
         raise InputError("give one -c or one -f; separate statements with ';'")
@@ -120,7 +120,7 @@ def _doctor(given: Namespace) -> int:
 
 
 def _shell(session: "Session", show: Callable[[str], None]) -> None:
-    from gpugnok.sqlgate.shell import statements
+    from gpugnok.sqlgate.shell.repl import statements
 
     _tell(f"gpugnok {__version__}. End a statement with ';'. Ctrl-C cancels, Ctrl-D leaves.")
     for script in statements(session, _tell):
@@ -157,6 +157,6 @@ def _tell_error(error: BaseException) -> None:
 
 
 def _tell(message: str) -> None:
-    from gpugnok.sqlgate.output import printable
+    from gpugnok.sqlgate.shell.output import printable
 
     print(printable(message), file=sys.stderr, flush=True)

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from gpugnok.errors import InputError
-from gpugnok.sqlgate.catalog import Catalog, Definition
+from gpugnok.sqlgate.catalog.store import Catalog, Definition
 
 ENTRY = Definition("Mine", "kmeans", "clustering", "now", {"x": "DOUBLE"}, ["x"], "INTEGER", {})
 

@@ -16,7 +16,7 @@ from gpugnok.estimators.storage import model_file
 
 pytest.importorskip("duckdb")
 
-from gpugnok.sqlgate import spooling, streaming, training
+from gpugnok.sqlgate.execute import spooling, streaming, training
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

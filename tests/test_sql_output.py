@@ -8,7 +8,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from gpugnok.sqlgate.output import write_csv, write_json, write_table
+from gpugnok.sqlgate.shell.output import write_csv, write_json, write_table
 
 
 def written(write, table):

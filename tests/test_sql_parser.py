@@ -5,11 +5,11 @@ import random
 import pytest
 
 from gpugnok.errors import InputError
-from gpugnok.sqlgate.calls import first_call
-from gpugnok.sqlgate.lexer import is_complete, quote_name, quote_string
-from gpugnok.sqlgate.parser import parse
-from gpugnok.sqlgate.positions import StatementError, locate
-from gpugnok.sqlgate.statements import (
+from gpugnok.sqlgate.parse.calls import first_call
+from gpugnok.sqlgate.parse.lexer import is_complete, quote_name, quote_string
+from gpugnok.sqlgate.parse.parser import parse
+from gpugnok.sqlgate.parse.positions import StatementError, locate
+from gpugnok.sqlgate.parse.statements import (
     CreateModel,
     DescribeModel,
     DropModel,

@@ -5,7 +5,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, Self
 
 from gpugnok.errors import InputError
-from gpugnok.sqlgate.listings import NOTHING, Listing, Rows
+from gpugnok.sqlgate.catalog.listings import NOTHING, Listing, Rows
 from gpugnok.sqlgate.session import Session
 
 if TYPE_CHECKING:

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpugnok.engine.devices import parse_device
 from gpugnok.errors import InputError, warn
-from gpugnok.sqlgate import listings, runs
-from gpugnok.sqlgate.catalog import SUFFIX, Catalog, Version
-from gpugnok.sqlgate.lexer import called_names
-from gpugnok.sqlgate.listings import NOTHING, Rows
-from gpugnok.sqlgate.parser import parse
-from gpugnok.sqlgate.positions import StatementError, locate, placed
-from gpugnok.sqlgate.statements import (
+from gpugnok.sqlgate.catalog import listings, runs
+from gpugnok.sqlgate.catalog.listings import NOTHING, Rows
+from gpugnok.sqlgate.catalog.store import SUFFIX, Catalog, Version
+from gpugnok.sqlgate.parse.lexer import called_names
+from gpugnok.sqlgate.parse.parser import parse
+from gpugnok.sqlgate.parse.positions import StatementError, locate, placed
+from gpugnok.sqlgate.parse.statements import (
     QUERY_VERBS,
     CancelTraining,
     CreateModel,
@@ -35,7 +35,7 @@ from gpugnok.sqlgate.statements import (
 
 if TYPE_CHECKING:
     from gpugnok.data.sources.spool import Scratch
-    from gpugnok.sqlgate.workspace import Workspace
+    from gpugnok.sqlgate.execute.workspace import Workspace
 
 # They change no database, so they lose nothing by running apart from it.
 _READING_VERBS = (*QUERY_VERBS, "COPY", "DESCRIBE", "SUMMARIZE", "EXPLAIN")
@@ -97,7 +97,7 @@ class Session:
 
     def model(self, name: str) -> Any:
         version = self.catalog.require(name)
-        from gpugnok.sqlgate.transfer import load
+        from gpugnok.sqlgate.execute.transfer import load
 
         return load(self.catalog, version, self._device).estimator
 
@@ -126,7 +126,7 @@ class Session:
                 return Result(listings.created(self._import(statement)))
             case ExportModel(name=name, path=path):
                 version = self._require(name)
-                from gpugnok.sqlgate.transfer import export
+                from gpugnok.sqlgate.execute.transfer import export
 
                 with placed(path.offset):
                     export(self.catalog, version, _file(path))
@@ -175,7 +175,7 @@ class Session:
             workspace.functions.check_name_is_free(statement.name)
             run = runs.Run(self.catalog, statement.name.text, statement.type.text.lower())
             with run.recorded(database.interrupt), workspace.resolved(statement.query) as query:
-                from gpugnok.sqlgate.training import train
+                from gpugnok.sqlgate.execute.training import train
 
                 settings = {"run_id": run.id, "device": self._device}
                 trained = train(database, statement, query, progress=self._progress, **settings)
@@ -183,7 +183,7 @@ class Session:
                 return self.catalog.add(*trained, replace=statement.or_replace, also=run.succeed)
 
     def _import(self, statement: ImportModel) -> Version:
-        from gpugnok.sqlgate.transfer import imported
+        from gpugnok.sqlgate.execute.transfer import imported
 
         with self._workspace(anywhere=True, quiet=True) as workspace:
             workspace.functions.check_name_is_free(statement.name)
@@ -200,7 +200,7 @@ class Session:
     @contextmanager
     def _workspace(self, *, anywhere: bool, quiet: bool = False) -> Iterator["Workspace"]:
         """The database; or, while another process has it, an empty one for work done `anywhere`."""
-        from gpugnok.sqlgate.database import Locked
+        from gpugnok.sqlgate.execute.database import Locked
 
         with self._turn:
             self.check_open()
@@ -220,7 +220,7 @@ class Session:
 
     def _open(self, path: Path | None, frames: Mapping[str, object]) -> "Workspace":
         from gpugnok.data.sources.spool import Scratch
-        from gpugnok.sqlgate.workspace import Workspace
+        from gpugnok.sqlgate.execute.workspace import Workspace
 
         self._scratch = self._scratch or Scratch()
         return Workspace(path, self._scratch, self.catalog, self._device, frames)

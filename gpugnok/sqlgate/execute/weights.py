@@ -5,10 +5,10 @@ import numpy as np
 from gpugnok.arrays import Array
 from gpugnok.data.encoding.schema import Level
 from gpugnok.errors import InputError
-from gpugnok.sqlgate.listings import Column
-from gpugnok.sqlgate.model_types import CLUSTERING, FORECASTING, PROJECTION
-from gpugnok.sqlgate.scoring import Model
-from gpugnok.sqlgate.series import key_columns
+from gpugnok.sqlgate.catalog.listings import Column
+from gpugnok.sqlgate.execute.model_types import CLUSTERING, FORECASTING, PROJECTION
+from gpugnok.sqlgate.execute.scoring import Model
+from gpugnok.sqlgate.execute.series import key_columns
 
 _MILLISECONDS_A_DAY = 86_400_000
 

@@ -8,9 +8,9 @@ from sklearn.metrics import get_scorer_names
 
 import gpugnok
 from gpugnok.engine.report import Report
-from gpugnok.sqlgate.listings import Column
-from gpugnok.sqlgate.options import OF_SEARCH, Options
-from gpugnok.sqlgate.positions import suggestion
+from gpugnok.sqlgate.catalog.listings import Column
+from gpugnok.sqlgate.execute.options import OF_SEARCH, Options
+from gpugnok.sqlgate.parse.positions import suggestion
 
 #: The scorers for those metrics of `evaluate` that scikit-learn names otherwise.
 _SCORERS = {

@@ -1,8 +1,8 @@
 """Recursive descent over the gate's statements. All other SQL is forwarded unread."""
 
-from gpugnok.sqlgate.lexer import Token, fold, split, unquote
-from gpugnok.sqlgate.positions import StatementError
-from gpugnok.sqlgate.statements import (
+from gpugnok.sqlgate.parse.lexer import Token, fold, split, unquote
+from gpugnok.sqlgate.parse.positions import StatementError
+from gpugnok.sqlgate.parse.statements import (
     Argument,
     CancelTraining,
     CreateModel,

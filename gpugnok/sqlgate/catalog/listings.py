@@ -5,9 +5,9 @@ import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-from gpugnok.sqlgate.catalog import Version
-from gpugnok.sqlgate.definition import Definition
-from gpugnok.sqlgate.lexer import quote_name, quote_string
+from gpugnok.sqlgate.catalog.definition import Definition
+from gpugnok.sqlgate.catalog.store import Version
+from gpugnok.sqlgate.parse.lexer import quote_name, quote_string
 
 if TYPE_CHECKING:
     import pyarrow as pa

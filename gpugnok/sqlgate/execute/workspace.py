@@ -7,12 +7,12 @@ from pathlib import Path
 import pyarrow as pa
 
 from gpugnok.data.sources.spool import Scratch
-from gpugnok.sqlgate.calls import first_call
-from gpugnok.sqlgate.catalog import Catalog
-from gpugnok.sqlgate.database import Database
-from gpugnok.sqlgate.functions import ModelFunctions
-from gpugnok.sqlgate.positions import placed
-from gpugnok.sqlgate.statements import QUERY_VERBS, Forwarded
+from gpugnok.sqlgate.catalog.store import Catalog
+from gpugnok.sqlgate.execute.database import Database
+from gpugnok.sqlgate.execute.functions import ModelFunctions
+from gpugnok.sqlgate.parse.calls import first_call
+from gpugnok.sqlgate.parse.positions import placed
+from gpugnok.sqlgate.parse.statements import QUERY_VERBS, Forwarded
 
 
 class Workspace:
@@ -48,7 +48,7 @@ class Workspace:
         self.functions.prepare(statement)
         with ExitStack() as cleanup:
             while call := first_call(statement):
-                from gpugnok.sqlgate import streaming, transfer
+                from gpugnok.sqlgate.execute import streaming, transfer
 
                 with placed(call.model.offset):
                     version = self._catalog.require(call.model.text)

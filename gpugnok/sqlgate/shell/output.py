@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, TextIO
 
-from gpugnok.sqlgate.lexer import quote_string
-from gpugnok.sqlgate.listings import Listing, Rows
+from gpugnok.sqlgate.catalog.listings import Listing, Rows
+from gpugnok.sqlgate.parse.lexer import quote_string
 
 if TYPE_CHECKING:
     import pyarrow as pa

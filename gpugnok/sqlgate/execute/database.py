@@ -17,9 +17,9 @@ from duckdb.sqltypes import DuckDBPyType
 
 from gpugnok.data.sources import csv_files
 from gpugnok.errors import InputError
-from gpugnok.sqlgate.lexer import quote_string, tokenize
-from gpugnok.sqlgate.positions import StatementError
-from gpugnok.sqlgate.statements import QUERY_VERBS, Forwarded, Span
+from gpugnok.sqlgate.parse.lexer import quote_string, tokenize
+from gpugnok.sqlgate.parse.positions import StatementError
+from gpugnok.sqlgate.parse.statements import QUERY_VERBS, Forwarded, Span
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import gpugnok
 from gpugnok.errors import InputError
-from gpugnok.sqlgate.positions import suggestion
+from gpugnok.sqlgate.parse.positions import suggestion
 
 CLASSIFICATION, REGRESSION = SUPERVISED = "classification", "regression"
 CLUSTERING, PROJECTION, FORECASTING = "clustering", "projection", "forecasting"

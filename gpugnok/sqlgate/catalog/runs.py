@@ -17,10 +17,10 @@ from typing import Any
 from gpugnok.engine.interrupts import keeping_interrupts
 from gpugnok.engine.progress import Progress, Watcher, watching
 from gpugnok.errors import InputError, TrainingCancelled
-from gpugnok.sqlgate.catalog import Catalog
-from gpugnok.sqlgate.definition import now
-from gpugnok.sqlgate.lexer import fold
-from gpugnok.sqlgate.listings import Listing
+from gpugnok.sqlgate.catalog.definition import now
+from gpugnok.sqlgate.catalog.listings import Listing
+from gpugnok.sqlgate.catalog.store import Catalog
+from gpugnok.sqlgate.parse.lexer import fold
 
 _POLL_SECONDS = 0.1
 _LIVE = "status IN ('running', 'cancelling')"

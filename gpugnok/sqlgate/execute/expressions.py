@@ -1,8 +1,8 @@
 """The SQL on both sides of a model: what converts its inputs, and what spells its outputs."""
 
-from gpugnok.sqlgate.definition import Definition
-from gpugnok.sqlgate.listings import list_literal
-from gpugnok.sqlgate.model_types import CLASSIFICATION, CLUSTERING, PROJECTION
+from gpugnok.sqlgate.catalog.definition import Definition
+from gpugnok.sqlgate.catalog.listings import list_literal
+from gpugnok.sqlgate.execute.model_types import CLASSIFICATION, CLUSTERING, PROJECTION
 
 _EXACT = ("BIGINT", "UBIGINT")
 _AS_THEY_ARE = ("VARCHAR", "TIME", "TIMESTAMP WITH TIME ZONE")

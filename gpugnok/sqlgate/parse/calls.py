@@ -6,9 +6,9 @@ No macro can stand for them, since a macro's argument cannot be a table.
 import re
 from dataclasses import dataclass, field
 
-from gpugnok.sqlgate.lexer import Token, tokenize, unquote
-from gpugnok.sqlgate.positions import StatementError
-from gpugnok.sqlgate.statements import QUERY_VERBS, Forwarded, Span
+from gpugnok.sqlgate.parse.lexer import Token, tokenize, unquote
+from gpugnok.sqlgate.parse.positions import StatementError
+from gpugnok.sqlgate.parse.statements import QUERY_VERBS, Forwarded, Span
 
 _MAYBE = re.compile("predict|evaluate", re.IGNORECASE)
 # Their text is kept and run later, when the rows that were scored now would be gone.

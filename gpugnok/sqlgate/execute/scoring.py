@@ -17,9 +17,9 @@ from gpugnok.data.statistics import refuse_non_finite
 from gpugnok.draws import host_generator
 from gpugnok.errors import InputError, warn
 from gpugnok.kernels.runtime.stream import Traffic
-from gpugnok.sqlgate.definition import Definition
-from gpugnok.sqlgate.model_types import CLASSIFICATION, CLUSTERING, PROJECTION, REGRESSION
-from gpugnok.sqlgate.spooling import batch_rows
+from gpugnok.sqlgate.catalog.definition import Definition
+from gpugnok.sqlgate.execute.model_types import CLASSIFICATION, CLUSTERING, PROJECTION, REGRESSION
+from gpugnok.sqlgate.execute.spooling import batch_rows
 
 _MOST_SHOWN = 5  # classes, in a message
 

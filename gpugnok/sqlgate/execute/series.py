@@ -13,10 +13,10 @@ from gpugnok.arrays import Array
 from gpugnok.config import is_count
 from gpugnok.data.targets import encode_labels
 from gpugnok.errors import InputError, warn
-from gpugnok.sqlgate.columns import Roles
-from gpugnok.sqlgate.listings import Column
-from gpugnok.sqlgate.scoring import Model
-from gpugnok.sqlgate.time_axis import Axis, ticks_of
+from gpugnok.sqlgate.catalog.listings import Column
+from gpugnok.sqlgate.execute.columns import Roles
+from gpugnok.sqlgate.execute.scoring import Model
+from gpugnok.sqlgate.execute.time_axis import Axis, ticks_of
 
 MOST_FORECASTS = 5_000_000
 # Past this many steps for each row, the stamps are irregular rather than a series with gaps.

@@ -7,14 +7,14 @@ from duckdb import DuckDBPyRelation
 from duckdb.sqltypes import DuckDBPyType
 
 from gpugnok.errors import InputError, warn
-from gpugnok.sqlgate.database import Database
-from gpugnok.sqlgate.expressions import as_trained
-from gpugnok.sqlgate.lexer import fold, quote_name
-from gpugnok.sqlgate.listings import list_literal
-from gpugnok.sqlgate.model_types import FORECASTING, SUPERVISED
-from gpugnok.sqlgate.options import Options
-from gpugnok.sqlgate.positions import StatementError, suggestion
-from gpugnok.sqlgate.statements import CreateModel, Span
+from gpugnok.sqlgate.catalog.listings import list_literal
+from gpugnok.sqlgate.execute.database import Database
+from gpugnok.sqlgate.execute.expressions import as_trained
+from gpugnok.sqlgate.execute.model_types import FORECASTING, SUPERVISED
+from gpugnok.sqlgate.execute.options import Options
+from gpugnok.sqlgate.parse.lexer import fold, quote_name
+from gpugnok.sqlgate.parse.positions import StatementError, suggestion
+from gpugnok.sqlgate.parse.statements import CreateModel, Span
 
 Family = Literal["boolean", "whole", "fractional", "text", "date", "time", "clock"]
 

@@ -18,13 +18,12 @@ from gpugnok.engine.report import Report
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared.encoded import fit_encoded
 from gpugnok.estimators.storage.model_file import to_bytes
-from gpugnok.sqlgate import searching, series
-from gpugnok.sqlgate.columns import Roles, argument_names, assign_roles, family, return_type
-from gpugnok.sqlgate.database import Database
-from gpugnok.sqlgate.definition import Definition, now
-from gpugnok.sqlgate.holdout import Holdout
-from gpugnok.sqlgate.lexer import quote_name
-from gpugnok.sqlgate.model_types import (
+from gpugnok.sqlgate.catalog.definition import Definition, now
+from gpugnok.sqlgate.execute import searching, series
+from gpugnok.sqlgate.execute.columns import Roles, argument_names, assign_roles, family, return_type
+from gpugnok.sqlgate.execute.database import Database
+from gpugnok.sqlgate.execute.holdout import Holdout
+from gpugnok.sqlgate.execute.model_types import (
     CLASSIFICATION,
     CLUSTERING,
     FORECASTING,
@@ -33,12 +32,13 @@ from gpugnok.sqlgate.model_types import (
     model_type,
     own_return_type,
 )
-from gpugnok.sqlgate.options import Options, read_options
-from gpugnok.sqlgate.positions import StatementError, placed
-from gpugnok.sqlgate.scoring import Model, metric_rows, with_label, without_row_numbers
-from gpugnok.sqlgate.spooling import batch_rows, filtered, sample, spool, tables
-from gpugnok.sqlgate.statements import CreateModel, Forwarded
-from gpugnok.sqlgate.transfer import learnt_facts
+from gpugnok.sqlgate.execute.options import Options, read_options
+from gpugnok.sqlgate.execute.scoring import Model, metric_rows, with_label, without_row_numbers
+from gpugnok.sqlgate.execute.spooling import batch_rows, filtered, sample, spool, tables
+from gpugnok.sqlgate.execute.transfer import learnt_facts
+from gpugnok.sqlgate.parse.lexer import quote_name
+from gpugnok.sqlgate.parse.positions import StatementError, placed
+from gpugnok.sqlgate.parse.statements import CreateModel, Forwarded
 
 #: Of more training rows than this, a sample is judged: all would take as long as a quick fit.
 MOST_JUDGED_ROWS = 100_000

@@ -16,17 +16,18 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from gpugnok.errors import InputError
-from gpugnok.sqlgate import expressions, listings, runs
-from gpugnok.sqlgate.catalog import Catalog, Version
-from gpugnok.sqlgate.database import Database
-from gpugnok.sqlgate.lexer import called_names, fold, quote_name, quote_string
-from gpugnok.sqlgate.misuse import PROBA, refuse_misuse
-from gpugnok.sqlgate.model_types import CLASSIFICATION, FORECASTING, MODEL_TYPES
-from gpugnok.sqlgate.positions import StatementError
-from gpugnok.sqlgate.statements import Forwarded, Span
+from gpugnok.sqlgate.catalog import listings, runs
+from gpugnok.sqlgate.catalog.store import Catalog, Version
+from gpugnok.sqlgate.execute import expressions
+from gpugnok.sqlgate.execute.database import Database
+from gpugnok.sqlgate.execute.model_types import CLASSIFICATION, FORECASTING, MODEL_TYPES
+from gpugnok.sqlgate.parse.lexer import called_names, fold, quote_name, quote_string
+from gpugnok.sqlgate.parse.misuse import PROBA, refuse_misuse
+from gpugnok.sqlgate.parse.positions import StatementError
+from gpugnok.sqlgate.parse.statements import Forwarded, Span
 
 if TYPE_CHECKING:
-    from gpugnok.sqlgate.scoring import Model
+    from gpugnok.sqlgate.execute.scoring import Model
 
 # Calls that DuckDB's parser rewrites, and that none of its tables list.
 _UNLISTED_BUILT_INS = ("construct_array", "date", "ifnull", "try", "unlist")
@@ -147,7 +148,7 @@ class ModelFunctions:
         self._declared[key] = version.id
 
     def _score(self, as_list: bool, ids: pa.ChunkedArray, *columns: pa.ChunkedArray) -> pa.Array:
-        from gpugnok.sqlgate.scoring import as_lists, without_row_numbers
+        from gpugnok.sqlgate.execute.scoring import as_lists, without_row_numbers
 
         model = self._model(self._versions[ids[0].as_py()])
         rows = pa.Table.from_arrays(list(columns), names=list(model.definition.features))
@@ -172,7 +173,7 @@ class ModelFunctions:
         return listings.Listing(listings.METRICS, version.definition.metrics).to_sql()
 
     def _weights(self, version: Version) -> str:
-        from gpugnok.sqlgate.weights import weights
+        from gpugnok.sqlgate.execute.weights import weights
 
         return listings.select(weights(self._model(version)))
 
@@ -183,7 +184,7 @@ class ModelFunctions:
         return listings.select(version.definition.trials)
 
     def _forecast(self, version: Version, h: Any, level: Any) -> str:
-        from gpugnok.sqlgate.series import forecast
+        from gpugnok.sqlgate.execute.series import forecast
 
         if version.definition.task != FORECASTING:
             cause = f"model {version.definition.name!r} is of type {version.definition.type!r}"
@@ -195,7 +196,7 @@ class ModelFunctions:
         raise InputError("predict takes a model's name in plain quotes: predict('name', rows)")
 
     def _model(self, version: Version) -> "Model":
-        from gpugnok.sqlgate.transfer import load
+        from gpugnok.sqlgate.execute.transfer import load
 
         with self._loading:
             if version.id not in self._loaded:

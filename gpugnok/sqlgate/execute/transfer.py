@@ -10,11 +10,10 @@ from gpugnok.errors import InputError
 from gpugnok.estimators.loading import from_bytes
 from gpugnok.estimators.storage import model_file
 from gpugnok.files import write_atomically
-from gpugnok.sqlgate import listings
-from gpugnok.sqlgate.catalog import Catalog, Version
-from gpugnok.sqlgate.definition import Definition, now
-from gpugnok.sqlgate.lexer import fold
-from gpugnok.sqlgate.model_types import (
+from gpugnok.sqlgate.catalog import listings
+from gpugnok.sqlgate.catalog.definition import Definition, now
+from gpugnok.sqlgate.catalog.store import Catalog, Version
+from gpugnok.sqlgate.execute.model_types import (
     CLASSIFICATION,
     FORECASTING,
     MODEL_TYPES,
@@ -22,7 +21,8 @@ from gpugnok.sqlgate.model_types import (
     SUPERVISED,
     own_return_type,
 )
-from gpugnok.sqlgate.scoring import Model
+from gpugnok.sqlgate.execute.scoring import Model
+from gpugnok.sqlgate.parse.lexer import fold
 
 _SQL_TYPES = {"b": "BOOLEAN", "i": "BIGINT", "u": "UBIGINT", "f": "DOUBLE"}
 _FORMAT_MARK = f'"format":"{model_file.FORMAT}"'.encode()

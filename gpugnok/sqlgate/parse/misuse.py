@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from gpugnok.sqlgate.catalog import Catalog
-from gpugnok.sqlgate.lexer import Token, fold, tokenize, unquote
-from gpugnok.sqlgate.positions import StatementError
-from gpugnok.sqlgate.statements import Forwarded
+from gpugnok.sqlgate.catalog.store import Catalog
+from gpugnok.sqlgate.parse.lexer import Token, fold, tokenize, unquote
+from gpugnok.sqlgate.parse.positions import StatementError
+from gpugnok.sqlgate.parse.statements import Forwarded
 
 PROBA = "_proba"
 _QUALIFIERS = ("OR", "REPLACE", "TEMP", "TEMPORARY", "UNIQUE", "IF", "NOT", "EXISTS")

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gpugnok.errors import InputError
-from gpugnok.sqlgate.lexer import is_complete, quote_name
-from gpugnok.sqlgate.model_types import MODEL_TYPES
-from gpugnok.sqlgate.options import option_names
+from gpugnok.sqlgate.execute.model_types import MODEL_TYPES
+from gpugnok.sqlgate.execute.options import option_names
+from gpugnok.sqlgate.parse.lexer import is_complete, quote_name
 from gpugnok.sqlgate.session import Session
 
 _HISTORY_LENGTH = 1000

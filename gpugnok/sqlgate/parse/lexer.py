@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Literal, NamedTuple, cast
 
-from gpugnok.sqlgate.positions import StatementError
+from gpugnok.sqlgate.parse.positions import StatementError
 
 Kind = Literal["word", "name", "string", "number", "symbol"]
 

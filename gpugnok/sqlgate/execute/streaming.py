@@ -17,17 +17,17 @@ from duckdb import DuckDBPyRelation
 from gpugnok.config import config_context
 from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.errors import InputError
-from gpugnok.sqlgate import expressions, series
-from gpugnok.sqlgate.calls import Call
-from gpugnok.sqlgate.database import Database
-from gpugnok.sqlgate.definition import Definition
-from gpugnok.sqlgate.functions import forecasts_only
-from gpugnok.sqlgate.lexer import fold, quote_name
-from gpugnok.sqlgate.listings import METRICS, Listing
-from gpugnok.sqlgate.model_types import CLASSIFICATION, FORECASTING
-from gpugnok.sqlgate.positions import suggestion
-from gpugnok.sqlgate.scoring import Model, as_lists, metric_rows, without_row_numbers
-from gpugnok.sqlgate.spooling import spool
+from gpugnok.sqlgate.catalog.definition import Definition
+from gpugnok.sqlgate.catalog.listings import METRICS, Listing
+from gpugnok.sqlgate.execute import expressions, series
+from gpugnok.sqlgate.execute.database import Database
+from gpugnok.sqlgate.execute.functions import forecasts_only
+from gpugnok.sqlgate.execute.model_types import CLASSIFICATION, FORECASTING
+from gpugnok.sqlgate.execute.scoring import Model, as_lists, metric_rows, without_row_numbers
+from gpugnok.sqlgate.execute.spooling import spool
+from gpugnok.sqlgate.parse.calls import Call
+from gpugnok.sqlgate.parse.lexer import fold, quote_name
+from gpugnok.sqlgate.parse.positions import suggestion
 
 _HELD_BYTES = 32 << 20  # of scored rows, past which they go to a file
 # Arrow would lose some of their values, so they travel as text.

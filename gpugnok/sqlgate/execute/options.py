@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gpugnok.sqlgate.model_types import FORECASTING, SUPERVISED, ModelType
-from gpugnok.sqlgate.positions import StatementError, suggestion
-from gpugnok.sqlgate.statements import Grid, Option, Value
+from gpugnok.sqlgate.execute.model_types import FORECASTING, SUPERVISED, ModelType
+from gpugnok.sqlgate.parse.positions import StatementError, suggestion
+from gpugnok.sqlgate.parse.statements import Grid, Option, Value
 
 Rule = tuple[Callable[[Value], bool], str]
 

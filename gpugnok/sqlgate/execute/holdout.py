@@ -11,10 +11,10 @@ from gpugnok.arrays import Array
 from gpugnok.draws import derive_key
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared.parameters import seed
-from gpugnok.sqlgate.columns import Roles, family
-from gpugnok.sqlgate.lexer import quote_name
-from gpugnok.sqlgate.model_types import FORECASTING
-from gpugnok.sqlgate.options import Options
+from gpugnok.sqlgate.execute.columns import Roles, family
+from gpugnok.sqlgate.execute.model_types import FORECASTING
+from gpugnok.sqlgate.execute.options import Options
+from gpugnok.sqlgate.parse.lexer import quote_name
 
 _DEFAULT_FRACTION = 0.2
 

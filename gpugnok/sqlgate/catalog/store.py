@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from gpugnok.errors import InputError
-from gpugnok.sqlgate.definition import Definition
-from gpugnok.sqlgate.lexer import fold
-from gpugnok.sqlgate.positions import suggestion
+from gpugnok.sqlgate.catalog.definition import Definition
+from gpugnok.sqlgate.parse.lexer import fold
+from gpugnok.sqlgate.parse.positions import suggestion
 
 SUFFIX = ".models"
 SCHEMA_VERSION = 1

@@ -1,0 +1,1 @@
+"""The interactive shell, and results as text."""

@@ -1,4 +1,4 @@
-"""Record a release's pickles and public signatures: `python -m released.record_python NEW_FOLDER`.
+"""Record a release's pickles and public signatures: `python -m tests.released.record_python NEW_FOLDER`.
 
 Run it from `tests`, once for each release. The folders that it has written never change.
 """
@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
-from released import record
 
 import gpugnok as gg
+from tests.released import record
 
 ROWS = Path(__file__).parent / "1" / "rows.parquet"
 

@@ -1,0 +1,572 @@
+"""Real Dask workers on loopback. Starting one costs seconds, so tests share them, fewest first."""
+
+import errno
+import gc
+import os
+import pickle
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import gpugnok as gg
+from gpugnok import cli
+from gpugnok.data import frames
+from gpugnok.data.tables import remote
+from gpugnok.engine.cluster import link
+from gpugnok.engine.cluster.worker_group import Crew, _payload
+from gpugnok.engine.progress import Watcher, watching
+from tests.support.every_model import MODELS, bits, fitted, partitions, table
+
+dask = pytest.importorskip("dask")
+pytest.importorskip("distributed")
+
+import dask.array as da  # noqa: E402
+
+from bench.loopback import LoopbackCluster  # noqa: E402
+
+pytestmark = [
+    pytest.mark.host_only,
+    pytest.mark.usefixtures("time_limit"),
+    pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
+]
+
+X, Y, WEIGHTS = table(7000)
+COLUMNS = {f"x{at}": column for at, column in enumerate(X.T)}
+DEADLINE = "distributed.comm.timeouts.connect"
+# Dask's watch over itself keeps even idle processes busy.
+QUIET = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "5s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.worker.memory.monitor-interval": "5s",
+    "distributed.scheduler.work-stealing-interval": "5s",
+    "distributed.scheduler.active-memory-manager.start": False,
+}
+
+
+def environment(settings):
+    return {
+        "DASK_" + name.upper().replace(".", "__").replace("-", "_"): str(value)
+        for name, value in (QUIET | settings).items()
+    }
+
+
+@pytest.fixture(scope="module")
+def started():
+    with LoopbackCluster(environment=environment({})) as cluster:
+        yield cluster
+        link.disconnect()
+
+
+@pytest.fixture
+def cluster(started, request):
+    started.scale(getattr(request, "param", 3))
+    yield started
+    assert_nothing_is_left(started)
+
+
+def on(cluster, **settings):
+    return gg.config_context(cluster=cluster.address, **settings)
+
+
+def assert_nothing_is_left(cluster):
+    def held(dask_worker):
+        from gpugnok.engine.cluster.shard_actor import keepers
+        from gpugnok.engine.memory import capacity
+        from gpugnok.kernels.emulator.device import devices
+
+        on_devices = sum(device.held_bytes for device in devices(2))
+        return len(dask_worker.state.tasks) + len(keepers) + capacity._held_bytes + on_devices
+
+    for turn in range(400):
+        if not any((found := cluster.client.run(held)).values()):
+            return
+        if turn % 100 == 3:  # a caught error's traceback may hold a Dataset
+            gc.collect()
+        time.sleep(0.05)
+    pytest.fail(f"the workers still hold something: {found}")
+
+
+@contextmanager
+def at_iteration(number, action):
+    def watch(progress):
+        if progress.iteration == number:
+            action()
+
+    with watching(Watcher(watch)):
+        yield
+
+
+@contextmanager
+def one_fallback(match):
+    with warnings.catch_warnings(record=True) as caught, gg.config_context(on_fault="fallback"):
+        warnings.simplefilter("always")
+        yield
+    (message,) = [str(w.message) for w in caught if w.category is gg.FallbackWarning]
+    assert match in message
+
+
+@cache
+def local_bits(name, device):
+    return bits(fitted(name, X, Y, WEIGHTS, device=device, partitions=6))
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulated:2"])
+@pytest.mark.parametrize("cluster", [1, 2, 3], indirect=True)
+def test_every_algorithm_has_the_same_bits_as_locally(cluster, device):
+    for name in MODELS:
+        expected = local_bits(name, device)  # first, or each worker would compile for itself
+        with on(cluster):
+            model = fitted(name, X, Y, WEIGHTS, device=device, partitions=6)
+        assert set(partitions(model, "worker")) == set(cluster.workers), name
+        assert bits(model) == expected, name
+
+
+def test_everything_listens_on_loopback_alone(cluster):
+    import psutil
+
+    for process in (cluster.scheduler, *cluster.workers.values()):
+        assert {c.laddr.ip for c in psutil.Process(process.pid).net_connections()} == {"127.0.0.1"}
+
+
+def test_deep_trees_and_validation_rows(cluster):
+    deep = gg.GradientBoostingRegressor(
+        n_estimators=2, max_depth=8, min_samples_leaf=2, early_stopping=True
+    )
+    expected = bits(deep.fit(X[:6000], Y[:6000], X_val=X[6000:], y_val=Y[6000:]))
+    with on(cluster):
+        assert bits(deep.fit(X[:6000], Y[:6000], X_val=X[6000:], y_val=Y[6000:])) == expected
+
+
+def test_a_search_scores_as_locally_and_leaves_workers_their_threads(cluster, monkeypatch):
+    model = gg.GradientBoostingRegressor(max_bins=15, device="cpu")
+    search = gg.GridSearch(model, {"n_estimators": [1, 2], "max_depth": [1, 2]}, parallelism=0)
+    expected = search.fit(X, Y).cv_results_["mean_test_score"], bits(search.best_estimator_)
+    settings = []
+
+    def noting(commands):
+        settings.append(pickle.loads(payload := _payload(commands))[0])
+        return payload
+
+    monkeypatch.setattr("gpugnok.engine.cluster.worker_group._payload", noting)
+    with on(cluster):
+        search.fit(X, Y)
+    np.testing.assert_array_equal(search.cv_results_["mean_test_score"], expected[0])
+    assert bits(search.best_estimator_) == expected[1]
+    assert set(partitions(search, "worker")) == set(cluster.workers)
+    assert search.report_.to_dict()["parallelism"] == 2 and settings and not any(settings)
+
+
+def test_the_sql_command_trains_on_the_workers(cluster, tmp_path, capsys):
+    pytest.importorskip("duckdb")
+    pq.write_table(pa.table(COLUMNS | {"label": Y}), path := tmp_path / "rows.parquet")
+    script = (
+        f"CREATE MODEL m TYPE 'linear_regression' OPTIONS (partitions = 3) AS FROM '{path}';"
+        f" SELECT avg(prediction) FROM predict('m', '{path}'); DESCRIBE MODEL m"
+    )
+    assert cli.run(["sql", "--cluster", cluster.address, "--device", "cpu", "-c", script]) == 0
+    printed = capsys.readouterr().out
+    assert all(f"rows on cpu of {worker}" in printed for worker in cluster.workers)
+
+
+def test_the_report_counts_what_workers_do(cluster):
+    def report(iterations):
+        model = gg.KMeans(3, init=X[:3], max_iter=iterations, tol=0, device="emulated")
+        with on(cluster):
+            return model.fit(X).report_
+
+    short, long = report(1).to_dict(), report(2).to_dict()
+    cost = {name: count - short["traffic"][name] for name, count in long["traffic"].items()}
+    assert (cost["passes"], cost["launches"]) == (1, 3)
+    assert cost["allreduce_bytes"] == 3 * 8 * (68 + 2 * 3 * 9)
+    assert [p["worker"] for p in long["partitions"]] == sorted(cluster.workers)
+    assert [p["bytes"] for p in long["partitions"]] == [32 * 3072, 32 * 2048, 32 * 1880]
+    assert all(p["seconds"] > 0 for p in long["partitions"])
+    assert min(cluster.workers) in str(report(1))
+
+
+def test_workers_with_no_rows(cluster):
+    with on(cluster):
+        model = fitted("kmeans", X[:900], partitions=5)
+    assert bits(model) == bits(fitted("kmeans", X[:900]))
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulated"])
+def test_workers_stream_and_spill(cluster, device):
+    with on(cluster, memory_limit=100_000 if device == "emulated" else 5000):
+        model = fitted("kmeans", X, device=device, partitions=2)
+    assert partitions(model, "streamed") == [device == "emulated"] * 2
+    assert bits(model) == bits(fitted("kmeans", X, device=device))
+
+
+def test_workers_spill_to_the_temp_directory_if_they_have_it(cluster, tmp_path):
+    def fill(disk):
+        def full(file, *_):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        os.reserve = getattr(os, "reserve", os.posix_fallocate)
+        os.posix_fallocate = full if disk else os.reserve
+
+    if not hasattr(os, "posix_fallocate"):
+        pytest.skip("room is not reserved here")
+    cluster.client.run(fill, True)
+    try:
+        for given, used in ((tmp_path, tmp_path), (tmp_path / "absent", cluster.folder)):
+            message = rf"on worker tcp://.* under '{re.escape(str(used))}.*: No space left"
+            with (
+                on(cluster, memory_limit=5000, temp_directory=given),
+                pytest.raises(OSError, match=message),
+            ):
+                gg.Dataset(X, device="cpu")
+    finally:
+        cluster.client.run(fill, False)
+
+
+def not_here(*arguments):
+    raise AssertionError("the client read the rows")
+
+
+def written(folder):
+    whole = pa.table({**COLUMNS, "y": Y})
+    for number, top in enumerate(range(0, len(X), 2500)):
+        pq.write_table(whole[top : top + 2500], folder / f"{number}.parquet", row_group_size=700)
+    return gg.read(folder)
+
+
+def test_workers_read_their_own_files(cluster, tmp_path, monkeypatch):
+    source, expected = written(tmp_path), fitted("boosting", X, Y)
+    monkeypatch.setattr(frames, "read_table", not_here)
+    with on(cluster):
+        data = gg.Dataset(source, label="y")
+        model = fitted("boosting", data)
+        np.testing.assert_array_equal(model.predict(source), expected.predict(X))
+    assert bits(model) == bits(expected)
+    local = gg.Dataset(X, partitions=3).shard_map
+    assert [s.fingerprint for s in data.shard_map] == [s.fingerprint for s in local]
+
+
+def test_a_file_that_a_worker_cannot_read_is_named(cluster, tmp_path):
+    source = written(tmp_path).select(list(COLUMNS))
+    with on(cluster):
+        table = frames.as_frame(source).table(list(COLUMNS))
+        (tmp_path / "2.parquet").unlink()
+        with pytest.raises(gg.InputError, match=r"on worker tcp://.*2\.parquet.* is not there"):
+            gg.PCA().fit(table)
+
+
+def test_dask_arrays_and_frames_stay_on_the_workers(cluster, monkeypatch):
+    import dask.dataframe as dd
+
+    monkeypatch.setattr(remote, "_gathered", not_here)
+    expected = fitted("logistic", X, Y)
+    rows = cluster.client.persist(da.from_array(X, chunks=(1500, 5)))
+    model = MODELS["logistic"]().fit(rows, da.from_array(Y, chunks=999) > 0)  # with no setting
+    assert (bits(model), len(set(partitions(model, "worker")))) == (bits(expected), 3)
+    np.testing.assert_array_equal(model.predict(rows), expected.predict(X))
+
+    frame = dd.from_pandas(pa.table({**COLUMNS, "y": Y > 0}).to_pandas(), npartitions=4)
+    with on(cluster):
+        assert bits(fitted("logistic", gg.Dataset(frame, label="y"))) == bits(expected)
+        unknown = (lazy := da.from_array(X, chunks=(2000, 8)))[lazy[:, 0] > 0]
+        filtered = fitted("pca", unknown)
+    assert bits(filtered) == bits(fitted("pca", X[X[:, 0] > 0]))
+
+
+def test_a_shuffled_frame_keeps_its_labels_with_its_rows(cluster):
+    import dask.dataframe as dd
+
+    frame = pa.table({"key": np.arange(7000) % 7, **COLUMNS, "y": 3 * X[:, 0]}).to_pandas()
+    with cluster.client.as_current():
+        shuffled = dd.from_pandas(frame, npartitions=4).shuffle("key", shuffle_method="tasks")
+        model = gg.LinearRegression().fit(gg.Dataset(shuffled, label="y", features=list(COLUMNS)))
+    assert set(partitions(model, "worker")) == set(cluster.workers)
+    np.testing.assert_allclose(model.coef_, [3, *[0] * 7], atol=1e-5)
+
+
+def test_dask_rows_with_no_cluster_or_with_text_come_here():
+    import dask.dataframe as dd
+
+    assert bits(fitted("pca", da.from_array(X, chunks=2000))) == bits(fitted("pca", X))
+    frame = pa.table({**COLUMNS, "sign": np.where(X[:, 0] > 0, "+", "-"), "y": Y}).to_pandas()
+    models = [fitted("linear", gg.Dataset(f, label="y")) for f in (frame, dd.from_pandas(frame, 3))]
+    assert bits(models[0]) == bits(models[1])
+
+
+def test_bad_values_are_named_as_they_are_locally(cluster):
+    rows = X.copy()
+    rows[5000, 3] = np.nan
+    with on(cluster), pytest.raises(gg.InputError, match=r"column 3 has 1 NaN .* row 5000"):
+        gg.PCA().fit(da.from_array(rows, chunks=2000))
+    with on(cluster), pytest.raises(gg.DeviceError, match=r"on worker tcp://.*cuda:77|no GPU"):
+        gg.PCA(device="cuda:77").fit(X)
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulated"])
+def test_a_dataset_stays_on_the_workers_as_it_grows(cluster, device, monkeypatch):
+    loads, load, names = [], Crew._load, ["boosting", "linear", "mlp"]
+
+    def counted(crew, table, source, shape, runs):
+        loads.extend(run.start for run in runs if shape == (8,))
+        load(crew, table, source, shape, runs)
+
+    with on(cluster):
+        data = gg.Dataset(X[:4096], Y[:4096], device=device)
+    with pytest.raises(gg.InputError, match="infinite"):
+        data.append(X[4096:] * np.inf, Y[4096:])
+    monkeypatch.setattr(Crew, "_load", counted)
+    data.append(X[4096:], Y[4096:])
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(lambda name: bits(fitted(name, data)), names))
+    assert loads == [4096, 5120, 6144]
+    assert found == [bits(fitted(name, X, Y, device=device, partitions=6)) for name in names]
+    assert bits(fitted("boosting", data.rebalance())) == found[0]
+    assert (len(data.shard_map), data.shard_map.version) == (3, 3)
+    assert data._placement.free_bytes() > X.nbytes
+
+
+def test_a_search_groups_and_sql(cluster):
+    def results():
+        search = gg.GridSearch(MODELS["boosting"](), {"max_depth": [2, 3]}, cv=2, parallelism=2)
+        scores = search.fit(X, Y).cv_results_["mean_test_score"].tolist()
+        group = gg.fit_many(gg.LinearRegression(), X, Y, groups=np.arange(len(X)) % 3)[2]
+        with gg.connect() as gate:
+            gate.register("points", pa.table(COLUMNS))
+            gate.sql("CREATE MODEL m TYPE 'kmeans' OPTIONS (k = 3, max_iters = 3) AS FROM points")
+            models = search.best_estimator_, group, gate.model("m")
+        workers = [set(partitions(model, "worker")) for model in models]
+        return (scores, *map(bits, models)), workers
+
+    expected, _ = results()
+    with on(cluster):
+        found, workers = results()
+    assert found == expected
+    assert workers == [set(cluster.workers)] * 3
+
+
+@pytest.mark.parametrize("name", ["kmeans", "mlp"])
+def test_cancelling(cluster, name):
+    cancel = threading.Event()
+    with (
+        on(cluster),
+        watching(Watcher(lambda progress: cancel.set(), cancel)),
+        pytest.raises(gg.TrainingCancelled),
+    ):
+        fitted(name, X, Y)
+
+
+def test_a_workers_failed_device_hands_over_to_its_cpu(cluster):
+    victim = min(cluster.workers)
+
+    def fail(failing):
+        from gpugnok.errors import DeviceFault
+        from gpugnok.kernels.emulator.device import devices
+
+        devices(2)[1].failure = DeviceFault("lost", "emulated:1", "a drill") if failing else None
+
+    try:
+        with (
+            on(cluster),
+            one_fallback(f"emulated:1 of {victim} was lost (a drill); that worker goes on"),
+            at_iteration(1, lambda: cluster.client.run(fail, True, workers=[victim])),
+        ):
+            model = fitted("boosting", X, Y, device="emulated:2")
+    finally:
+        cluster.client.run(fail, False)
+    assert partitions(model, "device") == ["cpu", "cpu", *["emulated:0", "emulated:1"] * 2]
+    np.testing.assert_allclose(model.predict(X), fitted("boosting", X, Y).predict(X), atol=1e-5)
+
+
+@contextmanager
+def frozen_at(iteration, process):
+    try:
+        with at_iteration(iteration, lambda: process.send_signal(signal.SIGSTOP)):
+            yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
+def test_cancelling_does_not_wait_for_a_frozen_worker(cluster):
+    cancel, process = threading.Event(), next(iter(cluster.workers.values()))
+    with (
+        on(cluster),
+        frozen_at(1, process),
+        at_iteration(1, threading.Timer(0.3, cancel.set).start),
+        watching(Watcher(cancel=cancel)),
+        pytest.raises(gg.TrainingCancelled),
+    ):
+        fitted("kmeans", X)
+
+
+def test_a_frozen_workers_shards_are_rebuilt_within_the_deadline(cluster, monkeypatch):
+    (victim, process), marks = next(iter(cluster.workers.items())), []
+    expected = bits(fitted("mlp", X, Y, partitions=6))
+    with (
+        dask.config.set({DEADLINE: "4s"}),
+        on(cluster),
+        frozen_at(1, process),
+        at_iteration(1, lambda: marks.append(time.monotonic())),
+        one_fallback(f"{victim} was lost (no answer in 4 s); its shards are rebuilt"),
+    ):
+        model = fitted("mlp", X, Y, partitions=6)
+    assert 4 < time.monotonic() - marks[0] < 20
+    assert bits(model) == expected
+    assert set(partitions(model, "worker")) == set(cluster.workers) - {victim}
+
+    process.send_signal(signal.SIGSTOP)  # the scheduler still lists it, and would give it tasks
+    try:
+        with on(cluster):
+            later = fitted("pca", da.from_array(X, chunks=500) * 1)
+    finally:
+        process.send_signal(signal.SIGCONT)
+    assert bits(later) == bits(fitted("pca", X))
+    assert set(partitions(later, "worker")) == set(cluster.workers) - {victim}
+
+    monkeypatch.setattr(link, "_SECOND_CHANCE", 30)  # a busy machine may be slow to wake it
+    monkeypatch.setattr(link, "_TURN", 30)  # so it answers every call before any ping
+    with on(cluster):
+        assert victim in partitions(fitted("pca", X), "worker")
+    assert victim not in link._silent  # or its next pause of a second would lose it
+
+
+def test_a_worker_that_dask_has_paused_is_not_waited_for_without_end(cluster):
+    def pause(paused, dask_worker):
+        from distributed import Status
+
+        dask_worker.memory_manager.memory_pause_fraction = False  # or Dask would resume it
+        dask_worker.status = Status.paused if paused else Status.running
+
+    victim, expected = min(cluster.workers), bits(fitted("pca", X))
+    with dask.config.set({DEADLINE: "3s"}), on(cluster):
+        data = gg.Dataset(X[:4096])
+        cluster.client.run(pause, True, workers=[victim])
+        try:
+            with one_fallback(f"{victim} was lost (Dask has paused it for 3 s"):
+                data.append(da.from_array(X[4096:], chunks=1000))
+        finally:
+            cluster.client.run(pause, False, workers=[victim])
+    assert victim not in {shard.worker for shard in data.shard_map}
+    assert bits(fitted("pca", data)) == expected
+
+
+def test_a_killed_workers_shards_are_rebuilt(cluster, tmp_path, monkeypatch):
+    victim, expected = sorted(cluster.workers)[1], fitted("boosting", X, Y, device="emulated")
+    with on(cluster):
+        data = gg.Dataset(written(tmp_path), label="y", partitions=6, device="emulated")
+        idle, listed = gg.Dataset(X), sorted(cluster.workers)
+    with one_fallback(f"{victim} was lost"), at_iteration(1, lambda: cluster.kill(victim)):
+        model = fitted("boosting", data)
+    assert bits(model) == bits(expected)
+    assert partitions(model, "moves") == partitions(model, "retries") == [0, 0, 1, 1, 0, 0]
+    assert set(partitions(model, "worker")) == set(cluster.workers)
+    report = model.report_.to_dict()
+    assert [(f["kind"], f["device"], f["iteration"]) for f in report["faults"]] == [
+        ("lost", victim, 1)
+    ]
+    assert report["shard_map_version"] == data.shard_map.version == 2
+    assert fitted("linear", data).report_.to_dict()["faults"] == []
+
+    # The scheduler lists a worker that dies just then, and one that restarts at the same address.
+    while idle._placement.crew._keepers[victim].status != "error":
+        time.sleep(0.05)
+    monkeypatch.setattr(link.Link, "workers", lambda *_: listed)
+    assert set(partitions(fitted("pca", idle.rebalance()), "worker")) == set(cluster.workers)
+
+
+@pytest.mark.parametrize("cluster", [2], indirect=True)
+def test_with_every_worker_killed_the_run_finishes_here(cluster):
+    rows, changing = da.from_array(X, chunks=2000), X.copy()
+    with on(cluster):
+        strict, changed = gg.Dataset(X), gg.Dataset(changing)
+        persisted = gg.Dataset(cluster.client.persist(rows + 1))
+        with one_fallback("finishing on this machine"), at_iteration(2, lambda: cluster.scale(0)):
+            model = fitted("kmeans", rows, device="emulated")
+    assert bits(model) == bits(fitted("kmeans", X, device="emulated"))
+    assert (partitions(model, "worker"), partitions(model, "moves")) == (["local"] * 2, [1, 1])
+
+    with pytest.raises(gg.DeviceError, match=r"tcp://.* was lost"):
+        fitted("kmeans", strict)
+    changing[6000, 0] += 1
+    with gg.config_context(on_fault="fallback"):
+        with pytest.raises(gg.InputError, match=r"from 4,096 up to 7,000 .* have changed"):
+            fitted("kmeans", changed)
+        with pytest.raises(gg.DeviceError, match="only copy of the rows was on workers"):
+            fitted("kmeans", persisted)
+
+
+@pytest.mark.parametrize("cluster", [0], indirect=True)
+def test_with_no_worker_or_no_scheduler_a_run_is_local(cluster):
+    link.Link(cluster.address)  # connecting has the same deadline
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        absent = f"tcp://127.0.0.1:{unheard.getsockname()[1]}"
+        cases = (cluster.address, "3s", "no worker"), (absent, "0.3s", "Timed out")
+        for address, deadline, cause in cases:
+            with gg.config_context(cluster=address), dask.config.set({DEADLINE: deadline}):
+                with pytest.raises(gg.DeviceError, match=cause):
+                    fitted("pca", X)
+                with one_fallback("finishing on this machine"):
+                    model = fitted("pca", gg.Dataset(X))
+            assert bits(model) == bits(fitted("pca", X))
+            assert [address in f["device"] for f in model.report_.to_dict()["faults"]] == [True]
+
+
+def test_failing_to_connect_leaves_no_thread_behind():
+    def loops():
+        return {thread for thread in threading.enumerate() if thread.name == "IO loop"}
+
+    before = loops()
+    with socket.socket() as unheard, dask.config.set({DEADLINE: "0.1s"}):
+        unheard.bind(("127.0.0.1", 0))
+        place = f"127.0.0.1:{unheard.getsockname()[1]}"
+        for address, cause in [(place, "was lost")] * 3 + [(f"foo://{place}", "unknown address")]:
+            with pytest.raises((gg.DeviceError, gg.InputError), match=cause):
+                link.Link(address)
+    assert len(loops() - before) <= 1
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
+def test_tls_and_a_scheduler_lost_in_mid_run(tmp_path):
+    key, cert = str(tmp_path / "key.pem"), str(tmp_path / "cert.pem")
+    request = "req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=localhost"
+    subprocess.run(
+        ["openssl", *request.split(), "-keyout", key, "-out", cert], check=True, capture_output=True
+    )
+    settings = {"distributed.comm.require-encryption": True, "distributed.comm.tls.ca-file": cert}
+    for role in ("client", "scheduler", "worker"):
+        settings |= {
+            f"distributed.comm.tls.{role}.key": key,
+            f"distributed.comm.tls.{role}.cert": cert,
+        }
+    with dask.config.set(settings), LoopbackCluster(environment=environment(settings)) as cluster:
+        cluster.scale(1)
+        with on(cluster):
+            assert partitions(fitted("pca", X), "worker")[0].startswith("tls://127.0.0.1")
+
+            def crash():
+                cluster.scheduler.kill()
+                next(iter(cluster.workers.values())).wait(60)  # workers end with their scheduler
+
+            with one_fallback("finishing on this machine"), at_iteration(1, crash):
+                model = fitted("kmeans", X)
+        link.disconnect()
+    assert bits(model) == bits(fitted("kmeans", X))
+
+
+@pytest.mark.parametrize("address", [8786, "", ["tcp://127.0.0.1:1"]])
+def test_a_cluster_is_an_address_or_a_client(address):
+    with pytest.raises(gg.InputError, match="cluster must be"):
+        gg.set_config(cluster=address)

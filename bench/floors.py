@@ -61,8 +61,8 @@ def device_read(rows: Rows) -> Contender:
         blocks = stream.grid(READ_KERNEL, count, READ_KERNEL.threads)
 
         def call() -> Clocked:
-            seconds, totals = _launches(stream, READ_KERNEL, blocks, words, count)
-            for total in totals:
+            seconds, accumulators = _launches(stream, READ_KERNEL, blocks, words, count)
+            for total in accumulators:
                 _expect(total % 2**32, expected)
             return Clocked(seconds)
 
@@ -82,8 +82,8 @@ def arithmetic(setting: Setting, multiply_adds: int) -> Contender:
         turns = min(ceil_div(share, each_turn), _MOST_TURNS)
 
         def call() -> Clocked:
-            seconds, totals = _launches(stream, FMA_KERNEL, blocks, turns, 1.0, 1.0)
-            for total in totals:
+            seconds, accumulators = _launches(stream, FMA_KERNEL, blocks, turns, 1.0, 1.0)
+            for total in accumulators:
                 _expect(total, turns * each_turn)
             return Clocked(seconds * share / (turns * each_turn))
 
@@ -99,13 +99,13 @@ def _launches(
 
     An untimed launch goes first, so that the others are queued by the time the device wants them.
     """
-    totals = stream.zeros(1 + _TIMED_LAUNCHES, np.uint64)
-    stream.launch(kernel, blocks, *arguments, totals.part(0, 1))
+    accumulators = stream.zeros(1 + _TIMED_LAUNCHES, np.uint64)
+    stream.launch(kernel, blocks, *arguments, accumulators.part(0, 1))
     began = stream.queue.record()
-    for cell in range(1, totals.size):
-        stream.launch(kernel, blocks, *arguments, totals.part(cell, cell + 1))
+    for cell in range(1, accumulators.size):
+        stream.launch(kernel, blocks, *arguments, accumulators.part(cell, cell + 1))
     ended = stream.queue.record()
-    found = stream.fetch(totals).tolist()
+    found = stream.fetch(accumulators).tolist()
     return stream.queue.seconds_between(began, ended) / _TIMED_LAUNCHES, found
 
 

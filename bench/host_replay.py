@@ -15,6 +15,8 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -114,12 +116,16 @@ class _Replayer:
         stand_ins: dict[str, Any] = {"cupy": self._cupy, "cupy.cuda": self._cupy.cuda}
         sys.modules.update(stand_ins)
         import gpugnok
-        from gpugnok.kernels.runtime import cupy_device
+
+        # The baseline keeps these modules elsewhere.
+        moved = Path(gpugnok.__file__).with_name("kernels").joinpath("runtime").is_dir()
+        home = "gpugnok.kernels.runtime" if moved else "gpugnok.kernels"
+        cupy_device = import_module(f"{home}.cupy_device" if moved else f"{home}.cupy_runtime")
 
         gpugnok.set_config(on_fault="raise")
         self._gg, self._card = gpugnok, cupy_device.CudaDevice(0)
         mock.patch.object(self._card, "free_bytes", lambda: 1 << 36).start()
-        mock.patch("gpugnok.kernels.runtime.nvrtc.cubin_file", _nothing).start()
+        mock.patch(f"{home}.nvrtc.cubin_file", _nothing).start()
         self._recordings: dict[tuple[Any, int], list[bytes]] = {}
 
     def _record(self, fit: Callable[[], Any]) -> list[bytes]:

@@ -1,13 +1,13 @@
 """Turning float partial sums into integers, so that they merge the same in any order.
 
-A pass leaves its result in one array of 64-bit cells, its *totals*. This module sets the formats
+A pass leaves its result in one array of 64-bit cells, its *accumulators*. This module sets the formats
 and reads them back; kernels/common/accumulators.cuh and fallback/common/accumulators.py write them.
 
 *Scaled sums* serve values with a known bound. A sum is multiplied by a power of two and kept in
 two cells: its nearest integer, and `LOW_BITS` bits of the remainder.
 
 *Exact sums* serve the odd scalar with no useful bound, such as a loss. A float64 is spread over
-`EXACT_CELLS` digits of 32 bits that span its whole range, so nothing is rounded.
+`EXACT_DIGITS` digits of 32 bits that span its whole range, so nothing is rounded.
 
 *Ordered keys* are float64 bit patterns that sort as unsigned integers, for merging by maximum.
 """
@@ -21,10 +21,10 @@ import numpy as np
 from gpugnok.arrays import Array
 
 LOW_BITS = 28
-EXACT_CELLS = 66
+EXACT_DIGITS = 66
 
-#: Summed totals begin with a count of the partials that broke their bound or were not finite.
-OVERFLOW_CELL = 0
+#: Summed accumulators begin with a count of the partials that broke their bound or were not finite.
+OVERFLOW_OFFSET = 0
 
 _HIGH_BITS = 62
 _INT64, _DOUBLE = np.dtype(np.int64), np.dtype(np.float64)
@@ -34,7 +34,7 @@ _EXACT_ONE = 1 << 1075
 _SIGN = np.uint64(1 << 63)
 
 
-class TotalsOverflow(ArithmeticError):
+class AccumulatorOverflow(ArithmeticError):
     """A partial sum was not finite, or larger than the bound from which its scale was set."""
 
 
@@ -76,9 +76,9 @@ class Scale:
         return sums.reshape(-1, len(self.factors)) / self.factors
 
 
-def check_overflow(totals: Array) -> None:
-    if totals.item(OVERFLOW_CELL):
-        raise TotalsOverflow
+def check_overflow(accumulators: Array) -> None:
+    if accumulators.item(OVERFLOW_OFFSET):
+        raise AccumulatorOverflow
 
 
 def decode_exact(cells: Array) -> float:
@@ -89,7 +89,7 @@ def decode_exact(cells: Array) -> float:
     try:
         return whole / _EXACT_ONE
     except OverflowError:
-        raise TotalsOverflow from None
+        raise AccumulatorOverflow from None
 
 
 def decode_ordered(keys: Array) -> Array:

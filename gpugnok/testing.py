@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Literal
 
 from gpugnok.errors import InputError
-from gpugnok.kernels.runtime.fault_injection import drill
+from gpugnok.kernels.runtime.fault_injection import inject
 
 __all__ = ["inject_fault"]
 
@@ -20,4 +20,4 @@ def inject_fault(kind: Literal["oom", "lost"], after: int = 0) -> AbstractContex
         raise InputError(f"kind must be 'oom' or 'lost', not {kind!r}")
     if isinstance(after, bool) or not isinstance(after, int) or after < 0:
         raise InputError(f"after must be a whole number of at least 0, not {after!r}")
-    return drill(kind, after)
+    return inject(kind, after)

@@ -131,9 +131,10 @@ def _device_cases(
 ) -> tuple[Case, Case]:
     """A long fit on many rows, and a short one whose counts are taken from the long one's."""
     count, note = setting.rows_for_devices(name, wanted, width * DTYPE.itemsize)
-    rows = Rows(setting, count, width)
     # Past a few centres the CPU would take most of the run, so there it only checks the answers.
     heavy = k > 64
+    # On the emulator's few rows, that many centres and their sums would outweigh the rows.
+    rows = Rows(setting, 2 * count if heavy and setting.emulated else count, width)
     names = [CPU, *_ON_DEVICE, floors.ARITHMETIC if heavy else floors.HOST_READ]
     long = fit_case(name, rows, k, iterations, names, untimed=[CPU] if heavy else [])
     short = fit_case(f"{name}-short", rows, k, 1, [CPU, RESIDENT], untimed=[CPU, RESIDENT])

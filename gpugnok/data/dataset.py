@@ -28,7 +28,7 @@ from gpugnok.ops.common.columns import ColumnRanges
 
 
 @dataclass(eq=False)
-class Form:
+class PreparedData:
     """Rows in one encoding, on their devices, with what fits have found out about them."""
 
     placement: Placement
@@ -95,7 +95,7 @@ class Dataset:
 
     def _adopt(self, table: Table, placement: Placement) -> None:
         """Check and measure rows that are all numbers. Nothing is changed if that fails."""
-        forms: dict[Hashable, Form] = {}
+        forms: dict[Hashable, PreparedData] = {}
         if not table.dictionaries:
             encoded = for_training(table, placement.weights, "codes")
             form = forms[_key(encoded)] = _checked(replace(placement, source=encoded))
@@ -161,7 +161,7 @@ class Dataset:
                 return self._placed.like(old.source, old.weights, shard_map)
 
             forms = {
-                f: Form(recut(f.placement), f.statistics, faults=f.faults)
+                f: PreparedData(recut(f.placement), f.statistics, faults=f.faults)
                 for f in self._forms.values()
             }
             kept = [new.placement for old, new in forms.items() if old.placement is self._placed]
@@ -178,7 +178,7 @@ class Dataset:
         """Those taken when the rows were placed, if they are all numbers."""
         return self._form("codes", ()).statistics
 
-    def _form(self, layout: Layout, categorical: Sequence[Any]) -> Form:
+    def _form(self, layout: Layout, categorical: Sequence[Any]) -> PreparedData:
         """The rows for a new fit, which may call more columns categorical."""
         table = self._table
         declared = table.declared | positions(categorical, table.names, table.width)
@@ -187,18 +187,18 @@ class Dataset:
                 if declared != table.declared:
                     table = as_table(self._input, table.names, sorted(declared))
                 table = for_training(table, self._placement.weights, layout)
-                form = self._forms.setdefault(_key(table), Form(self._beside(table)))
+                form = self._forms.setdefault(_key(table), PreparedData(self._beside(table)))
                 self._forms[layout, declared] = form
             return self._forms[layout, declared]
 
-    def _form_for(self, binding: Binding) -> Form:
+    def _form_for(self, binding: Binding) -> PreparedData:
         """The rows for a fitted model. They are placed anew unless a fit has read them so."""
         if not binding.fits(self._table):
-            return Form(self._beside(binding.read(self._input)))
+            return PreparedData(self._beside(binding.read(self._input)))
         key = binding.encoding and binding.encoding.key
         if key in self._forms and binding.width == self._table.width:
             return self._forms[key]
-        return Form(self._beside(binding.read(self._table)))
+        return PreparedData(self._beside(binding.read(self._table)))
 
     def _beside(self, table: Table) -> Placement:
         placed = self._placement
@@ -268,7 +268,7 @@ def _key(table: Table) -> Hashable:
     return table.encoding and table.encoding.key
 
 
-def _checked(placement: Placement) -> Form:
+def _checked(placement: Placement) -> PreparedData:
     """Place rows and, unless some numbers are missing, measure them. No model takes infinities."""
     table = cast(Table, placement.source)
     with Partitions(placement) as rows:
@@ -276,7 +276,9 @@ def _checked(placement: Placement) -> Form:
         for column in np.flatnonzero(~ranges.finite).tolist():
             refuse_non_finite(table.title(column), table.column(column), imputed=True)
         statistics = measure(rows, table, ranges) if ranges.finite.all() else None
-        return Form(rows.placement, statistics, faults=rows.tally.faults[len(placement.faults) :])
+        return PreparedData(
+            rows.placement, statistics, faults=rows.counters.faults[len(placement.faults) :]
+        )
 
 
 def select(

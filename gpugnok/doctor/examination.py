@@ -52,7 +52,7 @@ def run(console: Console, jobs: int = 1) -> bool:
 
 
 def check_kernels(console: Console, device: str, jobs: int = 1) -> bool:
-    console.print(Text(f"\nKernels on {device}, against their CPU twins"), style="bold")
+    console.print(Text(f"\nKernels on {device}, against their CPU kernels"), style="bold")
     healthy = True
     try:
         for name, problem in quick_checks(device) if jobs == 1 else parallel_checks(device, jobs):

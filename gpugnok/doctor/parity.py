@@ -90,7 +90,7 @@ def place(values: Array, weights: Array | None, k: int, device: str) -> Placemen
 
 
 def run_ops(ops: list[Op], placement: Placement) -> list[list[Any]]:
-    """Each op's results: the parts of its total, then the fields that it was the last to write."""
+    """Each op's results: the parts of its total, then the row buffers that it was the last to write."""
     results: list[list[Any]] = [[] for _ in ops]
     with config_context(on_fault="raise"), Partitions(placement) as rows:
         for op, parts in zip(ops, results, strict=True):
@@ -99,9 +99,9 @@ def run_ops(ops: list[Op], placement: Placement) -> list[list[Any]]:
                 parts += total if isinstance(total, tuple) else [] if total is None else [total]
             else:
                 rows.map(op)
-        writers = {field: at for at, op in enumerate(ops) for field in op.writes}
-        for field, at in writers.items():
-            results[at].append(rows.fetch(field))
+        writers = {row_buffer: at for at, op in enumerate(ops) for row_buffer in op.writes}
+        for row_buffer, at in writers.items():
+            results[at].append(rows.fetch(row_buffer))
     return results
 
 
@@ -114,10 +114,10 @@ def compare_ops(
     found = run_ops(ops, place(values, weights, shape.k, device))
     tolerance = _ROUNDING_UNITS * float(np.finfo(values.dtype).eps)
     verdicts: dict[str, str | None] = {}
-    for op, ours, twins in zip(ops, found, expected, strict=True):
-        for part, twin in zip(ours, twins, strict=True):
+    for op, ours, cpu_kernels in zip(ops, found, expected, strict=True):
+        for part, cpu_kernel in zip(ours, cpu_kernels, strict=True):
             name = type(op).__name__
-            verdicts[name] = verdicts.get(name) or difference(part, twin, tolerance)
+            verdicts[name] = verdicts.get(name) or difference(part, cpu_kernel, tolerance)
     return list(verdicts.items())
 
 
@@ -125,7 +125,7 @@ def difference(found: Any, expected: Any, tolerance: float = 0.0) -> str | None:
     """Floats may differ by `tolerance` times the largest expected one; all else must be equal."""
     found, expected = np.asarray(found), np.asarray(expected)
     if found.shape != expected.shape:
-        return f"shape {found.shape}, where the twin has {expected.shape}"
+        return f"shape {found.shape}, where the CPU kernel has {expected.shape}"
     if expected.dtype.kind == "f":
         agree = np.abs(found - expected) <= tolerance * np.abs(expected).max()  # False at a NaN
     else:
@@ -133,4 +133,4 @@ def difference(found: Any, expected: Any, tolerance: float = 0.0) -> str | None:
     if agree.all():
         return None
     at = int(np.argmin(agree))
-    return f"value {at} is {found.flat[at]}, where the twin has {expected.flat[at]}"
+    return f"value {at} is {found.flat[at]}, where the CPU kernel has {expected.flat[at]}"

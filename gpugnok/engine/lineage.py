@@ -1,6 +1,6 @@
 """Which ops made the state that a fit still needs, so that it can be made again after a fault.
 
-Retrying only the op that failed would be wrong: it may read fields that were lost with the
+Retrying only the op that failed would be wrong: it may read row buffers that were lost with the
 device, or have half written its own.
 """
 
@@ -10,61 +10,61 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpugnok.ops.base import Field, Op
+from gpugnok.ops.base import Op, RowBuffer
 
 
 @dataclass(eq=False, slots=True)
 class Step:
     number: int
     op: Op
-    #: The steps that wrote the fields which this one reads.
+    #: The steps that wrote the row buffers which this one reads.
     writers: tuple["Step", ...]
-    #: The steps whose totals it was given.
+    #: The steps whose accumulators it was given.
     given: tuple["Step", ...]
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Held:
-    """A step's totals, where the executor has them. They are freed with this, not with the step."""
+    """A step's accumulators, where the executor has them. They are freed with this, not with the step."""
 
     step: Step
-    totals: Any
+    accumulators: Any
 
 
 class Lineage:
-    """A step lives while a field that it wrote, its totals or a later step needs it."""
+    """A step lives while a row buffer that it wrote, its accumulators or a later step needs it."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
-        self._writers: dict[Field, Step] = {}
+        self._writers: dict[RowBuffer, Step] = {}
         # A WeakSet would run Python code for each that comes and goes.
         self._held: set[weakref.ref[Held]] = set()
 
-    def add(self, op: Op, given: Sequence[Held], totals: Any) -> Held:
+    def add(self, op: Op, given: Sequence[Held], accumulators: Any) -> Held:
         reads = op.reads
-        writers = tuple([self._writers[field] for field in reads]) if reads else ()
+        writers = tuple([self._writers[row_buffer] for row_buffer in reads]) if reads else ()
         sources = tuple([held.step for held in given]) if given else ()
         step = Step(next(self._numbers), op, writers, sources)
-        for field in op.writes:
-            self._writers[field] = step
-        held = Held(step, totals)
+        for row_buffer in op.writes:
+            self._writers[row_buffer] = step
+        held = Held(step, accumulators)
         self._held.add(weakref.ref(held, self._held.discard))
         return held
 
     def restate(self, held: Held, op: Op) -> None:
-        """Let `op`, which needs no earlier step, stand for the steps that made these totals."""
+        """Let `op`, which needs no earlier step, stand for the steps that made these accumulators."""
         held.step = Step(next(self._numbers), op, (), ())
 
-    def forget(self, field: Field) -> None:
-        self._writers.pop(field, None)
+    def forget(self, row_buffer: RowBuffer) -> None:
+        self._writers.pop(row_buffer, None)
 
     def release(self) -> None:
-        """Let go of all totals, as their executor has closed."""
+        """Let go of all accumulators, as their executor has closed."""
         for held in self._holders():
-            held.totals = None
+            held.accumulators = None
 
     def replay(self, run: Callable[[Op, list[Any]], Any]) -> None:
-        """Run the live steps again, in their order, and renew the totals that are still held."""
+        """Run the live steps again, in their order, and renew the accumulators that are still held."""
         holders = {held.step: held for held in self._holders()}
         steps = _ancestry([*holders, *self._writers.values()])
         last_users = {source: step for step in steps for source in (step, *step.given)}
@@ -72,7 +72,7 @@ class Lineage:
         for step in steps:
             made[step] = run(step.op, [made[source] for source in step.given])
             if step in holders:
-                holders[step].totals = made[step]
+                holders[step].accumulators = made[step]
             for source in {step, *step.given}:
                 if last_users[source] is step:
                     del made[source]

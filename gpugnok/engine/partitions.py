@@ -11,44 +11,44 @@ from gpugnok.config import current_config
 from gpugnok.engine import progress
 from gpugnok.engine.cluster.executor import ClusterExecutor
 from gpugnok.engine.cluster.placement import ClusterPlacement
-from gpugnok.engine.executors.base import RESIDENT, Crowded, Executor
+from gpugnok.engine.executors.base import RESIDENT, Executor, OutOfMemory
 from gpugnok.engine.executors.device import DeviceExecutor
 from gpugnok.engine.executors.host import HostExecutor
 from gpugnok.engine.lineage import Held, Lineage
 from gpugnok.engine.placement import Placement
-from gpugnok.engine.report import History, Report, Run, Tally, fault_entry, new_run_id
+from gpugnok.engine.report import History, Report, Run, RunCounters, fault_entry, new_run_id
 from gpugnok.errors import DeviceError, DeviceFault, FallbackWarning, warn
 from gpugnok.kernels.runtime.stream import Stream
-from gpugnok.ops.base import Derivation, Field, Known, Op, Reduction, Rounds
+from gpugnok.ops.base import Derivation, Known, Op, Reduction, Rounds, RowBuffer
 
 Result = TypeVar("Result")
 
 
 @dataclass(slots=True)
 class Pending(Generic[Result]):
-    """Totals that every device has, for as long as this is kept. Later ops may be given them."""
+    """Accumulators that every device has, for as long as this is kept. Later ops may be given them."""
 
     held: Held
     decode: Callable[[Array], Result]
     _rows: "Partitions"
 
     def fetch(self) -> Result:
-        return self.decode(self._rows._guard(_fetch_totals, self.held))
+        return self.decode(self._rows._guard(_fetch_accumulators, self.held))
 
 
 def _start(on: Executor, op: Op, given: Sequence[Held]) -> Any:
-    return on.run(op, [held.totals for held in given] if given else ())
+    return on.run(op, [held.accumulators for held in given] if given else ())
 
 
-def _fetch_totals(on: Executor, held: Held) -> Array:
-    return on.fetch_totals(held.totals)
+def _fetch_accumulators(on: Executor, held: Held) -> Array:
+    return on.fetch_accumulators(held.accumulators)
 
 
 class Partitions:
     """Runs ops on every shard, merges their results, and survives the loss of its devices.
 
     When a device has no room its rows stream. After any other fault its partitions move: to the
-    CPU, or to other workers. The fields and unfetched results are made again, and the caller
+    CPU, or to other workers. The row buffers and unfetched results are made again, and the caller
     carries on from the same place, unaware. Use it in a `with` block, which frees the workspace.
     """
 
@@ -57,14 +57,14 @@ class Partitions:
         self.placement = placement = placement.latest()
         source = placement.source
         self.count, self.width, self.dtype = source.count, source.width, source.dtype
-        self.tally = Tally.of(len(placement.shard_map))
-        self.tally.faults += placement.faults
+        self.counters = RunCounters.of(len(placement.shard_map))
+        self.counters.faults += placement.faults
         self._algorithm = algorithm
         self._run_id = new_run_id()
         self._began = time.perf_counter()
         self._devices = placement.devices
         self._executor: Executor | None = None
-        self._thrift = RESIDENT
+        self._memory_mode = RESIDENT
         self._lineage = Lineage()
         self._iteration = 0
         self._fit: Partitions | None = None
@@ -75,15 +75,15 @@ class Partitions:
     def __exit__(self, *exception: object) -> None:
         self._close()
         if self._algorithm is not None:
-            self.placement.note_speeds(self.tally.seconds)
+            self.placement.note_speeds(self.counters.seconds)
         if self._fit is None:
-            progress.conclude(self.tally)
+            progress.conclude(self.counters)
         del self.placement  # rows that no Dataset shares are freed here, whoever holds this object
         self._trim()
 
     @property
     def ranks(self) -> int:
-        """How many places merge their totals. A fault can only lower it."""
+        """How many places merge their accumulators. A fault can only lower it."""
         return len(self.placement.shard_map.owners)
 
     @property
@@ -94,20 +94,20 @@ class Partitions:
     def beside(self, placement: Placement) -> "Partitions":
         """Other rows of the same fit, whose traffic and faults count in its report."""
         other = Partitions(placement)
-        other.tally.traffic, other.tally.faults = self.tally.traffic, self.tally.faults
+        other.counters.traffic, other.counters.faults = self.counters.traffic, self.counters.faults
         other._fit = self
         return other
 
     def map(self, op: Op, *given: Pending[Any]) -> None:
-        """Run an op for the fields that it writes."""
+        """Run an op for the row buffers that it writes."""
         self._run(op, given)
 
     def reduce(self, op: Reduction[Result], *given: Pending[Any]) -> Pending[Result]:
-        """Run an op and merge its totals, which stay on the devices until they are fetched."""
+        """Run an op and merge its accumulators, which stay on the devices until they are fetched."""
         return Pending(self._run(op, given), op.decode, self)
 
     def apply(self, op: Derivation[Result], *given: Pending[Any]) -> Pending[Result]:
-        """Derive totals from earlier ones, on every device alike. It never waits."""
+        """Derive accumulators from earlier ones, on every device alike. It never waits."""
         return Pending(self._run(op, given), op.decode, self)
 
     def expect(self, example: Callable[[], Op]) -> None:
@@ -117,31 +117,31 @@ class Partitions:
             with suppress(DeviceFault):  # the next op meets it too
                 self._executor.expect(example())
 
-    def at_hand(self, *fields: Field) -> list[Array] | None:
-        """The fields themselves, if this process's memory has them whole. Nothing can fail there,
+    def host_arrays(self, *row_buffers: RowBuffer) -> list[Array] | None:
+        """The row buffers themselves, if this process's memory has them whole. Nothing can fail there,
         so compiled code may work on them in place of many small ops."""
         progress.stop_if_cancelled()
         if not isinstance(self._executor, HostExecutor):
             return None
-        held = [self._executor.fetch_field(field) for field in fields]
+        held = [self._executor.fetch_row_buffer(row_buffer) for row_buffer in row_buffers]
         return None if any(own.spilled for own in held) else [own[0 : self.count] for own in held]
 
     def once(self, key: Hashable, make: Callable[[], Result]) -> Result:
         """What `make` gives, unless another fit of the same search has made it under this key."""
-        commons = self.placement.commons
-        return make() if commons is None else commons.once(key, make)
+        shared_cache = self.placement.shared_cache
+        return make() if shared_cache is None else shared_cache.once(key, make)
 
     def share(self, key: Hashable, op: Reduction[None]) -> None:
-        """Run an op for its one field, unless another fit of the same search has, under this key.
-        Nothing may write that field afterwards."""
-        (field,) = op.writes
+        """Run an op for its one row buffer, unless another fit of the same search has, under this key.
+        Nothing may write that row buffer afterwards."""
+        (row_buffer,) = op.writes
         made: list[None] = []
 
         def lend(on: Executor) -> Any:
-            return on.lend(field) if isinstance(on, DeviceExecutor | HostExecutor) else None
+            return on.lend(row_buffer) if isinstance(on, DeviceExecutor | HostExecutor) else None
 
         def borrow(on: Executor) -> bool:
-            return isinstance(on, DeviceExecutor | HostExecutor) and on.borrow(field, lent)
+            return isinstance(on, DeviceExecutor | HostExecutor) and on.borrow(row_buffer, lent)
 
         def make() -> Any:
             made.append(self.reduce(op).fetch())
@@ -158,37 +158,40 @@ class Partitions:
         return Pending(self._run(op, given), op.decode, self)
 
     def checkpoint(self, pending: Pending[Result]) -> Result:
-        """Fetch totals that stay on the devices too. After a fault the host's copy is used, in
+        """Fetch accumulators that stay on the devices too. After a fault the host's copy is used, in
         place of all the ops that made them."""
-        totals = self._guard(_fetch_totals, pending.held)
-        self._lineage.restate(pending.held, Known(totals))
-        return pending.decode(totals)
+        accumulators = self._guard(_fetch_accumulators, pending.held)
+        self._lineage.restate(pending.held, Known(accumulators))
+        return pending.decode(accumulators)
 
-    def fetch(self, field: Field) -> Array:
-        """Take a field: every row's value, on the host. The workspace no longer has it."""
-        values = self._guard(lambda on: on.fetch_field(field))
-        self.forget(field)
+    def fetch(self, row_buffer: RowBuffer) -> Array:
+        """Take a row buffer: every row's value, on the host. The workspace no longer has it."""
+        values = self._guard(lambda on: on.fetch_row_buffer(row_buffer))
+        self.forget(row_buffer)
         return values[0 : self.count]
 
-    def deliver(self, field: Field) -> Any:
+    def deliver(self, row_buffer: RowBuffer) -> Any:
         """Like `fetch`, but to wherever the rows came from: the host, or their own device."""
         home = self.placement.source.home
         if home is None:
-            return self.fetch(field)
+            return self.fetch(row_buffer)
 
         def export(on: Executor) -> Any:
             at_home = isinstance(on, DeviceExecutor) and list(self.placement.devices) == [home]
-            if at_home and (exported := cast(DeviceExecutor, on).export_field(field)) is not None:
+            if (
+                at_home
+                and (exported := cast(DeviceExecutor, on).export_row_buffer(row_buffer)) is not None
+            ):
                 return exported
-            values = on.fetch_field(field)[0 : self.count]
+            values = on.fetch_row_buffer(row_buffer)[0 : self.count]
             stream = None
             try:
-                stream = Stream(home, self.tally.traffic)
+                stream = Stream(home, self.counters.traffic)
                 buffer = stream.send(values)
                 stream.wait()
                 return home.export(buffer, values.shape)
             except DeviceFault:
-                if not self.tally.faults:
+                if not self.counters.faults:
                     raise
                 return values  # the fallback has been announced, and the device still has no room
             finally:
@@ -197,9 +200,9 @@ class Partitions:
 
         return self._guard(export)
 
-    def forget(self, *fields: Field) -> None:
-        """Free fields that are no longer needed."""
-        for forgotten in fields:
+    def forget(self, *row_buffers: RowBuffer) -> None:
+        """Free row buffers that are no longer needed."""
+        for forgotten in row_buffers:
             self._lineage.forget(forgotten)
             if self._executor is not None:
                 self._executor.forget(forgotten)
@@ -218,7 +221,7 @@ class Partitions:
     def report(self, history: History) -> Report:
         placement, seconds = self.placement, time.perf_counter() - self._began
         run = Run(self._algorithm, self.count, history, self._run_id, seconds)
-        return Report.of(run, self.tally, placement.shard_map, placement.row_bytes)
+        return Report.of(run, self.counters, placement.shard_map, placement.row_bytes)
 
     def _run(self, op: Op, given: Sequence[Pending[Any]]) -> Held:
         progress.stop_if_cancelled()
@@ -239,7 +242,7 @@ class Partitions:
                         f"{untold[0][0]}. The only copy of the rows was on {error.device}, so the "
                         "CPU cannot finish; pass rows from the host to survive such a fault"
                     ) from None
-                if not isinstance(error, Crowded) and (
+                if not isinstance(error, OutOfMemory) and (
                     on_cpu or current_config().on_fault == "raise"
                 ):
                     raise
@@ -253,14 +256,14 @@ class Partitions:
         """Choose where to go on. Streaming is no fallback, so there is nothing to tell of it."""
         before, began, untold = self.placement.shard_map, self._executor is not None, []
         self._close()
-        if isinstance(fault, Crowded):
-            self._thrift = fault.thrift
+        if isinstance(fault, OutOfMemory):
+            self._memory_mode = fault.memory_mode
             if began:
-                self.tally.retried(before)
+                self.counters.retried(before)
         else:
             self.placement, remedy = self.placement.after(fault)
             self._devices = [*self._devices, *self.placement.devices]
-            self.tally.moved(before, self.placement.shard_map)
+            self.counters.moved(before, self.placement.shard_map)
             untold.append((fault, remedy))
         self._trim()
         return untold
@@ -268,11 +271,11 @@ class Partitions:
     def _open(self, untold: list[tuple[DeviceFault, str]]) -> Executor:
         """Make the workspace. After faults, tell of them, and make its content again."""
         if isinstance(self.placement, ClusterPlacement):
-            self._executor = ClusterExecutor(self.placement, self.tally, self._thrift)
+            self._executor = ClusterExecutor(self.placement, self.counters, self._memory_mode)
         elif self.placement.devices:
-            self._executor = DeviceExecutor(self.placement, self.tally, self._thrift)
+            self._executor = DeviceExecutor(self.placement, self.counters, self._memory_mode)
         else:
-            self._executor = HostExecutor(self.placement, self.tally)
+            self._executor = HostExecutor(self.placement, self.counters)
         while untold:
             self._tell(*untold.pop(0))
         self._lineage.replay(self._executor.run)
@@ -280,8 +283,8 @@ class Partitions:
 
     def _tell(self, fault: DeviceFault, remedy: str) -> None:
         # The rows beside these meet the same loss, which is told once.
-        if fault_entry(fault, 0) not in [{**told, "iteration": 0} for told in self.tally.faults]:
-            self.tally.faults.append(fault_entry(fault, (self._fit or self)._iteration))
+        if fault_entry(fault, 0) not in [{**told, "iteration": 0} for told in self.counters.faults]:
+            self.counters.faults.append(fault_entry(fault, (self._fit or self)._iteration))
             warn(f"{fault}; {remedy}", FallbackWarning)
 
     def _close(self) -> None:

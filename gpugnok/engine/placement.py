@@ -12,7 +12,7 @@ from gpugnok.engine.devices import check_partitions, choose_devices
 from gpugnok.engine.memory.capacity import device_room, host_room
 from gpugnok.engine.memory.residence import Residence, distribute
 from gpugnok.engine.shards import CPU, LOCAL, Owner, Shard, ShardMap, shares_by_room
-from gpugnok.engine.shared_cache import Commons
+from gpugnok.engine.shared_cache import SharedCache
 from gpugnok.engine.source import ArraySource, RowSource, fingerprint, table_bytes
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels.runtime.device import Buffer, Device
@@ -45,7 +45,7 @@ class Placement:
     pool: Sequence[Device] = ()
     #: Report entries for what kept the rows from going where they were meant to.
     faults: tuple[dict[str, Any], ...] = ()
-    commons: Commons | None = None
+    shared_cache: SharedCache | None = None
 
     @classmethod
     def plan(
@@ -85,7 +85,7 @@ class Placement:
         """Another table on the same devices: by default, one cut in the same places."""
         shard_map = shard_map or self.shard_map
         devices = with_rows(self.pool or self.devices, shard_map)
-        bare = replace(self, targets=None, holdings=Holdings(), commons=None)
+        bare = replace(self, targets=None, holdings=Holdings(), shared_cache=None)
         return replace(bare, source=source, weights=weights, shard_map=shard_map, devices=devices)
 
     def beside(self, source: RowSource, weights: Array | None) -> "Placement":

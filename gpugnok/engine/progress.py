@@ -11,7 +11,7 @@ from gpugnok.engine.interrupts import stop_if_interrupted
 from gpugnok.errors import TrainingCancelled
 
 if TYPE_CHECKING:  # it brings NumPy, which SHOW MODELS does without
-    from gpugnok.engine.report import Tally
+    from gpugnok.engine.report import RunCounters
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Watcher:
     on_iteration: Callable[[Progress], None] = lambda progress: None
     cancel: threading.Event = field(default_factory=threading.Event)
     #: Told what each run cost, even one that only scored rows.
-    on_end: Callable[["Tally"], None] = lambda tally: None
+    on_end: Callable[["RunCounters"], None] = lambda counters: None
     #: Whether a run that has no room should fail at once, to be tried again when others have ended.
     gives_way: bool = False
 
@@ -57,9 +57,9 @@ def announce(progress: Progress) -> None:
         watcher.on_iteration(progress)
 
 
-def conclude(tally: "Tally") -> None:
+def conclude(counters: "RunCounters") -> None:
     for watcher in _watchers.get():
-        watcher.on_end(tally)
+        watcher.on_end(counters)
 
 
 def must_give_way() -> bool:

@@ -52,7 +52,7 @@ class Run:
 
 
 @dataclass
-class Tally:
+class RunCounters:
     """The running counts behind a report."""
 
     #: Time spent in passes, for each partition.
@@ -98,18 +98,18 @@ class Report:
         self._facts = facts
 
     @classmethod
-    def of(cls, run: Run, tally: Tally, shard_map: ShardMap, row_bytes: int) -> Self:
-        slow = stragglers(shard_map.by_owner(tally.seconds))
+    def of(cls, run: Run, counters: RunCounters, shard_map: ShardMap, row_bytes: int) -> Self:
+        slow = stragglers(shard_map.by_owner(counters.seconds))
         partitions = [
             {
                 "rows": shard.rows,
                 "device": shard.device,
                 "worker": shard.worker,
-                "seconds": tally.seconds[at],
+                "seconds": counters.seconds[at],
                 "bytes": shard.rows * row_bytes,
-                "streamed": tally.streamed[at],
-                "retries": tally.retries[at],
-                "moves": tally.moves[at],
+                "streamed": counters.streamed[at],
+                "retries": counters.retries[at],
+                "moves": counters.moves[at],
                 "straggler": shard.owner in slow and shard.rows > 0,
             }
             for at, shard in enumerate(shard_map)
@@ -125,8 +125,8 @@ class Report:
                 "seconds": run.seconds,
                 "shard_map_version": shard_map.version,
                 "partitions": partitions,
-                "faults": tally.faults,
-                "traffic": asdict(tally.traffic),
+                "faults": counters.faults,
+                "traffic": asdict(counters.traffic),
             }
         )
 

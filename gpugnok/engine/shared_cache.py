@@ -9,7 +9,7 @@ from gpugnok.arrays import Array
 Value = TypeVar("Value")
 
 
-class Commons:
+class SharedCache:
     """Only a search has one, so a lone fit never leaves anything behind. Any thread may use it."""
 
     def __init__(self, weights: Array | None = None) -> None:

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.algos.arima import fitting as arima
 from gpugnok.algos.arima import plan
-from gpugnok.algos.arima.forecasts import Models, forecast
+from gpugnok.algos.arima.forecasts import FittedSeries, forecast
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
 from gpugnok.data.series import as_series
@@ -79,7 +79,7 @@ class ARIMA(Estimator):
     _stored = ("_models", "_errors", "_series_bundle", "_time_axis_bundle")
 
     series_: Array | None
-    _models: Models
+    _models: FittedSeries
     _errors: dict[int, str]
     #: What the SQL gate needs to continue the time stamps: arrays and scalars by name.
     _time_axis: dict[str, Any] | None = None
@@ -143,7 +143,7 @@ class ARIMA(Estimator):
         earlier = plan.starts_from(self._models if warm else None, places)
         table = HostTable(batch.values[:, None])
         with Partitions(Placement.plan(table, None, 1, self.device), self._algorithm) as rows, bar:
-            problem = arima.Problem(rows, batch, request.season, max_iter, tol, earlier)
+            problem = arima.ArimaProblem(rows, batch, request.season, max_iter, tol, earlier)
             models = plan.fit(problem, request, owners, history)
             report = rows.report(history)
 
@@ -237,7 +237,7 @@ class ARIMA(Estimator):
         return self._each(self._fitted.converged)
 
     @property
-    def _fitted(self) -> Models:
+    def _fitted(self) -> FittedSeries:
         check_is_fitted(self)
         return self._models
 
@@ -274,7 +274,7 @@ class ARIMA(Estimator):
         labels, axis = stored.pop("_series_bundle"), stored.pop("_time_axis_bundle")
         self.series_ = None if labels is None else unbundle(labels)["labels"]
         self._time_axis = None if axis is None else unbundle(axis)
-        self._models = Models(**stored["_models"])
+        self._models = FittedSeries(**stored["_models"])
         self._models.check()
         if len(self._models) != (1 if self.series_ is None else len(self.series_)):
             raise ValueError("the labels do not fit the count of series")

@@ -12,7 +12,7 @@ import numpy as np
 from gpugnok.algos.tree import boosting
 from gpugnok.algos.tree.builder import EVERY_ROW, power_of_two_under
 from gpugnok.arrays import Array
-from gpugnok.data.dataset import Form
+from gpugnok.data.dataset import PreparedData
 from gpugnok.draws import derive_key
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
@@ -26,9 +26,9 @@ from gpugnok.estimators.shared.trees import (
     unit_for,
 )
 from gpugnok.estimators.shared.validation_rows import validation_rows
-from gpugnok.fixedpoint import TotalsOverflow
+from gpugnok.fixedpoint import AccumulatorOverflow
 from gpugnok.ops.tree.ensemble import ScaleSums, Trees
-from gpugnok.ops.tree.gradients import Kind, Objective
+from gpugnok.ops.tree.gradients import Kind, TreeObjective
 
 _REGRESSION_KINDS = {
     "squared_error": Kind.SQUARED,
@@ -74,7 +74,9 @@ class _Boosting(TreeModel):
         With `early_stopping`, `X_val` is watched in place of a `validation_fraction` of `X`.
         """
         resume = parameters.flag("warm_start", self.warm_start) and hasattr(self, "_trees")
-        schedule = replace(self._schedule(resume), curve=not (isinstance(X, Form) and X.trial))
+        schedule = replace(
+            self._schedule(resume), curve=not (isinstance(X, PreparedData) and X.trial)
+        )
         left_out = round((1 - _share("subsample", self.subsample, whole=True)) * 2**32)
         planner = self._planner(np.array([left_out], np.uint64) if left_out else EVERY_ROW)
         given = any(part is not None for part in (X_val, y_val, sample_weight_val))
@@ -110,7 +112,7 @@ class _Boosting(TreeModel):
                     f"a validation_fraction of {held} of {run.rows.count} rows leaves none to "
                     "train on or none to watch; give more rows, or X_val"
                 ) from None
-            except TotalsOverflow:
+            except AccumulatorOverflow:
                 raise InputError(
                     f"boosting diverged; lower the learning_rate from {schedule.learning_rate}"
                 ) from None
@@ -133,7 +135,7 @@ class _Boosting(TreeModel):
         )
         return self
 
-    def _schedule(self, resume: bool) -> boosting.Schedule:
+    def _schedule(self, resume: bool) -> boosting.BoostingSchedule:
         if not isinstance(self.loss, str) or self.loss not in self._losses:
             choices = ", ".join(map(repr, self._losses))
             raise InputError(f"loss must be one of {choices}; not {self.loss!r}")
@@ -147,7 +149,7 @@ class _Boosting(TreeModel):
         rate = parameters.positive("learning_rate", self.learning_rate)
         stopping = parameters.flag("early_stopping", self.early_stopping)
         patience = parameters.count("n_iter_no_change", self.n_iter_no_change)
-        return boosting.Schedule(
+        return boosting.BoostingSchedule(
             range(self._rounds if resume else 0, rounds),
             parameters.non_negative("learning_rate", rate),
             parameters.non_negative("l2_regularization", self.l2_regularization),
@@ -155,7 +157,7 @@ class _Boosting(TreeModel):
             parameters.non_negative("tol", self.tol),
         )
 
-    def _objective(self, run: Training, resume: bool) -> tuple[Objective, dict[str, Any]]:
+    def _objective(self, run: Training, resume: bool) -> tuple[TreeObjective, dict[str, Any]]:
         """With any fitted attributes."""
         raise NotImplementedError
 
@@ -279,11 +281,11 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
     def staged_predict_proba(self, X: Any) -> Iterator[Any]:
         return self._each_round(X, self._probabilities)
 
-    def _objective(self, run: Training, resume: bool) -> tuple[Objective, dict[str, Any]]:
-        classes, weights, totals = self._classes(run, resume)
-        logs = np.log(np.maximum(totals / totals.sum(), _LEAST_SHARE))
+    def _objective(self, run: Training, resume: bool) -> tuple[TreeObjective, dict[str, Any]]:
+        classes, weights, accumulators = self._classes(run, resume)
+        logs = np.log(np.maximum(accumulators / accumulators.sum(), _LEAST_SHARE))
         kind, base = (Kind.LOGISTIC, np.diff(logs)) if len(classes) == 2 else (Kind.SOFTMAX, logs)
-        return Objective(kind, base, class_weights=weights), {"classes_": classes}
+        return TreeObjective(kind, base, class_weights=weights), {"classes_": classes}
 
     def _outputs(self) -> tuple[int, int]:
         (classes,) = self.classes_.shape
@@ -355,7 +357,7 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         """The predictions after each round."""
         return self._each_round(X, taken)
 
-    def _objective(self, run: Training, resume: bool) -> tuple[Objective, dict[str, Any]]:
+    def _objective(self, run: Training, resume: bool) -> tuple[TreeObjective, dict[str, Any]]:
         kind, target = _REGRESSION_KINDS[self.loss], self._target(run)
         low, high, mean = (float(each[0]) for each in (target.low, target.high, target.mean))
         if kind == Kind.POISSON:
@@ -364,12 +366,12 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
                     "the Poisson loss needs y of at least 0, and not all 0; "
                     f"y runs from {low} to {high}"
                 )
-            return Objective(kind, np.array([math.log(mean)]), unit_for(high)), {}
+            return TreeObjective(kind, np.array([math.log(mean)]), unit_for(high)), {}
         unit = unit_for(high - low)
         if kind == Kind.SQUARED:
-            return Objective(kind, _shortened(mean, float(target.deviation[0])), unit), {}
+            return TreeObjective(kind, _shortened(mean, float(target.deviation[0])), unit), {}
         quantile = _share("quantile", self.quantile) if self.loss == "quantile" else 0.5
-        return Objective(kind, np.clip([0.0], low, high), unit, quantile), {}
+        return TreeObjective(kind, np.clip([0.0], low, high), unit, quantile), {}
 
 
 def _shortened(mean: float, deviation: float) -> Array:

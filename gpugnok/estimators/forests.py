@@ -13,7 +13,7 @@ from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Task, Training
 from gpugnok.estimators.shared.trees import TreeClassifier, TreeModel, TreeRegressor, unit_for
 from gpugnok.ops.tree.ensemble import ScaleSums, Trees
-from gpugnok.ops.tree.gradients import Kind, Objective
+from gpugnok.ops.tree.gradients import Kind, TreeObjective
 
 
 class _Averaged(TreeModel):
@@ -52,7 +52,9 @@ class _Averaged(TreeModel):
         """How many trees, whether on drawn rows, and whether to keep those of the last fit."""
         raise NotImplementedError
 
-    def _objective(self, run: Training, resume: bool) -> tuple[Objective, float, dict[str, Any]]:
+    def _objective(
+        self, run: Training, resume: bool
+    ) -> tuple[TreeObjective, float, dict[str, Any]]:
         """Also how far a target may be from the base, and any fitted attributes."""
         raise NotImplementedError
 
@@ -60,7 +62,7 @@ class _Averaged(TreeModel):
         return ScaleSums(self._base, rounds)
 
 
-def _total_weight(run: Training, objective: Objective) -> float:
+def _total_weight(run: Training, objective: TreeObjective) -> float:
     assert run.targets
     if run.targets.statistics is not None:
         return run.targets.statistics.weight
@@ -72,9 +74,11 @@ class _Classifier(TreeClassifier, _Averaged):
     _task = "classes"
     _logits = False
 
-    def _objective(self, run: Training, resume: bool) -> tuple[Objective, float, dict[str, Any]]:
+    def _objective(
+        self, run: Training, resume: bool
+    ) -> tuple[TreeObjective, float, dict[str, Any]]:
         classes, weights, _ = self._classes(run, resume)
-        objective = Objective(Kind.CLASSES, np.zeros(len(classes)), class_weights=weights)
+        objective = TreeObjective(Kind.CLASSES, np.zeros(len(classes)), class_weights=weights)
         return objective, 1.0, {"classes_": classes}
 
     def _outputs(self) -> tuple[int, int]:
@@ -85,12 +89,14 @@ class _Classifier(TreeClassifier, _Averaged):
 class _Regressor(TreeRegressor, _Averaged):
     _task = "numbers"
 
-    def _objective(self, run: Training, resume: bool) -> tuple[Objective, float, dict[str, Any]]:
+    def _objective(
+        self, run: Training, resume: bool
+    ) -> tuple[TreeObjective, float, dict[str, Any]]:
         target = self._target(run)
         # No target is further from this than from zero, so none loses digits to it.
         base = self._base if resume else np.clip(0.0, target.low, target.high)
         reach = float(np.maximum(target.high - base, base - target.low)[0])
-        return Objective(Kind.SQUARED, base, unit_for(reach)), reach, {}
+        return TreeObjective(Kind.SQUARED, base, unit_for(reach)), reach, {}
 
 
 class _Single(_Averaged):

@@ -12,11 +12,11 @@ from gpugnok.algos.linear.moments import Summary
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import warn
-from gpugnok.estimators.moments import Layout, MomentsEstimator, Source, in_source_units
+from gpugnok.estimators.moments import MomentColumns, MomentsEstimator, Source, in_source_units
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.predicting import Regressor
 from gpugnok.estimators.shared.supervised import check_shapes, linear_scores
-from gpugnok.ops.base import Field
+from gpugnok.ops.base import RowBuffer
 
 
 class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
@@ -81,17 +81,17 @@ class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
         self._problem(0)
         return self._fit_moments(self._solve, X, y, sample_weight, partial=True)
 
-    def _raw_scores(self, rows: Partitions) -> Field:
+    def _raw_scores(self, rows: Partitions) -> RowBuffer:
         return linear_scores(self, rows, flat=np.ndim(self.coef_) == 1)
 
-    def _problem(self, features: int) -> least_squares.Problem:
+    def _problem(self, features: int) -> least_squares.LeastSquaresProblem:
         alpha = parameters.non_negative("alpha", self.alpha)
-        return least_squares.Problem(
+        return least_squares.LeastSquaresProblem(
             features, alpha, parameters.flag("fit_intercept", self.fit_intercept)
         )
 
     def _solve(
-        self, summary: Summary | FewRows, layout: Layout, source: Source
+        self, summary: Summary | FewRows, layout: MomentColumns, source: Source
     ) -> tuple[dict[str, Any], float]:
         solution = least_squares.least_squares(self._problem(layout.width), summary, source)
         if solution.rank < layout.width:
@@ -109,7 +109,9 @@ class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
         check_shapes(self)
 
 
-def attributes(solution: least_squares.Solution, mean: Array, layout: Layout) -> dict[str, Any]:
+def attributes(
+    solution: least_squares.Solution, mean: Array, layout: MomentColumns
+) -> dict[str, Any]:
     slopes, intercepts, slope_errors, intercept_errors = solution[:4]
     if (encoding := layout.encoding) is not None:
         zero = encoding.encode(np.zeros(layout.width))

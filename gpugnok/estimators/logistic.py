@@ -16,7 +16,7 @@ from gpugnok.estimators.shared.supervised import (
     check_shapes,
     linear_scores,
 )
-from gpugnok.ops.base import Field
+from gpugnok.ops.base import RowBuffer
 
 
 class LogisticRegression(Classifier):
@@ -82,12 +82,15 @@ class LogisticRegression(Classifier):
         warm = parameters.flag("warm_start", self.warm_start) and hasattr(self, "coef_")
 
         with self._training(X, sample_weight, warm, y, "classes") as run:
-            table, (classes, weights, totals) = run.table, self._weigh_classes(run.targets, warm)
+            table, (classes, weights, accumulators) = (
+                run.table,
+                self._weigh_classes(run.targets, warm),
+            )
             zero, factors = table.rules[:, 1], table.rules[:, 2]
             start = None
             if warm:
                 start = self.coef_ / factors, self.intercept_ + self.coef_ @ zero
-            problem = logistic.Problem(penalty, intercept, weights, totals)
+            problem = logistic.LogisticProblem(penalty, intercept, weights, accumulators)
             fit = logistic.logistic_regression(
                 run.rows, run.columns, problem, start, max_iter=max_iter, tol=tol
             )
@@ -110,7 +113,7 @@ class LogisticRegression(Classifier):
         """Each class's score; of two classes, only the second's."""
         return self._final(X, taken)
 
-    def _raw_scores(self, rows: Partitions) -> Field:
+    def _raw_scores(self, rows: Partitions) -> RowBuffer:
         return linear_scores(self, rows, flat=len(self.classes_) == 2)
 
     def _check_restored(self) -> None:
@@ -120,7 +123,7 @@ class LogisticRegression(Classifier):
             raise ValueError("classes_ does not fit coef_")
 
 
-def _warn_of(fit: logistic.Fit, width: int, max_iter: int) -> None:
+def _warn_of(fit: logistic.LogisticFit, width: int, max_iter: int) -> None:
     if fit.separable:
         warn(
             "the classes are separable, at least in part, so without a penalty no best "

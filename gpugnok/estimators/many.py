@@ -28,7 +28,7 @@ from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.errors import DeviceError, InputError, TrainingCancelled, warn
 from gpugnok.estimators.linear import LinearRegression, attributes
-from gpugnok.estimators.moments import Layout
+from gpugnok.estimators.moments import MomentColumns
 from gpugnok.estimators.shared.base import Estimator
 from gpugnok.fallback.runtime.pool import share_out
 
@@ -204,7 +204,7 @@ def _fit_together(estimator: LinearRegression, rows: _GroupedRows) -> dict[int, 
         batches = list(least_squares_by_group(placed, problem, first_rows, beside[first_rows, :-1]))
         report = placed.report(History([], True))
 
-    layout, models = Layout(table.width, table.names, targets.flat), {}
+    layout, models = MomentColumns(table.width, table.names, targets.flat), {}
     target_names = targets.table.names if targets.table.width > 1 else None
     estimator._adopt(layout, _target_names=target_names, report_=report)
     epsilons = float(np.finfo(np.float64).eps), float(np.finfo(table.dtype).eps)

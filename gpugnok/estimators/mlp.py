@@ -20,9 +20,9 @@ from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Estimator, Task, Training
 from gpugnok.estimators.shared.predicting import Classifier, Regressor
 from gpugnok.estimators.shared.validation_rows import validation_rows
-from gpugnok.ops.base import Field
-from gpugnok.ops.mlp.batching import Holdout
-from gpugnok.ops.mlp.network import ACTIVATIONS, Adam, Forward, Loss, Network
+from gpugnok.ops.base import RowBuffer
+from gpugnok.ops.mlp.batching import ValidationSplit
+from gpugnok.ops.mlp.network import ACTIVATIONS, Adam, Forward, Network, NetworkLoss
 
 _AUTO_BATCH = 200
 _MOST_PARAMETERS = 2**31 - 1
@@ -128,11 +128,11 @@ class _Perceptron(Estimator):
             validation = None
             if X_val is not None:
                 given = validation_rows(run, X_val, y_val, sample_weight_val, _refuse_non_finite)
-                validation = mlp.Validation(stack.enter_context(given), Holdout())
+                validation = mlp.Validation(stack.enter_context(given), ValidationSplit())
             elif stopping:
                 validation = mlp.hold_out(run.rows, fraction, schedule.seed)
             earlier = self.loss_curve_ if warm else []
-            problem = mlp.Problem(network, loss, run.columns, weight)
+            problem = mlp.NetworkProblem(network, loss, run.columns, weight)
             fit = mlp.train(run.rows, problem, schedule, validation, start, len(earlier))
             report = run.rows.report(fit.history)
 
@@ -155,7 +155,9 @@ class _Perceptron(Estimator):
         )
         return self
 
-    def _objective(self, run: Training, targets: Targets, warm: bool) -> tuple[Loss, int, float]:
+    def _objective(
+        self, run: Training, targets: Targets, warm: bool
+    ) -> tuple[NetworkLoss, int, float]:
         """The loss, the number of outputs, and the rows' total weight."""
         raise NotImplementedError
 
@@ -174,7 +176,7 @@ class _Perceptron(Estimator):
         name = "each of hidden_layer_sizes"
         return [parameters.count(name, size) for size in (given if several else [given])]
 
-    def _schedule(self) -> mlp.Schedule:
+    def _schedule(self) -> mlp.EpochSchedule:
         auto = isinstance(self.batch_size, str) and self.batch_size == "auto"
         adam = Adam(
             _above_zero("learning_rate_init", self.learning_rate_init),
@@ -182,7 +184,7 @@ class _Perceptron(Estimator):
             _below_one("beta_2", self.beta_2),
             _above_zero("epsilon", self.epsilon),
         )
-        return mlp.Schedule(
+        return mlp.EpochSchedule(
             adam,
             parameters.non_negative("alpha", self.alpha),
             _AUTO_BATCH if auto else parameters.count("batch_size", self.batch_size),
@@ -213,7 +215,7 @@ class _Perceptron(Estimator):
             vector = np.concatenate([np.ravel(a) for pair in pairs for a in pair]).astype(dtype)
         return Network(sizes, self._activation), vector
 
-    def _scores(self, rows: Partitions, flat: bool) -> Field:
+    def _scores(self, rows: Partitions, flat: bool) -> RowBuffer:
         op = Forward(*self._fitted(rows.dtype), flat)
         if op.network.sizes[0] != rows.width:
             raise InputError(f"the model has {op.network.sizes[0]} inputs, but X has {rows.width}")
@@ -319,12 +321,18 @@ class MLPClassifier(Classifier, _Perceptron):
         )
         self.class_weight = class_weight
 
-    def _raw_scores(self, rows: Partitions) -> Field:
+    def _raw_scores(self, rows: Partitions) -> RowBuffer:
         return self._scores(rows, flat=len(self.classes_) == 2)
 
-    def _objective(self, run: Training, targets: Targets, warm: bool) -> tuple[Loss, int, float]:
-        classes, weights, totals = self._weigh_classes(targets, warm)
-        return Loss(len(classes), weights), _outputs(classes), float((totals * weights).sum())
+    def _objective(
+        self, run: Training, targets: Targets, warm: bool
+    ) -> tuple[NetworkLoss, int, float]:
+        classes, weights, accumulators = self._weigh_classes(targets, warm)
+        return (
+            NetworkLoss(len(classes), weights),
+            _outputs(classes),
+            float((accumulators * weights).sum()),
+        )
 
     def _finish(self, last: Array, targets: Targets) -> dict[str, Any]:
         return {"classes_": np.array(targets.classes)}
@@ -352,7 +360,7 @@ class MLPRegressor(Regressor, _Perceptron):
     #: Whether y had one dimension, as predictions then have.
     _flat: bool
 
-    def _raw_scores(self, rows: Partitions) -> Field:
+    def _raw_scores(self, rows: Partitions) -> RowBuffer:
         return self._scores(rows, self._flat and self.n_outputs_ == 1)
 
     def __sklearn_tags__(self) -> Tags:
@@ -360,9 +368,11 @@ class MLPRegressor(Regressor, _Perceptron):
         tags.target_tags.multi_output = True
         return tags
 
-    def _objective(self, run: Training, targets: Targets, warm: bool) -> tuple[Loss, int, float]:
+    def _objective(
+        self, run: Training, targets: Targets, warm: bool
+    ) -> tuple[NetworkLoss, int, float]:
         mean, _, factors = _scaling(targets)
-        return Loss(0, np.concatenate([mean, factors])), len(mean), run.columns.weight
+        return NetworkLoss(0, np.concatenate([mean, factors])), len(mean), run.columns.weight
 
     def _resume(self, last: Array, targets: Targets) -> None:
         mean, _, factors = _scaling(targets)

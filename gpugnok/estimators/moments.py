@@ -19,7 +19,7 @@ from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.statistics import Statistics
 from gpugnok.data.tables.base import Table
 from gpugnok.engine.partitions import Partitions
-from gpugnok.engine.report import History, Report, Run, Tally
+from gpugnok.engine.report import History, Report, Run, RunCounters
 from gpugnok.engine.shards import ShardMap
 from gpugnok.errors import InputError, NoRows, warn
 from gpugnok.estimators.shared.base import Estimator, Task, Training
@@ -34,7 +34,7 @@ _MOST_ROUNDING = 0.05
 
 
 @dataclass(frozen=True)
-class Layout:
+class MomentColumns:
     """Which columns a summary has: `width` features, and then any targets."""
 
     width: int
@@ -58,7 +58,7 @@ class Moments:
 
     def __init__(self) -> None:
         """The summary of no rows."""
-        self._content: tuple[Summary, Layout] | None = None
+        self._content: tuple[Summary, MomentColumns] | None = None
 
     @classmethod
     def of(
@@ -72,7 +72,7 @@ class Moments:
     ) -> Self:
         """Summarise an array, a frame or a `Dataset`, with its targets if there are any."""
         supervised = y is not None or (isinstance(X, Dataset) and X._y is not None)
-        reader = _Reader(partitions, device)
+        reader = _MomentsReader(partitions, device)
         try:
             with reader._training(
                 X, sample_weight, y=y, task="numbers" if supervised else None
@@ -82,7 +82,7 @@ class Moments:
             return cls()
 
     @classmethod
-    def _holding(cls, summary: Summary, layout: Layout) -> Self:
+    def _holding(cls, summary: Summary, layout: MomentColumns) -> Self:
         moments = cls()
         moments._content = summary, layout
         return moments
@@ -128,12 +128,12 @@ class Moments:
         width = fitted["n_features_in_"]
         if names is not None and len(names) != width:
             raise ValueError("the names do not fit the columns")
-        layout = Layout(width, None if names is None else tuple(names), bool(fitted["flat"]))
+        layout = MomentColumns(width, None if names is None else tuple(names), bool(fitted["flat"]))
         layout = replace(layout, target_names=fitted["_target_names"])
         return cls._holding(_restored_summary(fitted["_summary"], layout), layout)
 
 
-class _Reader(Estimator):
+class _MomentsReader(Estimator):
     _algorithm = Moments._algorithm
 
     def __init__(self, partitions: int | str, device: str) -> None:
@@ -177,15 +177,17 @@ def _read(run: Training, columns: Statistics, partial: bool) -> Summary | FewRow
     return summarise(run.rows, columns, DOUBLE if partial else run.rows.dtype)
 
 
-def _layout(run: Training) -> Layout:
+def _layout(run: Training) -> MomentColumns:
     table, targets = run.table, run.targets
     names = targets.table.names if targets and targets.table.width > 1 else None
-    return Layout(table.width, table.names, targets is None or targets.flat, table.encoding, names)
+    return MomentColumns(
+        table.width, table.names, targets is None or targets.flat, table.encoding, names
+    )
 
 
 def _merged(
-    first: tuple[Summary, Layout], second: tuple[Summary, Layout]
-) -> tuple[Summary, Layout]:
+    first: tuple[Summary, MomentColumns], second: tuple[Summary, MomentColumns]
+) -> tuple[Summary, MomentColumns]:
     """Named columns are matched by name, and keep the first's order."""
     (summary, layout), (other, other_layout) = first, second
     shapes = [(at.width, len(s.mean) - at.width) for s, at in (first, second)]
@@ -210,7 +212,7 @@ def _places(names: Sequence[str] | None, among: Sequence[str] | None, count: int
     return np.array([*map(among.index, names)])
 
 
-def _restored_summary(stored: dict[str, Any], layout: Layout) -> Summary:
+def _restored_summary(stored: dict[str, Any], layout: MomentColumns) -> Summary:
     summary, width = Summary(**stored), layout.width
     (size,) = summary.mean.shape
     if summary.products.shape != (size, size) or not 0 < width <= size or not summary.weight > 0:
@@ -223,7 +225,7 @@ def _restored_summary(stored: dict[str, Any], layout: Layout) -> Summary:
 #: The rows behind a summary, for further passes.
 Source = tuple[Partitions, Statistics] | None
 #: Gives the fitted attributes, and the loss.
-Solve = Callable[[Summary | FewRows, Layout, Source], tuple[dict[str, Any], float]]
+Solve = Callable[[Summary | FewRows, MomentColumns, Source], tuple[dict[str, Any], float]]
 
 
 class MomentsEstimator(Estimator):
@@ -242,8 +244,8 @@ class MomentsEstimator(Estimator):
             )
 
         def finish(
-            summary: Summary | FewRows, layout: Layout, source: Source
-        ) -> tuple[Layout, dict[str, Any], History]:
+            summary: Summary | FewRows, layout: MomentColumns, source: Source
+        ) -> tuple[MomentColumns, dict[str, Any], History]:
             if more:
                 assert isinstance(summary, Summary)
                 summary, layout = _merged((self._summary, self._fitted_layout()), (summary, layout))
@@ -259,7 +261,7 @@ class MomentsEstimator(Estimator):
             began = time.perf_counter()
             layout, fitted, history = finish(*self._opened(X), None)
             facts = Run(self._algorithm, X.rows, history, seconds=time.perf_counter() - began)
-            report = Report.of(facts, Tally.of(0), ShardMap(()), 0)
+            report = Report.of(facts, RunCounters.of(0), ShardMap(()), 0)
         else:
             try:
                 with self._training(X, sample_weight, more, y, self._task) as run:
@@ -275,25 +277,27 @@ class MomentsEstimator(Estimator):
         self._adopt(layout, **fitted, _target_names=layout.target_names, report_=report)
         return self
 
-    def _opened(self, moments: Moments) -> tuple[Summary, Layout]:
+    def _opened(self, moments: Moments) -> tuple[Summary, MomentColumns]:
         if moments._content is None:
             raise InputError("these Moments summarise no rows")
         summary, layout = moments._content
         if self._task is None:
-            return summary.select(np.arange(layout.width)), Layout(layout.width, layout.names, True)
+            return summary.select(np.arange(layout.width)), MomentColumns(
+                layout.width, layout.names, True
+            )
         if len(summary.mean) == layout.width:
             raise InputError("these Moments have no targets; make them with Moments.of(X, y)")
         return summary, layout
 
-    def _fitted_layout(self) -> Layout:
+    def _fitted_layout(self) -> MomentColumns:
         names = tuple(getattr(self, "feature_names_in_", ())) or None
         flat = np.ndim(getattr(self, "intercept_", 0)) == 0
-        return Layout(self.n_features_in_, names, flat, None, self._target_names)
+        return MomentColumns(self.n_features_in_, names, flat, None, self._target_names)
 
     def _check_restored(self) -> None:
         if isinstance(stored := self.__dict__.get("_summary"), dict):
             self._summary = _restored_summary(stored, self._fitted_layout())
 
 
-def in_source_units(point: Array, layout: Layout) -> Array:
+def in_source_units(point: Array, layout: MomentColumns) -> Array:
     return point if layout.encoding is None else layout.encoding.decode(point)

@@ -14,7 +14,7 @@ from gpugnok.algos.linear.pca import principal_components
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
 from gpugnok.errors import InputError
-from gpugnok.estimators.moments import Layout, MomentsEstimator, Source, in_source_units
+from gpugnok.estimators.moments import MomentColumns, MomentsEstimator, Source, in_source_units
 from gpugnok.estimators.shared import parameters
 from gpugnok.ops.common.scores import Score
 
@@ -79,7 +79,7 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
     def transform(self, X: Any) -> Any:
         with self._scoring(X) as (rows, table):
             slopes = self.components_ / self._stretch()[:, None] * self._factors()
-            op = Score(self._scorers(table, self.mean_, slopes, np.zeros(len(slopes))))
+            op = Score(self._coefficients(table, self.mean_, slopes, np.zeros(len(slopes))))
             rows.reduce(op).fetch()
             return self._transformed(X, rows, op.output)
 
@@ -91,7 +91,7 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
                     f"X has {table.width} columns, for {len(self.components_)} components"
                 )
             slopes = (self.components_ * self._stretch()[:, None] / self._factors()).T
-            op = Score(self._scorers(table, np.zeros(table.width), slopes, self.mean_))
+            op = Score(self._coefficients(table, np.zeros(table.width), slopes, self.mean_))
             rows.reduce(op).fetch()
             return rows.deliver(op.output)
 
@@ -148,7 +148,7 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
         wanted: int | float | None,
         final: bool,
         summary: Summary | FewRows,
-        layout: Layout,
+        layout: MomentColumns,
         source: Source,
     ) -> tuple[dict[str, Any], float]:
         rows, width = summary.rows, layout.width

@@ -1,1 +1,1 @@
-"""The CPU twins of the kernels, in NumPy and Numba, and the threads that run them."""
+"""The CPU kernels of the kernels, in NumPy and Numba, and the threads that run them."""

@@ -16,7 +16,7 @@ Merge = Literal["sum", "max"]
 
 
 @dataclass(frozen=True)
-class Field:
+class RowBuffer:
     """A value for each row, which a fit keeps beside the rows it belongs to."""
 
     name: str
@@ -26,7 +26,9 @@ class Field:
     shape: tuple[int, ...] = ()
 
     def __hash__(self) -> int:
-        return hash(self.name)  # a string keeps its hash, and every op looks fields up many times
+        return hash(
+            self.name
+        )  # a string keeps its hash, and every op looks row buffers up many times
 
     def dtype_beside(self, rows_dtype: DType) -> DType:
         return rows_dtype if self.dtype is None else np.dtype(self.dtype)
@@ -35,26 +37,26 @@ class Field:
 class Op:
     """One pass over rows, with its parameters.
 
-    An op never changes once made, and its effect depends only on the rows, the fields it reads
-    and the totals it is given. So the engine can run it again, elsewhere, after a fault.
+    An op never changes once made, and its effect depends only on the rows, the row buffers it reads
+    and the accumulators it is given. So the engine can run it again, elsewhere, after a fault.
     """
 
-    #: Whether it may be run on a part of the rows at a time, adding to the same totals.
+    #: Whether it may be run on a part of the rows at a time, adding to the same accumulators.
     divisible: ClassVar[bool] = True
 
     @property
-    def reads(self) -> tuple[Field, ...]:
+    def reads(self) -> tuple[RowBuffer, ...]:
         return ()
 
     @property
-    def writes(self) -> tuple[Field, ...]:
+    def writes(self) -> tuple[RowBuffer, ...]:
         return ()
 
     # The rest only spares streamed rows a trip to their device, or sets the size of their pieces.
 
     @property
     def scans_rows(self) -> bool:
-        """Whether it reads the rows' values, and not just their fields, targets and weights."""
+        """Whether it reads the rows' values, and not just their row buffers, targets and weights."""
         return True
 
     def touches(self, start: int, stop: int) -> bool:
@@ -66,7 +68,7 @@ class Op:
         return 4 * rows
 
 
-class OnFields(Op):
+class OnRowBuffers(Op):
     """An op that never reads the rows' values."""
 
     @property
@@ -74,51 +76,51 @@ class OnFields(Op):
         return False
 
 
-class Totalling(Op, ABC, Generic[Result]):
-    """An op that leaves totals: uint64 cells that start at zero. Later ops may be given them."""
+class Accumulating(Op, ABC, Generic[Result]):
+    """An op that leaves accumulators: uint64 cells that start at zero. Later ops may be given them."""
 
     @property
     @abstractmethod
-    def cells(self) -> int:
-        """The length of the totals."""
+    def n_accumulators(self) -> int:
+        """The length of the accumulators."""
 
     @abstractmethod
-    def decode(self, totals: Array) -> Result:
-        """Read the totals."""
+    def decode(self, accumulators: Array) -> Result:
+        """Read the accumulators."""
 
 
-class Reduction(Totalling[Result]):
-    """A pass whose totals merge over all shards, cell by cell."""
+class Reduction(Accumulating[Result]):
+    """A pass whose accumulators merge over all shards, cell by cell."""
 
     merge: ClassVar[Merge] = "sum"
 
 
-class Derivation(Totalling[Result]):
-    """Work on earlier totals, not on rows. Each device does all of it, so nothing merges."""
+class Derivation(Accumulating[Result]):
+    """Work on earlier accumulators, not on rows. Each device does all of it, so nothing merges."""
 
 
-class Rounds(Totalling[Result]):
+class Rounds(Accumulating[Result]):
     """A chain of small passes, each of which needs the merged sums of the one before.
 
-    Its launcher and its twin are generators. Each round yields cells, which the engine replaces by
+    Its launcher and its CPU kernel are generators. Each round yields cells, which the engine replaces by
     their sum over all ranks before it resumes. Every rank yields equally often, and ends with the
-    same totals. The rounds of one op count as one pass.
+    same accumulators. The rounds of one op count as one pass.
     """
 
 
 @dataclass(frozen=True, eq=False)
 class Known(Derivation[Array]):
-    """Totals that the host has, for later ops to be given."""
+    """Accumulators that the host has, for later ops to be given."""
 
     #: uint64 cells, which must not change afterwards.
-    totals: Array
+    accumulators: Array
 
     @property
-    def cells(self) -> int:
-        return len(self.totals)
+    def n_accumulators(self) -> int:
+        return len(self.accumulators)
 
-    def decode(self, totals: Array) -> Array:
-        return totals
+    def decode(self, accumulators: Array) -> Array:
+        return accumulators
 
 
 def import_backend(kind: type[Op], package: str, registered: Container[type]) -> None:

@@ -7,10 +7,10 @@ import numpy as np
 
 from gpugnok.arrays import Array
 from gpugnok.data.binding import listed
-from gpugnok.data.dataset import Dataset, Form
+from gpugnok.data.dataset import Dataset, PreparedData
 from gpugnok.data.targets import Targets
 from gpugnok.engine.placement import Placement
-from gpugnok.engine.shared_cache import Commons
+from gpugnok.engine.shared_cache import SharedCache
 from gpugnok.estimators.shared.base import Estimator
 from gpugnok.estimators.shared.encoded import Uncoded
 
@@ -23,15 +23,15 @@ class Mask:
         self.repeats = counts.astype(np.min_scalar_type(counts.max()))
 
 
-class Forms:
+class PreparedFolds:
     """A search's rows in each form that a candidate needs. Each is made, and placed, once."""
 
     def __init__(self, X: Any, y: Any, sample_weight: Any, classes: bool | None) -> None:
         """`classes` says whether the targets are classes; it is None if there are no targets."""
         self._X, self._y, self._weights, self._classes = X, y, sample_weight, classes
-        self._made = Commons()
+        self._made = SharedCache()
 
-    def whole(self, model: Estimator) -> Form:
+    def whole(self, model: Estimator) -> PreparedData:
         """All the rows, as `model.fit` would place them."""
         X, categorical = self._X, listed(getattr(model, "categorical_features", None))
         X = X.table_for(model) if isinstance(X, Uncoded) else X
@@ -40,11 +40,11 @@ class Forms:
             key, lambda: model._place(X, self._weights, False, categorical=categorical)
         )
 
-    def masked(self, model: Estimator, mask: Mask | None) -> Form:
+    def masked(self, model: Estimator, mask: Mask | None) -> PreparedData:
         form = self.whole(model)
         return self._made.once((form, mask), lambda: self._mask(form, model, mask))
 
-    def _mask(self, form: Form, model: Estimator, mask: Mask | None) -> Form:
+    def _mask(self, form: PreparedData, model: Estimator, mask: Mask | None) -> PreparedData:
         placement, targets = self._made.once(form, lambda: self._shared(form, model))
         if mask is not None:
             weights = mask.repeats.astype(placement.source.dtype)
@@ -57,10 +57,10 @@ class Forms:
                 targets.class_totals = np.bincount(numbers, weights, len(targets.classes))
         supervised = {bool(self._classes): (placement, targets)} if targets else {}
         statistics = None if mask else form.statistics
-        return Form(placement, statistics, supervised, form.faults, trial=mask is not None)
+        return PreparedData(placement, statistics, supervised, form.faults, trial=mask is not None)
 
-    def _shared(self, form: Form, model: Estimator) -> tuple[Placement, Targets | None]:
+    def _shared(self, form: PreparedData, model: Estimator) -> tuple[Placement, Targets | None]:
         placement, targets = form.placement, None
         if self._classes is not None:
             placement, targets = model._supervise(self._X, form, self._y, self._classes)
-        return replace(placement, commons=Commons(placement.weights)), targets
+        return replace(placement, shared_cache=SharedCache(placement.weights)), targets

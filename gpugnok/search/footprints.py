@@ -8,9 +8,9 @@ from gpugnok.config import is_count
 from gpugnok.engine.placement import Placement
 from gpugnok.estimators.shared.trees import TreeModel
 from gpugnok.ops.tree.binning import BINS, WORD_BINS
-from gpugnok.ops.tree.histograms import Layout
+from gpugnok.ops.tree.histograms import HistogramLayout
 
-# Parameters on their way, totals, and a thread's scratch.
+# Parameters on their way, accumulators, and a thread's scratch.
 _FIXED_BYTES = 1 << 20
 # A row's pair, node and two places in lists.
 _TREE_ROW_BYTES = 16 + 4 + 8
@@ -33,7 +33,7 @@ def of_fit(model: Any, placement: Placement, classes: int) -> int:
     scores = 2 * count * classes * size
     if isinstance(model, TreeModel):
         by_class = classes if classes > 1 and not hasattr(model, "learning_rate") else 0
-        layout = Layout(width, min(_count(model.max_bins) + 1, BINS), by_class)
+        layout = HistogramLayout(width, min(_count(model.max_bins) + 1, BINS), by_class)
         nodes = 2 ** min(_count(model.max_depth or 30) - 1, 30)
         cells = min(
             nodes * layout.full_cells, batch_cells(source.count, layout) + layout.full_cells

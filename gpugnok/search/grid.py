@@ -32,7 +32,7 @@ from gpugnok.search import results
 from gpugnok.search.copied import CopiedTrials, scorer_for
 from gpugnok.search.forecasting import ForecastTrials
 from gpugnok.search.placed import PlacedTrials
-from gpugnok.search.scheduler import Record, Scheduler
+from gpugnok.search.scheduler import Scheduler, TaskRecord
 from gpugnok.search.trials import Trials, families
 
 _ALGORITHM = "grid_search"
@@ -143,7 +143,7 @@ class GridSearch(MetaEstimatorMixin, BaseEstimator):
         began, seed = time.monotonic(), parameters.seed(self.random_state)
         parallelism, deadline = self._parallelism(), began + self._seconds()
         refit, settings = parameters.flag("refit", self.refit), self._settings(seed)
-        records = [Record(self._candidate(own, seed)) for own in settings]
+        records = [TaskRecord(self._candidate(own, seed)) for own in settings]
         losses: list[float] = []
         costs, run_id = results.Costs(), new_run_id()
         watcher = progress.Watcher(on_end=costs.add)
@@ -315,7 +315,9 @@ def _listed(values: Any) -> Any:
     return list(values) if isinstance(values, range) else values
 
 
-def _announcer(records: list[Record], run_id: str, losses: list[float]) -> Callable[[int], None]:
+def _announcer(
+    records: list[TaskRecord], run_id: str, losses: list[float]
+) -> Callable[[int], None]:
     """Each candidate that ends is an iteration, and its loss is the best score so far, negated."""
 
     def announce(member: int) -> None:

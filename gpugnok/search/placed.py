@@ -17,10 +17,10 @@ from gpugnok.errors import NoRows
 from gpugnok.estimators.shared.base import Estimator
 from gpugnok.estimators.shared.encoded import Uncoded
 from gpugnok.estimators.shared.trees import TreeModel
-from gpugnok.ops.base import Field
+from gpugnok.ops.base import RowBuffer
 from gpugnok.search import footprints
 from gpugnok.search.copied import rereadable, scorer_for, take, take_joined
-from gpugnok.search.folds import Forms, Mask
+from gpugnok.search.folds import Mask, PreparedFolds
 from gpugnok.search.splits import splits
 from gpugnok.search.trials import Capacity
 
@@ -47,7 +47,7 @@ class PlacedTrials:
         self._given = given, X._y if isinstance(X, Dataset) and y is None else y
         self._starts = [start for start, _ in X._sources] if isinstance(X, Dataset) else [0]
 
-        self._forms = Forms(X, y, sample_weight, self._classes)
+        self._forms = PreparedFolds(X, y, sample_weight, self._classes)
         form = self._forms.masked(first, None)
         self._placement, self._outputs, numbers = form.placement, 1, None
         if self._classes is not None:
@@ -89,7 +89,7 @@ class PlacedTrials:
             return [float(model.score(held))]
         placement, targets = held.supervised[self._classes]
         with Partitions(placement) as rows:
-            stages: Iterable[Field] = (
+            stages: Iterable[RowBuffer] = (
                 model._staged_scores(rows, stops or [model._rounds], weighted_only=True)
                 if isinstance(model, TreeModel)
                 else [model._raw_scores(rows)]

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from scipy.stats import rankdata
 
-from gpugnok.engine.report import Tally
+from gpugnok.engine.report import RunCounters
 from gpugnok.kernels.runtime.stream import Traffic
-from gpugnok.search.scheduler import Record
+from gpugnok.search.scheduler import TaskRecord
 
 
-def table(records: Sequence[Record], settings: list[dict[str, Any]], folds: int) -> dict[str, Any]:
+def table(
+    records: Sequence[TaskRecord], settings: list[dict[str, Any]], folds: int
+) -> dict[str, Any]:
     """A candidate that failed has NaN for its figures, the last rank, and its `error`."""
     figures = np.full((len(records), folds, 3), np.nan)
     for line, record in zip(figures, records, strict=True):
@@ -47,9 +49,9 @@ class Costs:
         self.traffic: Counter[str] = Counter(asdict(Traffic()))
         self.faults: list[dict[str, Any]] = []
 
-    def add(self, tally: Tally) -> None:
+    def add(self, counters: RunCounters) -> None:
         with self._lock:
-            self.traffic.update(asdict(tally.traffic))
+            self.traffic.update(asdict(counters.traffic))
             # Every run meets a lost device, each after its own number of iterations.
             known = [{**fault, "iteration": 0} for fault in self.faults]
-            self.faults += [f for f in tally.faults if {**f, "iteration": 0} not in known]
+            self.faults += [f for f in counters.faults if {**f, "iteration": 0} not in known]

@@ -16,18 +16,18 @@ from sklearn.base import clone
 from gpugnok.config import config_context, current_config, is_count
 from gpugnok.engine.progress import Watcher, stop_if_cancelled, watching
 from gpugnok.errors import DeviceError
-from gpugnok.search.trials import Capacity, Family, Result, Trials, run
+from gpugnok.search.trials import Capacity, Family, TrialResult, Trials, run
 
 # How often the search looks for a cancellation or its deadline.
 _POLL_SECONDS = 0.02
 
 
 @dataclass(eq=False)
-class Record:
+class TaskRecord:
     """What is known of one candidate."""
 
     model: Any
-    results: dict[int, Result] = field(default_factory=dict)
+    results: dict[int, TrialResult] = field(default_factory=dict)
     error: Exception | None = None
 
 
@@ -37,12 +37,12 @@ class _Task:
     fold: int
     nbytes: int
     #: Whether others may run beside it. Then a lack of memory is the scheduler's to mend.
-    crowded: bool = False
+    out_of_memory: bool = False
 
 
 class Scheduler:
     def __init__(
-        self, trials: Trials, records: Sequence[Record], parallelism: int, watcher: Watcher
+        self, trials: Trials, records: Sequence[TaskRecord], parallelism: int, watcher: Watcher
     ) -> None:
         """A `parallelism` of 0 adapts to the hardware and its memory."""
         self._trials, self._records = trials, records
@@ -51,7 +51,7 @@ class Scheduler:
             Capacity(parallelism, math.inf) if parallelism else trials.capacity()
         )
         self._waiting: deque[_Task] = deque()
-        self._running: dict[Future[list[Result]], _Task] = {}
+        self._running: dict[Future[list[TrialResult]], _Task] = {}
         #: The most models that trained at once.
         self.most = 0
         self.faults: list[dict[str, Any]] = []
@@ -85,7 +85,7 @@ class Scheduler:
         rounds = getattr(model, "n_estimators", None)
         return self._trials.bytes_for(model) * (int(rounds or 1) if is_count(rounds) else 1)
 
-    def finished(self, record: Record) -> bool:
+    def finished(self, record: TaskRecord) -> bool:
         return record.error is None and len(record.results) == self._trials.folds
 
     def _admit(self, pool: ThreadPoolExecutor) -> None:
@@ -99,8 +99,8 @@ class Scheduler:
                 return
             self._waiting.popleft()
             if family.members:
-                crowded = self._limit > 1 and task.nbytes < self._budget
-                task = replace(task, family=family, crowded=crowded)
+                out_of_memory = self._limit > 1 and task.nbytes < self._budget
+                task = replace(task, family=family, out_of_memory=out_of_memory)
                 # The last few have the cores that the others have left.
                 beside = min(self._limit, len(self._running) + 1 + len(self._waiting))
                 if beside * task.nbytes > self._budget:
@@ -109,15 +109,15 @@ class Scheduler:
                 self._running[pool.submit(copy_context().run, self._work, task, threads)] = task
                 self.most = max(self.most, len(self._running))
 
-    def _work(self, task: _Task, threads: int) -> list[Result]:
+    def _work(self, task: _Task, threads: int) -> list[TrialResult]:
         model = clone(self._records[task.family.members[-1]].model)
-        watcher = replace(self._watcher, gives_way=task.crowded)
+        watcher = replace(self._watcher, gives_way=task.out_of_memory)
         # A worker serves one model at a time, with all of its threads.
         share = {} if self._trials.on_cluster else {"threads": threads}
         with config_context(**share), watching(watcher, alone=True):
             return run(self._trials, model, task.fold, task.family.stops)
 
-    def _collect(self, future: Future[list[Result]]) -> list[int]:
+    def _collect(self, future: Future[list[TrialResult]]) -> list[int]:
         """Book a task's outcome, and give the candidates that it ends."""
         task, error = self._running.pop(future), future.exception()
         members = task.family.members
@@ -129,7 +129,7 @@ class Scheduler:
             raise error
         error.__traceback__ = error.__context__ = None  # they hold the failed fit's memory
         no_room = isinstance(error, MemoryError) or getattr(error, "kind", None) == "oom"
-        if no_room and task.crowded:
+        if no_room and task.out_of_memory:
             self._lower_limit(getattr(error, "device", "cpu"))
             self._waiting.appendleft(task)
             return []

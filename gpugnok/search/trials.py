@@ -9,7 +9,7 @@ from gpugnok.config import is_count
 from gpugnok.estimators.shared.trees import TreeModel
 
 
-class Result(NamedTuple):
+class TrialResult(NamedTuple):
     """One candidate on one fold."""
 
     score: float
@@ -75,7 +75,7 @@ def families(models: Sequence[Any], settings: Sequence[dict[str, Any]]) -> list[
     return found
 
 
-def run(trials: Trials, model: Any, fold: int, stops: Sequence[int]) -> list[Result]:
+def run(trials: Trials, model: Any, fold: int, stops: Sequence[int]) -> list[TrialResult]:
     """A prefix is charged its share of the whole model's time."""
     began = time.perf_counter()
     trials.train(model, fold)
@@ -84,6 +84,6 @@ def run(trials: Trials, model: Any, fold: int, stops: Sequence[int]) -> list[Res
     judging = (time.perf_counter() - trained) / len(scores)
     shares = [stop / stops[-1] for stop in stops] or [1.0]
     return [
-        Result(score, (trained - began) * share, judging)
+        TrialResult(score, (trained - began) * share, judging)
         for score, share in zip(scores, shares, strict=True)
     ]

@@ -35,13 +35,13 @@ from gpugnok.sqlgate.parse.statements import (
 
 if TYPE_CHECKING:
     from gpugnok.data.sources.spool import Scratch
-    from gpugnok.sqlgate.execute.workspace import Workspace
+    from gpugnok.sqlgate.execute.workspace import QueryContext
 
 # They change no database, so they lose nothing by running apart from it.
 _READING_VERBS = (*QUERY_VERBS, "COPY", "DESCRIBE", "SUMMARIZE", "EXPLAIN")
 
 
-class Result(NamedTuple):
+class StatementResult(NamedTuple):
     rows: Rows
     is_status: bool = False  # only "done", or a count of changed rows
     is_continued: bool = False  # more rows of the result before it
@@ -61,7 +61,7 @@ class Session:
         self._turn = threading.RLock()
         self._closed = False
         self._frames: dict[str, object] = {}
-        self._main: Workspace | None = None
+        self._main: QueryContext | None = None
         self._scratch: Scratch | None = None
 
     def check_open(self) -> None:
@@ -76,7 +76,7 @@ class Session:
             if self._scratch is not None:
                 self._scratch.remove()
 
-    def run(self, script: str, *, in_parts: bool = False) -> Generator[Result, None, None]:
+    def run(self, script: str, *, in_parts: bool = False) -> Generator[StatementResult, None, None]:
         """Each statement's result, as it ends. The first error stops the script."""
         offset = 0
         try:
@@ -106,24 +106,24 @@ class Session:
             query = "SELECT table_name, column_name FROM duckdb_columns() WHERE NOT internal"
             return [name for pair in workspace.database.execute(query) for name in pair]
 
-    def _execute(self, statement: Statement) -> Result:
+    def _execute(self, statement: Statement) -> StatementResult:
         match statement:
             case CreateModel():
-                return Result(listings.created(self._create(statement)))
+                return StatementResult(listings.created(self._create(statement)))
             case ShowModels():
-                return Result(listings.shown(self.catalog.current()))
+                return StatementResult(listings.shown(self.catalog.current()))
             case DescribeModel(name=name):
-                return Result(
+                return StatementResult(
                     listings.described(self._require(name), self.catalog.numbers(name.text))
                 )
             case CancelTraining(name=name):
                 with placed(name.offset):
-                    return Result(runs.cancel(self.catalog, name.text))
+                    return StatementResult(runs.cancel(self.catalog, name.text))
             case RestoreVersion(name=name, number=number):
                 self._require(name)
-                return Result(listings.created(self.catalog.restore(name.text, number)))
+                return StatementResult(listings.created(self.catalog.restore(name.text, number)))
             case ImportModel():
-                return Result(listings.created(self._import(statement)))
+                return StatementResult(listings.created(self._import(statement)))
             case ExportModel(name=name, path=path):
                 version = self._require(name)
                 from gpugnok.sqlgate.execute.transfer import export
@@ -134,17 +134,17 @@ class Session:
                 if not if_exists or self.catalog.find(name.text):
                     self._require(name)
                     self.catalog.drop(name.text)
-        return Result(NOTHING, is_status=True)
+        return StatementResult(NOTHING, is_status=True)
 
-    def _forward(self, statement: Forwarded, in_parts: bool) -> Iterator[Result]:
+    def _forward(self, statement: Forwarded, in_parts: bool) -> Iterator[StatementResult]:
         if (runs_alone := self._listed_apart(statement)) is not None:
-            yield Result(runs_alone)
+            yield StatementResult(runs_alone)
             return
         with self._workspace(anywhere=statement.verb in _READING_VERBS) as workspace:
             for number, table in enumerate(workspace.run(statement, in_parts=in_parts)):
                 is_query = statement.verb in (*QUERY_VERBS, "EXECUTE")
                 is_status = table.column_names in ([], ["Count"], ["Success"]) and not is_query
-                yield Result(table, is_status, is_continued=number > 0)
+                yield StatementResult(table, is_status, is_continued=number > 0)
 
     def _listed_apart(self, statement: Forwarded) -> "Rows | None":
         """A query of `training_runs()` that needs no table need not wait for a run's end."""
@@ -173,7 +173,7 @@ class Session:
         with self._workspace(anywhere=True) as workspace:
             database = workspace.database
             workspace.functions.check_name_is_free(statement.name)
-            run = runs.Run(self.catalog, statement.name.text, statement.type.text.lower())
+            run = runs.TrainingRun(self.catalog, statement.name.text, statement.type.text.lower())
             with run.recorded(database.interrupt), workspace.resolved(statement.query) as query:
                 from gpugnok.sqlgate.execute.training import train
 
@@ -198,7 +198,7 @@ class Session:
             return self.catalog.require(name.text)
 
     @contextmanager
-    def _workspace(self, *, anywhere: bool, quiet: bool = False) -> Iterator["Workspace"]:
+    def _workspace(self, *, anywhere: bool, quiet: bool = False) -> Iterator["QueryContext"]:
         """The database; or, while another process has it, an empty one for work done `anywhere`."""
         from gpugnok.sqlgate.execute.database import Locked
 
@@ -218,12 +218,12 @@ class Session:
             with closing(self._open(None, self._frames)) as apart:
                 yield apart
 
-    def _open(self, path: Path | None, frames: Mapping[str, object]) -> "Workspace":
+    def _open(self, path: Path | None, frames: Mapping[str, object]) -> "QueryContext":
         from gpugnok.data.sources.spool import Scratch
-        from gpugnok.sqlgate.execute.workspace import Workspace
+        from gpugnok.sqlgate.execute.workspace import QueryContext
 
         self._scratch = self._scratch or Scratch()
-        return Workspace(path, self._scratch, self.catalog, self._device, frames)
+        return QueryContext(path, self._scratch, self.catalog, self._device, frames)
 
 
 def _file(path: Span) -> Path:

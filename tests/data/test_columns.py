@@ -12,13 +12,13 @@ import pytest
 from sklearn import cluster, decomposition, linear_model
 
 import gpugnok as gg
-from gpugnok.data.encoding.profile import survey
+from gpugnok.data.encoding.profile import profile_columns
 from gpugnok.data.inputs import as_table
 from gpugnok.estimators.loading import from_bytes
 from gpugnok.estimators.shared.base import Estimator
 from gpugnok.estimators.shared.encoded import fit_encoded
 from gpugnok.estimators.storage.model_file import to_bytes
-from gpugnok.fixedpoint import TotalsOverflow
+from gpugnok.fixedpoint import AccumulatorOverflow
 from gpugnok.kernels.runtime.stream import Traffic
 from tests.support.samples import from_device, on_device, traffic
 
@@ -180,7 +180,7 @@ def test_the_survey_agrees_with_numpy_on_any_number_of_threads(scale):
     rng = np.random.default_rng(1)
     values, weights = rng.normal(size=(40_000, 5)) + 1e4, rng.integers(0, 3, 40_000) / 7
     values[:, 3], values[:20_000, 4], values[::3, 0] = 0.1, np.nan, np.nan
-    seen = survey(as_table(values * scale), weights)
+    seen = profile_columns(as_table(values * scale), weights)
     masked = np.ma.masked_invalid(values)
     mean = np.ma.average(masked, 0, weights)
     deviation = np.sqrt(np.ma.average((masked - mean) ** 2, 0, weights))
@@ -188,7 +188,7 @@ def test_the_survey_agrees_with_numpy_on_any_number_of_threads(scale):
     np.testing.assert_allclose(seen.deviation / scale, deviation, atol=1e-11)
     assert (seen.deviation[3], list(seen.missing)) == (0, list(np.isnan(values).sum(axis=0)))
     with gg.config_context(threads=1):
-        again = survey(as_table(np.asfortranarray(values * scale)), weights)
+        again = profile_columns(as_table(np.asfortranarray(values * scale)), weights)
     np.testing.assert_array_equal([again.mean, again.deviation], [seen.mean, seen.deviation])
 
 
@@ -251,7 +251,7 @@ class Native(Estimator):
         rows = np.empty((table.count, table.width), table.dtype)
         table.on_host(Traffic()).read_into(0, rows)
         if np.isinf(rows).any():
-            raise TotalsOverflow
+            raise AccumulatorOverflow
         return rows
 
 

@@ -26,7 +26,7 @@ from gpugnok import cli
 from gpugnok.data import frames
 from gpugnok.data.tables import remote
 from gpugnok.engine.cluster import link
-from gpugnok.engine.cluster.worker_group import Crew, _payload
+from gpugnok.engine.cluster.worker_group import WorkerGroup, _payload
 from gpugnok.engine.progress import Watcher, watching
 from tests.support.every_model import MODELS, bits, fitted, partitions, table
 
@@ -85,12 +85,12 @@ def on(cluster, **settings):
 
 def assert_nothing_is_left(cluster):
     def held(dask_worker):
-        from gpugnok.engine.cluster.shard_actor import keepers
+        from gpugnok.engine.cluster.shard_actor import actors
         from gpugnok.engine.memory import capacity
         from gpugnok.kernels.emulator.device import devices
 
         on_devices = sum(device.held_bytes for device in devices(2))
-        return len(dask_worker.state.tasks) + len(keepers) + capacity._held_bytes + on_devices
+        return len(dask_worker.state.tasks) + len(actors) + capacity._held_bytes + on_devices
 
     for turn in range(400):
         if not any((found := cluster.client.run(held)).values()):
@@ -317,17 +317,17 @@ def test_bad_values_are_named_as_they_are_locally(cluster):
 
 @pytest.mark.parametrize("device", ["cpu", "emulated"])
 def test_a_dataset_stays_on_the_workers_as_it_grows(cluster, device, monkeypatch):
-    loads, load, names = [], Crew._load, ["boosting", "linear", "mlp"]
+    loads, load, names = [], WorkerGroup._load, ["boosting", "linear", "mlp"]
 
-    def counted(crew, table, source, shape, runs):
+    def counted(group, table, source, shape, runs):
         loads.extend(run.start for run in runs if shape == (8,))
-        load(crew, table, source, shape, runs)
+        load(group, table, source, shape, runs)
 
     with on(cluster):
         data = gg.Dataset(X[:4096], Y[:4096], device=device)
     with pytest.raises(gg.InputError, match="infinite"):
         data.append(X[4096:] * np.inf, Y[4096:])
-    monkeypatch.setattr(Crew, "_load", counted)
+    monkeypatch.setattr(WorkerGroup, "_load", counted)
     data.append(X[4096:], Y[4096:])
     with ThreadPoolExecutor(2) as pool:
         found = list(pool.map(lambda name: bits(fitted(name, data)), names))
@@ -480,7 +480,7 @@ def test_a_killed_workers_shards_are_rebuilt(cluster, tmp_path, monkeypatch):
     assert fitted("linear", data).report_.to_dict()["faults"] == []
 
     # The scheduler lists a worker that dies just then, and one that restarts at the same address.
-    while idle._placement.crew._keepers[victim].status != "error":
+    while idle._placement.group._actors[victim].status != "error":
         time.sleep(0.05)
     monkeypatch.setattr(link.Link, "workers", lambda *_: listed)
     assert set(partitions(fitted("pca", idle.rebalance()), "worker")) == set(cluster.workers)

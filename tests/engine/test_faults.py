@@ -113,7 +113,7 @@ def test_memory_may_run_out_at_every_allocation(accelerator, monkeypatch):
             assert_same_model(model.fit(X, sample_weight=weights), expected)
 
 
-def test_results_not_yet_fetched_are_made_again_from_the_fields_of_their_time(accelerator):
+def test_results_not_yet_fetched_are_made_again_from_the_row_buffers_of_their_time(accelerator):
     first, second = (ops.Centres.of(X[at : at + 3], X.dtype) for at in (0, 3))
 
     def run():

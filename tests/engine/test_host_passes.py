@@ -1,4 +1,4 @@
-"""How the CPU reads rows that are not row-major, shares out passes, and loads compiled twins."""
+"""How the CPU reads rows that are not row-major, shares out passes, and loads compiled CPU kernels."""
 
 import subprocess
 import sys
@@ -99,7 +99,7 @@ def test_only_slow_passes_get_threads_and_no_bit_changes(monkeypatch):
     assert np.array_equal(centres(X), alone) and set(used) == {3}
 
 
-def test_cached_twins_load_without_numbas_compiler():
+def test_cached_cpu_kernels_load_without_numbas_compiler():
     script = (
         "import sys, numpy as np, gpugnok as gg\n"
         "print(gg.PCA(1, device='cpu').fit(np.eye(9, 2)).mean_[0] * 9,"

@@ -19,12 +19,12 @@ from gpugnok.ops.common.columns import ColumnRanges, ColumnSpread, Ranges
 from gpugnok.ops.common.metrics import ClassTallies
 from gpugnok.ops.common.sampling import TakeRows
 from gpugnok.ops.kmeans import lloyd as kmeans
-from gpugnok.ops.mlp.batching import Batches, Holdout
-from gpugnok.ops.mlp.network import Adam, Epoch, Loss, Network, first_state
+from gpugnok.ops.mlp.batching import MiniBatches, ValidationSplit
+from gpugnok.ops.mlp.network import Adam, Epoch, Network, NetworkLoss, first_state
 from gpugnok.ops.tree import gradients
 from gpugnok.ops.tree.binning import BINS, Bin
 from gpugnok.ops.tree.ensemble import LEAF_RULE, AddTrees, ScaleSums, Trees
-from gpugnok.ops.tree.histograms import COUNT, VALUES, WEIGHT, Histograms, Layout, Moves
+from gpugnok.ops.tree.histograms import COUNT, VALUES, WEIGHT, HistogramLayout, Histograms, Moves
 from tests.support.mlp_samples import through_blas
 
 FLOAT = np.dtype("float32")
@@ -140,46 +140,50 @@ def test_the_trees_kernels_reach_the_end(last_block_only):
     with Partitions(Placement.plan(table, None, 1, "auto").with_targets(targets)) as rows:
 
         def of_the_fives(objective, output, classes, full):
-            layout = Layout(width, 3, classes)
+            layout = HistogramLayout(width, 3, classes)
             cells = layout.full_cells if full else 32 * layout.entry_cells
-            rows.map(gradients.Pairs(objective, output, 1024.0, 1024.0, EVERY_ROW, 0))
+            rows.map(gradients.GradientPairs(objective, output, 1024.0, 1024.0, EVERY_ROW, 0))
             wanted = np.array([-1, 0]), np.array([32]), int(full), np.array([0, cells])
             built = rows.reduce(Histograms(layout, 1, moves, 1, *wanted))
-            totals = rows._fetch_totals(built.held).view(np.int64)[:cells]
-            return totals.reshape(width, 3, -1)[last, 2] if full else totals.reshape(32, -1)
+            accumulators = rows._fetch_accumulators(built.held).view(np.int64)[:cells]
+            return (
+                accumulators.reshape(width, 3, -1)[last, 2]
+                if full
+                else accumulators.reshape(32, -1)
+            )
 
         rows.reduce(Bin(cuts)).fetch()
         rows.map(AddTrees(stump, width, width, fresh=True))
         rows.map(scaling := ScaleSums(np.zeros(width)))
         assert rows.reduce(ClassTallies(scaling.output, True, 1.0)).fetch().right[last] == 32
 
-        softmax = gradients.Objective(gradients.Kind.SOFTMAX, np.zeros(width))
-        assert np.log(2) < rows.reduce(gradients.Loss(softmax)).fetch().trained < np.log(width)
+        softmax = gradients.TreeObjective(gradients.Kind.SOFTMAX, np.zeros(width))
+        assert np.log(2) < rows.reduce(gradients.TreeLoss(softmax)).fetch().trained < np.log(width)
         assert of_the_fives(softmax, last, 0, full=True).tolist() == [32, 32 * 256, 32 * 512]
         entries = of_the_fives(softmax, last, 0, full=False)
         assert (entries[:, 0] == 512).all() and (entries[:, 2:].copy().view(np.uint8) == 2).all()
-        classes = gradients.Objective(gradients.Kind.CLASSES, np.zeros(width))
+        classes = gradients.TreeObjective(gradients.Kind.CLASSES, np.zeros(width))
         found = of_the_fives(classes, None, width, full=True)
         assert found[[COUNT, WEIGHT, VALUES + last]].tolist() == [32, 32 * 1024, 32 * 1024]
 
 
-class LastStep(Batches):
+class LastStep(MiniBatches):
     def windows(self, first_row, count):
         *_, last = super().windows(first_row, count)
         yield last._replace(steps=last.steps[-1:])
 
 
 @pytest.mark.host_only
-@pytest.mark.parametrize("path", ["twin", "fused", "blas"])
+@pytest.mark.parametrize("path", ["cpu_kernel", "fused", "blas"])
 def test_a_networks_step_reaches_the_end(last_block_only, path, monkeypatch):
     if path == "blas":
         through_blas(monkeypatch)
     values, network = huge_table(256), Network((256, 1), "relu")
-    table = as_table(values if path == "twin" else as_device_array(last_block_only, values))
-    placement = Placement.plan(table, None, 1, "cpu" if path == "twin" else "auto")
+    table = as_table(values if path == "cpu_kernel" else as_device_array(last_block_only, values))
+    placement = Placement.plan(table, None, 1, "cpu" if path == "cpu_kernel" else "auto")
     with Partitions(placement.with_targets(as_table(np.zeros((table.count, 1), FLOAT)))) as rows:
-        batches = LastStep(rows.cuts, rows.count // 32, values[0].nbytes, None, Holdout())
-        loss, adam = Loss(0, np.array([0.0, 1.0])), Adam(1.0, 0.0, 0.0, 1.0)
+        batches = LastStep(rows.cuts, rows.count // 32, values[0].nbytes, None, ValidationSplit())
+        loss, adam = NetworkLoss(0, np.array([0.0, 1.0])), Adam(1.0, 0.0, 0.0, 1.0)
         start = rows.apply(Known(first_state(np.full(network.size, 1 / 256, FLOAT))))
         epoch = Epoch(network, FLOAT, loss, batches, adam, 0, 32.0, 0.0, 5.0)
         assert rows.chain(epoch, start).fetch().loss == pytest.approx((5 + 1 / 256) ** 2 / 2)

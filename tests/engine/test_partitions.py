@@ -117,11 +117,11 @@ def test_few_partitions_go_to_the_devices_with_most_room():
 def test_the_ring_leaves_the_total_on_every_rank(ranks, merge):
     partials = np.random.default_rng(ranks).integers(0, 2**64, (ranks, 1001), np.uint64)
     streams = [Stream(device, Traffic()) for device in emulator.devices(ranks)]
-    totals = [stream.send(partial) for stream, partial in zip(streams, partials, strict=True)]
-    ring(streams, totals, merge)
+    accumulators = [stream.send(partial) for stream, partial in zip(streams, partials, strict=True)]
+    ring(streams, accumulators, merge)
     for rank in np.random.default_rng(ranks).permutation(ranks):
         np.testing.assert_array_equal(
-            streams[rank].fetch(totals[rank]), getattr(partials, merge)(0)
+            streams[rank].fetch(accumulators[rank]), getattr(partials, merge)(0)
         )
 
 

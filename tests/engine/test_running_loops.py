@@ -87,7 +87,7 @@ def test_replayed_launches_give_the_bits_of_fresh_ones():
     np.testing.assert_array_equal(one, two)
 
 
-def test_totals_that_are_still_held_are_not_overwritten():
+def test_accumulators_that_are_still_held_are_not_overwritten():
     scale = Scale.for_terms(np.full(33, 1e3), len(X))
     ops = [AssignAndSum(Centres.of(X[at : at + 8], X.dtype), scale) for at in range(3)]
     with Partitions(Placement.plan(as_table(X), None, 1, "emulated")) as rows:

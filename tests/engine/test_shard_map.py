@@ -205,9 +205,9 @@ def test_rebalancing_joins_appended_shards_and_frees_the_old_copies():
 def test_the_bytes_that_the_manual_gives_for_an_all_reduce(monkeypatch):
     sizes, queue, d = [], AllReduce._queue, X.shape[1]
 
-    def noted(self, totals, merge):
-        sizes.append(totals[0].nbytes)
-        queue(self, totals, merge)
+    def noted(self, accumulators, merge):
+        sizes.append(accumulators[0].nbytes)
+        queue(self, accumulators, merge)
 
     monkeypatch.setattr(AllReduce, "_queue", noted)
     parameters = (d + 1) * 4 + 5

@@ -75,9 +75,9 @@ def test_a_search_streams_one_model_at_a_time(parallelism, lowered, accelerator)
 
 
 @pytest.mark.parametrize("family", ["kmeans", "linear", "metrics"])
-def test_ops_agree_with_their_twins_a_block_at_a_time(family, accelerator, monkeypatch):
-    """At shapes for the fused kernels and for cuBLAS, and with every field on the host."""
-    monkeypatch.setattr("gpugnok.engine.partitions.RESIDENT", executor.FRUGAL)
+def test_ops_agree_with_their_cpu_kernels_a_block_at_a_time(family, accelerator, monkeypatch):
+    """At shapes for the fused kernels and for cuBLAS, and with every row buffer on the host."""
+    monkeypatch.setattr("gpugnok.engine.partitions.RESIDENT", executor.MINIMAL)
     monkeypatch.setattr(streaming, "_MOST_PIECE_BYTES", 1)
     verdicts = dict(quick_checks(accelerator, family))
     assert verdicts == dict.fromkeys(verdicts) != {}
@@ -132,7 +132,7 @@ def test_a_piece_is_sent_before_the_last_kernel_is_waited_for(monkeypatch):
     assert steps.count("wsl") + steps.count("lsl") >= steps.count("s") - 2
 
 
-def test_rows_that_fit_make_way_for_fields_that_do_not(accelerator):
+def test_rows_that_fit_make_way_for_row_buffers_that_do_not(accelerator):
     card, expected = first_device(accelerator), fitted("boosting", X, Y, device=accelerator)
     with gg.config_context(memory_limit=card.held_bytes + X.nbytes + 150_000):
         data = gg.Dataset(X, Y, device=accelerator)
@@ -150,7 +150,7 @@ def test_running_out_of_memory_streams_then_keeps_nothing_then_takes_the_cpu(acc
         with inject_fault("oom", 3):
             streamed = lloyd(device=accelerator)
         with inject_fault("oom", 3), inject_fault("oom", 4):
-            frugal = lloyd(device=accelerator)
+            minimal = lloyd(device=accelerator)
         with (
             gg.config_context(on_fault="fallback"),
             pytest.warns(gg.FallbackWarning, match="finishing on the CPU"),
@@ -159,8 +159,8 @@ def test_running_out_of_memory_streams_then_keeps_nothing_then_takes_the_cpu(acc
             inject_fault("oom", 5),
         ):
             fallen = lloyd(device=accelerator)
-    assert bits(streamed) == bits(frugal) == bits(expected)
-    assert traffic(frugal)["bytes_to_device"] > traffic(streamed)["bytes_to_device"]
+    assert bits(streamed) == bits(minimal) == bits(expected)
+    assert traffic(minimal)["bytes_to_device"] > traffic(streamed)["bytes_to_device"]
     assert [partitions(fallen, key) for key in ("device", "retries", "moves")] == [
         ["cpu"],
         [3],
@@ -180,7 +180,7 @@ def test_a_device_lost_while_it_streams_frees_its_memory(accelerator):
             assert card.held_bytes == before
 
 
-def test_rows_on_a_device_stream_when_their_fields_do_not_fit(accelerator):
+def test_rows_on_a_device_stream_when_their_row_buffers_do_not_fit(accelerator):
     rows, expected = on_device(X, accelerator), fitted("boosting", X, Y, device=accelerator)
     with gg.config_context(memory_limit=first_device(accelerator).held_bytes + LIMIT):
         model = fitted("boosting", rows, Y)
@@ -191,7 +191,7 @@ def test_rows_on_a_device_stream_when_their_fields_do_not_fit(accelerator):
 
 @pytest.mark.host_only
 @pytest.mark.parametrize("name", ["kmeans", "logistic", "forest", "boosting"])
-def test_fields_that_outgrow_the_host_go_to_a_file_with_no_name(name, tmp_path, monkeypatch):
+def test_row_buffers_that_outgrow_the_host_go_to_a_file_with_no_name(name, tmp_path, monkeypatch):
     mapped, map_file = [], SpoolFile.mapped
     monkeypatch.setattr(SpoolFile, "mapped", lambda *given: mapped.append(1) or map_file(*given))
     monkeypatch.setattr(host_executor, "_SPILLED_CHUNK_BYTES", 100_000)

@@ -64,7 +64,7 @@ def test_the_doctor_without_a_driver_checks_the_emulator_and_sees_a_wrong_kernel
     assert "install the NVIDIA driver" in text
     assert "Kernels on emulated:2" in text
 
-    moving.ring = lambda streams, totals, merge: None
+    moving.ring = lambda streams, accumulators, merge: None
     healthy, text = examine()
     assert not healthy
     assert "FAILS: value 0" in text

@@ -8,12 +8,12 @@ import pytest
 
 from gpugnok.fixedpoint import Scale
 from gpugnok.kernels.emulator.device import EmulatedDevice
-from gpugnok.kernels.emulator.requests import Totals, counting
+from gpugnok.kernels.emulator.requests import RequestTotals, counting
 from gpugnok.kernels.kmeans import lloyd as kmeans
 from gpugnok.kernels.runtime.kernel import specialise
 from gpugnok.kernels.runtime.launching import DevicePass, DeviceRows
 from gpugnok.kernels.runtime.stream import Stream, Traffic
-from gpugnok.ops.kmeans.lloyd import SUMS_CELL
+from gpugnok.ops.kmeans.lloyd import SUMS_OFFSET
 from tests.support.hot_passes import gradient, gram, lloyd, run_emulated, scores
 
 pytestmark = pytest.mark.host_only
@@ -72,7 +72,7 @@ def test_hot_kernels_keep_to_their_budgets(name):
     build, width, budget = BUDGETS[name]
     # The difference between two lengths leaves out what a thread block does only once.
     short, long = (count_pass(build, width, rows) for rows in (ROWS, 2 * ROWS))
-    row = Totals(*(np.subtract(long.totals(), short.totals()) / ROWS).tolist())
+    row = RequestTotals(*(np.subtract(long.totals(), short.totals()) / ROWS).tolist())
     assert row.sectors >= width * FLOAT.itemsize / 32
     assert not excesses(row, budget), f"{row}\n{long.table(2 * ROWS)}"
 
@@ -84,12 +84,12 @@ def test_many_clusters_are_summed_with_under_one_global_atomic_a_row():
     values = stream.send(generator.normal(size=rows * 32).astype(FLOAT))
     labels = stream.send(generator.integers(0, 256, rows, np.int32))
     scale = Scale.for_terms(np.full(33, 16.0), 50_000_000)
-    totals = stream.zeros(SUMS_CELL + 2 * 256 * 33, np.uint64)
+    totals = stream.zeros(SUMS_OFFSET + 2 * 256 * 33, np.uint64)
     on = DevicePass(stream, DeviceRows(values, None, 0, rows, 32, rows), {}, totals)
     with counting() as counts:
         centres = stream.zeros(257 * 32 + 256, FLOAT)
         kmeans._sum_by_label(on, labels, centres, 256, scale, stream.send(scale.factors))
-        assert scale.decode(stream.fetch(totals)[SUMS_CELL:])[:, -1].sum() == rows
+        assert scale.decode(stream.fetch(totals)[SUMS_OFFSET:])[:, -1].sum() == rows
     assert 0 < counts.totals("kmeans_sum").global_atomics < rows
 
 
@@ -112,7 +112,7 @@ def test_a_planted_slow_access_is_caught_and_located(stream, flaw, caught, repor
     with counting() as counts:
         stream.launch(kernel, 2, stream.send(values), sums)
         np.testing.assert_array_equal(stream.fetch(sums), values.reshape(64, 32).sum(axis=1))
-    row = Totals(*np.divide(counts.totals("row_sums"), 64))
+    row = RequestTotals(*np.divide(counts.totals("row_sums"), 64))
     # With no cap on the counts, a flaw can show only against their least.
     assert excesses(row, Budget(np.inf, np.inf)) == caught
     assert report in counts.table(64)

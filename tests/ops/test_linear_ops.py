@@ -1,4 +1,4 @@
-"""Scores, products and the logistic loss: kernels against twins, and twins against NumPy."""
+"""Scores, products and the logistic loss: kernels against CPU kernels, and CPU kernels against NumPy."""
 
 import math
 
@@ -12,10 +12,10 @@ from gpugnok.doctor.checks.linear import every_op
 from gpugnok.doctor.parity import Shape
 from gpugnok.fallback.common.exponentials import exp, log1p
 from gpugnok.fallback.runtime import simd
-from gpugnok.fixedpoint import Scale, TotalsOverflow
+from gpugnok.fixedpoint import AccumulatorOverflow, Scale
 from gpugnok.kernels.linear import batches, gram, logistic
 from gpugnok.ops.common.scores import ChooseClass, Score, Softmax, affine
-from gpugnok.ops.linear.gram import GroupProducts, Products
+from gpugnok.ops.linear.gram import Gram, GroupGram
 from gpugnok.ops.linear.logistic import LossAndGradient
 from tests.support.linear_samples import gap
 
@@ -27,7 +27,7 @@ KERNEL_SHAPES = [
     Shape(1100, 70, 5, "float32", False),  # the widest fused products
     Shape(1030, 131, 2, "float64", True),
 ]
-TWIN_SHAPES = [
+CPU_KERNEL_SHAPES = [
     *KERNEL_SHAPES,
     Shape(31, 7, 4, "float32", True),
     Shape(2049, 16, 33, "float64", False),
@@ -40,9 +40,9 @@ TWIN_SHAPES = [
 
 
 @pytest.mark.parametrize("shape", KERNEL_SHAPES, ids=str)
-def test_kernels_agree_with_twins(shape, accelerator):
+def test_kernels_agree_with_cpu_kernels(shape, accelerator):
     verdicts = dict(parity.compare_ops(every_op, accelerator, shape))
-    assert {"Score", "Softmax", "ChooseClass", "LossAndGradient", "Products"} <= set(verdicts)
+    assert {"Score", "Softmax", "ChooseClass", "LossAndGradient", "Gram"} <= set(verdicts)
     assert not any(verdicts.values()), verdicts
 
 
@@ -58,9 +58,9 @@ def test_the_blas_path_agrees_across_tiles_and_batches(accelerator, monkeypatch)
 def in_numpy(ops, X, weights, labels):
     """What `parity.run_ops` should give, in float64."""
     joined, ones = np.column_stack([X, labels]), np.ones((len(X), 1))
-    scorers = next(op.scorers for op in ops if isinstance(op, Score))
-    scores = scorers.offsets - (X - scorers.origin) @ scorers.lines.T.astype(float)
-    full = np.hstack([0 * ones, scores]) if len(scorers) == 1 else scores
+    coefficients = next(op.coefficients for op in ops if isinstance(op, Score))
+    scores = coefficients.offsets - (X - coefficients.origin) @ coefficients.lines.T.astype(float)
+    full = np.hstack([0 * ones, scores]) if len(coefficients) == 1 else scores
     logs = special.log_softmax(full, axis=1)
     for op in ops:
         match op:
@@ -72,16 +72,16 @@ def in_numpy(ops, X, weights, labels):
                 yield op, [op.labels[full.argmax(axis=1)]]
             case LossAndGradient():
                 w, truth = weights * op.class_weights[labels], np.eye(op.classes)[labels]
-                residuals = (w[:, None] * (np.exp(logs) - truth))[:, -len(scorers) :]
-                gradient = residuals.T @ np.hstack([X - scorers.origin, ones])
+                residuals = (w[:, None] * (np.exp(logs) - truth))[:, -len(coefficients) :]
+                gradient = residuals.T @ np.hstack([X - coefficients.origin, ones])
                 shares = np.sqrt(w)[:, None] * np.exp(logs)
                 yield op, [-w @ (logs * truth).sum(axis=1), gradient, shares]
-            case Products():
+            case Gram():
                 z = np.hstack([(joined[:, : op.size - 1] - op.shift) * op.shrink, ones])
                 z = z if op.transform is None else z @ op.transform.T
                 w = shares[:, op.pair.first] * shares[:, op.pair.second] if op.pair else weights
                 yield op, [z.T * w @ z]
-            case GroupProducts():
+            case GroupGram():
                 sums = []
                 for group, shift in enumerate(op.shifts, op.first_group):
                     z = np.hstack([(X - shift) * op.shrink, ones])[labels == group]
@@ -89,8 +89,8 @@ def in_numpy(ops, X, weights, labels):
                 yield op, [np.array(sums), np.ones(len(sums))]
 
 
-@pytest.mark.parametrize("shape", TWIN_SHAPES, ids=str)
-def test_twins_agree_with_numpy(shape):
+@pytest.mark.parametrize("shape", CPU_KERNEL_SHAPES, ids=str)
+def test_cpu_kernels_agree_with_numpy(shape):
     values, weights = parity.sample(shape)
     ops, labels = every_op(values, shape.k), parity.classes_for(shape.rows, shape.k)
     results = parity.run_ops(ops, parity.place(values, weights, shape.k, "cpu"))
@@ -108,7 +108,7 @@ def test_twins_agree_with_numpy(shape):
 def test_a_sample_sums_its_runs_alone_at_any_split(transform, device):
     (X, weights), labels = parity.sample(KERNEL_SHAPES[1]), parity.classes_for(7200, 3)
     runs, scale = (range(1024, 2048), range(3072, 6144)), Scale.for_terms(np.array([28]), 7200)
-    op = Products(np.full(6, 3.0), np.full(6, 1 / 32), scale, transform, sample=runs)
+    op = Gram(np.full(6, 3.0), np.full(6, 1 / 32), scale, transform, sample=runs)
     several = "emulated:2" if device == "emulated" else device
     one, two = (
         parity.run_ops([op], parity.place(X, weights, 3, at))[0][0] for at in (device, several)
@@ -123,13 +123,13 @@ def test_a_sample_sums_its_runs_alone_at_any_split(transform, device):
 def test_a_sum_that_breaks_its_bound_is_an_error(device):
     values, _ = parity.sample(Shape(1100, 5, 3, "float64", False))
     tight, lines = Scale.for_terms(np.full(6, 1e-3), len(values)), np.ones((3, 5))
-    scorers = affine(np.zeros(5), lines, np.arange(3.0), values.dtype)
+    coefficients = affine(np.zeros(5), lines, np.arange(3.0), values.dtype)
     for op in (
-        Products(np.zeros(5), np.ones(5), Scale(tight.factors[:1], tight.row_limit)),
-        LossAndGradient(scorers, np.ones(3), tight),
+        Gram(np.zeros(5), np.ones(5), Scale(tight.factors[:1], tight.row_limit)),
+        LossAndGradient(coefficients, np.ones(3), tight),
         Score(affine(np.zeros(5), 1e308 * lines, np.zeros(3), values.dtype)),
     ):
-        with pytest.raises(TotalsOverflow):
+        with pytest.raises(AccumulatorOverflow):
             parity.run_ops([op], parity.place(values, None, 3, device))
 
 

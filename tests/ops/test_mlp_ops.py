@@ -17,8 +17,8 @@ from gpugnok.engine.placement import Placement
 from gpugnok.fallback.mlp import batching
 from gpugnok.kernels.mlp.network import fused_kernel
 from gpugnok.ops.base import Known
-from gpugnok.ops.mlp.batching import Batches, Holdout
-from gpugnok.ops.mlp.network import Adam, Epoch, Loss, Network, first_state
+from gpugnok.ops.mlp.batching import MiniBatches, ValidationSplit
+from gpugnok.ops.mlp.network import Adam, Epoch, Network, NetworkLoss, first_state
 from tests.support.mlp_samples import through_blas
 
 ACTIVATIONS = {
@@ -31,10 +31,10 @@ ACTIVATIONS = {
 
 def one_epoch(device, values, targets, weights, network, loss, start, adam, alpha=0.0, **order):
     placement = Placement.plan(HostTable(values), weights, order.pop("partitions", 1), device)
-    order = {"steps": 1, "key": 1, "holdout": Holdout(), **order}
+    order = {"steps": 1, "key": 1, "holdout": ValidationSplit(), **order}
     weight = float(len(values))
     with Partitions(placement.with_targets(HostTable(targets))) as rows:
-        batches = Batches(rows.cuts, row_bytes=values[0].nbytes, **order)
+        batches = MiniBatches(rows.cuts, row_bytes=values[0].nbytes, **order)
         epoch = Epoch(network, values.dtype, loss, batches, adam, 0, weight, alpha, 4.0)
         return rows.chain(epoch, rows.apply(Known(first_state(start)))).fetch()
 
@@ -56,7 +56,7 @@ def plain_loss(network, parameters, values, targets, weights, loss, alpha):
     return (weights @ each + penalty) / len(values)
 
 
-@pytest.mark.parametrize("path", ["twin", "fused", "blas"])
+@pytest.mark.parametrize("path", ["cpu_kernel", "fused", "blas"])
 @pytest.mark.parametrize(
     ("sizes", "activation", "classes"),
     [
@@ -77,11 +77,11 @@ def test_gradients_match_finite_differences(
     values, weights = generator.normal(size=(count, sizes[0])), np.arange(count) % 4 / 2
     targets = generator.normal(size=(count, sizes[-1]))
     targets = generator.integers(classes, size=(count, 1)).astype(float) if classes else targets
-    loss = Loss(classes, generator.uniform(0.5, 2, classes or 2 * sizes[-1]))
+    loss = NetworkLoss(classes, generator.uniform(0.5, 2, classes or 2 * sizes[-1]))
     start, problem = random_start(network, 0), (values, targets, weights)
 
     # With no momentum, and both the rate and ε at 1, Adam moves by g / (|g| + 1).
-    device = "cpu" if path == "twin" else accelerator
+    device = "cpu" if path == "cpu_kernel" else accelerator
     trained = one_epoch(device, *problem, network, loss, start, Adam(1.0, 0.0, 0.0, 1.0), 3.0)
     move = start - trained.parameters
 
@@ -104,7 +104,7 @@ def test_gradients_match_finite_differences(
     ],
     ids=str,
 )
-def test_kernels_agree_with_their_twins(shape, hidden, activation, fused, accelerator):
+def test_kernels_agree_with_their_cpu_kernels(shape, hidden, activation, fused, accelerator):
     network = Network((shape.width, *hidden, 1), activation)
     assert bool(fused_kernel("mlp_gradient", network, np.dtype(shape.dtype), False)) == fused
     assert [v for v in compare(accelerator, shape, hidden, activation) if v[1]] == []
@@ -116,7 +116,7 @@ def small_windows(monkeypatch):
     monkeypatch.setattr("gpugnok.ops.mlp.batching._LEAST_WINDOW_BLOCKS", 2)
 
 
-@pytest.mark.parametrize("path", ["twin", "fused", "blas"])
+@pytest.mark.parametrize("path", ["cpu_kernel", "fused", "blas"])
 @pytest.mark.parametrize(("partitions", "steps", "held"), [(1, 1, 0), (1, 7, 0), (3, 5, 999)])
 def test_an_epoch_takes_every_row_once_but_those_held_out(
     partitions, steps, held, path, accelerator, small_windows, monkeypatch
@@ -126,10 +126,13 @@ def test_an_epoch_takes_every_row_once_but_those_held_out(
         through_blas(monkeypatch)
         monkeypatch.setattr("gpugnok.kernels.mlp.wide_layers._MOST_SLICE_ROWS", 300)
     count, network = 5 * BLOCK_ROWS + 77, Network((1, 9, 2), "logistic")
-    targets, holdout = np.random.default_rng(0).normal(size=(count, 2)), Holdout(count, 5, held)
+    targets, holdout = (
+        np.random.default_rng(0).normal(size=(count, 2)),
+        ValidationSplit(count, 5, held),
+    )
     trained = one_epoch(
-        "cpu" if path == "twin" else accelerator,
-        *(np.zeros((count, 1)), targets, None, network, Loss(0, np.array([0.0, 0, 1, 1]))),
+        "cpu" if path == "cpu_kernel" else accelerator,
+        *(np.zeros((count, 1)), targets, None, network, NetworkLoss(0, np.array([0.0, 0, 1, 1]))),
         *(np.zeros(network.size), Adam(0.0, 0.0, 0.0, 1.0)),
         partitions=partitions,
         steps=steps,
@@ -144,12 +147,12 @@ def test_an_epoch_takes_every_row_once_but_those_held_out(
 def test_every_window_of_a_long_table_spans_each_partition():
     """Or a step on sorted rows would see few classes."""
     cuts = (0, 3000 * BLOCK_ROWS, 4000 * BLOCK_ROWS + 5)
-    windows = list(Batches(cuts, 20_000, 128, 1, Holdout()).windows(0, cuts[-1]))
+    windows = list(MiniBatches(cuts, 20_000, 128, 1, ValidationSplit()).windows(0, cuts[-1]))
     assert len(windows) == 8 and [s for w in windows for s in w.steps] == list(range(20_000))
     for window in windows:
         counts = np.bincount(window.blocks // 500)[:8]
         assert counts.min() >= 59 and counts.max() <= 66
-    again = next(Batches(cuts, 20_000, 128, 2, Holdout()).windows(0, cuts[-1]))
+    again = next(MiniBatches(cuts, 20_000, 128, 2, ValidationSplit()).windows(0, cuts[-1]))
     assert len(np.intersect1d(again.blocks, windows[0].blocks)) < len(again.blocks) / 4
 
 

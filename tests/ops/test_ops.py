@@ -1,4 +1,4 @@
-"""Each op's kernel against its twin, and each twin against plain NumPy in float64."""
+"""Each op's kernel against its CPU kernel, and each CPU kernel against plain NumPy in float64."""
 
 import inspect
 import math
@@ -20,7 +20,7 @@ from gpugnok.engine.executors.device import DeviceExecutor
 from gpugnok.engine.executors.host import HostExecutor
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
-from gpugnok.fixedpoint import Scale, TotalsOverflow
+from gpugnok.fixedpoint import AccumulatorOverflow, Scale
 from gpugnok.kernels.kmeans import lloyd as launchers
 from gpugnok.kernels.runtime.kernel import CUDA_FOLDER
 from gpugnok.kernels.runtime.stream import Stream
@@ -93,7 +93,7 @@ def test_the_shapes_reach_every_plan_of_the_one_pass_kernel():
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_kernels_agree_with_their_twins(shape, accelerator):
+def test_kernels_agree_with_their_cpu_kernels(shape, accelerator):
     verdicts = parity.compare_ops(every_op, accelerator, shape)
     assert [verdict for verdict in verdicts if verdict[1]] == []
 
@@ -106,7 +106,7 @@ def test_the_comparison_can_fail():
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_twins_agree_with_numpy(shape):
+def test_cpu_kernels_agree_with_numpy(shape):
     values, weights = parity.sample(shape)
     ops = every_op(values, shape.k)
     found = dict(zip(ops, parity.run_ops(ops, place(values, weights)), strict=True))
@@ -145,11 +145,11 @@ def test_twins_agree_with_numpy(shape):
 
 
 @pytest.mark.host_only
-def test_twins_are_right_with_256_bit_vectors():
+def test_cpu_kernels_are_right_with_256_bit_vectors():
     features = "+avx2,+fma" if "avx2" in _cpu_flags() else ""
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
     done = subprocess.run(
-        [*command, "-k", "test_twins_agree_with_numpy"],
+        [*command, "-k", "test_cpu_kernels_agree_with_numpy"],
         env={**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features},
         capture_output=True,
         text=True,
@@ -188,7 +188,7 @@ def test_a_sum_beyond_its_bound_is_detected_and_never_wraps(device, k):
     with Partitions(place(values, device=device)) as rows:
         sums = rows.reduce(kmeans.AssignAndSum(centres, Scale.for_terms(np.full(3, 100), 2000)))
         assert sums.fetch().residuals[0].tolist() == [200_000, 200_000]
-        with pytest.raises(TotalsOverflow):
+        with pytest.raises(AccumulatorOverflow):
             rows.reduce(kmeans.AssignAndSum(centres, Scale.for_terms(np.ones(3), 2000))).fetch()
 
 

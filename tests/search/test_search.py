@@ -25,7 +25,7 @@ from gpugnok.algos.metrics import scoring as metrics
 from gpugnok.engine.executors.device import DeviceExecutor
 from gpugnok.engine.executors.host import HostExecutor
 from gpugnok.engine.progress import Watcher, stop_if_cancelled, watching
-from gpugnok.engine.report import Tally, fault_entry
+from gpugnok.engine.report import RunCounters, fault_entry
 from gpugnok.errors import DeviceFault
 from gpugnok.estimators.shared.encoded import fit_encoded
 from gpugnok.estimators.shared.predicting import Predictor
@@ -386,7 +386,7 @@ def test_a_lost_device_leaves_the_search_to_the_cpu(accelerator):
 def test_a_loss_that_runs_meet_at_different_iterations_is_listed_once():
     costs, fault = Costs(), DeviceFault("lost", "cuda:0", "it fell off the bus")
     for iteration in (2, 0, 1):
-        costs.add(replace(Tally.of(1), faults=[fault_entry(fault, iteration)]))
+        costs.add(replace(RunCounters.of(1), faults=[fault_entry(fault, iteration)]))
     assert costs.faults == [fault_entry(fault, 2)]
 
 

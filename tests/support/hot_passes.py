@@ -4,7 +4,7 @@ from gpugnok.doctor import parity
 from gpugnok.doctor.checks import kmeans, linear
 from gpugnok.ops.common.scores import Score
 from gpugnok.ops.kmeans.lloyd import AssignAndSum
-from gpugnok.ops.linear.gram import Products
+from gpugnok.ops.linear.gram import Gram
 from gpugnok.ops.linear.logistic import LossAndGradient
 
 
@@ -18,8 +18,8 @@ def lloyd(k):
 
 def gram(targets):
     def build(values):
-        op, columns = first(Products, linear.every_op(values, 2)), values.shape[1] + targets
-        return Products(op.shift[:columns], op.shrink[:columns], op.scale)
+        op, columns = first(Gram, linear.every_op(values, 2)), values.shape[1] + targets
+        return Gram(op.shift[:columns], op.shrink[:columns], op.scale)
 
     return build
 
@@ -27,7 +27,7 @@ def gram(targets):
 def gradient(classes):
     def build(values):
         op = first(LossAndGradient, linear.every_op(values, classes))
-        return LossAndGradient(op.scorers, op.class_weights, op.scale)
+        return LossAndGradient(op.coefficients, op.class_weights, op.scale)
 
     return build
 

@@ -61,7 +61,7 @@ class Candidates:
 
 
 @dataclass(frozen=True)
-class Problem:
+class ArimaProblem:
     rows: Partitions
     series: Series
     season: int
@@ -134,7 +134,7 @@ def aicc(losses: Array, orders: Array, counts: Array) -> Array:
     return np.where(spare > 0, 2 * losses + 2 * unknowns * counts / np.maximum(spare, 1), np.inf)
 
 
-def counts_of(problem: Problem, owners: Array, orders: Array) -> Array:
+def counts_of(problem: ArimaProblem, owners: Array, orders: Array) -> Array:
     """The values that are left to estimate from, after differencing."""
     return problem.series.present[owners] - ops.rows_lost(orders, problem.season)
 
@@ -142,7 +142,7 @@ def counts_of(problem: Problem, owners: Array, orders: Array) -> Array:
 class Estimation:
     """Moves candidates from their angles to the nearest maxima of their likelihoods."""
 
-    def __init__(self, problem: Problem, models: Candidates) -> None:
+    def __init__(self, problem: ArimaProblem, models: Candidates) -> None:
         self._rows, self._models = problem.rows, models
         self._jobs = jobs_for(problem.series, problem.season, models)
         self._counts = counts_of(problem, models.owners, models.orders)
@@ -175,7 +175,7 @@ class Estimation:
             return total(below + above) / (2 * np.maximum(axes, 1)), (above - below) / (2 * _NUDGE)
 
 
-def estimate(problem: Problem, owners: Array, orders: Array, history: History) -> Candidates:
+def estimate(problem: ArimaProblem, owners: Array, orders: Array, history: History) -> Candidates:
     """Fit one order, the same for all series: from an earlier model, or else from each start."""
     starts, fresh = _starts(orders[0]), count_terms(problem.earlier.orders[owners]) == 0
     places, tries = np.nonzero(fresh[:, None] | (np.arange(len(starts)) == 0))

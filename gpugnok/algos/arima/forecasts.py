@@ -19,7 +19,7 @@ _RETREATS = (0.9999, 0.999, 0.99, 0.9)
 
 
 @dataclass(frozen=True)
-class Models:
+class FittedSeries:
     """One model for each series, in the series' own units. One that failed is NaN, of order 0."""
 
     season: int
@@ -66,7 +66,7 @@ class Models:
             raise ValueError("the states do not fit the orders")
 
 
-def finish(problem: arima.Problem, fitted: arima.Candidates) -> Models:
+def finish(problem: arima.ArimaProblem, fitted: arima.Candidates) -> FittedSeries:
     """Filter each series to its end. `fitted` is in the series' order, and may leave some out."""
     series, season, owners = problem.series, problem.season, fitted.owners
     jobs = arima.jobs_for(series, season, fitted, to_end=True)
@@ -96,7 +96,7 @@ def finish(problem: arima.Problem, fitted: arima.Candidates) -> Models:
     loglik = -arima.losses_of(found.misfit, found.counted, scales)
     polynomials = zip(arima.factors(fitted.orders, fitted.angles), orders.max(axis=0), strict=False)
     ar, ma, seasonal_ar, seasonal_ma = (spread(terms[:most].T) for terms, most in polynomials)
-    return Models(
+    return FittedSeries(
         *(season, orders, 0 - ar, ma, 0 - seasonal_ar, seasonal_ma),
         level=spread(level * scales),
         drift=spread(drift * scales),
@@ -109,7 +109,7 @@ def finish(problem: arima.Problem, fitted: arima.Candidates) -> Models:
 
 
 def _final_states(
-    problem: arima.Problem, jobs: ops.Jobs, fitted: arima.Candidates
+    problem: arima.ArimaProblem, jobs: ops.Jobs, fitted: arima.Candidates
 ) -> tuple[ops.FinalStates, ops.Filtered]:
     """A series without noise can lead a model so near to several unit roots that rounding breaks
     the filter. Such a model is moved inward, in `fitted`, and so has not converged."""
@@ -124,7 +124,7 @@ def _final_states(
         fitted.converged[broken] = False
 
 
-def forecast(models: Models, steps: int, with_errors: bool) -> tuple[Array, Array]:
+def forecast(models: FittedSeries, steps: int, with_errors: bool) -> tuple[Array, Array]:
     """Each series' next values, and, if asked for, their standard errors: (series, steps).
 
     A step is NaN if the series never showed it, as with a season whose every value is missing.
@@ -142,7 +142,7 @@ def forecast(models: Models, steps: int, with_errors: bool) -> tuple[Array, Arra
     return means, errors
 
 
-def _batches(models: Models, steps: int) -> Iterator[tuple[Array, int, Array]]:
+def _batches(models: FittedSeries, steps: int) -> Iterator[tuple[Array, int, Array]]:
     """Series whose states are of one size, with that size and a column of cells for each."""
     sizes = ops.state_sizes(models.orders, models.season)
     cells = ops.state_cells(sizes)
@@ -155,7 +155,7 @@ def _batches(models: Models, steps: int) -> Iterator[tuple[Array, int, Array]]:
             yield chosen, size, models.states[np.arange(cells[chosen[0]])[:, None] + firsts[chosen]]
 
 
-def _polynomials(models: Models, chosen: Array, size: int) -> tuple[Array, Array]:
+def _polynomials(models: FittedSeries, chosen: Array, size: int) -> tuple[Array, Array]:
     """The whole AR side, differencing included, and the MA side: each (size + 1, series)."""
     sides = np.zeros((2, size + 1, len(chosen)))
     sides[:, 0] = 1

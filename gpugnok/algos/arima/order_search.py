@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 
 from gpugnok.algos.arima import fitting as arima
-from gpugnok.algos.arima.fitting import Candidates, Problem
+from gpugnok.algos.arima.fitting import ArimaProblem, Candidates
 from gpugnok.arrays import Array
 from gpugnok.engine.report import History
 from gpugnok.ops.arima import kalman as ops
@@ -47,7 +47,7 @@ _MOVES = np.array(
 
 
 def search(
-    problem: Problem, owners: Array, low: Array, high: Array, history: History
+    problem: ArimaProblem, owners: Array, low: Array, high: Array, history: History
 ) -> Candidates:
     """The best model found for each of these series, with orders from `low` to `high`."""
     best, scores = Candidates.untried(owners, high.copy()), np.full(len(owners), np.nan)
@@ -83,7 +83,7 @@ def search(
     return best
 
 
-def _score(problem: Problem, models: Candidates, free: Array) -> Array:
+def _score(problem: ArimaProblem, models: Candidates, free: Array) -> Array:
     """`free` marks the orders that the search chooses. Given ones may have any roots."""
     coarse = replace(problem, tol=max(problem.tol, _RANKING_TOL))
     arima.Estimation(coarse, models).run(min(problem.max_iter, _RANKING_ITERATIONS))

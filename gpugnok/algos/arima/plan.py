@@ -6,7 +6,7 @@ import numpy as np
 
 from gpugnok.algos.arima import differencing
 from gpugnok.algos.arima import fitting as arima
-from gpugnok.algos.arima.forecasts import Models, finish
+from gpugnok.algos.arima.forecasts import FittedSeries, finish
 from gpugnok.algos.arima.order_search import search
 from gpugnok.arrays import Array
 from gpugnok.data.series import Series
@@ -64,7 +64,7 @@ def refusals(series: Series, request: Request) -> dict[int, str]:
     }
 
 
-def starts_from(last: Models | None, places: Array) -> arima.Candidates:
+def starts_from(last: FittedSeries | None, places: Array) -> arima.Candidates:
     """For each series, the model at its place in `last`; or none, where that place is −1."""
     orders = np.zeros((len(places), ops.FIRST_ROW), np.int64)
     found = np.flatnonzero(places >= 0)
@@ -81,7 +81,9 @@ def starts_from(last: Models | None, places: Array) -> arima.Candidates:
     return starts
 
 
-def fit(problem: arima.Problem, request: Request, owners: Array, history: History) -> Models:
+def fit(
+    problem: arima.ArimaProblem, request: Request, owners: Array, history: History
+) -> FittedSeries:
     """Models for the series numbered in `owners`. A constant one gets its mean and nothing else."""
     varies = ~problem.series.constant[owners]
     models = arima.Candidates.untried(owners, np.zeros((len(owners), ops.FIRST_ROW), np.int64))

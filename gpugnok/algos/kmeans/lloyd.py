@@ -57,7 +57,7 @@ def coarse_column(rows: Partitions, columns: Statistics, clustering: Clustering)
 
 
 def label(rows: Partitions, centres: Array) -> float:
-    """Leave each row's nearest centre in the field `LABELS`, and give the inertia."""
+    """Leave each row's nearest centre in the row buffer `LABELS`, and give the inertia."""
     return rows.reduce(ops.Nearest(ops.Centres.of(centres, rows.dtype))).fetch()
 
 

@@ -13,7 +13,7 @@ from gpugnok.draws import derive_key, host_generator
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.fixedpoint import Scale
-from gpugnok.ops.base import Field
+from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.common.sampling import DrawRows, TakeRows, slots_for
 from gpugnok.ops.kmeans import lloyd as ops
 
@@ -68,7 +68,7 @@ def scalable_plus_plus(rows: Partitions, columns: Statistics, k: int, seed: int)
     return _cluster_candidates(candidates.astype(rows.dtype), weights / weights.max(), k, seed)
 
 
-def _draw(rows: Partitions, count: int, size: Field | None, key: int) -> Array:
+def _draw(rows: Partitions, count: int, size: RowBuffer | None, key: int) -> Array:
     """Up to `count` rows, no two alike."""
     numbers = rows.reduce(DrawRows(count, slots_for(count, rows.count), size, key)).fetch()
     if len(numbers) == 0:

@@ -14,7 +14,7 @@ from gpugnok.arrays import Array
 from gpugnok.data.statistics import Statistics
 from gpugnok.data.tables.base import Table
 from gpugnok.engine.partitions import Partitions
-from gpugnok.fixedpoint import TotalsOverflow
+from gpugnok.fixedpoint import AccumulatorOverflow
 from gpugnok.ops.common.sampling import TakeRows
 
 # Up to this width any solve is quick, and moments serve every shape.
@@ -52,7 +52,7 @@ class FewRows:
             values -= offset
             values *= roots[:, None]
             if not np.isfinite(np.vdot(values, values)):
-                raise TotalsOverflow
+                raise AccumulatorOverflow
         epsilon = float(np.finfo(rows.dtype).eps)
         return cls(len(numbers), weight, first + offset, roots, values, epsilon)
 

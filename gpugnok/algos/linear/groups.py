@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugnok.algos.linear import moments
-from gpugnok.algos.linear.least_squares import Problem, Solution, normal_equations
+from gpugnok.algos.linear.least_squares import LeastSquaresProblem, Solution, normal_equations
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.fixedpoint import LOW_BITS, Scale
 from gpugnok.ops.common.columns import ColumnRanges
 from gpugnok.ops.common.sampling import TakeRows
-from gpugnok.ops.linear.gram import GroupProducts, triangle
+from gpugnok.ops.linear.gram import GroupGram, triangle
 
 #: The most features and targets that the batched pass takes.
 MOST_COLUMNS = 63
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 
 
 def least_squares_by_group(
-    rows: Partitions, problem: Problem, first_rows: Array, first_targets: Array
+    rows: Partitions, problem: LeastSquaresProblem, first_rows: Array, first_targets: Array
 ) -> Iterator[Batch]:
     """A row's last target is its group's number. Each group is summed about its own first row."""
     epsilon = float(np.finfo(np.float64).eps)
@@ -51,7 +51,7 @@ def least_squares_by_group(
     for first in range(0, len(first_rows), step):
         taken = rows.reduce(TakeRows(first_rows[first : first + step], rows.width)).fetch()
         shifts = np.hstack([taken.values, first_targets[first : first + step]])
-        sums, sound = rows.reduce(GroupProducts(first, shifts, shrink, scale)).fetch()
+        sums, sound = rows.reduce(GroupGram(first, shifts, shrink, scale)).fetch()
         with np.errstate(all="ignore"):  # a group that goes wrong is not reliable
             # Another group's wild values may have made the integers too coarse for this one.
             squares = np.diagonal(sums, axis1=1, axis2=2)

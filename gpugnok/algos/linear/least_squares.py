@@ -24,7 +24,7 @@ _MOST_REFINEMENTS = 3
 
 
 @dataclass(frozen=True)
-class Problem:
+class LeastSquaresProblem:
     features: int
     alpha: float
     intercept: bool
@@ -43,7 +43,9 @@ class Solution(NamedTuple):
 
 
 def least_squares(
-    problem: Problem, summary: Summary | FewRows, source: tuple[Partitions, Statistics] | None
+    problem: LeastSquaresProblem,
+    summary: Summary | FewRows,
+    source: tuple[Partitions, Statistics] | None,
 ) -> Solution:
     """Further passes over `source`, if there is one, are spent only where they are needed."""
     if isinstance(summary, FewRows):
@@ -57,7 +59,13 @@ def least_squares(
 
 
 def normal_equations(
-    problem: Problem, rows: Array, weight: Array, mean: Array, products: Array, *, epsilon: float
+    problem: LeastSquaresProblem,
+    rows: Array,
+    weight: Array,
+    mean: Array,
+    products: Array,
+    *,
+    epsilon: float,
 ) -> tuple[Solution, Array]:
     """Solve a problem, or a stack of them, and say of each whether its answer can be trusted."""
     p = problem.features
@@ -88,7 +96,9 @@ def normal_equations(
     return Solution(coefficients, intercepts, *errors, residual, p), reliable
 
 
-def _second_moments(problem: Problem, weight: Array | float, mean: Array, products: Array) -> Array:
+def _second_moments(
+    problem: LeastSquaresProblem, weight: Array | float, mean: Array, products: Array
+) -> Array:
     if problem.intercept:
         return products
     return products + np.asarray(weight)[..., None, None] * mean[..., :, None] * mean[..., None, :]
@@ -115,7 +125,12 @@ def _inverse(matrices: Array) -> Array:
 
 
 def _errors(
-    problem: Problem, spare: Array, weight: Array, residual: Array, spread: Array, at_mean: Array
+    problem: LeastSquaresProblem,
+    spare: Array,
+    weight: Array,
+    residual: Array,
+    spread: Array,
+    at_mean: Array,
 ) -> tuple[Array, Array]:
     """Standard errors. `spare` is the rows less the degrees of freedom that the slopes took."""
     freedom = np.asarray(spare - problem.intercept)[..., None]
@@ -125,7 +140,7 @@ def _errors(
     return of_slopes, of_intercept if problem.intercept else np.zeros_like(of_intercept)
 
 
-def _of_few_rows(problem: Problem, few: FewRows) -> Solution:
+def _of_few_rows(problem: LeastSquaresProblem, few: FewRows) -> Solution:
     p, x_mean = problem.features, few.mean[: problem.features]
     whole = few.deviations + np.outer(few.roots, few.mean)
     x, y = np.hsplit(few.deviations if problem.intercept else whole, [p])
@@ -163,7 +178,7 @@ class _Step(NamedTuple):
 
 
 def _orthogonal(
-    problem: Problem, summary: Summary, source: tuple[Partitions, Statistics] | None
+    problem: LeastSquaresProblem, summary: Summary, source: tuple[Partitions, Statistics] | None
 ) -> Solution:
     """Solve through a factor of the features. Each pass measures that factor and the residuals."""
     p, targets = problem.features, len(summary.mean) - problem.features

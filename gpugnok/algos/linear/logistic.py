@@ -21,10 +21,10 @@ from gpugnok.arrays import Array, all_finite
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
-from gpugnok.fixedpoint import Scale, TotalsOverflow
-from gpugnok.ops.common.scores import Scorers
+from gpugnok.fixedpoint import AccumulatorOverflow, Scale
+from gpugnok.ops.common.scores import Coefficients
 from gpugnok.ops.linear.gram import Pair
-from gpugnok.ops.linear.logistic import LossAndGradient, shares_field
+from gpugnok.ops.linear.logistic import LossAndGradient, shares_row_buffer
 
 # Past this many unknowns a matrix costs more to hold and factor than it saves.
 _LARGEST_MATRIX = 2500
@@ -37,7 +37,7 @@ _PLAIN_ITERATIONS = 8
 
 
 @dataclass(frozen=True)
-class Problem:
+class LogisticProblem:
     #: 1 / C, or 0 for no penalty.
     penalty: float
     intercept: bool
@@ -46,7 +46,7 @@ class Problem:
     class_totals: Array
 
 
-class Fit(NamedTuple):
+class LogisticFit(NamedTuple):
     coefficients: Array
     intercepts: Array
     history: History
@@ -58,21 +58,21 @@ class Fit(NamedTuple):
 def logistic_regression(
     rows: Partitions,
     columns: Statistics,
-    problem: Problem,
+    problem: LogisticProblem,
     start: tuple[Array, Array] | None,
     *,
     max_iter: int,
     tol: float,
-) -> Fit:
+) -> LogisticFit:
     """`start` is earlier coefficients and intercepts, if there are any."""
     objective = _Objective(rows, columns, problem, max_iter)
     rows.expect(lambda: objective.op_at(objective.position_of(None), 0))
     first = objective.from_moments() if start is None else None
     first = first or objective.evaluate(objective.position_of(start), 0)
     if not math.isfinite(first.value):
-        raise TotalsOverflow
+        raise AccumulatorOverflow
     found = minimise(rows, objective, first, max_iter=max_iter, tol=tol)
-    rows.forget(shares_field(len(problem.class_weights)))
+    rows.forget(shares_row_buffer(len(problem.class_weights)))
 
     scores = objective.scores_of(found.position)
     slopes, separable, rank = scores[:, :-1], False, rows.width
@@ -83,23 +83,23 @@ def logistic_regression(
     intercepts = (
         scores[:, -1] - slopes @ objective.origin if problem.intercept else 0 * scores[:, -1]
     )
-    return Fit(slopes, intercepts, found.history, bool(separable), rank)
+    return LogisticFit(slopes, intercepts, found.history, bool(separable), rank)
 
 
 class _Objective:
     """The mean weighted log loss, plus the penalty."""
 
     def __init__(
-        self, rows: Partitions, columns: Statistics, problem: Problem, max_iter: int
+        self, rows: Partitions, columns: Statistics, problem: LogisticProblem, max_iter: int
     ) -> None:
         self._rows, self._columns, self._problem = rows, columns, problem
         self.epsilon = float(np.finfo(rows.dtype).eps)
         self._basis = moments.Basis.of(columns, rows.dtype)
         self.origin = self._basis.shift.astype(np.float64)
 
-        totals = problem.class_totals * problem.class_weights
-        self._weight, classes = float(totals.sum()), len(totals)
-        self._priors = np.maximum(totals / self._weight, 1e-3 / columns.rows)
+        accumulators = problem.class_totals * problem.class_weights
+        self._weight, classes = float(accumulators.sum()), len(accumulators)
+        self._priors = np.maximum(accumulators / self._weight, 1e-3 / columns.rows)
         # A row for each class. Of two, only the second is scored, and takes the whole penalty.
         self._contrasts = np.eye(2)[:, 1:] if classes == 2 else linalg.helmert(classes).T
         self._scored = self._contrasts[classes == 2 :]
@@ -185,15 +185,15 @@ class _Objective:
 
     def op_at(self, position: Array, iteration: int) -> LossAndGradient:
         scores = position[None] if self._plain else self.scores_of(position)
-        scorers, keep_shares = _scorers(self._basis.shift, scores), self.renews(iteration)
+        coefficients, keep_shares = _coefficients(self._basis.shift, scores), self.renews(iteration)
         return LossAndGradient(
-            scorers, self._class_weights, self._scale, self._newton and keep_shares
+            coefficients, self._class_weights, self._scale, self._newton and keep_shares
         )
 
     def evaluate(self, position: Array, iteration: int) -> Point:
         try:
             loss, gradient = self._rows.reduce(self.op_at(position, iteration)).fetch()
-        except TotalsOverflow:
+        except AccumulatorOverflow:
             return Point(position, math.inf, np.zeros_like(position))
         pull = self._ridges * position
         if not self._plain:
@@ -226,7 +226,7 @@ class _Objective:
         """The Hessian is a sum over pairs of classes, in which nothing cancels."""
         classes, size = len(self._contrasts), len(self._ridge)
         if classes == 2:
-            hessian = self._products(Pair(shares_field(2), 0, 1)) / self._weight
+            hessian = self._products(Pair(shares_row_buffer(2), 0, 1)) / self._weight
             _add_to_diagonal(hessian, self._ridges)
             return _solver(hessian, self.epsilon)
         pairs, shares = self._pair_terms
@@ -240,7 +240,9 @@ class _Objective:
     def _pair_terms(self) -> tuple[list[Pair], Array]:
         """The pairs of classes, and in a column for each its share in every block."""
         classes = len(self._contrasts)
-        pairs = [Pair(shares_field(classes), *pair) for pair in combinations(range(classes), 2)]
+        pairs = [
+            Pair(shares_row_buffer(classes), *pair) for pair in combinations(range(classes), 2)
+        ]
         gaps = np.array([self._contrasts[a] - self._contrasts[b] for _, a, b in pairs])
         shares = (gaps[:, :, None] * gaps[:, None, :]).transpose(1, 2, 0)
         return pairs, shares.reshape(-1, len(pairs))
@@ -293,10 +295,10 @@ class _Objective:
 
 
 @np.errstate(over="ignore")  # the pass reports what is not finite
-def _scorers(origin: Array, scores: Array) -> Scorers:
+def _coefficients(origin: Array, scores: Array) -> Coefficients:
     """From rows of slopes that end in the score at `origin`, which is in the rows' type."""
     rounded = scores.astype(origin.dtype, "C")
-    return Scorers(origin, -rounded[:, :-1], rounded[:, -1])
+    return Coefficients(origin, -rounded[:, :-1], rounded[:, -1])
 
 
 def _add_to_diagonal(matrix: Array, amounts: Array | float) -> None:

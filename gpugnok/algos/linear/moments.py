@@ -14,8 +14,8 @@ import numpy as np
 from gpugnok.arrays import BLOCK_ROWS, Array, DType, all_finite, round_up
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions
-from gpugnok.fixedpoint import Scale, TotalsOverflow
-from gpugnok.ops.linear.gram import Pair, Products
+from gpugnok.fixedpoint import AccumulatorOverflow, Scale
+from gpugnok.ops.linear.gram import Gram, Pair
 
 DOUBLE = np.dtype(np.float64)
 _ONE = np.ones(1)
@@ -90,12 +90,12 @@ def products_about(
 ) -> Array:
     """Σ w·u·uᵀ, where u is a row less the shift, and then a 1."""
     scale = Scale.for_term(max_weight, rows.count)
-    sums = rows.reduce(Products(*basis, scale, pair=pair, sample=sample)).fetch()
+    sums = rows.reduce(Gram(*basis, scale, pair=pair, sample=sample)).fetch()
     shrink = np.concatenate((basis.shrink, _ONE))
     with np.errstate(over="ignore"):
         sums = sums / shrink / shrink[:, None]
     if not all_finite(sums):
-        raise TotalsOverflow
+        raise AccumulatorOverflow
     return sums
 
 
@@ -158,7 +158,7 @@ def remeasure(rows: Partitions, columns: Statistics, mapping: Array, norms: Arra
     transform[:-1] = gain[:, None] * np.column_stack([mapping / shrink, -guess])
     # Single rows have no useful bound after whitening, but no block can exceed the whole sum.
     scale = Scale.for_terms(np.array([_HEADROOM * columns.weight]), rows.count)
-    _, mean, products = centre(rows.reduce(Products(shift, shrink, scale, transform)).fetch())
+    _, mean, products = centre(rows.reduce(Gram(shift, shrink, scale, transform)).fetch())
     return Remeasured(shift, (guess, mean / gain), products / gain / gain[:, None])
 
 

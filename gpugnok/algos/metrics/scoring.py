@@ -10,7 +10,7 @@ from gpugnok.arrays import Array
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
-from gpugnok.ops.base import Field
+from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.common.metrics import ClassTallies, ResidualSums, ScoreRanks, Tallies
 from gpugnok.ops.common.sampling import TakeRows
 
@@ -55,12 +55,12 @@ _OF_RESIDUALS: dict[str, Callable[[Array, Array, Array], Array]] = {
 OF_CLASSES, OF_NUMBERS = (*_OF_TALLIES, "roc_auc"), tuple(_OF_RESIDUALS)
 
 
-def of_numbers(name: str, rows: Partitions, scores: Field, targets: Statistics) -> float:
+def of_numbers(name: str, rows: Partitions, scores: RowBuffer, targets: Statistics) -> float:
     squared, absolute = rows.reduce(ResidualSums(scores)).fetch().T / targets.weight
     return float(_OF_RESIDUALS[name](squared, absolute, targets.deviation**2).mean())
 
 
-def of_classes(name: str, rows: Partitions, scores: Field, logits: bool) -> float:
+def of_classes(name: str, rows: Partitions, scores: RowBuffer, logits: bool) -> float:
     weights = rows.placement.weights
     heaviest = 1.0 if weights is None else float(weights.max())
     scale = power_of_two_under(2.0 ** min(62 - rows.count.bit_length(), 52), heaviest)
@@ -69,7 +69,7 @@ def of_classes(name: str, rows: Partitions, scores: Field, logits: bool) -> floa
     return float(_OF_TALLIES[name](rows.reduce(ClassTallies(scores, logits, scale)).fetch()))
 
 
-def _area_under_curve(rows: Partitions, scores: Field, scale: float) -> float:
+def _area_under_curve(rows: Partitions, scores: RowBuffer, scale: float) -> float:
     """Sampled rows' scores are the marks, so they follow the scores however those are spread."""
     if scores.shape not in ((), (2,)):
         raise InputError("scoring 'roc_auc' is for two classes; use 'roc_auc_ovr'")

@@ -11,17 +11,25 @@ from gpugnok.draws import derive_key, host_generator
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.errors import InputError
-from gpugnok.fixedpoint import TotalsOverflow
+from gpugnok.fixedpoint import AccumulatorOverflow
 from gpugnok.ops.base import Known
-from gpugnok.ops.mlp.batching import Batches, Holdout
-from gpugnok.ops.mlp.network import Adam, Epoch, Forward, Loss, MeanLoss, Network, first_state
+from gpugnok.ops.mlp.batching import MiniBatches, ValidationSplit
+from gpugnok.ops.mlp.network import (
+    Adam,
+    Epoch,
+    Forward,
+    MeanLoss,
+    Network,
+    NetworkLoss,
+    first_state,
+)
 
 # A fit has diverged once its loss is this many times what any random start could give.
 _DIVERGENCE = 1e3
 
 
 @dataclass(frozen=True)
-class Schedule:
+class EpochSchedule:
     adam: Adam
     alpha: float
     batch_size: int
@@ -33,9 +41,9 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Problem:
+class NetworkProblem:
     network: Network
-    loss: Loss
+    loss: NetworkLoss
     columns: Statistics
     #: Of all rows, class weights included.
     weight: float
@@ -46,11 +54,11 @@ class Validation:
     """Rows of their own, or the training rows with some held out."""
 
     rows: Partitions
-    holdout: Holdout
+    holdout: ValidationSplit
 
 
 @dataclass(frozen=True)
-class Fit:
+class NetworkFit:
     parameters: Array
     history: History
     validation_losses: list[float]
@@ -65,7 +73,7 @@ def hold_out(rows: Partitions, fraction: float, seed: int) -> Validation:
             f"validation_fraction={fraction:g} of {rows.count:,} rows holds out {count:,} and "
             f"leaves {rows.count - count:,}; both must be at least 1"
         )
-    return Validation(rows, Holdout(rows.count, derive_key(seed, "holdout") >> 1, count))
+    return Validation(rows, ValidationSplit(rows.count, derive_key(seed, "holdout") >> 1, count))
 
 
 def random_start(network: Network, seed: int) -> Array:
@@ -78,14 +86,14 @@ def random_start(network: Network, seed: int) -> Array:
 
 def train(
     rows: Partitions,
-    problem: Problem,
-    schedule: Schedule,
+    problem: NetworkProblem,
+    schedule: EpochSchedule,
     validation: Validation | None,
     start: Array | None = None,
     epochs_done: int = 0,
-) -> Fit:
+) -> NetworkFit:
     network, columns = problem.network, problem.columns
-    holdout = validation.holdout if validation else Holdout()
+    holdout = validation.holdout if validation else ValidationSplit()
     steps = ceil_div(rows.count - holdout.held, schedule.batch_size)
     batch_weight = problem.weight * (1 - holdout.held / rows.count) / steps
     reach = float(np.maximum(columns.high, -columns.low).max())
@@ -96,14 +104,16 @@ def train(
     history, watched, kept, stale = History(), list[float](), (start, 0), 0
     for epoch, _ in enumerate(rows.iterations(schedule.max_iter, history)):
         key = derive_key(schedule.seed, "order", epochs_done + epoch) if schedule.shuffle else None
-        batches = Batches(rows.cuts, steps, rows.width * rows.dtype.itemsize, key, holdout)
+        batches = MiniBatches(rows.cuts, steps, rows.width * rows.dtype.itemsize, key, holdout)
         descent = schedule.adam, epoch * steps, batch_weight, schedule.alpha, reach
         next_state = rows.chain(Epoch(network, rows.dtype, problem.loss, batches, *descent), state)
         try:
             parameters, loss = rows.checkpoint(next_state)
             if loss > ceiling and epochs_done:  # a warm start may begin far from its new rows
-                ceiling = max(ceiling, _DIVERGENCE * _mean_loss(rows, problem, start, Holdout()))
-        except TotalsOverflow:
+                ceiling = max(
+                    ceiling, _DIVERGENCE * _mean_loss(rows, problem, start, ValidationSplit())
+                )
+        except AccumulatorOverflow:
             raise _divergence(schedule, epoch) from None
         if loss > ceiling or not np.isfinite(parameters).all():
             raise _divergence(schedule, epoch)
@@ -120,27 +130,29 @@ def train(
         if score < best or not validation:
             kept = parameters, epoch + 1
         history.done(loss=loss, converged=stale >= schedule.patience)
-    return Fit(kept[0], history, watched if validation else [], kept[1])
+    return NetworkFit(kept[0], history, watched if validation else [], kept[1])
 
 
-def _validate(validation: Validation, problem: Problem, parameters: Array) -> float:
+def _validate(validation: Validation, problem: NetworkProblem, parameters: Array) -> float:
     rows = validation.rows
     try:
         loss = _mean_loss(rows, problem, parameters, validation.holdout)
-    except TotalsOverflow:
+    except AccumulatorOverflow:
         raise InputError(f"the validation rows have values too large for {rows.dtype}") from None
     if math.isnan(loss):
         raise InputError("no validation row has any weight; give more of them")
     return _per_target(problem, loss)
 
 
-def _mean_loss(rows: Partitions, problem: Problem, parameters: Array, holdout: Holdout) -> float:
+def _mean_loss(
+    rows: Partitions, problem: NetworkProblem, parameters: Array, holdout: ValidationSplit
+) -> float:
     forward = Forward(problem.network, parameters.astype(rows.dtype), needed=holdout)
     rows.reduce(forward)  # not fetched: an output that matters and is not finite spoils the loss
     return rows.reduce(MeanLoss(forward.output, problem.loss, holdout)).fetch()
 
 
-def _per_target(problem: Problem, loss: float) -> float:
+def _per_target(problem: NetworkProblem, loss: float) -> float:
     return loss if problem.loss.classes else loss / problem.network.sizes[-1]
 
 
@@ -148,7 +160,7 @@ def _squares(network: Network, parameters: Array) -> float:
     return sum(float(np.square(a[:-1], dtype=np.float64).sum()) for a in network.layers(parameters))
 
 
-def _loss_ceiling(problem: Problem) -> float:
+def _loss_ceiling(problem: NetworkProblem) -> float:
     """A random start gives outputs about as large as a row is long, at most."""
     length = math.hypot(1, *problem.columns.mean, *problem.columns.deviation)
     return (
@@ -156,7 +168,7 @@ def _loss_ceiling(problem: Problem) -> float:
     )
 
 
-def _divergence(schedule: Schedule, epoch: int) -> InputError:
+def _divergence(schedule: EpochSchedule, epoch: int) -> InputError:
     return InputError(
         f"the network diverged in epoch {epoch + 1}: lower the learning rate "
         f"(learning_rate_init={schedule.adam.learning_rate:g}), or standardise the features"

@@ -29,7 +29,7 @@ class Binning:
         return int(np.count_nonzero(self.cuts < np.inf, axis=1).max()) + 2
 
     def apply(self, rows: Partitions) -> None:
-        """Give every row its bins. Raises `TotalsOverflow` at an infinity."""
+        """Give every row its bins. Raises `AccumulatorOverflow` at an infinity."""
         rows.share(self, Bin(self.cuts))
 
     def check(self, width: int) -> None:
@@ -61,7 +61,7 @@ def _learn(rows: Partitions, levels: Sequence[int], max_bins: int) -> Binning:
 
 def _sample(rows: Partitions) -> tuple[Array, Array | None]:
     """Columns and weights of one row, at a hashed place, from each of many even runs of rows."""
-    weights = (rows.placement.commons or rows.placement).weights
+    weights = (rows.placement.shared_cache or rows.placement).weights
     eligible = None if weights is None else np.flatnonzero(weights)
     count = rows.count if eligible is None else len(eligible)
     size = min(count, max(count // 8, _LEAST_SAMPLE), _MOST_SAMPLE)

@@ -4,12 +4,28 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gpugnok.algos.tree.builder import EVERY_ROW, Bounds, Plan, Planted, heaviest_row, plant, scales
+from gpugnok.algos.tree.builder import (
+    EVERY_ROW,
+    Bounds,
+    BuiltTree,
+    Plan,
+    heaviest_row,
+    plant,
+    scales,
+)
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.ops.tree.ensemble import LEAF, AddTrees, Trees
-from gpugnok.ops.tree.gradients import DIGITS, Kind, Loss, Losses, Objective, Pairs, ResidualDigits
+from gpugnok.ops.tree.gradients import (
+    DIGITS,
+    GradientPairs,
+    Kind,
+    Losses,
+    ResidualDigits,
+    TreeLoss,
+    TreeObjective,
+)
 from gpugnok.ops.tree.histograms import VALUES, WEIGHT
 
 # Where the loss is nearly flat, a Newton step is far too long. So a leaf needs this much curvature,
@@ -19,7 +35,7 @@ _LONGEST_LOG_ODDS = 30.0
 
 
 @dataclass(frozen=True)
-class Schedule:
+class BoostingSchedule:
     rounds: range
     learning_rate: float
     penalty: float
@@ -42,8 +58,8 @@ class Boosted:
 def boost(
     rows: Partitions,
     plan: Plan,
-    objective: Objective,
-    schedule: Schedule,
+    objective: TreeObjective,
+    schedule: BoostingSchedule,
     earlier: Trees,
     validation: Partitions | None,
 ) -> Boosted:
@@ -63,11 +79,11 @@ def boost(
         rows.map(replace(op, from_nodes=True) if from_nodes else op)
         if unwatched and not fresh:
             return Losses(np.nan, np.nan, np.nan)
-        losses = rows.reduce(Loss(objective)).fetch()
+        losses = rows.reduce(TreeLoss(objective)).fetch()
         if validation is None:
             return losses
         validation.map(op)
-        return losses._replace(held=validation.reduce(Loss(objective)).fetch().trained)
+        return losses._replace(held=validation.reduce(TreeLoss(objective)).fetch().trained)
 
     losses = add(earlier, fresh=True)
     if np.isnan(losses.trained) or (schedule.patience is not None and np.isnan(losses.held)):
@@ -119,7 +135,7 @@ def _bounds(kind: Kind, heaviest: float, peak: float) -> Bounds:
     return Bounds(heaviest, peak, peak if kind == Kind.POISSON else 1.0)
 
 
-def _in_source_units(objective: Objective, loss: float) -> float:
+def _in_source_units(objective: TreeObjective, loss: float) -> float:
     return _rescaled(objective.kind, loss, 1 / objective.unit)
 
 
@@ -130,7 +146,7 @@ def _rescaled(kind: Kind, loss: float, factor: float) -> float:
     return loss
 
 
-def _steps(rows: Partitions, planted: Planted, objective: Objective, penalty: float) -> Array:
+def _steps(rows: Partitions, planted: BuiltTree, objective: TreeObjective, penalty: float) -> Array:
     """What each leaf would add at a learning rate of one."""
     tree = planted.tree
     if objective.kind == Kind.QUANTILE:
@@ -147,7 +163,7 @@ def _steps(rows: Partitions, planted: Planted, objective: Objective, penalty: fl
     return steps.clip(-_LONGEST_LOG_ODDS, _LONGEST_LOG_ODDS)
 
 
-def _quantiles(rows: Partitions, objective: Objective, leaves: Array, count: int) -> Array:
+def _quantiles(rows: Partitions, objective: TreeObjective, leaves: Array, count: int) -> Array:
     """In each leaf, the least residual at or below which the quantile's share of weight lies."""
     prefixes, wanted, each = np.zeros(count, np.int64), None, np.arange(count)
     for shift in (24, 16, 8, 0):
@@ -165,10 +181,10 @@ def _quantiles(rows: Partitions, objective: Objective, leaves: Array, count: int
     return bits.astype(np.uint32).view(np.float32).astype(np.float64) / objective.unit
 
 
-def centred_on_quantile(rows: Partitions, objective: Objective) -> Objective:
+def centred_on_quantile(rows: Partitions, objective: TreeObjective) -> TreeObjective:
     """The objective with its base moved to the targets' quantile."""
     rows.map(AddTrees(Trees.none(), rows.width, 1, fresh=True))
     units = scales(rows, Bounds(heaviest_row(rows, objective), 1.0))
-    rows.map(Pairs(objective, 0, *units, EVERY_ROW, 0))
+    rows.map(GradientPairs(objective, 0, *units, EVERY_ROW, 0))
     found = _quantiles(rows, objective, np.zeros(1, np.int32), 1)
     return replace(objective, base=objective.base + found)

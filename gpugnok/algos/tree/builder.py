@@ -12,13 +12,13 @@ from gpugnok.algos.tree.grower import Grown, Limits, grow
 from gpugnok.arrays import Array
 from gpugnok.draws import derive_key
 from gpugnok.engine.partitions import Partitions
-from gpugnok.ops.tree.gradients import VALUE_BITS, WEIGHT_BITS, Kind, Objective, Pairs
-from gpugnok.ops.tree.histograms import Layout
-from gpugnok.ops.tree.splits import Search
+from gpugnok.ops.tree.gradients import VALUE_BITS, WEIGHT_BITS, GradientPairs, Kind, TreeObjective
+from gpugnok.ops.tree.histograms import HistogramLayout
+from gpugnok.ops.tree.splits import SplitParameters
 
-#: For `Pairs`: every row is drawn once.
+#: For `GradientPairs`: every row is drawn once.
 EVERY_ROW = np.empty(0, np.uint64)
-_layout = lru_cache(Layout)  # with the sizes that it has worked out
+_layout = lru_cache(HistogramLayout)  # with the sizes that it has worked out
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class Plan:
     leaf_rows: int
     #: The columns searched at each node.
     features: int
-    #: How often a row is drawn for a tree, as `Pairs` takes it.
+    #: How often a row is drawn for a tree, as `GradientPairs` takes it.
     bars: Array
     seed: int
 
@@ -43,7 +43,7 @@ class Bounds(NamedTuple):
     curvature: float = 1.0
 
 
-class Planted(NamedTuple):
+class BuiltTree(NamedTuple):
     tree: Grown
     #: Integer units to one of a value, and of a weight.
     value_scale: float
@@ -59,7 +59,7 @@ def power_of_two_under(limit: float, bound: float) -> float:
     return limit * 2.0 ** -min(max(math.frexp(bound)[1], -900), 1023)
 
 
-def heaviest_row(rows: Partitions, objective: Objective) -> float:
+def heaviest_row(rows: Partitions, objective: TreeObjective) -> float:
     weights, by_class = rows.placement.weights, objective.class_weights
     return float(1 if weights is None else weights.max()) * float(max(by_class, default=1))
 
@@ -76,7 +76,7 @@ def scales(rows: Partitions, bounds: Bounds) -> tuple[float, float]:
 def plant(
     rows: Partitions,
     plan: Plan,
-    objective: Objective,
+    objective: TreeObjective,
     bounds: Bounds,
     number: int,
     output: int | None = None,
@@ -84,17 +84,17 @@ def plant(
     penalty: float = 0.0,
     least_weight: float = 0.0,
     attempt: int = 0,
-) -> Planted:
+) -> BuiltTree:
     """Grow a tree for this round and output. A round's outputs are grown on the same rows."""
     drawn = bounds._replace(weight=bounds.weight * max(len(plan.bars), 1))
     value_scale, weight_scale = scales(rows, drawn)
     key = derive_key(plan.seed, "rows", number, attempt)
-    rows.map(Pairs(objective, output, value_scale, weight_scale, plan.bars, key))
+    rows.map(GradientPairs(objective, output, value_scale, weight_scale, plan.bars, key))
 
     classes = len(objective.base) if objective.kind == Kind.CLASSES else 0
     # Shuffling also settles ties by chance, which keeps trees on drawn rows apart.
     shuffled = plan.features < rows.width or len(plan.bars)
-    search = Search(
+    search = SplitParameters(
         _layout(rows.width, plan.binning.bins, classes),
         plan.binning.categorical,
         plan.leaf_rows,
@@ -104,4 +104,4 @@ def plant(
         derive_key(plan.seed, "columns", number, output or 0) if shuffled else None,
     )
     settle = objective.kind == Kind.QUANTILE  # its leaves' values come from their rows
-    return Planted(grow(rows, search, plan.limits, settle), value_scale, weight_scale)
+    return BuiltTree(grow(rows, search, plan.limits, settle), value_scale, weight_scale)

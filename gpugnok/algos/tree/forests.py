@@ -11,7 +11,7 @@ from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.ops.tree.ensemble import AddTrees, Trees
-from gpugnok.ops.tree.gradients import Kind, Loss, Objective
+from gpugnok.ops.tree.gradients import Kind, TreeLoss, TreeObjective
 from gpugnok.ops.tree.histograms import VALUES, WEIGHT
 
 # Drawing n of n rows with replacement gives each a count that is Poisson, of mean one. Counts stop
@@ -23,7 +23,7 @@ BOOTSTRAP = np.rint(_POISSON_BELOW * 2**32).astype(np.uint64)
 def forest(
     rows: Partitions,
     plan: Plan,
-    objective: Objective,
+    objective: TreeObjective,
     reach: float,
     least_weight: float,
     numbers: range,
@@ -52,7 +52,10 @@ def forest(
             tree = planted.tree.with_values(means.astype(rows.dtype))
             rows.map(AddTrees(tree, rows.width, 1, True, True, planted.tree.from_nodes))
             loss = (
-                2 * rows.reduce(Loss(objective)).fetch().trained / objective.unit / objective.unit
+                2
+                * rows.reduce(TreeLoss(objective)).fetch().trained
+                / objective.unit
+                / objective.unit
             )
         record.done(loss=loss, converged=number == numbers[-1])
         yield tree, planted.tree.gains

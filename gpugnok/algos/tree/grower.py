@@ -16,11 +16,11 @@ from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.fallback.runtime.jit import compiled
 from gpugnok.fallback.tree import single_thread
 from gpugnok.fallback.tree.splits import settings_of
-from gpugnok.ops.tree.binning import bins_field
+from gpugnok.ops.tree.binning import bins_row_buffer
 from gpugnok.ops.tree.ensemble import NODES, Trees
 from gpugnok.ops.tree.gradients import PAIRS
-from gpugnok.ops.tree.histograms import VALUES, Histograms, Layout, Moves, Siblings
-from gpugnok.ops.tree.splits import FindSplits, Search
+from gpugnok.ops.tree.histograms import VALUES, HistogramLayout, Histograms, Moves, Siblings
+from gpugnok.ops.tree.splits import FindSplits, SplitParameters
 
 # A level is built in batches of at most a third of the cells that sparse histograms of all rows
 # would take, but small tables get this many. So memory and launches are bounded at any depth.
@@ -44,7 +44,7 @@ def op_by_op() -> Iterator[None]:
         _shortcut.reset(token)
 
 
-def batch_cells(count: int, layout: Layout) -> int:
+def batch_cells(count: int, layout: HistogramLayout) -> int:
     return max(count * layout.entry_cells // 3, _LEAST_BATCH_CELLS)
 
 
@@ -75,7 +75,7 @@ class Grown:
         return Trees(self.nodes, self.masks, values, starts, np.array([self.depth], np.int32))
 
 
-def grow(rows: Partitions, search: Search, limits: Limits, settle: bool) -> Grown:
+def grow(rows: Partitions, search: SplitParameters, limits: Limits, settle: bool) -> Grown:
     """From rows that `Pairs` has put at the root. With no row there, its one leaf is empty.
 
     To `settle` is to leave in `NODES` the leaf of each row that the tree was grown on.
@@ -90,23 +90,23 @@ def grow(rows: Partitions, search: Search, limits: Limits, settle: bool) -> Grow
         *(layout.classes, layout.full_cells // (row_cells * sooner), layout.full_cells),
         *(row_cells, ranks, batch_cells(rows.count, layout)),
     )
-    gains, bins = np.zeros(layout.width), bins_field(layout.width)
+    gains, bins = np.zeros(layout.width), bins_row_buffer(layout.width)
     most = _MOST_SHARED_BINS if current_config().thread_count > 1 else _MOST_LONE_BINS
-    fields = rows.at_hand(bins, PAIRS, NODES)
-    if fields and fields[0].size <= most and _shortcut.get():
+    row_buffers = rows.host_arrays(bins, PAIRS, NODES)
+    if row_buffers and row_buffers[0].size <= most and _shortcut.get():
         settle = not layout.classes
         settings = (*rules,), settings_of(search)
-        tree, cursor = _on_one_thread(*settings, fields, search.penalty, settle, gains)
+        tree, cursor = _on_one_thread(*settings, row_buffers, search.penalty, settle, gains)
     else:
         tree, cursor = _through_ops((*rules,), search, rows, settle, gains)
     nodes, masks, sums, depth = finish(tree, cursor, search.categorical)
     return Grown(
-        nodes, masks.view(np.uint32), sums, depth, gains, bool(fields) and not layout.classes
+        nodes, masks.view(np.uint32), sums, depth, gains, bool(row_buffers) and not layout.classes
     )
 
 
 def _through_ops(
-    rules: tuple[int, ...], search: Search, rows: Partitions, settle: bool, gains: Array
+    rules: tuple[int, ...], search: SplitParameters, rows: Partitions, settle: bool, gains: Array
 ) -> tuple[Array, Array]:
     (tree, cursor), layout, ranks = root(rules, rows.count), search.layout, Rules(*rules).ranks
     above: tuple[Pending[Any], ...] = ()
@@ -129,11 +129,11 @@ def _through_ops(
 
 
 def _on_one_thread(
-    rules: tuple[int, ...], search: tuple[Any, ...], fields: list[Array], penalty: float,
+    rules: tuple[int, ...], search: tuple[Any, ...], row_buffers: list[Array], penalty: float,
     settle: bool, gains: Array,
 ) -> tuple[Array, Array]:  # fmt: skip
     """Most trees take one call."""
-    bins, pairs, nodes = fields
+    bins, pairs, nodes = row_buffers
     (tree, cursor), (order, ends) = root(rules, len(nodes)), single_thread.at_root(nodes)
     fixed = rules, search, bins, pairs, nodes, penalty, settle, gains, cursor, order
     above = cursor[:0], cursor[:0]
@@ -150,7 +150,7 @@ def _take_turns(
     penalty: float, settle: bool, gains: Array, cursor: Array, order: Array, tree: Array,
     ends: Array, above: tuple[Array, Array], work: int,
 ) -> tuple[bool, Array, Array, tuple[Array, Array]]:  # fmt: skip
-    """The turns of `_through_ops`, with the twins called directly, until the tree or the `work`
+    """The turns of `_through_ops`, with the CPU kernels called directly, until the tree or the `work`
     ends. Gives whether the tree did, and the arguments to go on with."""
     while work > 0:
         batch = next_batch(rules, tree, cursor)

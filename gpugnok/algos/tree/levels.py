@@ -22,11 +22,11 @@ from gpugnok.ops.tree.ensemble import (
     THRESHOLD_RULES,
 )
 from gpugnok.ops.tree.histograms import COUNT, MOST_FULL, NO_MOVES, VALUES, WEIGHT
-from gpugnok.ops.tree.splits import MASK_CELL, SUMS_CELL
+from gpugnok.ops.tree.splits import MASK_CELL, SUMS_OFFSET
 
 #: A node's line: its split as `FindSplits` gives it; its left child, or zero; the first cell of
 #: its parent's full histogram, or -1; and its channels.
-_LEFT, _ABOVE, _SUMS = range(SUMS_CELL, SUMS_CELL + 3)
+_LEFT, _ABOVE, _SUMS = range(SUMS_OFFSET, SUMS_OFFSET + 3)
 #: The cursor: the level's first node and its end, the next node to plan, the first node whose
 #: rows have not been moved on, the number of nodes, and the level's depth.
 _FIRST, _STOP, _NEXT, _UNMOVED, _NODES, _DEPTH = range(6)
@@ -174,14 +174,14 @@ def absorb(
     for job in range(len(jobs)):
         node, split, left = jobs[job, 0], splits[job], cursor[_NODES]
         for c in range(channels):
-            tree[node, _SUMS + c] = split[SUMS_CELL + channels + c]
-            tree[left, _SUMS + c] = split[SUMS_CELL + c]
-            tree[left + 1, _SUMS + c] = tree[node, _SUMS + c] - split[SUMS_CELL + c]
+            tree[node, _SUMS + c] = split[SUMS_OFFSET + channels + c]
+            tree[left, _SUMS + c] = split[SUMS_OFFSET + c]
+            tree[left + 1, _SUMS + c] = tree[node, _SUMS + c] - split[SUMS_OFFSET + c]
         if not split[0] or not _may_split(rules, tree, node, cursor[_DEPTH]):
             continue
         gain = _gain(tree[left, _SUMS:], tree[left + 1, _SUMS:], rules.classes, penalty)
         if gain >= 0:
-            for cell in range(SUMS_CELL):
+            for cell in range(SUMS_OFFSET):
                 tree[node, cell] = split[cell]
             above = jobs[job, 1] if kept and not jobs[job, 2] else -1
             tree[node, _LEFT], tree[left, _ABOVE], tree[left + 1, _ABOVE] = left, above, above

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from gpugnok.arrays import Array, DType
-from gpugnok.data.encoding.profile import Survey, survey
+from gpugnok.data.encoding.profile import ColumnProfile, profile_columns
 from gpugnok.data.encoding.schema import Category, Encoding, Level
 from gpugnok.data.statistics import Statistics, refuse_non_finite
 from gpugnok.data.tables.base import Table
@@ -38,10 +38,10 @@ class Recipe:
 
 
 def learn(
-    table: Table, weights: Array | None, recipe: Recipe, seen: Survey | None = None
+    table: Table, weights: Array | None, recipe: Recipe, seen: ColumnProfile | None = None
 ) -> tuple[Encoding | None, int]:
     """The encoding, or None if the rows serve as they are; and how many cells are missing."""
-    seen, native = seen or survey(table, weights), recipe.layout == "codes"
+    seen, native = seen or profile_columns(table, weights), recipe.layout == "codes"
     rules: list[tuple[float, float, float]] = []
     categories: list[Category] = []
     missing = int(seen.missing.sum())
@@ -63,7 +63,7 @@ def learn(
     return encoding if needed else None, missing
 
 
-def encoded_statistics(table: Table, seen: Survey) -> Statistics | None:
+def encoded_statistics(table: Table, seen: ColumnProfile) -> Statistics | None:
     """Of unweighted rows as they are encoded, where their survey tells them. It saves passes.
 
     Encoding and rounding keep the order of values, so the extremes are exact. Rounding moves a mean
@@ -83,7 +83,9 @@ def encoded_statistics(table: Table, seen: Survey) -> Statistics | None:
     )
 
 
-def _rule(table: Table, seen: Survey, column: int, recipe: Recipe) -> tuple[float, float, float]:
+def _rule(
+    table: Table, seen: ColumnProfile, column: int, recipe: Recipe
+) -> tuple[float, float, float]:
     if seen.low[column] == -np.inf or seen.high[column] == np.inf:
         refuse_non_finite(table.title(column), table.column(column), imputed=True)
     if recipe.layout == "codes" or not recipe.impute:
@@ -101,7 +103,7 @@ def _all_missing(title: str) -> InputError:
 
 
 def _levels(
-    table: Table, seen: Survey, column: int, native: bool
+    table: Table, seen: ColumnProfile, column: int, native: bool
 ) -> tuple[tuple[Level, ...], list[float], int]:
     """The levels in order, each one's share of the weight, and how many cells are missing."""
     dictionary, title = table.dictionaries[column], table.title(column)

@@ -17,7 +17,7 @@ _LEAST_PIECE_ROWS = 1024
 
 
 @dataclass(frozen=True)
-class Survey:
+class ColumnProfile:
     """For each column. Only `missing` and `counts` include the rows of no weight."""
 
     low: Array
@@ -32,7 +32,7 @@ class Survey:
     weights: dict[int, Array]
 
 
-def survey(table: Table, weights: Array | None = None) -> Survey:
+def profile_columns(table: Table, weights: Array | None = None) -> ColumnProfile:
     """The same bits, however the table is chunked and however many threads read it."""
     host = table.doubles()
     step = max(_PIECE_BYTES // (8 * table.width), _LEAST_PIECE_ROWS)
@@ -58,7 +58,7 @@ def survey(table: Table, weights: Array | None = None) -> Survey:
     shares = share_out(tops, work, current_config().thread_count)
     totals = {c: np.sum([share[c] for share in shares], axis=0) for c in table.dictionaries}
     counts, masses = ({c: lines[:, at] for c, lines in totals.items()} for at in (0, 1))
-    return Survey(*_merged(summaries), counts, masses)
+    return ColumnProfile(*_merged(summaries), counts, masses)
 
 
 def _merged(summaries: Array) -> tuple[Array, Array, Array, Array, Array]:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from gpugnok.arrays import Array
 from gpugnok.data.columns import is_text
-from gpugnok.data.encoding.profile import survey
+from gpugnok.data.encoding.profile import profile_columns
 from gpugnok.data.encoding.schema import Category, Encoding
 from gpugnok.data.tables.base import Table
 from gpugnok.errors import InputError, warn
@@ -74,7 +74,7 @@ class CodedTable(Table):
             if len(places := np.flatnonzero(np.isnan(meanings) & ~np.asarray(blank))):
                 unknown[column] = places
         # A dictionary may have entries that no row uses, so only a pass can tell.
-        counts = survey(self.source).counts if unknown else {}
+        counts = profile_columns(self.source).counts if unknown else {}
         for column, places in unknown.items():
             if len(used := places[counts[column][places + 1] > 0]):
                 example = self.source.dictionaries[column][int(used[0])].as_py()

@@ -72,7 +72,7 @@ class JoinedTable(Table):
 
     def on_host(self, traffic: Traffic) -> HostSource:
         # A part on a device is fetched only if its rows are wanted.
-        return _Reader(self, cache(lambda at: self._part(at).on_host(traffic)))
+        return _JoinedReader(self, cache(lambda at: self._part(at).on_host(traffic)))
 
     def portions(self, start: int, stop: int) -> list[Portion]:
         return [
@@ -83,7 +83,7 @@ class JoinedTable(Table):
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _JoinedReader:
     table: JoinedTable
     host: Callable[[int], HostSource]
     in_place = None

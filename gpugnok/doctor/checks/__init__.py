@@ -1,1 +1,1 @@
-"""Each module here lists `CHECKS`, which hold one family's kernels to their twins."""
+"""Each module here lists `CHECKS`, which hold one family's kernels to their CPU kernels."""

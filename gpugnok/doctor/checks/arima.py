@@ -33,8 +33,8 @@ def _check(device: str) -> Iterator[Verdict]:
     values, work = every_op()
     table = HostTable(values[:, None])
     found, expected = (run_ops(work, Placement.plan(table, None, 1, on)) for on in (device, "cpu"))
-    for op, ours, twins in zip(work, found, expected, strict=True):
-        problems = (difference(*pair, _TOLERANCE) for pair in zip(ours, twins, strict=True))
+    for op, ours, cpu_kernels in zip(work, found, expected, strict=True):
+        problems = (difference(*pair, _TOLERANCE) for pair in zip(ours, cpu_kernels, strict=True))
         yield type(op).__name__, next(filter(None, problems), None)
 
 

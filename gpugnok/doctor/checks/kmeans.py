@@ -12,7 +12,7 @@ from gpugnok.ops.kmeans import lloyd as kmeans
 
 
 def every_op(values: Array, k: int) -> list[Op]:
-    """The ops, in an order in which each finds the fields that it reads."""
+    """The ops, in an order in which each finds the row buffers that it reads."""
     (n, width), dtype = values.shape, values.dtype
     generator = np.random.default_rng(k)
     first, second = (kmeans.Centres.of(generator.normal(3, 1, (k, width)), dtype) for _ in range(2))

@@ -8,8 +8,8 @@ from gpugnok.fixedpoint import Scale
 from gpugnok.ops.base import Op
 from gpugnok.ops.common.columns import ColumnRanges
 from gpugnok.ops.common.scores import ChooseClass, Score, Softmax, affine
-from gpugnok.ops.linear.gram import GroupProducts, Pair, Products
-from gpugnok.ops.linear.logistic import LossAndGradient, shares_field
+from gpugnok.ops.linear.gram import Gram, GroupGram, Pair
+from gpugnok.ops.linear.logistic import LossAndGradient, shares_row_buffer
 
 # Past this width the products of all columns are too many to check quickly.
 _WIDEST_PRODUCTS = 1100
@@ -21,8 +21,8 @@ def every_op(values: Array, k: int) -> list[Op]:
     classes, generator = max(k, 2), np.random.default_rng(k)
     scored = 1 if classes == 2 else classes
     slopes = generator.normal(0, width**-0.5, (scored, width))
-    scorers = affine(np.full(width, 3.0), slopes, generator.normal(size=scored), dtype)
-    score = Score(scorers, flat=scored == 1)
+    coefficients = affine(np.full(width, 3.0), slopes, generator.normal(size=scored), dtype)
+    score = Score(coefficients, flat=scored == 1)
     class_weights = generator.uniform(0.5, 1, classes).astype(dtype)
     ops: list[Op] = [
         ColumnRanges(1, of_targets=True),
@@ -30,7 +30,7 @@ def every_op(values: Array, k: int) -> list[Op]:
         Softmax(score.output, logarithm=classes % 3 == 0),
         ChooseClass(score.output, np.arange(classes, dtype=np.int16) * 3),
         LossAndGradient(
-            scorers, class_weights, Scale.for_terms(np.full(width + 1, 7 * 32), n), True
+            coefficients, class_weights, Scale.for_terms(np.full(width + 1, 7 * 32), n), True
         ),
     ]
     if width > _WIDEST_PRODUCTS:
@@ -38,16 +38,19 @@ def every_op(values: Array, k: int) -> list[Op]:
     shift, shrink = np.full(width + 1, 3.0), np.append(np.full(width, 1 / 32), 1 / 1024)
     transform = np.eye(width + 2)
     transform[:-1] += generator.normal(0, 0.1 / width, (width + 1, width + 2))
-    scale, pair = Scale.for_terms(np.array([28]), n), Pair(shares_field(classes), 0, classes - 1)
+    scale, pair = (
+        Scale.for_terms(np.array([28]), n),
+        Pair(shares_row_buffer(classes), 0, classes - 1),
+    )
     ops += [
-        Products(shift.astype(dtype), shrink.astype(dtype), scale),
-        Products(shift[:-1].astype(dtype), shrink[:-1].astype(dtype), scale, pair=pair),
-        Products(shift, shrink, scale),
-        Products(shift, shrink, scale, transform),
+        Gram(shift.astype(dtype), shrink.astype(dtype), scale),
+        Gram(shift[:-1].astype(dtype), shrink[:-1].astype(dtype), scale, pair=pair),
+        Gram(shift, shrink, scale),
+        Gram(shift, shrink, scale, transform),
     ]
     if width < 40:
         shifts = generator.normal(3, 1, (classes - 1, width))
-        ops.append(GroupProducts(1, shifts, shrink[:-1], scale))
+        ops.append(GroupGram(1, shifts, shrink[:-1], scale))
     return ops
 
 

@@ -11,8 +11,16 @@ from gpugnok.config import config_context
 from gpugnok.doctor.parity import Shape, Verdict, difference, place, sample
 from gpugnok.engine.partitions import Partitions
 from gpugnok.ops.base import Known
-from gpugnok.ops.mlp.batching import Batches, Holdout
-from gpugnok.ops.mlp.network import Adam, Epoch, Forward, Loss, MeanLoss, Network, first_state
+from gpugnok.ops.mlp.batching import MiniBatches, ValidationSplit
+from gpugnok.ops.mlp.network import (
+    Adam,
+    Epoch,
+    Forward,
+    MeanLoss,
+    Network,
+    NetworkLoss,
+    first_state,
+)
 
 _STEPS = 3
 
@@ -29,23 +37,23 @@ def compare(
     """`shape.k` counts the classes; with none, the one target is a number."""
     network = Network((shape.width, *hidden, shape.k if shape.k > 2 else 1), activation)
     found, expected = (_run(on, shape, network) for on in (device, "cpu"))
-    for name, twin in expected.items():
-        problem = difference(found[name], twin, _TOLERANCES[shape.dtype])
+    for name, cpu_kernel in expected.items():
+        problem = difference(found[name], cpu_kernel, _TOLERANCES[shape.dtype])
         yield f"{name} ({shape.dtype}, {'-'.join(map(str, network.sizes))})", problem
 
 
 def _run(device: str, shape: Shape, network: Network) -> dict[str, Array | float]:
     values, weights = sample(shape)
     start = (random_start(network, 0) / 4).astype(shape.dtype)
-    loss = Loss(shape.k, np.linspace(0.5, 1, shape.k or 2))
-    holdout, forward = Holdout(shape.rows, 7, shape.rows // 5), Forward(network, start)
+    loss = NetworkLoss(shape.k, np.linspace(0.5, 1, shape.k or 2))
+    holdout, forward = ValidationSplit(shape.rows, 7, shape.rows // 5), Forward(network, start)
     with (
         config_context(on_fault="raise"),
         Partitions(place(values, weights, shape.k, device)) as rows,
     ):
         # A partition a block suits any number of devices, and gives the CPU the same batches.
         cuts = (*range(0, shape.rows, BLOCK_ROWS), shape.rows)
-        batches = Batches(cuts, _STEPS, values[0].nbytes, 1, holdout)
+        batches = MiniBatches(cuts, _STEPS, values[0].nbytes, 1, holdout)
         epoch = Epoch(network, values.dtype, loss, batches, _ADAM, 0, shape.rows / _STEPS, 0.1, 16)
         trained = rows.chain(epoch, rows.apply(Known(first_state(start)))).fetch()
         rows.reduce(forward).fetch()

@@ -1,4 +1,4 @@
-"""Packing a device's columns into rows, and merging totals."""
+"""Packing a device's columns into rows, and merging accumulators."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -18,7 +18,7 @@ from gpugnok.kernels.runtime.stream import Stream, Traffic
 def _check(device: str) -> Iterator[Verdict]:
     first = choose_devices(device, 1, None)[0]
     yield "packing columns", _check_packing(first)
-    yield "merging totals", _check_merging(first)
+    yield "merging accumulators", _check_merging(first)
 
 
 def _check_packing(device: Device) -> str | None:
@@ -37,9 +37,9 @@ def _check_merging(device: Device) -> str | None:
     """Three streams stand in for three ranks, so that one device is enough."""
     partials = np.random.default_rng(0).integers(0, 2**64, (3, 700), np.uint64)
     streams = [Stream(device, Traffic()) for _ in partials]
-    totals = [stream.send(partial) for stream, partial in zip(streams, partials, strict=True)]
-    ring(streams, totals, "sum")
-    merged = [stream.fetch(total) for stream, total in zip(streams, totals, strict=True)]
+    accumulators = [stream.send(partial) for stream, partial in zip(streams, partials, strict=True)]
+    ring(streams, accumulators, "sum")
+    merged = [stream.fetch(total) for stream, total in zip(streams, accumulators, strict=True)]
     return difference(merged, [partials.sum(axis=0)] * 3)
 
 

@@ -1,6 +1,6 @@
-"""Running ops on workers. Each merges its own devices' totals, and the client merges theirs.
+"""Running ops on workers. Each merges its own devices' accumulators, and the client merges theirs.
 
-So totals live on the client, which also derives others from them: a level's histograms cross the
+So accumulators live on the client, which also derives others from them: a level's histograms cross the
 network once, and its splits go out with the next op.
 """
 
@@ -17,17 +17,19 @@ from gpugnok.engine.cluster.shard_actor import Answer, Command
 from gpugnok.engine.executors.host import derive
 from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.progress import stop_if_cancelled
-from gpugnok.engine.report import Tally
+from gpugnok.engine.report import RunCounters
 from gpugnok.engine.shards import ShardMap
-from gpugnok.ops.base import Derivation, Field, Merge, Op, Reduction, Rounds
+from gpugnok.ops.base import Derivation, Merge, Op, Reduction, Rounds, RowBuffer
 
 # A worker that is still busy with a cancelled op frees the workspace afterwards.
 _CLOSING_WAIT = 1.0
 
 
 class ClusterExecutor:
-    def __init__(self, placement: ClusterPlacement, tally: Tally, thrift: int) -> None:
-        self._crew, self._source, self._tally = placement.crew, placement.source, tally
+    def __init__(
+        self, placement: ClusterPlacement, counters: RunCounters, memory_mode: int
+    ) -> None:
+        self._group, self._source, self._counters = placement.group, placement.source, counters
         self._name, shard_map = uuid.uuid4().hex, placement.shard_map
         #: Each worker's partitions, and the commands that need no answer and await one that does.
         self._partitions: dict[str, list[int]] = {}
@@ -35,12 +37,12 @@ class ClusterExecutor:
         for at, shard in enumerate(shard_map):
             if shard.rows:
                 self._partitions.setdefault(shard.worker, []).append(at)
-        self._crew.check(self._partitions)
+        self._group.check(self._partitions)
         tables, rank = placement.supply(), 0
         for worker, partitions in self._partitions.items():
             own = ShardMap(tuple(shard_map[at] for at in partitions))
             self._queued[worker] = [
-                ("open", self._name, own, self._source.count, tables, thrift, rank)
+                ("open", self._name, own, self._source.count, tables, memory_mode, rank)
             ]
             rank += len(own.owners)
 
@@ -57,24 +59,24 @@ class ClusterExecutor:
             self._queue("resume", self._merged([cells for _, cells in answers], "sum"))
         return answers[0][1]
 
-    def fetch_totals(self, started: Array) -> Array:
+    def fetch_accumulators(self, started: Array) -> Array:
         return started
 
-    def fetch_field(self, field: Field) -> HostRows:
-        dtype = field.dtype_beside(self._source.dtype)
-        values = HostRows(field.shape, dtype, [(0, self._source.count)])
-        self._queue("fetch", field)
+    def fetch_row_buffer(self, row_buffer: RowBuffer) -> HostRows:
+        dtype = row_buffer.dtype_beside(self._source.dtype)
+        values = HostRows(row_buffer.shape, dtype, [(0, self._source.count)])
+        self._queue("fetch", row_buffer)
         for runs in self._flush():
             for start, part in runs:
                 values[start : start + len(part)][:] = part
                 values.rest(start, start + len(part))
         return values
 
-    def forget(self, field: Field) -> None:
-        self._queue("forget", field)
+    def forget(self, row_buffer: RowBuffer) -> None:
+        self._queue("forget", row_buffer)
 
     def close(self) -> None:
-        self._crew.post(list(self._partitions), ("close", self._name), _CLOSING_WAIT)
+        self._group.post(list(self._partitions), ("close", self._name), _CLOSING_WAIT)
 
     def _queue(self, command: str, *arguments: Any) -> None:
         for queued in self._queued.values():
@@ -82,18 +84,18 @@ class ClusterExecutor:
 
     def _flush(self) -> list[Any]:
         commands, self._queued = self._queued, {worker: [] for worker in self._queued}
-        answers: dict[str, Answer] = self._crew.call(commands)
-        traffic, passes = vars(self._tally.traffic), self._tally.traffic.passes
+        answers: dict[str, Answer] = self._group.call(commands)
+        traffic, passes = vars(self._counters.traffic), self._counters.traffic.passes
         for worker, (_, spent) in answers.items():
             for own, at in enumerate(self._partitions[worker]):
-                self._tally.seconds[at] += spent.seconds[own]
-                self._tally.streamed[at] = spent.streamed[own]
+                self._counters.seconds[at] += spent.seconds[own]
+                self._counters.streamed[at] = spent.streamed[own]
             for name, count in vars(spent.traffic).items():
                 traffic[name] += count
-        traffic["passes"] = passes + max(a.tally.traffic.passes for a in answers.values())
+        traffic["passes"] = passes + max(a.counters.traffic.passes for a in answers.values())
         return [answer.result for answer in answers.values()]
 
     def _merged(self, partials: Sequence[Array], merge: Merge) -> Array:
         if len(partials) > 1:
-            self._tally.traffic.allreduce_bytes += sum(partial.nbytes for partial in partials)
+            self._counters.traffic.allreduce_bytes += sum(partial.nbytes for partial in partials)
         return reduce(np.maximum if merge == "max" else np.add, partials)

@@ -8,7 +8,7 @@ from typing import Any
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.engine.cluster.link import Link
-from gpugnok.engine.cluster.worker_group import Crew, WorkerDeviceFault
+from gpugnok.engine.cluster.worker_group import WorkerDeviceFault, WorkerGroup
 from gpugnok.engine.devices import check_partitions, choose_devices, parse_device
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import fault_entry
@@ -34,13 +34,13 @@ def place(
         if current_config().on_fault == "raise":
             raise
         warn(f"{fault}; {_LOCALLY}", FallbackWarning)
-        local = Placement.plan(source, weights, partitions, _at_hand(device))
+        local = Placement.plan(source, weights, partitions, _host_arrays(device))
         return replace(local, faults=(fault_entry(fault, 0),))
 
 
 @dataclass(eq=False)
 class ClusterPlacement(Placement):
-    crew: Crew = field(kw_only=True)
+    group: WorkerGroup = field(kw_only=True)
     #: The most devices to use, or None for all.
     most: int | None = field(kw_only=True)
 
@@ -54,77 +54,77 @@ class ClusterPlacement(Placement):
         device: str,
     ) -> "ClusterPlacement":
         """One partition, the default, would leave a cluster idle; so it means one a device."""
-        crew, count = (
-            Crew(Link(cluster), device),
+        group, count = (
+            WorkerGroup(Link(cluster), device),
             None if partitions in (1, "auto") else int(partitions),
         )
-        rooms = _roomiest(crew.muster(wait=True), count, [])
+        rooms = _roomiest(group.muster(wait=True), count, [])
         if not rooms:
-            raise DeviceFault("lost", crew.link.name, "it has no worker that answers")
+            raise DeviceFault("lost", group.link.name, "it has no worker that answers")
         shares = shares_by_room(table_bytes(source), list(rooms.values()))
         shard_map = ShardMap.of(source.count, count or len(rooms), list(rooms), shares)
-        return cls(source, weights, shard_map, [], crew=crew, most=count)
+        return cls(source, weights, shard_map, [], group=group, most=count)
 
     def latest(self) -> Placement:
         shard_map = self.shard_map
-        while shard_map in self.crew.successors:
-            shard_map = self.crew.successors[shard_map]
+        while shard_map in self.group.successors:
+            shard_map = self.group.successors[shard_map]
         return self if shard_map is self.shard_map else replace(self, shard_map=shard_map)
 
     def rooms(self) -> dict[Owner, int]:
         """Workers that have joined since are among them."""
         with suppress(DeviceFault):
-            if rooms := _roomiest(self.crew.muster(), self.most, self.shard_map.owners):
+            if rooms := _roomiest(self.group.muster(), self.most, self.shard_map.owners):
                 return rooms
         return dict.fromkeys(self.shard_map.owners, 0)  # the next fit meets the loss, and tells it
 
     def free_bytes(self) -> int:
         rooms, rows = self.rooms(), self.shard_map.by_owner([s.rows for s in self.shard_map])
-        loaded = bool(self.crew.fingerprints.get(self.holdings.rows.name))
+        loaded = bool(self.group.fingerprints.get(self.holdings.rows.name))
         left = (rooms.get(o, 0) - (not loaded) * rows[o] * self.row_bytes for o in rows)
         return max(int(min(left)), 0)
 
     def fingerprinter(self) -> Callable[[Shard], str]:
-        known = self.crew.fingerprints.get(self.holdings.rows.name, {})
+        known = self.group.fingerprints.get(self.holdings.rows.name, {})
         here = super().fingerprinter()
         return lambda shard: known.get((shard.start, shard.stop)) or here(shard)
 
     def discard(self, start: int) -> None:
         for name in self.tables:
-            self.crew.discard(self.residence(name).name, start)
+            self.group.discard(self.residence(name).name, start)
 
     def supply(self) -> dict[str, str]:
         """See that every owner has its shards. Gives the workers' name for each table."""
         for name, table in self.tables.items():
             shape = () if name == "weights" else (table.width,)
-            self.crew.supply(self.residence(name), table, shape, self.shard_map)
+            self.group.supply(self.residence(name), table, shape, self.shard_map)
         return {name: self.residence(name).name for name in self.tables}
 
     def after(self, fault: DeviceFault) -> tuple[Placement, str]:
-        crew = self.crew
-        with crew.lock:
+        group = self.group
+        with group.lock:
             if isinstance(fault, WorkerDeviceFault):
-                crew.on_cpu.add(fault.worker)
+                group.on_cpu.add(fault.worker)
             placement, live = self.latest(), []
             with suppress(DeviceFault):
-                live = list(crew.muster())
+                live = list(group.muster())
             if not live:
                 return self._locally(), _LOCALLY
             if moves := _moves(placement.shard_map, live):
-                crew.successors[placement.shard_map] = placement.shard_map.moved(moves)
+                group.successors[placement.shard_map] = placement.shard_map.moved(moves)
         if isinstance(fault, WorkerDeviceFault):
             return self.latest(), "that worker goes on with its CPU"
         return self.latest(), "its shards are rebuilt on the other workers"
 
     def _locally(self) -> Placement:
-        ranks, crew, table = len(self.shard_map.owners), self.crew, self.holdings.rows.name
+        ranks, group, table = len(self.shard_map.owners), self.group, self.holdings.rows.name
         for shard in self.shard_map:
-            if (shard.start, shard.stop) in crew.fingerprints.get(table, ()):
-                crew.verify(table, shard, fingerprint(self.source, shard.start, shard.stop))
-        return self.on(choose_devices(_at_hand(crew.device), ranks, None))
+            if (shard.start, shard.stop) in group.fingerprints.get(table, ()):
+                group.verify(table, shard, fingerprint(self.source, shard.start, shard.stop))
+        return self.on(choose_devices(_host_arrays(group.device), ranks, None))
 
 
-def _at_hand(device: str) -> str:
+def _host_arrays(device: str) -> str:
     """The client of a cluster of GPUs may well have none."""
     try:
         choose_devices(device, 1, None)

@@ -26,13 +26,13 @@ from gpugnok.engine.memory import capacity
 from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.memory.residence import Residence
 from gpugnok.engine.placement import Holdings, Placement, with_rows
-from gpugnok.engine.report import Tally
+from gpugnok.engine.report import RunCounters
 from gpugnok.engine.shards import CPU, Shard, ShardMap
 from gpugnok.engine.source import ArraySource, Portion, fingerprint, in_steps
 from gpugnok.errors import DeviceError, DeviceFault, InputError
 from gpugnok.kernels.runtime.device import Device
 from gpugnok.kernels.runtime.stream import Traffic
-from gpugnok.ops.base import Field, Known, Op, Rounds, Totalling
+from gpugnok.ops.base import Accumulating, Known, Op, Rounds, RowBuffer
 
 #: A method's name, and its arguments.
 Command = tuple[Any, ...]
@@ -40,8 +40,8 @@ Command = tuple[Any, ...]
 # Dask starts to spill its own data at this part of a worker's memory limit, and kills it later.
 _WORKER_SHARE = 0.6
 
-#: This process's keepers, for tasks to find.
-keepers: weakref.WeakValueDictionary[str, "Keeper"] = weakref.WeakValueDictionary()
+#: This process's shard actors, for tasks to find.
+actors: weakref.WeakValueDictionary[str, "ShardActor"] = weakref.WeakValueDictionary()
 
 
 class Greeting(NamedTuple):
@@ -60,7 +60,7 @@ class Load(NamedTuple):
 class Answer(NamedTuple):
     result: Any
     #: What the fit has cost since its last answer.
-    tally: Tally
+    counters: RunCounters
 
 
 class _Table(ArraySource):
@@ -72,13 +72,13 @@ class _Table(ArraySource):
 class _Fit:
     executor: LocalExecutor
     placement: Placement
-    tally: Tally
+    counters: RunCounters
     rounds: Generator[Array, None, Any] | None = None
     #: Those of the round that awaits the other workers' sums.
     cells: Array | None = None
 
 
-class Keeper:
+class ShardActor:
     def __init__(self, name: str, version: str) -> None:
         from distributed import get_worker
 
@@ -96,7 +96,7 @@ class Keeper:
             "temp_directory": worker.local_directory,
         }
         capacity.limit_host(int(_WORKER_SHARE * (worker.memory_manager.memory_limit or 0)) or None)
-        keepers[f"{name} {worker.address}"] = self
+        actors[f"{name} {worker.address}"] = self
 
     def __del__(self) -> None:
         for fit in list(self._fits):
@@ -182,7 +182,7 @@ class Keeper:
         shards: ShardMap,
         count: int,
         tables: Mapping[str, str],
-        thrift: int,
+        memory_mode: int,
         rank: int,
     ) -> None:
         """`shards` are this worker's, and `rank` is that of its first device."""
@@ -196,28 +196,32 @@ class Keeper:
         placement = Placement(
             sources["rows"], weights, shards, devices, sources.get("targets"), holdings
         )
-        tally, executor = Tally.of(len(shards)), None
+        counters, executor = RunCounters.of(len(shards)), None
         if devices:
-            executor = DeviceExecutor(placement, tally, thrift, rank)
+            executor = DeviceExecutor(placement, counters, memory_mode, rank)
         else:
             placement.evict()
-        self._fits[fit] = _Fit(executor or HostExecutor(placement, tally, rank), placement, tally)
+        self._fits[fit] = _Fit(
+            executor or HostExecutor(placement, counters, rank), placement, counters
+        )
 
     def run(self, fit: str, op: Op, given: Sequence[Array]) -> Answer | None:
-        """The totals of this worker's shards, merged over its devices."""
+        """The accumulators of this worker's shards, merged over its devices."""
         own = self._fits[fit]
-        placed = [own.executor.run(Known(totals), ()) for totals in given]
+        placed = [own.executor.run(Known(accumulators), ()) for accumulators in given]
         if isinstance(op, Rounds):
             own.rounds, own.cells = own.executor.rounds(op, placed, shared=True), None
             return self.resume(fit, None)
         started = own.executor.run(op, placed)
         return (
-            _answer(own, own.executor.fetch_totals(started)) if isinstance(op, Totalling) else None
+            _answer(own, own.executor.fetch_accumulators(started))
+            if isinstance(op, Accumulating)
+            else None
         )
 
     def resume(self, fit: str, sums: Array | None) -> Answer:
         """Go on to the next round. The result is whether there is one, and its cells or else the
-        op's totals."""
+        op's accumulators."""
         own = self._fits[fit]
         assert own.rounds is not None
         if own.cells is not None:
@@ -226,16 +230,16 @@ class Keeper:
             own.cells = next(own.rounds)
         except StopIteration as end:
             own.rounds = own.cells = None
-            return _answer(own, (False, own.executor.fetch_totals(end.value)))
+            return _answer(own, (False, own.executor.fetch_accumulators(end.value)))
         return _answer(own, (True, own.cells))
 
-    def fetch(self, fit: str, field: Field) -> Answer:
+    def fetch(self, fit: str, row_buffer: RowBuffer) -> Answer:
         own = self._fits[fit]
-        values = own.executor.fetch_field(field)
+        values = own.executor.fetch_row_buffer(row_buffer)
         return _answer(own, [(start, values[start:stop]) for start, stop in own.placement.spans])
 
-    def forget(self, fit: str, field: Field) -> None:
-        self._fits[fit].executor.forget(field)
+    def forget(self, fit: str, row_buffer: RowBuffer) -> None:
+        self._fits[fit].executor.forget(row_buffer)
 
     def close(self, fit: str) -> None:
         self._closed.add(fit)
@@ -246,13 +250,13 @@ class Keeper:
 
 
 def _answer(fit: _Fit, result: Any) -> Answer:
-    tally = fit.tally
-    spent = replace(tally, seconds=tally.seconds, traffic=replace(tally.traffic))
-    tally.seconds = [0.0] * len(tally.seconds)
-    vars(tally.traffic).update(vars(Traffic()))  # the streams hold this very object
+    counters = fit.counters
+    spent = replace(counters, seconds=counters.seconds, traffic=replace(counters.traffic))
+    counters.seconds = [0.0] * len(counters.seconds)
+    vars(counters.traffic).update(vars(Traffic()))  # the streams hold this very object
     return Answer(result, spent)
 
 
-def deposit(keeper: str, load: Load, portion: Portion, chunk: Any) -> None:
-    """A Dask task, which gives a keeper the chunk that other tasks have made."""
-    keepers[keeper].read(load, portion, chunk)
+def deposit(actor: str, load: Load, portion: Portion, chunk: Any) -> None:
+    """A Dask task, which gives a shard actor the chunk that other tasks have made."""
+    actors[actor].read(load, portion, chunk)

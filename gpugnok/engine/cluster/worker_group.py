@@ -1,4 +1,4 @@
-"""The keepers of one table's shards: which are alive, and what each has been given."""
+"""The shard actors of one table's shards: which are alive, and what each has been given."""
 
 import pickle
 import threading
@@ -13,8 +13,8 @@ from typing import Any
 import gpugnok
 from gpugnok.config import current_config
 from gpugnok.engine.cluster.link import Link, Lost
-from gpugnok.engine.cluster.shard_actor import Command, Greeting, Keeper, Load, deposit
-from gpugnok.engine.executors.base import Crowded
+from gpugnok.engine.cluster.shard_actor import Command, Greeting, Load, ShardActor, deposit
+from gpugnok.engine.executors.base import OutOfMemory
 from gpugnok.engine.memory.residence import Residence
 from gpugnok.engine.shards import CPU, Owner, Shard, ShardMap
 from gpugnok.engine.source import Portion, RowSource, in_steps
@@ -22,7 +22,7 @@ from gpugnok.errors import DeviceError, DeviceFault, InputError, warn
 from gpugnok.kernels.runtime.stream import Traffic
 
 
-class Crew:
+class WorkerGroup:
     def __init__(self, link: Link, device: str) -> None:
         self.link, self.device = link, device
         #: Held while workers join, and while shards are loaded or change owner.
@@ -35,33 +35,35 @@ class Crew:
         #: By table, and by a shard's first and last row.
         self.fingerprints: dict[str, dict[tuple[int, int], str]] = {}
         self._name = uuid.uuid4().hex
-        self._keepers: dict[str, Any] = {}
-        #: The workers whose keepers have ever started.
+        self._actors: dict[str, Any] = {}
+        #: The workers whose shard actors have ever started.
         self._enlisted: set[str] = set()
         self._loaded: dict[str, set[tuple[str, int, int]]] = {}
 
     def muster(self, wait: bool = False) -> dict[Owner, int]:
-        """Every live worker's devices, with their room. Workers that are new get a keeper."""
+        """Every live worker's devices, with their room. Workers that are new get a shard actor."""
         with self.lock:
             listed = self.link.workers(wait)
             self._lose(
-                {w: Lost("it has left the cluster") for w in self._keepers if w not in listed}
+                {w: Lost("it has left the cluster") for w in self._actors if w not in listed}
             )
             for worker in listed:
-                if worker not in self._keepers and worker not in self.lost:
+                if worker not in self._actors and worker not in self.lost:
                     arguments = self._name, gpugnok.__version__
-                    self._keepers[worker] = self.link.start(worker, Keeper, *arguments, actor=True)
-            while lost := self.link.finish({w: [keeper] for w, keeper in self._keepers.items()}):
+                    self._actors[worker] = self.link.start(
+                        worker, ShardActor, *arguments, actor=True
+                    )
+            while lost := self.link.finish({w: [actor] for w, actor in self._actors.items()}):
                 self._lose(lost)
-            for worker in [w for w, keeper in self._keepers.items() if keeper.status == "error"]:
+            for worker in [w for w, actor in self._actors.items() if actor.status == "error"]:
                 if worker not in self._enlisted:
-                    cause = self._keepers.pop(worker).exception()
+                    cause = self._actors.pop(worker).exception()
                     raise DeviceError(f"worker {worker} cannot run gpugnok: {cause}")
                 # It died since it was listed, or a new process has taken its address.
                 self._lose({worker: Lost("it has left the cluster")})
-            self._enlisted.update(self._keepers)
+            self._enlisted.update(self._actors)
             greetings = {
-                w: [("greet", CPU if w in self.on_cpu else self.device)] for w in self._keepers
+                w: [("greet", CPU if w in self.on_cpu else self.device)] for w in self._actors
             }
             answers: dict[str, Greeting] = self._ask(greetings)
             for worker, answer in answers.items():
@@ -78,7 +80,7 @@ class Crew:
         answers = self._ask(commands)
         self.check(commands)
         for worker, answer in answers.items():
-            if isinstance(answer, DeviceFault) and not isinstance(answer, Crowded):
+            if isinstance(answer, DeviceFault) and not isinstance(answer, OutOfMemory):
                 raise WorkerDeviceFault(answer.kind, worker, answer.device, answer.detail)
             _raise_if_error(worker, answer)
         return answers
@@ -88,22 +90,22 @@ class Crew:
             raise DeviceFault("lost", ", ".join(lost), self.lost[lost[0]])
 
     def post(self, workers: Sequence[str] | None, command: Command, wait: float = 0.0) -> None:
-        keepers, payload = dict(self._keepers), _payload([command])
-        requests = {w: (keepers[w], payload) for w in workers or keepers if w in keepers}
+        actors, payload = dict(self._actors), _payload([command])
+        requests = {w: (actors[w], payload) for w in workers or actors if w in actors}
         self.link.post(requests, wait)
 
     def _ask(self, commands: Mapping[str, Sequence[Command]]) -> dict[str, Any]:
-        keepers = dict(self._keepers)
-        requests = {w: (keepers[w], _payload(own)) for w, own in commands.items() if w in keepers}
+        actors = dict(self._actors)
+        requests = {w: (actors[w], _payload(own)) for w, own in commands.items() if w in actors}
         answers = self.link.call(requests)
         self._lose({w: answer for w, answer in answers.items() if isinstance(answer, Lost)})
         return {w: pickle.loads(a) for w, a in answers.items() if not isinstance(a, Lost)}
 
     def _lose(self, lost: Mapping[str, Lost]) -> None:
-        """A hung worker that wakes is told by the scheduler to drop the keeper that it had."""
+        """A hung worker that wakes is told by the scheduler to drop the shard actor that it had."""
         for worker, how in lost.items():
             self.lost.setdefault(worker, how.why)
-            self._keepers.pop(worker, None)
+            self._actors.pop(worker, None)
 
     def supply(
         self, residence: Residence, source: RowSource, shape: tuple[int, ...], shard_map: ShardMap
@@ -165,7 +167,7 @@ class Crew:
 
     def _compute(self, load: Load, chunks: Sequence[tuple[str, Portion]]) -> None:
         """Only live workers may run the tasks: the scheduler would trust a hung one for minutes."""
-        link, tasks = self.link, {worker: list[Any]() for worker in self._keepers}
+        link, tasks = self.link, {worker: list[Any]() for worker in self._actors}
         made = link.client.compute([portion.chunk for _, portion in chunks], workers=list(tasks))
         for (worker, portion), chunk in zip(chunks, made, strict=True):
             arguments = f"{self._name} {worker}", load, portion.without_chunk(), chunk
@@ -240,7 +242,7 @@ def _raise_if_error(worker: str, answer: Any) -> None:
         raise answer
 
 
-def _drop(reference: weakref.ref[Crew], table: str) -> None:
-    if (crew := reference()) is not None:
-        del crew._loaded[table], crew.fingerprints[table]
-        crew.post(None, ("drop", table))
+def _drop(reference: weakref.ref[WorkerGroup], table: str) -> None:
+    if (group := reference()) is not None:
+        del group._loaded[table], group.fingerprints[table]
+        group.post(None, ("drop", table))

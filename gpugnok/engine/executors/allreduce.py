@@ -1,9 +1,9 @@
-"""Merging the devices' totals, so that each holds the whole."""
+"""Merging the devices' accumulators, so that each holds the whole."""
 
 from collections.abc import Sequence
 
 from gpugnok.errors import DeviceFault
-from gpugnok.kernels.common.merging import merge_totals
+from gpugnok.kernels.common.merging import merge_accumulators
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.base import Merge
@@ -27,10 +27,10 @@ class AllReduce:
         self._in_flight = False
         self._inboxes: Sequence[Buffer] = ()
 
-    def start(self, totals: Sequence[Buffer], merge: Merge) -> None:
+    def start(self, accumulators: Sequence[Buffer], merge: Merge) -> None:
         # A rank that failed would leave the others waiting, so all confirm their partials first.
         self._confirm()
-        self._queue(totals, merge)
+        self._queue(accumulators, merge)
 
     def start_round(self, cells: Sequence[Buffer], number: int) -> None:
         """Sum one of a chain of rounds. They are too short for the host to confirm each."""
@@ -42,13 +42,15 @@ class AllReduce:
         for stream in self._streams:
             stream.wait(DEADLINE if self._in_flight else None)
 
-    def _queue(self, totals: Sequence[Buffer], merge: Merge) -> None:
+    def _queue(self, accumulators: Sequence[Buffer], merge: Merge) -> None:
         self._in_flight = True
         if self._library is None:
-            self._inboxes = ring(self._streams, totals, merge, self._inboxes)
+            self._inboxes = ring(self._streams, accumulators, merge, self._inboxes)
         else:
-            self._library.all_reduce([stream.queue for stream in self._streams], totals, merge)
-        self._streams[0].traffic.allreduce_bytes += sum(buffer.nbytes for buffer in totals)
+            self._library.all_reduce(
+                [stream.queue for stream in self._streams], accumulators, merge
+            )
+        self._streams[0].traffic.allreduce_bytes += sum(buffer.nbytes for buffer in accumulators)
 
     def finished(self) -> None:
         """Note that every rank has been waited for."""
@@ -68,21 +70,21 @@ class AllReduce:
 
 def ring(
     streams: Sequence[Stream],
-    totals: Sequence[Buffer],
+    accumulators: Sequence[Buffer],
     merge: Merge,
     inboxes: Sequence[Buffer] = (),
 ) -> Sequence[Buffer]:
     """Pass every partial once around the ring; then each rank merges them in one launch.
 
-    Totals are small, so steps and launches cost more than bytes. This takes half the steps of a
+    Accumulators are small, so steps and launches cost more than bytes. This takes half the steps of a
     reduce-scatter and all-gather, and one launch where that takes one a step. It gives the
     ranks' inboxes, which the next call may use again at once.
     """
-    ranks, cells = len(streams), totals[0].size
+    ranks, cells = len(streams), accumulators[0].size
     size = (ranks - 1) * cells
     if not inboxes or inboxes[0].size != size:
-        inboxes = [stream.scratch(size, totals[0].dtype) for stream in streams]
-    outgoing = list(totals)
+        inboxes = [stream.scratch(size, accumulators[0].dtype) for stream in streams]
+    outgoing = list(accumulators)
     ready = [stream.queue.record() for stream in streams]
     for step in range(ranks - 1):
         arrived = [inbox.part(step * cells, (step + 1) * cells) for inbox in inboxes]
@@ -92,5 +94,5 @@ def ring(
         outgoing, ready = arrived, [stream.queue.record() for stream in streams]
     for rank, stream in enumerate(streams):
         stream.queue.after(ready[(rank + 1) % ranks])  # the next rank has read what this overwrites
-        merge_totals(stream, inboxes[rank], totals[rank], merge)
+        merge_accumulators(stream, inboxes[rank], accumulators[rank], merge)
     return inboxes

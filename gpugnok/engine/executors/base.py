@@ -7,35 +7,35 @@ from gpugnok.arrays import Array
 from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.errors import DeviceFault
-from gpugnok.ops.base import Field, Op, Rounds
+from gpugnok.ops.base import Op, Rounds, RowBuffer
 
-Totals = TypeVar("Totals")
+Accumulators = TypeVar("Accumulators")
 
 #: How thrifty a fit is with a device's memory: it keeps everything there, what fits, or nothing.
-RESIDENT, STREAMED, FRUGAL = range(3)
+RESIDENT, STREAMED, MINIMAL = range(3)
 
 
-class Crowded(DeviceFault):
-    """A device has no room for a fit as it is, but may have with more `thrift`."""
+class OutOfMemory(DeviceFault):
+    """A device has no room for a fit as it is, but may have with more `memory_mode`."""
 
-    def __init__(self, device: str, detail: str, thrift: int) -> None:
+    def __init__(self, device: str, detail: str, memory_mode: int) -> None:
         super().__init__("oom", device, detail)
-        self.args = device, detail, thrift
-        self.thrift = thrift
+        self.args = device, detail, memory_mode
+        self.memory_mode = memory_mode
 
 
 class Executor(Protocol):
     """One fit's workspace on a placement. Any call may raise `DeviceFault`, except `close`."""
 
     def run(self, op: Op, given: Sequence[Any]) -> Any:
-        """Start an op on every shard. What it gives stands for the op's totals, here and below."""
+        """Start an op on every shard. What it gives stands for the op's accumulators, here and below."""
 
-    def fetch_totals(self, started: Any) -> Array: ...
+    def fetch_accumulators(self, started: Any) -> Array: ...
 
-    def fetch_field(self, field: Field) -> HostRows:
+    def fetch_row_buffer(self, row_buffer: RowBuffer) -> HostRows:
         """With a run for each of the placement's spans."""
 
-    def forget(self, field: Field) -> None: ...
+    def forget(self, row_buffer: RowBuffer) -> None: ...
 
     def close(self) -> None:
         """Free the workspace."""
@@ -44,11 +44,11 @@ class Executor(Protocol):
 class LocalExecutor(Executor, Protocol):
     """One whose shards are in this process, which may be one worker among several."""
 
-    def lend(self, field: Field) -> Any:
-        """A finished field, for other fits on the same rows to read. None if it cannot be lent."""
+    def lend(self, row_buffer: RowBuffer) -> Any:
+        """A finished row buffer, for other fits on the same rows to read. None if it cannot be lent."""
 
-    def borrow(self, field: Field, lent: Any) -> bool:
-        """Take as this fit's field what another executor has lent, if that is in the same place."""
+    def borrow(self, row_buffer: RowBuffer, lent: Any) -> bool:
+        """Take as this fit's row buffer what another executor has lent, if that is in the same place."""
 
     def rounds(
         self, op: Rounds[Any], given: Sequence[Any], shared: bool
@@ -57,7 +57,7 @@ class LocalExecutor(Executor, Protocol):
         yields this one's cells, which the caller replaces by everyone's sum."""
 
 
-def run_alone(rounds: Generator[Array, None, Totals]) -> Totals:
+def run_alone(rounds: Generator[Array, None, Accumulators]) -> Accumulators:
     try:
         while True:
             next(rounds)

@@ -1,4 +1,4 @@
-"""One fit's share of one device, and its usual form: every row and field stays there."""
+"""One fit's share of one device, and its usual form: every row and row buffer stays there."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,20 +13,20 @@ from gpugnok.engine.shards import Shard
 from gpugnok.kernels.runtime.device import Buffer, Event
 from gpugnok.kernels.runtime.launching import DeviceRows
 from gpugnok.kernels.runtime.stream import Stream
-from gpugnok.ops.base import Field, Op
+from gpugnok.ops.base import Op, RowBuffer
 
-#: Rows and their fields, ready for one launch.
-Piece = tuple[DeviceRows, Mapping[Field, Buffer]]
+#: Rows and their row buffers, ready for one launch.
+Piece = tuple[DeviceRows, Mapping[RowBuffer, Buffer]]
 #: A run's rows, and what brings a window of them if they are not resident.
 Paged = tuple[DeviceRows, Callable[[Array], DeviceRows] | None]
 
 
-class Site(ABC):
+class DeviceContext(ABC):
     def __init__(self, stream: Stream, placement: Placement) -> None:
         self.stream, self._source = stream, placement.source
         self._table_names = list(placement.tables)
         self.runs = [run for run in placement.runs if run.device == stream.device.name]
-        #: A field's buffer has the runs end to end. Only the table's last block can be short, so
+        #: A row buffer's buffer has the runs end to end. Only the table's last block can be short, so
         #: each begins at a whole block there too.
         *self._offsets, self.count = accumulate((run.rows for run in self.runs), initial=0)
         #: The start and end of each launch whose time is not yet booked.
@@ -41,10 +41,10 @@ class Site(ABC):
         """Each run, for an op of rounds."""
 
     @abstractmethod
-    def fetch_field(self, field: Field, into: HostRows) -> None: ...
+    def fetch_row_buffer(self, row_buffer: RowBuffer, into: HostRows) -> None: ...
 
     @abstractmethod
-    def forget(self, field: Field) -> None: ...
+    def forget(self, row_buffer: RowBuffer) -> None: ...
 
     def close(self) -> None:
         self.stream.close()
@@ -68,12 +68,12 @@ class Site(ABC):
         return seconds
 
 
-class ResidentSite(Site):
+class ResidentContext(DeviceContext):
     def __init__(
         self, stream: Stream, placement: Placement, resident: Mapping[str, Sequence[Buffer]]
     ) -> None:
         super().__init__(stream, placement)
-        self.fields: dict[Field, Buffer] = {}
+        self.row_buffers: dict[RowBuffer, Buffer] = {}
         self._resident = resident  # other fits find evicted buffers for as long as these live
         self._rows = [
             self._rows_of(run, placement, {name: own[at] for name, own in resident.items()})
@@ -86,43 +86,49 @@ class ResidentSite(Site):
         return self.rows(run.start, run.stop, {n: b.part(0, sizes[n]) for n, b in own.items()})
 
     def pieces(self, op: Op) -> Iterator[Piece]:
-        self.make_fields(op)
+        self.make_row_buffers(op)
         began = self.stream.timestamp()
         if len(self._rows) == 1:
-            yield self._rows[0], self.fields
+            yield self._rows[0], self.row_buffers
         else:
             for at, rows in enumerate(self._rows):
-                yield rows, {field: self._part(field, at) for field in (*op.reads, *op.writes)}
+                yield (
+                    rows,
+                    {
+                        row_buffer: self._part(row_buffer, at)
+                        for row_buffer in (*op.reads, *op.writes)
+                    },
+                )
         self.spans.append((began, self.stream.timestamp()))
 
     @property
     def whole(self) -> DeviceRows:
-        """The rows of a site that has one run."""
+        """The rows of a device context that has one run."""
         return self._rows[0]
 
-    def make_fields(self, op: Op) -> None:
+    def make_row_buffers(self, op: Op) -> None:
         for written in op.writes:
-            if written not in self.fields:
+            if written not in self.row_buffers:
                 size = self.count * math.prod(written.shape)
                 dtype = written.dtype_beside(self._source.dtype)
-                self.fields[written] = self.stream.device.allocate(size, dtype)
+                self.row_buffers[written] = self.stream.device.allocate(size, dtype)
 
     def paged(self) -> list[Paged]:
         return [(rows, None) for rows in self._rows]
 
-    def fetch_field(self, field: Field, into: HostRows) -> None:
+    def fetch_row_buffer(self, row_buffer: RowBuffer, into: HostRows) -> None:
         for at, run in enumerate(self.runs):
-            download_rows(self.stream, self._part(field, at), into, run.start, run.stop)
+            download_rows(self.stream, self._part(row_buffer, at), into, run.start, run.stop)
 
-    def forget(self, field: Field) -> None:
-        if self.fields.pop(field, None) is not None:
+    def forget(self, row_buffer: RowBuffer) -> None:
+        if self.row_buffers.pop(row_buffer, None) is not None:
             self.stream.forget_recordings()
 
     def close(self) -> None:
-        self.fields.clear()
+        self.row_buffers.clear()
         self._rows, self._resident = [], {}
         super().close()
 
-    def _part(self, field: Field, at: int) -> Buffer:
-        size, first = math.prod(field.shape), self._offsets[at]
-        return self.fields[field].part(first * size, (first + self.runs[at].rows) * size)
+    def _part(self, row_buffer: RowBuffer, at: int) -> Buffer:
+        size, first = math.prod(row_buffer.shape), self._offsets[at]
+        return self.row_buffers[row_buffer].part(first * size, (first + self.runs[at].rows) * size)

@@ -13,39 +13,44 @@ from gpugnok.engine.executors.base import run_alone
 from gpugnok.engine.executors.host_reader import PIECE_BYTES, HostReader
 from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.placement import Placement
-from gpugnok.engine.report import Tally
+from gpugnok.engine.report import RunCounters
 from gpugnok.engine.source import RowSource
-from gpugnok.fallback.runtime.dispatch import Chunk, Twin, Whole, twin_maker, twin_rounds
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, Whole, cpu_rounds, prepare_kernel
 from gpugnok.fallback.runtime.pool import share_out
-from gpugnok.ops.base import Derivation, Field, Op, Reduction, Rounds, import_backend
+from gpugnok.ops.base import Derivation, Op, Reduction, Rounds, RowBuffer, import_backend
 
 # A chunk is large enough to outweigh the Python around it, and small enough to share out evenly.
 _LEAST_CHUNK_BYTES = 1 << 20
 _MOST_CHUNK_BYTES = 8 << 20
 _CHUNKS_A_THREAD = 8
-# Fields in a file are taken this much at a time by twins that would jump about in all of them.
+# Row buffers in a file are taken this much at a time by CPU kernels that would jump about in all of them.
 _SPILLED_CHUNK_BYTES = 32 << 20
 # A further thread must have this much to do: waking it, and taking turns at the GIL, cost a part.
 _LEAST_THREAD_SECONDS = 500e-6
 # Until an op of its type has been timed, a pass is taken to read this fast.
 _BYTES_A_SECOND = 3e9
-# What a row counts for in a pass that reads only its fields.
-_FIELD_ROW_BYTES = 32
+# What a row counts for in a pass that reads only its row buffers.
+_BUFFER_ROW_BYTES = 32
 
 #: A chunk's partition, start and stop.
 _Range = tuple[int, int, int]
-#: One thread's totals, its passes, and the seconds of each chunk by its partition.
+#: One thread's accumulators, its passes, and the seconds of each chunk by its partition.
 _Share = tuple[Array, int, list[tuple[int, float]]]
 
 
 class HostExecutor:
-    def __init__(self, placement: Placement, tally: Tally, rank: int = 0) -> None:
+    def __init__(self, placement: Placement, counters: RunCounters, rank: int = 0) -> None:
         source = placement.source
-        self._source, self._tally, self._rank, self._spans = source, tally, rank, placement.spans
-        host, targets = source.on_host(tally.traffic), placement.targets
+        self._source, self._counters, self._rank, self._spans = (
+            source,
+            counters,
+            rank,
+            placement.spans,
+        )
+        host, targets = source.on_host(counters.traffic), placement.targets
         self._read = HostReader(source, host)
         self._read_targets = (
-            None if targets is None else HostReader(targets, targets.on_host(tally.traffic))
+            None if targets is None else HostReader(targets, targets.on_host(counters.traffic))
         )
         count = sum(shard.rows for shard in placement.shard_map)
         self._shares = [shard.rows / count for shard in placement.shard_map]
@@ -53,7 +58,7 @@ class HostExecutor:
             np.empty(0, source.dtype) if placement.weights is None else placement.weights.view()
         )
         self._weights.flags.writeable = False
-        self._fields: dict[Field, HostRows] = {}
+        self._row_buffers: dict[RowBuffer, HostRows] = {}
 
         self._shard_map, self._count = placement.shard_map, count
         self._row_bytes = source.width * source.dtype.itemsize
@@ -65,8 +70,8 @@ class HostExecutor:
         self._last_seconds: dict[type[Op], float] = {}
 
     def _plan(self, op: Op) -> tuple[list[_Range], int]:
-        """A pass's chunks and threads. Totals are integers, so neither changes a bit of them."""
-        row_bytes = self._row_bytes if op.scans_rows else _FIELD_ROW_BYTES
+        """A pass's chunks and threads. Accumulators are integers, so neither changes a bit of them."""
+        row_bytes = self._row_bytes if op.scans_rows else _BUFFER_ROW_BYTES
         nbytes = self._count * row_bytes
         seconds = self._last_seconds.get(type(op), nbytes / _BYTES_A_SECOND)
         if nbytes <= PIECE_BYTES and seconds < 2 * _LEAST_THREAD_SECONDS:
@@ -90,63 +95,63 @@ class HostExecutor:
         if Rounds in bases:
             return run_alone(self.rounds(cast(Rounds[Any], op), given, shared=False))
         if Derivation in bases:
-            began, totals = time.perf_counter(), derive(op, given, self._source)
+            began, accumulators = time.perf_counter(), derive(op, given, self._source)
             self._book(0, time.perf_counter() - began)
-            return totals
-        for field in op.writes:
-            if field not in self._fields:
-                dtype = field.dtype_beside(self._source.dtype)
-                self._fields[field] = HostRows(field.shape, dtype, self._spans)
-        first = self._twin(op)
+            return accumulators
+        for row_buffer in op.writes:
+            if row_buffer not in self._row_buffers:
+                dtype = row_buffer.dtype_beside(self._source.dtype)
+                self._row_buffers[row_buffer] = HostRows(row_buffer.shape, dtype, self._spans)
+        first = self._cpu_kernel(op)
         if isinstance(first, Whole):
             return self._run_whole(op, given, first)
         if op.scans_rows and self._spans == [(0, self._source.count)]:
             self._read.before_scan()
         chunks, threads = self._plan(op)
         if threads == 1:
-            totals, passes, timings = self._work(op, given, first, chunks)
+            accumulators, passes, timings = self._work(op, given, first, chunks)
             self._read.release()
         else:
-            totals, passes, timings = self._share_out(op, given, first, chunks, threads)
+            accumulators, passes, timings = self._share_out(op, given, first, chunks, threads)
 
-        self._tally.traffic.passes += passes
+        self._counters.traffic.passes += passes
         spent = 0.0
         for partition, seconds in timings:
-            self._tally.seconds[partition] += seconds
+            self._counters.seconds[partition] += seconds
             spent += seconds
         self._last_seconds[type(op)] = spent
-        return totals
+        return accumulators
 
     def _share_out(
-        self, op: Op, given: Sequence[Array], first: Twin, chunks: list[_Range], threads: int
+        self, op: Op, given: Sequence[Array], first: CpuKernel, chunks: list[_Range], threads: int
     ) -> _Share:
-        twins = [first]
+        cpu_kernels = [first]
 
         def work(chunks: Iterator[_Range]) -> _Share:
             try:
-                run = twins.pop()
+                run = cpu_kernels.pop()
             except IndexError:
-                run = self._twin(op)
+                run = self._cpu_kernel(op)
             share = self._work(op, given, run, chunks)
             self._read.release()
             return share
 
-        (totals, passes, timings), *others = share_out(chunks, work, threads)
+        (accumulators, passes, timings), *others = share_out(chunks, work, threads)
         merge = np.maximum if isinstance(op, Reduction) and op.merge == "max" else np.add
         for cells, own_passes, own_timings in others:
-            merge(totals, cells, out=totals)
+            merge(accumulators, cells, out=accumulators)
             passes = max(passes, own_passes)
             timings += own_timings
-        return totals, passes, timings
+        return accumulators, passes, timings
 
     def rounds(
         self, op: Rounds[Any], given: Sequence[Array], shared: bool
     ) -> Generator[Array, None, Array]:
         """Each span has a chain of its own, and all end alike."""
-        import_backend(type(op), "gpugnok.fallback", twin_rounds.registry)
+        import_backend(type(op), "gpugnok.fallback", cpu_rounds.registry)
         chunks = [self._chunk(*span, {}, _zeros(op), given) for span in self._spans]
         began, seconds = time.perf_counter(), 0.0
-        for cells, *others in zip(*(twin_rounds(op, chunk) for chunk in chunks), strict=True):
+        for cells, *others in zip(*(cpu_rounds(op, chunk) for chunk in chunks), strict=True):
             for other in others:
                 cells += other
             seconds += time.perf_counter() - began
@@ -155,69 +160,84 @@ class HostExecutor:
             for other in others:
                 other[:] = cells
         self._book(1, seconds + time.perf_counter() - began)
-        return chunks[0].totals
+        return chunks[0].accumulators
 
-    def _twin(self, op: Op) -> Twin:
-        return twin_maker(type(op))(op, self._source.width, self._source.dtype)
+    def _cpu_kernel(self, op: Op) -> CpuKernel:
+        return prepare_kernel(op, self._source.width, self._source.dtype)
 
-    def _run_whole(self, op: Op, given: Sequence[Array], run: Twin) -> Array:
+    def _run_whole(self, op: Op, given: Sequence[Array], run: CpuKernel) -> Array:
         step, spans = self._source.count, self._spans
-        fields = [self._fields[field] for field in op.reads]
-        if op.divisible and any(field.spilled for field in fields):
-            row_bytes = sum(math.prod(field.shape) * field.dtype.itemsize for field in fields)
+        row_buffers = [self._row_buffers[row_buffer] for row_buffer in op.reads]
+        if op.divisible and any(row_buffer.spilled for row_buffer in row_buffers):
+            row_bytes = sum(
+                math.prod(row_buffer.shape) * row_buffer.dtype.itemsize
+                for row_buffer in row_buffers
+            )
             step = round_up(_SPILLED_CHUNK_BYTES // row_bytes + 1, BLOCK_ROWS)
         chunks = [(0, top, min(top + step, b)) for a, b in spans for top in range(a, b, step)]
-        totals, passes, timings = self._work(op, given, run, iter(chunks))
+        accumulators, passes, timings = self._work(op, given, run, iter(chunks))
         self._book(passes, sum(seconds for _, seconds in timings))
-        return totals
+        return accumulators
 
     def _book(self, passes: int, seconds: float) -> None:
-        self._tally.traffic.passes += passes
+        self._counters.traffic.passes += passes
         for partition, share in enumerate(self._shares):
-            self._tally.seconds[partition] += seconds * share
+            self._counters.seconds[partition] += seconds * share
 
-    def _work(self, op: Op, given: Sequence[Array], run: Twin, chunks: Iterable[_Range]) -> _Share:
-        totals, used = _zeros(op), [(field, self._fields[field]) for field in op.reads + op.writes]
+    def _work(
+        self, op: Op, given: Sequence[Array], run: CpuKernel, chunks: Iterable[_Range]
+    ) -> _Share:
+        accumulators, used = (
+            _zeros(op),
+            [(row_buffer, self._row_buffers[row_buffer]) for row_buffer in op.reads + op.writes],
+        )
         passes, timings = 0, []
         for partition, start, stop in chunks:
             began = time.perf_counter()
-            parts = {field: values[start:stop] for field, values in used} if used else {}
-            passes = run(self._chunk(start, stop, parts, totals, given))
+            parts = {row_buffer: values[start:stop] for row_buffer, values in used} if used else {}
+            passes = run(self._chunk(start, stop, parts, accumulators, given))
             for _, values in used:
                 values.rest(start, stop)
             timings.append((partition, time.perf_counter() - began))
-        return totals, passes, timings
+        return accumulators, passes, timings
 
     def _chunk(
         self,
         start: int,
         stop: int,
-        fields: dict[Field, Array],
-        totals: Array,
+        row_buffers: dict[RowBuffer, Array],
+        accumulators: Array,
         given: Sequence[Array],
     ) -> Chunk:
-        rest = self._weights[start:stop], fields, totals, given, self._rank, self._read.in_place
+        rest = (
+            self._weights[start:stop],
+            row_buffers,
+            accumulators,
+            given,
+            self._rank,
+            self._read.in_place,
+        )
         return Chunk(start, stop - start, self._read, self._read_targets, *rest)
 
-    def fetch_totals(self, started: Array) -> Array:
+    def fetch_accumulators(self, started: Array) -> Array:
         return started
 
-    def fetch_field(self, field: Field) -> HostRows:
-        return self._fields[field]
+    def fetch_row_buffer(self, row_buffer: RowBuffer) -> HostRows:
+        return self._row_buffers[row_buffer]
 
-    def lend(self, field: Field) -> HostRows:
-        return self._fields[field]
+    def lend(self, row_buffer: RowBuffer) -> HostRows:
+        return self._row_buffers[row_buffer]
 
-    def borrow(self, field: Field, lent: Any) -> bool:
+    def borrow(self, row_buffer: RowBuffer, lent: Any) -> bool:
         if isinstance(lent, HostRows):
-            self._fields[field] = lent
+            self._row_buffers[row_buffer] = lent
         return isinstance(lent, HostRows)
 
-    def forget(self, field: Field) -> None:
-        self._fields.pop(field, None)
+    def forget(self, row_buffer: RowBuffer) -> None:
+        self._row_buffers.pop(row_buffer, None)
 
     def close(self) -> None:
-        self._fields.clear()
+        self._row_buffers.clear()
         self._read.close()
 
 
@@ -225,8 +245,8 @@ def derive(op: Op, given: Sequence[Array], source: RowSource) -> Array:
     """It needs no rows."""
     none = np.empty((0, source.width), source.dtype)
     chunk = Chunk(0, 0, lambda *_: none, None, none.ravel(), {}, _zeros(op), given)
-    twin_maker(type(op))(op, source.width, source.dtype)(chunk)
-    return chunk.totals
+    prepare_kernel(op, source.width, source.dtype)(chunk)
+    return chunk.accumulators
 
 
 def _zeros(op: Op) -> Array:

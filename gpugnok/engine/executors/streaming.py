@@ -1,8 +1,8 @@
 """A device that cannot hold its rows: it keeps what fits, and the rest passes through in pieces.
 
-Every table and field has its first rows on the device and the others on the host. While a kernel
+Every table and row buffer has its first rows on the device and the others on the host. While a kernel
 works on one piece, the next is uploaded and the last is written back, each on a stream of its own.
-Pieces are whole blocks and add to the same integer totals, so the result has the same bits.
+Pieces are whole blocks and add to the same integer accumulators, so the result has the same bits.
 """
 
 import math
@@ -12,7 +12,7 @@ from functools import partial
 from itertools import pairwise
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType, round_up
-from gpugnok.engine.executors.contexts import Paged, Piece, Site
+from gpugnok.engine.executors.contexts import DeviceContext, Paged, Piece
 from gpugnok.engine.memory.capacity import device_room
 from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.memory.transfers import download_rows, upload_blocks, upload_rows
@@ -24,19 +24,19 @@ from gpugnok.errors import DeviceFault
 from gpugnok.kernels.runtime.device import Buffer, Event
 from gpugnok.kernels.runtime.launching import DeviceRows
 from gpugnok.kernels.runtime.stream import Stream
-from gpugnok.ops.base import Field, Op
+from gpugnok.ops.base import Op, RowBuffer
 
-# Room that nothing is kept in, for two pieces, the totals and the kernels' scratch: this much or
+# Room that nothing is kept in, for two pieces, the accumulators and the kernels' scratch: this much or
 # this share of a large card, but at most half of a small one.
 _RESERVE_BYTES, _RESERVE_SHARE = 512 << 20, 1 / 32
 _PIECES_A_RESERVE, _MOST_PIECE_BYTES = 4, 128 << 20
 # How much smaller pieces get when even the reserve was too little.
-_FRUGAL_DIVISOR = 4
+_MINIMAL_DIVISOR = 4
 
 
 @dataclass(eq=False)
-class _Column:
-    """A table or a field. The site's first `kept_rows` are in `kept`; `host` has the others."""
+class _StreamedArray:
+    """A table or a row buffer. The device context's first `kept_rows` are in `kept`; `host` has the others."""
 
     size: int
     dtype: DType
@@ -51,7 +51,7 @@ class _Column:
 
 @dataclass(frozen=True)
 class _Launched:
-    """A piece that is under way, and the fields to take back when it is done."""
+    """A piece that is under way, and the row buffers to take back when it is done."""
 
     start: int
     stop: int
@@ -60,49 +60,58 @@ class _Launched:
     written: Sequence[tuple[Buffer, HostRows]]
 
 
-class StreamedSite(Site):
+class StreamedContext(DeviceContext):
     def __init__(
-        self, stream: Stream, placement: Placement, hosts: dict[str, HostSource], frugal: bool
+        self, stream: Stream, placement: Placement, hosts: dict[str, HostSource], minimal: bool
     ) -> None:
-        """A `frugal` site keeps nothing, and takes smaller pieces."""
+        """A `minimal` device context keeps nothing, and takes smaller pieces."""
         super().__init__(stream, placement)
         room = device_room(stream.device)
         reserve = min(max(_RESERVE_BYTES, int(room * _RESERVE_SHARE)), room // 2)
-        self._spare = 0 if frugal else room - reserve
+        self._spare = 0 if minimal else room - reserve
         self._piece_bytes = min(reserve // _PIECES_A_RESERVE, _MOST_PIECE_BYTES)
-        self._piece_bytes //= _FRUGAL_DIVISOR if frugal else 1
+        self._piece_bytes //= _MINIMAL_DIVISOR if minimal else 1
         self._up, self._down = (Stream(stream.device, stream.traffic) for _ in range(2))
         self._tables = {
-            name: _Column(table.width, table.dtype, hosts[name])
+            name: _StreamedArray(table.width, table.dtype, hosts[name])
             for name, table in placement.tables.items()
         }
-        self._fields: dict[Field, tuple[_Column, HostRows]] = {}
+        self._row_buffers: dict[RowBuffer, tuple[_StreamedArray, HostRows]] = {}
         #: When the last page had arrived, and when the steps before it were done.
         self._paging: tuple[Event, Event] | None = None
 
     def pieces(self, op: Op) -> Iterator[Piece]:
         if not op.divisible:
             raise DeviceFault("oom", self.stream.device.name, "these rows cannot be streamed")
-        for field in op.writes:
-            if field not in self._fields:
-                self._add(field)
+        for row_buffer in op.writes:
+            if row_buffer not in self._row_buffers:
+                self._add(row_buffer)
         tables = {n: t for n, t in self._tables.items() if n != "rows" or op.scans_rows}
         for table in reversed(tables.values()):  # the rows last, as they take all that is left
             self._keep_more(table)
-        fields = {field: self._fields[field][0] for field in (*op.reads, *op.writes)}
+        row_buffers = {
+            row_buffer: self._row_buffers[row_buffer][0] for row_buffer in (*op.reads, *op.writes)
+        }
 
         last = None
-        for start, stop, offset in self._cuts(op, [*tables.values(), *fields.values()]):
+        for start, stop, offset in self._cuts(op, [*tables.values(), *row_buffers.values()]):
             stop_if_cancelled()
             bring = partial(self._bring, start, stop, offset)
             rows = self.rows(start, stop, {name: bring(t, True) for name, t in tables.items()})
-            parts = {field: bring(column, field in op.reads) for field, column in fields.items()}
+            parts = {
+                row_buffer: bring(column, row_buffer in op.reads)
+                for row_buffer, column in row_buffers.items()
+            }
             began, arrived = self.stream.timestamp(), self._up.mark()
             self.stream.queue.after(arrived)
             yield rows, parts
             self.spans.append((began, done := self.stream.mark()))
-            away = [field for field in op.writes if offset >= fields[field].kept_rows]
-            written = [(parts[field], self._fields[field][1]) for field in away]
+            away = [
+                row_buffer
+                for row_buffer in op.writes
+                if offset >= row_buffers[row_buffer].kept_rows
+            ]
+            written = [(parts[row_buffer], self._row_buffers[row_buffer][1]) for row_buffer in away]
             self._retire(last)
             last = _Launched(start, stop, arrived, done, written)
         self._retire(last)
@@ -112,8 +121,8 @@ class StreamedSite(Site):
             self._release(table)  # a window's blocks lie all over the table, and need the room
         return [(self.rows(r.start, r.stop, {}), partial(self._page, r)) for r in self.runs]
 
-    def fetch_field(self, field: Field, into: HostRows) -> None:
-        column, host = self._fields[field]
+    def fetch_row_buffer(self, row_buffer: RowBuffer, into: HostRows) -> None:
+        column, host = self._row_buffers[row_buffer]
         self.stream.wait()
         for start, stop, offset in self._cuts(Op(), [column]):
             if offset < column.kept_rows:
@@ -124,29 +133,29 @@ class StreamedSite(Site):
                 host.read_into(start, into[start:stop])
                 into.rest(start, stop)
 
-    def forget(self, field: Field) -> None:
-        if field in self._fields:
-            self._release(self._fields.pop(field)[0])
+    def forget(self, row_buffer: RowBuffer) -> None:
+        if row_buffer in self._row_buffers:
+            self._release(self._row_buffers.pop(row_buffer)[0])
 
     def close(self) -> None:
         for stream in (self._up, self._down, self.stream):
             stream.close()
         self._tables.clear()
-        self._fields.clear()
+        self._row_buffers.clear()
 
-    def _add(self, field: Field) -> None:
-        """Fields come before rows: they travel both ways, and trees read nothing else."""
-        host = HostRows(field.shape, field.dtype_beside(self._source.dtype))
-        column = _Column(math.prod(field.shape), host.dtype, host)
+    def _add(self, row_buffer: RowBuffer) -> None:
+        """Row buffers come before rows: they travel both ways, and trees read nothing else."""
+        host = HostRows(row_buffer.shape, row_buffer.dtype_beside(self._source.dtype))
+        column = _StreamedArray(math.prod(row_buffer.shape), host.dtype, host)
         if self.count * column.row_bytes > self._spare:
             self._release(self._tables["rows"])
         self._allocate(column, self._fitting(column))
         for run, offset in zip(self.runs, self._offsets, strict=True):
             if (start := run.start + max(column.kept_rows - offset, 0)) < run.stop:
                 host.make(start, run.stop)
-        self._fields[field] = column, host
+        self._row_buffers[row_buffer] = column, host
 
-    def _keep_more(self, table: _Column) -> None:
+    def _keep_more(self, table: _StreamedArray) -> None:
         """It is uploaded anew, so only for a gain of a quarter."""
         if (rows := self._fitting(table)) > 1.25 * table.kept_rows:
             self._release(table)
@@ -157,23 +166,23 @@ class StreamedSite(Site):
                         table, run.start, run.start + count, self._kept(table, offset, count)
                     )
 
-    def _fitting(self, column: _Column) -> int:
+    def _fitting(self, column: _StreamedArray) -> int:
         rows = column.kept_rows + self._spare // column.row_bytes
         return self.count if rows >= self.count else rows - rows % BLOCK_ROWS
 
-    def _allocate(self, column: _Column, rows: int) -> None:
+    def _allocate(self, column: _StreamedArray, rows: int) -> None:
         if rows:
             column.kept = self.stream.device.allocate(rows * column.size, column.dtype)
             column.kept_rows = rows
             self._spare -= column.kept.nbytes
 
-    def _release(self, column: _Column) -> None:
+    def _release(self, column: _StreamedArray) -> None:
         if column.kept is not None:
             self._spare += column.kept.nbytes
             column.kept, column.kept_rows = None, 0
 
-    def _cuts(self, op: Op, columns: Sequence[_Column]) -> Iterator[tuple[int, int, int]]:
-        """Each piece's rows, and its first row's place in the site. None straddles a kept part."""
+    def _cuts(self, op: Op, columns: Sequence[_StreamedArray]) -> Iterator[tuple[int, int, int]]:
+        """Each piece's rows, and its first row's place in the device context. None straddles a kept part."""
         for run, offset in zip(self.runs, self._offsets, strict=True):
             ends = (column.kept_rows - offset for column in columns)
             for low, high in pairwise(
@@ -197,7 +206,9 @@ class StreamedSite(Site):
             blocks = blocks * 3 // 4
         return BLOCK_ROWS
 
-    def _bring(self, start: int, stop: int, offset: int, column: _Column, read: bool) -> Buffer:
+    def _bring(
+        self, start: int, stop: int, offset: int, column: _StreamedArray, read: bool
+    ) -> Buffer:
         if offset < column.kept_rows:
             return self._kept(column, offset, stop - start)
         buffer = self.stream.device.allocate((stop - start) * column.size, column.dtype)
@@ -205,11 +216,11 @@ class StreamedSite(Site):
             self._upload(column, start, stop, buffer)
         return buffer
 
-    def _kept(self, column: _Column, offset: int, count: int) -> Buffer:
+    def _kept(self, column: _StreamedArray, offset: int, count: int) -> Buffer:
         assert column.kept is not None
         return column.kept.part(offset * column.size, (offset + count) * column.size)
 
-    def _upload(self, column: _Column, start: int, stop: int, buffer: Buffer) -> None:
+    def _upload(self, column: _StreamedArray, start: int, stop: int, buffer: Buffer) -> None:
         rows = Shard(start, stop, self.stream.device.name)
         upload_rows(column.host, column.size, [self._up], [rows], [buffer])
 

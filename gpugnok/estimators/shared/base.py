@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.data.binding import Binding, Columns, for_training, listed
-from gpugnok.data.dataset import Dataset, Form
+from gpugnok.data.dataset import Dataset, PreparedData
 from gpugnok.data.encoding.learning import Layout
 from gpugnok.data.encoding.schema import Encoding, Level
 from gpugnok.data.frames import is_cudf
@@ -35,9 +35,9 @@ from gpugnok.errors import DeviceError, FallbackWarning, InputError, warn
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.storage import model_file
 from gpugnok.files import write_atomically
-from gpugnok.fixedpoint import TotalsOverflow
-from gpugnok.ops.base import Field
-from gpugnok.ops.common.scores import Scorers, affine
+from gpugnok.fixedpoint import AccumulatorOverflow
+from gpugnok.ops.base import RowBuffer
+from gpugnok.ops.common.scores import Coefficients, affine
 
 Task = Literal["numbers", "classes"] | None
 
@@ -138,14 +138,14 @@ class Estimator(BaseEstimator):
             if table.encoding and not hasattr(self, "_stored"):
                 raise InputError(f"{self._algorithm} take columns of numbers only")
             try:
-                rows.tally.faults += faults
+                rows.counters.faults += faults
                 if columns is None and not self._native:
                     columns = measure(rows, table)
                     _keep(kept(), columns)
                 if targets is not None and task == "numbers" and targets.statistics is None:
                     targets.statistics = measure(rows, targets.table)
                 yield Training(rows, table, columns, targets)
-            except TotalsOverflow:
+            except AccumulatorOverflow:
                 if self._native:
                     refuse_infinite(table)
                 raise InputError(
@@ -153,8 +153,10 @@ class Estimator(BaseEstimator):
                     "or the rows changed after they were placed"
                 ) from None
 
-    def _supervise(self, X: Any, form: Form, y: Any, classes: bool) -> tuple[Placement, Targets]:
-        if isinstance(X, Form):
+    def _supervise(
+        self, X: Any, form: PreparedData, y: Any, classes: bool
+    ) -> tuple[Placement, Targets]:
+        if isinstance(X, PreparedData):
             return X.supervised[classes]
         placement, kept = form.placement, {}
         if isinstance(X, Dataset) and y is None:
@@ -190,7 +192,7 @@ class Estimator(BaseEstimator):
             table = cast(Table, rows.placement.source)
             try:
                 yield rows, table
-            except TotalsOverflow:
+            except AccumulatorOverflow:
                 # Good rows are read only once; the search for the cause is left until there is one.
                 if self._native:
                     refuse_infinite(table)
@@ -201,17 +203,17 @@ class Estimator(BaseEstimator):
                     f"{column} has values too far from the model's for {table.dtype}"
                 ) from None
 
-    def _transformed(self, X: Any, rows: Partitions, field: Field) -> Any:
+    def _transformed(self, X: Any, rows: Partitions, row_buffer: RowBuffer) -> Any:
         """The result of `transform`. The frames that `set_output` asks for are on the host."""
         own = getattr(self, "_sklearn_output_config", {})
         container = own.get("transform", get_config()["transform_output"])
         if container == "default":
-            return rows.deliver(field)
+            return rows.deliver(row_buffer)
         if container == "pandas" and is_cudf(X):  # scikit-learn keeps only a pandas frame's index
             import pandas as pd
 
-            return pd.DataFrame(rows.fetch(field), index=X.index.to_pandas(), copy=False)
-        return rows.fetch(field)
+            return pd.DataFrame(rows.fetch(row_buffer), index=X.index.to_pandas(), copy=False)
+        return rows.fetch(row_buffer)
 
     def _place(
         self,
@@ -220,9 +222,9 @@ class Estimator(BaseEstimator):
         bind: bool,
         scoring: bool = False,
         categorical: Sequence[Any] = (),
-    ) -> Form:
+    ) -> PreparedData:
         """To `bind` is to take the fitted model's columns, by name, and its encoding."""
-        if isinstance(X, Form):  # a search's fold
+        if isinstance(X, PreparedData):  # a search's fold
             return X
         if isinstance(X, Dataset):
             if sample_weight is not None:
@@ -241,7 +243,7 @@ class Estimator(BaseEstimator):
         weights = as_weights(sample_weight, table)
         if learning:
             table = for_training(table, weights, self._layout())
-        return Form((self._plan_scoring if scoring else self._plan)(table, weights))
+        return PreparedData((self._plan_scoring if scoring else self._plan)(table, weights))
 
     def _binding(self) -> Binding:
         names = tuple(getattr(self, "feature_names_in_", ())) or None
@@ -263,7 +265,9 @@ class Estimator(BaseEstimator):
             warn(f"scoring on the CPU: {absent}", FallbackWarning)
             return Placement.plan(table, weights, 1, "cpu")
 
-    def _scorers(self, table: Table, origin: Array, slopes: Array, at_origin: Array) -> Scorers:
+    def _coefficients(
+        self, table: Table, origin: Array, slopes: Array, at_origin: Array
+    ) -> Coefficients:
         """For `at_origin + slopes @ (x − origin)` in source units, on rows that may be encoded."""
         if slopes.shape[1:] != (table.width,):
             raise InputError(
@@ -274,7 +278,7 @@ class Estimator(BaseEstimator):
         return affine(origin, slopes, at_origin, table.dtype)
 
 
-def _keep(form: Form | None, statistics: Statistics) -> None:
+def _keep(form: PreparedData | None, statistics: Statistics) -> None:
     """For later fits, if a Dataset holds the form."""
     if form is not None:
         form.statistics = statistics

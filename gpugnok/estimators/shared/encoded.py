@@ -9,11 +9,11 @@ from gpugnok.arrays import Array, DType
 from gpugnok.data.binding import listed
 from gpugnok.data.dataset import select
 from gpugnok.data.encoding.learning import Layout, Recipe, encoded_statistics, learn
-from gpugnok.data.encoding.profile import survey
+from gpugnok.data.encoding.profile import profile_columns
 from gpugnok.data.frames import Frame, as_frame
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.coded import through
-from gpugnok.engine.shared_cache import Commons
+from gpugnok.engine.shared_cache import SharedCache
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared.base import Estimator
 
@@ -25,7 +25,7 @@ class Uncoded:
         self, frame: Any, rows: Table, weights: Array | None, standardize: bool, dtype: DType | None
     ) -> None:
         self.frame, self._rows, self._weights = frame, rows, weights
-        self._standardize, self._dtype, self._made = standardize, dtype, Commons()
+        self._standardize, self._dtype, self._made = standardize, dtype, SharedCache()
         #: The number of missing cells, once an encoding has been learnt.
         self.missing = 0
 
@@ -36,7 +36,7 @@ class Uncoded:
 
     def _encoded(self, layout: Layout, centre: bool) -> Table:
         recipe = Recipe(layout, True, self._standardize, self._dtype, centre)
-        seen = self._made.once("survey", lambda: survey(self._rows, self._weights))
+        seen = self._made.once("survey", lambda: profile_columns(self._rows, self._weights))
         encoding, self.missing = learn(self._rows, self._weights, recipe, seen)
         table = self._made.once(encoding and encoding.key, lambda: through(self._rows, encoding))
         if self._weights is None and layout != "codes":

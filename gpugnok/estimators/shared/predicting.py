@@ -16,23 +16,23 @@ from gpugnok.errors import InputError
 from gpugnok.estimators.shared.base import Estimator
 from gpugnok.estimators.shared.supervised import check_classes, class_weights, truth_and_weights
 from gpugnok.kernels.runtime.kernel import C_TYPES
-from gpugnok.ops.base import Field
+from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.common.scores import ChooseClass, Softmax
 
-#: Makes the user's result from the scores, which are in this field.
-Finish = Callable[[Partitions, Field], Any]
+#: Makes the user's result from the scores, which are in this row buffer.
+Finish = Callable[[Partitions, RowBuffer], Any]
 
 
-def taken(rows: Partitions, field: Field) -> Any:
-    """Deliver a field, which a later stage may then write anew."""
-    values = rows.deliver(field)
-    rows.forget(field)
+def taken(rows: Partitions, row_buffer: RowBuffer) -> Any:
+    """Deliver a row buffer, which a later stage may then write anew."""
+    values = rows.deliver(row_buffer)
+    rows.forget(row_buffer)
     return values
 
 
 class Predictor(Estimator):
-    def _raw_scores(self, rows: Partitions) -> Field:
-        """Leave each row's predictions in a field; or its classes' scores, of which a lone one is
+    def _raw_scores(self, rows: Partitions) -> RowBuffer:
+        """Leave each row's predictions in a row buffer; or its classes' scores, of which a lone one is
         the second class's."""
         raise NotImplementedError
 
@@ -68,20 +68,22 @@ class Classifier(ClassifierMixin, Predictor):
     def _weigh_classes(self, targets: Targets | None, warm: bool) -> tuple[Array, Array, Array]:
         """A fit's classes, each one's weight, and its rows' total weight without that."""
         assert targets and targets.classes is not None and targets.class_totals is not None
-        classes, totals = targets.classes, targets.class_totals
-        weights = class_weights(self.class_weight, classes, totals)
-        check_classes(classes, totals * weights)
+        classes, accumulators = targets.classes, targets.class_totals
+        weights = class_weights(self.class_weight, classes, accumulators)
+        check_classes(classes, accumulators * weights)
         if warm and not np.array_equal(classes, self.classes_):
             raise InputError(f"a warm start needs the same classes: {self.classes_}")
-        return classes, weights, totals
+        return classes, weights, accumulators
 
-    def _probabilities(self, rows: Partitions, scores: Field, *, logarithm: bool = False) -> Any:
+    def _probabilities(
+        self, rows: Partitions, scores: RowBuffer, *, logarithm: bool = False
+    ) -> Any:
         if not self._logits:
             return taken(rows, scores)
         rows.map(op := Softmax(scores, logarithm))
         return taken(rows, op.output)
 
-    def _labels(self, rows: Partitions, scores: Field) -> Any:
+    def _labels(self, rows: Partitions, scores: RowBuffer) -> Any:
         numbers = self.classes_.dtype.name in C_TYPES and self.classes_.dtype.isnative
         labels = self.classes_ if numbers else np.arange(len(self.classes_), dtype=np.int32)
         rows.map(op := ChooseClass(scores, labels))

@@ -11,18 +11,22 @@ from gpugnok.data.inputs import as_host_array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared import parameters
-from gpugnok.ops.base import Field
+from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.common.scores import Score
 
 _MOST_CLASSES = 4096
 
 
-def class_weights(given: Any, classes: Array, totals: Array) -> Array:
+def class_weights(given: Any, classes: Array, accumulators: Array) -> Array:
     """A weight for each class, from the `class_weight` parameter and the classes' total weights."""
     if given is None:
         return np.ones(len(classes))
     if isinstance(given, str) and given == "balanced":
-        return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
+        return (
+            accumulators.sum()
+            / np.count_nonzero(accumulators)
+            / np.where(accumulators > 0, accumulators, np.inf)
+        )
     if not isinstance(given, Mapping):
         raise InputError(f"class_weight must be None, 'balanced' or a mapping, not {given!r}")
     labels = classes.tolist()
@@ -34,10 +38,10 @@ def class_weights(given: Any, classes: Array, totals: Array) -> Array:
     )
 
 
-def check_classes(classes: Array, totals: Array) -> None:
-    """Refuse too few classes or too many. `totals` already includes the class weights."""
-    if np.count_nonzero(totals) < 2:
-        only = classes[np.argmax(totals)]
+def check_classes(classes: Array, accumulators: Array) -> None:
+    """Refuse too few classes or too many. `accumulators` already includes the class weights."""
+    if np.count_nonzero(accumulators) < 2:
+        only = classes[np.argmax(accumulators)]
         raise InputError(
             f"y needs at least 2 classes of positive weight, but has one class: {only}"
         )
@@ -48,11 +52,11 @@ def check_classes(classes: Array, totals: Array) -> None:
         )
 
 
-def linear_scores(model: Any, rows: Partitions, flat: bool) -> Field:
-    """Leave X·coef_ + intercept_ in a field. It is computed about the training rows' mean."""
+def linear_scores(model: Any, rows: Partitions, flat: bool) -> RowBuffer:
+    """Leave X·coef_ + intercept_ in a row buffer. It is computed about the training rows' mean."""
     slopes = np.atleast_2d(np.asarray(model.coef_, np.float64))
     at_origin = model.intercept_ + (slopes * model._origin).sum(axis=1)
-    op = Score(model._scorers(rows.placement.source, model._origin, slopes, at_origin), flat)
+    op = Score(model._coefficients(rows.placement.source, model._origin, slopes, at_origin), flat)
     rows.reduce(op).fetch()
     return op.output
 

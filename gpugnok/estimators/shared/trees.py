@@ -22,7 +22,7 @@ from gpugnok.errors import InputError
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Training
 from gpugnok.estimators.shared.predicting import Classifier, Predictor, Regressor
-from gpugnok.ops.base import Field
+from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.tree.binning import BINS
 from gpugnok.ops.tree.ensemble import AddTrees, ScaleSums, Trees
 
@@ -94,7 +94,7 @@ class TreeModel(Predictor):
 
     def _staged_scores(
         self, rows: Partitions, stops: Iterable[int], weighted_only: bool = False
-    ) -> Iterator[Field]:
+    ) -> Iterator[RowBuffer]:
         """The scores after each of these ascending numbers of rounds. Rows are binned once."""
         self._binning.apply(rows)
         done, step = 0, self._round_trees
@@ -105,7 +105,7 @@ class TreeModel(Predictor):
             yield op.output
             done = stop
 
-    def _raw_scores(self, rows: Partitions) -> Field:
+    def _raw_scores(self, rows: Partitions) -> RowBuffer:
         return next(self._staged_scores(rows, [self._rounds]))
 
     def _prefix(self, rounds: int) -> Self:
@@ -134,9 +134,13 @@ class TreeModel(Predictor):
 
 class TreeClassifier(Classifier, TreeModel):
     def _classes(self, run: Training, resume: bool) -> tuple[Array, Array, Array]:
-        """The classes, their weights (none if all are one) and their weighted totals."""
-        classes, weights, totals = self._weigh_classes(run.targets, resume)
-        return classes.copy(), weights[: 0 if np.all(weights == 1) else None], totals * weights
+        """The classes, their weights (none if all are one) and their weighted accumulators."""
+        classes, weights, accumulators = self._weigh_classes(run.targets, resume)
+        return (
+            classes.copy(),
+            weights[: 0 if np.all(weights == 1) else None],
+            accumulators * weights,
+        )
 
 
 class TreeRegressor(Regressor, TreeModel):

@@ -17,7 +17,7 @@ from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared.base import Training
 from gpugnok.estimators.shared.supervised import truth_and_weights
-from gpugnok.fixedpoint import TotalsOverflow
+from gpugnok.fixedpoint import AccumulatorOverflow
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def validation_rows(
             finite_ranges(rows, targets)
             try:
                 prepare(rows)
-            except TotalsOverflow:
+            except AccumulatorOverflow:
                 refuse_infinite(table)
                 raise
         except InputError as error:

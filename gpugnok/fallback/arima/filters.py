@@ -41,7 +41,7 @@ _NEGLIGIBLE = 1e-60
 _INFORMATIVE = 1e-10
 
 
-class Model(NamedTuple):
+class FilterModel(NamedTuple):
     """The degrees of a job's polynomials, and the room for its lines."""
 
     ar: int
@@ -74,12 +74,12 @@ def put(values: Any, at: int, register: Any) -> None:
 
 
 @inner
-def line(model: Model, number: int) -> Any:
+def line(model: FilterModel, number: int) -> Any:
     return advance(model.room, number * (model.size + 1) * LANES)
 
 
 @inner
-def _all(model: Model, value: float) -> Any:
+def _all(model: FilterModel, value: float) -> Any:
     return splat(value, get(model.room, 0))
 
 
@@ -125,12 +125,12 @@ def _factor(polynomial: Any, point: Any, first: int, degree: int, one: Any) -> N
 
 
 @inner
-def set_up(job: Array, season: int, point: Any, room: Any) -> Model:
+def set_up(job: Array, season: int, point: Any, room: Any) -> FilterModel:
     """Fill the lines AR, MA and COLUMN, from a line of reflection coefficients."""
     ar = job[ops.AR] + season * job[ops.SEASONAL_AR]
     ma = job[ops.MA] + season * job[ops.SEASONAL_MA]
     lost = job[ops.DIFFERENCES] + season * job[ops.SEASONAL_DIFFERENCES]
-    model = Model(ar, ma, lost, max(ar + lost, ma + 1), room)
+    model = FilterModel(ar, ma, lost, max(ar + lost, ma + 1), room)
     plain, seasonal, one = line(model, GAIN), line(model, CHANGE), _all(model, 1.0)
     _clear(room, GAIN * (model.size + 1))
     for side in range(2):
@@ -148,7 +148,7 @@ def set_up(job: Array, season: int, point: Any, room: Any) -> Model:
 
 
 @inner
-def _first_column(model: Model) -> None:
+def _first_column(model: FilterModel) -> None:
     """The stationary state's covariance with the series, without solving any system."""
     p, q, zero, one = model.ar, model.ma, _all(model, 0.0), _all(model, 1.0)
     ar, ma, column = line(model, AR), line(model, MA), line(model, COLUMN)
@@ -185,7 +185,7 @@ def _first_column(model: Model) -> None:
 
 
 @inner
-def _no_sums(model: Model) -> Sums:
+def _no_sums(model: FilterModel) -> Sums:
     zero, one = _all(model, 0.0), _all(model, 1.0)
     return Sums(zero, zero, zero, one, zero, one)
 
@@ -212,7 +212,7 @@ def _advance(state: Any, size: int, ar: Any, value: Any, gain: Any, by: Any) -> 
 
 
 @inner
-def filter_whole(model: Model, differenced: Any, count: int, intercept: bool) -> Sums:
+def filter_whole(model: FilterModel, differenced: Any, count: int, intercept: bool) -> Sums:
     """For a series without gaps. The covariance then changes by rank one a step, so a vector
     stands in for it (the Chandrasekhar recursions), and a step is linear in the state's size."""
     ar, column, size = line(model, AR), line(model, COLUMN), max(model.ar, model.ma + 1)
@@ -245,7 +245,7 @@ def filter_whole(model: Model, differenced: Any, count: int, intercept: bool) ->
 
 
 @inner
-def _advance_covariance(model: Model, start: bool) -> None:
+def _advance_covariance(model: FilterModel, start: bool) -> None:
     """Shift it, and add what the shock and the line GAIN bring. To `start` is to go from the last
     row up, which solves for the covariance that this step leaves as it is."""
     size, ma, gain, half = model.size, line(model, MA), line(model, GAIN), line(model, CHANGE)
@@ -264,7 +264,7 @@ def _advance_covariance(model: Model, start: bool) -> None:
 
 
 @inner
-def _start_any(model: Model, job: Array, season: int) -> None:
+def _start_any(model: FilterModel, job: Array, season: int) -> None:
     size, lost, ar, integrated = model.size, model.lost, line(model, AR), line(model, INTEGRATED)
     _clear(line(model, GAIN), (ops.LINES - GAIN + lost + size + 1) * (size + 1))
     for i in range(size):
@@ -281,7 +281,7 @@ def _start_any(model: Model, job: Array, season: int) -> None:
 
 @inner
 def filter_any(
-    model: Model, job: Array, season: int, series: Any, height: float, slope: float
+    model: FilterModel, job: Array, season: int, series: Any, height: float, slope: float
 ) -> tuple[Sums, int, int]:
     """For any series, with the differencing inside the state and its start exactly diffuse.
 

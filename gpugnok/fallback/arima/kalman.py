@@ -1,4 +1,4 @@
-"""Twins for ARIMA. Threads share out the jobs, and a job's probes fill the lanes."""
+"""CPU kernels for ARIMA. Threads share out the jobs, and a job's probes fill the lanes."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from gpugnok.arrays import Array, DType
 from gpugnok.config import current_config
 from gpugnok.fallback.arima import filters
 from gpugnok.fallback.arima.filters import LANES, Sums, line, put
-from gpugnok.fallback.runtime.dispatch import Chunk, Twin, Whole, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, Whole, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.pool import share_out
 from gpugnok.fallback.runtime.scratch import aligned_zeros
@@ -27,13 +27,13 @@ _LEAST_SOUND = 0.999
 _LOG_CARRY = math.log(filters.CARRY)
 
 
-@twin.register
-def _(op: ops.Likelihoods, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: ops.Likelihoods, width: int, dtype: DType) -> CpuKernel:
     jobs = op.jobs
 
     def run(chunk: Chunk) -> int:
         given = chunk.values.reshape(-1), jobs.table, jobs.lines, jobs.season, op.points
-        misfits, longest = op.decode(chunk.totals), int(jobs.table[:, ops.LENGTH].max())
+        misfits, longest = op.decode(chunk.accumulators), int(jobs.table[:, ops.LENGTH].max())
 
         def work(first: int, stop: int, room: Array, point: Array) -> None:
             _likelihoods(*given, first, stop, room, point, np.empty(longest), misfits)
@@ -44,13 +44,13 @@ def _(op: ops.Likelihoods, width: int, dtype: DType) -> Twin:
     return Whole(run)
 
 
-@twin.register
-def _(op: ops.FinalStates, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: ops.FinalStates, width: int, dtype: DType) -> CpuKernel:
     jobs = op.jobs
 
     def run(chunk: Chunk) -> int:
         given = chunk.values.reshape(-1), jobs.table, jobs.lines, jobs.season, op.points
-        results = op.offsets, chunk.totals.view(np.float64)
+        results = op.offsets, chunk.accumulators.view(np.float64)
         _share(jobs, True, len(op.points), lambda *piece: _final_states(*given, *piece, *results))
         return 1
 

@@ -1,4 +1,4 @@
-"""Writing totals, as kernels/common/accumulators.cuh does. gpugnok/fixedpoint.py describes the formats."""
+"""Writing accumulators, as kernels/common/accumulators.cuh does. gpugnok/fixedpoint.py describes the formats."""
 
 from typing import Any
 
@@ -7,14 +7,14 @@ from numpy import int64, uint64
 
 from gpugnok.fallback.runtime.jit import inner
 from gpugnok.fallback.runtime.simd import bits_of
-from gpugnok.fixedpoint import LOW_BITS, OVERFLOW_CELL
+from gpugnok.fixedpoint import LOW_BITS, OVERFLOW_OFFSET
 
 Pointer = Any
 
 
 @inner
 def add_scaled(
-    totals: Pointer, cell: int, low_offset: int, sums: Pointer, factors: Pointer, count: int,
+    accumulators: Pointer, cell: int, low_offset: int, sums: Pointer, factors: Pointer, count: int,
     limit: float,
 ) -> None:  # fmt: skip
     """Add `count` sums to the cells from `cell` on, and clear them. No branch, so it vectorises."""
@@ -26,31 +26,33 @@ def add_scaled(
         overflows += not fits
         scaled = scaled if fits else 0.0
         whole = np.rint(scaled)
-        totals[cell + i] += uint64(int64(whole))
-        totals[cell + low_offset + i] += uint64(int64(np.rint((scaled - whole) * 2.0**LOW_BITS)))
-    totals[OVERFLOW_CELL] += uint64(overflows)
+        accumulators[cell + i] += uint64(int64(whole))
+        accumulators[cell + low_offset + i] += uint64(
+            int64(np.rint((scaled - whole) * 2.0**LOW_BITS))
+        )
+    accumulators[OVERFLOW_OFFSET] += uint64(overflows)
 
 
 @inner
-def add_exact(totals: Pointer, cell: int, value: float) -> None:
+def add_exact(accumulators: Pointer, cell: int, value: float) -> None:
     bits = int64(bits_of(value))
     exponent = bits >> 52 & 0x7FF
     if exponent == 0x7FF:
-        totals[OVERFLOW_CELL] += uint64(1)
+        accumulators[OVERFLOW_OFFSET] += uint64(1)
         return
     mantissa = bits & (1 << 52) - 1 | (1 << 52 if exponent else 0)
     place = exponent if exponent else 1
     above = mantissa >> 32 - place % 32
     sign, digit = -1 if bits < 0 else 1, cell + place // 32
-    totals[digit] += uint64(sign * (mantissa << place % 32 & 0xFFFFFFFF))
-    totals[digit + 1] += uint64(sign * (above & 0xFFFFFFFF))
-    totals[digit + 2] += uint64(sign * (above >> 32))
+    accumulators[digit] += uint64(sign * (mantissa << place % 32 & 0xFFFFFFFF))
+    accumulators[digit + 1] += uint64(sign * (above & 0xFFFFFFFF))
+    accumulators[digit + 2] += uint64(sign * (above >> 32))
 
 
 @inner
-def raise_to_key(totals: Pointer, cell: int, value: float) -> None:
+def raise_to_key(accumulators: Pointer, cell: int, value: float) -> None:
     """Keep the greater of a cell and the ordered key of `value`."""
     bits, sign = bits_of(value), uint64(1) << uint64(63)
     key = ~bits if bits & sign else bits | sign
-    if key > totals[cell]:
-        totals[cell] = key
+    if key > accumulators[cell]:
+        accumulators[cell] = key

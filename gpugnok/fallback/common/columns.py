@@ -1,11 +1,11 @@
-"""Twins for the column statistics. Vectors run along a row; a strip of rows stays in cache."""
+"""CPU kernels for the column statistics. Vectors run along a row; a strip of rows stays in cache."""
 
 import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType
 from gpugnok.fallback.common.accumulators import add_scaled, raise_to_key
 from gpugnok.fallback.runtime import simd
-from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled
 from gpugnok.fallback.runtime.scratch import aligned_zeros, padded, padded_width
 from gpugnok.ops.common.columns import ColumnRanges, ColumnSpread
@@ -13,14 +13,17 @@ from gpugnok.ops.common.columns import ColumnRanges, ColumnSpread
 _STRIP_ROWS = 32
 
 
-@twin.register
-def _(op: ColumnRanges, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: ColumnRanges, width: int, dtype: DType) -> CpuKernel:
     state = aligned_zeros((3, padded_width(op.width, dtype)), dtype)
     state[0], state[1] = np.inf, -np.inf
 
     def run(chunk: Chunk) -> int:
         _ranges(
-            chunk.targets if op.of_targets else chunk.values, chunk.weights, state, chunk.totals
+            chunk.targets if op.of_targets else chunk.values,
+            chunk.weights,
+            state,
+            chunk.accumulators,
         )
         return int(not op.of_targets)
 
@@ -30,7 +33,11 @@ def _(op: ColumnRanges, width: int, dtype: DType) -> Twin:
 @compiled
 def _ranges(values: Array, weights: Array, state: Array, cells: Array) -> None:
     count, width = values.shape
-    rows, totals, lows = simd.pointer_to(values), simd.pointer_to(cells), simd.pointer_to(state)
+    rows, accumulators, lows = (
+        simd.pointer_to(values),
+        simd.pointer_to(cells),
+        simd.pointer_to(state),
+    )
     highs, probes = simd.advance(lows, state.shape[1]), simd.advance(lows, 2 * state.shape[1])
     for top in range(0, count, _STRIP_ROWS):
         for j in range(0, width, simd.lanes(rows)):
@@ -46,13 +53,13 @@ def _ranges(values: Array, weights: Array, state: Array, cells: Array) -> None:
             simd.store(highs, j, high)
             simd.store(probes, j, probe)
     for j in range(width):
-        raise_to_key(totals, j, np.float64(highs[j]))
-        raise_to_key(totals, width + j, -np.float64(lows[j]))
-        totals[2 * width + j] = probes[j] != 0
+        raise_to_key(accumulators, j, np.float64(highs[j]))
+        raise_to_key(accumulators, width + j, -np.float64(lows[j]))
+        accumulators[2 * width + j] = probes[j] != 0
 
 
-@twin.register
-def _(op: ColumnSpread, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: ColumnSpread, width: int, dtype: DType) -> CpuKernel:
     width = len(op.shift)
     pitch = padded_width(width, dtype)
     rule = padded(np.stack([op.shift, op.shrink, np.repeat(op.scale.factors, width)]), (3, pitch))
@@ -65,7 +72,7 @@ def _(op: ColumnSpread, width: int, dtype: DType) -> Twin:
             rule,
             op.scale.row_limit,
             sums,
-            chunk.totals,
+            chunk.accumulators,
         )
         return int(not op.of_targets)
 
@@ -77,7 +84,7 @@ def _spread(
     values: Array, weights: Array, rule: Array, row_limit: float, sums: Array, cells: Array
 ) -> None:
     (count, width), pitch = values.shape, sums.shape[1]
-    rows, totals = simd.pointer_to(values), simd.pointer_to(cells)
+    rows, accumulators = simd.pointer_to(values), simd.pointer_to(cells)
     shifts, firsts = simd.pointer_to(rule), simd.pointer_to(sums)
     factors, seconds = simd.advance(shifts, 2 * pitch), simd.advance(firsts, pitch)
     for start in range(0, count, BLOCK_ROWS):
@@ -107,4 +114,6 @@ def _spread(
         for part in range(3):
             part_sums, length = simd.advance(firsts, part * pitch), width if part < 2 else 1
             limit = (stop - start) * row_limit
-            add_scaled(totals, 1 + part * width, 2 * width + 1, part_sums, factors, length, limit)
+            add_scaled(
+                accumulators, 1 + part * width, 2 * width + 1, part_sums, factors, length, limit
+            )

@@ -1,57 +1,57 @@
-"""Twins for the sums behind a model's quality."""
+"""CPU kernels for the sums behind a model's quality."""
 
 import numpy as np
 from numpy import float64, int64, uint64
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType
 from gpugnok.fallback.common.accumulators import add_exact
-from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled
 from gpugnok.fallback.runtime.simd import pointer_to
-from gpugnok.fixedpoint import EXACT_CELLS
-from gpugnok.ops.base import Field
+from gpugnok.fixedpoint import EXACT_DIGITS
+from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.common.metrics import LOSS_BOUND, ClassTallies, ResidualSums, ScoreRanks
 
 # Searches take each step together for this many rows, so none waits for its own last load.
 _TILE_ROWS = 256
 
 
-def _inputs(chunk: Chunk, scores: Field) -> tuple[Array, Array, Array]:
-    return chunk.fields[scores].reshape(chunk.count, -1), chunk.targets, chunk.weights
+def _inputs(chunk: Chunk, scores: RowBuffer) -> tuple[Array, Array, Array]:
+    return chunk.row_buffers[scores].reshape(chunk.count, -1), chunk.targets, chunk.weights
 
 
-@twin.register
-def _(op: ResidualSums, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: ResidualSums, width: int, dtype: DType) -> CpuKernel:
     def run(chunk: Chunk) -> int:
-        _residuals(*_inputs(chunk, op.scores), chunk.totals)
+        _residuals(*_inputs(chunk, op.scores), chunk.accumulators)
         return 0
 
     return run
 
 
-@twin.register
-def _(op: ClassTallies, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: ClassTallies, width: int, dtype: DType) -> CpuKernel:
     def run(chunk: Chunk) -> int:
         least = float(np.finfo(dtype).eps)
-        _tally(*_inputs(chunk, op.scores), op.logits, op.scale, least, chunk.totals)
+        _tally(*_inputs(chunk, op.scores), op.logits, op.scale, least, chunk.accumulators)
         return 0
 
     return run
 
 
-@twin.register
-def _(op: ScoreRanks, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: ScoreRanks, width: int, dtype: DType) -> CpuKernel:
     marks = op.marks.astype(dtype)
 
     def run(chunk: Chunk) -> int:
-        _rank(*_inputs(chunk, op.scores), marks, op.scale, chunk.totals)
+        _rank(*_inputs(chunk, op.scores), marks, op.scale, chunk.accumulators)
         return 0
 
     return run
 
 
 @compiled
-def _residuals(scores: Array, targets: Array, weights: Array, totals: Array) -> None:
+def _residuals(scores: Array, targets: Array, weights: Array, accumulators: Array) -> None:
     for top in range(0, len(scores), BLOCK_ROWS):
         for column in range(scores.shape[1]):
             squares = sizes = 0.0
@@ -60,14 +60,14 @@ def _residuals(scores: Array, targets: Array, weights: Array, totals: Array) -> 
                 if weight > 0:
                     size = abs(float64(targets[row, column]) - scores[row, column])
                     squares, sizes = squares + weight * size * size, sizes + weight * size
-            add_exact(pointer_to(totals), 1 + 2 * column * EXACT_CELLS, squares)
-            add_exact(pointer_to(totals), 1 + (2 * column + 1) * EXACT_CELLS, sizes)
+            add_exact(pointer_to(accumulators), 1 + 2 * column * EXACT_DIGITS, squares)
+            add_exact(pointer_to(accumulators), 1 + (2 * column + 1) * EXACT_DIGITS, sizes)
 
 
 @compiled
 def _tally(
     scores: Array, targets: Array, weights: Array, logits: bool, scale: float, least: float,
-    totals: Array,
+    accumulators: Array,
 ) -> None:  # fmt: skip
     columns = scores.shape[1]
     for row in range(len(scores)):
@@ -88,15 +88,15 @@ def _tally(
                     whole += np.exp(scores[row, c] - top)
                 chance = np.exp(chance - top) / whole
         loss = -np.log(min(max(chance, least), 1 - least))
-        totals[0] += uint64(np.rint(units * loss / LOSS_BOUND))
-        totals[1 + 3 * true] += uint64(units)
-        totals[2 + 3 * best] += uint64(units)
-        totals[3 + 3 * true] += uint64(units * (best == true))
+        accumulators[0] += uint64(np.rint(units * loss / LOSS_BOUND))
+        accumulators[1 + 3 * true] += uint64(units)
+        accumulators[2 + 3 * best] += uint64(units)
+        accumulators[3 + 3 * true] += uint64(units * (best == true))
 
 
 @compiled
 def _rank(
-    scores: Array, targets: Array, weights: Array, marks: Array, scale: float, totals: Array
+    scores: Array, targets: Array, weights: Array, marks: Array, scale: float, accumulators: Array
 ) -> None:
     rows, below = np.empty(_TILE_ROWS + 1, int64), np.empty(_TILE_ROWS, uint64)
     values = np.empty(_TILE_ROWS, marks.dtype)
@@ -117,4 +117,4 @@ def _rank(
             row, mark = rows[i], marks[below[i]]
             place = 2 * int64(below[i]) + (values[i] >= mark) + (values[i] > mark)
             units = np.rint((weights[row] if weights.size else 1.0) * scale)
-            totals[2 * place + int64(targets[row, 0])] += uint64(units)
+            accumulators[2 * place + int64(targets[row, 0])] += uint64(units)

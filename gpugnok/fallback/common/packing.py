@@ -1,4 +1,4 @@
-"""The twin of kernels/common/pack_rows.cu: columns of any type and stride, into row-major rows."""
+"""The CPU kernel of kernels/common/pack_rows.cu: columns of any type and stride, into row-major rows."""
 
 import numpy as np
 

@@ -56,15 +56,15 @@ def summarise(rows: Array, weights: Array, summary: Array) -> None:
 
 
 @compiled
-def tally(rows: Array, column: int, weights: Array, unit: float, totals: Array) -> None:
-    """Add each row's 1 and its weight, in whole units, to line 1 + its code of `totals`.
+def tally(rows: Array, column: int, weights: Array, unit: float, accumulators: Array) -> None:
+    """Add each row's 1 and its weight, in whole units, to line 1 + its code of `accumulators`.
 
-    Integers make the totals the same in any order; a positive weight is never rounded to zero.
+    Integers make the accumulators the same in any order; a positive weight is never rounded to zero.
     """
     for row in range(len(rows)):
         line = np.int64(rows[row, column]) + 1
-        totals[line, 0] += 1
+        accumulators[line, 0] += 1
         if weights.size == 0:
-            totals[line, 1] += 1
+            accumulators[line, 1] += 1
         elif weights[row] > 0:
-            totals[line, 1] += max(np.int64(weights[row] / unit), 1)
+            accumulators[line, 1] += max(np.int64(weights[row] / unit), 1)

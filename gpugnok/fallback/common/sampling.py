@@ -1,23 +1,25 @@
-"""Twins for choosing and taking rows."""
+"""CPU kernels for choosing and taking rows."""
 
 import numpy as np
 from numpy import uint64
 
 from gpugnok.arrays import Array, DType
 from gpugnok.fallback.common.hashing import mix
-from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.simd import bits_of
 from gpugnok.ops.common.sampling import DrawRows, TakeRows
 
 
-@twin.register
-def _(op: DrawRows, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: DrawRows, width: int, dtype: DType) -> CpuKernel:
     at_random, key = op.key is not None, uint64(op.key or 0)
 
     def run(chunk: Chunk) -> int:
-        sizes = np.empty(0, dtype) if op.size is None else chunk.fields[op.size]
-        _draw(sizes, chunk.weights, chunk.count, chunk.first_row, at_random, key, chunk.totals)
+        sizes = np.empty(0, dtype) if op.size is None else chunk.row_buffers[op.size]
+        _draw(
+            sizes, chunk.weights, chunk.count, chunk.first_row, at_random, key, chunk.accumulators
+        )
         return 0
 
     return run
@@ -47,19 +49,19 @@ def _draw(
             lap, slot = lap + 1, 0
 
 
-@twin.register
-def _(op: TakeRows, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: TakeRows, width: int, dtype: DType) -> CpuKernel:
     def run(chunk: Chunk) -> int:
-        table = chunk.totals.view(np.float64).reshape(-1, op.width + 1)
+        table = chunk.accumulators.view(np.float64).reshape(-1, op.width + 1)
         places = op.numbers - chunk.first_row
         wanted = np.flatnonzero((places >= 0) & (places < chunk.count))
         if len(wanted):
             places = places[wanted]
             first, last = int(places.min()), int(places.max())
-            if op.field is None:
+            if op.row_buffer is None:
                 rows = chunk.read(chunk.first_row + first, chunk.first_row + last + 1)
             else:
-                rows = chunk.fields[op.field][first:].reshape(-1, op.width)
+                rows = chunk.row_buffers[op.row_buffer][first:].reshape(-1, op.width)
             table[wanted, :-1] = rows[places - first]
             table[wanted, -1] = chunk.weights[places] if chunk.weights.size else 1
         return 0

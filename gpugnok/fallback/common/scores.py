@@ -1,11 +1,11 @@
-"""Twins for linear scores and classes."""
+"""CPU kernels for linear scores and classes."""
 
 import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.fallback.common.strips import (
     BATCH,
-    Workroom,
+    StripScratch,
     prepare,
     score_batch,
     score_one,
@@ -14,37 +14,37 @@ from gpugnok.fallback.common.strips import (
     write_batch,
 )
 from gpugnok.fallback.runtime import simd
-from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled
 from gpugnok.fallback.runtime.scratch import aligned_zeros
-from gpugnok.ops.common.scores import ChooseClass, Score, Scorers, Softmax
+from gpugnok.ops.common.scores import ChooseClass, Coefficients, Score, Softmax
 
 
 class Scoring:
     """Writes rows' scores into a row-major result."""
 
-    def __init__(self, scorers: Scorers) -> None:
-        self._room = prepare(scorers)
-        self._lines = aligned_zeros((BATCH, self._room.labels.size), scorers.lines.dtype)
+    def __init__(self, coefficients: Coefficients) -> None:
+        self._room = prepare(coefficients)
+        self._lines = aligned_zeros((BATCH, self._room.labels.size), coefficients.lines.dtype)
 
     def __call__(self, values: Array, scores: Array) -> None:
         _score(values, self._room, self._lines, scores.reshape(len(values), -1))
 
 
-@twin.register
-def _(op: Score, width: int, dtype: DType) -> Twin:
-    score = Scoring(op.scorers)
+@cpu_kernel.register
+def _(op: Score, width: int, dtype: DType) -> CpuKernel:
+    score = Scoring(op.coefficients)
 
     def run(chunk: Chunk) -> int:
-        score(chunk.values, chunk.fields[op.output])
-        chunk.totals[0] += not np.isfinite(chunk.fields[op.output]).all()
+        score(chunk.values, chunk.row_buffers[op.output])
+        chunk.accumulators[0] += not np.isfinite(chunk.row_buffers[op.output]).all()
         return 1
 
     return run
 
 
 @compiled
-def _score(values: Array, room: Workroom, batch: Array, scores: Array) -> None:
+def _score(values: Array, room: StripScratch, batch: Array, scores: Array) -> None:
     (n, width), lines, strip = values.shape, simd.pointer_to(batch), room.labels.size
     for top in range(0, n, strip):
         rows, count = simd.advance(simd.pointer_to(values), top * width), min(strip, n - top)
@@ -62,27 +62,27 @@ def _by_class(scores: Array) -> Array:
     return np.stack([np.zeros_like(scores), scores]) if scores.ndim == 1 else scores.T.copy()
 
 
-@twin.register
-def _(op: Softmax, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: Softmax, width: int, dtype: DType) -> CpuKernel:
     def run(chunk: Chunk) -> int:
-        gaps = _by_class(chunk.fields[op.scores])
+        gaps = _by_class(chunk.row_buffers[op.scores])
         gaps -= gaps.max(axis=0)
         powers, below = np.exp(gaps), gaps < 0
         # All but one best class, summed apart from its 1 so that a small rest keeps its digits.
         rest = (powers * below).sum(axis=0) + (op.classes - 1 - below.sum(axis=0, dtype=dtype))
         result = gaps - np.log1p(rest) if op.logarithm else powers / (1 + rest)
-        chunk.fields[op.output][:] = result.T
+        chunk.row_buffers[op.output][:] = result.T
         return 0
 
     return run
 
 
-@twin.register
-def _(op: ChooseClass, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: ChooseClass, width: int, dtype: DType) -> CpuKernel:
     def run(chunk: Chunk) -> int:
-        scores = chunk.fields[op.scores]
+        scores = chunk.row_buffers[op.scores]
         best = (scores > 0).view(np.uint8) if scores.ndim == 1 else scores.argmax(axis=1)
-        chunk.fields[op.output][:] = op.labels[best]
+        chunk.row_buffers[op.output][:] = op.labels[best]
         return 0
 
     return run

@@ -1,4 +1,4 @@
-"""Scoring strips of rows, for every twin that needs it.
+"""Scoring strips of rows, for every CPU kernel that needs it.
 
 A strip is turned so that a vector holds one column of many rows. A score is then one fused
 multiply-add a column. No lane is wasted at any shape, so nothing is compiled for a shape.
@@ -13,17 +13,17 @@ from gpugnok.fallback.common.accumulators import Pointer
 from gpugnok.fallback.runtime import simd
 from gpugnok.fallback.runtime.jit import inner
 from gpugnok.fallback.runtime.scratch import aligned_zeros, padded, padded_width
-from gpugnok.ops.common.scores import Scorers
+from gpugnok.ops.common.scores import Coefficients
 
-#: Scorers taken together, each with a strip of running values.
+#: Coefficients taken together, each with a strip of running values.
 BATCH = 4
 
 
-class Workroom(NamedTuple):
-    """One thread's copy of the scorers, padded with zeros, and its room for a strip of rows."""
+class StripScratch(NamedTuple):
+    """One thread's copy of the coefficients, padded with zeros, and its room for a strip of rows."""
 
     origin: Array
-    #: The lines, negated so that scoring adds. Padded with scorers that give infinity.
+    #: The lines, negated so that scoring adds. Padded with coefficients that give infinity.
     negated: Array
     offsets: Array
     #: The strip less the origin, a column to a line.
@@ -33,14 +33,14 @@ class Workroom(NamedTuple):
     labels: Array
 
 
-def prepare(scorers: Scorers) -> Workroom:
-    (count, width), dtype = scorers.lines.shape, scorers.lines.dtype
+def prepare(coefficients: Coefficients) -> StripScratch:
+    (count, width), dtype = coefficients.lines.shape, coefficients.lines.dtype
     pitch, strip = padded_width(width, dtype), simd.STRIP_BYTES // dtype.itemsize
     offsets = np.full(round_up(count, BATCH), np.inf, dtype)
-    offsets[:count] = scorers.offsets
-    return Workroom(
-        padded(scorers.origin, (pitch,)),
-        padded(-scorers.lines, (len(offsets), pitch)),
+    offsets[:count] = coefficients.offsets
+    return StripScratch(
+        padded(coefficients.origin, (pitch,)),
+        padded(-coefficients.lines, (len(offsets), pitch)),
         offsets,
         aligned_zeros((pitch, strip), dtype),
         np.zeros(strip * width, dtype),
@@ -70,15 +70,15 @@ def turn(
 
 
 @inner
-def turn_strip(rows: Pointer, count: int, width: int, room: Workroom) -> Pointer:
+def turn_strip(rows: Pointer, count: int, width: int, room: StripScratch) -> Pointer:
     origin, columns = simd.pointer_to(room.origin), simd.pointer_to(room.columns)
     turn(rows, count, width, origin, simd.pointer_to(room.spare), columns, simd.strip_rows(rows))
     return columns
 
 
 @inner
-def score_batch(rows: Pointer, width: int, room: Workroom, first: int) -> tuple[Any, ...]:
-    """The turned strip's scores for four scorers. The first batches also fetch the next strip."""
+def score_batch(rows: Pointer, width: int, room: StripScratch, first: int) -> tuple[Any, ...]:
+    """The turned strip's scores for four coefficients. The first batches also fetch the next strip."""
     columns, offsets = simd.pointer_to(room.columns), simd.pointer_to(room.offsets)
     strip, pitch = simd.strip_rows(columns), room.origin.size
     line = simd.advance(simd.pointer_to(room.negated), first * pitch)
@@ -110,7 +110,7 @@ def fetch_ahead(rows: Pointer, width: int, part: int) -> None:
 
 
 @inner
-def score_one(rows: Pointer, width: int, room: Workroom) -> Any:
+def score_one(rows: Pointer, width: int, room: StripScratch) -> Any:
     """The same for a lone scorer."""
     columns, line = simd.pointer_to(room.columns), simd.pointer_to(room.negated)
     strip = simd.strip_rows(columns)

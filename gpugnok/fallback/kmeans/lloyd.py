@@ -1,4 +1,4 @@
-"""Twins for k-means. Rows are scored in strips, so choosing a centre needs no work across lanes."""
+"""CPU kernels for k-means. Rows are scored in strips, so choosing a centre needs no work across lanes."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from gpugnok.arrays import BLOCK_ROWS, Array, DType
 from gpugnok.fallback.common.accumulators import Pointer, add_exact, add_scaled
 from gpugnok.fallback.common.strips import (
     BATCH,
-    Workroom,
+    StripScratch,
     prepare,
     score_batch,
     store_batch,
@@ -17,11 +17,11 @@ from gpugnok.fallback.common.strips import (
     write_batch,
 )
 from gpugnok.fallback.runtime import simd
-from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.scratch import aligned_zeros
 from gpugnok.ops.kmeans import lloyd as ops
-from gpugnok.ops.kmeans.lloyd import FINGERPRINT_CELL, INERTIA_CELL, SUMS_CELL
+from gpugnok.ops.kmeans.lloyd import FINGERPRINT_OFFSET, INERTIA_OFFSET, SUMS_OFFSET
 
 # Adding to a sum that the last row just stored waits on that store. So neighbouring rows add to
 # different copies of the sums: up to this many, while all fit well inside the first cache.
@@ -35,7 +35,7 @@ def _keep_better(score: Any, centre: int, best: Any, label: Any) -> tuple[Any, A
 
 
 @inner
-def _label_strip(rows: Pointer, count: int, width: int, room: Workroom) -> None:
+def _label_strip(rows: Pointer, count: int, width: int, room: StripScratch) -> None:
     columns = turn_strip(rows, count, width, room)
     like = simd.load_strip(columns, 0)
     best, label = simd.splat(np.inf, like), simd.splat_label(0, like)
@@ -48,8 +48,8 @@ def _label_strip(rows: Pointer, count: int, width: int, room: Workroom) -> None:
     simd.store(simd.pointer_to(room.labels), 0, label)
 
 
-@twin.register
-def _(op: ops.AssignAndSum, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: ops.AssignAndSum, width: int, dtype: DType) -> CpuKernel:
     room = prepare(op.centres)
     k, copies = len(op.centres), _MOST_COPIES
     while copies > 1 and copies * k * room.origin.nbytes > _COPIES_BYTES:
@@ -60,7 +60,7 @@ def _(op: ops.AssignAndSum, width: int, dtype: DType) -> Twin:
     def run(chunk: Chunk) -> int:
         _assign_and_sum(
             *(chunk.values, chunk.weights, chunk.first_row, room, residuals, cluster_weights),
-            *(op.scale.factors, op.scale.row_limit, chunk.totals),
+            *(op.scale.factors, op.scale.row_limit, chunk.accumulators),
         )
         return 1
 
@@ -69,14 +69,18 @@ def _(op: ops.AssignAndSum, width: int, dtype: DType) -> Twin:
 
 @compiled
 def _assign_and_sum(
-    values: Array, row_weights: Array, first_row: int, room: Workroom, residual_sums: Array,
+    values: Array, row_weights: Array, first_row: int, room: StripScratch, residual_sums: Array,
     weight_sums: Array, factors: Array, row_limit: float, cells: Array,
 ) -> None:  # fmt: skip
     (n, width), (copies, k, pitch) = values.shape, residual_sums.shape
     residuals, cluster_weights = simd.pointer_to(residual_sums), simd.pointer_to(weight_sums)
     origin, negated = simd.pointer_to(room.origin), simd.pointer_to(room.negated)
     labels, weights = simd.pointer_to(room.labels), simd.pointer_to(row_weights)
-    totals, strip, weighted = simd.pointer_to(cells), simd.strip_rows(origin), row_weights.size > 0
+    accumulators, strip, weighted = (
+        simd.pointer_to(cells),
+        simd.strip_rows(origin),
+        row_weights.size > 0,
+    )
     zeros, fingerprint = simd.load_first_pair(origin, 0, 0), uint64(0)
 
     for start in range(0, n, BLOCK_ROWS):
@@ -107,17 +111,17 @@ def _assign_and_sum(
                         fingerprint += (z ^ z >> uint64(29)) * uint64(label)
             inertia += simd.total(squares)
 
-        add_exact(totals, INERTIA_CELL, inertia)
+        add_exact(accumulators, INERTIA_OFFSET, inertia)
         _fold(residuals, copies, k * pitch)
         _fold(cluster_weights, copies, k)
         scales, low, limit = simd.pointer_to(factors), k * (width + 1), (stop - start) * row_limit
         for c in range(k):
             if cluster_weights[c] > 0:
-                cell, sums = SUMS_CELL + c * (width + 1), simd.advance(residuals, c * pitch)
-                add_scaled(totals, cell, low, sums, scales, width, limit)
+                cell, sums = SUMS_OFFSET + c * (width + 1), simd.advance(residuals, c * pitch)
+                add_scaled(accumulators, cell, low, sums, scales, width, limit)
                 weight_sum, scale = simd.advance(cluster_weights, c), simd.advance(scales, width)
-                add_scaled(totals, cell + width, low, weight_sum, scale, 1, limit)
-    totals[FINGERPRINT_CELL] += fingerprint
+                add_scaled(accumulators, cell + width, low, weight_sum, scale, 1, limit)
+    accumulators[FINGERPRINT_OFFSET] += fingerprint
 
 
 @inner
@@ -129,13 +133,15 @@ def _fold(sums: Pointer, copies: int, size: int) -> None:
             sums[copy * size + i] = 0
 
 
-@twin.register
-def _(op: ops.Nearest, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: ops.Nearest, width: int, dtype: DType) -> CpuKernel:
     room = prepare(op.centres)
 
     def run(chunk: Chunk) -> int:
-        labels, distances = chunk.fields[ops.LABELS], chunk.fields[ops.SQUARED_DISTANCES]
-        _nearest(chunk.values, chunk.weights, room, op.first_label, labels, distances, chunk.totals)
+        labels, distances = chunk.row_buffers[ops.LABELS], chunk.row_buffers[ops.SQUARED_DISTANCES]
+        _nearest(
+            chunk.values, chunk.weights, room, op.first_label, labels, distances, chunk.accumulators
+        )
         return 1
 
     return run
@@ -143,7 +149,7 @@ def _(op: ops.Nearest, width: int, dtype: DType) -> Twin:
 
 @compiled
 def _nearest(
-    values: Array, weights: Array, room: Workroom, first_label: int, labels: Array,
+    values: Array, weights: Array, room: StripScratch, first_label: int, labels: Array,
     distances: Array, cells: Array,
 ) -> None:  # fmt: skip
     (n, width), pitch = values.shape, room.origin.size
@@ -168,16 +174,16 @@ def _nearest(
                 weight = np.float64(weights[row]) if weights.size else 1.0
                 if weight > 0:
                     inertia += weight * distances[row]
-        add_exact(simd.pointer_to(cells), INERTIA_CELL, inertia)
+        add_exact(simd.pointer_to(cells), INERTIA_OFFSET, inertia)
 
 
-@twin.register
-def _(op: ops.LabelWeights, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: ops.LabelWeights, width: int, dtype: DType) -> CpuKernel:
     sums, factors = np.zeros(op.count), np.repeat(op.scale.factors, op.count)
 
     def run(chunk: Chunk) -> int:
-        labels = chunk.fields[ops.LABELS]
-        _label_weights(labels, chunk.weights, sums, factors, op.scale.row_limit, chunk.totals)
+        labels = chunk.row_buffers[ops.LABELS]
+        _label_weights(labels, chunk.weights, sums, factors, op.scale.row_limit, chunk.accumulators)
         return 0
 
     return run
@@ -192,18 +198,18 @@ def _label_weights(
         for row in range(start, stop):
             sums[labels[row]] += weights[row] if weights.size else 1.0
         add_scaled(
-            simd.pointer_to(cells), SUMS_CELL, sums.size, simd.pointer_to(sums),
+            simd.pointer_to(cells), SUMS_OFFSET, sums.size, simd.pointer_to(sums),
             simd.pointer_to(factors), sums.size, (stop - start) * row_limit,
         )  # fmt: skip
 
 
-@twin.register
-def _(op: ops.Distances, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: ops.Distances, width: int, dtype: DType) -> CpuKernel:
     room = prepare(op.centres)
     squares = aligned_zeros((BATCH, room.labels.size), dtype)
 
     def run(chunk: Chunk) -> int:
-        _distances(chunk.values, room, squares, chunk.fields[op.output])
+        _distances(chunk.values, room, squares, chunk.row_buffers[op.output])
         return 1
 
     return run
@@ -216,7 +222,7 @@ def _plus_square(total: Any, x: Any, negated: float) -> Any:
 
 
 @compiled
-def _distances(values: Array, room: Workroom, squares: Array, distances: Array) -> None:
+def _distances(values: Array, room: StripScratch, squares: Array, distances: Array) -> None:
     (n, width), pitch = values.shape, room.origin.size
     sums, strip = simd.pointer_to(squares), room.labels.size
     for top in range(0, n, strip):

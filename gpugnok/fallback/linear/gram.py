@@ -1,4 +1,4 @@
-"""Twins for products of columns.
+"""CPU kernels for products of columns.
 
 A block is turned into one line for each column of z, and the products are the lines' dot products.
 Lanes hold different rows, so none is wasted on a narrow table, and each adds few terms.
@@ -16,11 +16,11 @@ from gpugnok.fallback.common.scores import Scoring
 from gpugnok.fallback.common.strips import turn
 from gpugnok.fallback.linear import wide_gram
 from gpugnok.fallback.runtime import simd
-from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.scratch import aligned_zeros, padded, padded_width
 from gpugnok.ops.common.scores import affine
-from gpugnok.ops.linear.gram import GroupProducts, Products, triangle
+from gpugnok.ops.linear.gram import Gram, GroupGram, triangle
 
 # The lines of a square must fit the first cache together, so float64 is summed by half blocks.
 _LINE_BYTES = 4 * BLOCK_ROWS
@@ -32,7 +32,7 @@ _PANEL_BYTES = 384 << 10
 _WIDE = 256
 
 
-class _Room(NamedTuple):
+class _GramScratch(NamedTuple):
     shift: Array
     shrink: Array
     #: A line for each column of z; a little longer than it need be, to fall in other cache sets.
@@ -42,10 +42,10 @@ class _Room(NamedTuple):
     factors: Array
 
 
-def _prepare(shift: Array, shrink: Array, factor: float) -> _Room:
+def _prepare(shift: Array, shrink: Array, factor: float) -> _GramScratch:
     dtype, size = shift.dtype, len(shift) + 1
     most = padded_width(size + simd.SQUARE, dtype)
-    return _Room(
+    return _GramScratch(
         padded(shift, (most,)),
         shrink,
         aligned_zeros((most, (_LINE_BYTES + simd.CACHE_LINE_BYTES) // dtype.itemsize), dtype),
@@ -62,8 +62,8 @@ def _read_only(values: Array, dtype: DType) -> Array:
     return view
 
 
-@twin.register
-def _(op: Products, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: Gram, width: int, dtype: DType) -> CpuKernel:
     factor, columns = op.scale.factors[0], op.size - 1
     wide = op.size >= _WIDE
     prepare, multiply = (
@@ -83,16 +83,24 @@ def _(op: Products, width: int, dtype: DType) -> Twin:
             return 1
         for part in op.parts(chunk.first_row, chunk.count):
             rows = slice(part.start, part.stop)
-            fields = {name: field[rows] for name, field in chunk.fields.items()}
+            row_buffers = {name: row_buffer[rows] for name, row_buffer in chunk.row_buffers.items()}
             first, weights = chunk.first_row + part.start, chunk.weights[rows]
-            add(replace(chunk, first_row=first, count=len(part), weights=weights, fields=fields))
+            add(
+                replace(
+                    chunk,
+                    first_row=first,
+                    count=len(part),
+                    weights=weights,
+                    row_buffers=row_buffers,
+                )
+            )
         return 0
 
     def add(chunk: Chunk) -> None:
         values, weights = chunk.values, chunk.weights
         targets = chunk.targets if columns > width else values[:, :0]
         if op.pair is not None:
-            shares = chunk.fields[op.pair.field]
+            shares = chunk.row_buffers[op.pair.row_buffer]
             weights = shares[:, op.pair.first] * shares[:, op.pair.second]
         roots = np.sqrt(weights, dtype=op.dtype)
         # Rows that must be widened or transformed first are, a few blocks at a time.
@@ -104,14 +112,14 @@ def _(op: Products, width: int, dtype: DType) -> Twin:
                 x, y = np.empty_like(joined), y[:, :0]
                 transform(joined, x)
             x, y = _read_only(x, op.dtype), _read_only(y, op.dtype)
-            multiply(x, y, roots[part], room, op.scale.row_limit, chunk.totals)
+            multiply(x, y, roots[part], room, op.scale.row_limit, chunk.accumulators)
 
     return run
 
 
 @inner
 def _write_lines(
-    values: Array, targets: Array, roots: Array, room: _Room, start: int, count: int
+    values: Array, targets: Array, roots: Array, room: _GramScratch, start: int, count: int
 ) -> None:
     """Fill the lines with √w·z for a block, and with zeros to the end of its last strip."""
     width, columns, pitch = values.shape[1], room.shrink.size, room.lines.shape[1]
@@ -139,11 +147,11 @@ def _write_lines(
 
 @compiled
 def _products(
-    values: Array, targets: Array, roots: Array, room: _Room, row_limit: float, cells: Array
+    values: Array, targets: Array, roots: Array, room: _GramScratch, row_limit: float, cells: Array
 ) -> None:
     size, pitch, step = room.shrink.size + 1, room.lines.shape[1], room.sums.shape[1]
     lines, sums = simd.pointer_to(room.lines), simd.pointer_to(room.sums)
-    totals, factors = simd.pointer_to(cells), simd.pointer_to(room.factors)
+    accumulators, factors = simd.pointer_to(cells), simd.pointer_to(room.factors)
     panel = _PANEL_BYTES // room.lines.strides[0] // simd.SQUARE * simd.SQUARE
     squares = (size // simd.SQUARE + 1) * (size // simd.SQUARE + 2) // 2
     for start in range(0, len(values), _LINE_BYTES // values.itemsize):
@@ -165,19 +173,19 @@ def _products(
         cell, low = 1, size * (size + 1) // 2
         for i in range(size):
             line = simd.advance(sums, i * step + i)
-            add_scaled(totals, cell, low, line, factors, size - i, count * row_limit)
+            add_scaled(accumulators, cell, low, line, factors, size - i, count * row_limit)
             cell += size - i
 
 
-@twin.register
-def _(op: GroupProducts, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: GroupGram, width: int, dtype: DType) -> CpuKernel:
     z, sums = np.ones(op.size), np.zeros(triangle(op.size))
     factors = np.repeat(op.scale.factors, len(sums))
 
     def run(chunk: Chunk) -> int:
         _group_products(
             *(chunk.values, chunk.targets, op.first_group, op.shifts, op.shrink),
-            *(z, sums, factors, op.scale.row_limit, chunk.totals),
+            *(z, sums, factors, op.scale.row_limit, chunk.accumulators),
         )
         return 1
 
@@ -216,12 +224,12 @@ def _group_products(
             or targets[row + 1, last] != targets[row, last]
         ):
             # Counted from the group's own overflow cell.
-            totals, cell = (
+            accumulators, cell = (
                 simd.advance(simd.pointer_to(cells), group),
                 groups - group + group * sums.size,
             )
             add_scaled(
-                totals, cell, groups * sums.size, simd.pointer_to(sums), simd.pointer_to(factors),
+                accumulators, cell, groups * sums.size, simd.pointer_to(sums), simd.pointer_to(factors),
                 sums.size, run * row_limit,
             )  # fmt: skip
             run = 0

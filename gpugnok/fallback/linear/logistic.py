@@ -1,4 +1,4 @@
-"""The twin for logistic regression. A strip stays in cache from its scores to its gradient."""
+"""The CPU kernel for logistic regression. A strip stays in cache from its scores to its gradient."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from gpugnok.fallback.common.accumulators import Pointer, add_exact, add_scaled
 from gpugnok.fallback.common.exponentials import exp, log1p
 from gpugnok.fallback.common.strips import (
     BATCH,
-    Workroom,
+    StripScratch,
     fetch_ahead,
     prepare,
     score_batch,
@@ -17,10 +17,10 @@ from gpugnok.fallback.common.strips import (
     turn_strip,
 )
 from gpugnok.fallback.runtime import simd
-from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.scratch import aligned_zeros
-from gpugnok.ops.linear.logistic import GRADIENT_CELL, LOSS_CELL, LossAndGradient
+from gpugnok.ops.linear.logistic import GRADIENT_OFFSET, LOSS_OFFSET, LossAndGradient
 
 # A wider strip does not fit the first cache once it is turned; a lone scorer then reads along rows.
 _WIDEST_TURNED = (12 << 10) // simd.STRIP_BYTES
@@ -37,22 +37,22 @@ class _Strips(NamedTuple):
     sums: Array
 
 
-@twin.register
-def _(op: LossAndGradient, width: int, dtype: DType) -> Twin:
-    room = prepare(op.scorers)
+@cpu_kernel.register
+def _(op: LossAndGradient, width: int, dtype: DType) -> CpuKernel:
+    room = prepare(op.coefficients)
     strip, lanes = room.labels.size, simd.REGISTER_BYTES // dtype.itemsize
     strips = _Strips(
         aligned_zeros((room.offsets.size + 1, strip), dtype),
         aligned_zeros((3, strip), dtype),
-        aligned_zeros((len(op.scorers), width + 1, lanes), dtype),
+        aligned_zeros((len(op.coefficients), width + 1, lanes), dtype),
         np.zeros(width + 1, dtype),
     )
 
     def run(chunk: Chunk) -> int:
-        shares = chunk.fields[op.writes[0]] if op.writes else np.empty((0, 0), dtype)
+        shares = chunk.row_buffers[op.writes[0]] if op.writes else np.empty((0, 0), dtype)
         _loss_and_gradient(
             *(chunk.values, chunk.targets, chunk.weights, op.class_weights, room, strips, shares),
-            *(op.scale.factors, op.scale.row_limit, chunk.totals),
+            *(op.scale.factors, op.scale.row_limit, chunk.accumulators),
         )
         return 1
 
@@ -66,7 +66,7 @@ def _if_class(labels: Any, number: int, then: Any, otherwise: Any) -> Any:
 
 
 @inner
-def _lone_score(rows: Pointer, width: int, room: Workroom) -> Any:
+def _lone_score(rows: Pointer, width: int, room: StripScratch) -> Any:
     """`score_one` in four chains of sums, so that no multiply-add waits for the last.
 
     It rounds otherwise, which a prediction may not, but a gradient may. The padding is zeros.
@@ -86,7 +86,7 @@ def _lone_score(rows: Pointer, width: int, room: Workroom) -> Any:
 
 
 @inner
-def _score_along(rows: Pointer, count: int, width: int, room: Workroom, out: Pointer) -> Any:
+def _score_along(rows: Pointer, count: int, width: int, room: StripScratch, out: Pointer) -> Any:
     """This fetches the first half of the next strip, and `_add_along` the second."""
     origin, line = simd.pointer_to(room.origin), simd.pointer_to(room.negated)
     for r in range(count):
@@ -102,7 +102,7 @@ def _score_along(rows: Pointer, count: int, width: int, room: Workroom, out: Poi
 
 @inner
 def _add_along(
-    rows: Pointer, count: int, width: int, room: Workroom, residuals: Pointer, sums: Pointer
+    rows: Pointer, count: int, width: int, room: StripScratch, residuals: Pointer, sums: Pointer
 ) -> None:
     origin = simd.pointer_to(room.origin)
     for j in range(0, width, 2 * simd.lanes(rows)):
@@ -155,12 +155,12 @@ def _exponentiate(lines: Pointer, classes: int, labels: Any) -> tuple[Any, Any, 
 
 @compiled
 def _loss_and_gradient(
-    values: Array, targets: Array, weights: Array, class_weights: Array, room: Workroom,
+    values: Array, targets: Array, weights: Array, class_weights: Array, room: StripScratch,
     strips: _Strips, shares: Array, factors: Array, row_limit: float, cells: Array,
 ) -> None:  # fmt: skip
     (n, width), classes, scored = values.shape, class_weights.size, len(strips.gradient)
     lines, facts = simd.pointer_to(strips.classes), simd.pointer_to(strips.rows)
-    gradient, totals = simd.pointer_to(strips.gradient), simd.pointer_to(cells)
+    gradient, accumulators = simd.pointer_to(strips.gradient), simd.pointer_to(cells)
     y, by_class, out = (
         simd.pointer_to(targets),
         simd.pointer_to(class_weights),
@@ -234,7 +234,7 @@ def _loss_and_gradient(
                 at = width * lanes
                 simd.store(sums, at, simd.fold(simd.splat(1, zero), residual, simd.load(sums, at)))
 
-        add_exact(totals, LOSS_CELL, np.float64(simd.total(losses)))
+        add_exact(accumulators, LOSS_OFFSET, np.float64(simd.total(losses)))
         for m in range(scored):
             for j in range(0 if along else width + 1):
                 at = (m * (width + 1) + j) * lanes
@@ -242,7 +242,7 @@ def _loss_and_gradient(
                 strips.sums[j] = simd.total(partial)
                 simd.store(gradient, at, simd.splat(0, partial))
             add_scaled(
-                totals, GRADIENT_CELL + m * (width + 1), scored * (width + 1),
+                accumulators, GRADIENT_OFFSET + m * (width + 1), scored * (width + 1),
                 gradient if along else simd.pointer_to(strips.sums), simd.pointer_to(factors),
                 width + 1, (stop - start) * row_limit,
             )  # fmt: skip

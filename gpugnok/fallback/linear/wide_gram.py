@@ -20,7 +20,7 @@ _TILE_COLUMNS, _PANEL_REGISTERS = 4, 3
 _PANEL_ROWS = 4096 // simd.REGISTER_BYTES
 
 
-class Room(NamedTuple):
+class TileScratch(NamedTuple):
     shift: Array
     shrink: Array
     #: One row of √w·z, and zeros to the end of its last panel.
@@ -31,11 +31,11 @@ class Room(NamedTuple):
     factors: Array
 
 
-def prepare(shift: Array, shrink: Array, factor: float) -> Room:
+def prepare(shift: Array, shrink: Array, factor: float) -> TileScratch:
     dtype, size = shift.dtype, len(shift) + 1
     across = _PANEL_REGISTERS * simd.REGISTER_BYTES // dtype.itemsize
     most = round_up(size, across)
-    return Room(
+    return TileScratch(
         shift.copy(),
         shrink.copy(),
         aligned_zeros((most,), dtype),
@@ -46,7 +46,9 @@ def prepare(shift: Array, shrink: Array, factor: float) -> Room:
 
 
 @inner
-def _write_row(values: Array, targets: Array, roots: Array, room: Room, row: int, at: int) -> None:
+def _write_row(
+    values: Array, targets: Array, roots: Array, room: TileScratch, row: int, at: int
+) -> None:
     width, columns, across = values.shape[1], room.shift.size, room.panels.shape[2]
     shift, shrink = simd.pointer_to(room.shift), simd.pointer_to(room.shrink)
     line, x = simd.pointer_to(room.line), simd.advance(simd.pointer_to(values), row * width)
@@ -110,11 +112,11 @@ def _add_tile(left: Pointer, right: Pointer, count: int, out: Pointer, pitch: in
 
 @compiled
 def add_products(
-    values: Array, targets: Array, roots: Array, room: Room, row_limit: float, cells: Array
+    values: Array, targets: Array, roots: Array, room: TileScratch, row_limit: float, cells: Array
 ) -> None:
     size, pitch, across = room.factors.size, room.line.size, room.panels.shape[2]
     panels, sums = simd.pointer_to(room.panels), simd.pointer_to(room.sums)
-    totals, factors = simd.pointer_to(cells), simd.pointer_to(room.factors)
+    accumulators, factors = simd.pointer_to(cells), simd.pointer_to(room.factors)
     for start in range(0, len(values), BLOCK_ROWS):
         stop = min(start + BLOCK_ROWS, len(values))
         for top in range(start, stop, _PANEL_ROWS):
@@ -131,5 +133,5 @@ def add_products(
         cell, low = 1, size * (size + 1) // 2
         for i in range(size):
             line = simd.advance(sums, i * pitch + i)
-            add_scaled(totals, cell, low, line, factors, size - i, (stop - start) * row_limit)
+            add_scaled(accumulators, cell, low, line, factors, size - i, (stop - start) * row_limit)
             cell += size - i

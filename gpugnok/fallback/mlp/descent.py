@@ -10,7 +10,7 @@ from gpugnok.fallback.mlp import batching, layers
 from gpugnok.fallback.mlp.layers import GRADIENT, PARAMETERS, PITCH, TILE_ROWS, UNITS, Pointer, Tile
 from gpugnok.fallback.runtime import simd
 from gpugnok.fallback.runtime.jit import compiled, inner
-from gpugnok.fixedpoint import LOW_BITS, OVERFLOW_CELL
+from gpugnok.fixedpoint import LOW_BITS, OVERFLOW_OFFSET
 
 # Adding this leaves the nearest integer in a float64's low bits. Unlike a conversion to int64, it
 # vectorises on AVX2.
@@ -41,7 +41,7 @@ class Terms(NamedTuple):
     slices: int
 
 
-class Room(NamedTuple):
+class StepScratch(NamedTuple):
     """One thread's own."""
 
     picks: Array
@@ -64,7 +64,7 @@ def _add_fixed(high: Pointer, low_offset: int, sums: Pointer, count: int, terms:
 
 
 @inner
-def _publish(plan: Array, room: Room, terms: Terms) -> None:
+def _publish(plan: Array, room: StepScratch, terms: Terms) -> None:
     """The padded gradient ends in the loss and the weight, as the sums do."""
     cells, gradient = simd.advance(simd.pointer_to(room.cells), 1), simd.pointer_to(room.gradient)
     overflows = uint64(0)
@@ -79,7 +79,7 @@ def _publish(plan: Array, room: Room, terms: Terms) -> None:
             high = simd.advance(cells, plan[layer, PARAMETERS] + line * length)
             sums = simd.advance(gradient, plan[layer, GRADIENT] + line * pitch)
             overflows += _add_fixed(high, len(room.cells) // 2, sums, length, terms)
-    room.cells[OVERFLOW_CELL] += overflows
+    room.cells[OVERFLOW_OFFSET] += overflows
 
 
 @inner
@@ -108,7 +108,13 @@ def _pick(page: Page, share: Array, first: int, stop: int, picks: Array) -> int:
 
 @inner
 def _add_tile(
-    page: Page, terms: Terms, parameters: Pointer, tile: Tile, room: Room, count: int, onto: bool
+    page: Page,
+    terms: Terms,
+    parameters: Pointer,
+    tile: Tile,
+    room: StepScratch,
+    count: int,
+    onto: bool,
 ) -> None:
     last, width, wanted = len(tile.plan) - 1, page.values.shape[1], simd.pointer_to(tile.spare)
     outputs, total = tile.plan[last, UNITS], 0.0
@@ -131,7 +137,7 @@ def _add_tile(
 @compiled
 def add_gradient(
     step: int, first: int, stop: int, page: Page, terms: Terms, parameters: Array, tile: Tile,
-    room: Room,
+    room: StepScratch,
 ) -> None:  # fmt: skip
     """Add the slices from `first` up to `stop`, counted through all partitions, to the cells."""
     for number in range(first, stop):
@@ -191,11 +197,11 @@ def adam(
 
 
 @compiled
-def close_step(cells: Array, unit: float, totals: Array) -> None:
+def close_step(cells: Array, unit: float, accumulators: Array) -> None:
     """Move the overflow count, the loss and the weight into the header."""
-    count, sums = len(cells) // 2, totals[1:3].view(float64)
+    count, sums = len(cells) // 2, accumulators[1:3].view(float64)
     high = simd.advance(simd.pointer_to(cells), count - 1)
     for i in range(2):
         sums[i] += _take_sum(high, simd.advance(high, count), i, unit)
-    totals[OVERFLOW_CELL] += cells[OVERFLOW_CELL]
-    cells[OVERFLOW_CELL] = 0
+    accumulators[OVERFLOW_OFFSET] += cells[OVERFLOW_OFFSET]
+    cells[OVERFLOW_OFFSET] = 0

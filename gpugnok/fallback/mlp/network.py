@@ -1,4 +1,4 @@
-"""Twins for multi-layer perceptrons."""
+"""CPU kernels for multi-layer perceptrons."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,11 +13,11 @@ from gpugnok.fallback.mlp import descent, layers
 from gpugnok.fallback.mlp.batching import gather, held_rows
 from gpugnok.fallback.mlp.layers import GRADIENT, TILE_ROWS, Tile, make_tile
 from gpugnok.fallback.runtime import simd
-from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin, twin_rounds
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel, cpu_rounds
 from gpugnok.fallback.runtime.jit import compiled
 from gpugnok.fallback.runtime.pool import share_out
 from gpugnok.fallback.runtime.scratch import aligned_zeros
-from gpugnok.fixedpoint import EXACT_CELLS, OVERFLOW_CELL
+from gpugnok.fixedpoint import EXACT_DIGITS, OVERFLOW_OFFSET
 from gpugnok.ops.mlp.batching import Window
 from gpugnok.ops.mlp.network import HEADER_CELLS, MOST_SLICES, Epoch, Forward, MeanLoss
 
@@ -31,7 +31,7 @@ _THREAD_PARAMETERS = 100_000
 
 class _Trainer:
     def __init__(self, op: Epoch, chunk: Chunk) -> None:
-        self._op, self._totals, network, dtype = op, chunk.totals, op.network, op.dtype
+        self._op, self._accumulators, network, dtype = op, chunk.accumulators, op.network, op.dtype
         share = op.batches.largest_share
         slices = ceil_div(share, max(_THREAD_WORK // network.size, _LEAST_SLICE_ROWS))
         terms = op.loss.classes, op.loss.terms.astype(dtype), op.batch_weight, op.factor, op.limit
@@ -47,7 +47,7 @@ class _Trainer:
             tile = make_tile(network, dtype)
             gradient = aligned_zeros((tile.plan[-1, GRADIENT] + 2,), dtype)
             picks, weights = np.zeros(TILE_ROWS, np.int64), np.zeros(TILE_ROWS, dtype)
-            self._rooms.append((tile, descent.Room(picks, weights, gradient, cells)))
+            self._rooms.append((tile, descent.StepScratch(picks, weights, gradient, cells)))
 
         # The parameters, their two moments, and room for the gradient.
         self._state = np.empty((4, network.size), dtype)
@@ -77,10 +77,10 @@ class _Trainer:
     def descend(self, step: int) -> None:
         self._rates[0] = self._op.adam.rate(self._op.steps_done + step)
         self._in_ranges(self._adam, len(self._parameters))
-        descent.close_step(self.cells, self._unit, self._totals)
+        descent.close_step(self.cells, self._unit, self._accumulators)
 
     def finish(self) -> None:
-        self._body(self._totals)[:] = self._state[:3]
+        self._body(self._accumulators)[:] = self._state[:3]
 
     def _adam(self, first: int, stop: int) -> None:
         descent.adam(first, stop, self.cells, self._unit, self._state, self._decays, self._rates)
@@ -97,9 +97,11 @@ class _Trainer:
 
         share_out(range(parts), work, parts)
 
-    def _body(self, totals: Array) -> Array:
+    def _body(self, accumulators: Array) -> Array:
         return (
-            totals[HEADER_CELLS:].view(self._op.dtype)[: 3 * self._op.network.size].reshape(3, -1)
+            accumulators[HEADER_CELLS:]
+            .view(self._op.dtype)[: 3 * self._op.network.size]
+            .reshape(3, -1)
         )
 
 
@@ -121,7 +123,7 @@ def _page(op: Epoch, chunk: Chunk, window: Window) -> descent.Page:
     return descent.Page(window.shares, window.blocks, first if chunk.in_place else -1, *arrays)
 
 
-@twin_rounds.register
+@cpu_rounds.register
 def _(op: Epoch, chunk: Chunk) -> Iterator[Array]:
     trainer = _Trainer(op, chunk)
     for window in op.batches.windows(chunk.first_row, chunk.count):
@@ -134,12 +136,12 @@ def _(op: Epoch, chunk: Chunk) -> Iterator[Array]:
     trainer.finish()
 
 
-@twin.register
-def _(op: Forward, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: Forward, width: int, dtype: DType) -> CpuKernel:
     tile = make_tile(op.network, dtype)
 
     def run(chunk: Chunk) -> int:
-        values, scores = chunk.values, chunk.fields[op.output].reshape(chunk.count, -1)
+        values, scores = chunk.values, chunk.row_buffers[op.output].reshape(chunk.count, -1)
         if op.needed and op.needed.held:
             rows = np.flatnonzero(held_rows(chunk.first_row, chunk.count, *op.needed))
             values, found = values[rows], np.empty((len(rows), scores.shape[1]), dtype)
@@ -148,7 +150,9 @@ def _(op: Forward, width: int, dtype: DType) -> Twin:
             scores[rows] = found
         else:
             _forward(values, op.parameters, tile, found := scores)
-        chunk.totals[OVERFLOW_CELL] += not (np.isfinite(values).all() and np.isfinite(found).all())
+        chunk.accumulators[OVERFLOW_OFFSET] += not (
+            np.isfinite(values).all() and np.isfinite(found).all()
+        )
         return 1
 
     return run
@@ -167,8 +171,8 @@ def _forward(values: Array, parameters: Array, tile: Tile, scores: Array) -> Non
                 scores[top + i, j] = lines[j * TILE_ROWS + i]
 
 
-@twin.register
-def _(op: MeanLoss, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: MeanLoss, width: int, dtype: DType) -> CpuKernel:
     terms, holdout = op.loss.terms.astype(dtype), op.holdout
 
     def run(chunk: Chunk) -> int:
@@ -176,7 +180,7 @@ def _(op: MeanLoss, width: int, dtype: DType) -> Twin:
         if holdout.held:
             weights = weights * held_rows(chunk.first_row, chunk.count, *holdout)
         rows = np.flatnonzero(weights)
-        scores = chunk.fields[op.scores].reshape(chunk.count, -1)[rows].astype(np.float64)
+        scores = chunk.row_buffers[op.scores].reshape(chunk.count, -1)[rows].astype(np.float64)
         targets, weights = chunk.targets[rows], weights[rows]
         if op.loss.classes:
             labels = targets[:, 0].astype(np.intp)
@@ -186,15 +190,15 @@ def _(op: MeanLoss, width: int, dtype: DType) -> Twin:
         else:
             shift, factors = terms.reshape(2, -1)
             losses = np.square(scores - (targets - shift) * factors).sum(axis=1) / 2
-        for cell, values in ((1, losses * weights), (1 + EXACT_CELLS, weights)):
+        for cell, values in ((1, losses * weights), (1 + EXACT_DIGITS, weights)):
             sums = np.bincount(rows // BLOCK_ROWS, values).astype(np.float64)
-            _add_each(chunk.totals, cell, sums)
+            _add_each(chunk.accumulators, cell, sums)
         return 0
 
     return run
 
 
 @compiled
-def _add_each(totals: Array, cell: int, values: Array) -> None:
+def _add_each(accumulators: Array, cell: int, values: Array) -> None:
     for value in values:
-        add_exact(simd.pointer_to(totals), cell, value)
+        add_exact(simd.pointer_to(accumulators), cell, value)

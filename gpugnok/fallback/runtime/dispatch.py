@@ -1,4 +1,4 @@
-"""How an op finds its CPU twin, and what the twin is handed."""
+"""How an op finds its CPU kernel, and what the CPU kernel is handed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import cache, singledispatch
 from typing import Any
 
 from gpugnok.arrays import Array, DType
-from gpugnok.ops.base import Field, Known, Op, Rounds, import_backend
+from gpugnok.ops.base import Known, Op, Rounds, RowBuffer, import_backend
 
 
 @dataclass(slots=True)
@@ -21,12 +21,12 @@ class Chunk:
     read_targets: Callable[[int, int], Array] | None
     #: Read-only, and empty when every row weighs one.
     weights: Array
-    fields: Mapping[Field, Array]
-    #: This thread's own totals; empty unless the op has any.
-    totals: Array
-    #: The totals of earlier ops that this one was given. They must not be changed.
+    row_buffers: Mapping[RowBuffer, Array]
+    #: This thread's own accumulators; empty unless the op has any.
+    accumulators: Array
+    #: The accumulators of earlier ops that this one was given. They must not be changed.
     given: Sequence[Array] = ()
-    #: Which of the places that merge totals this is. A process's threads count as one.
+    #: Which of the places that merge accumulators this is. A process's threads count as one.
     rank: int = 0
     #: Whether `read` gives any range without converting or loading it.
     in_place: bool = False
@@ -42,46 +42,51 @@ class Chunk:
 
 
 #: Runs an op on a chunk, and gives the times that it scanned the rows.
-Twin = Callable[[Chunk], int]
+CpuKernel = Callable[[Chunk], int]
 
 
 @dataclass(frozen=True)
 class Whole:
-    """A twin that takes rows in the largest chunks there are, and shares them among threads itself.
+    """A CPU kernel that takes rows in the largest chunks there are, and shares them among threads itself.
 
-    It suits work that divides by something other than rows, and totals too large to copy for each
-    thread. Every derivation's twin is one.
+    It suits work that divides by something other than rows, and accumulators too large to copy for each
+    thread. Every derivation's CPU kernel is one.
     """
 
-    run: Twin
+    run: CpuKernel
 
     def __call__(self, chunk: Chunk) -> int:
         return self.run(chunk)
 
 
 @singledispatch
-def twin(op: Op, width: int, dtype: DType) -> Twin:
+def cpu_kernel(op: Op, width: int, dtype: DType) -> CpuKernel:
     """Prepare an op for one thread, with working memory of its own."""
-    raise NotImplementedError(f"{type(op).__name__} has no CPU twin")
+    raise NotImplementedError(f"{type(op).__name__} has no CPU kernel")
 
 
 @singledispatch
-def twin_rounds(op: Rounds[Any], chunk: Chunk) -> Iterator[Array]:
+def cpu_rounds(op: Rounds[Any], chunk: Chunk) -> Iterator[Array]:
     """Run each round on all the rows, and yield the cells to be summed before the next."""
-    raise NotImplementedError(f"{type(op).__name__} has no CPU twin")
+    raise NotImplementedError(f"{type(op).__name__} has no CPU kernel")
 
 
-@twin.register
-def _(op: Known, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: Known, width: int, dtype: DType) -> CpuKernel:
     def run(chunk: Chunk) -> int:
-        chunk.totals[:] = op.totals
+        chunk.accumulators[:] = op.accumulators
         return 0
 
     return Whole(run)
 
 
+def prepare_kernel(op: Op, width: int, dtype: DType) -> CpuKernel:
+    kind: type = type(op)
+    return _maker(kind)(op, width, dtype)
+
+
 @cache
-def twin_maker(kind: type[Op]) -> Callable[[Op, int, DType], Twin]:
+def _maker(kind: type) -> Callable[[Op, int, DType], CpuKernel]:
     """From the module whose path below `fallback` is the op's below `ops`."""
-    import_backend(kind, "gpugnok.fallback", twin.registry)
-    return twin.dispatch(kind)
+    import_backend(kind, "gpugnok.fallback", cpu_kernel.registry)
+    return cpu_kernel.dispatch(kind)

@@ -1,4 +1,4 @@
-"""How the twins are compiled: without the GIL, without fast math, and cached on disk."""
+"""How the CPU kernels are compiled: without the GIL, without fast math, and cached on disk."""
 
 import hashlib
 import re
@@ -43,7 +43,7 @@ def compiled(function: Callable[..., Any]) -> Any:
 def _digest(module: str) -> str:
     """Of a module and all of ours that it imports.
 
-    Numba's cache watches only a function's own file, yet a twin bakes in intrinsics and constants
+    Numba's cache watches only a function's own file, yet a CPU kernel bakes in intrinsics and constants
     from others. So its name in the cache carries this.
     """
     sources, waiting = {}, [module]

@@ -1,4 +1,4 @@
-"""Working arrays for the twins, shaped for vector loads."""
+"""Working arrays for the CPU kernels, shaped for vector loads."""
 
 import ctypes
 import math

@@ -1,4 +1,4 @@
-"""Cutting a range of work into pieces for threads, for twins that take all rows at once."""
+"""Cutting a range of work into pieces for threads, for CPU kernels that take all rows at once."""
 
 from collections.abc import Callable, Iterator
 

@@ -1,4 +1,4 @@
-"""The twin that turns values into bins."""
+"""The CPU kernel that turns values into bins."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 
 from gpugnok.arrays import Array, DType
-from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled
 from gpugnok.fallback.runtime.scratch import padded
 from gpugnok.fallback.runtime.simd import advance, broadcast, pointer_to, prefetch, typed_intrinsic
@@ -20,13 +20,13 @@ _GROUP = 16
 _PANEL_COLUMNS, _TILE_ROWS = 16, 256
 
 
-@twin.register
-def _(op: Bin, width: int, dtype: DType) -> Twin:
-    cuts, (field,) = op.cuts_for(dtype), op.writes
+@cpu_kernel.register
+def _(op: Bin, width: int, dtype: DType) -> CpuKernel:
+    cuts, (row_buffer,) = op.cuts_for(dtype), op.writes
     table = padded(np.hstack([cuts[:, _GROUP - 1 :: _GROUP], cuts]), (width, _GROUP + BINS))
 
     def run(chunk: Chunk) -> int:
-        _bin(chunk.values, table, chunk.fields[field], chunk.totals)
+        _bin(chunk.values, table, chunk.row_buffers[row_buffer], chunk.accumulators)
         return 1
 
     return run
@@ -46,7 +46,7 @@ def _count_below(_: Any, cuts: Any, value: Any) -> Any:
 
 
 @compiled
-def _bin(rows: Array, table: Array, bins: Array, totals: Array) -> None:
+def _bin(rows: Array, table: Array, bins: Array, accumulators: Array) -> None:
     (count, width), pitch, infinite = rows.shape, bins.shape[1], 0
     for top in range(0, count, _TILE_ROWS):
         stop = min(top + _TILE_ROWS, count)
@@ -66,4 +66,4 @@ def _bin(rows: Array, table: Array, bins: Array, totals: Array) -> None:
         for j in range(width, pitch):
             for row in range(top, stop):
                 bins[row, j] = 0
-    totals[0] += np.uint64(infinite)
+    accumulators[0] += np.uint64(infinite)

@@ -1,4 +1,4 @@
-"""Twins that send rows down grown trees."""
+"""CPU kernels that send rows down grown trees."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 
 from gpugnok.arrays import Array, DType
-from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.simd import advance, broadcast, pointer_to, prefetch, typed_intrinsic
 from gpugnok.ops.tree.ensemble import (
@@ -39,8 +39,8 @@ _MOST_SWEPT_NODES, _SWEPT_ROWS, _TREES_A_COLUMN = 255, 128, 0.1
 _NO_TAGS = np.empty(0, np.int32)
 
 
-@twin.register
-def _(op: AddTrees, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: AddTrees, width: int, dtype: DType) -> CpuKernel:
     trees, (sums,), bins = op.trees, op.writes, op.reads[0]
     # Arrays from a file may be read-only, for which Numba would compile another copy.
     arrays = trees.nodes, trees.every_mask(), trees.values.astype(dtype, copy=False)
@@ -49,10 +49,10 @@ def _(op: AddTrees, width: int, dtype: DType) -> Twin:
 
     def run(chunk: Chunk) -> int:
         if op.fresh:
-            chunk.fields[sums].fill(0)
+            chunk.row_buffers[sums].fill(0)
         weights = chunk.weights if op.weighted_only else chunk.weights[:0]
-        tags = chunk.fields[NODES] if op.from_nodes else _NO_TAGS
-        _add_trees(chunk.fields[bins], weights, tags, *model, swept, chunk.fields[sums])
+        tags = chunk.row_buffers[NODES] if op.from_nodes else _NO_TAGS
+        _add_trees(chunk.row_buffers[bins], weights, tags, *model, swept, chunk.row_buffers[sums])
         return int(len(trees) > 0)
 
     return run
@@ -175,13 +175,13 @@ def _add_trees(
     places[0] = turned[0]  # keeps both alive until here
 
 
-@twin.register
-def _(op: ScaleSums, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: ScaleSums, width: int, dtype: DType) -> CpuKernel:
     def run(chunk: Chunk) -> int:
-        scores = op.base + chunk.fields[op.reads[0]].astype(np.float64) / op.divisor
+        scores = op.base + chunk.row_buffers[op.reads[0]].astype(np.float64) / op.divisor
         with np.errstate(over="ignore"):
             scores = np.exp(scores) if op.exponential else scores
-            chunk.fields[op.output].reshape(scores.shape)[:] = scores
+            chunk.row_buffers[op.output].reshape(scores.shape)[:] = scores
         return 0
 
     return run

@@ -1,4 +1,4 @@
-"""Twins for the trees' losses and pairs. Each takes a block in several short vector loops."""
+"""CPU kernels for the trees' losses and pairs. Each takes a block in several short vector loops."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from gpugnok.arrays import BLOCK_ROWS, Array, DType
 from gpugnok.fallback.common.accumulators import add_exact
 from gpugnok.fallback.common.exponentials import exp, log1p
 from gpugnok.fallback.common.hashing import mix
-from gpugnok.fallback.runtime.dispatch import Chunk, Twin, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.scratch import aligned_zeros
 from gpugnok.fallback.runtime.simd import (
@@ -24,7 +24,7 @@ from gpugnok.fallback.runtime.simd import (
     strip_rows,
     total,
 )
-from gpugnok.fixedpoint import EXACT_CELLS
+from gpugnok.fixedpoint import EXACT_DIGITS
 from gpugnok.ops.tree.ensemble import NODES
 from gpugnok.ops.tree.gradients import (
     COUNT_BITS,
@@ -34,11 +34,11 @@ from gpugnok.ops.tree.gradients import (
     PAIRS,
     VALUE_BITS,
     WEIGHT_BITS,
+    GradientPairs,
     Kind,
-    Loss,
-    Objective,
-    Pairs,
     ResidualDigits,
+    TreeLoss,
+    TreeObjective,
 )
 
 Pointer = Any
@@ -48,15 +48,15 @@ _CLASSES, _SQUARED, _QUANTILE, _POISSON, _LOGISTIC, _SOFTMAX = map(int, Kind)
 _ROUNDER = 1.5 * 2.0**52
 
 
-def _settings(objective: Objective) -> tuple[Any, ...]:
+def _settings(objective: TreeObjective) -> tuple[Any, ...]:
     base, class_weights = (np.array(a, float64) for a in (objective.base, objective.class_weights))
     held = uint64(objective.held_key), uint64(objective.held_bar)
     return int(objective.kind), base, objective.unit, objective.quantile, class_weights, *held
 
 
-def _inputs(chunk: Chunk, objective: Objective, dtype: DType) -> tuple[Any, ...]:
-    sums = chunk.fields.get(objective.sums, np.empty((0, 1), dtype))
-    normalisers = chunk.fields.get(NORMALISERS, np.empty(0, dtype))
+def _inputs(chunk: Chunk, objective: TreeObjective, dtype: DType) -> tuple[Any, ...]:
+    sums = chunk.row_buffers.get(objective.sums, np.empty((0, 1), dtype))
+    normalisers = chunk.row_buffers.get(NORMALISERS, np.empty(0, dtype))
     return chunk.targets, chunk.weights, sums, normalisers, chunk.first_row
 
 
@@ -64,37 +64,42 @@ def _scratch(dtype: DType) -> tuple[Array, Array]:
     return aligned_zeros((2, BLOCK_ROWS), dtype), aligned_zeros((4, BLOCK_ROWS), float64)
 
 
-@twin.register
-def _(op: Loss, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: TreeLoss, width: int, dtype: DType) -> CpuKernel:
     settings, scratch = _settings(op.objective), _scratch(dtype)
 
     def run(chunk: Chunk) -> int:
-        _loss(*settings, *_inputs(chunk, op.objective, dtype), *scratch, chunk.totals)
+        _loss(*settings, *_inputs(chunk, op.objective, dtype), *scratch, chunk.accumulators)
         return 0
 
     return run
 
 
-@twin.register
-def _(op: Pairs, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: GradientPairs, width: int, dtype: DType) -> CpuKernel:
     settings, scratch = _settings(op.objective), _scratch(dtype)
     own = op.output or 0, op.value_scale, op.weight_scale, op.bars, uint64(op.key)
 
     def run(chunk: Chunk) -> int:
-        outputs = chunk.fields[PAIRS], chunk.fields[NODES]
+        outputs = chunk.row_buffers[PAIRS], chunk.row_buffers[NODES]
         _pairs(*settings, *_inputs(chunk, op.objective, dtype), *own, *scratch, *outputs)
         return 0
 
     return run
 
 
-@twin.register
-def _(op: ResidualDigits, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: ResidualDigits, width: int, dtype: DType) -> CpuKernel:
     objective = op.objective
     own = float(objective.base[0]), objective.unit, op.leaves, op.prefixes, op.shift
 
     def run(chunk: Chunk) -> int:
-        _digits(chunk.targets, *(chunk.fields[field] for field in op.reads), *own, chunk.totals)
+        _digits(
+            chunk.targets,
+            *(chunk.row_buffers[row_buffer] for row_buffer in op.reads),
+            *own,
+            chunk.accumulators,
+        )
         return 0
 
     return run
@@ -136,9 +141,9 @@ def _weigh(
 def _loss(
     kind: int, base: Array, unit: float, quantile: float, class_weights: Array, held_key: uint64,
     held_bar: uint64, targets: Array, weights: Array, sums: Array, normalisers: Array,
-    first_row: int, narrow: Array, wide: Array, totals: Array,
+    first_row: int, narrow: Array, wide: Array, accumulators: Array,
 ) -> None:  # fmt: skip
-    outputs, cells, origin = len(base), pointer_to(totals), base[0]
+    outputs, cells, origin = len(base), pointer_to(accumulators), base[0]
     powers, rest = pointer_to(narrow), advance(pointer_to(narrow), BLOCK_ROWS)
     losses, sizes, trained, held = (
         pointer_to(wide[0]), pointer_to(wide[1]), pointer_to(wide[2]), pointer_to(wide[3])
@@ -194,13 +199,13 @@ def _loss(
             for i in range(count):
                 square = sizes[i] * sizes[i] if trained[i] > 0 else 0.0
                 sizes[i] = square * square
-            add_exact(cells, 1 + 4 * EXACT_CELLS, _dot(sizes, sizes))
+            add_exact(cells, 1 + 4 * EXACT_DIGITS, _dot(sizes, sizes))
         for i in range(count):
             sizes[i] = 1
         for group in range(2 if held_bar else 1):
             shares = held if group else trained
-            add_exact(cells, 1 + 2 * group * EXACT_CELLS, _dot(losses, shares))
-            add_exact(cells, 1 + (2 * group + 1) * EXACT_CELLS, _dot(sizes, shares))
+            add_exact(cells, 1 + 2 * group * EXACT_DIGITS, _dot(losses, shares))
+            add_exact(cells, 1 + (2 * group + 1) * EXACT_DIGITS, _dot(sizes, shares))
 
 
 @inner
@@ -284,7 +289,7 @@ def _pairs(
 @compiled
 def _digits(
     targets: Array, sums: Array, pairs: Array, nodes: Array, origin: float, unit: float,
-    leaves: Array, prefixes: Array, shift: int, totals: Array,
+    leaves: Array, prefixes: Array, shift: int, accumulators: Array,
 ) -> None:  # fmt: skip
     for i in range(len(nodes)):
         if nodes[i] & 1:
@@ -294,4 +299,4 @@ def _digits(
         key = bits ^ (0xFFFFFFFF if bits >> 31 else 0x80000000)
         leaf = leaves[nodes[i] >> 1]
         if key >> shift + 8 == prefixes[leaf]:
-            totals[leaf * DIGITS + (key >> shift & 255)] += uint64(pairs[i, 1] >> COUNT_BITS)
+            accumulators[leaf * DIGITS + (key >> shift & 255)] += uint64(pairs[i, 1] >> COUNT_BITS)

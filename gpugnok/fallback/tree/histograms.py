@@ -1,4 +1,4 @@
-"""Twins for a level's histograms: add up each node's list of rows."""
+"""CPU kernels for a level's histograms: add up each node's list of rows."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 
 from gpugnok.arrays import Array, DType
-from gpugnok.fallback.runtime.dispatch import Chunk, Twin, Whole, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, Whole, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.shares import cut, each
 from gpugnok.fallback.runtime.simd import advance, pointer_at, pointer_to, prefetch, typed_intrinsic
@@ -29,21 +29,30 @@ _PACKED_ROWS = 1 << COUNT_BITS - 1
 _COUNT_MASK = (1 << COUNT_BITS) - 1
 
 
-@twin.register
-def _(op: Histograms, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: Histograms, width: int, dtype: DType) -> CpuKernel:
     def run(chunk: Chunk) -> int:
-        bins, pairs, nodes = (chunk.fields[field] for field in op.reads)
+        bins, pairs, nodes = (chunk.row_buffers[row_buffer] for row_buffer in op.reads)
         order, ends = list_rows(op, bins, nodes)
-        words, totals = bins.view(np.int64), chunk.totals.view(np.int64)
+        words, accumulators = bins.view(np.int64), chunk.accumulators.view(np.int64)
         if op.full:
-            _build_full(op, words, pairs, order, ends, totals)
+            _build_full(op, words, pairs, order, ends, accumulators)
         if sparse := len(op.rows) - op.full:
-            made = totals[op.starts[-1] + chunk.rank * sparse - op.full :]
+            made = accumulators[op.starts[-1] + chunk.rank * sparse - op.full :]
 
             def copy(_: int, first: int, stop: int) -> None:
                 slots = op.full + first, op.full + stop
                 copy_entries(
-                    words, pairs, order, ends, *slots, op.starts, op.rows, chunk.rank, made, totals
+                    words,
+                    pairs,
+                    order,
+                    ends,
+                    *slots,
+                    op.starts,
+                    op.rows,
+                    chunk.rank,
+                    made,
+                    accumulators,
                 )
 
             each(cut(sparse, (ends[-1] - ends[op.full]) * (8 + width / 8)), copy)
@@ -55,11 +64,11 @@ def _(op: Histograms, width: int, dtype: DType) -> Twin:
 @compiled
 def copy_entries(
     words: Array, pairs: Array, order: Array, ends: Array, first: int, stop: int, starts: Array,
-    room: Array, rank: int, made: Array, totals: Array,
+    room: Array, rank: int, made: Array, accumulators: Array,
 ) -> None:  # fmt: skip
     size, source, paired = words.shape[1], pointer_to(words), pointer_to(pairs)
     for slot in range(first, stop):
-        out = advance(pointer_to(totals), starts[slot] + rank * room[slot] * (2 + size))
+        out = advance(pointer_to(accumulators), starts[slot] + rank * room[slot] * (2 + size))
         out = advance(out, made[slot] * (2 + size))  # by this rank's earlier rows
         made[slot] += ends[slot + 1] - ends[slot]
         for at in range(ends[slot], ends[slot + 1]):
@@ -73,12 +82,12 @@ def copy_entries(
 
 
 def _build_full(
-    op: Histograms, words: Array, pairs: Array, order: Array, ends: Array, totals: Array
+    op: Histograms, words: Array, pairs: Array, order: Array, ends: Array, accumulators: Array
 ) -> None:
     """Threads share the list evenly. One that begins inside a node builds that part aside."""
     layout, listed = op.layout, int(ends[op.full])
     pieces = cut(listed, listed * (5 + layout.width / 2))
-    histograms = totals[: op.full * layout.full_cells].reshape(op.full, -1)
+    histograms = accumulators[: op.full * layout.full_cells].reshape(op.full, -1)
     shape, asides = (layout.width, layout.bins, layout.classes), []
 
     def build(_: int, start: int, stop: int) -> None:
@@ -245,11 +254,11 @@ def _unpack(cells: Pointer, bins: int, classes: int, out: Pointer) -> None:
         own[WEIGHT] += packed >> COUNT_BITS
 
 
-@twin.register
-def _(op: Siblings, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: Siblings, width: int, dtype: DType) -> CpuKernel:
     def run(chunk: Chunk) -> int:
-        out = chunk.totals.view(np.int64).reshape(len(op.parents), -1)
-        given = [totals.view(np.int64) for totals in chunk.given]
+        out = chunk.accumulators.view(np.int64).reshape(len(op.parents), -1)
+        given = [accumulators.view(np.int64) for accumulators in chunk.given]
 
         def work(_: int, first: int, stop: int) -> None:
             subtract(*given, op.parents, op.others, first, stop, out)

@@ -1,4 +1,4 @@
-"""A level's twins, for one thread that grows a whole tree in compiled code.
+"""A level's CPU kernels, for one thread that grows a whole tree in compiled code.
 
 No other thread shares its rows, so it keeps them in `order` by node and never visits one that is
 done. `ends` has the start and the stop there of each node of the level.
@@ -15,7 +15,7 @@ from gpugnok.fallback.tree.histograms import accumulate, copy_entries, subtract
 from gpugnok.fallback.tree.row_lists import AHEAD
 from gpugnok.fallback.tree.splits import find
 from gpugnok.ops.tree.histograms import VALUES
-from gpugnok.ops.tree.splits import SUMS_CELL
+from gpugnok.ops.tree.splits import SUMS_OFFSET
 
 
 @compiled
@@ -75,7 +75,7 @@ def split(
     sizes: Array, full: int, starts: Array, parents: Array, others: Array, jobs: Array,
     above: Array, derived_above: Array,
 ) -> tuple[Array, Array, Array]:  # fmt: skip
-    """The totals of `Histograms`, `Siblings` and `FindSplits`."""
+    """The accumulators of `Histograms`, `Siblings` and `FindSplits`."""
     stops = np.zeros(len(sizes) + 1, np.int64)
     for at in range(len(slots)):
         if slots[at] >= 0:
@@ -90,7 +90,7 @@ def split(
 
     (bin_count, classes), width, words = search[:2], len(search[3]), bins.view(np.int64)
     channels, lists = VALUES + max(classes, 1), (words, pairs, listed, stops)
-    zero = stops[0]  # for a literal, Numba would compile each twin again
+    zero = stops[0]  # for a literal, Numba would compile each CPU kernel again
     built, made = np.zeros(max(starts[-1] + len(sizes) - full, 1), np.int64), np.zeros_like(stops)
     full_cells = width * bin_count * channels
     if full:
@@ -99,6 +99,6 @@ def split(
     copy_entries(*lists, full, len(sizes), starts, sizes, zero, made, built)
     derived = np.empty((len(parents), full_cells), np.int64)
     subtract(built, above, derived_above, parents, others, zero, len(parents), derived)
-    splits = np.zeros((len(jobs), SUMS_CELL + 2 * channels), np.int64)
+    splits = np.zeros((len(jobs), SUMS_OFFSET + 2 * channels), np.int64)
     find(built, derived.reshape(-1), jobs, splits, *search)
     return built, derived.reshape(-1), splits

@@ -1,4 +1,4 @@
-"""The twin that finds splits. It visits only occupied bins, so a small node costs little."""
+"""The CPU kernel that finds splits. It visits only occupied bins, so a small node costs little."""
 
 from typing import Any
 
@@ -7,14 +7,20 @@ from numpy import float64, int64, uint64
 
 from gpugnok.arrays import Array, DType
 from gpugnok.fallback.common.hashing import mix
-from gpugnok.fallback.runtime.dispatch import Chunk, Twin, Whole, twin
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, Whole, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.shares import cut, each
 from gpugnok.fallback.runtime.simd import advance, pointer_at, pointer_to
 from gpugnok.ops.tree.binning import BINS
 from gpugnok.ops.tree.gradients import COUNT_BITS
 from gpugnok.ops.tree.histograms import COUNT, VALUES, WEIGHT
-from gpugnok.ops.tree.splits import MASK_CELL, SMOOTHING_ROWS, SUMS_CELL, FindSplits, Search
+from gpugnok.ops.tree.splits import (
+    MASK_CELL,
+    SMOOTHING_ROWS,
+    SUMS_OFFSET,
+    FindSplits,
+    SplitParameters,
+)
 
 Pointer = Any
 
@@ -22,7 +28,7 @@ Pointer = Any
 _FEW = 16
 
 
-def settings_of(search: Search) -> tuple[Any, ...]:
+def settings_of(search: SplitParameters) -> tuple[Any, ...]:
     """The last arguments of `find`."""
     layout = search.layout
     shape = layout.bins, layout.classes, layout.entry_cells, search.categorical
@@ -30,13 +36,13 @@ def settings_of(search: Search) -> tuple[Any, ...]:
     return *shape, *limits, search.features, search.key is not None, uint64(search.key or 0)
 
 
-@twin.register
-def _(op: FindSplits, width: int, dtype: DType) -> Twin:
+@cpu_kernel.register
+def _(op: FindSplits, width: int, dtype: DType) -> CpuKernel:
     search, layout, settings = op.search, op.search.layout, settings_of(op.search)
 
     def run(chunk: Chunk) -> int:
-        given = [totals.view(np.int64) for totals in chunk.given]
-        out = chunk.totals.view(np.int64).reshape(len(op.jobs), -1)
+        given = [accumulators.view(np.int64) for accumulators in chunk.given]
+        out = chunk.accumulators.view(np.int64).reshape(len(op.jobs), -1)
         cells = int(np.where(op.jobs[:, 2], op.jobs[:, 2], layout.bins).sum()) * search.features
 
         def work(_: int, first: int, stop: int) -> None:
@@ -63,7 +69,7 @@ def find(
     for job in range(len(jobs)):
         start, entries, result = jobs[job, 1], jobs[job, 2], pointer_to(out[job])
         source = built[start:] if start < len(built) else derived[start - len(built) :]
-        data, whole = pointer_to(source), advance(result, SUMS_CELL + channels)
+        data, whole = pointer_to(source), advance(result, SUMS_OFFSET + channels)
         for e in range(entries):
             _add_entry(advance(data, e * entry_cells), classes, whole)
         for b in range(0 if entries else bins):
@@ -216,7 +222,7 @@ def _record(
     cells: Pointer, channels: int, occupied: Pointer, first: int, last: int, count: int,
     categorical: bool, result: Pointer,
 ) -> None:  # fmt: skip
-    mask, left = advance(result, MASK_CELL), advance(result, SUMS_CELL)
+    mask, left = advance(result, MASK_CELL), advance(result, SUMS_OFFSET)
     for c in range(channels):
         left[c] = 0
         for k in range(first, last + 1):

@@ -1,4 +1,5 @@
-// Kalman filters for one ARIMA model a thread. ops/arima/kalman.py describes the model and the job table.
+// Kalman filters for one ARIMA model a thread. ops/arima/kalman.py describes the model and the job
+// table.
 //
 // Orders arrive at run time, so one build serves a whole search. A thread's vectors, its lines,
 // lie in global memory, interleaved with those of its block: a warp's accesses coalesce. Every

@@ -7,7 +7,8 @@
 //         element of the state, or 6 with a trend.
 #include "arima/arima.cuh"
 
-// Dropping a correction whose square is below this keeps the CPU's twin clear of denormal numbers.
+// Dropping a correction whose square is below this keeps the CPU's CPU kernel clear of denormal
+// numbers.
 constexpr double NEGLIGIBLE = 1e-60;
 
 template <class Values>
@@ -87,7 +88,7 @@ DEVICE void filter_whole(const Job& job, int season, Model model, Room room, con
 KERNEL arima_likelihoods(const double* __restrict__ rows, const i64* __restrict__ table,
                          const double* __restrict__ lines, i64 jobs, i32 season,
                          const double* __restrict__ points, i32 axes, double* scratch,
-                         i32 scratch_lines, i32 pitch, u64* totals) {
+                         i32 scratch_lines, i32 pitch, u64* accumulators) {
   const Room room(scratch, scratch_lines, pitch);
   const i64 probes = jobs * axes * 2, grid = i64(gridDim.x) * THREADS;
   for (i64 probe = i64(blockIdx.x) * THREADS + threadIdx.x; probe < probes; probe += grid) {
@@ -114,6 +115,7 @@ KERNEL arima_likelihoods(const double* __restrict__ rows, const i64* __restrict_
     } else {
       filter_whole<0>(job, season, model, room, series, shift, sums);
     }
-    totals[(side * axes + moved) * jobs + number] = u64(__double_as_longlong(sums.solve().misfit));
+    accumulators[(side * axes + moved) * jobs + number] =
+        u64(__double_as_longlong(sums.solve().misfit));
   }
 }

@@ -7,10 +7,10 @@
 KERNEL arima_states(const double* __restrict__ rows, const i64* __restrict__ table,
                     const double* __restrict__ lines, i64 jobs, i32 season,
                     const double* __restrict__ points, const i64* __restrict__ offsets,
-                    double* scratch, i32 scratch_lines, i32 pitch, u64* totals) {
+                    double* scratch, i32 scratch_lines, i32 pitch, u64* accumulators) {
   const Room room(scratch, scratch_lines, pitch);
   const auto write = [=](i64 cell, double value) {
-    totals[cell] = u64(__double_as_longlong(value));
+    accumulators[cell] = u64(__double_as_longlong(value));
   };
   const i64 grid = i64(gridDim.x) * THREADS;
   for (i64 number = i64(blockIdx.x) * THREADS + threadIdx.x; number < jobs; number += grid) {

@@ -34,7 +34,7 @@ def states_kernel() -> Kernel:
 @launch.register
 def _(op: ops.Likelihoods, on: DevicePass) -> int:
     points, gaps = (on.stream.send(op.points), op.points.shape[1]), op.jobs.table[:, ops.HAS_GAPS]
-    return _launch(likelihoods_kernel(), on, op.jobs, op.cells, gaps, *points)
+    return _launch(likelihoods_kernel(), on, op.jobs, op.n_accumulators, gaps, *points)
 
 
 @launch.register
@@ -62,6 +62,6 @@ def _launch(
         kernel,
         blocks,
         *(on.rows.values, *sent, len(jobs), jobs.season, *own),
-        *(stream.scratch(blocks * block_cells, _DOUBLE), lines, length, on.totals),
+        *(stream.scratch(blocks * block_cells, _DOUBLE), lines, length, on.accumulators),
     )
     return 1

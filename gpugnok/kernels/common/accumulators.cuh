@@ -1,4 +1,4 @@
-// Writing totals. gpugnok/fixedpoint.py describes the formats.
+// Writing accumulators. gpugnok/fixedpoint.py describes the formats.
 #pragma once
 
 #include "common/common.cuh"
@@ -76,14 +76,14 @@ DEVICE u64 ordered_key(double value) {
   return bits >> 63 ? ~bits : bits | 1ull << 63;
 }
 
-// A thread block gathers its totals in shared memory and adds them to the device's once.
-DEVICE void clear_cells(u64* cells, int count) {
+// A thread block gathers its accumulators in shared memory and adds them to the device's once.
+DEVICE void clear_accumulators(u64* cells, int count) {
   for (int i = threadIdx.x; i < count; i += THREADS) cells[i] = 0;
 }
 
-DEVICE void publish_cells(u64* totals, const u64* cells, int count) {
+DEVICE void publish_accumulators(u64* accumulators, const u64* cells, int count) {
   __syncthreads();
   for (int i = threadIdx.x; i < count; i += THREADS) {
-    if (cells[i]) atomicAdd(totals + i, cells[i]);
+    if (cells[i]) atomicAdd(accumulators + i, cells[i]);
   }
 }

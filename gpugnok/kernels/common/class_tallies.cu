@@ -11,15 +11,15 @@ struct Shared {
 
 KERNEL class_tallies(const real* __restrict__ scores, const real* __restrict__ targets,
                      const real* __restrict__ weights, i64 n, i32 columns, i32 logits, double scale,
-                     double least, u64* totals) {
+                     double least, u64* accumulators) {
   u64* near = shared_memory<Shared>().cells;
-  clear_cells(near, SHARED_CELLS);
+  clear_accumulators(near, SHARED_CELLS);
   __syncthreads();
   const auto add = [&](int cell, u64 amount) {
     if (cell < SHARED_CELLS) {
       atomicAdd(near + cell, amount);
     } else {
-      atomicAdd(totals + cell, amount);
+      atomicAdd(accumulators + cell, amount);
     }
   };
 
@@ -52,5 +52,5 @@ KERNEL class_tallies(const real* __restrict__ scores, const real* __restrict__ t
   }
   losses = warp_sum(losses);
   if (threadIdx.x % WARP == 0) add(0, losses);
-  publish_cells(totals, near, SHARED_CELLS);
+  publish_accumulators(accumulators, near, SHARED_CELLS);
 }

@@ -6,11 +6,11 @@
 // The label of a row whose best scorer is still to be found.
 constexpr int UNDECIDED = -1;
 
-// `count` scorers travel in one buffer: the origin, their lines, then their offsets.
-struct Scorers {
+// `count` coefficients travel in one buffer: the origin, their lines, then their offsets.
+struct Coefficients {
   const real *origin, *lines, *offsets;
 
-  DEVICE Scorers(const real* buffer, i64 count)
+  DEVICE Coefficients(const real* buffer, i64 count)
       : origin(buffer), lines(buffer + WIDTH), offsets(buffer + (count + 1) * WIDTH) {}
 };
 

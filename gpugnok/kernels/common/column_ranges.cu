@@ -10,9 +10,9 @@ struct Shared {
 };
 
 KERNEL column_ranges(const real* __restrict__ rows, const real* __restrict__ weights, i64 n,
-                     u64* totals) {
+                     u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
-  for (int part = 0; part < 3; ++part) clear_cells(shared.keys[part], SLAB_WIDTH);
+  for (int part = 0; part < 3; ++part) clear_accumulators(shared.keys[part], SLAB_WIDTH);
   __syncthreads();
 
   const ColumnShare share;
@@ -43,7 +43,7 @@ KERNEL column_ranges(const real* __restrict__ rows, const real* __restrict__ wei
 
   for (int i = threadIdx.x; i < SLAB_WIDTH && share.slab_start + i < WIDTH; i += THREADS) {
     for (int part = 0; part < 3; ++part) {
-      atomicMax(totals + part * WIDTH + share.slab_start + i, shared.keys[part][i]);
+      atomicMax(accumulators + part * WIDTH + share.slab_start + i, shared.keys[part][i]);
     }
   }
 }

@@ -2,7 +2,7 @@
 //
 // Thread: float64 sums over its rows of one block (see columns.cuh), which it then adds to
 //         integer sums in its registers. No float ever crosses between threads.
-// Block:  merges its threads in shared memory, then adds to the totals once.
+// Block:  merges its threads in shared memory, then adds to the accumulators once.
 // Moves:  WIDTH values a row, and its weight.
 #include "common/columns.cuh"
 
@@ -15,9 +15,9 @@ struct Shared {
 
 KERNEL column_spread(const real* __restrict__ rows, const real* __restrict__ weights, i64 n,
                      const double* __restrict__ shift, const double* __restrict__ shrink,
-                     double factor, double row_limit, u64* totals) {
+                     double factor, double row_limit, u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
-  clear_cells(shared.sums, 2 * SLAB_SUMS);
+  clear_accumulators(shared.sums, 2 * SLAB_SUMS);
   __syncthreads();
 
   const ColumnShare share;
@@ -45,10 +45,10 @@ KERNEL column_spread(const real* __restrict__ rows, const real* __restrict__ wei
       const double limit = counted * row_limit;
       UNROLL
       for (int v = 0; v < PACK; ++v) {
-        accumulate(first_total[v], to_fixed(first[v] * factor, limit, totals));
-        accumulate(second_total[v], to_fixed(second[v] * factor, limit, totals));
+        accumulate(first_total[v], to_fixed(first[v] * factor, limit, accumulators));
+        accumulate(second_total[v], to_fixed(second[v] * factor, limit, accumulators));
       }
-      accumulate(weight_total, to_fixed(weight_sum * factor, limit, totals));
+      accumulate(weight_total, to_fixed(weight_sum * factor, limit, accumulators));
     }
 
     UNROLL
@@ -63,6 +63,6 @@ KERNEL column_spread(const real* __restrict__ rows, const real* __restrict__ wei
   // Sums of columns past WIDTH are zero, as is the weight in later slabs, and zeros are not added.
   for (int i = threadIdx.x; i < SLAB_SUMS; i += THREADS) {
     const int cell = i / SLAB_WIDTH * WIDTH + share.slab_start + i % SLAB_WIDTH;
-    add_fixed(totals + 1, SUMS, cell, {shared.sums[i], shared.sums[SLAB_SUMS + i]});
+    add_fixed(accumulators + 1, SUMS, cell, {shared.sums[i], shared.sums[SLAB_SUMS + i]});
   }
 }

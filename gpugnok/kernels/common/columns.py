@@ -40,7 +40,12 @@ def _(op: ColumnRanges, on: DevicePass) -> int:
     rows = on.rows.of_targets() if op.of_targets else on.rows
     kernel = ranges_kernel(rows.width, rows.dtype)
     on.stream.launch(
-        kernel, _grid(kernel, on.stream, rows), rows.values, rows.weights, rows.count, on.totals
+        kernel,
+        _grid(kernel, on.stream, rows),
+        rows.values,
+        rows.weights,
+        rows.count,
+        on.accumulators,
     )
     return int(not op.of_targets)
 
@@ -55,7 +60,7 @@ def _(op: ColumnSpread, on: DevicePass) -> int:
         _grid(kernel, on.stream, rows),
         *(rows.values, rows.weights, rows.count),
         *(rule.part(0, rows.width), rule.part(rows.width, rule.size)),
-        *(float(op.scale.factors[0]), op.scale.row_limit, on.totals),
+        *(float(op.scale.factors[0]), op.scale.row_limit, on.accumulators),
     )
     return int(not op.of_targets)
 

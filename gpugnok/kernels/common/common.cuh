@@ -1,7 +1,8 @@
 // Types and helpers for every kernel.
 //
 // A kernel is built for one float type and shape, which arrive as macros. Builds turn contraction
-// off, so a multiply-add is fused only where the source says fma(), here and in the CPU twin alike.
+// off, so a multiply-add is fused only where the source says fma(), here and in the CPU kernel
+// alike.
 #pragma once
 
 using i32 = int;

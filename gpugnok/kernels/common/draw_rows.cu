@@ -11,7 +11,7 @@ DEVICE double uniform(u64 key, u64 row) {
 }
 
 KERNEL draw_rows(const real* __restrict__ sizes, const real* __restrict__ weights, i64 n,
-                 i64 first_row, i64 slots, i32 at_random, u64 key, u64* totals) {
+                 i64 first_row, i64 slots, i32 at_random, u64 key, u64* accumulators) {
   const i64 mine = i64(blockIdx.x) * THREADS + threadIdx.x, grid = i64(gridDim.x) * THREADS;
   const u64 laps_a_step = grid / slots;
   u64 best = 0, lap = (first_row + mine) / slots;
@@ -23,5 +23,5 @@ KERNEL draw_rows(const real* __restrict__ sizes, const real* __restrict__ weight
       if (entry > best) best = entry;
     }
   }
-  if (best) atomicMax(totals + (first_row + mine) % slots, best);
+  if (best) atomicMax(accumulators + (first_row + mine) % slots, best);
 }

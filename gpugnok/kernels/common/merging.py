@@ -1,4 +1,4 @@
-"""The launcher that merges other devices' totals into this one's."""
+"""The launcher that merges other devices' accumulators into this one's."""
 
 from functools import cache
 
@@ -12,11 +12,11 @@ from gpugnok.ops.base import Merge
 
 @cache
 def merge_kernel() -> Kernel:
-    return specialise("merge_totals", np.dtype(np.float64))
+    return specialise("merge_accumulators", np.dtype(np.float64))
 
 
-def merge_totals(stream: Stream, others: Buffer, totals: Buffer, merge: Merge) -> None:
+def merge_accumulators(stream: Stream, others: Buffer, accumulators: Buffer, merge: Merge) -> None:
     kernel = merge_kernel()
-    blocks = stream.grid(kernel, totals.size, kernel.threads)
-    count = others.size // totals.size
-    stream.launch(kernel, blocks, others, count, totals.size, merge == "max", totals)
+    blocks = stream.grid(kernel, accumulators.size, kernel.threads)
+    count = others.size // accumulators.size
+    stream.launch(kernel, blocks, others, count, accumulators.size, merge == "max", accumulators)

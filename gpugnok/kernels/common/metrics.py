@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, DType
-from gpugnok.fixedpoint import EXACT_CELLS
+from gpugnok.fixedpoint import EXACT_DIGITS
 from gpugnok.kernels.runtime.kernel import WARP, Kernel, specialise
 from gpugnok.kernels.runtime.launching import DevicePass, launch
 from gpugnok.ops.common.metrics import LOSS_BOUND, ClassTallies, ResidualSums, ScoreRanks
@@ -17,7 +17,7 @@ _SHARED_CLASSES = 341
 
 @cache
 def residuals_kernel(dtype: DType) -> Kernel:
-    return specialise("residual_sums", dtype, EXACT_CELLS=EXACT_CELLS)
+    return specialise("residual_sums", dtype, EXACT_DIGITS=EXACT_DIGITS)
 
 
 @cache
@@ -38,9 +38,9 @@ def _launch(
     *more: Any,
 ) -> int:  # fmt: skip
     rows = on.rows
-    inputs = on.fields[op.scores], rows.targets, rows.weights, rows.count, op.columns
+    inputs = on.row_buffers[op.scores], rows.targets, rows.weights, rows.count, op.columns
     blocks = on.stream.grid(kernel, rows.count, block_rows)
-    on.stream.launch(kernel, blocks, *inputs, *more, on.totals)
+    on.stream.launch(kernel, blocks, *inputs, *more, on.accumulators)
     return 0
 
 

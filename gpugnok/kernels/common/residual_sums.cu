@@ -5,7 +5,7 @@
 #include "common/accumulators.cuh"
 
 KERNEL residual_sums(const real* __restrict__ scores, const real* __restrict__ targets,
-                     const real* __restrict__ weights, i64 n, i32 columns, u64* totals) {
+                     const real* __restrict__ weights, i64 n, i32 columns, u64* accumulators) {
   const int lane = threadIdx.x % WARP;
   const i64 warp = (i64(blockIdx.x) * THREADS + threadIdx.x) / WARP;
   for (i64 top = warp * BLOCK_ROWS; top < n; top += i64(gridDim.x) * THREADS / WARP * BLOCK_ROWS) {
@@ -19,8 +19,8 @@ KERNEL residual_sums(const real* __restrict__ scores, const real* __restrict__ t
         squares += weight * size * size, sizes += weight * size;
       }
       squares = warp_sum(squares), sizes = warp_sum(sizes);
-      u64* own = totals + 1 + i64(2 * column + lane % 2) * EXACT_CELLS;
-      if (lane < 2) add_exact(own, lane ? sizes : squares, totals);
+      u64* own = accumulators + 1 + i64(2 * column + lane % 2) * EXACT_DIGITS;
+      if (lane < 2) add_exact(own, lane ? sizes : squares, accumulators);
     }
   }
 }

@@ -25,9 +25,9 @@ def _(op: DrawRows, on: DevicePass) -> int:
     on.stream.launch(
         kernel,
         on.stream.grid(kernel, rows.count, kernel.threads, multiple=op.slots // SLOT_UNIT),
-        None if op.size is None else on.fields[op.size],
+        None if op.size is None else on.row_buffers[op.size],
         *(rows.weights, rows.count, rows.first_row),
-        *(op.slots, op.key is not None, op.key or 0, on.totals),
+        *(op.slots, op.key is not None, op.key or 0, on.accumulators),
     )
     return 0
 
@@ -37,10 +37,10 @@ def _(op: TakeRows, on: DevicePass) -> int:
     rows, kernel = on.rows, take_kernel(on.rows.dtype)
     on.stream.launch(
         kernel,
-        on.stream.grid(kernel, op.cells, kernel.threads),
-        rows.values if op.field is None else on.fields[op.field],
+        on.stream.grid(kernel, op.n_accumulators, kernel.threads),
+        rows.values if op.row_buffer is None else on.row_buffers[op.row_buffer],
         *(rows.weights, rows.count, rows.first_row, op.width),
-        *(on.stream.send(op.numbers), len(op.numbers), on.totals),
+        *(on.stream.send(op.numbers), len(op.numbers), on.accumulators),
     )
     return 0
 

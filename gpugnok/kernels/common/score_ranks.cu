@@ -6,7 +6,7 @@
 
 KERNEL score_ranks(const real* __restrict__ scores, const real* __restrict__ targets,
                    const real* __restrict__ weights, i64 n, i32 columns,
-                   const real* __restrict__ marks, i32 count, double scale, u64* totals) {
+                   const real* __restrict__ marks, i32 count, double scale, u64* accumulators) {
   const i64 grid = i64(gridDim.x) * THREADS;
   for (i64 row = i64(blockIdx.x) * THREADS + threadIdx.x; row < n; row += grid) {
     const double units = rint((weights ? weights[row] : 1) * scale);
@@ -17,6 +17,6 @@ KERNEL score_ranks(const real* __restrict__ scores, const real* __restrict__ tar
       if (marks[below + left / 2] <= score) below += left / 2;
     }
     const int place = 2 * below + (score >= marks[below]) + (score > marks[below]);
-    atomicAdd(totals + 2 * place + int(targets[row]), u64(units));
+    atomicAdd(accumulators + 2 * place + int(targets[row]), u64(units));
   }
 }

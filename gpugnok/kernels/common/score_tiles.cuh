@@ -1,7 +1,7 @@
-// Comparing rows with scorers for any k and any width, tiled like a matrix product.
+// Comparing rows with coefficients for any k and any width, tiled like a matrix product.
 //
-// A thread block holds THREADS rows and 8 * SPLIT scorers in shared memory, CHUNK columns at a
-// time. SPLIT neighbouring threads share SPLIT rows and take 8 scorers each, so a thread keeps
+// A thread block holds THREADS rows and 8 * SPLIT coefficients in shared memory, CHUNK columns at a
+// time. SPLIT neighbouring threads share SPLIT rows and take 8 coefficients each, so a thread keeps
 // SPLIT * 8 running values in registers. With SPLIT = 8 a 16-byte load feeds 16 multiply-adds.
 #pragma once
 
@@ -20,16 +20,16 @@ constexpr int CHUNK = ceil_div(ceil_div(WIDTH, CHUNKS), FULL_PACK) * FULL_PACK;
 // An odd number of packs from line to line puts neighbouring lines in different banks.
 constexpr int PITCH = (CHUNK / FULL_PACK | 1) * FULL_PACK;
 
-// The launcher pads the scorers to whole tiles, with ones that never win.
-DEVICE Scorers tiled_scorers(const real* buffer, int k) {
-  return Scorers(buffer, ceil_div(k, TILE_SCORERS) * TILE_SCORERS);
+// The launcher pads the coefficients to whole tiles, with ones that never win.
+DEVICE Coefficients tiled_coefficients(const real* buffer, int k) {
+  return Coefficients(buffer, ceil_div(k, TILE_SCORERS) * TILE_SCORERS);
 }
 
 constexpr int RESULT_PITCH = TILE_SCORERS + SPLIT;
 
 struct Tiles {
   alignas(16) real rows[THREADS * PITCH];
-  alignas(16) real scorers[TILE_SCORERS * PITCH];
+  alignas(16) real coefficients[TILE_SCORERS * PITCH];
   real results[THREADS / WARP][WARP_GROUPS * RESULT_PITCH];
 };
 
@@ -69,7 +69,7 @@ DEVICE void stage(real* tile, LineAt line_at, int count, int chunk, const real* 
   }
 }
 
-DEVICE void stage_scorers(real* tile, const real* from, int chunk) {
+DEVICE void stage_coefficients(real* tile, const real* from, int chunk) {
   constexpr int LINE_PACKS = CHUNK / FULL_PACK;
   if constexpr (WIDTH % CHUNK != 0) {
     stage<TILE_SCORERS, false>(tile, Consecutive{from}, TILE_SCORERS, chunk, nullptr);
@@ -85,7 +85,7 @@ DEVICE void stage_scorers(real* tile, const real* from, int chunk) {
   }
 }
 
-// The scorer behind value `c` of this thread, in the tile of scorers that starts at `first`.
+// The scorer behind value `c` of this thread, in the tile of coefficients that starts at `first`.
 DEVICE int scorer_of(int first, int c) { return first + c * SPLIT + threadIdx.x % SPLIT; }
 
 // This thread's row `r` of SPLIT, within the tile. A warp's groups of threads read neighbouring
@@ -95,15 +95,15 @@ DEVICE int shared_row(int r) {
 }
 
 // Fold every column into `values` by step(value, row pack, scorer pack), for `count` rows and the
-// tile of scorers at `first`. Rows of one chunk are staged for the first tile only, and stay.
+// tile of coefficients at `first`. Rows of one chunk are staged for the first tile only, and stay.
 template <class RowAt, class Step>
-DEVICE void compare(Tiles& tiles, RowAt row_at, int count, const Scorers& scorers, int first,
-                    real (&values)[SPLIT][THREAD_SCORERS], Step step) {
+DEVICE void compare(Tiles& tiles, RowAt row_at, int count, const Coefficients& coefficients,
+                    int first, real (&values)[SPLIT][THREAD_SCORERS], Step step) {
   for (int chunk = 0; chunk < CHUNKS; ++chunk) {
     __syncthreads();
-    stage_scorers(tiles.scorers, scorers.lines + i64(first) * WIDTH, chunk);
+    stage_coefficients(tiles.coefficients, coefficients.lines + i64(first) * WIDTH, chunk);
     if (CHUNKS > 1 || first == 0) {
-      stage<THREADS, true>(tiles.rows, row_at, count, chunk, scorers.origin);
+      stage<THREADS, true>(tiles.rows, row_at, count, chunk, coefficients.origin);
     }
     await_copies();
     __syncthreads();
@@ -117,7 +117,7 @@ DEVICE void compare(Tiles& tiles, RowAt row_at, int count, const Scorers& scorer
       }
       UNROLL
       for (int c = 0; c < THREAD_SCORERS; ++c) {
-        const auto scorer = load<FULL_PACK>(tiles.scorers + scorer_of(0, c) * PITCH + column);
+        const auto scorer = load<FULL_PACK>(tiles.coefficients + scorer_of(0, c) * PITCH + column);
         UNROLL
         for (int r = 0; r < SPLIT; ++r) values[r][c] = step(values[r][c], x[r], scorer);
       }
@@ -125,22 +125,22 @@ DEVICE void compare(Tiles& tiles, RowAt row_at, int count, const Scorers& scorer
   }
 }
 
-// This thread's scores in the tile of scorers at `first`.
+// This thread's scores in the tile of coefficients at `first`.
 template <class RowAt>
-DEVICE void score_tile(Tiles& tiles, RowAt row_at, int count, const Scorers& scorers, int first,
-                       real (&scores)[SPLIT][THREAD_SCORERS]) {
+DEVICE void score_tile(Tiles& tiles, RowAt row_at, int count, const Coefficients& coefficients,
+                       int first, real (&scores)[SPLIT][THREAD_SCORERS]) {
   UNROLL
   for (int c = 0; c < THREAD_SCORERS; ++c) {
-    const real offset = scorers.offsets[scorer_of(first, c)];
+    const real offset = coefficients.offsets[scorer_of(first, c)];
     UNROLL
     for (int r = 0; r < SPLIT; ++r) scores[r][c] = offset;
   }
-  compare(tiles, row_at, count, scorers, first, scores,
+  compare(tiles, row_at, count, coefficients, first, scores,
           [](real score, Pack<FULL_PACK> x, Pack<FULL_PACK> c) { return less_dot(score, x, c); });
 }
 
-// Write finish(value) for the warp's values, into a result of `n` rows by `count` scorers. They
-// pass through shared memory, so that neighbouring lanes write neighbouring values.
+// Write finish(value) for the warp's values, into a result of `n` rows by `count` coefficients.
+// They pass through shared memory, so that neighbouring lanes write neighbouring values.
 template <class Finish>
 DEVICE void write_tile(Tiles& tiles, real* result, i64 n, int count, i64 top, int first,
                        const real (&values)[SPLIT][THREAD_SCORERS], Finish finish) {

@@ -9,14 +9,14 @@ from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.kernel import Kernel, specialise
 from gpugnok.kernels.runtime.launching import DevicePass, launch
 from gpugnok.kernels.runtime.stream import Stream
-from gpugnok.ops.common.scores import ChooseClass, Score, Scorers, Softmax
+from gpugnok.ops.common.scores import ChooseClass, Coefficients, Score, Softmax
 
 TILE_THREADS = 128
 _THREAD_SCORERS = 8
 
 
 def _split(count: int, dtype: DType) -> int:
-    """Threads that share a row: enough for all scorers, up to 64 registers of values a thread."""
+    """Threads that share a row: enough for all coefficients, up to 64 registers of values a thread."""
     return min(power_of_two(ceil_div(count, _THREAD_SCORERS)), 32 // dtype.itemsize)
 
 
@@ -24,7 +24,7 @@ def _split(count: int, dtype: DType) -> int:
 def tiled_kernel(
     name: str, count: int, width: int, dtype: DType, more_bytes: int = 0, **shape: int
 ) -> Kernel:
-    """A kernel built on score_tiles.cuh, for `count` scorers."""
+    """A kernel built on score_tiles.cuh, for `count` coefficients."""
     full_pack, split = 16 // dtype.itemsize, _split(count, dtype)
     chunk_packs = ceil_div(ceil_div(width, ceil_div(width, 8 * full_pack)), full_pack)
     tiles = (TILE_THREADS + _THREAD_SCORERS * split) * (chunk_packs | 1) * 16
@@ -50,30 +50,32 @@ def classify_kernel(dtype: DType) -> Kernel:
     return specialise("classify", dtype)
 
 
-def pack_scorers(scorers: Scorers, tiled: bool = True) -> Array:
-    """See scorers.cuh. For the tiled kernels they are padded to whole tiles."""
+def pack_coefficients(coefficients: Coefficients, tiled: bool = True) -> Array:
+    """See coefficients.cuh. For the tiled kernels they are padded to whole tiles."""
     if not tiled:
-        return np.concatenate((scorers.origin, scorers.lines.ravel(), scorers.offsets))
-    (count, width), dtype = scorers.lines.shape, scorers.lines.dtype
+        return np.concatenate(
+            (coefficients.origin, coefficients.lines.ravel(), coefficients.offsets)
+        )
+    (count, width), dtype = coefficients.lines.shape, coefficients.lines.dtype
     spare = -count % (_THREAD_SCORERS * _split(count, dtype))
-    lines = [scorers.lines.ravel(), np.zeros(spare * width, dtype)]
-    offsets = [scorers.offsets, np.full(spare, np.inf, dtype)]
-    return np.concatenate([scorers.origin, *lines, *offsets])
+    lines = [coefficients.lines.ravel(), np.zeros(spare * width, dtype)]
+    offsets = [coefficients.offsets, np.full(spare, np.inf, dtype)]
+    return np.concatenate([coefficients.origin, *lines, *offsets])
 
 
-def send_scorers(scorers: Scorers, stream: Stream, tiled: bool = True) -> Buffer:
-    return stream.send(pack_scorers(scorers, tiled))
+def send_coefficients(coefficients: Coefficients, stream: Stream, tiled: bool = True) -> Buffer:
+    return stream.send(pack_coefficients(coefficients, tiled))
 
 
 @launch.register
 def _(op: Score, on: DevicePass) -> int:
-    rows, count = on.rows, len(op.scorers)
+    rows, count = on.rows, len(op.coefficients)
     kernel = score_kernel(count, rows.width, rows.dtype)
     on.stream.launch(
         kernel,
         on.stream.grid(kernel, rows.count, kernel.threads),
-        *(rows.values, rows.count, send_scorers(op.scorers, on.stream), count),
-        *(on.fields[op.output], on.totals),
+        *(rows.values, rows.count, send_coefficients(op.coefficients, on.stream), count),
+        *(on.row_buffers[op.output], on.accumulators),
     )
     return 1
 
@@ -82,16 +84,19 @@ def _classify(op: Softmax | ChooseClass, on: DevicePass, *arguments: Buffer | in
     kernel = classify_kernel(on.rows.dtype)
     blocks = on.stream.grid(kernel, on.rows.count, kernel.threads)
     shape = on.rows.count, op.classes, not op.scores.shape
-    on.stream.launch(kernel, blocks, on.fields[op.scores], *shape, *arguments)
+    on.stream.launch(kernel, blocks, on.row_buffers[op.scores], *shape, *arguments)
     return 0
 
 
 @launch.register
 def _(op: Softmax, on: DevicePass) -> int:
-    return _classify(op, on, op.logarithm, on.fields[op.output], None, 0, None)
+    return _classify(op, on, op.logarithm, on.row_buffers[op.output], None, 0, None)
 
 
 @launch.register
 def _(op: ChooseClass, on: DevicePass) -> int:
-    labels, chosen = on.stream.send(op.labels).view(np.uint8), on.fields[op.output].view(np.uint8)
+    labels, chosen = (
+        on.stream.send(op.labels).view(np.uint8),
+        on.row_buffers[op.output].view(np.uint8),
+    )
     return _classify(op, on, False, None, labels, op.labels.itemsize, chosen)

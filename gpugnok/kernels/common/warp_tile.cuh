@@ -53,7 +53,8 @@ DEVICE void prefetch_tile(const real* rows, i64 top, i64 stop) {
   if (top + 2 * TILE_ROWS <= stop) prefetch<TILE_ROWS * WIDTH>(rows + (top + TILE_ROWS) * WIDTH);
 }
 
-// Score this lane's rows against COUNT scorers in shared memory, which all lanes read together.
+// Score this lane's rows against COUNT coefficients in shared memory, which all lanes read
+// together.
 template <int COUNT>
 DEVICE void score_rows(const real* tile, int lane, const real* origin, const real* lines,
                        const real* offsets, real (&scores)[LANE_ROWS][COUNT]) {

@@ -19,7 +19,7 @@ from gpugnok.kernels.runtime.kernel import Kernel
 _ACCESSES = ("load", "store", "atomic")
 
 
-class Site(NamedTuple):
+class AccessSite(NamedTuple):
     """The requests from one place in a kernel's code. Mirrors `Counts` in requests.cpp."""
 
     offset: int
@@ -36,7 +36,7 @@ class Site(NamedTuple):
     collisions: int
 
 
-class Totals(NamedTuple):
+class RequestTotals(NamedTuple):
     sectors: float
     least_sectors: float
     wavefronts: float
@@ -51,9 +51,9 @@ class Totals(NamedTuple):
 class Counts:
     """The requests of each launch, in order."""
 
-    launches: list[tuple[Kernel, list[Site]]] = field(default_factory=list)
+    launches: list[tuple[Kernel, list[AccessSite]]] = field(default_factory=list)
 
-    def totals(self, *names: str) -> Totals:
+    def totals(self, *names: str) -> RequestTotals:
         """The sums over all launches of the kernels with these names, or of every kernel."""
         chosen = [sites for kernel, sites in self.launches if not names or kernel.name in names]
         if not chosen:
@@ -64,7 +64,7 @@ class Counts:
             costs += [sum(site.cost for site in sites), sum(site.least for site in sites)]
             lanes = sum(site.lanes for site in sites if _ACCESSES[site.access] == "atomic")
             atomics += [lanes, sum(site.collisions for site in sites)]
-        return Totals(*costs, *atomics)
+        return RequestTotals(*costs, *atomics)
 
     def table(self, rows: int) -> str:
         """Each kernel's counts for one row of one launch, and its most wasteful lines."""
@@ -102,10 +102,10 @@ def _source_lines(kernel: Kernel, offset: int) -> str:
     return " < ".join(Path(line).name.split()[0] for line in lines)
 
 
-def take_sites(library: ctypes.CDLL) -> list[Site]:
+def take_sites(library: ctypes.CDLL) -> list[AccessSite]:
     """The counts of the launch that this library has just run."""
-    first = ctypes.POINTER(ctypes.c_uint64 * len(Site._fields))()
-    return [Site(*first[i]) for i in range(library.take_counts(ctypes.byref(first)))]
+    first = ctypes.POINTER(ctypes.c_uint64 * len(AccessSite._fields))()
+    return [AccessSite(*first[i]) for i in range(library.take_counts(ctypes.byref(first)))]
 
 
 #: The counts that launches now add to, from any thread.

@@ -1,8 +1,9 @@
-// What the k-means kernels share. gpugnok/ops/kmeans/lloyd.py describes the centres and the totals.
+// What the k-means kernels share. gpugnok/ops/kmeans/lloyd.py describes the centres and the
+// accumulators.
 #pragma once
 
-#include "common/coefficients.cuh"
 #include "common/accumulators.cuh"
+#include "common/coefficients.cuh"
 
 // sum + |x - c|^2
 template <int N>
@@ -20,12 +21,12 @@ DEVICE u64 label_hash(u64 row, int label) {
 }
 
 // Add each lane's share of the inertia. All lanes of a warp call this together.
-DEVICE void add_inertia(u64* totals, real share) {
+DEVICE void add_inertia(u64* accumulators, real share) {
   const real sum = warp_sum(share);
-  if (threadIdx.x % WARP == 0) add_exact(totals + INERTIA_CELL, sum, totals);
+  if (threadIdx.x % WARP == 0) add_exact(accumulators + INERTIA_OFFSET, sum, accumulators);
 }
 
-DEVICE void add_fingerprint(u64* totals, u64 share) {
+DEVICE void add_fingerprint(u64* accumulators, u64 share) {
   const u64 sum = warp_sum(share);
-  if (threadIdx.x % WARP == 0) atomicAdd(totals + FINGERPRINT_CELL, sum);
+  if (threadIdx.x % WARP == 0) atomicAdd(accumulators + FINGERPRINT_OFFSET, sum);
 }

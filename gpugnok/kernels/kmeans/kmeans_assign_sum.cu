@@ -6,17 +6,17 @@
 // Thread: first owns LANE_ROWS rows of the tile and finds their centres, reading the centres as
 //         broadcasts. Then it owns one pack of columns in one of GROUPS row groups, and adds rows
 //         to sums that only it touches: no atomics, no bank conflicts, and a fixed order.
-// Block:  collects its warps' integer sums, and adds them to the totals once.
+// Block:  collects its warps' integer sums, and adds them to the accumulators once.
 // Moves:  WIDTH values a row, and its weight. Nothing is written for a row.
-#include "kmeans/kmeans.cuh"
 #include "common/warp_tile.cuh"
+#include "kmeans/kmeans.cuh"
 
 // Centres are scored in equal batches of at most 8, the last padded with centres that never win.
 constexpr int BATCH = ceil_div(K, ceil_div(K, 8));
 constexpr int PADDED_K = ceil_div(K, BATCH) * BATCH;
 
 constexpr int SUMS = K * (WIDTH + 1);
-constexpr int CELLS = SUMS_CELL + 2 * SUMS;
+constexpr int CELLS = SUMS_OFFSET + 2 * SUMS;
 
 struct WarpShared {
   alignas(16) real tile[TILE_ROWS * PITCH];
@@ -29,7 +29,7 @@ struct Shared {
   alignas(16) real origin[WIDTH];
   alignas(16) real centres[PADDED_K * WIDTH];
   alignas(16) real half_norms[PADDED_K];
-  alignas(16) u64 totals[CELLS];
+  alignas(16) u64 accumulators[CELLS];
 };
 
 DEVICE void assign(const Shared& shared, const real* tile, int lane, int (&labels)[LANE_ROWS]) {
@@ -101,27 +101,27 @@ DEVICE real drain(real* values, int turn) {
 // Turn a finished block's float sums into integers.
 DEVICE void close_block(Shared& shared, WarpShared& mine, int lane, const double* factors,
                         double limit) {
-  u64* sums = shared.totals + SUMS_CELL;
+  u64* sums = shared.accumulators + SUMS_OFFSET;
   for (int i = lane; i < K * WIDTH; i += WARP) {
     const int c = i / WIDTH, column = i % WIDTH;
     const real sum = drain<GROUPS, WIDTH>(mine.residuals[c] + column, c);
-    add_fixed(sums, SUMS, i + c, to_fixed(sum * factors[column], limit, shared.totals));
+    add_fixed(sums, SUMS, i + c, to_fixed(sum * factors[column], limit, shared.accumulators));
   }
   for (int c = lane; c < K; c += WARP) {
     const real sum = drain<WARP, 1>(mine.weights[c], c);
     const int cell = c * (WIDTH + 1) + WIDTH;
-    add_fixed(sums, SUMS, cell, to_fixed(sum * factors[WIDTH], limit, shared.totals));
+    add_fixed(sums, SUMS, cell, to_fixed(sum * factors[WIDTH], limit, shared.accumulators));
   }
 }
 
 KERNEL kmeans_assign_sum(const real* __restrict__ rows, const real* __restrict__ weights, i64 n,
                          i64 first_row, const real* __restrict__ centre_buffer,
-                         const double* __restrict__ factors, double row_limit, u64* totals) {
+                         const double* __restrict__ factors, double row_limit, u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
   const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
   WarpShared& mine = shared.warps[warp];
 
-  const Scorers centres(centre_buffer, K);
+  const Coefficients centres(centre_buffer, K);
   for (int i = threadIdx.x; i < WIDTH; i += THREADS) shared.origin[i] = centres.origin[i];
   for (int i = threadIdx.x; i < PADDED_K * WIDTH; i += THREADS) {
     shared.centres[i] = i < K * WIDTH ? centres.lines[i] : real(0);
@@ -133,7 +133,7 @@ KERNEL kmeans_assign_sum(const real* __restrict__ rows, const real* __restrict__
     for (int i = lane; i < GROUPS * WIDTH; i += WARP) mine.residuals[c][i] = 0;
     mine.weights[c][lane] = 0;
   }
-  clear_cells(shared.totals, CELLS);
+  clear_accumulators(shared.accumulators, CELLS);
   __syncthreads();
 
   u64 fingerprint = 0;
@@ -162,8 +162,8 @@ KERNEL kmeans_assign_sum(const real* __restrict__ rows, const real* __restrict__
       __syncwarp();
     }
     close_block(shared, mine, lane, factors, (stop - start) * row_limit);
-    add_inertia(shared.totals, inertia);
+    add_inertia(shared.accumulators, inertia);
   }
-  add_fingerprint(shared.totals, fingerprint);
-  publish_cells(totals, shared.totals, CELLS);
+  add_fingerprint(shared.accumulators, fingerprint);
+  publish_accumulators(accumulators, shared.accumulators, CELLS);
 }

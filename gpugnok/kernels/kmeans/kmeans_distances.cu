@@ -3,13 +3,13 @@
 // Block:  THREADS rows at a time, against every tile of centres (see score_tiles.cuh).
 // Thread: SPLIT rows by 8 centres; neighbouring threads write neighbouring centres.
 // Moves:  WIDTH values in and k out, a row.
-#include "kmeans/kmeans.cuh"
 #include "common/score_tiles.cuh"
+#include "kmeans/kmeans.cuh"
 
 KERNEL kmeans_distances(const real* __restrict__ rows, i64 n,
                         const real* __restrict__ centre_buffer, i32 k, real* distances) {
   Tiles& tiles = shared_memory<Tiles>();
-  const Scorers centres = tiled_scorers(centre_buffer, k);
+  const Coefficients centres = tiled_coefficients(centre_buffer, k);
 
   for (i64 top = i64(blockIdx.x) * THREADS; top < n; top += i64(gridDim.x) * THREADS) {
     const int count = int(lesser<i64>(THREADS, n - top));

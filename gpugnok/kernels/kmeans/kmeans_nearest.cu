@@ -10,10 +10,10 @@
 
 struct Shared {
   Tiles tiles;
-  u64 totals[SUMS_CELL];
+  u64 accumulators[SUMS_OFFSET];
 };
 
-DEVICE real squared_distance(Tiles& tiles, const real* rows, int count, const Scorers& centres,
+DEVICE real squared_distance(Tiles& tiles, const real* rows, int count, const Coefficients& centres,
                              int label) {
   const real* centre = centres.lines + i64(label) * WIDTH;
   real sum = 0;
@@ -37,10 +37,11 @@ DEVICE real squared_distance(Tiles& tiles, const real* rows, int count, const Sc
 
 KERNEL kmeans_nearest(const real* __restrict__ rows, const real* __restrict__ weights, i64 n,
                       const real* __restrict__ centre_buffer, i32 k, i32 first_label,
-                      const i32* found, i32* labels, real* distances, u64* totals) {
+                      const i32* found, i32* labels, real* distances, u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
-  clear_cells(shared.totals, SUMS_CELL);  // staging has a barrier before the first use
-  const Scorers centres = tiled_scorers(centre_buffer, k);
+  clear_accumulators(shared.accumulators,
+                     SUMS_OFFSET);  // staging has a barrier before the first use
+  const Coefficients centres = tiled_coefficients(centre_buffer, k);
 
   for (i64 top = i64(blockIdx.x) * THREADS; top < n; top += i64(gridDim.x) * THREADS) {
     const int count = int(lesser<i64>(THREADS, n - top));
@@ -65,7 +66,7 @@ KERNEL kmeans_nearest(const real* __restrict__ rows, const real* __restrict__ we
       const real weight = weights ? weights[row] : real(1);
       if (weight > 0) share = weight * distance;
     }
-    add_inertia(shared.totals, share);
+    add_inertia(shared.accumulators, share);
   }
-  publish_cells(totals, shared.totals, SUMS_CELL);
+  publish_accumulators(accumulators, shared.accumulators, SUMS_OFFSET);
 }

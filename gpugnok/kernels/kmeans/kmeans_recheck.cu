@@ -15,7 +15,7 @@ struct Shared {
 KERNEL kmeans_recheck(const real* __restrict__ rows, i64 n, const real* __restrict__ centre_buffer,
                       i32 k, i32* labels) {
   Shared& shared = shared_memory<Shared>();
-  const Scorers centres = tiled_scorers(centre_buffer, k);
+  const Coefficients centres = tiled_coefficients(centre_buffer, k);
   const i64 stride = i64(gridDim.x) * LOOKS * THREADS;
   int waiting = 0;
 

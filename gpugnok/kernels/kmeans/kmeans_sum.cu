@@ -32,7 +32,7 @@ struct WarpShared {
 
 // Each cluster has a sum for each column of the slab. The last line has the clusters' weights.
 struct Shared {
-  u64 totals[SUMS_CELL];
+  u64 accumulators[SUMS_OFFSET];
   double factors[WARP];
   SharedSums<RANGE*(WARP + 1)> sums;
   real centres[RANGE * WARP];
@@ -90,7 +90,7 @@ DEVICE int sort_rows(WarpShared& mine, const i32* labels, const real* weights, i
 KERNEL kmeans_sum(const real* __restrict__ rows, const real* __restrict__ weights, i64 n,
                   i64 first_row, const i32* __restrict__ labels,
                   const real* __restrict__ centre_buffer, i32 k, const double* __restrict__ factors,
-                  double row_limit, u64* totals) {
+                  double row_limit, u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
   const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
   WarpShared& mine = shared.warps[warp];
@@ -105,13 +105,13 @@ KERNEL kmeans_sum(const real* __restrict__ rows, const real* __restrict__ weight
   // A lane past the row's end repeats the last column, and its sums are dropped.
   const bool has_column = slab * WARP + lane < WIDTH;
   const int column = has_column ? slab * WARP + lane : WIDTH ? WIDTH - 1 : 0;
-  const Scorers centres(centre_buffer, k);
+  const Coefficients centres(centre_buffer, k);
   const real origin = WIDTH ? centres.origin[column] : 0;
   if (warp == 0) shared.factors[lane] = factors[column];
   for (int c = warp; WIDTH && c < clusters; c += WARPS) {
     shared.centres[c * WARP + lane] = centres.lines[i64(first_cluster + c) * WIDTH + column];
   }
-  clear_cells(shared.totals, SUMS_CELL);
+  clear_accumulators(shared.accumulators, SUMS_OFFSET);
   shared.sums.clear();
   __syncthreads();
 
@@ -126,7 +126,7 @@ KERNEL kmeans_sum(const real* __restrict__ rows, const real* __restrict__ weight
         const i64 row = first_row + start + key % BLOCK_ROWS;
         fingerprint += label_hash(row, first_cluster + key / BLOCK_ROWS);
       }
-      add_fingerprint(shared.totals, fingerprint);
+      add_fingerprint(shared.accumulators, fingerprint);
     }
 
     const real* own_column = rows + start * WIDTH + column;
@@ -137,7 +137,7 @@ KERNEL kmeans_sum(const real* __restrict__ rows, const real* __restrict__ weight
       if (has_column) {
         const double limit = mine.counts[cluster] * row_limit;
         shared.sums.add(cluster * WARP + lane,
-                        to_fixed(sum * shared.factors[lane], limit, shared.totals));
+                        to_fixed(sum * shared.factors[lane], limit, shared.accumulators));
       }
       if (WEIGHTED && lane == 0) mine.weights[cluster] = weight_sum;
     };
@@ -164,21 +164,21 @@ KERNEL kmeans_sum(const real* __restrict__ rows, const real* __restrict__ weight
       }
     }
     if (listed) close_cluster();
-    add_inertia(shared.totals, has_column ? inertia : real(0));
+    add_inertia(shared.accumulators, has_column ? inertia : real(0));
     __syncwarp();
     for (int c = lane; slab == 0 && c < clusters; c += WARP) {
       if (mine.counts[c] == 0) continue;
       const double scaled = (WEIGHTED ? mine.weights[c] : mine.counts[c]) * factors[WIDTH];
       shared.sums.add(RANGE * WARP + c,
-                      to_fixed(scaled, mine.counts[c] * row_limit, shared.totals));
+                      to_fixed(scaled, mine.counts[c] * row_limit, shared.accumulators));
     }
     __syncwarp();
   }
 
-  publish_cells(totals, shared.totals, SUMS_CELL);
+  publish_accumulators(accumulators, shared.accumulators, SUMS_OFFSET);
   const auto publish = [&](int c, int to_column, int sum) {
     const i64 cell = i64(first_cluster + c) * (WIDTH + 1) + to_column;
-    add_fixed(totals + SUMS_CELL, i64(k) * (WIDTH + 1), cell, shared.sums.get(sum));
+    add_fixed(accumulators + SUMS_OFFSET, i64(k) * (WIDTH + 1), cell, shared.sums.get(sum));
   };
   for (int c = warp; has_column && c < clusters; c += WARPS) publish(c, column, c * WARP + lane);
   for (int c = threadIdx.x; c < clusters; c += THREADS) publish(c, WIDTH, RANGE * WARP + c);

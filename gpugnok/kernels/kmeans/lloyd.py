@@ -11,7 +11,7 @@ import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType, ceil_div, round_up
 from gpugnok.fixedpoint import Scale
-from gpugnok.kernels.common.scores import pack_scorers, send_scorers, tiled_kernel
+from gpugnok.kernels.common.scores import pack_coefficients, send_coefficients, tiled_kernel
 from gpugnok.kernels.kmeans.screening import (
     label_rows,
     recheck_kernel,
@@ -39,9 +39,9 @@ from gpugnok.kernels.runtime.launching import (
 from gpugnok.ops.kmeans import lloyd as ops
 
 _CELLS: dict[str, Any] = {
-    "FINGERPRINT_CELL": ops.FINGERPRINT_CELL,
-    "INERTIA_CELL": ops.INERTIA_CELL,
-    "SUMS_CELL": ops.SUMS_CELL,
+    "FINGERPRINT_OFFSET": ops.FINGERPRINT_OFFSET,
+    "INERTIA_OFFSET": ops.INERTIA_OFFSET,
+    "SUMS_OFFSET": ops.SUMS_OFFSET,
 }
 
 #: Blocks of rows that a thread block of kmeans_sum.cu adds up before it touches global memory.
@@ -65,7 +65,7 @@ def fused_kernel(k: int, width: int, dtype: DType, weighted: bool) -> Kernel | N
     padded_k = round_up(k, batch)
 
     size = partial(shared_size, dtype)
-    common = size(width, padded_k * width, padded_k) + 8 * (ops.SUMS_CELL + 2 * k * (width + 1))
+    common = size(width, padded_k * width, padded_k) + 8 * (ops.SUMS_OFFSET + 2 * k * (width + 1))
     # Two rows a lane halve the reads of centres; more warps a block share more of `common`.
     for warps, lane_rows in ((4, 2), (4, 1), (2, 2), (2, 1)):
         own = size(WARP * lane_rows * (packs | 1) * pack, k * groups * width, k * WARP)
@@ -81,7 +81,7 @@ def fused_kernel(k: int, width: int, dtype: DType, weighted: bool) -> Kernel | N
 def nearest_kernel(k: int, width: int, dtype: DType, labelled: bool = False) -> Kernel:
     """A `labelled` one is given each row's centre, and only measures the distance."""
     k, shape = 1 if labelled else k, {**_CELLS, "LABELLED": int(labelled)}
-    return tiled_kernel("kmeans_nearest", k, width, dtype, 8 * ops.SUMS_CELL, **shape)
+    return tiled_kernel("kmeans_nearest", k, width, dtype, 8 * ops.SUMS_OFFSET, **shape)
 
 
 def distances_kernel(k: int, width: int, dtype: DType) -> Kernel:
@@ -98,7 +98,7 @@ def sum_kernel(width: int, dtype: DType, weighted: bool) -> Kernel:
     """The sizes mirror `Shared` in kmeans_sum.cu, whose build fails if they fall short."""
     warps, clusters = 8, _sum_range(dtype)
     own = 2 * BLOCK_ROWS + clusters * (4 + dtype.itemsize)
-    common = 8 * (ops.SUMS_CELL + WARP) + clusters * (16 * (WARP + 1) + WARP * dtype.itemsize)
+    common = 8 * (ops.SUMS_OFFSET + WARP) + clusters * (16 * (WARP + 1) + WARP * dtype.itemsize)
     return _specialise(
         "kmeans_sum",
         dtype,
@@ -114,7 +114,7 @@ def sum_kernel(width: int, dtype: DType, weighted: bool) -> Kernel:
 
 def _tiled_centres(centres: ops.Centres) -> list[Array]:
     """For the float tiles and then, where they are used, for tensor cores."""
-    return [pack_scorers(centres), *(screen_operands(centres) if screens(centres) else ())]
+    return [pack_coefficients(centres), *(screen_operands(centres) if screens(centres) else ())]
 
 
 def _find_nearest(
@@ -137,7 +137,7 @@ def _find_nearest(
         kernel,
         on.stream.grid(kernel, rows.count, kernel.threads),
         *(rows.values, rows.weights, rows.count, centres[0], k, op.first_label),
-        *(found, labels, distances, on.totals),
+        *(found, labels, distances, on.accumulators),
     )
     return 1 if found is None else 2
 
@@ -151,7 +151,7 @@ def _sum_by_label(
         sum_kernel(width, rows.dtype, rows.weights is not None),
         tiles * ceil_div(rows.count, _SUM_SPAN * BLOCK_ROWS),
         *(rows.values if width else None, rows.weights, rows.count, rows.first_row),
-        *(labels, centres, k, factors, scale.row_limit, on.totals),
+        *(labels, centres, k, factors, scale.row_limit, on.accumulators),
     )
 
 
@@ -161,7 +161,7 @@ def _(op: ops.AssignAndSum, rows: DeviceRows) -> Parameters:
     if fused_kernel(k, rows.width, rows.values.dtype, rows.weights is not None) is None:
         arrays = _tiled_centres(op.centres)
     else:
-        arrays = [pack_scorers(op.centres, tiled=False)]
+        arrays = [pack_coefficients(op.centres, tiled=False)]
     return (k, len(arrays), op.scale.row_limit), [op.scale.factors, *arrays]
 
 
@@ -179,14 +179,14 @@ def _(op: ops.AssignAndSum, on: DevicePass) -> int:
         kernel,
         on.stream.grid(kernel, rows.count, BLOCK_ROWS),
         *(rows.values, rows.weights, rows.count, rows.first_row),
-        *(centres[0], factors, op.scale.row_limit, on.totals),
+        *(centres[0], factors, op.scale.row_limit, on.accumulators),
     )
     return 1
 
 
 @launch.register
 def _(op: ops.Nearest, on: DevicePass) -> int:
-    labels, distances = on.fields[ops.LABELS], on.fields[ops.SQUARED_DISTANCES]
+    labels, distances = on.row_buffers[ops.LABELS], on.row_buffers[ops.SQUARED_DISTANCES]
     centres = [on.stream.send(array) for array in _tiled_centres(op.centres)]
     return _find_nearest(on, op, centres, labels, distances)
 
@@ -194,7 +194,7 @@ def _(op: ops.Nearest, on: DevicePass) -> int:
 @launch.register
 def _(op: ops.LabelWeights, on: DevicePass) -> int:
     factors = on.stream.send(op.scale.factors)
-    _sum_by_label(on, on.fields[ops.LABELS], None, op.count, op.scale, factors)
+    _sum_by_label(on, on.row_buffers[ops.LABELS], None, op.count, op.scale, factors)
     return 0
 
 
@@ -205,7 +205,13 @@ def _(op: ops.Distances, on: DevicePass) -> int:
     on.stream.launch(
         kernel,
         on.stream.grid(kernel, rows.count, kernel.threads),
-        *(rows.values, rows.count, send_scorers(op.centres, on.stream), k, on.fields[op.output]),
+        *(
+            rows.values,
+            rows.count,
+            send_coefficients(op.centres, on.stream),
+            k,
+            on.row_buffers[op.output],
+        ),
     )
     return 1
 

@@ -8,7 +8,8 @@
 
 // Thread i gets the label of row i.
 template <class RowAt>
-DEVICE int nearest_centre(Tiles& tiles, RowAt row_at, int count, const Scorers& centres, int k) {
+DEVICE int nearest_centre(Tiles& tiles, RowAt row_at, int count, const Coefficients& centres,
+                          int k) {
   real best[SPLIT];
   int labels[SPLIT];
   UNROLL

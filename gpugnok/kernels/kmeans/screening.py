@@ -64,13 +64,15 @@ def recheck_kernel(k: int, width: int) -> Kernel:
 
 def label_rows(on: DevicePass, k: int, centres: Sequence[Buffer], labels: Buffer) -> None:
     """`centres` has them as the float32 tiles take them, and then their `screen_operands`."""
-    rows, stream, (scorers, parts, half_norms) = on.rows, on.stream, centres
+    rows, stream, (coefficients, parts, half_norms) = on.rows, on.stream, centres
     kernel = screen_kernel(rows.width)
     blocks = stream.grid(kernel, rows.count, kernel.threads // WARP * _ROW_TILES * _TILE_ROWS)
-    stream.launch(kernel, blocks, rows.values, rows.count, scorers, parts, half_norms, k, labels)
+    stream.launch(
+        kernel, blocks, rows.values, rows.count, coefficients, parts, half_norms, k, labels
+    )
     kernel = recheck_kernel(k, rows.width)
     blocks = stream.grid(kernel, rows.count, BLOCK_ROWS)
-    stream.launch(kernel, blocks, rows.values, rows.count, scorers, k, labels)
+    stream.launch(kernel, blocks, rows.values, rows.count, coefficients, k, labels)
 
 
 def screen_operands(centres: Centres) -> tuple[Array, Array]:

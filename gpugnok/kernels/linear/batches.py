@@ -30,7 +30,7 @@ def collect_kernel(dtype: DType) -> Kernel:
     return specialise("collect_products", dtype)
 
 
-class Batches:
+class BlasBatches:
     def __init__(self, on: DevicePass, dtype: DType, widest: int, scale: Scale) -> None:
         """`widest` is the longest row of any matrix that has a row for each of the table's."""
         self._on, self._dtype, self._scale = on, dtype, scale
@@ -61,13 +61,17 @@ class Batches:
     def collect(
         self, results: Matrices, start: int, corner: tuple[int, int], size: int, first_cell: int
     ) -> None:
-        """Add results into the matrix that ends the totals. One factor means a symmetric one."""
-        stream, totals, kernel = self._on.stream, self._on.totals, collect_kernel(self._dtype)
-        assert isinstance(totals, Buffer)
+        """Add results into the matrix that ends the accumulators. One factor means a symmetric one."""
+        stream, accumulators, kernel = (
+            self._on.stream,
+            self._on.accumulators,
+            collect_kernel(self._dtype),
+        )
+        assert isinstance(accumulators, Buffer)
         stream.launch(
             kernel,
             stream.grid(kernel, results.stride, kernel.threads),
             *(results.buffer, self.size, self._on.rows.count - start, *results.shape, *corner),
             *(size, len(self._scale.factors) == 1, self._factors, self._scale.row_limit),
-            *(first_cell, (totals.size - first_cell) // 2, totals),
+            *(first_cell, (accumulators.size - first_cell) // 2, accumulators),
         )

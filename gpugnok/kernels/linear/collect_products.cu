@@ -10,7 +10,7 @@
 KERNEL collect_products(const real* __restrict__ results, i32 batch, i64 rows_left, i64 lines,
                         i64 length, i64 top, i64 left, i64 size, i32 symmetric,
                         const double* __restrict__ factors, double row_limit, i64 first_cell,
-                        i64 count, u64* totals) {
+                        i64 count, u64* accumulators) {
   const i64 cells = lines * length, grid = i64(gridDim.x) * THREADS;
   for (i64 at = i64(blockIdx.x) * THREADS + threadIdx.x; at < cells; at += grid) {
     const i64 i = top + at / length, j = left + at % length;
@@ -20,9 +20,9 @@ KERNEL collect_products(const real* __restrict__ results, i32 batch, i64 rows_le
     UNROLL_BY(4)
     for (i64 b = 0; b < batch && b * BLOCK_ROWS < rows_left; ++b) {
       const double limit = lesser<i64>(BLOCK_ROWS, rows_left - b * BLOCK_ROWS) * row_limit;
-      accumulate(sum, to_fixed(results[b * cells + at] * factor, limit, totals));
+      accumulate(sum, to_fixed(results[b * cells + at] * factor, limit, accumulators));
     }
-    add_fixed(totals + first_cell, count, symmetric ? triangle_cell(i, j, size) : i * size + j,
-              sum);
+    add_fixed(accumulators + first_cell, count,
+              symmetric ? triangle_cell(i, j, size) : i * size + j, sum);
   }
 }

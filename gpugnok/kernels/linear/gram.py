@@ -5,12 +5,12 @@ from functools import cache
 from typing import Any
 
 from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div, round_up
-from gpugnok.kernels.linear.batches import Batches
+from gpugnok.kernels.linear.batches import BlasBatches
 from gpugnok.kernels.runtime.device import Matrices
 from gpugnok.kernels.runtime.kernel import C_TYPES, WARP, Kernel, shared_size, specialise
 from gpugnok.kernels.runtime.launching import DevicePass, launch
 from gpugnok.kernels.runtime.stream import Argument
-from gpugnok.ops.linear.gram import GroupProducts, Products, triangle
+from gpugnok.ops.linear.gram import Gram, GroupGram, triangle
 
 _THREADS = 128
 
@@ -22,7 +22,7 @@ _STAGE_BYTES = 160
 _NARROW = 20
 #: Up to this many targets are multiplied as the rows are staged, in registers.
 _BORDER_TARGETS = 2
-#: The longest z whose totals stay in shared memory, where they then take 16 KB.
+#: The longest z whose accumulators stay in shared memory, where they then take 16 KB.
 _LOCAL_SIZE = 44
 
 #: Columns in one tile of a cuBLAS product. Tiles below the diagonal are left out.
@@ -47,13 +47,13 @@ def fused_kernel(width: int, targets: int, source: DType, dtype: DType) -> Kerne
     while stage_rows > 32 and stage_rows * size * dtype.itemsize > threads * _STAGE_BYTES:
         stage_rows //= 2
     staged = max(stage_rows * pitch, 128 // dtype.itemsize * (threads + WARP))
-    local_totals = size <= _LOCAL_SIZE
+    local_accumulators = size <= _LOCAL_SIZE
     shared = shared_size(dtype, staged, stage_rows * max(border, 1), size, size)
     return specialise(
         "products",
         dtype,
         threads=threads,
-        shared_bytes=shared + 16 * (triangle(size) if local_totals else 1),
+        shared_bytes=shared + 16 * (triangle(size) if local_accumulators else 1),
         resident_blocks=resident_blocks,
         WIDTH=width,
         TARGETS=targets,
@@ -61,7 +61,7 @@ def fused_kernel(width: int, targets: int, source: DType, dtype: DType) -> Kerne
         BORDER=border,
         SIDE=side,
         STAGE_ROWS=stage_rows,
-        LOCAL_TOTALS=int(local_totals),
+        LOCAL_ACCUMULATORS=int(local_accumulators),
     )
 
 
@@ -74,7 +74,7 @@ def group_kernel(width: int, targets: int, source: DType, dtype: DType) -> Kerne
 
 
 @launch.register
-def _(op: Products, on: DevicePass) -> int:
+def _(op: Gram, on: DevicePass) -> int:
     rule = on.stream.send(op.shift), on.stream.send(op.shrink)
     for part in op.parts(on.rows.first_row, on.rows.count):
         _sum_products(op, _narrowed(on, part), rule)
@@ -91,16 +91,20 @@ def _narrowed(on: DevicePass, part: range) -> DevicePass:
         return on
     held = {name: cut(getattr(rows, name)) for name in ("values", "weights", "targets")}
     fewer = replace(rows, first_row=rows.first_row + part.start, count=len(part), **held)
-    return replace(on, rows=fewer, fields={name: cut(field) for name, field in on.fields.items()})
+    return replace(
+        on,
+        rows=fewer,
+        row_buffers={name: cut(row_buffer) for name, row_buffer in on.row_buffers.items()},
+    )
 
 
-def _sum_products(op: Products, on: DevicePass, rule: tuple[Argument, ...]) -> None:
+def _sum_products(op: Gram, on: DevicePass, rule: tuple[Argument, ...]) -> None:
     rows, stream = on.rows, on.stream
     weights: tuple[Argument, ...] = (rows.weights, None, 1)
     if op.pair is not None:
-        field = on.fields[op.pair.field]
-        parts = (field.part(at, field.size) for at in (op.pair.first, op.pair.second))
-        weights = (*parts, *op.pair.field.shape)
+        row_buffer = on.row_buffers[op.pair.row_buffer]
+        parts = (row_buffer.part(at, row_buffer.size) for at in (op.pair.first, op.pair.second))
+        weights = (*parts, *op.pair.row_buffer.shape)
     sources = (rows.values, rows.targets, rows.count, *weights, *rule)
 
     kernel = fused_kernel(rows.width, op.size - 1 - rows.width, rows.dtype, op.dtype)
@@ -109,11 +113,11 @@ def _sum_products(op: Products, on: DevicePass, rule: tuple[Argument, ...]) -> N
     else:
         scale = float(op.scale.factors[0]), op.scale.row_limit
         blocks = stream.grid(kernel, rows.count, BLOCK_ROWS)
-        stream.launch(kernel, blocks, *sources, *scale, on.totals)
+        stream.launch(kernel, blocks, *sources, *scale, on.accumulators)
 
 
-def _through_blas(op: Products, on: DevicePass, sources: tuple[Argument, ...]) -> None:
-    batches, size = Batches(on, op.dtype, op.size, op.scale), op.size
+def _through_blas(op: Gram, on: DevicePass, sources: tuple[Argument, ...]) -> None:
+    batches, size = BlasBatches(on, op.dtype, op.size, op.scale), op.size
     staged = z = batches.room(BLOCK_ROWS, size)
     if op.transform is not None:
         z, transform = batches.room(BLOCK_ROWS, size), batches.constant(op.transform)
@@ -138,7 +142,7 @@ def _through_blas(op: Products, on: DevicePass, sources: tuple[Argument, ...]) -
 
 
 @launch.register
-def _(op: GroupProducts, on: DevicePass) -> int:
+def _(op: GroupGram, on: DevicePass) -> int:
     rows, stream = on.rows, on.stream
     kernel = group_kernel(rows.width, op.size - 1 - rows.width, rows.dtype, op.shifts.dtype)
     stream.launch(
@@ -146,6 +150,6 @@ def _(op: GroupProducts, on: DevicePass) -> int:
         stream.grid(kernel, rows.count, kernel.threads),
         *(rows.values, rows.targets, rows.count, op.first_group, len(op.shifts)),
         *(stream.send(op.shifts), stream.send(op.shrink)),
-        *(float(op.scale.factors[0]), op.scale.row_limit, on.totals),
+        *(float(op.scale.factors[0]), op.scale.row_limit, on.accumulators),
     )
     return 1

@@ -18,7 +18,7 @@ struct Shared {
 KERNEL group_products(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targets, i64 n,
                       i64 first_group, i64 groups, const real* __restrict__ shifts,
                       const real* __restrict__ shrink, double factor, double row_limit,
-                      u64* totals) {
+                      u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
   for (int at = threadIdx.x; at < SIZE * SIZE; at += THREADS) {
     const int i = at / SIZE, j = at % SIZE;
@@ -56,8 +56,8 @@ KERNEL group_products(const SOURCE* __restrict__ rows, const SOURCE* __restrict_
         if (cell >= CELLS) break;
         sums[c] = fma(z[shared.pairs[cell] >> 8], z[shared.pairs[cell] & 0xff], sums[c]);
         if (!last) continue;
-        const Fixed fixed = to_fixed(sums[c] * factor, run * row_limit, totals + group);
-        add_fixed(totals + groups, groups * CELLS, group * CELLS + cell, fixed);
+        const Fixed fixed = to_fixed(sums[c] * factor, run * row_limit, accumulators + group);
+        add_fixed(accumulators + groups, groups * CELLS, group * CELLS + cell, fixed);
         sums[c] = 0;
       }
       if (last) run = 0;

@@ -1,4 +1,4 @@
-// What the logistic kernels share. gpugnok/ops/linear/logistic.py describes the totals.
+// What the logistic kernels share. gpugnok/ops/linear/logistic.py describes the accumulators.
 #pragma once
 
 #include "common/accumulators.cuh"
@@ -48,7 +48,7 @@ DEVICE real to_residuals(real* values, int label, real weight, real* shares) {
 }
 
 // Add each lane's share of the loss. All lanes of a warp call this together.
-DEVICE void add_loss(u64* totals, real share) {
+DEVICE void add_loss(u64* accumulators, real share) {
   const real sum = warp_sum(share);
-  if (threadIdx.x % WARP == 0) add_exact(totals + LOSS_CELL, sum, totals);
+  if (threadIdx.x % WARP == 0) add_exact(accumulators + LOSS_OFFSET, sum, accumulators);
 }

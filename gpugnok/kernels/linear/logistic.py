@@ -7,8 +7,8 @@ from functools import cache, partial
 import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div, round_up
-from gpugnok.kernels.common.scores import pack_scorers
-from gpugnok.kernels.linear.batches import Batches, collect_kernel
+from gpugnok.kernels.common.scores import pack_coefficients
+from gpugnok.kernels.linear.batches import BlasBatches, collect_kernel
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.kernel import (
     MAX_SHARED_BYTES,
@@ -26,9 +26,9 @@ from gpugnok.kernels.runtime.launching import (
     parameters,
     upcoming,
 )
-from gpugnok.ops.linear.logistic import GRADIENT_CELL, LOSS_CELL, LossAndGradient
+from gpugnok.ops.linear.logistic import GRADIENT_OFFSET, LOSS_OFFSET, LossAndGradient
 
-_specialise = partial(specialise, LOSS_CELL=LOSS_CELL, GRADIENT_CELL=GRADIENT_CELL)
+_specialise = partial(specialise, LOSS_OFFSET=LOSS_OFFSET, GRADIENT_OFFSET=GRADIENT_OFFSET)
 
 #: What a thread may spend on scores and sums, of its 255 registers.
 _REGISTER_BYTES = 4 * 192
@@ -41,7 +41,7 @@ def fused_kernel(classes: int, width: int, dtype: DType, weighted: bool) -> Kern
     packs, residual_pack = width // pack, 1 if scored == 1 else 16 // dtype.itemsize
     pitches = (packs | 1) * pack, (ceil_div(scored, residual_pack) | 1) * residual_pack
     common = shared_size(dtype, (scored + 1) * width + scored)
-    common += 8 * (GRADIENT_CELL + 2 * scored * (width + 1))
+    common += 8 * (GRADIENT_OFFSET + 2 * scored * (width + 1))
     for warps, lane_rows in ((4, 2), (4, 1), (2, 1), (1, 1)):
         held = scored * (ceil_div(packs, WARP) * pack + lane_rows + 1) * dtype.itemsize
         own = shared_size(dtype, *(WARP * lane_rows * pitch for pitch in pitches))
@@ -71,14 +71,14 @@ def _(op: LossAndGradient, rows: DeviceRows) -> Parameters:
     classes = len(op.class_weights)
     if fused_kernel(classes, rows.width, rows.values.dtype, rows.weights is not None) is None:
         return None, (op.class_weights,)
-    arrays = pack_scorers(op.scorers, tiled=False), op.class_weights, op.scale.factors
+    arrays = pack_coefficients(op.coefficients, tiled=False), op.class_weights, op.scale.factors
     return (classes, op.keep_shares, op.scale.row_limit), arrays
 
 
 @launch.register
 def _(op: LossAndGradient, on: DevicePass) -> int:
     rows, stream = on.rows, on.stream
-    shares = on.fields[op.writes[0]] if op.writes else None
+    shares = on.row_buffers[op.writes[0]] if op.writes else None
     kernel = fused_kernel(op.classes, rows.width, rows.dtype, rows.weights is not None)
     if kernel is None:
         _through_blas(op, on, on.parameters[0], shares)
@@ -87,7 +87,7 @@ def _(op: LossAndGradient, on: DevicePass) -> int:
         kernel,
         stream.grid(kernel, rows.count, BLOCK_ROWS),
         *(rows.values, rows.targets, rows.weights, rows.count),
-        *(*on.parameters, op.scale.row_limit, shares, on.totals),
+        *(*on.parameters, op.scale.row_limit, shares, on.accumulators),
     )
     return 1
 
@@ -95,13 +95,13 @@ def _(op: LossAndGradient, on: DevicePass) -> int:
 def _through_blas(
     op: LossAndGradient, on: DevicePass, class_weights: Buffer, shares: Buffer | None
 ) -> None:
-    rows, stream, scorers = on.rows, on.stream, op.scorers
-    size, scored = rows.width + 1, len(scorers)
-    batches = Batches(on, rows.dtype, max(size, scored, size * scored // BLOCK_ROWS), op.scale)
+    rows, stream, coefficients = on.rows, on.stream, op.coefficients
+    size, scored = rows.width + 1, len(coefficients)
+    batches = BlasBatches(on, rows.dtype, max(size, scored, size * scored // BLOCK_ROWS), op.scale)
     z, scores = batches.room(BLOCK_ROWS, size), batches.room(BLOCK_ROWS, scored)
     gradients = batches.room(scored, size)
-    slopes = batches.constant(np.column_stack([-scorers.lines, scorers.offsets]))
-    rule = stream.send(scorers.origin), stream.send(np.ones_like(scorers.origin))
+    slopes = batches.constant(np.column_stack([-coefficients.lines, coefficients.offsets]))
+    rule = stream.send(coefficients.origin), stream.send(np.ones_like(coefficients.origin))
     sources = (rows.values, None, rows.count, rows.weights, None, 1, *rule)
     kernel, count = residuals_kernel(op.classes, rows.dtype), batches.size * BLOCK_ROWS
 
@@ -112,10 +112,10 @@ def _through_blas(
             kernel,
             stream.grid(kernel, count, kernel.threads),
             *(scores.buffer, start, count, rows.targets, rows.weights, rows.count),
-            *(class_weights, shares, on.totals),
+            *(class_weights, shares, on.accumulators),
         )
         stream.multiply(gradients, replace(scores, transposed=True), z, batches.size)
-        batches.collect(gradients, start, (0, 0), size, GRADIENT_CELL)
+        batches.collect(gradients, start, (0, 0), size, GRADIENT_OFFSET)
 
 
 @upcoming.register

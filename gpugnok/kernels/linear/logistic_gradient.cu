@@ -4,16 +4,16 @@
 //         block-wide barrier in the loop.
 // Thread: first scores its rows and leaves their residuals in shared memory. Then it owns a pack of
 //         columns for every class, and adds residual * value in registers.
-// Block:  collects its warps' integer sums, and adds them to the totals once.
+// Block:  collects its warps' integer sums, and adds them to the accumulators once.
 // Moves:  WIDTH values, a class and a weight, a row; and its shares out, if they are wanted.
-#include "linear/logistic.cuh"
 #include "common/warp_tile.cuh"
+#include "linear/logistic.cuh"
 
 constexpr int RESIDUAL_PACK = SCORED == 1 ? 1 : FULL_PACK;
 constexpr int RESIDUAL_PITCH = (ceil_div(SCORED, RESIDUAL_PACK) | 1) * RESIDUAL_PACK;
 
 constexpr int SUMS = SCORED * (WIDTH + 1);
-constexpr int CELLS = GRADIENT_CELL + 2 * SUMS;
+constexpr int CELLS = GRADIENT_OFFSET + 2 * SUMS;
 
 struct WarpShared {
   alignas(16) real tile[TILE_ROWS * PITCH];
@@ -22,8 +22,8 @@ struct WarpShared {
 
 struct Shared {
   WarpShared warps[THREADS / WARP];
-  alignas(16) real scorers[(SCORED + 1) * WIDTH + SCORED];
-  alignas(16) u64 totals[CELLS];
+  alignas(16) real coefficients[(SCORED + 1) * WIDTH + SCORED];
+  alignas(16) u64 accumulators[CELLS];
 };
 
 using Gradient = Pack<PACK>[SCORED][LANE_PACKS];
@@ -55,11 +55,11 @@ DEVICE void add_rows(const WarpShared& mine, const real* origin, int lane, Gradi
 
 // Add up the groups' sums in order, and turn them into integers. A 64-bit atomic on shared memory
 // is a loop of compare-and-swap, so each group takes a different sum and all lanes loop together.
-DEVICE void close_block(u64* totals, int lane, Gradient& gradient, real (&intercepts)[SCORED],
+DEVICE void close_block(u64* accumulators, int lane, Gradient& gradient, real (&intercepts)[SCORED],
                         const double* factors, double limit) {
   const auto add = [&](int m, int column, real sum) {
-    const Fixed fixed = to_fixed(sum * factors[column], limit, totals);
-    add_fixed(totals + GRADIENT_CELL, SUMS, m * (WIDTH + 1) + column, fixed);
+    const Fixed fixed = to_fixed(sum * factors[column], limit, accumulators);
+    add_fixed(accumulators + GRADIENT_OFFSET, SUMS, m * (WIDTH + 1) + column, fixed);
   };
   const int group = lane / PACKS;
   real own = 0;
@@ -91,16 +91,16 @@ KERNEL logistic_gradient(const real* __restrict__ rows, const real* __restrict__
                          const real* __restrict__ weights, i64 n,
                          const real* __restrict__ scorer_buffer,
                          const real* __restrict__ class_weights, const double* __restrict__ factors,
-                         double row_limit, real* shares, u64* totals) {
+                         double row_limit, real* shares, u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
   const int lane = threadIdx.x % WARP;
   WarpShared& mine = shared.warps[threadIdx.x / WARP];
   for (int i = threadIdx.x; i < (SCORED + 1) * WIDTH + SCORED; i += THREADS) {
-    shared.scorers[i] = scorer_buffer[i];
+    shared.coefficients[i] = scorer_buffer[i];
   }
-  clear_cells(shared.totals, CELLS);
+  clear_accumulators(shared.accumulators, CELLS);
   __syncthreads();
-  const Scorers scorers(shared.scorers, SCORED);
+  const Coefficients coefficients(shared.coefficients, SCORED);
 
   for (i64 start = first_block_start(); start < n; start += block_stride()) {
     const i64 stop = lesser<i64>(start + BLOCK_ROWS, n);
@@ -119,7 +119,8 @@ KERNEL logistic_gradient(const real* __restrict__ rows, const real* __restrict__
       await_copies();
       __syncwarp();
 
-      score_rows(mine.tile, lane, scorers.origin, scorers.lines, scorers.offsets, scores);
+      score_rows(mine.tile, lane, coefficients.origin, coefficients.lines, coefficients.offsets,
+                 scores);
       UNROLL
       for (int r = 0; r < LANE_ROWS; ++r) {
         const int row = r * WARP + lane;
@@ -136,11 +137,12 @@ KERNEL logistic_gradient(const real* __restrict__ rows, const real* __restrict__
         }
       }
       __syncwarp();
-      add_rows(mine, scorers.origin, lane, gradient);
+      add_rows(mine, coefficients.origin, lane, gradient);
       __syncwarp();
     }
-    close_block(shared.totals, lane, gradient, intercepts, factors, (stop - start) * row_limit);
-    add_loss(shared.totals, loss);
+    close_block(shared.accumulators, lane, gradient, intercepts, factors,
+                (stop - start) * row_limit);
+    add_loss(shared.accumulators, loss);
   }
-  publish_cells(totals, shared.totals, CELLS);
+  publish_accumulators(accumulators, shared.accumulators, CELLS);
 }

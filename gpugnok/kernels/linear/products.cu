@@ -6,7 +6,7 @@
 // Block:  one block of rows at a time, staged as z in shared memory, STAGE_ROWS rows after another.
 //         The next stage's loads are in flight while this one is multiplied. When a block of rows
 //         ends, the threads' sums are added in a fixed order and turned into integers. With
-//         LOCAL_TOTALS, those stay in shared memory until the last block of rows.
+//         LOCAL_ACCUMULATORS, those stay in shared memory until the last block of rows.
 // Thread: to stage, the same LOAD columns of every STEP_ROWS-th row, and their products with the
 //         border. To multiply, one SIDE x SIDE square of the upper triangle, in registers, for one
 //         of GROUPS groups of rows. With SIDE = 8, four 16-byte loads feed 64 multiply-adds.
@@ -71,7 +71,7 @@ struct Shared {
   alignas(16) Tail tails[STAGE_ROWS];
   alignas(16) real shift[SIZE];
   alignas(16) real shrink[SIZE];
-  alignas(16) u64 totals[LOCAL_TOTALS ? 2 * CELLS : 1];
+  alignas(16) u64 accumulators[LOCAL_ACCUMULATORS ? 2 * CELLS : 1];
 };
 
 // The top row and left column of a square.
@@ -245,16 +245,16 @@ DEVICE void add_parts(real* exchange, const real (&parts)[COUNT], Take take) {
 
 // Turn the sums over a block of rows into integers. Each cell always falls to the same thread.
 DEVICE void close_block(Shared& shared, const Sums& sums, int top, int left, double factor,
-                        double limit, u64* totals) {
+                        double limit, u64* accumulators) {
   const auto add = [&](int row, int column, real sum) {
     if (column < row) return;
-    const Fixed fixed = to_fixed(sum * factor, limit, totals);
+    const Fixed fixed = to_fixed(sum * factor, limit, accumulators);
     const int cell = row * (2 * SIZE - row - 1) / 2 + column;
-    if (LOCAL_TOTALS) {
-      shared.totals[cell] += fixed.high;
-      if (fixed.low) shared.totals[CELLS + cell] += fixed.low;
+    if (LOCAL_ACCUMULATORS) {
+      shared.accumulators[cell] += fixed.high;
+      if (fixed.low) shared.accumulators[CELLS + cell] += fixed.low;
     } else {
-      add_fixed(totals + 1, CELLS, cell, fixed);
+      add_fixed(accumulators + 1, CELLS, cell, fixed);
     }
   };
   add_parts<SQUARES>(shared.z, sums.square, [&](int at, real sum) {
@@ -276,9 +276,9 @@ DEVICE void close_block(Shared& shared, const Sums& sums, int top, int left, dou
 KERNEL products(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targets, i64 n,
                 const SOURCE* __restrict__ weights, const SOURCE* __restrict__ partners,
                 i64 weight_pitch, const real* __restrict__ shift, const real* __restrict__ shrink,
-                double factor, double row_limit, u64* totals) {
+                double factor, double row_limit, u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
-  if (LOCAL_TOTALS) clear_cells(shared.totals, 2 * CELLS);
+  if (LOCAL_ACCUMULATORS) clear_accumulators(shared.accumulators, 2 * CELLS);
   for (int j = threadIdx.x; j < SIZE - 1; j += THREADS) {
     shared.shift[j] = shift[j], shared.shrink[j] = shrink[j];
   }
@@ -315,7 +315,7 @@ KERNEL products(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targ
       __syncthreads();
       multiply_stage(sums, shared.z, top, left, count);
     }
-    close_block(shared, sums, top, left, factor, length * row_limit, totals);
+    close_block(shared, sums, top, left, factor, length * row_limit, accumulators);
   }
-  if (LOCAL_TOTALS) publish_cells(totals + 1, shared.totals, 2 * CELLS);
+  if (LOCAL_ACCUMULATORS) publish_accumulators(accumulators + 1, shared.accumulators, 2 * CELLS);
 }

@@ -24,7 +24,7 @@ KERNEL mlp_adam(real rate, real keep, real take, real keep_square, real take_squ
     const real mean = keep * state[count + i] + take * slope;
     const real square = keep_square * state[2 * count + i] + take_square * slope * slope;
     const real value = state[i] - rate * mean / (sqrt(square) + epsilon);
-    // As in the twin, where subnormal numbers would be slow.
+    // As in the CPU kernel, where subnormal numbers would be slow.
     state[i] = fabs(value) < real(0x1p-40) ? real(0) : value;
     state[count + i] = fabs(mean) < real(0x1p-100) ? real(0) : mean;
     state[2 * count + i] = square < real(0x1p-100) ? real(0) : square;

@@ -6,7 +6,7 @@
 #include "mlp/mlp.cuh"
 
 KERNEL mlp_copy(const real* __restrict__ from, i64 count, i32 width, real* __restrict__ to,
-                i64 lines, i32 pitch, u64* totals) {
+                i64 lines, i32 pitch, u64* accumulators) {
   bool finite = true;
   const i64 grid = i64(gridDim.x) * THREADS;
   for (i64 i = i64(blockIdx.x) * THREADS + threadIdx.x; i < lines * pitch; i += grid) {
@@ -17,5 +17,5 @@ KERNEL mlp_copy(const real* __restrict__ from, i64 count, i32 width, real* __res
     to[i] = value;
     finite &= is_finite(value);
   }
-  if (!finite) atomicAdd(totals, 1ull);
+  if (!finite) atomicAdd(accumulators, 1ull);
 }

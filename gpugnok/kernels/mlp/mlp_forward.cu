@@ -6,7 +6,7 @@
 #include "mlp/mlp_tile.cuh"
 
 KERNEL mlp_forward(const real* __restrict__ values, i64 count, const real* __restrict__ parameters,
-                   real* __restrict__ scores, u64* totals) {
+                   real* __restrict__ scores, u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
   load_network(shared, parameters);
   bool finite = true;
@@ -22,5 +22,5 @@ KERNEL mlp_forward(const real* __restrict__ values, i64 count, const real* __res
       finite &= is_finite(score);
     }
   }
-  if (!finite) atomicAdd(totals, 1ull);
+  if (!finite) atomicAdd(accumulators, 1ull);
 }

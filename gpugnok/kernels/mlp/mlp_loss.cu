@@ -7,15 +7,15 @@
 #include "mlp/mlp_batches.cuh"
 
 struct Shared {
-  u64 cells[1 + 2 * EXACT_CELLS];
+  u64 cells[1 + 2 * EXACT_DIGITS];
 };
 
 KERNEL mlp_loss(const real* __restrict__ scores, i32 outputs, i32 classes,
                 const real* __restrict__ terms, const real* __restrict__ targets,
                 const real* __restrict__ weights, i64 first_row, i64 count, i64 table_rows,
-                i64 holdout_key, i64 held, u64* totals) {
+                i64 holdout_key, i64 held, u64* accumulators) {
   u64* cells = shared_memory<Shared>().cells;
-  clear_cells(cells, 1 + 2 * EXACT_CELLS);
+  clear_accumulators(cells, 1 + 2 * EXACT_DIGITS);
   __syncthreads();
   const Loss rule{outputs, classes, terms, targets, weights};
   for (i64 top = i64(blockIdx.x) * THREADS; top < count; top += i64(gridDim.x) * THREADS) {
@@ -27,8 +27,8 @@ KERNEL mlp_loss(const real* __restrict__ scores, i32 outputs, i32 classes,
     const double loss = warp_sum(own), total_weight = warp_sum(weight);
     if (threadIdx.x % WARP == 0) {
       add_exact(cells + 1, loss, cells);
-      add_exact(cells + 1 + EXACT_CELLS, total_weight, cells);
+      add_exact(cells + 1 + EXACT_DIGITS, total_weight, cells);
     }
   }
-  publish_cells(totals, cells, 1 + 2 * EXACT_CELLS);
+  publish_accumulators(accumulators, cells, 1 + 2 * EXACT_DIGITS);
 }

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugnok.arrays import DType, ceil_div, round_up
-from gpugnok.fixedpoint import EXACT_CELLS
+from gpugnok.fixedpoint import EXACT_DIGITS
 from gpugnok.kernels.mlp.wide_layers import Call, WideLayers, most_rows, plain_kernel
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.kernel import MAX_SHARED_BYTES, WARP, Kernel, specialise
@@ -59,8 +59,8 @@ def fused_kernel(name: str, network: Network, dtype: DType, many_rows: bool) -> 
 
 @cache
 def loss_kernel(dtype: DType) -> Kernel:
-    shared = 8 * (1 + 2 * EXACT_CELLS)
-    return specialise("mlp_loss", dtype, shared_bytes=shared, EXACT_CELLS=EXACT_CELLS)
+    shared = 8 * (1 + 2 * EXACT_DIGITS)
+    return specialise("mlp_loss", dtype, shared_bytes=shared, EXACT_DIGITS=EXACT_DIGITS)
 
 
 class _Page(NamedTuple):
@@ -79,9 +79,9 @@ _Gradient = Callable[[_Page], Callable[[int], None]]
 @launch_rounds.register
 def _(op: Epoch, on: DevicePass) -> Iterator[Buffer]:
     stream, network, dtype = on.stream, op.network, op.dtype
-    assert on.totals is not None
-    state = on.totals.part(HEADER_CELLS, op.cells)
-    stream.copy(state, on.given[0].part(HEADER_CELLS, op.cells))
+    assert on.accumulators is not None
+    state = on.accumulators.part(HEADER_CELLS, op.n_accumulators)
+    stream.copy(state, on.given[0].part(HEADER_CELLS, op.n_accumulators))
     parameters, cells = state.view(dtype), stream.zeros(op.round_cells, np.uint64)
     terms = stream.send(op.loss.terms.astype(dtype))
     sums = op.loss.classes, terms, op.batch_weight, op.factor, op.limit, cells
@@ -94,7 +94,7 @@ def _(op: Epoch, on: DevicePass) -> Iterator[Buffer]:
         stream.grid(kernel, network.size + 2, kernel.threads),
         *(first, 1 - first, second, 1 - second, epsilon, op.alpha / op.batch_weight),
         stream.send(np.column_stack([ends - network.sizes[1:], ends])),
-        *(network.size, 1 / op.factor, cells, on.totals, parameters),
+        *(network.size, 1 / op.factor, cells, on.accumulators, parameters),
         varying=1,
     )
     for window in op.batches.windows(on.rows.first_row, on.rows.count):
@@ -161,11 +161,11 @@ def _wide(op: Epoch, on: DevicePass, parameters: Buffer, sums: tuple[Argument, .
 
 @launch.register
 def _(op: Forward, on: DevicePass) -> int:
-    stream, rows, scores = on.stream, on.rows, on.fields[op.output]
+    stream, rows, scores = on.stream, on.rows, on.row_buffers[op.output]
     parameters = stream.send(op.parameters)
     if kernel := fused_kernel("mlp_forward", op.network, rows.dtype, True):
         blocks = stream.grid(kernel, rows.count, int(dict(kernel.shape)["TILE"]))
-        stream.launch(kernel, blocks, rows.values, rows.count, parameters, scores, on.totals)
+        stream.launch(kernel, blocks, rows.values, rows.count, parameters, scores, on.accumulators)
         return 1
 
     lines = min(most_rows(op.network, rows.dtype), round_up(rows.table_rows, WARP))
@@ -174,24 +174,24 @@ def _(op: Forward, on: DevicePass) -> int:
     for top in range(0, rows.count, lines):
         count = min(lines, rows.count - top)
         values = rows.values.part(top * rows.width, (top + count) * rows.width)
-        into = first.buffer, lines, first.pitch, on.totals
+        into = first.buffer, lines, first.pitch, on.accumulators
         wide.prepare("mlp_copy", first.buffer.size, values, count, rows.width, *into)()
         for call in forward:
             call()
-        into = scores.part(top * outputs, (top + count) * outputs), count, outputs, on.totals
+        into = scores.part(top * outputs, (top + count) * outputs), count, outputs, on.accumulators
         wide.prepare("mlp_copy", count * outputs, last.buffer, count, outputs, *into)()
     return 1
 
 
 @launch.register
 def _(op: MeanLoss, on: DevicePass) -> int:
-    stream, rows, scores = on.stream, on.rows, on.fields[op.scores]
+    stream, rows, scores = on.stream, on.rows, on.row_buffers[op.scores]
     kernel, terms = loss_kernel(rows.dtype), stream.send(op.loss.terms.astype(rows.dtype))
     stream.launch(
         kernel,
         stream.grid(kernel, rows.count, kernel.threads),
         *(scores, scores.size // rows.count, op.loss.classes, terms, rows.targets, rows.weights),
-        *(rows.first_row, rows.count, *op.holdout, on.totals),
+        *(rows.first_row, rows.count, *op.holdout, on.accumulators),
     )
     return 0
 

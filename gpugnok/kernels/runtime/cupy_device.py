@@ -298,7 +298,7 @@ class CudaQueue:
 
     @_on_its_device
     def download(self, host: Array, source: Buffer) -> None:
-        if self._last_host() is not host:  # a loop's totals keep arriving in one array
+        if self._last_host() is not host:  # a loop's accumulators keep arriving in one array
             self._last_host, self._last_address = weakref.ref(host), _address(host)
         kind = runtime.memcpyDefault
         runtime.memcpyAsync(self._last_address, source.address, source.nbytes, kind, self._pointer)

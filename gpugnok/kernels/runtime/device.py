@@ -126,7 +126,9 @@ class Queue(Protocol):
 class Collective(Protocol):
     """A library's all-reduce over a fixed list of devices."""
 
-    def all_reduce(self, queues: Sequence[Queue], totals: Sequence[Buffer], merge: Merge) -> None:
+    def all_reduce(
+        self, queues: Sequence[Queue], accumulators: Sequence[Buffer], merge: Merge
+    ) -> None:
         """Queue it on every rank."""
 
     def abort(self) -> None:

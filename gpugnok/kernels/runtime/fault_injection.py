@@ -10,26 +10,26 @@ from gpugnok.kernels.runtime.device import Device
 
 
 @dataclass(eq=False)
-class _Drill:
+class _InjectedFault:
     kind: FaultKind
     launches_left: int
     lost: Device | None = None
 
 
-_drills: list[_Drill] = []
+_injected: list[_InjectedFault] = []
 _lock = threading.Lock()
 
 
 @contextmanager
-def drill(kind: FaultKind, after: int) -> Iterator[None]:
-    entry = _Drill(kind, after)
+def inject(kind: FaultKind, after: int) -> Iterator[None]:
+    entry = _InjectedFault(kind, after)
     with _lock:
-        _drills.append(entry)
+        _injected.append(entry)
     try:
         yield
     finally:
         with _lock:
-            _drills.remove(entry)
+            _injected.remove(entry)
         if entry.lost is not None:
             entry.lost.failure = None
 
@@ -39,12 +39,12 @@ def before_launch(device: Device, kernel_name: str) -> None:
 
     As on a card, lack of memory is known at once, and a loss only at the next wait.
     """
-    if not _drills:
+    if not _injected:
         return
     with _lock:
-        for entry in _drills:
+        for entry in _injected:
             entry.launches_left -= 1
-        due = [entry for entry in _drills if entry.launches_left == -1]
+        due = [entry for entry in _injected if entry.launches_left == -1]
     for entry in due:
         fault = (entry.kind, device.name, f"injected at a launch of {kernel_name}")
         if entry.kind == "oom":

@@ -9,7 +9,7 @@ from gpugnok.arrays import Array, DType
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.kernel import Kernel
 from gpugnok.kernels.runtime.stream import Stream
-from gpugnok.ops.base import Field, Known, Op, Rounds, import_backend
+from gpugnok.ops.base import Known, Op, Rounds, RowBuffer, import_backend
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class DeviceRows:
 class DevicePass:
     stream: Stream
     rows: DeviceRows
-    fields: Mapping[Field, Buffer]
-    #: Zeroed cells, if the op has totals.
-    totals: Buffer | None
-    #: This device's copy of the earlier totals that the op was given. They must not be changed.
+    row_buffers: Mapping[RowBuffer, Buffer]
+    #: Zeroed cells, if the op has accumulators.
+    accumulators: Buffer | None
+    #: This device's copy of the earlier accumulators that the op was given. They must not be changed.
     given: Sequence[Buffer] = ()
-    #: This device's place among those that merge totals.
+    #: This device's place among those that merge accumulators.
     rank: int = 0
     #: For `Rounds` on rows that are not resident: queues the upload of the blocks with these global
     #: numbers, and gives them end to end, `BLOCK_ROWS` apart. They serve until the next call.
@@ -65,9 +65,9 @@ Parameters = tuple[Hashable | None, Sequence[Array]]
 
 @singledispatch
 def parameters(op: Op, rows: DeviceRows) -> Parameters:
-    """For an op with totals that a loop repeats: the arrays that its launcher is to be handed.
+    """For an op with accumulators that a loop repeats: the arrays that its launcher is to be handed.
 
-    Ops of one type and key must make the same launches, with the same numbers and fields, and
+    Ops of one type and key must make the same launches, with the same numbers and row buffers, and
     differ only in these arrays' values. Then the launcher may run once, and its launches be
     replayed. With None for a key it runs every time.
     """
@@ -88,16 +88,21 @@ def upcoming(op: Op, rows: DeviceRows) -> Iterable[Kernel]:
 
 @launch.register
 def _(op: Known, on: DevicePass) -> int:
-    assert on.totals is not None
-    on.stream.copy(on.totals, on.stream.send(op.totals))
+    assert on.accumulators is not None
+    on.stream.copy(on.accumulators, on.stream.send(op.accumulators))
     return 0
 
 
 Launcher = Callable[[Op, DevicePass], int]
 
 
+def launcher(op: Op) -> Launcher:
+    kind: type = type(op)
+    return _launcher(kind)
+
+
 @cache
-def launcher(kind: type[Op]) -> Launcher:
+def _launcher(kind: type) -> Launcher:
     """An op's launcher, from the module whose path below `kernels` is the op's below `ops`."""
     import_backend(kind, "gpugnok.kernels", launch.registry)
     return launch.dispatch(kind)

@@ -43,17 +43,19 @@ class Communicator:
         self._indices = indices
         self._ranks = library().NcclCommunicator.initAll(list(indices))
 
-    def all_reduce(self, queues: Sequence[Any], totals: Sequence[Buffer], merge: Merge) -> None:
+    def all_reduce(
+        self, queues: Sequence[Any], accumulators: Sequence[Buffer], merge: Merge
+    ) -> None:
         nccl = library()
         how = nccl.NCCL_SUM if merge == "sum" else nccl.NCCL_MAX
         with _lock:
             try:
                 with _group():
-                    for rank, queue, cells in zip(self._ranks, queues, totals, strict=True):
+                    for rank, queue, cells in zip(self._ranks, queues, accumulators, strict=True):
                         at = cells.address
                         rank.allReduce(at, at, cells.size, nccl.NCCL_UINT64, how, queue.stream.ptr)
             except nccl.NcclError as error:
-                raise DeviceFault("lost", totals[0].device.name, f"NCCL: {error}") from None
+                raise DeviceFault("lost", accumulators[0].device.name, f"NCCL: {error}") from None
 
     def abort(self) -> None:
         with _lock:

@@ -52,5 +52,5 @@ def cubin_file(kernel: Kernel, architecture: int) -> Path:
 
 
 def _target_options(architecture: int) -> list[str]:
-    # No contraction and no flushing of subnormals: the arithmetic is the CPU twin's.
+    # No contraction and no flushing of subnormals: the arithmetic is the CPU kernel's.
     return [f"-arch=sm_{architecture}", "-fmad=false", "-ftz=false", "-lineinfo"]

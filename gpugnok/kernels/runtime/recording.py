@@ -20,7 +20,7 @@ class Recording:
         for array in parameters:
             starts.append(round_up(size, ALIGNMENT))
             size = starts[-1] + array.nbytes
-        self.totals = workspace.take(cells, np.uint64)
+        self.accumulators = workspace.take(cells, np.uint64)
         self.batch = workspace.take(round_up(size, 8) // 8, np.uint64).view(_BYTE).part(0, size)
         self.outbox = self.batch.device.pinned(max(size, 1))
         self.nbytes = sum(array.nbytes for array in parameters)
@@ -29,20 +29,22 @@ class Recording:
         self.buffers = [self.batch.part(at, at + a.nbytes).view(a.dtype) for at, a in places]
         self._slots = [self.outbox.data[at : at + a.nbytes] for at, a in places]
         #: A buffer stands for zeroing it.
-        self.work: list[Launch | Buffer] = [self.totals]
+        self.work: list[Launch | Buffer] = [self.accumulators]
         self.kernel_names: list[str] = []
         self.passes = 0
         self.play: Callable[[], None] = lambda: None
         self._last: Callable[[], Loan | None] = lambda: None
 
     def load(self, parameters: Sequence[Array]) -> Buffer | None:
-        """Write the next parameters, and give the buffer for their totals. None while the last
-        totals are held: by their reader, or by the stream, which has yet to read the outbox."""
+        """Write the next parameters, and give the buffer for their accumulators. None while the last
+        accumulators are held: by their reader, or by the stream, which has yet to read the outbox."""
         if self._last() is not None:
             return None
         for at, slot in enumerate(self._slots):
             slot[:] = parameters[at].tobytes()
-        loan, totals = Loan(), self.totals
+        loan, accumulators = Loan(), self.accumulators
         loan.memory = self
         self._last = weakref.ref(loan)
-        return Buffer(totals.device, totals.address, totals.size, totals.dtype, loan)
+        return Buffer(
+            accumulators.device, accumulators.address, accumulators.size, accumulators.dtype, loan
+        )

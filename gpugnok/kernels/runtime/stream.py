@@ -20,7 +20,7 @@ __all__ = ["Argument", "Stream", "Traffic"]
 #: How long to let a stream drain after a fault before giving up on it, in seconds.
 _CLOSING_DEADLINE = 10.0
 
-# The sizes of the pinned buffers through which parameters and totals pass. Larger arrays go alone.
+# The sizes of the pinned buffers through which parameters and accumulators pass. Larger arrays go alone.
 _LEAST_PINNED_BYTES, _MOST_PINNED_BYTES = 2 << 10, 4 << 20
 _BYTE = np.dtype(np.uint8)
 
@@ -207,12 +207,12 @@ class Stream:
         cells: int,
         launcher: Callable[[Sequence[Buffer], Buffer], int],
     ) -> tuple[Buffer, int]:
-        """Run a pass on its parameters and zeroed totals, and keep its launches for `replay`.
-        Gives the totals, and what the launcher gave."""
-        # A key that is known has totals that are still held, or launches that cannot be recorded.
+        """Run a pass on its parameters and zeroed accumulators, and keep its launches for `replay`.
+        Gives the accumulators, and what the launcher gave."""
+        # A key that is known has accumulators that are still held, or launches that cannot be recorded.
         if not self._batched or key in self._workspace.recordings:
-            totals = self.zeros(cells, np.uint64)
-            return totals, launcher([self.send(array) for array in parameters], totals)
+            accumulators = self.zeros(cells, np.uint64)
+            return accumulators, launcher([self.send(array) for array in parameters], accumulators)
         recording = Recording(self._workspace, parameters, cells)
         lent = recording.load(parameters)
         assert lent is not None
@@ -222,7 +222,7 @@ class Stream:
         self.traffic.bytes_to_device += recording.nbytes
         self._recording = recording
         try:
-            recording.passes = launcher(recording.buffers, recording.totals)
+            recording.passes = launcher(recording.buffers, recording.accumulators)
         finally:
             complete, self._recording = self._recording is recording, None
         if complete and self.device.failure is None:
@@ -235,9 +235,9 @@ class Stream:
     def replay(self, key: Hashable, parameters: Sequence[Array]) -> tuple[Buffer, int] | None:
         """Repeat a recorded pass with other values, if there is one and it is not in use."""
         recording: Recording | None = self._workspace.recordings.get(key)
-        if recording is None or (totals := recording.load(parameters)) is None:
+        if recording is None or (accumulators := recording.load(parameters)) is None:
             return None
-        self._in_use[id(totals.owner)] = totals.owner
+        self._in_use[id(accumulators.owner)] = accumulators.owner
         traffic, device = self.traffic, self.device
         traffic.bytes_to_device += recording.nbytes
         for name in recording.kernel_names:
@@ -245,7 +245,7 @@ class Stream:
             fault_injection.before_launch(device, name)
         if device.failure is None:
             recording.play()
-        return totals, recording.passes
+        return accumulators, recording.passes
 
     def forget_recordings(self) -> None:
         """For when a buffer that they may touch is to be replaced or freed."""

@@ -24,7 +24,7 @@ def bin_kernel(width: int, dtype: DType) -> Kernel:
 
 @launch.register
 def _(op: Bin, on: DevicePass) -> int:
-    rows, (field,) = on.rows, op.writes
+    rows, (row_buffer,) = on.rows, op.writes
     kernel, tile = bin_kernel(rows.width, rows.dtype), _tile(rows.width)
     tiles = ceil_div(rows.width, tile)
     cuts = np.full((tiles * tile, BINS), np.inf, rows.dtype)
@@ -32,7 +32,11 @@ def _(op: Bin, on: DevicePass) -> int:
     on.stream.launch(
         kernel,
         on.stream.grid(kernel, rows.count * tiles, kernel.threads // tile * _BATCH, tiles),
-        *(rows.values, rows.count, rows.width, field.shape[0]),
-        *(on.stream.send(cuts.reshape(tiles, tile, BINS).mT), on.fields[field], on.totals),
+        *(rows.values, rows.count, rows.width, row_buffer.shape[0]),
+        *(
+            on.stream.send(cuts.reshape(tiles, tile, BINS).mT),
+            on.row_buffers[row_buffer],
+            on.accumulators,
+        ),
     )
     return 1

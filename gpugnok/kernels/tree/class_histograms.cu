@@ -1,7 +1,7 @@
 // Full histograms of the weight of each class.
 //
 // Block:  an item of listed rows, for as many columns as fit in shared memory. Where not even one
-//         does (`tile` is 0), it adds every column straight to the totals.
+//         does (`tile` is 0), it adds every column straight to the accumulators.
 // Thread: one row at a time.
 // Moves:  a row's number, pair and bins.
 #include "tree/trees.cuh"
@@ -17,8 +17,8 @@ DEVICE void add_to_bin(u64* bin, i64 label, u64 count, u64 weight) {
 
 KERNEL class_histograms(const unsigned char* __restrict__ bins, const i64* __restrict__ pairs,
                         i32 width, i32 used_bins, const i64* __restrict__ items, i64 item_count,
-                        const u32* __restrict__ order, const u32* __restrict__ lengths, u64* totals,
-                        i32 classes, i32 tile) {
+                        const u32* __restrict__ order, const u32* __restrict__ lengths,
+                        u64* accumulators, i32 classes, i32 tile) {
   Shared& shared = shared_memory<Shared>();
   const int pitch = ceil_div(width, WORD_BINS) * WORD_BINS, channels = VALUES + classes;
   const int tiles = tile ? ceil_div(width, tile) : 1;
@@ -31,7 +31,7 @@ KERNEL class_histograms(const unsigned char* __restrict__ bins, const i64* __res
     const Item item = load_item(items, work / tiles, order, lengths);
     if (!item.count) continue;
     const int first = work % tiles * tile, columns = tile ? lesser(tile, width - first) : width;
-    u64* out = totals + (item.slot * width + first) * used_bins * channels;
+    u64* out = accumulators + (item.slot * width + first) * used_bins * channels;
     for (int i = threadIdx.x; i < item.count; i += THREADS) {
       const i64 row = item.rows[i];
       const Pair pair = load_pair(pairs, row);

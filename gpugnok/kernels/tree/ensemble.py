@@ -52,20 +52,20 @@ def _(op: AddTrees, on: DevicePass) -> int:
     on.stream.launch(
         kernel,
         on.stream.grid(kernel, rows.count, kernel.threads),
-        *(on.fields[bins], rows.count, bins.shape[0]),
+        *(on.row_buffers[bins], rows.count, bins.shape[0]),
         *(on.stream.send(array) if array.size else None for array in arrays),
-        *(len(trees), values.shape[1], op.outputs, op.fresh, on.fields[op.writes[0]]),
+        *(len(trees), values.shape[1], op.outputs, op.fresh, on.row_buffers[op.writes[0]]),
     )
     return int(len(trees) > 0)
 
 
 @launch.register
 def _(op: ScaleSums, on: DevicePass) -> int:
-    kernel, sums = scale_kernel(on.rows.dtype), on.fields[op.reads[0]]
+    kernel, sums = scale_kernel(on.rows.dtype), on.row_buffers[op.reads[0]]
     on.stream.launch(
         kernel,
         on.stream.grid(kernel, sums.size, kernel.threads),
         *(sums, sums.size, on.stream.send(op.base), len(op.base)),
-        *(float(op.divisor), op.exponential, on.fields[op.output]),
+        *(float(op.divisor), op.exponential, on.row_buffers[op.output]),
     )
     return 0

@@ -4,8 +4,8 @@
 // Warp:   one column, as column_scan.cuh describes.
 // Thread: the splits after each of its places, with missing values left and right.
 // Moves:  no rows; the node's histogram in, and one split out.
-#include "tree/column_scan.cuh"
 #include "common/hashing.cuh"
+#include "tree/column_scan.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 
@@ -175,8 +175,8 @@ KERNEL find_splits(const i64* __restrict__ built, i64 built_cells, const i64* __
     const i64* data = start < built_cells ? built + start : derived + (start - built_cells);
     const Histogram histogram = {data,      jobs[3 * job + 2], entry_cells,
                                  used_bins, classes,           channels};
-    i64* result = results + job * (SUMS_CELL + 2 * channels);
-    i64* whole = result + SUMS_CELL + channels;
+    i64* result = results + job * (SUMS_OFFSET + 2 * channels);
+    i64* whole = result + SUMS_OFFSET + channels;
     unsigned char* mask = reinterpret_cast<unsigned char*>(result + MASK_CELL);
     const auto sum_channels = [&](int j, u32 chosen, i64* sums) {
       for (int c = warp; c < channels; c += WARPS) {
@@ -212,7 +212,7 @@ KERNEL find_splits(const i64* __restrict__ built, i64 built_cells, const i64* __
     }
     if (best_turn >= 0) {
       const int j = column_at(best_turn);
-      sum_channels(j, ~u32(mask[lane]), result + SUMS_CELL);
+      sum_channels(j, ~u32(mask[lane]), result + SUMS_OFFSET);
       if (threadIdx.x == 0) result[0] = j + 1;
     }
   }

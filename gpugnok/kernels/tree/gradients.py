@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, DType
-from gpugnok.fixedpoint import EXACT_CELLS
+from gpugnok.fixedpoint import EXACT_DIGITS
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.kernel import WARP, Kernel
 from gpugnok.kernels.runtime.launching import DevicePass, DeviceRows, launch, upcoming
@@ -18,17 +18,17 @@ from gpugnok.ops.tree.gradients import (
     LOSS_SUMS,
     NORMALISERS,
     PAIRS,
-    Loss,
-    Objective,
-    Pairs,
+    GradientPairs,
     ResidualDigits,
+    TreeLoss,
+    TreeObjective,
 )
 
 
 @cache
 def loss_kernel(dtype: DType) -> Kernel:
     return tree_kernel(
-        "tree_loss", dtype, resident_blocks=3, LOSS_SUMS=LOSS_SUMS, EXACT_CELLS=EXACT_CELLS
+        "tree_loss", dtype, resident_blocks=3, LOSS_SUMS=LOSS_SUMS, EXACT_DIGITS=EXACT_DIGITS
     )
 
 
@@ -42,7 +42,7 @@ def digits_kernel(dtype: DType) -> Kernel:
     return tree_kernel("residual_digits", dtype, resident_blocks=4)
 
 
-def _inputs(objective: Objective, on: DevicePass) -> tuple[Buffer | None, ...]:
+def _inputs(objective: TreeObjective, on: DevicePass) -> tuple[Buffer | None, ...]:
     """The objective as objective.cuh reads it, the targets and the weights."""
     head = [objective.kind, len(objective.base), objective.unit, objective.quantile]
     head += [*divmod(objective.held_key, 2**32), objective.held_bar, len(objective.class_weights)]
@@ -51,28 +51,33 @@ def _inputs(objective: Objective, on: DevicePass) -> tuple[Buffer | None, ...]:
 
 
 @launch.register
-def _(op: Loss, on: DevicePass) -> int:
+def _(op: TreeLoss, on: DevicePass) -> int:
     rows, kernel = on.rows, loss_kernel(on.rows.dtype)
     on.stream.launch(
         kernel,
         on.stream.grid(kernel, rows.count, kernel.threads // WARP * BLOCK_ROWS),
-        *(*_inputs(op.objective, on), on.fields[op.objective.sums], rows.count, rows.first_row),
-        *(on.fields.get(NORMALISERS), on.totals),
+        *(
+            *_inputs(op.objective, on),
+            on.row_buffers[op.objective.sums],
+            rows.count,
+            rows.first_row,
+        ),
+        *(on.row_buffers.get(NORMALISERS), on.accumulators),
     )
     return 0
 
 
 @launch.register
-def _(op: Pairs, on: DevicePass) -> int:
+def _(op: GradientPairs, on: DevicePass) -> int:
     rows, kernel = on.rows, pairs_kernel(on.rows.dtype)
-    read = [on.fields[f] if f in op.reads else None for f in (op.objective.sums, NORMALISERS)]
+    read = [on.row_buffers[f] if f in op.reads else None for f in (op.objective.sums, NORMALISERS)]
     on.stream.launch(
         kernel,
         on.stream.grid(kernel, rows.count, kernel.threads),
         *(*_inputs(op.objective, on), *read, rows.count, rows.first_row),
         *(op.output or 0, op.value_scale, op.weight_scale),
         *(on.stream.send(op.bars) if len(op.bars) else None, len(op.bars), op.key),
-        *(on.fields[PAIRS], on.fields[NODES]),
+        *(on.row_buffers[PAIRS], on.row_buffers[NODES]),
     )
     return 0
 
@@ -83,18 +88,18 @@ def _(op: ResidualDigits, on: DevicePass) -> int:
     on.stream.launch(
         kernel,
         on.stream.grid(kernel, rows.count, kernel.threads),
-        *(rows.targets, *(on.fields[field] for field in op.reads), rows.count),
+        *(rows.targets, *(on.row_buffers[row_buffer] for row_buffer in op.reads), rows.count),
         *(float(objective.base[0]), objective.unit),
-        *(on.stream.send(op.leaves), on.stream.send(op.prefixes), op.shift, on.totals),
+        *(on.stream.send(op.leaves), on.stream.send(op.prefixes), op.shift, on.accumulators),
     )
     return 0
 
 
 @upcoming.register
-def _(op: Loss, rows: DeviceRows) -> Iterator[Kernel]:
+def _(op: TreeLoss, rows: DeviceRows) -> Iterator[Kernel]:
     yield from (pairs_kernel(rows.dtype), list_kernel(), splits_kernel(), siblings_kernel())
 
 
 @upcoming.register
-def _(op: Pairs, rows: DeviceRows) -> Iterator[Kernel]:
+def _(op: GradientPairs, rows: DeviceRows) -> Iterator[Kernel]:
     yield from (list_kernel(), splits_kernel(), siblings_kernel())

@@ -48,11 +48,11 @@ def siblings_kernel() -> Kernel:
 
 @launch.register
 def _(op: Histograms, on: DevicePass) -> int:
-    stream, count, totals, kernel = on.stream, on.rows.count, on.totals, list_kernel()
-    assert totals is not None
+    stream, count, accumulators, kernel = on.stream, on.rows.count, on.accumulators, list_kernel()
+    assert accumulators is not None
     if count >= 2**32:
         raise DeviceFault("oom", stream.device.name, "a device lists fewer than 2^32 rows")
-    bins, pairs, nodes = (on.fields[field] for field in op.reads)
+    bins, pairs, nodes = (on.row_buffers[row_buffer] for row_buffer in op.reads)
 
     # The nodes' sizes are known from their parents' splits, so the lists need no counting pass.
     room, sparse = np.minimum(op.rows[: op.full], count), len(op.rows) - op.full
@@ -72,7 +72,7 @@ def _(op: Histograms, on: DevicePass) -> int:
         *(send(op.moves.table), op.moves.first, len(op.moves.table)),
         *(send(op.slots.astype(np.int32)), op.first, len(op.slots)),
         *(send(np.concatenate([lists, own_rooms])), op.full, order, lengths),
-        *(totals, totals.part(counters, counters + sparse) if sparse else None),
+        *(accumulators, accumulators.part(counters, counters + sparse) if sparse else None),
     )
     if op.full:
         layout, items = op.layout, _items(room, lists)
@@ -86,7 +86,7 @@ def _(op: Histograms, on: DevicePass) -> int:
             kernel,
             stream.grid(kernel, len(items) * ceil_div(layout.width, tile)),
             *(bins, pairs, layout.width, layout.bins, stream.send(items), len(items)),
-            *(order, lengths, totals, *more),
+            *(order, lengths, accumulators, *more),
         )
     return 1
 
@@ -109,9 +109,9 @@ def _(op: Siblings, on: DevicePass) -> int:
     starts = on.stream.send(np.concatenate([op.parents, op.others]))
     on.stream.launch(
         kernel,
-        on.stream.grid(kernel, op.cells, kernel.threads),
+        on.stream.grid(kernel, op.n_accumulators, kernel.threads),
         *(built, above, above.size, derived_above),
-        *(starts, len(op.parents), op.layout.full_cells, on.totals),
+        *(starts, len(op.parents), op.layout.full_cells, on.accumulators),
     )
     return 0
 

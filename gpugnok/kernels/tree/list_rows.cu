@@ -18,7 +18,7 @@ KERNEL list_rows(const unsigned char* __restrict__ bins, const i64* __restrict__
                  i32* __restrict__ nodes, i64 n, i32 pitch, const u32* __restrict__ moves,
                  i32 first_moved, u32 moved, const i32* __restrict__ slots, i32 first, u32 slotted,
                  const i64* __restrict__ starts, i32 full, u32* __restrict__ order, u32* lengths,
-                 u64* __restrict__ totals, u64* entries) {
+                 u64* __restrict__ accumulators, u64* entries) {
   Shared& shared = shared_memory<Shared>();
   const int words = pitch / WORD_BINS;
   for (i64 top = i64(blockIdx.x) * THREADS * BATCH; top < n;
@@ -58,8 +58,8 @@ KERNEL list_rows(const unsigned char* __restrict__ bins, const i64* __restrict__
     for (int k = 0; k < BATCH; ++k) {
       const i64 row = mine + k * THREADS;
       if (slot[k] >= full) {
-        u64* entry =
-            totals + starts[slot[k]] + atomicAdd(entries + slot[k] - full, 1ull) * (2 + words);
+        u64* entry = accumulators + starts[slot[k]] +
+                     atomicAdd(entries + slot[k] - full, 1ull) * (2 + words);
         const Pair pair = load_pair(pairs, row);
         entry[0] = pair.value, entry[1] = pair.packed;
         UNROLL_BY(2)

@@ -1,4 +1,5 @@
-// The trees' objective, as gpugnok/ops/tree/gradients.py declares it and kernels/tree/gradients.py packs it.
+// The trees' objective, as gpugnok/ops/tree/gradients.py declares it and kernels/tree/gradients.py
+// packs it.
 #pragma once
 
 #include "common/hashing.cuh"

@@ -22,7 +22,7 @@ DEVICE void swap_if(bool wanted, u32& a, u32& b) {
 KERNEL pair_histograms(const unsigned char* __restrict__ bins, const i64* __restrict__ pairs,
                        i32 width, i32 used_bins, const i64* __restrict__ items, i64 item_count,
                        const u32* __restrict__ order, const u32* __restrict__ lengths,
-                       u64* totals) {
+                       u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
   const int lane = threadIdx.x % WARP, own_limb = lane % LIMBS, own_column = lane / LIMBS;
   const int words = ceil_div(width, WORD_BINS), tiles = ceil_div(words, TILE_WORDS);
@@ -79,7 +79,8 @@ KERNEL pair_histograms(const unsigned char* __restrict__ bins, const i64* __rest
       __syncwarp();
       shared.limbs[w][bin][lane] = 0;
       if (sum && own_limb <= VALUES && column < width) {
-        atomicAdd(totals + ((item.slot * width + column) * used_bins + bin) * 3 + own_limb, sum);
+        atomicAdd(accumulators + ((item.slot * width + column) * used_bins + bin) * 3 + own_limb,
+                  sum);
       }
     }
     __syncthreads();

@@ -8,12 +8,12 @@
 KERNEL sibling_histograms(const u64* __restrict__ built, const u64* __restrict__ above,
                           i64 above_cells, const u64* __restrict__ derived_above,
                           const i64* __restrict__ starts, i64 count, i64 cells,
-                          u64* __restrict__ totals) {
+                          u64* __restrict__ accumulators) {
   const i64 stretches = (cells + THREADS - 1) / THREADS;
   for (i64 work = blockIdx.x; work < count * stretches; work += gridDim.x) {
     const i64 k = work / stretches, i = work % stretches * THREADS + threadIdx.x;
     const u64* parent =
         starts[k] < above_cells ? above + starts[k] : derived_above + (starts[k] - above_cells);
-    if (i < cells) totals[k * cells + i] = parent[i] - built[starts[count + k] + i];
+    if (i < cells) accumulators[k * cells + i] = parent[i] - built[starts[count + k] + i];
   }
 }

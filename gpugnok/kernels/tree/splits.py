@@ -8,7 +8,7 @@ from gpugnok.kernels.runtime.kernel import WARP, Kernel
 from gpugnok.kernels.runtime.launching import DevicePass, launch
 from gpugnok.kernels.tree.ensemble import ANY_TYPE, tree_kernel
 from gpugnok.ops.tree.binning import BINS
-from gpugnok.ops.tree.splits import MASK_CELL, SMOOTHING_ROWS, SUMS_CELL, FindSplits
+from gpugnok.ops.tree.splits import MASK_CELL, SMOOTHING_ROWS, SUMS_OFFSET, FindSplits
 
 _WARPS = 4
 # `WarpRoom` in column_scan.cuh, and a score.
@@ -24,16 +24,16 @@ def splits_kernel() -> Kernel:
         shared_bytes=_WARPS * _WARP_BYTES,
         resident_blocks=2,
         MASK_CELL=MASK_CELL,
-        SUMS_CELL=SUMS_CELL,
+        SUMS_OFFSET=SUMS_OFFSET,
         SMOOTHING_ROWS=SMOOTHING_ROWS,
     )
 
 
 @launch.register
 def _(op: FindSplits, on: DevicePass) -> int:
-    assert on.totals is not None
+    assert on.accumulators is not None
     stream, search, layout, kernel = on.stream, op.search, op.search.layout, splits_kernel()
-    built, derived, results = (cells.view(np.int64) for cells in (*on.given, on.totals))
+    built, derived, results = (cells.view(np.int64) for cells in (*on.given, on.accumulators))
     stream.launch(
         kernel,
         stream.grid(kernel, len(op.jobs)),

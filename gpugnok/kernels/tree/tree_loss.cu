@@ -2,12 +2,12 @@
 //
 // Warp:   one block of rows. Each lane sums every 32nd, in order, and the warp adds the lanes up.
 // Moves:  a row's target, weight and sums in; past two classes, a normaliser out.
-#include "tree/objective.cuh"
 #include "common/accumulators.cuh"
+#include "tree/objective.cuh"
 
 KERNEL tree_loss(const double* __restrict__ packed, const real* __restrict__ targets,
                  const real* __restrict__ weights, const real* __restrict__ sums, i64 n,
-                 i64 first_row, real* __restrict__ normalisers, u64* totals) {
+                 i64 first_row, real* __restrict__ normalisers, u64* accumulators) {
   const Objective objective(packed);
   const int lane = threadIdx.x % WARP, outputs = objective.outputs, kind = objective.kind;
   const double origin = objective.base[0];
@@ -53,7 +53,7 @@ KERNEL tree_loss(const double* __restrict__ packed, const real* __restrict__ tar
     UNROLL
     for (int k = 0; k < LOSS_SUMS; ++k) {
       const double sum = warp_sum(parts[k]);
-      if (lane == k) add_exact(totals + 1 + k * EXACT_CELLS, sum, totals);
+      if (lane == k) add_exact(accumulators + 1 + k * EXACT_DIGITS, sum, accumulators);
     }
   }
 }

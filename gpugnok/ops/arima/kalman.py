@@ -24,7 +24,7 @@ COLUMNS = 10
 LEAST_VARIANCE = 1e-28
 #: Lines of working memory that either filter needs, each one longer than the state.
 LINES = 8
-#: The cells before each state in the totals of `FinalStates`.
+#: The cells before each state in the accumulators of `FinalStates`.
 HEAD = 4
 
 
@@ -86,11 +86,11 @@ class Likelihoods(Reduction[Array]):
     divisible = False
 
     @property
-    def cells(self) -> int:
+    def n_accumulators(self) -> int:
         return self.points[:2].size
 
-    def decode(self, totals: Array) -> Array:
-        return totals.view(np.float64).reshape(self.points[:2].shape)
+    def decode(self, accumulators: Array) -> Array:
+        return accumulators.view(np.float64).reshape(self.points[:2].shape)
 
 
 class Filtered(NamedTuple):
@@ -120,10 +120,10 @@ class FinalStates(Reduction[Filtered]):
         return np.append(0, np.cumsum(state_cells(self.jobs.sizes))) + HEAD * len(self.jobs)
 
     @property
-    def cells(self) -> int:
+    def n_accumulators(self) -> int:
         return int(self.offsets[-1])
 
-    def decode(self, totals: Array) -> Filtered:
-        heads, states = np.split(totals.view(np.float64), self.offsets[:1])
+    def decode(self, accumulators: Array) -> Filtered:
+        heads, states = np.split(accumulators.view(np.float64), self.offsets[:1])
         variance, misfit, count, trend = heads.reshape(HEAD, -1)
         return Filtered(variance, misfit, count, trend, states)

@@ -20,7 +20,7 @@ class Ranges(NamedTuple):
 class ColumnRanges(Reduction[Ranges]):
     """Each column's finite extremes over the rows of positive weight, and whether all are finite.
 
-    Totals, `width` cells each: the key of the maximum, the key of the negated minimum, and a flag
+    Accumulators, `width` cells each: the key of the maximum, the key of the negated minimum, and a flag
     for a value that is not finite.
     """
 
@@ -33,11 +33,11 @@ class ColumnRanges(Reduction[Ranges]):
         return not self.of_targets
 
     @property
-    def cells(self) -> int:
+    def n_accumulators(self) -> int:
         return 3 * self.width
 
-    def decode(self, totals: Array) -> Ranges:
-        high, negated_low, flags = totals.reshape(3, -1)
+    def decode(self, accumulators: Array) -> Ranges:
+        high, negated_low, flags = accumulators.reshape(3, -1)
         return Ranges(0.0 - decode_ordered(negated_low), decode_ordered(high) + 0.0, flags == 0)
 
 
@@ -52,7 +52,7 @@ class ColumnSpread(Reduction[Spread]):
     """The total weight, and each column's weighted mean and standard deviation.
 
     Rows are summed in float64 as z = (x − shift) × shrink, which lies within ±1.
-    Totals: the overflow count, then scaled sums of w·z, of w·z² (`width` each) and of w.
+    Accumulators: the overflow count, then scaled sums of w·z, of w·z² (`width` each) and of w.
     """
 
     shift: Array
@@ -75,12 +75,12 @@ class ColumnSpread(Reduction[Spread]):
         return not self.of_targets
 
     @property
-    def cells(self) -> int:
+    def n_accumulators(self) -> int:
         return 1 + 2 * (2 * len(self.shift) + 1)
 
-    def decode(self, totals: Array) -> Spread:
-        check_overflow(totals)
-        sums = self.scale.decode(totals[1:]).ravel()
+    def decode(self, accumulators: Array) -> Spread:
+        check_overflow(accumulators)
+        sums = self.scale.decode(accumulators[1:]).ravel()
         weight = float(sums[-1])
         first, second = sums[:-1].reshape(2, -1) / weight
         deviation = np.sqrt(np.maximum(second - first * first, 0.0)) / self.shrink

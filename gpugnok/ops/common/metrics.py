@@ -6,37 +6,37 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.fixedpoint import EXACT_CELLS, check_overflow, decode_exact
-from gpugnok.ops.base import Field, OnFields, Reduction
+from gpugnok.fixedpoint import EXACT_DIGITS, check_overflow, decode_exact
+from gpugnok.ops.base import OnRowBuffers, Reduction, RowBuffer
 
 #: A row's log loss is below this, as no probability counts as less than its type's epsilon.
 LOSS_BOUND = 64
 
 
 @dataclass(frozen=True, eq=False)
-class _OfScores(OnFields):
-    scores: Field
+class _MetricOp(OnRowBuffers):
+    scores: RowBuffer
 
     @property
     def columns(self) -> int:
         return self.scores.shape[0] if self.scores.shape else 1
 
     @property
-    def reads(self) -> tuple[Field, ...]:
+    def reads(self) -> tuple[RowBuffer, ...]:
         return (self.scores,)
 
 
 @dataclass(frozen=True, eq=False)
-class ResidualSums(_OfScores, Reduction[Array]):
+class ResidualSums(_MetricOp, Reduction[Array]):
     """For each target, the weighted sums of squared and of absolute residuals."""
 
     @property
-    def cells(self) -> int:
-        return 1 + 2 * self.columns * EXACT_CELLS
+    def n_accumulators(self) -> int:
+        return 1 + 2 * self.columns * EXACT_DIGITS
 
-    def decode(self, totals: Array) -> Array:
-        check_overflow(totals)
-        sums = [decode_exact(cells) for cells in totals[1:].reshape(-1, EXACT_CELLS)]
+    def decode(self, accumulators: Array) -> Array:
+        check_overflow(accumulators)
+        sums = [decode_exact(cells) for cells in accumulators[1:].reshape(-1, EXACT_DIGITS)]
         return np.reshape(sums, (-1, 2))
 
 
@@ -51,7 +51,7 @@ class Tallies(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class ClassTallies(_OfScores, Reduction[Tallies]):
+class ClassTallies(_MetricOp, Reduction[Tallies]):
     """A lone score is that of the second of two classes; the first scores zero."""
 
     #: Whether scores need a softmax to become probabilities.
@@ -64,16 +64,16 @@ class ClassTallies(_OfScores, Reduction[Tallies]):
         return max(self.columns, 2)
 
     @property
-    def cells(self) -> int:
+    def n_accumulators(self) -> int:
         return 1 + 3 * self.classes
 
-    def decode(self, totals: Array) -> Tallies:
-        sums = totals.astype(np.float64)
+    def decode(self, accumulators: Array) -> Tallies:
+        sums = accumulators.astype(np.float64)
         return Tallies(sums[0] * LOSS_BOUND, *sums[1:].reshape(-1, 3).T)
 
 
 @dataclass(frozen=True, eq=False)
-class ScoreRanks(_OfScores, Reduction[Array]):
+class ScoreRanks(_MetricOp, Reduction[Array]):
     """The weight of each of two classes, by where the last score lies among ascending marks.
 
     Place 2k is between marks k − 1 and k, and place 2k + 1 is on mark k.
@@ -83,8 +83,8 @@ class ScoreRanks(_OfScores, Reduction[Array]):
     scale: float
 
     @property
-    def cells(self) -> int:
+    def n_accumulators(self) -> int:
         return 2 * (2 * len(self.marks) + 1)
 
-    def decode(self, totals: Array) -> Array:
-        return totals.astype(np.float64).reshape(-1, 2)
+    def decode(self, accumulators: Array) -> Array:
+        return accumulators.astype(np.float64).reshape(-1, 2)

@@ -6,11 +6,11 @@ import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.fixedpoint import check_overflow
-from gpugnok.ops.base import Field, OnFields, Reduction
+from gpugnok.ops.base import OnRowBuffers, Reduction, RowBuffer
 
 
 @dataclass(frozen=True, eq=False)
-class Scorers:
+class Coefficients:
     """Scorer c gives a row x the score `offsets[c] − (x − origin)·lines[c]`.
 
     Every back end starts from the offset and takes the columns in order, with fused multiply-adds,
@@ -25,58 +25,58 @@ class Scorers:
         return len(self.lines)
 
 
-def affine(origin: Array, slopes: Array, at_origin: Array, dtype: DType) -> Scorers:
-    """Scorers for `at_origin + slopes @ (x − origin)`, which are given in float64."""
+def affine(origin: Array, slopes: Array, at_origin: Array, dtype: DType) -> Coefficients:
+    """Coefficients for `at_origin + slopes @ (x − origin)`, which are given in float64."""
     with np.errstate(over="ignore", invalid="ignore"):  # the pass reports what is not finite
         rounded = origin.astype(dtype)
         offsets = at_origin + (slopes * (rounded - origin)).sum(axis=1)
-        return Scorers(rounded, (-slopes).astype(dtype, order="C"), offsets.astype(dtype))
+        return Coefficients(rounded, (-slopes).astype(dtype, order="C"), offsets.astype(dtype))
 
 
 @dataclass(frozen=True, eq=False)
 class Score(Reduction[None]):
-    """Every row's scores. The one cell of the totals counts those that are not finite."""
+    """Every row's scores. The one cell of the accumulators counts those that are not finite."""
 
-    scorers: Scorers
+    coefficients: Coefficients
     #: With one scorer, give a value for each row, rather than a list of one.
     flat: bool = False
 
     @property
-    def output(self) -> Field:
-        return Field("scores", None, () if self.flat else (len(self.scorers),))
+    def output(self) -> RowBuffer:
+        return RowBuffer("scores", None, () if self.flat else (len(self.coefficients),))
 
     @property
-    def writes(self) -> tuple[Field, ...]:
+    def writes(self) -> tuple[RowBuffer, ...]:
         return (self.output,)
 
     @property
-    def cells(self) -> int:
+    def n_accumulators(self) -> int:
         return 1
 
-    def decode(self, totals: Array) -> None:
-        check_overflow(totals)
+    def decode(self, accumulators: Array) -> None:
+        check_overflow(accumulators)
 
 
 @dataclass(frozen=True, eq=False)
-class _OfScores(OnFields):
+class _OfScores(OnRowBuffers):
     """A lone score is that of the second of two classes; the first scores zero."""
 
-    scores: Field
+    scores: RowBuffer
 
     @property
     def classes(self) -> int:
         return self.scores.shape[0] if self.scores.shape else 2
 
     @property
-    def output(self) -> Field:
+    def output(self) -> RowBuffer:
         raise NotImplementedError
 
     @property
-    def reads(self) -> tuple[Field, ...]:
+    def reads(self) -> tuple[RowBuffer, ...]:
         return (self.scores,)
 
     @property
-    def writes(self) -> tuple[Field, ...]:
+    def writes(self) -> tuple[RowBuffer, ...]:
         return (self.output,)
 
 
@@ -87,8 +87,8 @@ class Softmax(_OfScores):
     logarithm: bool = False
 
     @property
-    def output(self) -> Field:
-        return Field("probabilities", None, (self.classes,))
+    def output(self) -> RowBuffer:
+        return RowBuffer("probabilities", None, (self.classes,))
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,5 +98,5 @@ class ChooseClass(_OfScores):
     labels: Array
 
     @property
-    def output(self) -> Field:
-        return Field("classes", self.labels.dtype.name)
+    def output(self) -> RowBuffer:
+        return RowBuffer("classes", self.labels.dtype.name)

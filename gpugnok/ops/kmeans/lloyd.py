@@ -6,23 +6,23 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from gpugnok.arrays import Array, DType
-from gpugnok.fixedpoint import EXACT_CELLS, Scale, check_overflow, decode_exact
-from gpugnok.ops.base import Field, OnFields, Op, Reduction
-from gpugnok.ops.common.scores import Scorers
+from gpugnok.fixedpoint import EXACT_DIGITS, Scale, check_overflow, decode_exact
+from gpugnok.ops.base import OnRowBuffers, Op, Reduction, RowBuffer
+from gpugnok.ops.common.scores import Coefficients
 
-LABELS = Field("labels", "int32")
-SQUARED_DISTANCES = Field("squared_distances")
+LABELS = RowBuffer("labels", "int32")
+SQUARED_DISTANCES = RowBuffer("squared_distances")
 
-#: Where the parts of the totals begin. kernels/kmeans/kmeans.cuh is given the same numbers.
-FINGERPRINT_CELL = 1
-INERTIA_CELL = 2
-SUMS_CELL = INERTIA_CELL + EXACT_CELLS
+#: Where the parts of the accumulators begin. kernels/kmeans/kmeans.cuh is given the same numbers.
+FINGERPRINT_OFFSET = 1
+INERTIA_OFFSET = 2
+SUMS_OFFSET = INERTIA_OFFSET + EXACT_DIGITS
 
 _DOUBLE, _ZERO, _HALF = np.dtype(np.float64), np.array(0.0), np.array(0.5)
 
 
 @dataclass(frozen=True, eq=False)
-class Centres(Scorers):
+class Centres(Coefficients):
     """Centres as the passes use them: in the rows' float type, relative to an origin.
 
     A row x goes to the centre c with the least ½|c|² − x·c, the first on a tie. Every back end
@@ -64,7 +64,7 @@ class ClusterSums(NamedTuple):
 class AssignAndSum(Reduction[ClusterSums]):
     """One Lloyd pass: give each row to its nearest centre and sum each cluster.
 
-    Totals: the overflow count, the fingerprint, the inertia as an exact sum, then scaled sums
+    Accumulators: the overflow count, the fingerprint, the inertia as an exact sum, then scaled sums
     with a row for each cluster: its residuals, then its weight.
     """
 
@@ -72,14 +72,16 @@ class AssignAndSum(Reduction[ClusterSums]):
     scale: Scale
 
     @property
-    def cells(self) -> int:
-        return SUMS_CELL + 2 * len(self.centres) * len(self.scale.factors)
+    def n_accumulators(self) -> int:
+        return SUMS_OFFSET + 2 * len(self.centres) * len(self.scale.factors)
 
-    def decode(self, totals: Array) -> ClusterSums:
-        check_overflow(totals)
-        sums = self.scale.decode(totals[SUMS_CELL:])
-        inertia = decode_exact(totals[INERTIA_CELL:SUMS_CELL])
-        return ClusterSums(sums[:, :-1], sums[:, -1], inertia, totals.item(FINGERPRINT_CELL))
+    def decode(self, accumulators: Array) -> ClusterSums:
+        check_overflow(accumulators)
+        sums = self.scale.decode(accumulators[SUMS_OFFSET:])
+        inertia = decode_exact(accumulators[INERTIA_OFFSET:SUMS_OFFSET])
+        return ClusterSums(
+            sums[:, :-1], sums[:, -1], inertia, accumulators.item(FINGERPRINT_OFFSET)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,43 +96,43 @@ class Nearest(Reduction[float]):
     first_label: int = 0
 
     @property
-    def reads(self) -> tuple[Field, ...]:
+    def reads(self) -> tuple[RowBuffer, ...]:
         return self.writes if self.first_label else ()
 
     @property
-    def writes(self) -> tuple[Field, ...]:
+    def writes(self) -> tuple[RowBuffer, ...]:
         return (LABELS, SQUARED_DISTANCES)
 
     @property
-    def cells(self) -> int:
-        return SUMS_CELL
+    def n_accumulators(self) -> int:
+        return SUMS_OFFSET
 
-    def decode(self, totals: Array) -> float:
-        check_overflow(totals)
-        return decode_exact(totals[INERTIA_CELL:SUMS_CELL])
+    def decode(self, accumulators: Array) -> float:
+        check_overflow(accumulators)
+        return decode_exact(accumulators[INERTIA_OFFSET:SUMS_OFFSET])
 
 
 @dataclass(frozen=True, eq=False)
-class LabelWeights(OnFields, Reduction[Array]):
+class LabelWeights(OnRowBuffers, Reduction[Array]):
     """The weight of the rows that carry each of `count` labels.
 
-    Totals are those of `AssignAndSum` for rows of no columns.
+    Accumulators are those of `AssignAndSum` for rows of no columns.
     """
 
     count: int
     scale: Scale
 
     @property
-    def reads(self) -> tuple[Field, ...]:
+    def reads(self) -> tuple[RowBuffer, ...]:
         return (LABELS,)
 
     @property
-    def cells(self) -> int:
-        return SUMS_CELL + 2 * self.count
+    def n_accumulators(self) -> int:
+        return SUMS_OFFSET + 2 * self.count
 
-    def decode(self, totals: Array) -> Array:
-        check_overflow(totals)
-        return self.scale.decode(totals[SUMS_CELL:]).ravel()
+    def decode(self, accumulators: Array) -> Array:
+        check_overflow(accumulators)
+        return self.scale.decode(accumulators[SUMS_OFFSET:]).ravel()
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,9 +142,9 @@ class Distances(Op):
     centres: Centres
 
     @property
-    def output(self) -> Field:
-        return Field("distances", None, (len(self.centres),))
+    def output(self) -> RowBuffer:
+        return RowBuffer("distances", None, (len(self.centres),))
 
     @property
-    def writes(self) -> tuple[Field, ...]:
+    def writes(self) -> tuple[RowBuffer, ...]:
         return (self.output,)

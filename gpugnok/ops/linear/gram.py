@@ -8,7 +8,7 @@ import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.fixedpoint import Scale, check_overflow
-from gpugnok.ops.base import Field, Reduction
+from gpugnok.ops.base import Reduction, RowBuffer
 
 #: Up to this size a matrix is unfolded through a table, which is kept.
 _SMALL_SIZE = 72
@@ -40,20 +40,20 @@ def _unfolded(triangles: Array, size: int) -> Array:
 
 
 class Pair(NamedTuple):
-    """Row weights that are the product of two of a field's values."""
+    """Row weights that are the product of two of a row buffer's values."""
 
-    field: Field
+    row_buffer: RowBuffer
     first: int
     second: int
 
 
 @dataclass(frozen=True, eq=False)
-class Products(Reduction[Array]):
+class Gram(Reduction[Array]):
     """Σ w·z·zᵀ, where z is (a row's columns − shift) × shrink, and then a 1.
 
     The columns are the row's own, followed by its targets if `shift` is long enough for them.
     The type of `shift` is the type to compute in, and may be wider than the rows'.
-    Totals: the overflow count, then the scaled sums of the upper triangle.
+    Accumulators: the overflow count, then the scaled sums of the upper triangle.
     """
 
     shift: Array
@@ -85,16 +85,16 @@ class Products(Reduction[Array]):
         return len(self.shift) + 1
 
     @property
-    def reads(self) -> tuple[Field, ...]:
-        return () if self.pair is None else (self.pair.field,)
+    def reads(self) -> tuple[RowBuffer, ...]:
+        return () if self.pair is None else (self.pair.row_buffer,)
 
     @property
-    def cells(self) -> int:
+    def n_accumulators(self) -> int:
         return 1 + 2 * triangle(self.size)
 
-    def decode(self, totals: Array) -> Array:
-        check_overflow(totals)
-        return _symmetric(self.scale.decode(totals[1:]).ravel(), self.size)
+    def decode(self, accumulators: Array) -> Array:
+        check_overflow(accumulators)
+        return _symmetric(self.scale.decode(accumulators[1:]).ravel(), self.size)
 
 
 class GroupSums(NamedTuple):
@@ -104,11 +104,11 @@ class GroupSums(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class GroupProducts(Reduction[GroupSums]):
-    """`Products` in float64 for each of several groups, about its own shift, without weights.
+class GroupGram(Reduction[GroupSums]):
+    """`Gram` in float64 for each of several groups, about its own shift, without weights.
 
     A row's last target is its group's number; rows of other groups are passed over.
-    Totals: an overflow count for each group, then the scaled sums of all their triangles.
+    Accumulators: an overflow count for each group, then the scaled sums of all their triangles.
     """
 
     first_group: int
@@ -122,10 +122,10 @@ class GroupProducts(Reduction[GroupSums]):
         return len(self.shrink) + 1
 
     @property
-    def cells(self) -> int:
+    def n_accumulators(self) -> int:
         return len(self.shifts) * (1 + 2 * triangle(self.size))
 
-    def decode(self, totals: Array) -> GroupSums:
+    def decode(self, accumulators: Array) -> GroupSums:
         groups = len(self.shifts)
-        sums = self.scale.decode(totals[groups:]).reshape(groups, -1)
-        return GroupSums(_symmetric(sums, self.size), totals[:groups] == 0)
+        sums = self.scale.decode(accumulators[groups:]).reshape(groups, -1)
+        return GroupSums(_symmetric(sums, self.size), accumulators[:groups] == 0)

@@ -23,7 +23,7 @@ from gpugnok.draws import derive_key, host_generator
 _WINDOW_BYTES, _LEAST_WINDOW_BLOCKS = 64 << 20, 128
 
 
-class Holdout(NamedTuple):
+class ValidationSplit(NamedTuple):
     """The table's `rows` are cut into `held` even runs, and one row of each is drawn."""
 
     rows: int = 0
@@ -40,14 +40,14 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batches:
+class MiniBatches:
     #: The row at which each partition begins, and then the number of rows.
     cuts: tuple[int, ...]
     steps: int
     row_bytes: int
     #: None leaves each partition's rows in their order.
     key: int | None
-    holdout: Holdout
+    holdout: ValidationSplit
 
     @property
     def largest_share(self) -> int:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugnok.arrays import Array, DType, ceil_div, power_of_two
-from gpugnok.fixedpoint import EXACT_CELLS, check_overflow, decode_exact
-from gpugnok.ops.base import Field, OnFields, Reduction, Rounds
-from gpugnok.ops.mlp.batching import Batches, Holdout
+from gpugnok.fixedpoint import EXACT_DIGITS, check_overflow, decode_exact
+from gpugnok.ops.base import OnRowBuffers, Reduction, Rounds, RowBuffer
+from gpugnok.ops.mlp.batching import MiniBatches, ValidationSplit
 
 #: The back ends know each by its place here.
 ACTIVATIONS = ("relu", "tanh", "logistic", "identity")
@@ -54,7 +54,7 @@ class Network:
 
 
 @dataclass(frozen=True, eq=False)
-class Loss:
+class NetworkLoss:
     """Log loss, where two classes have one output. With no classes, half the squared error."""
 
     classes: int
@@ -98,8 +98,8 @@ class Epoch(Rounds[Trained]):
 
     network: Network
     dtype: DType
-    loss: Loss
-    batches: Batches
+    loss: NetworkLoss
+    batches: MiniBatches
     adam: Adam
     steps_done: int
     #: The mean weight of a batch, by which its sums are divided.
@@ -109,7 +109,7 @@ class Epoch(Rounds[Trained]):
     reach: float
 
     @property
-    def cells(self) -> int:
+    def n_accumulators(self) -> int:
         return HEADER_CELLS + ceil_div(3 * self.network.size * self.dtype.itemsize, 8)
 
     @property
@@ -125,10 +125,10 @@ class Epoch(Rounds[Trained]):
         """On a slice's scaled sum. No total wraps, and float64 arithmetic can round it exactly."""
         return min(2.0**50, 2.0**62 / power_of_two(MOST_SLICES * len(self.batches.cuts)))
 
-    def decode(self, totals: Array) -> Trained:
-        check_overflow(totals)
-        loss, weight = totals[1:3].view(np.float64).tolist()
-        parameters = totals[HEADER_CELLS:].view(self.dtype)[: self.network.size]
+    def decode(self, accumulators: Array) -> Trained:
+        check_overflow(accumulators)
+        loss, weight = accumulators[1:3].view(np.float64).tolist()
+        parameters = accumulators[HEADER_CELLS:].view(self.dtype)[: self.network.size]
         return Trained(parameters.copy(), loss / weight if weight else math.nan)
 
 
@@ -142,44 +142,44 @@ class Forward(Reduction[None]):
     #: With one output, give a value for each row, rather than a list of one.
     flat: bool = False
     #: If it holds any rows out, only those need outputs, and the others' may be left unset.
-    needed: Holdout | None = None
+    needed: ValidationSplit | None = None
 
     @property
-    def output(self) -> Field:
-        return Field("scores", None, () if self.flat else self.network.sizes[-1:])
+    def output(self) -> RowBuffer:
+        return RowBuffer("scores", None, () if self.flat else self.network.sizes[-1:])
 
     @property
-    def writes(self) -> tuple[Field, ...]:
+    def writes(self) -> tuple[RowBuffer, ...]:
         return (self.output,)
 
     @property
-    def cells(self) -> int:
+    def n_accumulators(self) -> int:
         return 1
 
-    def decode(self, totals: Array) -> None:
-        check_overflow(totals)
+    def decode(self, accumulators: Array) -> None:
+        check_overflow(accumulators)
 
 
 @dataclass(frozen=True, eq=False)
-class MeanLoss(OnFields, Reduction[float]):
+class MeanLoss(OnRowBuffers, Reduction[float]):
     """Of the rows held out, or of all if none are. NaN if they have no weight.
 
-    Totals: the overflow count, then the loss and the weight as exact sums.
+    Accumulators: the overflow count, then the loss and the weight as exact sums.
     """
 
-    scores: Field
-    loss: Loss
-    holdout: Holdout
+    scores: RowBuffer
+    loss: NetworkLoss
+    holdout: ValidationSplit
 
     @property
-    def reads(self) -> tuple[Field, ...]:
+    def reads(self) -> tuple[RowBuffer, ...]:
         return (self.scores,)
 
     @property
-    def cells(self) -> int:
-        return 1 + 2 * EXACT_CELLS
+    def n_accumulators(self) -> int:
+        return 1 + 2 * EXACT_DIGITS
 
-    def decode(self, totals: Array) -> float:
-        check_overflow(totals)
-        loss, weight = map(decode_exact, totals[1:].reshape(2, -1))
+    def decode(self, accumulators: Array) -> float:
+        check_overflow(accumulators)
+        loss, weight = map(decode_exact, accumulators[1:].reshape(2, -1))
         return loss / weight if weight else math.nan

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpugnok.arrays import Array, DType, round_up
 from gpugnok.fixedpoint import check_overflow
-from gpugnok.ops.base import Field, Reduction
+from gpugnok.ops.base import Reduction, RowBuffer
 
 #: Bin 0 holds the missing values, and bins 1 to 255 the others, in order.
 BINS = 256
@@ -16,15 +16,15 @@ WORD_BINS = 8
 
 
 @cache
-def bins_field(width: int) -> Field:
-    return Field("bins", "uint8", (round_up(width, WORD_BINS),))
+def bins_row_buffer(width: int) -> RowBuffer:
+    return RowBuffer("bins", "uint8", (round_up(width, WORD_BINS),))
 
 
 @dataclass(frozen=True, eq=False)
 class Bin(Reduction[None]):
     """A value's bin is one more than the number of its column's cuts below it.
 
-    The one cell of the totals counts infinities.
+    The one cell of the accumulators counts infinities.
     """
 
     #: For each column, `BINS` ascending float64 values. At least the last two are infinite.
@@ -37,12 +37,12 @@ class Bin(Reduction[None]):
         return np.where(rounded > self.cuts, np.nextafter(rounded, dtype.type(-np.inf)), rounded)
 
     @property
-    def writes(self) -> tuple[Field, ...]:
-        return (bins_field(len(self.cuts)),)
+    def writes(self) -> tuple[RowBuffer, ...]:
+        return (bins_row_buffer(len(self.cuts)),)
 
     @property
-    def cells(self) -> int:
+    def n_accumulators(self) -> int:
         return 1
 
-    def decode(self, totals: Array) -> None:
-        check_overflow(totals)
+    def decode(self, accumulators: Array) -> None:
+        check_overflow(accumulators)

@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.ops.base import Field, OnFields
-from gpugnok.ops.tree.binning import BINS, bins_field
+from gpugnok.ops.base import OnRowBuffers, RowBuffer
+from gpugnok.ops.tree.binning import BINS, bins_row_buffer
 
 #: The columns of a node. A row goes to CHILD, or to the node after it if the RULE says "right".
 FEATURE, RULE, CHILD, LEAF = range(4)
@@ -107,17 +107,17 @@ class Trees:
 
 
 #: Twice the number of the node that a row has reached, plus one if it is left out of this tree.
-NODES = Field("nodes", "int32")
+NODES = RowBuffer("nodes", "int32")
 
 
 @cache
-def sums_field(outputs: int) -> Field:
+def sums_row_buffer(outputs: int) -> RowBuffer:
     """Each row's sums of leaf values. They leave out the model's base, which would blur them."""
-    return Field("sums", None, (outputs,))
+    return RowBuffer("sums", None, (outputs,))
 
 
 @dataclass(frozen=True, eq=False)
-class AddTrees(OnFields):
+class AddTrees(OnRowBuffers):
     """Add each row's leaves to its sums, tree by tree.
 
     Where leaves have one value and there are more outputs, the trees take the outputs in turn.
@@ -134,17 +134,17 @@ class AddTrees(OnFields):
     from_nodes: bool = False
 
     @property
-    def reads(self) -> tuple[Field, ...]:
+    def reads(self) -> tuple[RowBuffer, ...]:
         earlier = () if self.fresh else self.writes
-        return bins_field(self.width), *earlier, *((NODES,) if self.from_nodes else ())
+        return bins_row_buffer(self.width), *earlier, *((NODES,) if self.from_nodes else ())
 
     @property
-    def writes(self) -> tuple[Field, ...]:
-        return (sums_field(self.outputs),)
+    def writes(self) -> tuple[RowBuffer, ...]:
+        return (sums_row_buffer(self.outputs),)
 
 
 @dataclass(frozen=True, eq=False)
-class ScaleSums(OnFields):
+class ScaleSums(OnRowBuffers):
     """base + sums / divisor, or its exponential."""
 
     base: Array
@@ -152,13 +152,13 @@ class ScaleSums(OnFields):
     exponential: bool = False
 
     @property
-    def output(self) -> Field:
-        return Field("scores", None, () if len(self.base) == 1 else (len(self.base),))
+    def output(self) -> RowBuffer:
+        return RowBuffer("scores", None, () if len(self.base) == 1 else (len(self.base),))
 
     @property
-    def reads(self) -> tuple[Field, ...]:
-        return (sums_field(len(self.base)),)
+    def reads(self) -> tuple[RowBuffer, ...]:
+        return (sums_row_buffer(len(self.base)),)
 
     @property
-    def writes(self) -> tuple[Field, ...]:
+    def writes(self) -> tuple[RowBuffer, ...]:
         return (self.output,)

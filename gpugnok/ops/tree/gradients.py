@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.fixedpoint import EXACT_CELLS, check_overflow, decode_exact
-from gpugnok.ops.base import Field, OnFields, Reduction
-from gpugnok.ops.tree.ensemble import NODES, sums_field
+from gpugnok.fixedpoint import EXACT_DIGITS, check_overflow, decode_exact
+from gpugnok.ops.base import OnRowBuffers, Reduction, RowBuffer
+from gpugnok.ops.tree.ensemble import NODES, sums_row_buffer
 
 #: A row's value, and its weight above a count of one; zeros for a row that is left out. The value
 #: is its negative gradient and the weight its hessian, or they are its class and its weight.
-PAIRS = Field("pairs", "int64", (2,))
+PAIRS = RowBuffer("pairs", "int64", (2,))
 #: Past two classes, the logarithm of the softmax's denominator.
-NORMALISERS = Field("normalisers")
+NORMALISERS = RowBuffer("normalisers")
 
 # Values and weights are below these powers of two. That lets 2^13 rows add up in 32-bit limbs in a
 # GPU's shared memory, and 2^19 rows in one word of weight and count on the CPU.
@@ -39,7 +39,7 @@ class Kind(IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Objective:
+class TreeObjective:
     kind: Kind
     #: What a row's sums are added to, for each output.
     base: Array
@@ -53,8 +53,8 @@ class Objective:
     held_bar: int = 0
 
     @property
-    def sums(self) -> Field:
-        return sums_field(len(self.base))
+    def sums(self) -> RowBuffer:
+        return sums_row_buffer(len(self.base))
 
 
 class Losses(NamedTuple):
@@ -67,27 +67,27 @@ class Losses(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Loss(OnFields, Reduction[Losses]):
-    """The totals are the overflow cell and five exact sums: loss and weight of the training rows,
+class TreeLoss(OnRowBuffers, Reduction[Losses]):
+    """The accumulators are the overflow cell and five exact sums: loss and weight of the training rows,
     the same of those held out, and the eighth powers of what `peak` bounds."""
 
-    objective: Objective
+    objective: TreeObjective
 
     @property
-    def reads(self) -> tuple[Field, ...]:
+    def reads(self) -> tuple[RowBuffer, ...]:
         return (self.objective.sums,)
 
     @property
-    def writes(self) -> tuple[Field, ...]:
+    def writes(self) -> tuple[RowBuffer, ...]:
         return (NORMALISERS,) if self.objective.kind == Kind.SOFTMAX else ()
 
     @property
-    def cells(self) -> int:
-        return 1 + LOSS_SUMS * EXACT_CELLS
+    def n_accumulators(self) -> int:
+        return 1 + LOSS_SUMS * EXACT_DIGITS
 
-    def decode(self, totals: Array) -> Losses:
-        check_overflow(totals)
-        *sums, powers = map(decode_exact, totals[1:].reshape(LOSS_SUMS, -1))
+    def decode(self, accumulators: Array) -> Losses:
+        check_overflow(accumulators)
+        *sums, powers = map(decode_exact, accumulators[1:].reshape(LOSS_SUMS, -1))
         trained, held = (
             loss / weight if weight else np.nan for loss, weight in (sums[:2], sums[2:])
         )
@@ -95,10 +95,10 @@ class Loss(OnFields, Reduction[Losses]):
 
 
 @dataclass(frozen=True, eq=False)
-class Pairs(OnFields):
+class GradientPairs(OnRowBuffers):
     """Begin a tree: put every row at its root, with its pair."""
 
-    objective: Objective
+    objective: TreeObjective
     #: The output that the tree serves; None where there are no sums, as in a forest.
     output: int | None
     value_scale: float
@@ -108,35 +108,37 @@ class Pairs(OnFields):
     key: int
 
     @property
-    def reads(self) -> tuple[Field, ...]:
-        return () if self.output is None else (self.objective.sums, *Loss(self.objective).writes)
+    def reads(self) -> tuple[RowBuffer, ...]:
+        return (
+            () if self.output is None else (self.objective.sums, *TreeLoss(self.objective).writes)
+        )
 
     @property
-    def writes(self) -> tuple[Field, ...]:
+    def writes(self) -> tuple[RowBuffer, ...]:
         return PAIRS, NODES
 
 
 @dataclass(frozen=True, eq=False)
-class ResidualDigits(OnFields, Reduction[Array]):
+class ResidualDigits(OnRowBuffers, Reduction[Array]):
     """One step of finding a quantile of each leaf's residuals, a byte at a time.
 
     A residual's key is its float32 bit pattern, made to sort as an integer. Among the keys that
     begin with a leaf's prefix, this sums the weight of each value of the byte at `shift`.
     """
 
-    objective: Objective
+    objective: TreeObjective
     #: Each node's leaf number.
     leaves: Array
     prefixes: Array
     shift: int
 
     @property
-    def reads(self) -> tuple[Field, ...]:
+    def reads(self) -> tuple[RowBuffer, ...]:
         return self.objective.sums, PAIRS, NODES
 
     @property
-    def cells(self) -> int:
+    def n_accumulators(self) -> int:
         return len(self.prefixes) * DIGITS
 
-    def decode(self, totals: Array) -> Array:
-        return totals.view(np.int64).reshape(-1, DIGITS)
+    def decode(self, accumulators: Array) -> Array:
+        return accumulators.view(np.int64).reshape(-1, DIGITS)

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from gpugnok.arrays import Array, ceil_div
-from gpugnok.ops.base import Derivation, Field, OnFields, Reduction
-from gpugnok.ops.tree.binning import WORD_BINS, bins_field
+from gpugnok.ops.base import Derivation, OnRowBuffers, Reduction, RowBuffer
+from gpugnok.ops.tree.binning import WORD_BINS, bins_row_buffer
 from gpugnok.ops.tree.ensemble import NODES
 from gpugnok.ops.tree.gradients import PAIRS
 
@@ -19,7 +19,7 @@ MOST_FULL = 4096
 
 
 @dataclass(frozen=True)
-class Layout:
+class HistogramLayout:
     """A *full* histogram has every channel of every bin of every column.
 
     A small node has a *sparse* one: an entry for each row, with its pair and its bins.
@@ -57,15 +57,15 @@ NO_MOVES = Moves(0, np.empty((0, 10), np.uint32))
 
 
 @dataclass(frozen=True, eq=False)
-class Histograms(OnFields, Reduction[None]):
+class Histograms(OnRowBuffers, Reduction[None]):
     """Move rows down a level, and build histograms for some of the nodes that they reach.
 
-    The totals hold the full histograms, then the sparse ones, then a count of the entries that
+    The accumulators hold the full histograms, then the sparse ones, then a count of the entries that
     each rank has made in each. In a sparse one every rank has room for all the node's rows, so
     a sum merges them. Entries come in no fixed order, and those that are zero stand for no row.
     """
 
-    layout: Layout
+    layout: HistogramLayout
     ranks: int
     moves: Moves
     first: int
@@ -78,11 +78,11 @@ class Histograms(OnFields, Reduction[None]):
     starts: Array
 
     @property
-    def reads(self) -> tuple[Field, ...]:
-        return bins_field(self.layout.width), PAIRS, NODES
+    def reads(self) -> tuple[RowBuffer, ...]:
+        return bins_row_buffer(self.layout.width), PAIRS, NODES
 
     @property
-    def writes(self) -> tuple[Field, ...]:
+    def writes(self) -> tuple[RowBuffer, ...]:
         return (NODES,) if len(self.moves.table) else ()
 
     def scratch_bytes(self, rows: int) -> int:
@@ -90,10 +90,10 @@ class Histograms(OnFields, Reduction[None]):
         return 4 * int(np.minimum(self.rows[: self.full], rows).sum())
 
     @property
-    def cells(self) -> int:
+    def n_accumulators(self) -> int:
         return max(int(self.starts[-1]) + (len(self.rows) - self.full) * self.ranks, 1)
 
-    def decode(self, totals: Array) -> None:
+    def decode(self, accumulators: Array) -> None:
         """They are for the ops that follow, and never reach the host."""
 
 
@@ -105,14 +105,14 @@ class Siblings(Derivation[None]):
     level above, whose cells are numbered as if end to end.
     """
 
-    layout: Layout
+    layout: HistogramLayout
     #: The first cells of the parents' histograms, and of the other children's.
     parents: Array
     others: Array
 
     @property
-    def cells(self) -> int:
+    def n_accumulators(self) -> int:
         return len(self.parents) * self.layout.full_cells
 
-    def decode(self, totals: Array) -> None:
+    def decode(self, accumulators: Array) -> None:
         """They are for the ops that follow, and never reach the host."""

@@ -6,21 +6,21 @@ import numpy as np
 
 from gpugnok.arrays import Array
 from gpugnok.ops.base import Derivation
-from gpugnok.ops.tree.histograms import Layout
+from gpugnok.ops.tree.histograms import HistogramLayout
 
 #: A result's cells: the feature plus one, or zero if no split is allowed; the mask of the bins that
 #: go right; then the left child's sums and the node's.
-MASK_CELL, SUMS_CELL = 1, 5
+MASK_CELL, SUMS_OFFSET = 1, 5
 
 #: A category's mean is drawn towards its node's as if by this many rows, before they are ordered.
 SMOOTHING_ROWS = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Search:
+class SplitParameters:
     """Weights are in the pairs' own integer units."""
 
-    layout: Layout
+    layout: HistogramLayout
     categorical: Array
     least_rows: int
     least_weight: float
@@ -45,13 +45,13 @@ class FindSplits(Derivation[Array]):
     Missing values and categories that the node has not seen go to the heavier child.
     """
 
-    search: Search
+    search: SplitParameters
     #: For each node: its number, its histogram's first cell, and its entries (0 if it is full).
     jobs: Array
 
     @property
-    def cells(self) -> int:
-        return len(self.jobs) * (SUMS_CELL + 2 * self.search.layout.channels)
+    def n_accumulators(self) -> int:
+        return len(self.jobs) * (SUMS_OFFSET + 2 * self.search.layout.channels)
 
-    def decode(self, totals: Array) -> Array:
-        return totals.view(np.int64).reshape(len(self.jobs), -1)
+    def decode(self, accumulators: Array) -> Array:
+        return accumulators.view(np.int64).reshape(len(self.jobs), -1)

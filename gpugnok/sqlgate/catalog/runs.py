@@ -32,7 +32,7 @@ _COLUMNS = {
 }
 
 
-class Run:
+class TrainingRun:
     def __init__(self, catalog: Catalog, name: str, model_type: str) -> None:
         self.id = secrets.token_hex(6)
         self.watcher = Watcher(self._on_iteration)

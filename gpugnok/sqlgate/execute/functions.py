@@ -27,7 +27,7 @@ from gpugnok.sqlgate.parse.positions import StatementError
 from gpugnok.sqlgate.parse.statements import Forwarded, Span
 
 if TYPE_CHECKING:
-    from gpugnok.sqlgate.execute.scoring import Model
+    from gpugnok.sqlgate.execute.scoring import StoredModel
 
 # Calls that DuckDB's parser rewrites, and that none of its tables list.
 _UNLISTED_BUILT_INS = ("construct_array", "date", "ifnull", "try", "unlist")
@@ -50,7 +50,7 @@ class ModelFunctions:
         self._declared: dict[str, int | None] = {}
         self._with_proba: set[str] = set()
         self._versions: dict[int, Version] = {}
-        self._loaded: dict[int, Model] = {}
+        self._loaded: dict[int, StoredModel] = {}
         self._loading = threading.Lock()  # DuckDB scores on many threads
 
         self._prefix = prefix = f"gpugnok_{secrets.token_hex(4)}"
@@ -195,7 +195,7 @@ class ModelFunctions:
     def _misused_predict(self, version: Version, rows: Any) -> str:
         raise InputError("predict takes a model's name in plain quotes: predict('name', rows)")
 
-    def _model(self, version: Version) -> "Model":
+    def _model(self, version: Version) -> "StoredModel":
         from gpugnok.sqlgate.execute.transfer import load
 
         with self._loading:

@@ -25,7 +25,7 @@ _MOST_SHOWN = 5  # classes, in a message
 
 
 @dataclass(frozen=True)
-class Model:
+class StoredModel:
     definition: Definition
     estimator: Any
 

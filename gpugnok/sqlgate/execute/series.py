@@ -15,7 +15,7 @@ from gpugnok.data.targets import encode_labels
 from gpugnok.errors import InputError, warn
 from gpugnok.sqlgate.catalog.listings import Column
 from gpugnok.sqlgate.execute.columns import Roles
-from gpugnok.sqlgate.execute.scoring import Model
+from gpugnok.sqlgate.execute.scoring import StoredModel
 from gpugnok.sqlgate.execute.time_axis import Axis, ticks_of
 
 MOST_FORECASTS = 5_000_000
@@ -74,7 +74,7 @@ def fit(estimator: Any, rows: pa.Table, roles: Roles) -> int:
     return len(values) - len(rows)
 
 
-def forecast(model: Model, h: Any, level: Any) -> list[Column]:
+def forecast(model: StoredModel, h: Any, level: Any) -> list[Column]:
     definition, errors = model.definition, model.estimator.errors_
     means, lower, upper = _forecasts(model, h, level)
     series, steps = np.divmod(np.arange(means.size), h)
@@ -94,7 +94,7 @@ def forecast(model: Model, h: Any, level: Any) -> list[Column]:
     ]
 
 
-def evaluate(model: Model, rows: pa.Table) -> tuple[Metrics, Metrics, int]:
+def evaluate(model: StoredModel, rows: pa.Table) -> tuple[Metrics, Metrics, int]:
     """Forecasts against later rows, beside the forecast that repeats the last season."""
     definition, stored = model.definition, model.estimator._time_axis
     if stored is None:
@@ -131,7 +131,7 @@ def evaluate(model: Model, rows: pa.Table) -> tuple[Metrics, Metrics, int]:
     )
 
 
-def in_sample(model: Model) -> tuple[Metrics, Metrics]:
+def in_sample(model: StoredModel) -> tuple[Metrics, Metrics]:
     """Means over the series. The error of one step ahead is the model's own estimate of it."""
     estimator = model.estimator
     fitted = [error is None for error in estimator.errors_]
@@ -148,7 +148,7 @@ def in_sample(model: Model) -> tuple[Metrics, Metrics]:
     } if stored else {}
 
 
-def key_columns(model: Model, series: list[int]) -> list[Column]:
+def key_columns(model: StoredModel, series: list[int]) -> list[Column]:
     """The columns that name these series."""
     labels, stored = model.estimator.series_, model.estimator._time_axis
     if labels is None:
@@ -160,14 +160,14 @@ def key_columns(model: Model, series: list[int]) -> list[Column]:
     ]
 
 
-def _forecasts(model: Model, h: Any, level: Any) -> list[Array]:
+def _forecasts(model: StoredModel, h: Any, level: Any) -> list[Array]:
     estimator = model.estimator
     if is_count(h) and (count := int(h) * len(estimator.errors_)) > MOST_FORECASTS:
         raise InputError(f"{h:,} steps make {count:,} forecasts; the limit is {MOST_FORECASTS:,}")
     return [*map(np.atleast_2d, (estimator.forecast(h), *estimator.forecast_interval(h, level)))]
 
 
-def _axis(model: Model) -> Axis:
+def _axis(model: StoredModel) -> Axis:
     return Axis(**{item.name: model.estimator._time_axis[item.name] for item in fields(Axis)})
 
 

@@ -23,7 +23,7 @@ from gpugnok.sqlgate.execute import expressions, series
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.functions import forecasts_only
 from gpugnok.sqlgate.execute.model_types import CLASSIFICATION, FORECASTING
-from gpugnok.sqlgate.execute.scoring import Model, as_lists, metric_rows, without_row_numbers
+from gpugnok.sqlgate.execute.scoring import StoredModel, as_lists, metric_rows, without_row_numbers
 from gpugnok.sqlgate.execute.spooling import spool
 from gpugnok.sqlgate.parse.calls import Call
 from gpugnok.sqlgate.parse.lexer import fold, quote_name
@@ -34,7 +34,7 @@ _HELD_BYTES = 32 << 20  # of scored rows, past which they go to a file
 _NOT_IN_ARROW = re.compile(r"\b(U?HUGEINT|BIT|BIGNUM|ENUM|GEOMETRY|TIME WITH|INTERVAL)\b")
 
 
-def predict(database: Database, model: Model, call: Call, cleanup: ExitStack) -> str:
+def predict(database: Database, model: StoredModel, call: Call, cleanup: ExitStack) -> str:
     """A query of the rows and their predictions, which holds until `cleanup` is closed."""
     definition, source = model.definition, database.bind(call.rows)
     if definition.task == FORECASTING:
@@ -75,7 +75,7 @@ def predict(database: Database, model: Model, call: Call, cleanup: ExitStack) ->
     return f"SELECT {', '.join(selected)} FROM {name} AS scored"
 
 
-def evaluate(database: Database, model: Model, call: Call) -> str:
+def evaluate(database: Database, model: StoredModel, call: Call) -> str:
     definition, source = model.definition, database.bind(call.rows)
     if definition.task == FORECASTING:
         # Keys are matched by value, so they get the very types that they had.
@@ -107,7 +107,7 @@ def evaluate(database: Database, model: Model, call: Call) -> str:
     return Listing(METRICS, metric_rows(*judged, "given rows")).to_sql()
 
 
-def _scored(model: Model, kept: int, rows: pa.Table) -> pa.Table:
+def _scored(model: StoredModel, kept: int, rows: pa.Table) -> pa.Table:
     """The first `kept` columns, and the model's outputs for the features that follow them."""
     stop_if_cancelled()
     value, values = np.empty(0), np.empty((0, 0))

@@ -33,7 +33,12 @@ from gpugnok.sqlgate.execute.model_types import (
     own_return_type,
 )
 from gpugnok.sqlgate.execute.options import Options, read_options
-from gpugnok.sqlgate.execute.scoring import Model, metric_rows, with_label, without_row_numbers
+from gpugnok.sqlgate.execute.scoring import (
+    StoredModel,
+    metric_rows,
+    with_label,
+    without_row_numbers,
+)
 from gpugnok.sqlgate.execute.spooling import batch_rows, filtered, sample, spool, tables
 from gpugnok.sqlgate.execute.transfer import learnt_facts
 from gpugnok.sqlgate.parse.lexer import quote_name
@@ -110,7 +115,7 @@ def train(
         content = to_bytes(estimator)
         if report["faults"]:  # that device has had its chance, and its warning
             estimator.device = "cpu"
-        return _judged(Model(definition, estimator), rows, test), content
+        return _judged(StoredModel(definition, estimator), rows, test), content
 
 
 @contextmanager
@@ -212,7 +217,7 @@ def _fit(estimator: Any, task: str, rows: Source, roles: Roles, options: Options
     )
 
 
-def _judged(model: Model, rows: Source, test: Source | None) -> Definition:
+def _judged(model: StoredModel, rows: Source, test: Source | None) -> Definition:
     learnt, count = model.definition, count_rows(rows)
     where = "training rows" if test is None else "held-out rows"
     if learnt.task == FORECASTING:
@@ -232,5 +237,7 @@ def _judged(model: Model, rows: Source, test: Source | None) -> Definition:
     if test is None and count > MOST_JUDGED_ROWS:
         test, where = sample(rows, MOST_JUDGED_ROWS), "sample of the training rows"
     with without_row_numbers(f"in the {where}, "):
-        judged = Model(learnt, model.estimator).evaluate(tables(test or rows, model.batch_rows()))
+        judged = StoredModel(learnt, model.estimator).evaluate(
+            tables(test or rows, model.batch_rows())
+        )
     return replace(learnt, metrics=metric_rows(*judged, where))

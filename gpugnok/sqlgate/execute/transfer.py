@@ -21,7 +21,7 @@ from gpugnok.sqlgate.execute.model_types import (
     SUPERVISED,
     own_return_type,
 )
-from gpugnok.sqlgate.execute.scoring import Model
+from gpugnok.sqlgate.execute.scoring import StoredModel
 from gpugnok.sqlgate.parse.lexer import fold
 
 _SQL_TYPES = {"b": "BOOLEAN", "i": "BIGINT", "u": "UBIGINT", "f": "DOUBLE"}
@@ -29,8 +29,8 @@ _FORMAT_MARK = f'"format":"{model_file.FORMAT}"'.encode()
 _MOST_HEADER_BYTES = 100_000_000  # as in safetensors
 
 
-def load(catalog: Catalog, version: Version, device: str) -> Model:
-    return Model(version.definition, from_bytes(catalog.model_file(version), device))
+def load(catalog: Catalog, version: Version, device: str) -> StoredModel:
+    return StoredModel(version.definition, from_bytes(catalog.model_file(version), device))
 
 
 def export(catalog: Catalog, version: Version, path: Path) -> None:

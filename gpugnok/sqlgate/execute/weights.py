@@ -7,13 +7,13 @@ from gpugnok.data.encoding.schema import Level
 from gpugnok.errors import InputError
 from gpugnok.sqlgate.catalog.listings import Column
 from gpugnok.sqlgate.execute.model_types import CLUSTERING, FORECASTING, PROJECTION
-from gpugnok.sqlgate.execute.scoring import Model
+from gpugnok.sqlgate.execute.scoring import StoredModel
 from gpugnok.sqlgate.execute.series import key_columns
 
 _MILLISECONDS_A_DAY = 86_400_000
 
 
-def weights(model: Model) -> list[Column]:
+def weights(model: StoredModel) -> list[Column]:
     estimator, task = model.estimator, model.definition.task
     if task == FORECASTING:
         return _terms(model)
@@ -29,12 +29,12 @@ def weights(model: Model) -> list[Column]:
     return _coefficients(model) if hasattr(estimator, "coef_") else _importances(model)
 
 
-def _matrix(model: Model, rows: Array) -> list[Column]:
+def _matrix(model: StoredModel, rows: Array) -> list[Column]:
     names = [name if level is None else f"{name}={level}" for name, level in _columns(model)]
     return [(name, "DOUBLE", values) for name, values in zip(names, rows.T.tolist(), strict=True)]
 
 
-def _columns(model: Model) -> list[tuple[str, str | None]]:
+def _columns(model: StoredModel) -> list[tuple[str, str | None]]:
     """Each of the model's columns: its source's name, and the category that it indicates."""
     types = model.definition.features
     return [
@@ -53,7 +53,7 @@ def _spelt(level: Level, sql_type: str) -> str:
     return str(level).lower() if isinstance(level, bool) else str(level)
 
 
-def _coefficients(model: Model) -> list[Column]:
+def _coefficients(model: StoredModel) -> list[Column]:
     estimator = model.estimator
     terms = [*_columns(model), ("(intercept)", None)]
     table = np.column_stack([np.atleast_2d(estimator.coef_), np.atleast_1d(estimator.intercept_)])
@@ -69,7 +69,7 @@ def _coefficients(model: Model) -> list[Column]:
     return [*columns, ("standard_error", "DOUBLE", errors.tolist())]
 
 
-def _importances(model: Model) -> list[Column]:
+def _importances(model: StoredModel) -> list[Column]:
     definition = model.definition
     each = getattr(model.estimator, "feature_importances_", definition.sensitivities)
     if not len(each):
@@ -79,7 +79,7 @@ def _importances(model: Model) -> list[Column]:
     return [("feature", "VARCHAR", ranked), ("importance", "DOUBLE", [shares[n] for n in ranked])]
 
 
-def _terms(model: Model) -> list[Column]:
+def _terms(model: StoredModel) -> list[Column]:
     estimator = model.estimator
     series, terms, values = map(list, zip(*estimator._coefficient_table(), strict=True))
     plain, seasonal = (

@@ -15,7 +15,7 @@ from gpugnok.sqlgate.parse.positions import placed
 from gpugnok.sqlgate.parse.statements import QUERY_VERBS, Forwarded
 
 
-class Workspace:
+class QueryContext:
     def __init__(
         self,
         path: Path | None,

@@ -36,7 +36,7 @@ def statsmodels_fit(y, order, seasonal_order=(0, 0, 0, 0), **options):
         return model.fit(disp=False, maxiter=200, cov_type="none")
 
 
-def test_kernels_agree_with_their_twins(accelerator):
+def test_kernels_agree_with_their_cpu_kernels(accelerator):
     assert list(quick_checks(accelerator, "arima")) == [
         ("Likelihoods", None),
         ("FinalStates", None),

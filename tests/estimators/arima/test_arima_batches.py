@@ -70,9 +70,9 @@ def test_so_it_has_on_a_device_and_there_agrees_with_the_cpu(accelerator):
 
 def test_a_search_on_a_device_chooses_as_the_cpu_does(accelerator):
     y = simulate(0, 30, ar=[0.8])
-    ours, twins = (gg.ARIMA(device=on).fit(y) for on in (accelerator, "cpu"))
-    assert ours.order_ == twins.order_ != (0, 0, 0)
-    np.testing.assert_allclose(results(ours), results(twins), rtol=1e-5)
+    ours, cpu_kernels = (gg.ARIMA(device=on).fit(y) for on in (accelerator, "cpu"))
+    assert ours.order_ == cpu_kernels.order_ != (0, 0, 0)
+    np.testing.assert_allclose(results(ours), results(cpu_kernels), rtol=1e-5)
 
 
 def test_threads_change_no_bit():

@@ -141,7 +141,7 @@ assert models
 
 
 @pytest.mark.host_only
-def test_a_thread_waits_for_a_twin_that_another_is_still_importing():
+def test_a_thread_waits_for_a_cpu_kernel_that_another_is_still_importing():
     subprocess.run([sys.executable, "-c", FIRST_FITS], check=True, timeout=200)
 
 

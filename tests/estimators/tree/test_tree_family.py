@@ -74,16 +74,16 @@ def test_threads_that_share_a_node_give_the_same_bits(name):
 
 
 @every_kind
-def test_kernels_and_twins_grow_the_same_trees(name, accelerator):
+def test_kernels_and_cpu_kernels_grow_the_same_trees(name, accelerator):
     rows = X.astype(np.float64) if name in ("squared", "softmax") else X
-    ours, twin = (fit(name, rows, device=where) for where in (accelerator, "cpu"))
+    ours, cpu_kernel = (fit(name, rows, device=where) for where in (accelerator, "cpu"))
     if name in ("binary", "softmax", "poisson"):  # each has its own exponential
-        np.testing.assert_array_equal(ours._trees.nodes, twin._trees.nodes)
-        np.testing.assert_allclose(scores(ours, rows), scores(twin, rows), rtol=1e-5)
+        np.testing.assert_array_equal(ours._trees.nodes, cpu_kernel._trees.nodes)
+        np.testing.assert_allclose(scores(ours, rows), scores(cpu_kernel, rows), rtol=1e-5)
     else:
-        assert tree_bits(ours) == tree_bits(twin)
-        np.testing.assert_array_equal(scores(ours, rows), scores(twin, rows))
-    losses = [model.report_.to_dict()["loss"] for model in (ours, twin)]
+        assert tree_bits(ours) == tree_bits(cpu_kernel)
+        np.testing.assert_array_equal(scores(ours, rows), scores(cpu_kernel, rows))
+    losses = [model.report_.to_dict()["loss"] for model in (ours, cpu_kernel)]
     np.testing.assert_allclose(*losses, rtol=1e-5)
 
 
@@ -101,9 +101,9 @@ def test_kernels_take_awkward_shapes(rows, width, classes, settings, accelerator
     values, y = table(rows, width)
     y = np.argsort(np.argsort(y)) * classes // rows if classes else y
     kind = gg.DecisionTreeClassifier if classes else gg.DecisionTreeRegressor
-    ours, twin = (kind(**settings, device=on).fit(values, y) for on in (accelerator, "cpu"))
-    assert tree_bits(ours) == tree_bits(twin)
-    np.testing.assert_array_equal(scores(ours, values), scores(twin, values))
+    ours, cpu_kernel = (kind(**settings, device=on).fit(values, y) for on in (accelerator, "cpu"))
+    assert tree_bits(ours) == tree_bits(cpu_kernel)
+    np.testing.assert_array_equal(scores(ours, values), scores(cpu_kernel, values))
 
 
 def test_a_level_in_several_batches_gives_the_same_tree(device, monkeypatch):

@@ -19,7 +19,9 @@ from pathlib import Path
 
 from gpugnok.kernels.emulator import compiler
 from gpugnok.kernels.runtime.build_cache import cached_file
-from tests.support.software_driver import cublas, cudart, libcuda, nccl, nvml
+
+# Importing these adds their callbacks.
+from tests.support.software_driver import cublas, cudart, libcuda, nccl, nvml  # noqa: F401
 from tests.support.software_driver.entry_points import NOT_SUPPORTED, callbacks, entry_point
 from tests.support.software_driver.machine import plug_in
 

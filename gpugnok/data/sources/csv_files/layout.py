@@ -42,7 +42,7 @@ _OTHER_FORMATS = {
 _TYPED = re.compile("|".join([*ANY.values(), "(?i:true|false)"]))
 
 
-class Record(NamedTuple):
+class CsvRecord(NamedTuple):
     #: The line on which it starts, from 1; and how many lines the file has up to its end.
     line: int
     end: int
@@ -54,7 +54,7 @@ class Record(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     file: Path
     encoding: str
     separator: str
@@ -64,13 +64,13 @@ class Layout:
     #: The lines before the first row, the header's included.
     skip: int
     #: The first of them that is neither the header nor a comment.
-    title: Record | None
+    title: CsvRecord | None
 
     @property
     def where(self) -> str:
         return repr(str(self.file))
 
-    def records(self, strict: bool = True) -> Iterator[Record]:
+    def records(self, strict: bool = True) -> Iterator[CsvRecord]:
         """Those below the header, from the file itself."""
         with io.TextIOWrapper(open_bytes(self.file), self.encoding, newline="") as text:
             yield from read_records(
@@ -89,14 +89,14 @@ def open_bytes(file: Path) -> io.BufferedReader:
 
 def read_records(
     lines: Iterable[str], separator: str, before: int = 0, where: str | bool = False
-) -> Iterator[Record]:
+) -> Iterator[CsvRecord]:
     """Quotes are checked if there is a `where` to blame."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_BYTES))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=bool(where))
     line = before + 1
     try:
         for cells in reader:
-            yield Record(line, before + reader.line_num, cells)
+            yield CsvRecord(line, before + reader.line_num, cells)
             line = before + reader.line_num + 1
     except csv.Error as error:
         raise InputError(
@@ -109,11 +109,11 @@ def is_typed(text: str) -> bool:
     return _TYPED.fullmatch(text.strip(PADDING)) is not None
 
 
-def is_comment(record: Record) -> bool:
+def is_comment(record: CsvRecord) -> bool:
     return record.cells[0].startswith(("#", "```"))
 
 
-def find_layout(file: Path, encoding: str | None = None) -> Layout:
+def find_layout(file: Path, encoding: str | None = None) -> CsvLayout:
     where = repr(str(file))
     with open_bytes(file) as stream:
         head = stream.read(_HEAD_BYTES)
@@ -137,7 +137,7 @@ def find_layout(file: Path, encoding: str | None = None) -> Layout:
     header = tuple(first.cells) if has_header else ()
     title = next((record for record in records[:at] if not is_comment(record)), None)
     skip = first.end if has_header else first.line - 1
-    return Layout(file, encoding, separator, _names(header or [""] * width), header, skip, title)
+    return CsvLayout(file, encoding, separator, _names(header or [""] * width), header, skip, title)
 
 
 def _encoding(head: bytes, where: str) -> str:
@@ -153,14 +153,14 @@ def _encoding(head: bytes, where: str) -> str:
     return "utf-8-sig"
 
 
-def _sample(lines: Sequence[str], separator: str, before: int = 0) -> list[Record]:
+def _sample(lines: Sequence[str], separator: str, before: int = 0) -> list[CsvRecord]:
     lines = [line.strip() + "\n" for line in lines] if separator == " " else lines
     return list(
         islice((r for r in read_records(lines, separator, before) if r.filled), _HEAD_RECORDS)
     )
 
 
-def _usual_width(records: Sequence[Record]) -> int:
+def _usual_width(records: Sequence[CsvRecord]) -> int:
     widths = Counter(len(record.cells) for record in records if not is_comment(record))
     return max(widths, key=lambda width: (widths[width], width), default=len(records[0].cells))
 
@@ -185,7 +185,7 @@ def _separator(lines: Sequence[str]) -> str:
     return " " if numbers and several and len(spaced[0].cells) > 1 else ","
 
 
-def _find_header(records: Sequence[Record], width: int) -> tuple[int, bool]:
+def _find_header(records: Sequence[CsvRecord], width: int) -> tuple[int, bool]:
     """Which record starts the table, and whether it names the columns."""
     body = [[c.strip(PADDING) for c in r.cells] for r in records[1:] if len(r.cells) == width]
     body = body[-50:]
@@ -193,20 +193,20 @@ def _find_header(records: Sequence[Record], width: int) -> tuple[int, bool]:
     used = [at for at, column in enumerate(known) if column] or list(range(width))
     typed = [at for at, c in enumerate(known) if c and 2 * sum(map(is_typed, c)) >= len(c)]
 
-    def cell(record: Record, at: int) -> str:
+    def cell(record: CsvRecord, at: int) -> str:
         return record.cells[at].strip(PADDING) if at < len(record.cells) else ""
 
-    def is_full(record: Record) -> bool:
+    def is_full(record: CsvRecord) -> bool:
         # pandas leaves its index without a name.
         gaps = sum(not cell(record, at) for at in used if at)
         return len(record.cells) > used[-1] and 5 * gaps < len(used)
 
-    def has_words(record: Record) -> bool:
+    def has_words(record: CsvRecord) -> bool:
         """Where the rows have numbers or dates."""
         texts = [cell(record, at) for at in typed]
         return any(text and text not in MARKERS and not is_typed(text) for text in texts)
 
-    def counts_up(record: Record) -> bool:
+    def counts_up(record: CsvRecord) -> bool:
         """As years do above their columns, and pandas's own numbers."""
         texts = [text for at in typed if (text := cell(record, at))]
         if len(texts) < 2 or not re.fullmatch("0|(19|20)[0-9][0-9]", texts[0]):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from gpugnok.data.sources.csv_files.evidence import Cell, Evidence
-from gpugnok.data.sources.csv_files.layout import Layout, find_layout
+from gpugnok.data.sources.csv_files.layout import CsvLayout, find_layout
 from gpugnok.data.sources.csv_files.scanning import Rows, Untidy, scan
 from gpugnok.data.sources.csv_files.spellings import DIGITS, PADDING, PLAIN, Spelling
 from gpugnok.data.sources.csv_files.tidying import write_tidy
@@ -79,11 +79,11 @@ class _Survey:
         self._scratch = scratch
         #: By name, in lower case.
         self.columns: dict[str, Evidence] = {}
-        self.layouts: dict[Path, Layout] = {}
+        self.layouts: dict[Path, CsvLayout] = {}
         self.notes: list[str] = []
         self._unnamed: set[str] = set()
 
-    def add(self, file: Path) -> tuple[Layout, Rows]:
+    def add(self, file: Path) -> tuple[CsvLayout, Rows]:
         layout = find_layout(file)
         try:
             try:
@@ -114,7 +114,7 @@ class _Survey:
         self._check_names(layout)
         return layout, rows
 
-    def _scan(self, layout: Layout, copy: Path | None) -> Rows:
+    def _scan(self, layout: CsvLayout, copy: Path | None) -> Rows:
         """The evidence changes only if the scan gets to the end."""
         keys = [name.lower() for name in layout.names]
         columns = {key: self.columns.get(key, Evidence()).copy() for key in keys}
@@ -122,7 +122,7 @@ class _Survey:
         self.columns |= columns
         return rows
 
-    def _tidied(self, layout: Layout) -> Path:
+    def _tidied(self, layout: CsvLayout) -> Path:
         """It replaces any earlier copy. Folders like `year=2024` are columns to DuckDB."""
         path = layout.file.absolute()
         folder = hashlib.sha256(bytes(path)).hexdigest()[:16]
@@ -134,7 +134,7 @@ class _Survey:
         finally:
             draft.unlink(missing_ok=True)
 
-    def _check_names(self, layout: Layout) -> None:
+    def _check_names(self, layout: CsvLayout) -> None:
         for name, cell in reversed(list(zip(layout.names, layout.header, strict=False))[1:]):
             if cell.strip():
                 break

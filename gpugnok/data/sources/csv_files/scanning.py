@@ -19,7 +19,12 @@ import pyarrow.csv
 
 from gpugnok.config import current_config
 from gpugnok.data.sources.csv_files.evidence import Evidence
-from gpugnok.data.sources.csv_files.layout import MOST_LINE_BYTES, Layout, open_bytes, read_records
+from gpugnok.data.sources.csv_files.layout import (
+    MOST_LINE_BYTES,
+    CsvLayout,
+    open_bytes,
+    read_records,
+)
 from gpugnok.data.sources.csv_files.tidying import may_be_footer
 
 _FIRST_BLOCK_BYTES = 64 << 10
@@ -45,7 +50,7 @@ class Rows:
     longest: int
 
 
-def scan(layout: Layout, columns: Sequence[Evidence], copy: Path | None = None) -> Rows:
+def scan(layout: CsvLayout, columns: Sequence[Evidence], copy: Path | None = None) -> Rows:
     """Add the cells of the file, or of its tidy copy, to the evidence."""
     separator, skip = layout.separator.replace(" ", "\t"), 0 if copy else layout.skip
     if not copy and (layout.encoding != "utf-8-sig" or separator != layout.separator):
@@ -99,7 +104,7 @@ def _as_array(block: bytes) -> pa.Array:
 
 @dataclass(frozen=True)
 class _Reader:
-    layout: Layout
+    layout: CsvLayout
     separator: str
     end: str
     is_copy: bool

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gpugnok.data.sources.csv_files.layout import Layout, Record, is_comment, is_typed
+from gpugnok.data.sources.csv_files.layout import CsvLayout, CsvRecord, is_comment, is_typed
 from gpugnok.errors import InputError
 
 _NOTE = re.compile(
@@ -16,7 +16,7 @@ _TOTAL = re.compile(r"(?i)(grand |sub)?(totals?|sum|summe|gesamt|totale|totaal|å
 _MOST_FOOTER_LINES = 50
 
 
-def may_be_footer(record: Record, width: int) -> bool:
+def may_be_footer(record: CsvRecord, width: int) -> bool:
     """Whether a record would be a note or a total, if no row came after it."""
     filled = record.filled
     if width == 1 or not filled:
@@ -28,7 +28,7 @@ def may_be_footer(record: Record, width: int) -> bool:
     return bool(sentence or noted or _TOTAL.fullmatch(filled[0]))
 
 
-def write_tidy(layout: Layout, copy: Path, notes: list[str]) -> None:
+def write_tidy(layout: CsvLayout, copy: Path, notes: list[str]) -> None:
     """Rows only, under the layout's separator, or under tabs where that is a space."""
     copy.parent.mkdir(parents=True, exist_ok=True)
     with copy.open("w", encoding="utf-8", newline="") as file:
@@ -36,10 +36,10 @@ def write_tidy(layout: Layout, copy: Path, notes: list[str]) -> None:
         writer.writerows(_rows(layout, notes))
 
 
-def _rows(layout: Layout, notes: list[str]) -> Iterator[list[str]]:
+def _rows(layout: CsvLayout, notes: list[str]) -> Iterator[list[str]]:
     width, header = len(layout.names), list(layout.header)
-    waiting: list[Record] = []
-    last: Record | None = None
+    waiting: list[CsvRecord] = []
+    last: CsvRecord | None = None
     totals_are_rows = False
     for record in layout.records():
         if not (cells := record.cells) or cells == header or not (filled := record.filled):
@@ -65,7 +65,7 @@ def _rows(layout: Layout, notes: list[str]) -> Iterator[list[str]]:
         )
 
 
-def _is_row(record: Record, last: Record | None, width: int, totals_are_rows: bool) -> bool:
+def _is_row(record: CsvRecord, last: CsvRecord | None, width: int, totals_are_rows: bool) -> bool:
     """A name with nothing beside it is a row, where it follows one that also starts with a name."""
     if len(record.cells) != width or _NOTE.match(record.filled[0]):
         return False
@@ -74,7 +74,7 @@ def _is_row(record: Record, last: Record | None, width: int, totals_are_rows: bo
     return last is None or (record.line == last.end + 1 and not is_typed(last.cells[0]))
 
 
-def _fitted(record: Record, layout: Layout) -> list[str]:
+def _fitted(record: CsvRecord, layout: CsvLayout) -> list[str]:
     """A line's last separators may be spare or absent, if no name or value goes with them."""
     cells, width = record.cells, len(layout.names)
     spare: Sequence[str] = (

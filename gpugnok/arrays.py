@@ -14,7 +14,7 @@ BLOCK_ROWS = 1024
 
 
 def all_finite(values: Array) -> bool:
-    """For a small array, quicker than a reduction."""
+    """Whether every value is finite. For a small array this is quicker than a reduction."""
     return False not in np.isfinite(values).tobytes()
 
 

@@ -63,19 +63,40 @@ def current_config() -> Config:
 def set_config(**settings: Any) -> None:
     """Change settings for the whole process.
 
-    on_fault
-        "fallback" (the default) finishes on the CPU after a device fault; "raise" raises
-        `DeviceError`.
-    memory_limit
-        Bytes that gpugnok may hold on one device, be it a GPU or the CPU. Past it rows stream to a
-        GPU, and the host's move to a file. None (the default) allows all that is free.
-    temp_directory
-        The folder for those files. None (the default) is the system's own.
-    threads
-        Threads for passes on the CPU. None (the default) uses every core this process may run on.
-    cluster
-        A Dask scheduler's address, or a Dask `Client`, whose workers then do the fits. None (the
-        default) fits in this process.
+    Parameters
+    ----------
+    **settings
+        Any of the settings below. Those that are not named keep their values.
+
+    Other Parameters
+    ----------------
+    on_fault : {"fallback", "raise"}, default="fallback"
+        After a device fault, finish on the CPU with a `FallbackWarning`, or raise `DeviceError`.
+    memory_limit : int or None, default=None
+        The bytes that gpugnok may hold on one device, whether a GPU or the CPU. Beyond it, rows are
+        streamed to a GPU, and host arrays spill to a file. None allows all the free memory.
+    threads : int or None, default=None
+        The number of threads for passes on the CPU. None uses every core available to the process.
+    temp_directory : str, path-like or None, default=None
+        The folder for spill files. None is the system's temporary folder.
+    cluster : str, distributed.Client or None, default=None
+        A Dask scheduler's address, or a client, whose workers then do the fits. None fits in this
+        process.
+
+    Raises
+    ------
+    InputError
+        If a setting is unknown or its value is not allowed. Nothing is changed then.
+
+    See Also
+    --------
+    config_context : Change settings inside a `with` block.
+
+    Examples
+    --------
+    >>> import gpugnok as gg
+    >>> gg.set_config(threads=4, on_fault="raise")
+    >>> gg.set_config(threads=None, on_fault="fallback")
     """
     global _process_config
     _process_config = _changed(_process_config, settings)
@@ -83,7 +104,29 @@ def set_config(**settings: Any) -> None:
 
 @contextmanager
 def config_context(**settings: Any) -> Iterator[None]:
-    """Override the settings of `set_config` inside a `with` block, for this thread alone."""
+    """Override the settings of `set_config` inside a `with` block, for this thread alone.
+
+    Parameters
+    ----------
+    **settings
+        Any of `on_fault`, `memory_limit`, `threads`, `temp_directory` and `cluster`, as described
+        in `set_config`. Blocks may be nested; the innermost value wins.
+
+    Yields
+    ------
+    None
+
+    Raises
+    ------
+    InputError
+        If a setting is unknown or its value is not allowed.
+
+    Examples
+    --------
+    >>> import gpugnok as gg
+    >>> with gg.config_context(threads=1, memory_limit=2**30):
+    ...     model = gg.KMeans(2).fit([[0.0], [1.0], [5.0]])
+    """
     _changed(current_config(), settings)
     token = _overrides.set({**(_overrides.get() or {}), **settings})
     try:

@@ -1,8 +1,8 @@
 """Random numbers as a hash of (seed, purpose, global row number).
 
 No generator has a position, so a row draws the same number in whichever partition it lies.
-The host derives a key here. kernels/common/hashing.cuh and fallback/common/hashing.py mix that key with
-the row number, by the SplitMix64 finaliser of Steele, Lea and Flood.
+The host derives a key here. kernels/common/hashing.cuh and fallback/common/hashing.py mix that key
+with the row number, by the SplitMix64 finaliser of Steele, Lea and Flood.
 """
 
 import hashlib

@@ -11,22 +11,53 @@ _INNER_MODULES = ("gpugnok.", "contextlib", "sklearn.utils._set_output")
 
 
 class InputError(ValueError):
-    """The data, a parameter, a statement or a file is at fault. The message names the cause."""
+    """The data, a parameter, a statement or a file is at fault.
+
+    The message names the cause. It is a `ValueError`, as in scikit-learn.
+
+    Examples
+    --------
+    >>> import gpugnok as gg
+    >>> try:
+    ...     gg.set_config(threads=0)
+    ... except gg.InputError as error:
+    ...     print(error)
+    threads must be a positive whole number or None, not 0
+    """
 
 
 class NoRows(InputError):
-    """A table has no rows, or none of any weight."""
+    """A table has no rows, or none of positive weight."""
 
 
 class DeviceError(RuntimeError):
-    """A device is absent or has failed, and the work could not go on without it."""
+    """A device is absent or has failed, and the work could not go on without it.
+
+    It is raised when `device` names a GPU that cannot be used, and after a device fault under
+    ``on_fault="raise"``.
+
+    Examples
+    --------
+    >>> import gpugnok as gg
+    >>> try:
+    ...     model = gg.KMeans(2, device="cuda").fit([[0.0], [1.0], [5.0]])
+    ... except gg.DeviceError:
+    ...     model = gg.KMeans(2, device="cpu").fit([[0.0], [1.0], [5.0]])
+    """
 
 
 class DeviceFault(DeviceError):
-    """A device failed in mid-run. The engine can recover from these, and from nothing else.
+    """A device failed during a run. The engine recovers from these, and from nothing else.
 
-    `kind` is "oom" (out of memory), "lost" (gone, or past a deadline) or "bug" (one of our
-    kernels failed to compile, or made an illegal access).
+    Parameters
+    ----------
+    kind : {"oom", "lost", "bug"}
+        The device ran out of memory; it is gone or missed a deadline; or one of our kernels failed
+        to compile or made an illegal access.
+    device : str
+        The device's name, such as "cuda:0".
+    detail : str
+        What the driver or the library reported.
     """
 
     def __init__(self, kind: FaultKind, device: str, detail: str) -> None:
@@ -45,11 +76,32 @@ class DeviceFault(DeviceError):
 
 
 class TrainingCancelled(RuntimeError):
-    """The run was stopped on request, between two passes over the rows."""
+    """The run was stopped on request, between two passes over the rows.
+
+    A cancelled ``CREATE MODEL`` stores no model.
+
+    Examples
+    --------
+    >>> from gpugnok.errors import TrainingCancelled
+    >>> issubclass(TrainingCancelled, RuntimeError)
+    True
+    """
 
 
 class FallbackWarning(UserWarning):
-    """A device failed, and the CPU finished the work."""
+    """A device failed, and the CPU finished the work.
+
+    The message names the device and the fault. Use ``set_config(on_fault="raise")`` to get a
+    `DeviceError` instead.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> import gpugnok as gg
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("ignore", gg.FallbackWarning)
+    ...     model = gg.KMeans(2).fit([[0.0], [1.0], [5.0]])
+    """
 
 
 def warn(message: str, category: type[Warning]) -> None:

@@ -1,10 +1,11 @@
 """Turning float partial sums into integers, so that they merge the same in any order.
 
-A pass leaves its result in one array of 64-bit cells, its *accumulators*. This module sets the formats
-and reads them back; kernels/common/accumulators.cuh and fallback/common/accumulators.py write them.
+A pass leaves its result in one array of 64-bit integers, its *accumulators*. This module defines
+the formats and decodes them; kernels/common/accumulators.cuh and fallback/common/accumulators.py
+write them.
 
 *Scaled sums* serve values with a known bound. A sum is multiplied by a power of two and kept in
-two cells: its nearest integer, and `LOW_BITS` bits of the remainder.
+two accumulators: its nearest integer, and `LOW_BITS` bits of the remainder.
 
 *Exact sums* serve the odd scalar with no useful bound, such as a loss. A float64 is spread over
 `EXACT_DIGITS` digits of 32 bits that span its whole range, so nothing is rounded.
@@ -61,16 +62,16 @@ class Scale:
     @staticmethod
     @lru_cache(maxsize=16)
     def for_term(bound: float, rows: int) -> "Scale":
-        """With one factor for all sums."""
+        """A scale with one factor for all sums."""
         return Scale.for_terms(np.array([bound]), rows)
 
-    def decode(self, cells: Array) -> Array:
-        """Read scaled sums, laid out as all high cells and then all low cells.
+    def decode(self, accumulators: Array) -> Array:
+        """Read scaled sums, laid out as all high parts and then all low parts.
 
         The result has one row for each run of `len(factors)` sums.
         """
-        half = len(cells) // 2
-        parts = cells.view(_INT64).astype(_DOUBLE)
+        half = len(accumulators) // 2
+        parts = accumulators.view(_INT64).astype(_DOUBLE)
         sums = parts[half:] * _LOW_UNIT
         sums += parts[:half]
         return sums.reshape(-1, len(self.factors)) / self.factors
@@ -81,9 +82,9 @@ def check_overflow(accumulators: Array) -> None:
         raise AccumulatorOverflow
 
 
-def decode_exact(cells: Array) -> float:
+def decode_exact(accumulators: Array) -> float:
     """The float64 nearest to an exact sum."""
-    digits, whole = cells.view(_INT64), 0
+    digits, whole = accumulators.view(_INT64), 0
     for place in digits.nonzero()[0].tolist():
         whole += digits.item(place) << 32 * place
     try:

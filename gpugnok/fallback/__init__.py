@@ -1,1 +1,1 @@
-"""The CPU kernels of the kernels, in NumPy and Numba, and the threads that run them."""
+"""The CPU kernels of the ops, in NumPy and Numba, and the threads that run them."""

@@ -26,9 +26,8 @@ class RowBuffer:
     shape: tuple[int, ...] = ()
 
     def __hash__(self) -> int:
-        return hash(
-            self.name
-        )  # a string keeps its hash, and every op looks row buffers up many times
+        # Every op looks row buffers up many times, and a string caches its hash.
+        return hash(self.name)
 
     def dtype_beside(self, rows_dtype: DType) -> DType:
         return rows_dtype if self.dtype is None else np.dtype(self.dtype)
@@ -52,11 +51,11 @@ class Op:
     def writes(self) -> tuple[RowBuffer, ...]:
         return ()
 
-    # The rest only spares streamed rows a trip to their device, or sets the size of their pieces.
+    # The members below are hints: they save transfers of streamed rows, or set their batch size.
 
     @property
     def scans_rows(self) -> bool:
-        """Whether it reads the rows' values, and not just their row buffers, targets and weights."""
+        """Whether it reads the rows' values, not just their row buffers, targets and weights."""
         return True
 
     def touches(self, start: int, stop: int) -> bool:
@@ -77,7 +76,7 @@ class OnRowBuffers(Op):
 
 
 class Accumulating(Op, ABC, Generic[Result]):
-    """An op that leaves accumulators: uint64 cells that start at zero. Later ops may be given them."""
+    """An op that fills uint64 accumulators, which start at zero. Later ops may be given them."""
 
     @property
     @abstractmethod
@@ -90,7 +89,7 @@ class Accumulating(Op, ABC, Generic[Result]):
 
 
 class Reduction(Accumulating[Result]):
-    """A pass whose accumulators merge over all shards, cell by cell."""
+    """A pass whose accumulators merge over all shards, element by element."""
 
     merge: ClassVar[Merge] = "sum"
 
@@ -102,9 +101,9 @@ class Derivation(Accumulating[Result]):
 class Rounds(Accumulating[Result]):
     """A chain of small passes, each of which needs the merged sums of the one before.
 
-    Its launcher and its CPU kernel are generators. Each round yields cells, which the engine replaces by
-    their sum over all ranks before it resumes. Every rank yields equally often, and ends with the
-    same accumulators. The rounds of one op count as one pass.
+    Its launcher and its CPU kernel are generators. Each round yields accumulators, which the engine
+    replaces by their sum over all ranks before it resumes. Every rank yields equally often, and
+    ends with the same accumulators. The rounds of one op count as one pass.
     """
 
 
@@ -112,7 +111,7 @@ class Rounds(Accumulating[Result]):
 class Known(Derivation[Array]):
     """Accumulators that the host has, for later ops to be given."""
 
-    #: uint64 cells, which must not change afterwards.
+    #: uint64 values, which must not change afterwards.
     accumulators: Array
 
     @property

@@ -1,4 +1,4 @@
-"""Writing accumulators, as kernels/common/accumulators.cuh does. gpugnok/fixedpoint.py describes the formats."""
+"""Writing accumulators in the formats of fixedpoint.py, as kernels/common/accumulators.cuh does."""
 
 from typing import Any
 
@@ -14,10 +14,10 @@ Pointer = Any
 
 @inner
 def add_scaled(
-    accumulators: Pointer, cell: int, low_offset: int, sums: Pointer, factors: Pointer, count: int,
+    accumulators: Pointer, at: int, low_offset: int, sums: Pointer, factors: Pointer, count: int,
     limit: float,
 ) -> None:  # fmt: skip
-    """Add `count` sums to the cells from `cell` on, and clear them. No branch, so it vectorises."""
+    """Add `count` sums to the accumulators from `at` on, and clear them, with no branch."""
     overflows = 0
     for i in range(count):
         scaled = sums[i] * factors[i]
@@ -26,15 +26,15 @@ def add_scaled(
         overflows += not fits
         scaled = scaled if fits else 0.0
         whole = np.rint(scaled)
-        accumulators[cell + i] += uint64(int64(whole))
-        accumulators[cell + low_offset + i] += uint64(
+        accumulators[at + i] += uint64(int64(whole))
+        accumulators[at + low_offset + i] += uint64(
             int64(np.rint((scaled - whole) * 2.0**LOW_BITS))
         )
     accumulators[OVERFLOW_OFFSET] += uint64(overflows)
 
 
 @inner
-def add_exact(accumulators: Pointer, cell: int, value: float) -> None:
+def add_exact(accumulators: Pointer, at: int, value: float) -> None:
     bits = int64(bits_of(value))
     exponent = bits >> 52 & 0x7FF
     if exponent == 0x7FF:
@@ -43,16 +43,16 @@ def add_exact(accumulators: Pointer, cell: int, value: float) -> None:
     mantissa = bits & (1 << 52) - 1 | (1 << 52 if exponent else 0)
     place = exponent if exponent else 1
     above = mantissa >> 32 - place % 32
-    sign, digit = -1 if bits < 0 else 1, cell + place // 32
+    sign, digit = -1 if bits < 0 else 1, at + place // 32
     accumulators[digit] += uint64(sign * (mantissa << place % 32 & 0xFFFFFFFF))
     accumulators[digit + 1] += uint64(sign * (above & 0xFFFFFFFF))
     accumulators[digit + 2] += uint64(sign * (above >> 32))
 
 
 @inner
-def raise_to_key(accumulators: Pointer, cell: int, value: float) -> None:
-    """Keep the greater of a cell and the ordered key of `value`."""
+def raise_to_key(accumulators: Pointer, at: int, value: float) -> None:
+    """Keep the greater of an accumulator and the ordered key of `value`."""
     bits, sign = bits_of(value), uint64(1) << uint64(63)
     key = ~bits if bits & sign else bits | sign
-    if key > accumulators[cell]:
-        accumulators[cell] = key
+    if key > accumulators[at]:
+        accumulators[at] = key

@@ -1,4 +1,4 @@
-"""CPU kernels for the column statistics. Vectors run along a row; a strip of rows stays in cache."""
+"""CPU kernels for column statistics. Vectors run along a row; a strip of rows stays in cache."""
 
 import numpy as np
 
@@ -31,11 +31,11 @@ def _(op: ColumnRanges, width: int, dtype: DType) -> CpuKernel:
 
 
 @compiled
-def _ranges(values: Array, weights: Array, state: Array, cells: Array) -> None:
+def _ranges(values: Array, weights: Array, state: Array, out: Array) -> None:
     count, width = values.shape
     rows, accumulators, lows = (
         simd.pointer_to(values),
-        simd.pointer_to(cells),
+        simd.pointer_to(out),
         simd.pointer_to(state),
     )
     highs, probes = simd.advance(lows, state.shape[1]), simd.advance(lows, 2 * state.shape[1])
@@ -81,10 +81,10 @@ def _(op: ColumnSpread, width: int, dtype: DType) -> CpuKernel:
 
 @compiled
 def _spread(
-    values: Array, weights: Array, rule: Array, row_limit: float, sums: Array, cells: Array
+    values: Array, weights: Array, rule: Array, row_limit: float, sums: Array, out: Array
 ) -> None:
     (count, width), pitch = values.shape, sums.shape[1]
-    rows, accumulators = simd.pointer_to(values), simd.pointer_to(cells)
+    rows, accumulators = simd.pointer_to(values), simd.pointer_to(out)
     shifts, firsts = simd.pointer_to(rule), simd.pointer_to(sums)
     factors, seconds = simd.advance(shifts, 2 * pitch), simd.advance(firsts, pitch)
     for start in range(0, count, BLOCK_ROWS):

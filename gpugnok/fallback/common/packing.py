@@ -1,4 +1,4 @@
-"""The CPU kernel of kernels/common/pack_rows.cu: columns of any type and stride, into row-major rows."""
+"""Packing columns of any type and stride into rows, as kernels/common/pack_rows.cu does."""
 
 import numpy as np
 
@@ -7,11 +7,11 @@ from gpugnok.fallback.common.accumulators import Pointer
 from gpugnok.fallback.runtime import simd
 from gpugnok.fallback.runtime.jit import compiled, inner
 
-# Rows converted at a time: their lines stay in the first cache until they are turned.
+# Rows converted at a time: their lines stay in the first cache until they are transposed.
 _LINE = 256
 # Rows expanded at a time: they are cleared, and still in the first cache when they are set.
 _TILE = 16
-# Rows turned at a time, a panel of columns after another: they stay in the second cache.
+# Rows transposed at a time, one panel of columns after another: they stay in the second cache.
 _TURNED_ROWS = 1024
 _AHEAD_BYTES = 512
 

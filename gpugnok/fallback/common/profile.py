@@ -12,13 +12,13 @@ LOW, HIGH, SPAN, MISSING, WEIGHT, FIRST, SECOND = range(7)
 
 @compiled
 def summarise(rows: Array, weights: Array, summary: Array) -> None:
-    """Of float64 rows that fit the cache. Only MISSING counts the rows of no weight.
+    """Summarise float64 rows that fit the cache. Only MISSING counts the rows of no weight.
 
     Values are halved for z, so that no difference overflows; SPAN is half of HIGH − LOW.
     """
     count, width = rows.shape
-    values, room = simd.pointer_to(rows), np.empty((7, simd.lanes(simd.pointer_to(rows))))
-    out, lanes = simd.pointer_to(room), room.shape[1]
+    values, scratch = simd.pointer_to(rows), np.empty((7, simd.lanes(simd.pointer_to(rows))))
+    out, lanes = simd.pointer_to(scratch), scratch.shape[1]
     zero = simd.load_first(values, 0, 0)
     one, half, top = simd.splat(1.0, zero), simd.splat(0.5, zero), simd.splat(np.inf, zero)
     least = simd.splat(np.finfo(np.float64).tiny, zero)
@@ -32,7 +32,7 @@ def summarise(rows: Array, weights: Array, summary: Array) -> None:
         span = simd.subtract(simd.multiply(high, half), simd.multiply(low, half))
         simd.store(out, SPAN * lanes, simd.if_less(least, span, span, least))
         for lane in range(lanes):
-            room[FIRST, lane] = 1 / room[SPAN, lane]
+            scratch[FIRST, lane] = 1 / scratch[SPAN, lane]
         shrink, shift = simd.load(out, FIRST * lanes), simd.multiply(low, simd.splat(-0.5, zero))
         total, first, second = zero, zero, zero
         for row in range(count):
@@ -52,14 +52,14 @@ def summarise(rows: Array, weights: Array, summary: Array) -> None:
         simd.store(out, SECOND * lanes, second)
         for part in range(7):
             for lane in range(min(lanes, width - j)):
-                summary[part, j + lane] = room[part, lane]
+                summary[part, j + lane] = scratch[part, lane]
 
 
 @compiled
 def tally(rows: Array, column: int, weights: Array, unit: float, accumulators: Array) -> None:
     """Add each row's 1 and its weight, in whole units, to line 1 + its code of `accumulators`.
 
-    Integers make the accumulators the same in any order; a positive weight is never rounded to zero.
+    Integers add up the same in any order. A positive weight is never rounded to zero.
     """
     for row in range(len(rows)):
         line = np.int64(rows[row, column]) + 1

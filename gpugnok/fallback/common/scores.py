@@ -24,11 +24,11 @@ class Scoring:
     """Writes rows' scores into a row-major result."""
 
     def __init__(self, coefficients: Coefficients) -> None:
-        self._room = prepare(coefficients)
-        self._lines = aligned_zeros((BATCH, self._room.labels.size), coefficients.lines.dtype)
+        self._scratch = prepare(coefficients)
+        self._lines = aligned_zeros((BATCH, self._scratch.labels.size), coefficients.lines.dtype)
 
     def __call__(self, values: Array, scores: Array) -> None:
-        _score(values, self._room, self._lines, scores.reshape(len(values), -1))
+        _score(values, self._scratch, self._lines, scores.reshape(len(values), -1))
 
 
 @cpu_kernel.register
@@ -44,16 +44,16 @@ def _(op: Score, width: int, dtype: DType) -> CpuKernel:
 
 
 @compiled
-def _score(values: Array, room: StripScratch, batch: Array, scores: Array) -> None:
-    (n, width), lines, strip = values.shape, simd.pointer_to(batch), room.labels.size
+def _score(values: Array, scratch: StripScratch, batch: Array, scores: Array) -> None:
+    (n, width), lines, strip = values.shape, simd.pointer_to(batch), scratch.labels.size
     for top in range(0, n, strip):
         rows, count = simd.advance(simd.pointer_to(values), top * width), min(strip, n - top)
-        turn_strip(rows, count, width, room)
-        for first in range(0, room.offsets.size, BATCH):
+        turn_strip(rows, count, width, scratch)
+        for first in range(0, scratch.offsets.size, BATCH):
             if scores.shape[1] == 1:
-                simd.store(lines, 0, score_one(rows, width, room))
+                simd.store(lines, 0, score_one(rows, width, scratch))
             else:
-                store_batch(lines, score_batch(rows, width, room, first))
+                store_batch(lines, score_batch(rows, width, scratch, first))
             write_batch(lines, scores, top, count, first)
 
 

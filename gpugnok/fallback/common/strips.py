@@ -1,6 +1,6 @@
 """Scoring strips of rows, for every CPU kernel that needs it.
 
-A strip is turned so that a vector holds one column of many rows. A score is then one fused
+A strip is transposed so that a vector holds one column of many rows. A score is then one fused
 multiply-add a column. No lane is wasted at any shape, so nothing is compiled for a shape.
 """
 
@@ -15,12 +15,12 @@ from gpugnok.fallback.runtime.jit import inner
 from gpugnok.fallback.runtime.scratch import aligned_zeros, padded, padded_width
 from gpugnok.ops.common.scores import Coefficients
 
-#: Coefficients taken together, each with a strip of running values.
+#: The scores that are computed together, each in a strip of running values.
 BATCH = 4
 
 
 class StripScratch(NamedTuple):
-    """One thread's copy of the coefficients, padded with zeros, and its room for a strip of rows."""
+    """One thread's copy of the coefficients, padded with zeros, and its buffers for a strip."""
 
     origin: Array
     #: The lines, negated so that scoring adds. Padded with coefficients that give infinity.
@@ -70,18 +70,18 @@ def turn(
 
 
 @inner
-def turn_strip(rows: Pointer, count: int, width: int, room: StripScratch) -> Pointer:
-    origin, columns = simd.pointer_to(room.origin), simd.pointer_to(room.columns)
-    turn(rows, count, width, origin, simd.pointer_to(room.spare), columns, simd.strip_rows(rows))
+def turn_strip(rows: Pointer, count: int, width: int, scratch: StripScratch) -> Pointer:
+    origin, columns = simd.pointer_to(scratch.origin), simd.pointer_to(scratch.columns)
+    turn(rows, count, width, origin, simd.pointer_to(scratch.spare), columns, simd.strip_rows(rows))
     return columns
 
 
 @inner
-def score_batch(rows: Pointer, width: int, room: StripScratch, first: int) -> tuple[Any, ...]:
-    """The turned strip's scores for four coefficients. The first batches also fetch the next strip."""
-    columns, offsets = simd.pointer_to(room.columns), simd.pointer_to(room.offsets)
-    strip, pitch = simd.strip_rows(columns), room.origin.size
-    line = simd.advance(simd.pointer_to(room.negated), first * pitch)
+def score_batch(rows: Pointer, width: int, scratch: StripScratch, first: int) -> tuple[Any, ...]:
+    """Four scores for each row of the strip. The first batches also prefetch the next strip."""
+    columns, offsets = simd.pointer_to(scratch.columns), simd.pointer_to(scratch.offsets)
+    strip, pitch = simd.strip_rows(columns), scratch.origin.size
+    line = simd.advance(simd.pointer_to(scratch.negated), first * pitch)
     x = simd.load_strip(columns, 0)
     s0, s1 = simd.splat(offsets[first], x), simd.splat(offsets[first + 1], x)
     s2, s3 = simd.splat(offsets[first + 2], x), simd.splat(offsets[first + 3], x)
@@ -110,11 +110,11 @@ def fetch_ahead(rows: Pointer, width: int, part: int) -> None:
 
 
 @inner
-def score_one(rows: Pointer, width: int, room: StripScratch) -> Any:
-    """The same for a lone scorer."""
-    columns, line = simd.pointer_to(room.columns), simd.pointer_to(room.negated)
+def score_one(rows: Pointer, width: int, scratch: StripScratch) -> Any:
+    """Like `score_batch`, for a model with one score a row."""
+    columns, line = simd.pointer_to(scratch.columns), simd.pointer_to(scratch.negated)
     strip = simd.strip_rows(columns)
-    score = simd.splat(room.offsets[0], simd.load_strip(columns, 0))
+    score = simd.splat(scratch.offsets[0], simd.load_strip(columns, 0))
     for j in range(width):
         fetch_ahead(rows, width, j)
         score = simd.fma(simd.load_strip(columns, j * strip), simd.splat(line[j], score), score)

@@ -26,7 +26,7 @@ class Chunk:
     accumulators: Array
     #: The accumulators of earlier ops that this one was given. They must not be changed.
     given: Sequence[Array] = ()
-    #: Which of the places that merge accumulators this is. A process's threads count as one.
+    #: This process's rank in the all-reduce. Its threads share one rank.
     rank: int = 0
     #: Whether `read` gives any range without converting or loading it.
     in_place: bool = False
@@ -41,16 +41,16 @@ class Chunk:
         return self.read_targets(self.first_row, self.first_row + self.count)
 
 
-#: Runs an op on a chunk, and gives the times that it scanned the rows.
+#: Runs an op on a chunk, and returns how many times it scanned the rows.
 CpuKernel = Callable[[Chunk], int]
 
 
 @dataclass(frozen=True)
 class Whole:
-    """A CPU kernel that takes rows in the largest chunks there are, and shares them among threads itself.
+    """A CPU kernel that takes the largest chunks available, and does its own threading.
 
-    It suits work that divides by something other than rows, and accumulators too large to copy for each
-    thread. Every derivation's CPU kernel is one.
+    It suits work that divides by something other than rows, and accumulators too large to copy for
+    each thread. Every derivation's CPU kernel is one.
     """
 
     run: CpuKernel
@@ -67,7 +67,7 @@ def cpu_kernel(op: Op, width: int, dtype: DType) -> CpuKernel:
 
 @singledispatch
 def cpu_rounds(op: Rounds[Any], chunk: Chunk) -> Iterator[Array]:
-    """Run each round on all the rows, and yield the cells to be summed before the next."""
+    """Run each round on all the rows, and yield the accumulators to sum before the next."""
     raise NotImplementedError(f"{type(op).__name__} has no CPU kernel")
 
 
@@ -87,6 +87,6 @@ def prepare_kernel(op: Op, width: int, dtype: DType) -> CpuKernel:
 
 @cache
 def _maker(kind: type) -> Callable[[Op, int, DType], CpuKernel]:
-    """From the module whose path below `fallback` is the op's below `ops`."""
+    """Find an op's CPU kernel, in the module that has the op's path below `fallback`."""
     import_backend(kind, "gpugnok.fallback", cpu_kernel.registry)
     return cpu_kernel.dispatch(kind)

@@ -18,20 +18,32 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 class _Cache(FunctionCache):
-    """Before it loads anything, Numba's own imports the whole compiler and every extension that is
-    installed, which takes longer than most fits. Compiled code needs only the runtime."""
+    """Numba's disk cache, changed so that it loads quickly and its failures never fail a fit."""
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        try:
+        # Numba's own method first imports the whole compiler and every installed extension, which
+        # takes longer than most fits. Compiled code needs only the runtime.
+        with suppress(Exception):
             rtsys.initialize(target_context)
-            loaded = self._load_overload(sig, target_context)
-        except Exception:  # these are Numba's internals, so its own way has the last word
-            loaded = None
-        return loaded or super().load_overload(sig, target_context)
+            if loaded := self._load_overload(sig, target_context):
+                return loaded
+        with suppress(Exception):  # a damaged file is a miss
+            return super().load_overload(sig, target_context)
+        return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        # Either the index is damaged, or it now names a file that could not be written. Both are
+        # cured by deleting it, and the second attempt starts a new one.
+        for _ in range(2):
+            with suppress(Exception):
+                super().save_overload(sig, data)
+                return
+            with suppress(OSError):
+                Path(self._cache_file._index_path).unlink()
 
 
 def compiled(function: Callable[..., Any]) -> Any:
-    """A function that Python calls."""
+    """Compile a function that Python calls."""
     function.__qualname__ += f"_{_digest(function.__module__)}"
     dispatcher = numba.njit(**_OPTIONS)(function)
     with suppress(RuntimeError):  # Numba found no folder that it may write to
@@ -41,10 +53,10 @@ def compiled(function: Callable[..., Any]) -> Any:
 
 @cache
 def _digest(module: str) -> str:
-    """Of a module and all of ours that it imports.
+    """A hash of the source of a module and of all our modules that it imports.
 
-    Numba's cache watches only a function's own file, yet a CPU kernel bakes in intrinsics and constants
-    from others. So its name in the cache carries this.
+    Numba's cache checks only a function's own file, yet a CPU kernel compiles in intrinsics and
+    constants from others. So the function's name in the cache includes this hash.
     """
     sources, waiting = {}, [module]
     while waiting:
@@ -60,5 +72,5 @@ def _digest(module: str) -> str:
 
 
 def inner(function: Callable[..., Any]) -> Any:
-    """A function that only compiled code calls."""
+    """Compile a function that only compiled code calls."""
     return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)

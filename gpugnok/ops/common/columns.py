@@ -20,8 +20,8 @@ class Ranges(NamedTuple):
 class ColumnRanges(Reduction[Ranges]):
     """Each column's finite extremes over the rows of positive weight, and whether all are finite.
 
-    Accumulators, `width` cells each: the key of the maximum, the key of the negated minimum, and a flag
-    for a value that is not finite.
+    Accumulators, `width` of each: the key of the maximum, the key of the negated minimum, and a
+    flag for a value that is not finite.
     """
 
     width: int

@@ -36,7 +36,7 @@ class ResidualSums(_MetricOp, Reduction[Array]):
 
     def decode(self, accumulators: Array) -> Array:
         check_overflow(accumulators)
-        sums = [decode_exact(cells) for cells in accumulators[1:].reshape(-1, EXACT_DIGITS)]
+        sums = [decode_exact(digits) for digits in accumulators[1:].reshape(-1, EXACT_DIGITS)]
         return np.reshape(sums, (-1, 2))
 
 
@@ -44,7 +44,7 @@ class Tallies(NamedTuple):
     """Weights, in the op's integer units."""
 
     log_loss: float
-    #: For each class: the rows that are of it, that are taken for it, and that are both.
+    #: For each class: the rows that belong to it, that are predicted as it, and both.
     true: Array
     predicted: Array
     right: Array
@@ -56,7 +56,7 @@ class ClassTallies(_MetricOp, Reduction[Tallies]):
 
     #: Whether scores need a softmax to become probabilities.
     logits: bool
-    #: Integer units to a weight of one.
+    #: The integer units in a weight of one.
     scale: float
 
     @property

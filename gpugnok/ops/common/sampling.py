@@ -25,7 +25,7 @@ class DrawRows(OnRowBuffers, Reduction[Array]):
     without replacement, in proportion to weight × size (Ohlsson's sequential Poisson sampling).
     Without one it is the size alone. Rows of zero weight or size are never drawn.
 
-    Row r competes in slot r % slots, and only each slot's winner is seen. A cell of the accumulators
+    Row r competes in slot r % slots, and only each slot's winner is seen. A slot's accumulator
     holds the winner's priority (the upper half of a float64) above r // slots.
     """
 
@@ -59,7 +59,7 @@ class TakenRows(NamedTuple):
 class TakeRows(Reduction[TakenRows]):
     """The rows with the given global numbers, and their weights, in float64.
 
-    A row's owner writes its bits and every other shard leaves zeros, so a sum merges them.
+    The shard that owns a row writes its bits and the others leave zeros, so a sum collects them.
     """
 
     numbers: Array

@@ -11,7 +11,7 @@ from gpugnok.ops.base import OnRowBuffers, Reduction, RowBuffer
 
 @dataclass(frozen=True, eq=False)
 class Coefficients:
-    """Scorer c gives a row x the score `offsets[c] − (x − origin)·lines[c]`.
+    """Linear functions: score c of a row x is `offsets[c] − (x − origin)·lines[c]`.
 
     Every back end starts from the offset and takes the columns in order, with fused multiply-adds,
     so all give the same bits. The origin keeps rows far from zero from cancelling.
@@ -25,20 +25,20 @@ class Coefficients:
         return len(self.lines)
 
 
-def affine(origin: Array, slopes: Array, at_origin: Array, dtype: DType) -> Coefficients:
-    """Coefficients for `at_origin + slopes @ (x − origin)`, which are given in float64."""
+def affine(origin: Array, coef: Array, at_origin: Array, dtype: DType) -> Coefficients:
+    """Coefficients for `at_origin + coef @ (x − origin)`, which are given in float64."""
     with np.errstate(over="ignore", invalid="ignore"):  # the pass reports what is not finite
         rounded = origin.astype(dtype)
-        offsets = at_origin + (slopes * (rounded - origin)).sum(axis=1)
-        return Coefficients(rounded, (-slopes).astype(dtype, order="C"), offsets.astype(dtype))
+        offsets = at_origin + (coef * (rounded - origin)).sum(axis=1)
+        return Coefficients(rounded, (-coef).astype(dtype, order="C"), offsets.astype(dtype))
 
 
 @dataclass(frozen=True, eq=False)
 class Score(Reduction[None]):
-    """Every row's scores. The one cell of the accumulators counts those that are not finite."""
+    """Every row's scores. The one accumulator counts those that are not finite."""
 
     coefficients: Coefficients
-    #: With one scorer, give a value for each row, rather than a list of one.
+    #: With one score a row, give a vector rather than a matrix of one column.
     flat: bool = False
 
     @property

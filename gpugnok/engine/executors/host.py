@@ -250,4 +250,4 @@ def derive(op: Op, given: Sequence[Array], source: RowSource) -> Array:
 
 
 def _zeros(op: Op) -> Array:
-    return np.zeros(getattr(op, "cells", 0), np.uint64)
+    return np.zeros(getattr(op, "n_accumulators", 0), np.uint64)

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.data.encoding.learning import Layout, Recipe, learn
+from gpugnok.data.encoding.learning import CategoryEncoding, Recipe, learn
 from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.inputs import as_table
 from gpugnok.data.tables.base import Table
@@ -85,11 +85,11 @@ class Binding:
             )
 
 
-def for_training(table: Table, weights: Array | None, layout: Layout) -> Table:
+def for_training(table: Table, weights: Array | None, categories: CategoryEncoding) -> Table:
     """With its categories encoded, and its numbers as they are."""
     if not table.dictionaries and not table.times:
         return table
-    return through(table, learn(table, weights, Recipe(layout))[0])
+    return through(table, learn(table, weights, Recipe(categories))[0])
 
 
 def listed(categorical: Any) -> Sequence[Any]:

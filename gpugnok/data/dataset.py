@@ -1,16 +1,16 @@
 """Rows placed once, for many fits."""
 
 import threading
-from collections.abc import Hashable, Sequence, Sized
+from collections.abc import Callable, Hashable, Sequence, Sized
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import pyarrow as pa
 
 from gpugnok.arrays import BLOCK_ROWS, Array
 from gpugnok.data.binding import Binding, for_training, listed
-from gpugnok.data.encoding.learning import Layout
+from gpugnok.data.encoding.learning import CategoryEncoding
 from gpugnok.data.frames import Frame, as_frame, positions
 from gpugnok.data.inputs import as_host_array, as_table, as_weights, joined
 from gpugnok.data.sources import Source
@@ -50,7 +50,7 @@ class Dataset:
     the CPU and after a fault, so `X` must not change while it is in use.
 
     Text and categorical columns become codes for tree models and indicators for the others; the
-    first fit that needs either form places it. Only tree models take missing numbers.
+    first fit that needs either encoding places it. Only tree models take missing numbers.
 
     Parameters
     ----------
@@ -95,14 +95,14 @@ class Dataset:
 
     def _adopt(self, table: Table, placement: Placement) -> None:
         """Check and measure rows that are all numbers. Nothing is changed if that fails."""
-        forms: dict[Hashable, PreparedData] = {}
+        prepared: dict[Hashable, PreparedData] = {}
         if not table.dictionaries:
             encoded = for_training(table, placement.weights, "codes")
-            form = forms[_key(encoded)] = _checked(replace(placement, source=encoded))
-            placement = form.placement
+            data = prepared[_key(encoded)] = _checked(replace(placement, source=encoded))
+            placement = data.placement
         self._table, self._placed = table, placement
         #: By encoding, and by each request that has led to one.
-        self._forms = forms
+        self._prepared = prepared
 
     def append(self, X: Any, y: Any = None, *, sample_weight: Any = None) -> Self:
         """Add rows after the last, in new shards. Earlier rows stay on their devices.
@@ -160,13 +160,13 @@ class Dataset:
             def recut(old: Placement) -> Placement:
                 return self._placed.like(old.source, old.weights, shard_map)
 
-            forms = {
+            prepared = {
                 f: PreparedData(recut(f.placement), f.statistics, faults=f.faults)
-                for f in self._forms.values()
+                for f in self._prepared.values()
             }
-            kept = [new.placement for old, new in forms.items() if old.placement is self._placed]
+            kept = [new.placement for old, new in prepared.items() if old.placement is self._placed]
             self._placed = kept[0] if kept else recut(self._placed)
-            self._forms = {key: forms[form] for key, form in self._forms.items()}
+            self._prepared = {key: prepared[data] for key, data in self._prepared.items()}
         return self
 
     @property
@@ -176,28 +176,28 @@ class Dataset:
     @property
     def _statistics(self) -> Statistics | None:
         """Those taken when the rows were placed, if they are all numbers."""
-        return self._form("codes", ()).statistics
+        return self._for_fit("codes", ()).statistics
 
-    def _form(self, layout: Layout, categorical: Sequence[Any]) -> PreparedData:
+    def _for_fit(self, categories: CategoryEncoding, categorical: Sequence[Any]) -> PreparedData:
         """The rows for a new fit, which may call more columns categorical."""
         table = self._table
         declared = table.declared | positions(categorical, table.names, table.width)
         with self._lock:
-            if (layout, declared) not in self._forms:
+            if (categories, declared) not in self._prepared:
                 if declared != table.declared:
                     table = as_table(self._input, table.names, sorted(declared))
-                table = for_training(table, self._placement.weights, layout)
-                form = self._forms.setdefault(_key(table), PreparedData(self._beside(table)))
-                self._forms[layout, declared] = form
-            return self._forms[layout, declared]
+                table = for_training(table, self._placement.weights, categories)
+                data = self._prepared.setdefault(_key(table), PreparedData(self._beside(table)))
+                self._prepared[categories, declared] = data
+            return self._prepared[categories, declared]
 
-    def _form_for(self, binding: Binding) -> PreparedData:
+    def _for_model(self, binding: Binding) -> PreparedData:
         """The rows for a fitted model. They are placed anew unless a fit has read them so."""
         if not binding.fits(self._table):
             return PreparedData(self._beside(binding.read(self._input)))
         key = binding.encoding and binding.encoding.key
-        if key in self._forms and binding.width == self._table.width:
-            return self._forms[key]
+        if key in self._prepared and binding.width == self._table.width:
+            return self._prepared[key]
         return PreparedData(self._beside(binding.read(self._table)))
 
     def _beside(self, table: Table) -> Placement:
@@ -238,6 +238,56 @@ class Dataset:
         raise TypeError(
             "a Dataset holds addresses in this process; copy or pickle its rows instead"
         )
+
+
+class PreparedDataset(Dataset):
+    """Rows that are already encoded for the model that gets them, such as a search's fold.
+
+    `prepare` places them when they are needed, so that this need not hold a device's memory.
+    """
+
+    def __init__(self, table: Table, prepare: Callable[[], PreparedData]) -> None:
+        self._input = self._table = table
+        self._y, self._prepare = None, prepare
+        self._sources, self._lock = [(0, _title(table))], threading.RLock()
+
+    @property
+    def _placement(self) -> Placement:
+        return self._prepare().placement
+
+    def _for_fit(self, categories: CategoryEncoding, categorical: Sequence[Any]) -> PreparedData:
+        return self._prepare()
+
+    def _for_model(self, binding: Binding) -> PreparedData:
+        return self._prepare()
+
+
+class DatasetContents(NamedTuple):
+    """What a Dataset was made of."""
+
+    X: Any
+    y: Any
+    #: The first row of each input that was appended, after a zero.
+    starts: list[int]
+
+
+# These are functions because every method of a Dataset is part of the public interface.
+def contents(dataset: Dataset) -> DatasetContents:
+    return DatasetContents(dataset._input, dataset._y, [start for start, _ in dataset._sources])
+
+
+def weights_of(dataset: Dataset) -> Array | None:
+    return dataset._placement.weights
+
+
+def prepared_for_fit(
+    dataset: Dataset, categories: CategoryEncoding, categorical: Sequence[Any]
+) -> PreparedData:
+    return dataset._for_fit(categories, categorical)
+
+
+def prepared_for_model(dataset: Dataset, binding: Binding) -> PreparedData:
+    return dataset._for_model(binding)
 
 
 def _whole(X: Any) -> Any:

@@ -18,7 +18,8 @@ from gpugnok.arrays import Array
 from gpugnok.config import config_context, current_config
 from gpugnok.data.dataset import Dataset
 from gpugnok.data.frames import Frame, as_frame
-from gpugnok.data.inputs import as_host_array, as_table, is_on_device, unwrapped
+from gpugnok.data.inputs import as_table
+from gpugnok.data.selection import indexable, rereadable, take
 from gpugnok.data.sources import Source
 from gpugnok.data.tables.host import HostTable
 from gpugnok.data.targets import as_numbers, encode_labels
@@ -85,7 +86,7 @@ class _GroupedRows:
     def __init__(self, X: Any, y: Any, groups: Any) -> None:
         if isinstance(X, Dataset):
             raise InputError("fit_many takes an array or a frame, not a Dataset")
-        X = X.read_all() if isinstance(X, pa.RecordBatchReader) else X
+        X = rereadable(X)
         X = X.to_arrow() if isinstance(X, Source) else X
         y = y.to_arrow() if isinstance(y, Source) else y
         frame = as_frame(X)
@@ -119,8 +120,7 @@ class _GroupedRows:
         )
 
     def take(self, numbers: Array) -> list[Any]:
-        parts = [values[numbers] for values in self._indexable if values is not None]
-        return [p.to_native() if isinstance(p, nw.DataFrame | nw.Series) else p for p in parts]
+        return [take(values, numbers) for values in self._indexable if values is not None]
 
 
 def _names_columns(groups: Any, frame: Frame) -> bool:
@@ -141,25 +141,6 @@ def _combinations(columns: list[Any]) -> tuple[list[Any], Array]:
     for keys, codes in parts:
         _, first_rows, joint = np.unique(joint * len(keys) + codes, True, True)
     return [tuple(keys[codes[row]] for keys, codes in parts) for row in first_rows], joint
-
-
-def indexable(values: Any) -> Any:
-    """Something whose rows an array of numbers picks."""
-    values = unwrapped(values)
-    if isinstance(values, pa.RecordBatch | pa.Array):
-        values = (
-            pa.table(values) if isinstance(values, pa.RecordBatch) else pa.chunked_array([values])
-        )
-    wrapped = nw.from_native(values, allow_series=True, pass_through=True)
-    if isinstance(wrapped, nw.DataFrame | nw.Series):
-        return wrapped
-    if is_on_device(values):
-        return values if hasattr(values, "__getitem__") else as_host_array(values, "the rows")
-    if hasattr(values, "toarray") or np.ndim(values) == 0:
-        raise InputError(
-            f"rows are picked from dense arrays and frames, not {type(values).__name__}"
-        )
-    return np.asarray(values)
 
 
 def _fit_apart(estimator: Any, rows: _GroupedRows, groups: list[int]) -> dict[int, Any]:

@@ -6,20 +6,16 @@ from functools import wraps
 from inspect import signature
 from typing import Any
 
-import narwhals.stable.v2 as nw
-import numpy as np
-import pyarrow as pa
 from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring, get_scorer_names
 
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.data.inputs import as_host_array, on_host
+from gpugnok.data.selection import indexable, rereadable, take
 from gpugnok.data.sources import Source
-from gpugnok.data.tables.joined import Joined
 from gpugnok.data.targets import encode_labels
 from gpugnok.errors import InputError
-from gpugnok.estimators.many import indexable
 from gpugnok.search.splits import splits
 from gpugnok.search.trials import Capacity
 
@@ -80,28 +76,6 @@ def _takes_two(function: Callable[..., Any]) -> bool:
     except TypeError:
         return True
     return False
-
-
-def rereadable(X: Any) -> Any:
-    return X.read_all() if isinstance(X, pa.RecordBatchReader) else X
-
-
-def take(values: Any, numbers: Array) -> Any:
-    if values is None:
-        return None
-    part = indexable(values.to_arrow() if isinstance(values, Source) else values)[numbers]
-    return part.to_native() if isinstance(part, nw.DataFrame | nw.Series) else part
-
-
-def take_joined(rows: Joined, starts: Sequence[int], numbers: Array) -> Any:
-    """Of an appended Dataset, by ascending numbers. Frames may be of several kinds, so they stay
-    apart; our models read them as one."""
-    groups = np.split(numbers, np.searchsorted(numbers, starts[1:]))
-    each = zip(rows.parts, starts, groups, strict=True)
-    parts = [take(part, own - start) for part, start, own in each if len(own)]
-    if all(isinstance(part, np.ndarray) for part in parts):
-        return np.concatenate(parts)
-    return parts[0] if len(parts) == 1 else Joined(tuple(parts))
 
 
 class CopiedTrials:

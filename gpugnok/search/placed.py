@@ -9,6 +9,7 @@ from sklearn.base import is_classifier, is_regressor
 from gpugnok.algos.metrics import scoring as metrics
 from gpugnok.config import current_config
 from gpugnok.data.dataset import Dataset
+from gpugnok.data.selection import rereadable, take, take_joined
 from gpugnok.data.statistics import measure
 from gpugnok.data.tables.joined import Joined
 from gpugnok.engine.cluster.placement import ClusterPlacement
@@ -19,7 +20,7 @@ from gpugnok.estimators.shared.encoded import Uncoded
 from gpugnok.estimators.shared.trees import TreeModel
 from gpugnok.ops.base import RowBuffer
 from gpugnok.search import footprints
-from gpugnok.search.copied import rereadable, scorer_for, take, take_joined
+from gpugnok.search.copied import scorer_for
 from gpugnok.search.folds import Mask, PreparedFolds
 from gpugnok.search.splits import splits
 from gpugnok.search.trials import Capacity

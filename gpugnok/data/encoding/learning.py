@@ -20,16 +20,16 @@ MOST_CODES = 65_536
 _LEAST_IDENTIFIERS = 20
 _NUMBER = re.compile(r"\s*[-+]?([0-9][0-9,]*|(?=\.[0-9]))(\.[0-9]+)?([eE][-+]?[0-9]+)?\s*")
 
-#: What a categorical column becomes: one column of codes; an indicator for each level; or one for
-#: each but the heaviest, so that they are not collinear with an intercept or, for "contrasts but
-#: one", with the first categorical column's, which keeps all of its.
-Layout = Literal["codes", "indicators", "contrasts", "contrasts but one"]
+#: What a categorical column becomes: one column of codes, or an indicator for each level.
+#: Drop-first encoding leaves out the heaviest level, so that the indicators are not collinear with
+#: an intercept. With no intercept, the first categorical column keeps all of its levels instead.
+CategoryEncoding = Literal["codes", "one-hot", "drop-first", "drop-first-no-intercept"]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    layout: Layout
-    #: These two apply to numbers, and not where the layout is "codes".
+    categories: CategoryEncoding
+    #: These two apply to numbers, and not where categories are "codes".
     impute: bool = False
     standardize: bool = False
     dtype: DType | None = None
@@ -41,15 +41,15 @@ def learn(
     table: Table, weights: Array | None, recipe: Recipe, seen: ColumnProfile | None = None
 ) -> tuple[Encoding | None, int]:
     """The encoding, or None if the rows serve as they are; and how many cells are missing."""
-    seen, native = seen or profile_columns(table, weights), recipe.layout == "codes"
+    seen, native = seen or profile_columns(table, weights), recipe.categories == "codes"
     rules: list[tuple[float, float, float]] = []
     categories: list[Category] = []
     missing = int(seen.missing.sum())
     for column in range(table.width):
         if column in table.dictionaries:
             levels, shares, absent = _levels(table, seen, column, native)
-            dropped = recipe.layout == "contrasts" or (
-                recipe.layout == "contrasts but one" and bool(categories)
+            dropped = recipe.categories == "drop-first" or (
+                recipe.categories == "drop-first-no-intercept" and bool(categories)
             )
             shares = shares[:0] if native else shares[dropped and len(levels) > 1 :]
             categories.append(Category(column, levels, len(shares)))
@@ -88,7 +88,7 @@ def _rule(
 ) -> tuple[float, float, float]:
     if seen.low[column] == -np.inf or seen.high[column] == np.inf:
         refuse_non_finite(table.title(column), table.column(column), imputed=True)
-    if recipe.layout == "codes" or not recipe.impute:
+    if recipe.categories == "codes" or not recipe.impute:
         return np.nan, 0.0, 1.0
     mean, deviation = seen.mean[column], seen.deviation[column]
     if np.isnan(mean):

@@ -16,8 +16,14 @@ from sklearn.utils.validation import check_is_fitted
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.data.binding import Binding, Columns, for_training, listed
-from gpugnok.data.dataset import Dataset, PreparedData
-from gpugnok.data.encoding.learning import Layout
+from gpugnok.data.dataset import (
+    Dataset,
+    PreparedData,
+    contents,
+    prepared_for_fit,
+    prepared_for_model,
+)
+from gpugnok.data.encoding.learning import CategoryEncoding
 from gpugnok.data.encoding.schema import Encoding, Level
 from gpugnok.data.frames import is_cudf
 from gpugnok.data.inputs import as_table, as_weights
@@ -101,7 +107,7 @@ class Estimator(BaseEstimator):
             return [(name, None) for name in names]
         return [(names[at], level) for at, level in self._encoding.columns]
 
-    def _layout(self) -> Layout:
+    def _layout(self) -> CategoryEncoding:
         """What categories become. Without a penalty, a linear model needs columns of full rank."""
         if self._native:
             return "codes"
@@ -109,8 +115,8 @@ class Estimator(BaseEstimator):
         if "fit_intercept" in settings and (
             settings.get("alpha") == 0 or settings.get("C") == np.inf
         ):
-            return "contrasts" if settings["fit_intercept"] else "contrasts but one"
-        return "indicators"
+            return "drop-first" if settings["fit_intercept"] else "drop-first-no-intercept"
+        return "one-hot"
 
     @contextmanager
     def _training(
@@ -160,7 +166,7 @@ class Estimator(BaseEstimator):
             return X.supervised[classes]
         placement, kept = form.placement, {}
         if isinstance(X, Dataset) and y is None:
-            y, kept = X._y, form.supervised
+            y, kept = contents(X).y, form.supervised
         if y is None:
             name = type(self).__name__
             raise InputError(f"{name} requires y to be passed, but the target y is None")
@@ -231,7 +237,9 @@ class Estimator(BaseEstimator):
                 raise InputError(
                     "a Dataset carries its own weights: pass sample_weight when making it"
                 )
-            return X._form_for(self._binding()) if bind else X._form(self._layout(), categorical)
+            if bind:
+                return prepared_for_model(X, self._binding())
+            return prepared_for_fit(X, self._layout(), categorical)
 
         learning = not bind and not isinstance(X, Table) and (self._native or bool(categorical))
         if bind:

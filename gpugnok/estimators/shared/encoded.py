@@ -8,7 +8,7 @@ import numpy as np
 from gpugnok.arrays import Array, DType
 from gpugnok.data.binding import listed
 from gpugnok.data.dataset import select
-from gpugnok.data.encoding.learning import Layout, Recipe, encoded_statistics, learn
+from gpugnok.data.encoding.learning import CategoryEncoding, Recipe, encoded_statistics, learn
 from gpugnok.data.encoding.profile import profile_columns
 from gpugnok.data.frames import Frame, as_frame
 from gpugnok.data.tables.base import Table
@@ -34,7 +34,7 @@ class Uncoded:
         wishes = model._layout(), bool(getattr(model, "fit_intercept", True))
         return self._made.once(wishes, lambda: self._encoded(*wishes))
 
-    def _encoded(self, layout: Layout, centre: bool) -> Table:
+    def _encoded(self, layout: CategoryEncoding, centre: bool) -> Table:
         recipe = Recipe(layout, True, self._standardize, self._dtype, centre)
         seen = self._made.once("survey", lambda: profile_columns(self._rows, self._weights))
         encoding, self.missing = learn(self._rows, self._weights, recipe, seen)

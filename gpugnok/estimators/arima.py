@@ -165,7 +165,7 @@ class ARIMA(Estimator):
         return self
 
     def forecast(self, h: int) -> Array:
-        """Each series' next `h` values, from its own end: of shape (h,) or (len(series_), h)."""
+        """Each series' next `h` values, from its own end: of shape (h,) or (n_series, h)."""
         return self._each(forecast(self._fitted, parameters.count("h", h), False)[0])
 
     def forecast_interval(self, h: int, level: float = 0.95) -> tuple[Array, Array]:

@@ -5,12 +5,12 @@ BIN := .venv/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: *\([0-9]*\).*/\1/p' | head -n 1)
 EXTRA := $(if $(filter-out 9 10 11,$(CUDA)),$(if $(filter 12,$(CUDA)),[cuda12],[cuda13]))
 
-.PHONY: demo test lint format bench
+.PHONY: demo test lint format docs bench
 
 demo: .venv/demo$(CUDA).stamp
 	$(BIN)/python examples/traffic/demo.py $(ARGS)
 
-test: lint
+test: lint docs
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
 
 CUDA_FILES = $(shell find gpugnok bench tests -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
@@ -27,6 +27,12 @@ format: .venv/test$(CUDA).stamp
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CUDA_FILES)
 
+# Any warning fails the build. It starts afresh, so that no page of a removed name survives.
+docs: .venv/docs.stamp
+	rm -rf docs/api build/docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/docs
+	@echo "The manual is at build/docs/index.html"
+
 bench: .venv/test$(CUDA).stamp
 	$(BIN)/python -m bench $(ARGS)
 
@@ -41,4 +47,8 @@ bench: .venv/test$(CUDA).stamp
 
 .venv/test$(CUDA).stamp: pyproject.toml .venv/pip.stamp
 	$(BIN)/python -m pip install --quiet -e '.$(EXTRA)' --group test $(if $(EXTRA),,--group nvrtc)
+	touch $@
+
+.venv/docs.stamp: pyproject.toml .venv/pip.stamp
+	$(BIN)/python -m pip install --quiet -e . --group docs
 	touch $@

@@ -1,0 +1,27 @@
+"""Sphinx's settings for `make docs`. The build runs no example and needs no network."""
+
+import gpugnok
+
+project = "gpugnok"
+release = gpugnok.__version__
+
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.autosummary", "sphinx.ext.napoleon"]
+templates_path = ["_templates"]
+exclude_patterns = ["_templates"]
+
+html_theme = "furo"
+html_show_copyright = False
+# Blocks that name no language are grammars and program output.
+highlight_language = "none"
+# Gives headings the anchors that they have on a Git host, so that one link works in both places.
+myst_heading_anchors = 4
+
+# The API reference has a page for each name in `gpugnok.__all__`: see _templates/package.rst.
+autosummary_ignore_module_all = False
+autosummary_imported_members = True
+# The docstrings give the types, and write code between single backticks.
+autodoc_typehints = "none"
+default_role = "code"
+napoleon_google_docstring = False
+napoleon_use_ivar = True
+napoleon_use_rtype = False

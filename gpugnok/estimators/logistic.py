@@ -7,6 +7,7 @@ from scipy.linalg import LinAlgWarning
 from sklearn.exceptions import ConvergenceWarning
 
 from gpugnok.algos.linear import logistic
+from gpugnok.algos.linear.log_loss import LogisticProblem
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import warn
@@ -90,7 +91,7 @@ class LogisticRegression(Classifier):
             start = None
             if warm:
                 start = self.coef_ / factors, self.intercept_ + self.coef_ @ zero
-            problem = logistic.LogisticProblem(penalty, intercept, weights, accumulators)
+            problem = LogisticProblem(penalty, intercept, weights, accumulators)
             fit = logistic.logistic_regression(
                 run.rows, run.columns, problem, start, max_iter=max_iter, tol=tol
             )

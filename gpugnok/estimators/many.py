@@ -191,9 +191,7 @@ def _fit_together(estimator: LinearRegression, rows: _GroupedRows) -> dict[int, 
     epsilons = float(np.finfo(np.float64).eps), float(np.finfo(table.dtype).eps)
     for batch in batches:
         parts = zip(*batch.solutions[:-1], strict=True)
-        each = zip(
-            batch.reliable, parts, batch.rows.tolist(), batch.mean, batch.products, strict=True
-        )
+        each = zip(batch.reliable, parts, batch.rows.tolist(), batch.mean, batch.gram, strict=True)
         for group, (reliable, solution, count, mean, products) in enumerate(each, batch.first):
             if reliable:
                 # Thousands of calls to `clone` would take longer than all the fitting.

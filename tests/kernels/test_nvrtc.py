@@ -65,7 +65,7 @@ def uses_local_memory(build):
 
 HOT_PASSES = {
     "kmeans": [lloyd(8), lloyd(256)],
-    "products": [gram(0), gram(1)],
+    "gram": [gram(0), gram(1)],
     "logistic": [gradient(2), gradient(10)],
     "scores": [scores(2), scores(10)],
 }

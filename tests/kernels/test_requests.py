@@ -41,9 +41,9 @@ BUDGETS = {
     "kmeans, k=8": (lloyd(8), 32, Budget(4.5, 9.5, 0.1, 0.5)),
     # Tensor cores take the centres from the L1 cache, not from shared memory: 32 sectors a row.
     "kmeans, k=256": (lloyd(256), 32, Budget(44, 3, 0.99, 17)),
-    "products": (gram(0), 32, Budget(4.1, 8)),
-    "products with a target": (gram(1), 32, Budget(4.2, 8)),
-    "products, 4 columns": (gram(1), 4, Budget(0.7, 1.5)),
+    "gram": (gram(0), 32, Budget(4.1, 8)),
+    "gram with a target": (gram(1), 32, Budget(4.2, 8)),
+    "gram, 4 columns": (gram(1), 4, Budget(0.7, 1.5)),
     "logistic, 2 classes": (gradient(2), 32, Budget(4.3, 4.5, 0, 0.1)),
     "logistic, 10 classes": (gradient(10), 32, Budget(4.3, 9, 0, 0.5)),
     # The rows, the results, and the coefficients once for each tile of 128 rows.
@@ -155,5 +155,5 @@ def test_only_launches_inside_are_counted(stream):
         launch_pattern(stream, "COPY", 4, "lane")
     launch_pattern(stream, "COPY", 4, "lane")
     assert len(counts.launches) == 1
-    with pytest.raises(LookupError, match="no launch of products"):
-        counts.totals("products")
+    with pytest.raises(LookupError, match="no launch of gram"):
+        counts.totals("gram")

@@ -1,4 +1,4 @@
-"""Scores, products and the logistic loss: kernels against CPU kernels, and CPU kernels against NumPy."""
+"""Scores, Gram matrices and the log loss: CUDA against CPU kernels, and those against NumPy."""
 
 import math
 
@@ -24,7 +24,7 @@ KERNEL_SHAPES = [
     Shape(1, 1, 2, "float32", False),
     Shape(7200, 5, 3, "float64", True),  # a thread block takes several blocks of rows
     Shape(1025, 34, 2, "float32", True),
-    Shape(1100, 70, 5, "float32", False),  # the widest fused products
+    Shape(1100, 70, 5, "float32", False),  # the widest fused Gram matrix
     Shape(1030, 131, 2, "float64", True),
 ]
 CPU_KERNEL_SHAPES = [
@@ -35,7 +35,7 @@ CPU_KERNEL_SHAPES = [
     Shape(70, 521, 3, "float32", True),
     Shape(1061, 203, 2, "float32", True),  # scored along its rows
     Shape(1029, 256, 2, "float64", False),
-    Shape(2100, 263, 2, "float32", True),  # several blocks of wide products
+    Shape(2100, 263, 2, "float32", True),  # several blocks of a wide Gram matrix
 ]
 
 
@@ -74,12 +74,16 @@ def in_numpy(ops, X, weights, labels):
                 w, truth = weights * op.class_weights[labels], np.eye(op.classes)[labels]
                 residuals = (w[:, None] * (np.exp(logs) - truth))[:, -len(coefficients) :]
                 gradient = residuals.T @ np.hstack([X - coefficients.origin, ones])
-                shares = np.sqrt(w)[:, None] * np.exp(logs)
-                yield op, [-w @ (logs * truth).sum(axis=1), gradient, shares]
+                probabilities = np.sqrt(w)[:, None] * np.exp(logs)
+                yield op, [-w @ (logs * truth).sum(axis=1), gradient, probabilities]
             case Gram():
                 z = np.hstack([(joined[:, : op.size - 1] - op.shift) * op.shrink, ones])
                 z = z if op.transform is None else z @ op.transform.T
-                w = shares[:, op.pair.first] * shares[:, op.pair.second] if op.pair else weights
+                w = (
+                    probabilities[:, op.pair.first] * probabilities[:, op.pair.second]
+                    if op.pair
+                    else weights
+                )
                 yield op, [z.T * w @ z]
             case GroupGram():
                 sums = []

@@ -1,6 +1,6 @@
 """Tables with no more rows than columns.
 
-Their products would be larger than the rows themselves, singular, and cubic in the columns to
+Their Gram matrix would be larger than the rows themselves, singular, and cubic in the columns to
 solve. So the rows come to the host, and least squares and PCA use their singular vectors.
 """
 
@@ -67,7 +67,7 @@ class Singular(NamedTuple):
 
 
 def singular(matrix: Array, count: int) -> Singular:
-    """The first `count` vectors. The rows' products give them sooner, if few digits are lost."""
+    """The first `count` vectors. The rows' Gram matrix is quicker, if it loses few digits."""
     squares, vectors = np.linalg.eigh(matrix @ matrix.T)
     squares, left = np.maximum(squares[::-1], 0), vectors[:, ::-1][:, :count].copy()
     if count and squares[count - 1] > LEAST_SHARE * squares[0] > np.finfo(np.float64).tiny:

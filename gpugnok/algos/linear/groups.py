@@ -21,7 +21,7 @@ MOST_COLUMNS = 63
 _MOST_SUMS = 4 << 20
 
 
-class Batch(NamedTuple):
+class GroupSolutions(NamedTuple):
     """Arrays have a first axis over neighbouring groups."""
 
     first: int
@@ -30,12 +30,12 @@ class Batch(NamedTuple):
     reliable: Array
     rows: Array
     mean: Array
-    products: Array
+    gram: Array
 
 
 def least_squares_by_group(
     rows: Partitions, problem: LeastSquaresProblem, first_rows: Array, first_targets: Array
-) -> Iterator[Batch]:
+) -> Iterator[GroupSolutions]:
     """A row's last target is its group's number. Each group is summed about its own first row."""
     epsilon = float(np.finfo(np.float64).eps)
     ranges = [
@@ -51,16 +51,14 @@ def least_squares_by_group(
     for first in range(0, len(first_rows), step):
         taken = rows.reduce(TakeRows(first_rows[first : first + step], rows.width)).fetch()
         shifts = np.hstack([taken.values, first_targets[first : first + step]])
-        sums, sound = rows.reduce(GroupGram(first, shifts, shrink, scale)).fetch()
+        sums, usable = rows.reduce(GroupGram(first, shifts, shrink, scale)).fetch()
         with np.errstate(all="ignore"):  # a group that goes wrong is not reliable
             # Another group's wild values may have made the integers too coarse for this one.
             squares = np.diagonal(sums, axis1=1, axis2=2)
             rounding = squares[:, -1:] * 2.0**-LOW_BITS / scale.factors
-            sound &= np.all(rounding <= 100 * epsilon * squares, axis=1)
-            count, mean, products = moments.centre(sums / lengths / lengths[:, None])
+            usable &= np.all(rounding <= 100 * epsilon * squares, axis=1)
+            count, mean, gram = moments.centre(sums / lengths / lengths[:, None])
             mean += shifts
-            sound &= np.isfinite(products).all(axis=(1, 2))
-        solutions, reliable = normal_equations(
-            problem, count, count, mean, products, epsilon=epsilon
-        )
-        yield Batch(first, solutions, reliable & sound, count, mean, products)
+            usable &= np.isfinite(gram).all(axis=(1, 2))
+        solutions, reliable = normal_equations(problem, count, count, mean, gram, epsilon=epsilon)
+        yield GroupSolutions(first, solutions, reliable & usable, count, mean, gram)

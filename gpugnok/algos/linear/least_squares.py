@@ -63,13 +63,13 @@ def normal_equations(
     rows: Array,
     weight: Array,
     mean: Array,
-    products: Array,
+    gram: Array,
     *,
     epsilon: float,
 ) -> tuple[Solution, Array]:
     """Solve a problem, or a stack of them, and say of each whether its answer can be trusted."""
     p = problem.features
-    sums = _second_moments(problem, weight, mean, products)
+    sums = _second_moments(problem, weight, mean, gram)
     xx, yx, yy = sums[..., :p, :p], sums[..., p:, :p], _diagonal(sums)[..., p:]
     lengths = column_lengths(_diagonal(xx) + problem.alpha)
     scaling = lengths[..., :, None] * lengths[..., None, :]
@@ -97,11 +97,11 @@ def normal_equations(
 
 
 def _second_moments(
-    problem: LeastSquaresProblem, weight: Array | float, mean: Array, products: Array
+    problem: LeastSquaresProblem, weight: Array | float, mean: Array, gram: Array
 ) -> Array:
     if problem.intercept:
-        return products
-    return products + np.asarray(weight)[..., None, None] * mean[..., :, None] * mean[..., None, :]
+        return gram
+    return gram + np.asarray(weight)[..., None, None] * mean[..., :, None] * mean[..., None, :]
 
 
 def _diagonal(matrices: Array) -> Array:
@@ -132,12 +132,12 @@ def _errors(
     spread: Array,
     at_mean: Array,
 ) -> tuple[Array, Array]:
-    """Standard errors. `spare` is the rows less the degrees of freedom that the slopes took."""
+    """Standard errors. `spare` is the rows less the degrees of freedom that the fit used."""
     freedom = np.asarray(spare - problem.intercept)[..., None]
     variance = np.maximum(residual, 0) / np.where(freedom > 1e-6, freedom, np.nan)
     of_intercept = np.sqrt(variance * np.asarray(1 / weight + at_mean)[..., None])
-    of_slopes = np.sqrt(variance[..., None] * spread[..., None, :])
-    return of_slopes, of_intercept if problem.intercept else np.zeros_like(of_intercept)
+    of_coefficients = np.sqrt(variance[..., None] * spread[..., None, :])
+    return of_coefficients, of_intercept if problem.intercept else np.zeros_like(of_intercept)
 
 
 def _of_few_rows(problem: LeastSquaresProblem, few: FewRows) -> Solution:
@@ -212,7 +212,7 @@ def _orthogonal(
                 for line, *parts in zip(mapping, *found.mean, strict=True)
             ]
         )
-        sums = _second_moments(problem, summary.weight, mean, found.products)
+        sums = _second_moments(problem, summary.weight, mean, found.gram)
         step = solve(moments.refined_factor(sums[:p, :p], back), sums, coefficients)
         coefficients, intercepts = coefficients + step.change, mean[p:] - x_mean @ step.change
         # A step is right to several digits of its own size, so a small one leaves nothing to mend.

@@ -1,6 +1,6 @@
-"""Means and centred products of columns, and how to get more digits of them where they are needed.
+"""The columns' means and centred Gram matrix, refined to more digits where those are needed.
 
-A matrix of products squares the columns' condition number. Where that loses too much, the rows are
+A Gram matrix squares the columns' condition number. Where that loses too much, the rows are
 multiplied by a matrix that nearly whitens them and summed again, in float64. This is Cholesky QR
 twice over, with a floored eigendecomposition in place of the Cholesky factor so that it survives
 lost rank. It has the accuracy of an orthogonal factorisation, and needs only sums over rows.
@@ -15,12 +15,12 @@ from gpugnok.arrays import BLOCK_ROWS, Array, DType, all_finite, round_up
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions
 from gpugnok.fixedpoint import AccumulatorOverflow, Scale
-from gpugnok.ops.linear.gram import Gram, Pair
+from gpugnok.ops.linear.gram import ClassPair, Gram
 
 DOUBLE = np.dtype(np.float64)
 _ONE = np.ones(1)
 
-#: An eigenvalue of products may be this share of the largest: three digits may be lost.
+#: An eigenvalue of a Gram matrix may be this share of the largest: three digits may be lost.
 LEAST_SHARE = 1e-3
 
 # How far a whitened column's sum of squares may exceed its estimate before that is an overflow.
@@ -38,7 +38,7 @@ class Summary:
     rows: int
     weight: float
     mean: Array
-    #: Σ w·(x − mean)·(x − mean)ᵀ
+    #: The centred Gram matrix, Σ w·(x − mean)·(x − mean)ᵀ. Model files store it by this name.
     products: Array
     #: The machine epsilon of the sums, and that of the rows themselves.
     sum_epsilon: float
@@ -81,11 +81,11 @@ class Basis(NamedTuple):
         return cls(shift, np.ldexp(1.0, np.clip(-np.frexp(reach)[1], -limit, limit)).astype(dtype))
 
 
-def products_about(
+def gram_matrix(
     rows: Partitions,
     basis: Basis,
     max_weight: float,
-    pair: Pair | None = None,
+    pair: ClassPair | None = None,
     sample: tuple[range, ...] | None = None,
 ) -> Array:
     """Σ w·u·uᵀ, where u is a row less the shift, and then a 1."""
@@ -99,10 +99,10 @@ def products_about(
     return sums
 
 
-def rough_mean_products(rows: Partitions, basis: Basis, columns: Statistics) -> Array:
-    """`products_about` over the weight, to a few parts in a hundred: enough to steer a search.
+def approximate_mean_gram(rows: Partitions, basis: Basis, columns: Statistics) -> Array:
+    """`gram_matrix` over the weight, to a few parts in a hundred: enough for a preconditioner.
 
-    A long, narrow table gives them from evenly spread runs of its rows, if those reproduce every
+    A long, narrow table gives it from evenly spread runs of its rows, if those reproduce every
     column's variance. Outliers and rare values fail that check, and take the whole pass.
     """
     size, period = len(basis.shift), rows.count // _SAMPLE_RUNS // BLOCK_ROWS * BLOCK_ROWS
@@ -112,17 +112,17 @@ def rough_mean_products(rows: Partitions, basis: Basis, columns: Statistics) -> 
             run * period + period // 2 // BLOCK_ROWS * BLOCK_ROWS for run in range(_SAMPLE_RUNS)
         )
         sample = tuple(range(start, start + length) for start in starts)
-        sums = products_about(rows, basis, columns.max_weight, sample=sample)
+        sums = gram_matrix(rows, basis, columns.max_weight, sample=sample)
         if sums[-1, -1] > 0:
-            weight, _, products = centre(sums)
-            variances = np.diag(products)[: rows.width] / weight
+            weight, _, gram = centre(sums)
+            variances = np.diag(gram)[: rows.width] / weight
             if np.allclose(variances, np.square(columns.deviation), rtol=0.1, atol=0):
                 return sums / weight
-    return products_about(rows, basis, columns.max_weight) / columns.weight
+    return gram_matrix(rows, basis, columns.max_weight) / columns.weight
 
 
 def centre(sums: Array) -> tuple[Array, Array, Array]:
-    """The weight, mean and centred products, from (stacked) sums that end in a column of ones."""
+    """The weight, mean and centred Gram matrix of (stacked) sums that end in a column of ones."""
     weight, first = sums[..., -1, -1], sums[..., :-1, -1]
     mean = first / weight[..., None]
     outer = mean[..., :, None] * mean[..., None, :]
@@ -133,11 +133,9 @@ def summarise(rows: Partitions, columns: Statistics, dtype: DType) -> Summary:
     """One pass, computed in `dtype`, over as many columns and targets as `columns` describes."""
     basis = Basis.of(columns, dtype)
     key = Summary, id(rows.placement.weights), dtype  # a search keeps its folds' weights alive
-    _, mean, products = centre(
-        rows.once(key, lambda: products_about(rows, basis, columns.max_weight))
-    )
+    _, mean, gram = centre(rows.once(key, lambda: gram_matrix(rows, basis, columns.max_weight)))
     epsilons = float(np.finfo(dtype).eps), float(np.finfo(rows.dtype).eps)
-    return Summary(columns.rows, columns.weight, basis.shift + mean, products, *epsilons)
+    return Summary(columns.rows, columns.weight, basis.shift + mean, gram, *epsilons)
 
 
 class Remeasured(NamedTuple):
@@ -146,7 +144,7 @@ class Remeasured(NamedTuple):
     shift: Array
     #: The mean of u, in two parts: the second is below the first's rounding.
     mean: tuple[Array, Array]
-    products: Array
+    gram: Array
 
 
 def remeasure(rows: Partitions, columns: Statistics, mapping: Array, norms: Array) -> Remeasured:
@@ -158,28 +156,28 @@ def remeasure(rows: Partitions, columns: Statistics, mapping: Array, norms: Arra
     transform[:-1] = gain[:, None] * np.column_stack([mapping / shrink, -guess])
     # Single rows have no useful bound after whitening, but no block can exceed the whole sum.
     scale = Scale.for_terms(np.array([_HEADROOM * columns.weight]), rows.count)
-    _, mean, products = centre(rows.reduce(Gram(shift, shrink, scale, transform)).fetch())
-    return Remeasured(shift, (guess, mean / gain), products / gain / gain[:, None])
+    _, mean, gram = centre(rows.reduce(Gram(shift, shrink, scale, transform)).fetch())
+    return Remeasured(shift, (guess, mean / gain), gram / gain / gain[:, None])
 
 
 class Spectrum:
-    """The eigenvalues of products whose columns were divided by `lengths`, and their noise."""
+    """The eigenvalues of a Gram matrix whose columns were divided by `lengths`, and their noise."""
 
-    def __init__(self, products: Array, lengths: Array, epsilon: float) -> None:
+    def __init__(self, gram: Array, lengths: Array, epsilon: float) -> None:
         self._lengths = lengths
-        self._values, self._vectors = np.linalg.eigh(products / lengths / lengths[:, None])
+        self._values, self._vectors = np.linalg.eigh(gram / lengths / lengths[:, None])
         self._noise = 8 * epsilon * np.sqrt(len(lengths)) * max(self._values[-1], 1.0)
 
     @classmethod
-    def of(cls, products: Array, epsilon: float) -> Self:
-        return cls(products, column_lengths(np.diag(products)), epsilon)
+    def of(cls, gram: Array, epsilon: float) -> Self:
+        return cls(gram, column_lengths(np.diag(gram)), epsilon)
 
     @property
     def least_share(self) -> float:
         return float(self._values[0] / max(self._values[-1], 1.0))
 
     def factor(self) -> tuple[Array, Array]:
-        """R with RᵀR = products, and a pseudo-inverse of Rᵀ. Noise becomes rows of zeros."""
+        """R with RᵀR = gram, and a pseudo-inverse of Rᵀ. Noise becomes rows of zeros."""
         clear = self._values > self._noise
         return self._pair(np.sqrt(np.where(clear, self._values, 1.0)), clear)
 
@@ -195,7 +193,7 @@ class Spectrum:
 
 
 def refined_factor(whitened: Array, back: Array) -> tuple[Array, Array]:
-    """`Spectrum.factor` of the first columns, from the products of their whitened form."""
+    """`Spectrum.factor` of the first columns, from the Gram matrix of their whitened form."""
     factor, inverse = Spectrum(whitened, np.ones(len(back)), float(np.finfo(DOUBLE).eps)).factor()
     return factor @ back, inverse
 

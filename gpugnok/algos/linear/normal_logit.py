@@ -3,7 +3,7 @@
 The log loss is the mean of log(1 + exp(score)) less the mean of y × score. Moments give the second
 term exactly, and the first depends only on how the scores are spread. A score is a sum over many
 columns, so it is often nearly normal, and then that term is an integral in one dimension. Its
-minimum costs no pass, and is a far better start than slopes of zero.
+minimum costs no pass, and is a far better start than coefficients of zero.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from gpugnok.algos.linear.quasi_newton import Preconditioner
+from gpugnok.algos.linear.lbfgs import Preconditioner
 from gpugnok.arrays import Array
 
 # Past this deviation of the scores, the fit hangs on the few rows near the border, not on moments.
@@ -47,17 +47,17 @@ def guess(
         deviation = np.sqrt(max(along @ position, 0.0))
         if not deviation <= _WIDEST_SCORES:
             break
-        chances = special.expit(mean @ position + deviation * _NODES)
-        bends = _MASSES * chances * (1 - chances)
-        bend, first, second = bends.sum(), bends @ _NODES, bends @ np.square(_NODES)
+        probabilities = special.expit(mean @ position + deviation * _NODES)
+        hessians = _MASSES * probabilities * (1 - probabilities)
+        hessian, first, second = hessians.sum(), hessians @ _NODES, hessians @ np.square(_NODES)
 
         # A row is the mean, plus `axis` times its standardised score, plus an independent rest.
         axis = along / (deviation or 1.0)
-        cross = np.outer(axis, first * mean + (second - bend) / 2 * axis)
+        cross = np.outer(axis, first * mean + (second - hessian) / 2 * axis)
         solve = solver(
-            bend * (covariance + np.outer(mean, mean)) + cross + cross.T + np.diag(ridge)
+            hessian * (covariance + np.outer(mean, mean)) + cross + cross.T + np.diag(ridge)
         )
-        gradient = _MASSES @ chances * mean + bend * along - with_label + ridge * position
+        gradient = _MASSES @ probabilities * mean + hessian * along - with_label + ridge * position
         step = solve(gradient)
         position = position - step
         if step @ gradient <= _TOLERANCE**2:

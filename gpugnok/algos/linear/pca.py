@@ -43,22 +43,22 @@ def principal_components(
         if source is not None and spectrum.least_share < LEAST_SHARE:
             back, whiten = spectrum.whitening()
             found = moments.remeasure(*source, whiten, np.ones(len(whiten)))
-            factor, _ = moments.refined_factor(found.products, back)
+            factor, _ = moments.refined_factor(found.gram, back)
         order = np.argsort(-np.diag(summary.products), kind="stable")  # graded, for small values
         _, values, ordered = np.linalg.svd(factor[:, order])
         squares, directions = np.square(values), ordered[:, np.argsort(order)]
     return _leading(directions, squares, _count(squares, wanted))
 
 
-def _eigen(products: Array, wanted: int | float) -> tuple[Array, Array]:
+def _eigen(gram: Array, wanted: int | float) -> tuple[Array, Array]:
     """Values, largest first, and a row for each. Unwanted values may come as one last sum."""
-    width = len(products)
+    width = len(gram)
     if isinstance(wanted, int) and wanted * _COLUMNS_A_COMPONENT <= width:
-        squares, vectors = linalg.eigh(products, subset_by_index=(width - wanted, width - 1))
+        squares, vectors = linalg.eigh(gram, subset_by_index=(width - wanted, width - 1))
         if len(squares) == wanted:  # LAPACK can lose some of a cluster of equal values
-            squares = np.append(squares[::-1], np.trace(products) - squares.sum())
+            squares = np.append(squares[::-1], np.trace(gram) - squares.sum())
             return np.maximum(squares, 0), vectors.T[::-1]
-    squares, vectors = np.linalg.eigh(products)
+    squares, vectors = np.linalg.eigh(gram)
     return np.maximum(squares[::-1], 0), vectors.T[::-1]
 
 

@@ -8,8 +8,8 @@ from gpugnok.fixedpoint import Scale
 from gpugnok.ops.base import Op
 from gpugnok.ops.common.columns import ColumnRanges
 from gpugnok.ops.common.scores import ChooseClass, Score, Softmax, affine
-from gpugnok.ops.linear.gram import Gram, GroupGram, Pair
-from gpugnok.ops.linear.logistic import LossAndGradient, shares_row_buffer
+from gpugnok.ops.linear.gram import ClassPair, Gram, GroupGram
+from gpugnok.ops.linear.logistic import LossAndGradient, probabilities_row_buffer
 
 # Past this width the products of all columns are too many to check quickly.
 _WIDEST_PRODUCTS = 1100
@@ -40,7 +40,7 @@ def every_op(values: Array, k: int) -> list[Op]:
     transform[:-1] += generator.normal(0, 0.1 / width, (width + 1, width + 2))
     scale, pair = (
         Scale.for_terms(np.array([28]), n),
-        Pair(shares_row_buffer(classes), 0, classes - 1),
+        ClassPair(probabilities_row_buffer(classes), 0, classes - 1),
     )
     ops += [
         Gram(shift.astype(dtype), shrink.astype(dtype), scale),

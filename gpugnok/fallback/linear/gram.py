@@ -1,6 +1,6 @@
-"""CPU kernels for products of columns.
+"""CPU kernels for the Gram matrix.
 
-A block is turned into one line for each column of z, and the products are the lines' dot products.
+A block is transposed into a line for each column of z, and the entries are the lines' dot products.
 Lanes hold different rows, so none is wasted on a narrow table, and each adds few terms.
 """
 
@@ -28,7 +28,7 @@ _LINE_BYTES = 4 * BLOCK_ROWS
 # Lines meet in panels of this many bytes, which stay in the second cache.
 _PANEL_BYTES = 384 << 10
 
-# From this size on, the padding of `wide_products` costs less than the lines' trips to the cache.
+# From this size on, the padding of `wide_gram` costs less than the lines' trips to the cache.
 _WIDE = 256
 
 
@@ -66,15 +66,13 @@ def _read_only(values: Array, dtype: DType) -> Array:
 def _(op: Gram, width: int, dtype: DType) -> CpuKernel:
     factor, columns = op.scale.factors[0], op.size - 1
     wide = op.size >= _WIDE
-    prepare, multiply = (
-        (wide_gram.prepare, wide_gram.add_products) if wide else (_prepare, _products)
-    )
+    prepare, multiply = (wide_gram.prepare, wide_gram.add_gram) if wide else (_prepare, _add_gram)
     if op.transform is None:
-        room = prepare(op.shift, op.shrink, factor)
+        scratch = prepare(op.shift, op.shrink, factor)
     else:
-        room = prepare(np.zeros_like(op.shift), np.ones_like(op.shift), factor)
-        slopes = op.transform[:-1, :-1] * op.shrink
-        transform = Scoring(affine(op.shift, slopes, op.transform[:-1, -1], op.dtype))
+        scratch = prepare(np.zeros_like(op.shift), np.ones_like(op.shift), factor)
+        coefficients = op.transform[:-1, :-1] * op.shrink
+        transform = Scoring(affine(op.shift, coefficients, op.transform[:-1, -1], op.dtype))
     plain = op.transform is None and op.dtype == dtype
 
     def run(chunk: Chunk) -> int:
@@ -83,25 +81,17 @@ def _(op: Gram, width: int, dtype: DType) -> CpuKernel:
             return 1
         for part in op.parts(chunk.first_row, chunk.count):
             rows = slice(part.start, part.stop)
-            row_buffers = {name: row_buffer[rows] for name, row_buffer in chunk.row_buffers.items()}
-            first, weights = chunk.first_row + part.start, chunk.weights[rows]
-            add(
-                replace(
-                    chunk,
-                    first_row=first,
-                    count=len(part),
-                    weights=weights,
-                    row_buffers=row_buffers,
-                )
-            )
+            buffers = {name: row_buffer[rows] for name, row_buffer in chunk.row_buffers.items()}
+            fewer = replace(chunk, first_row=chunk.first_row + part.start, count=len(part))
+            add(replace(fewer, weights=chunk.weights[rows], row_buffers=buffers))
         return 0
 
     def add(chunk: Chunk) -> None:
         values, weights = chunk.values, chunk.weights
         targets = chunk.targets if columns > width else values[:, :0]
         if op.pair is not None:
-            shares = chunk.row_buffers[op.pair.row_buffer]
-            weights = shares[:, op.pair.first] * shares[:, op.pair.second]
+            probabilities = chunk.row_buffers[op.pair.row_buffer]
+            weights = probabilities[:, op.pair.first] * probabilities[:, op.pair.second]
         roots = np.sqrt(weights, dtype=op.dtype)
         # Rows that must be widened or transformed first are, a few blocks at a time.
         step = chunk.count if plain else 2 * BLOCK_ROWS
@@ -112,24 +102,24 @@ def _(op: Gram, width: int, dtype: DType) -> CpuKernel:
                 x, y = np.empty_like(joined), y[:, :0]
                 transform(joined, x)
             x, y = _read_only(x, op.dtype), _read_only(y, op.dtype)
-            multiply(x, y, roots[part], room, op.scale.row_limit, chunk.accumulators)
+            multiply(x, y, roots[part], scratch, op.scale.row_limit, chunk.accumulators)
 
     return run
 
 
 @inner
 def _write_lines(
-    values: Array, targets: Array, roots: Array, room: _GramScratch, start: int, count: int
+    values: Array, targets: Array, roots: Array, scratch: _GramScratch, start: int, count: int
 ) -> None:
     """Fill the lines with √w·z for a block, and with zeros to the end of its last strip."""
-    width, columns, pitch = values.shape[1], room.shrink.size, room.lines.shape[1]
-    shift, shrink = simd.pointer_to(room.shift), simd.pointer_to(room.shrink)
+    width, columns, pitch = values.shape[1], scratch.shrink.size, scratch.lines.shape[1]
+    shift, shrink = simd.pointer_to(scratch.shift), simd.pointer_to(scratch.shrink)
     strip, y = simd.strip_rows(shift), simd.pointer_to(targets)
     for top in range(0, count, strip):
         first, rows_here = start + top, min(strip, count - top)
         rows = simd.advance(simd.pointer_to(values), first * width)
-        lines = simd.advance(simd.pointer_to(room.lines), top)
-        turn(rows, rows_here, width, shift, simd.pointer_to(room.spare), lines, pitch)
+        lines = simd.advance(simd.pointer_to(scratch.lines), top)
+        turn(rows, rows_here, width, shift, simd.pointer_to(scratch.spare), lines, pitch)
         for j in range(width, columns):
             for r in range(rows_here):
                 lines[j * pitch + r] = y[(first + r) * (columns - width) + j - width] - shift[j]
@@ -146,17 +136,22 @@ def _write_lines(
 
 
 @compiled
-def _products(
-    values: Array, targets: Array, roots: Array, room: _GramScratch, row_limit: float, cells: Array
+def _add_gram(
+    values: Array,
+    targets: Array,
+    roots: Array,
+    scratch: _GramScratch,
+    row_limit: float,
+    result: Array,
 ) -> None:
-    size, pitch, step = room.shrink.size + 1, room.lines.shape[1], room.sums.shape[1]
-    lines, sums = simd.pointer_to(room.lines), simd.pointer_to(room.sums)
-    accumulators, factors = simd.pointer_to(cells), simd.pointer_to(room.factors)
-    panel = _PANEL_BYTES // room.lines.strides[0] // simd.SQUARE * simd.SQUARE
+    size, pitch, step = scratch.shrink.size + 1, scratch.lines.shape[1], scratch.sums.shape[1]
+    lines, sums = simd.pointer_to(scratch.lines), simd.pointer_to(scratch.sums)
+    accumulators, factors = simd.pointer_to(result), simd.pointer_to(scratch.factors)
+    panel = _PANEL_BYTES // scratch.lines.strides[0] // simd.SQUARE * simd.SQUARE
     squares = (size // simd.SQUARE + 1) * (size // simd.SQUARE + 2) // 2
     for start in range(0, len(values), _LINE_BYTES // values.itemsize):
         count = min(_LINE_BYTES // values.itemsize, len(values) - start)
-        _write_lines(values, targets, roots, room, start, count)
+        _write_lines(values, targets, roots, scratch, start, count)
 
         length = count + -count % simd.lanes(lines)
         # The next block is fetched a share at a time, while this one is multiplied.
@@ -170,11 +165,11 @@ def _products(
                     simd.dot_square(left, right, pitch, length, out, step, ahead)
                     ahead = simd.advance(ahead, share)
 
-        cell, low = 1, size * (size + 1) // 2
+        offset, low = 1, size * (size + 1) // 2
         for i in range(size):
             line = simd.advance(sums, i * step + i)
-            add_scaled(accumulators, cell, low, line, factors, size - i, count * row_limit)
-            cell += size - i
+            add_scaled(accumulators, offset, low, line, factors, size - i, count * row_limit)
+            offset += size - i
 
 
 @cpu_kernel.register
@@ -183,7 +178,7 @@ def _(op: GroupGram, width: int, dtype: DType) -> CpuKernel:
     factors = np.repeat(op.scale.factors, len(sums))
 
     def run(chunk: Chunk) -> int:
-        _group_products(
+        _group_gram(
             *(chunk.values, chunk.targets, op.first_group, op.shifts, op.shrink),
             *(z, sums, factors, op.scale.row_limit, chunk.accumulators),
         )
@@ -201,9 +196,9 @@ def _add_triangle(sums: Pointer, z: Pointer, size: int) -> None:
 
 
 @compiled
-def _group_products(
+def _group_gram(
     values: Array, targets: Array, first_group: int, shifts: Array, shrink: Array, z: Array,
-    sums: Array, factors: Array, row_limit: float, cells: Array,
+    sums: Array, factors: Array, row_limit: float, result: Array,
 ) -> None:  # fmt: skip
     (n, width), groups, last = values.shape, len(shifts), targets.shape[1] - 1
     run = 0
@@ -223,13 +218,10 @@ def _group_products(
             or (row + 1) % BLOCK_ROWS == 0
             or targets[row + 1, last] != targets[row, last]
         ):
-            # Counted from the group's own overflow cell.
-            accumulators, cell = (
-                simd.advance(simd.pointer_to(cells), group),
-                groups - group + group * sums.size,
-            )
+            # Offsets are counted from the group's own overflow count.
+            own = simd.advance(simd.pointer_to(result), group)
             add_scaled(
-                accumulators, cell, groups * sums.size, simd.pointer_to(sums), simd.pointer_to(factors),
-                sums.size, run * row_limit,
+                own, groups - group + group * sums.size, groups * sums.size,
+                simd.pointer_to(sums), simd.pointer_to(factors), sums.size, run * row_limit,
             )  # fmt: skip
             run = 0

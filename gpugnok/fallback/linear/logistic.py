@@ -1,4 +1,4 @@
-"""The CPU kernel for logistic regression. A strip stays in cache from its scores to its gradient."""
+"""The CPU kernel for logistic regression. A strip stays in cache from scores to gradient."""
 
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.scratch import aligned_zeros
 from gpugnok.ops.linear.logistic import GRADIENT_OFFSET, LOSS_OFFSET, LossAndGradient
 
-# A wider strip does not fit the first cache once it is turned; a lone scorer then reads along rows.
+# A wider strip does not fit the first cache once transposed, so a lone score then runs along rows.
 _WIDEST_TURNED = (12 << 10) // simd.STRIP_BYTES
 
 
@@ -31,7 +31,7 @@ class _Strips(NamedTuple):
     classes: Array
     #: Three lines: the rows' classes, their weights, and one over their sums of exponentials.
     rows: Array
-    #: A register of partial sums for each scorer and column, and one for its intercept.
+    #: A register of partial sums for each scored class and column, and one for its intercept.
     #: Along rows, it begins instead with one sum for each.
     gradient: Array
     sums: Array
@@ -39,19 +39,27 @@ class _Strips(NamedTuple):
 
 @cpu_kernel.register
 def _(op: LossAndGradient, width: int, dtype: DType) -> CpuKernel:
-    room = prepare(op.coefficients)
-    strip, lanes = room.labels.size, simd.REGISTER_BYTES // dtype.itemsize
+    scratch = prepare(op.coefficients)
+    strip, lanes = scratch.labels.size, simd.REGISTER_BYTES // dtype.itemsize
     strips = _Strips(
-        aligned_zeros((room.offsets.size + 1, strip), dtype),
+        aligned_zeros((scratch.offsets.size + 1, strip), dtype),
         aligned_zeros((3, strip), dtype),
         aligned_zeros((len(op.coefficients), width + 1, lanes), dtype),
         np.zeros(width + 1, dtype),
     )
 
     def run(chunk: Chunk) -> int:
-        shares = chunk.row_buffers[op.writes[0]] if op.writes else np.empty((0, 0), dtype)
+        probabilities = chunk.row_buffers[op.writes[0]] if op.writes else np.empty((0, 0), dtype)
         _loss_and_gradient(
-            *(chunk.values, chunk.targets, chunk.weights, op.class_weights, room, strips, shares),
+            *(
+                chunk.values,
+                chunk.targets,
+                chunk.weights,
+                op.class_weights,
+                scratch,
+                strips,
+                probabilities,
+            ),
             *(op.scale.factors, op.scale.row_limit, chunk.accumulators),
         )
         return 1
@@ -66,14 +74,14 @@ def _if_class(labels: Any, number: int, then: Any, otherwise: Any) -> Any:
 
 
 @inner
-def _lone_score(rows: Pointer, width: int, room: StripScratch) -> Any:
+def _lone_score(rows: Pointer, width: int, scratch: StripScratch) -> Any:
     """`score_one` in four chains of sums, so that no multiply-add waits for the last.
 
-    It rounds otherwise, which a prediction may not, but a gradient may. The padding is zeros.
+    It rounds differently from a prediction, which does not matter for a gradient.
     """
-    columns, line = simd.pointer_to(room.columns), simd.pointer_to(room.negated)
+    columns, line = simd.pointer_to(scratch.columns), simd.pointer_to(scratch.negated)
     strip = simd.strip_rows(columns)
-    s0 = simd.splat(room.offsets[0], simd.load_strip(columns, 0))
+    s0 = simd.splat(scratch.offsets[0], simd.load_strip(columns, 0))
     s1 = s2 = s3 = simd.splat(0, s0)
     for j in range(0, width, 4):
         for part in range(j, j + 4):
@@ -86,9 +94,9 @@ def _lone_score(rows: Pointer, width: int, room: StripScratch) -> Any:
 
 
 @inner
-def _score_along(rows: Pointer, count: int, width: int, room: StripScratch, out: Pointer) -> Any:
+def _score_along(rows: Pointer, count: int, width: int, scratch: StripScratch, out: Pointer) -> Any:
     """This fetches the first half of the next strip, and `_add_along` the second."""
-    origin, line = simd.pointer_to(room.origin), simd.pointer_to(room.negated)
+    origin, line = simd.pointer_to(scratch.origin), simd.pointer_to(scratch.negated)
     for r in range(count):
         sums = simd.load_first_pair(origin, 0, 0)
         for j in range(0, width, 2 * simd.lanes(rows)):
@@ -96,15 +104,15 @@ def _score_along(rows: Pointer, count: int, width: int, room: StripScratch, out:
             x = simd.load_first_pair(rows, r * width + j, width - j)
             x = simd.subtract(x, simd.load_like(origin, j, x))
             sums = simd.fma(x, simd.load_like(line, j, x), sums)
-        out[r] = room.offsets[0] + simd.total(sums)
+        out[r] = scratch.offsets[0] + simd.total(sums)
     return simd.load_strip(out, 0)
 
 
 @inner
 def _add_along(
-    rows: Pointer, count: int, width: int, room: StripScratch, residuals: Pointer, sums: Pointer
+    rows: Pointer, count: int, width: int, scratch: StripScratch, residuals: Pointer, sums: Pointer
 ) -> None:
-    origin = simd.pointer_to(room.origin)
+    origin = simd.pointer_to(scratch.origin)
     for j in range(0, width, 2 * simd.lanes(rows)):
         part = simd.load_first_pair(origin, 0, 0)
         shift = simd.load_like(origin, j, part)
@@ -138,10 +146,8 @@ def _exponentiate(lines: Pointer, classes: int, labels: Any) -> tuple[Any, Any, 
     top = own_score = simd.load_strip(lines, 0)
     for c in range(1, classes):
         score = simd.load_strip(lines, c * strip)
-        top, own_score = (
-            simd.if_less(top, score, score, top),
-            _if_class(labels, c, score, own_score),
-        )
+        top = simd.if_less(top, score, score, top)
+        own_score = _if_class(labels, c, score, own_score)
     own = others = zero = simd.splat(0, top)
     for c in range(classes):
         power = exp(simd.subtract(simd.load_strip(lines, c * strip), top))
@@ -155,62 +161,60 @@ def _exponentiate(lines: Pointer, classes: int, labels: Any) -> tuple[Any, Any, 
 
 @compiled
 def _loss_and_gradient(
-    values: Array, targets: Array, weights: Array, class_weights: Array, room: StripScratch,
-    strips: _Strips, shares: Array, factors: Array, row_limit: float, cells: Array,
+    values: Array, targets: Array, weights: Array, class_weights: Array, scratch: StripScratch,
+    strips: _Strips, probabilities: Array, factors: Array, row_limit: float, result: Array,
 ) -> None:  # fmt: skip
     (n, width), classes, scored = values.shape, class_weights.size, len(strips.gradient)
-    lines, facts = simd.pointer_to(strips.classes), simd.pointer_to(strips.rows)
-    gradient, accumulators = simd.pointer_to(strips.gradient), simd.pointer_to(cells)
-    y, by_class, out = (
-        simd.pointer_to(targets),
-        simd.pointer_to(class_weights),
-        simd.pointer_to(shares),
-    )
+    lines, per_row = simd.pointer_to(strips.classes), simd.pointer_to(strips.rows)
+    gradient, accumulators = simd.pointer_to(strips.gradient), simd.pointer_to(result)
+    y, by_class = simd.pointer_to(targets), simd.pointer_to(class_weights)
+    out = simd.pointer_to(probabilities)
     strip, lanes = simd.strip_rows(lines), simd.lanes(lines)
     zero = simd.splat(0, simd.load_strip(lines, 0))
     uniform = weights.size == 0 and class_weights.min() == class_weights.max()
-    along, columns = scored == 1 and width > _WIDEST_TURNED, simd.pointer_to(room.columns)
+    along, columns = scored == 1 and width > _WIDEST_TURNED, simd.pointer_to(scratch.columns)
 
     for start in range(0, n, BLOCK_ROWS):
         stop, losses = min(start + BLOCK_ROWS, n), zero
         for top in range(start, stop, strip):
             rows, count = simd.advance(simd.pointer_to(values), top * width), min(strip, stop - top)
             if not along:
-                turn_strip(rows, count, width, room)
+                turn_strip(rows, count, width, scratch)
             if uniform and count == strip:
                 labels, weight = simd.load_strip(y, top), simd.splat(by_class[0], zero)
             else:
-                simd.store(facts, strip, zero)
+                simd.store(per_row, strip, zero)
                 for r in range(count):
-                    facts[r], own = y[top + r], weights[top + r] if weights.size else 1
-                    facts[strip + r] = by_class[np.int64(y[top + r])] * own
-                labels, weight = simd.load_strip(facts, 0), simd.load_strip(facts, strip)
+                    per_row[r], own = y[top + r], weights[top + r] if weights.size else 1
+                    per_row[strip + r] = by_class[np.int64(y[top + r])] * own
+                labels, weight = simd.load_strip(per_row, 0), simd.load_strip(per_row, strip)
 
             if scored == 1:
                 if along:
-                    score = _score_along(rows, count, width, room, lines)
+                    score = _score_along(rows, count, width, scratch, lines)
                 else:
-                    score = _lone_score(rows, width, room)
+                    score = _lone_score(rows, width, scratch)
                 total, others, loss = _exponentiate_two(lines, score, labels)
             else:
                 for c in range(0, scored, BATCH):
-                    store_batch(simd.advance(lines, c * strip), score_batch(rows, width, room, c))
+                    store_batch(
+                        simd.advance(lines, c * strip), score_batch(rows, width, scratch, c)
+                    )
                 total, others, loss = _exponentiate(lines, classes, labels)
             losses = simd.if_less(zero, weight, simd.fma(weight, loss, losses), losses)
             inverse = simd.divide(simd.splat(1, zero), total)
 
-            if shares.size:
-                simd.store(facts, strip, weight)
-                simd.store(facts, 2 * strip, inverse)
+            if probabilities.size:
+                simd.store(per_row, strip, weight)
+                simd.store(per_row, 2 * strip, inverse)
                 for r in range(strip):
-                    facts[strip + r] = np.sqrt(facts[strip + r]) * facts[2 * strip + r]
+                    per_row[strip + r] = np.sqrt(per_row[strip + r]) * per_row[2 * strip + r]
                 for c in range(classes):
-                    share = simd.multiply(
-                        simd.load_strip(facts, strip), simd.load_strip(lines, c * strip)
-                    )
-                    simd.store(facts, 2 * strip, simd.if_less(zero, weight, share, zero))
+                    power = simd.load_strip(lines, c * strip)
+                    share = simd.multiply(simd.load_strip(per_row, strip), power)
+                    simd.store(per_row, 2 * strip, simd.if_less(zero, weight, share, zero))
                     for r in range(count):
-                        out[(top + r) * classes + c] = facts[2 * strip + r]
+                        out[(top + r) * classes + c] = per_row[2 * strip + r]
 
             part = simd.multiply(weight, inverse)
             for m in range(scored):
@@ -220,8 +224,8 @@ def _loss_and_gradient(
                 )
                 residual = simd.if_less(zero, weight, simd.multiply(part, power), zero)
                 if along:
-                    simd.store(facts, 0, residual)
-                    _add_along(rows, count, width, room, facts, gradient)
+                    simd.store(per_row, 0, residual)
+                    _add_along(rows, count, width, scratch, per_row, gradient)
                     continue
                 sums = simd.advance(gradient, m * (width + 1) * lanes)
                 for j in range(width):

@@ -1,6 +1,6 @@
-"""Products of many columns, tiled like a matrix product.
+"""The Gram matrix of many columns, tiled like a matrix product.
 
-Here lanes hold different columns, so rows are not turned, and a tile of twelve registers of sums
+Here lanes hold different columns, so rows are not transposed. A tile of twelve registers of sums
 takes seven loads for its twelve multiply-adds. All of them come from the first cache.
 """
 
@@ -47,11 +47,11 @@ def prepare(shift: Array, shrink: Array, factor: float) -> TileScratch:
 
 @inner
 def _write_row(
-    values: Array, targets: Array, roots: Array, room: TileScratch, row: int, at: int
+    values: Array, targets: Array, roots: Array, scratch: TileScratch, row: int, at: int
 ) -> None:
-    width, columns, across = values.shape[1], room.shift.size, room.panels.shape[2]
-    shift, shrink = simd.pointer_to(room.shift), simd.pointer_to(room.shrink)
-    line, x = simd.pointer_to(room.line), simd.advance(simd.pointer_to(values), row * width)
+    width, columns, across = values.shape[1], scratch.shift.size, scratch.panels.shape[2]
+    shift, shrink = simd.pointer_to(scratch.shift), simd.pointer_to(scratch.shrink)
+    line, x = simd.pointer_to(scratch.line), simd.advance(simd.pointer_to(values), row * width)
     line[columns] = roots[row] if roots.size else 1
     root = line[columns]
     if root > 0:
@@ -62,8 +62,8 @@ def _write_row(
     else:  # its values may overflow
         for j in range(columns):
             line[j] = 0
-    for panel in range(len(room.panels)):
-        out = simd.advance(simd.pointer_to(room.panels), (panel * _PANEL_ROWS + at) * across)
+    for panel in range(len(scratch.panels)):
+        out = simd.advance(simd.pointer_to(scratch.panels), (panel * _PANEL_ROWS + at) * across)
         for j in range(0, _PANEL_REGISTERS * simd.lanes(line), simd.lanes(line)):
             simd.store(out, j, simd.load(line, panel * across + j))
 
@@ -111,18 +111,23 @@ def _add_tile(left: Pointer, right: Pointer, count: int, out: Pointer, pitch: in
 
 
 @compiled
-def add_products(
-    values: Array, targets: Array, roots: Array, room: TileScratch, row_limit: float, cells: Array
+def add_gram(
+    values: Array,
+    targets: Array,
+    roots: Array,
+    scratch: TileScratch,
+    row_limit: float,
+    result: Array,
 ) -> None:
-    size, pitch, across = room.factors.size, room.line.size, room.panels.shape[2]
-    panels, sums = simd.pointer_to(room.panels), simd.pointer_to(room.sums)
-    accumulators, factors = simd.pointer_to(cells), simd.pointer_to(room.factors)
+    size, pitch, across = scratch.factors.size, scratch.line.size, scratch.panels.shape[2]
+    panels, sums = simd.pointer_to(scratch.panels), simd.pointer_to(scratch.sums)
+    accumulators, factors = simd.pointer_to(result), simd.pointer_to(scratch.factors)
     for start in range(0, len(values), BLOCK_ROWS):
         stop = min(start + BLOCK_ROWS, len(values))
         for top in range(start, stop, _PANEL_ROWS):
             count = min(_PANEL_ROWS, stop - top)
             for r in range(count):
-                _write_row(values, targets, roots, room, top + r, r)
+                _write_row(values, targets, roots, scratch, top + r, r)
             for first in range(0, size, across):
                 for j in range(first, size, across):
                     right = simd.advance(panels, j * _PANEL_ROWS)
@@ -130,8 +135,10 @@ def add_products(
                         left = simd.advance(panels, first * _PANEL_ROWS + i - first)
                         _add_tile(left, right, count, simd.advance(sums, i * pitch + j), pitch)
 
-        cell, low = 1, size * (size + 1) // 2
+        offset, low = 1, size * (size + 1) // 2
         for i in range(size):
             line = simd.advance(sums, i * pitch + i)
-            add_scaled(accumulators, cell, low, line, factors, size - i, (stop - start) * row_limit)
-            cell += size - i
+            add_scaled(
+                accumulators, offset, low, line, factors, size - i, (stop - start) * row_limit
+            )
+            offset += size - i

@@ -27,7 +27,7 @@ def stage_kernel(width: int, targets: int, source: DType, dtype: DType) -> Kerne
 
 @cache
 def collect_kernel(dtype: DType) -> Kernel:
-    return specialise("collect_products", dtype)
+    return specialise("collect_batch", dtype)
 
 
 class BlasBatches:
@@ -41,7 +41,7 @@ class BlasBatches:
     def starts(self) -> Iterator[int]:
         return iter(range(0, self._on.rows.count, self.size * BLOCK_ROWS))
 
-    def room(self, lines: int, length: int) -> Matrices:
+    def scratch(self, lines: int, length: int) -> Matrices:
         """A matrix for each block of a batch."""
         buffer = self._on.stream.scratch(self.size * lines * length, self._dtype)
         return Matrices(buffer, (lines, length), length, lines * length)
@@ -52,26 +52,23 @@ class BlasBatches:
         return Matrices(buffer, (matrix.shape[0], matrix.shape[1]), matrix.shape[1], 0, True)
 
     def stage(self, z: Matrices, start: int, weigh: bool, sources: tuple[Argument, ...]) -> None:
-        """`sources` are the arguments that products.cu and stage_rows.cu both begin with."""
+        """`sources` are the arguments that gram.cu and stage_rows.cu both begin with."""
         rows, stream = self._on.rows, self._on.stream
         kernel = stage_kernel(rows.width, z.pitch - 1 - rows.width, rows.dtype, self._dtype)
         blocks = stream.grid(kernel, z.buffer.size, kernel.threads)
         stream.launch(kernel, blocks, *sources, weigh, start, self.size * BLOCK_ROWS, z.buffer)
 
     def collect(
-        self, results: Matrices, start: int, corner: tuple[int, int], size: int, first_cell: int
+        self, results: Matrices, start: int, corner: tuple[int, int], size: int, offset: int
     ) -> None:
-        """Add results into the matrix that ends the accumulators. One factor means a symmetric one."""
-        stream, accumulators, kernel = (
-            self._on.stream,
-            self._on.accumulators,
-            collect_kernel(self._dtype),
-        )
+        """Add results to the accumulators' matrix, which is symmetric if it has one factor."""
+        stream, accumulators = self._on.stream, self._on.accumulators
+        kernel = collect_kernel(self._dtype)
         assert isinstance(accumulators, Buffer)
         stream.launch(
             kernel,
             stream.grid(kernel, results.stride, kernel.threads),
             *(results.buffer, self.size, self._on.rows.count - start, *results.shape, *corner),
             *(size, len(self._scale.factors) == 1, self._factors, self._scale.row_limit),
-            *(first_cell, (accumulators.size - first_cell) // 2, accumulators),
+            *(offset, (accumulators.size - offset) // 2, accumulators),
         )

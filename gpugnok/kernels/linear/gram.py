@@ -1,4 +1,4 @@
-"""Launchers for products of columns: one fused kernel for narrow tables, cuBLAS for the rest."""
+"""Launchers for the Gram matrix: one fused kernel for narrow tables, cuBLAS for the rest."""
 
 from dataclasses import replace
 from functools import cache
@@ -31,7 +31,7 @@ _TILE = 512
 
 @cache
 def fused_kernel(width: int, targets: int, source: DType, dtype: DType) -> Kernel | None:
-    """The sizes mirror `Shared` in products.cu, whose build fails if they fall short."""
+    """The sizes mirror `Shared` in gram.cu, whose build fails if they fall short."""
     size = width + targets + 1
     if size > _FUSED_SIZE:
         return None
@@ -50,7 +50,7 @@ def fused_kernel(width: int, targets: int, source: DType, dtype: DType) -> Kerne
     local_accumulators = size <= _LOCAL_SIZE
     shared = shared_size(dtype, staged, stage_rows * max(border, 1), size, size)
     return specialise(
-        "products",
+        "gram",
         dtype,
         threads=threads,
         shared_bytes=shared + 16 * (triangle(size) if local_accumulators else 1),
@@ -70,14 +70,14 @@ def group_kernel(width: int, targets: int, source: DType, dtype: DType) -> Kerne
     size = width + targets + 1
     shared = _THREADS // WARP * size * dtype.itemsize + 2 * round_up(triangle(size), WARP)
     shape: dict[str, Any] = {"WIDTH": width, "TARGETS": targets, "SOURCE": C_TYPES[source.name]}
-    return specialise("group_products", dtype, threads=_THREADS, shared_bytes=shared, **shape)
+    return specialise("group_gram", dtype, threads=_THREADS, shared_bytes=shared, **shape)
 
 
 @launch.register
 def _(op: Gram, on: DevicePass) -> int:
-    rule = on.stream.send(op.shift), on.stream.send(op.shrink)
+    basis = on.stream.send(op.shift), on.stream.send(op.shrink)
     for part in op.parts(on.rows.first_row, on.rows.count):
-        _sum_products(op, _narrowed(on, part), rule)
+        _sum_gram(op, _narrowed(on, part), basis)
     return int(op.sample is None)
 
 
@@ -91,21 +91,17 @@ def _narrowed(on: DevicePass, part: range) -> DevicePass:
         return on
     held = {name: cut(getattr(rows, name)) for name in ("values", "weights", "targets")}
     fewer = replace(rows, first_row=rows.first_row + part.start, count=len(part), **held)
-    return replace(
-        on,
-        rows=fewer,
-        row_buffers={name: cut(row_buffer) for name, row_buffer in on.row_buffers.items()},
-    )
+    return replace(on, rows=fewer, row_buffers={k: cut(v) for k, v in on.row_buffers.items()})
 
 
-def _sum_products(op: Gram, on: DevicePass, rule: tuple[Argument, ...]) -> None:
+def _sum_gram(op: Gram, on: DevicePass, basis: tuple[Argument, ...]) -> None:
     rows, stream = on.rows, on.stream
     weights: tuple[Argument, ...] = (rows.weights, None, 1)
     if op.pair is not None:
         row_buffer = on.row_buffers[op.pair.row_buffer]
         parts = (row_buffer.part(at, row_buffer.size) for at in (op.pair.first, op.pair.second))
         weights = (*parts, *op.pair.row_buffer.shape)
-    sources = (rows.values, rows.targets, rows.count, *weights, *rule)
+    sources = (rows.values, rows.targets, rows.count, *weights, *basis)
 
     kernel = fused_kernel(rows.width, op.size - 1 - rows.width, rows.dtype, op.dtype)
     if kernel is None or op.transform is not None:
@@ -118,11 +114,11 @@ def _sum_products(op: Gram, on: DevicePass, rule: tuple[Argument, ...]) -> None:
 
 def _through_blas(op: Gram, on: DevicePass, sources: tuple[Argument, ...]) -> None:
     batches, size = BlasBatches(on, op.dtype, op.size, op.scale), op.size
-    staged = z = batches.room(BLOCK_ROWS, size)
+    staged = z = batches.scratch(BLOCK_ROWS, size)
     if op.transform is not None:
-        z, transform = batches.room(BLOCK_ROWS, size), batches.constant(op.transform)
+        z, transform = batches.scratch(BLOCK_ROWS, size), batches.constant(op.transform)
     step = ceil_div(size, ceil_div(size, _TILE))
-    room = batches.room(step, step).buffer
+    scratch = batches.scratch(step, step).buffer
 
     def columns(first: int) -> Matrices:
         shape = BLOCK_ROWS, min(step, size - first)
@@ -136,7 +132,7 @@ def _through_blas(op: Gram, on: DevicePass, sources: tuple[Argument, ...]) -> No
             for left in range(top, size, step):
                 first, second = replace(columns(top), transposed=True), columns(left)
                 lines, length = first.shape[1], second.shape[1]
-                results = Matrices(room, (lines, length), length, lines * length)
+                results = Matrices(scratch, (lines, length), length, lines * length)
                 on.stream.multiply(results, first, second, batches.size)
                 batches.collect(results, start, (top, left), size, 1)
 

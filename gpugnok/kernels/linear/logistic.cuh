@@ -16,7 +16,7 @@ constexpr int SCORED = CLASSES - UNSCORED;
 
 // Replace a row's scores by weight * (p - y), and give weight * its loss. Nothing is found by
 // taking from 1, so a row that is classified almost surely still has all its digits.
-DEVICE real to_residuals(real* values, int label, real weight, real* shares) {
+DEVICE real to_residuals(real* values, int label, real weight, real* probabilities) {
   real top = UNSCORED ? real(0) : values[0], own_score = 0;
   UNROLL_CLASSES
   for (int m = 0; m < SCORED; ++m) {
@@ -34,11 +34,12 @@ DEVICE real to_residuals(real* values, int label, real weight, real* shares) {
 
   const bool counts = weight > 0;  // else the scores may have overflowed
   const real total = own + others, part = weight / total;
-  if (shares) {
-    const real share = sqrt(weight) / total;
-    if (UNSCORED) shares[0] = counts ? share * unscored : real(0);
+  if (probabilities) {
+    const real factor = sqrt(weight) / total;
+    if (UNSCORED) probabilities[0] = counts ? factor * unscored : real(0);
     UNROLL_CLASSES
-    for (int m = 0; m < SCORED; ++m) shares[m + UNSCORED] = counts ? share * values[m] : real(0);
+    for (int m = 0; m < SCORED; ++m)
+      probabilities[m + UNSCORED] = counts ? factor * values[m] : real(0);
   }
   UNROLL_CLASSES
   for (int m = 0; m < SCORED; ++m) {

@@ -72,47 +72,47 @@ def _(op: LossAndGradient, rows: DeviceRows) -> Parameters:
     if fused_kernel(classes, rows.width, rows.values.dtype, rows.weights is not None) is None:
         return None, (op.class_weights,)
     arrays = pack_coefficients(op.coefficients, tiled=False), op.class_weights, op.scale.factors
-    return (classes, op.keep_shares, op.scale.row_limit), arrays
+    return (classes, op.keep_probabilities, op.scale.row_limit), arrays
 
 
 @launch.register
 def _(op: LossAndGradient, on: DevicePass) -> int:
     rows, stream = on.rows, on.stream
-    shares = on.row_buffers[op.writes[0]] if op.writes else None
+    probabilities = on.row_buffers[op.writes[0]] if op.writes else None
     kernel = fused_kernel(op.classes, rows.width, rows.dtype, rows.weights is not None)
     if kernel is None:
-        _through_blas(op, on, on.parameters[0], shares)
+        _through_blas(op, on, on.parameters[0], probabilities)
         return 1
     stream.launch(
         kernel,
         stream.grid(kernel, rows.count, BLOCK_ROWS),
         *(rows.values, rows.targets, rows.weights, rows.count),
-        *(*on.parameters, op.scale.row_limit, shares, on.accumulators),
+        *(*on.parameters, op.scale.row_limit, probabilities, on.accumulators),
     )
     return 1
 
 
 def _through_blas(
-    op: LossAndGradient, on: DevicePass, class_weights: Buffer, shares: Buffer | None
+    op: LossAndGradient, on: DevicePass, class_weights: Buffer, probabilities: Buffer | None
 ) -> None:
     rows, stream, coefficients = on.rows, on.stream, op.coefficients
     size, scored = rows.width + 1, len(coefficients)
     batches = BlasBatches(on, rows.dtype, max(size, scored, size * scored // BLOCK_ROWS), op.scale)
-    z, scores = batches.room(BLOCK_ROWS, size), batches.room(BLOCK_ROWS, scored)
-    gradients = batches.room(scored, size)
-    slopes = batches.constant(np.column_stack([-coefficients.lines, coefficients.offsets]))
-    rule = stream.send(coefficients.origin), stream.send(np.ones_like(coefficients.origin))
-    sources = (rows.values, None, rows.count, rows.weights, None, 1, *rule)
+    z, scores = batches.scratch(BLOCK_ROWS, size), batches.scratch(BLOCK_ROWS, scored)
+    gradients = batches.scratch(scored, size)
+    matrix = batches.constant(np.column_stack([-coefficients.lines, coefficients.offsets]))
+    basis = stream.send(coefficients.origin), stream.send(np.ones_like(coefficients.origin))
+    sources = (rows.values, None, rows.count, rows.weights, None, 1, *basis)
     kernel, count = residuals_kernel(op.classes, rows.dtype), batches.size * BLOCK_ROWS
 
     for start in batches.starts():
         batches.stage(z, start, False, sources)
-        stream.multiply(scores, z, slopes, batches.size)
+        stream.multiply(scores, z, matrix, batches.size)
         stream.launch(
             kernel,
             stream.grid(kernel, count, kernel.threads),
             *(scores.buffer, start, count, rows.targets, rows.weights, rows.count),
-            *(class_weights, shares, on.accumulators),
+            *(class_weights, probabilities, on.accumulators),
         )
         stream.multiply(gradients, replace(scores, transposed=True), z, batches.size)
         batches.collect(gradients, start, (0, 0), size, GRADIENT_OFFSET)

@@ -5,7 +5,7 @@
 // Thread: first scores its rows and leaves their residuals in shared memory. Then it owns a pack of
 //         columns for every class, and adds residual * value in registers.
 // Block:  collects its warps' integer sums, and adds them to the accumulators once.
-// Moves:  WIDTH values, a class and a weight, a row; and its shares out, if they are wanted.
+// Moves:  WIDTH values, a class and a weight, a row; its probabilities out, if they are kept.
 #include "common/warp_tile.cuh"
 #include "linear/logistic.cuh"
 
@@ -91,7 +91,7 @@ KERNEL logistic_gradient(const real* __restrict__ rows, const real* __restrict__
                          const real* __restrict__ weights, i64 n,
                          const real* __restrict__ scorer_buffer,
                          const real* __restrict__ class_weights, const double* __restrict__ factors,
-                         double row_limit, real* shares, u64* accumulators) {
+                         double row_limit, real* probabilities, u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
   const int lane = threadIdx.x % WARP;
   WarpShared& mine = shared.warps[threadIdx.x / WARP];
@@ -124,8 +124,9 @@ KERNEL logistic_gradient(const real* __restrict__ rows, const real* __restrict__
       UNROLL
       for (int r = 0; r < LANE_ROWS; ++r) {
         const int row = r * WARP + lane;
-        real* row_shares = shares && top + row < stop ? shares + (top + row) * CLASSES : nullptr;
-        loss += to_residuals(scores[r], labels[r], row_weights[r], row_shares);
+        real* kept =
+            probabilities && top + row < stop ? probabilities + (top + row) * CLASSES : nullptr;
+        loss += to_residuals(scores[r], labels[r], row_weights[r], kept);
         UNROLL
         for (int first = 0; first < SCORED; first += RESIDUAL_PACK) {
           Pack<RESIDUAL_PACK> residuals = {};

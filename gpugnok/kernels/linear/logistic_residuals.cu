@@ -7,13 +7,14 @@
 // The batch has `count` rows, a multiple of 32, from row `start` of the shard.
 KERNEL logistic_residuals(real* scores, i64 start, i64 count, const real* __restrict__ classes,
                           const real* __restrict__ weights, i64 n,
-                          const real* __restrict__ class_weights, real* shares, u64* accumulators) {
+                          const real* __restrict__ class_weights, real* probabilities,
+                          u64* accumulators) {
   const i64 grid = i64(gridDim.x) * THREADS;
   for (i64 at = i64(blockIdx.x) * THREADS + threadIdx.x; at < count; at += grid) {
     const i64 row = start + at;
     const int label = row < n ? int(classes[row]) : 0;
     const real weight = row >= n ? real(0) : class_weights[label] * (weights ? weights[row] : 1);
-    real* row_shares = shares && row < n ? shares + row * CLASSES : nullptr;
-    add_loss(accumulators, to_residuals(scores + at * SCORED, label, weight, row_shares));
+    real* kept = probabilities && row < n ? probabilities + row * CLASSES : nullptr;
+    add_loss(accumulators, to_residuals(scores + at * SCORED, label, weight, kept));
   }
 }

@@ -2,7 +2,7 @@
 //
 // Thread: one value at a time; a warp walks along a row.
 // Moves:  each value once in and once out.
-#include "linear/products.cuh"
+#include "linear/gram.cuh"
 
 // Unless `weigh` is set, a weight only decides whether its row is zeros.
 KERNEL stage_rows(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targets, i64 n,

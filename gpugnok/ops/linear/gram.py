@@ -1,4 +1,4 @@
-"""Sums of products of columns: the one pass behind least squares, PCA and Newton steps."""
+"""The Gram matrix of the columns: the one pass behind least squares, PCA and Newton steps."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -15,13 +15,13 @@ _SMALL_SIZE = 72
 
 
 def triangle(size: int) -> int:
-    """The cells of a symmetric matrix, kept as its upper triangle, row after row."""
+    """The entries of a symmetric matrix, kept as its upper triangle, row after row."""
     return size * (size + 1) // 2
 
 
 @cache
 def _places(size: int) -> Array:
-    """For each cell of a symmetric matrix, its place in the triangle."""
+    """For each entry of a symmetric matrix, its place in the triangle."""
     return _unfolded(np.arange(triangle(size)), size).astype(np.intp)
 
 
@@ -39,8 +39,8 @@ def _unfolded(triangles: Array, size: int) -> Array:
     return matrices
 
 
-class Pair(NamedTuple):
-    """Row weights that are the product of two of a row buffer's values."""
+class ClassPair(NamedTuple):
+    """Row weights for a Hessian: the product of two classes' values in a row buffer."""
 
     row_buffer: RowBuffer
     first: int
@@ -62,7 +62,7 @@ class Gram(Reduction[Array]):
     #: A square matrix that z is multiplied by first, from the left.
     transform: Array | None = None
     #: Stands in for the rows' own weights.
-    pair: Pair | None = None
+    pair: ClassPair | None = None
     #: Sum only these runs of whole blocks, given by their global rows. It then counts as no pass.
     sample: tuple[range, ...] | None = None
 
@@ -98,9 +98,9 @@ class Gram(Reduction[Array]):
 
 
 class GroupSums(NamedTuple):
-    products: Array
-    #: False for a group with a value that is not finite. Its products mean nothing.
-    sound: Array
+    grams: Array
+    #: False for a group with a value that is not finite. Its matrix means nothing.
+    finite: Array
 
 
 @dataclass(frozen=True, eq=False)

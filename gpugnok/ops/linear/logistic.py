@@ -15,20 +15,20 @@ GRADIENT_OFFSET = LOSS_OFFSET + EXACT_DIGITS
 
 class LossGradient(NamedTuple):
     loss: float
-    #: A row for each scorer: Σ w·(p − y)·(x − origin), then Σ w·(p − y).
+    #: A row for each scored class: Σ w·(p − y)·(x − origin), then Σ w·(p − y).
     gradient: Array
 
 
-def shares_row_buffer(classes: int) -> RowBuffer:
+def probabilities_row_buffer(classes: int) -> RowBuffer:
     """√w × each class's probability. Products of two give the weights of the Hessian's blocks."""
-    return RowBuffer("shares", None, (classes,))
+    return RowBuffer("weighted_probabilities", None, (classes,))
 
 
 @dataclass(frozen=True, eq=False)
 class LossAndGradient(Reduction[LossGradient]):
     """The summed log loss and its gradient, from one pass. A row's target is its class's number.
 
-    Two classes have one scorer, that of the second; the first scores zero.
+    Of two classes only the second is scored; the first scores zero.
     Accumulators: the overflow count, the loss as an exact sum, then the gradient as scaled sums.
     """
 
@@ -36,7 +36,7 @@ class LossAndGradient(Reduction[LossGradient]):
     #: In the rows' type. They multiply the rows' own weights.
     class_weights: Array
     scale: Scale
-    keep_shares: bool = False
+    keep_probabilities: bool = False
 
     @property
     def classes(self) -> int:
@@ -44,11 +44,11 @@ class LossAndGradient(Reduction[LossGradient]):
 
     @property
     def writes(self) -> tuple[RowBuffer, ...]:
-        return (shares_row_buffer(self.classes),) if self.keep_shares else ()
+        return (probabilities_row_buffer(self.classes),) if self.keep_probabilities else ()
 
     @property
     def n_accumulators(self) -> int:
-        return GRADIENT_OFFSET + 2 * len(self.coefficients) * len(self.scale.factors)
+        return GRADIENT_OFFSET + 2 * len(self.coefficients.offsets) * len(self.scale.factors)
 
     def decode(self, accumulators: Array) -> LossGradient:
         check_overflow(accumulators)

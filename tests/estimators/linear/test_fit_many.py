@@ -128,7 +128,7 @@ X, models, compiled = np.random.default_rng(0).normal(size=(50, 5)), [], jit.com
 second = threading.Thread(target=lambda: models.append(gg.PCA(device="cpu").fit(X)))
 
 def slowly(function):
-    if function.__name__ == "_products":
+    if function.__name__ == "_add_gram":
         second.start()
         second.join(2)
     return compiled(function)

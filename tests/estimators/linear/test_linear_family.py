@@ -81,8 +81,8 @@ def test_any_split_gives_the_same_bits(job, device):
 
 @pytest.mark.parametrize("kind", [gg.LinearRegression, gg.LogisticRegression])
 def test_the_blas_path_gives_the_same_bits_at_any_split(kind, monkeypatch):
-    for module in ("products", "logistic"):
-        monkeypatch.setattr(f"gpugnok.kernels.{module}.fused_kernel", lambda *shape: None)
+    for module in ("gram", "logistic"):
+        monkeypatch.setattr(f"gpugnok.kernels.linear.{module}.fused_kernel", lambda *shape: None)
     one, three = (kind(device=f"emulated:{n}", partitions=n).fit(X, CLASSES) for n in (1, 3))
     assert fitted_bits(one) == fitted_bits(three)
 

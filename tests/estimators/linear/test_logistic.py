@@ -8,7 +8,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import gpugnok as gg
 from bench.peers.linear import sklearn_penalty
-from gpugnok.algos.linear import logistic
+from gpugnok.algos.linear import moments, preconditioners
 from tests.support.linear_samples import classification, gap, uneven_weights
 from tests.support.samples import from_device, on_device, traffic
 
@@ -182,8 +182,8 @@ def test_predictions_on_device_rows_stay_there(accelerator):
 @pytest.mark.parametrize("classes", [2, 4])
 @pytest.mark.parametrize(("largest", "budget"), [(2500, 0), (8, 0), (0, 8)])
 def test_the_methods_for_wide_tables_reach_the_same_optimum(classes, largest, budget, monkeypatch):
-    monkeypatch.setattr(logistic, "_LARGEST_MATRIX", largest)
-    monkeypatch.setattr(logistic, "_FIRST_BUDGET", budget)
+    monkeypatch.setattr(preconditioners, "_LARGEST_MATRIX", largest)
+    monkeypatch.setattr(preconditioners, "_FIRST_BUDGET", budget)
     X, y = classification(classes)
     X *= [1e-3, 1, 1e4, 1, 30]
     model = gg.LogisticRegression(device="cpu").fit(X, y)
@@ -211,13 +211,13 @@ def test_a_sample_steers_long_tables_only_if_it_is_like_them(rows, classes, monk
         weights = 1.0 * (np.arange(len(X)) < 1000)
     elif rows == "rare class":
         y[1000:] = 0
-    products_about = logistic.moments.products_about
+    gram_matrix = moments.gram_matrix
 
     def noting(*arguments, sample=None):
         samples.append(sample is not None)
-        return products_about(*arguments, sample=sample)
+        return gram_matrix(*arguments, sample=sample)
 
-    monkeypatch.setattr(logistic.moments, "products_about", noting)
+    monkeypatch.setattr(moments, "gram_matrix", noting)
     one, four = (
         gg.LogisticRegression(device="cpu", partitions=n).fit(X, y, weights) for n in (1, 4)
     )
@@ -291,6 +291,6 @@ def test_a_fit_that_is_about_to_end_pays_for_no_hessian(monkeypatch):
     score += generator.standard_normal(len(X))
     y = score > np.median(score)
     skipped = gg.LogisticRegression(device="cpu").fit(X, y)
-    monkeypatch.setattr("gpugnok.algos.linear.quasi_newton._PACE_STEPS", 10**9)
+    monkeypatch.setattr("gpugnok.algos.linear.lbfgs._RATE_STEPS", 10**9)
     paid = gg.LogisticRegression(device="cpu").fit(X, y)
     assert skipped.n_iter_ > paid.n_iter_ and gap(skipped.coef_, paid.coef_) < 1e-3

@@ -1,10 +1,10 @@
-// The products of all pairs of columns, in float64, for each of many groups of rows.
+// The Gram matrix, in float64, for each of many groups of rows.
 //
 // Warp:   RUN_ROWS neighbouring rows, one after another. While they stay in one group their
 //         products add up in registers; at a change they become integers.
 // Thread: every 32nd cell of the triangle.
 // Moves:  WIDTH + TARGETS + 1 values a row; an atomic or two a cell at each change of group.
-#include "linear/products.cuh"
+#include "linear/gram.cuh"
 
 constexpr int RUN_ROWS = 128;
 constexpr int CELLS = SIZE * (SIZE + 1) / 2;
@@ -15,10 +15,10 @@ struct Shared {
   unsigned short pairs[LANE_CELLS * WARP];  // a cell's row, above its column
 };
 
-KERNEL group_products(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targets, i64 n,
-                      i64 first_group, i64 groups, const real* __restrict__ shifts,
-                      const real* __restrict__ shrink, double factor, double row_limit,
-                      u64* accumulators) {
+KERNEL group_gram(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targets, i64 n,
+                  i64 first_group, i64 groups, const real* __restrict__ shifts,
+                  const real* __restrict__ shrink, double factor, double row_limit,
+                  u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
   for (int at = threadIdx.x; at < SIZE * SIZE; at += THREADS) {
     const int i = at / SIZE, j = at % SIZE;

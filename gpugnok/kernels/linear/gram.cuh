@@ -1,4 +1,4 @@
-// What the kernels for products of columns share. See gpugnok/ops/linear/gram.py.
+// What the kernels for the Gram matrix share. See gpugnok/ops/linear/gram.py.
 // Rows are of type SOURCE, with WIDTH columns and TARGETS targets; `real` may be wider.
 #pragma once
 

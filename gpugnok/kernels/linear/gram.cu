@@ -1,4 +1,4 @@
-// The products of all pairs of columns in one read, for tables of up to some 64 columns.
+// The Gram matrix in one read, for tables of up to some 64 columns.
 //
 // The last BORDER values of z, the targets and the 1, stay out of the squares below, where they
 // would add a whole column of squares. BORDER is 0 if there are too many targets for that.
@@ -11,7 +11,7 @@
 //         border. To multiply, one SIDE x SIDE square of the upper triangle, in registers, for one
 //         of GROUPS groups of rows. With SIDE = 8, four 16-byte loads feed 64 multiply-adds.
 // Moves:  WIDTH + TARGETS values a row, and its weight.
-#include "linear/products.cuh"
+#include "linear/gram.cuh"
 
 static_assert(BORDER == 0 || BORDER == TARGETS + 1, "the border is all of the tail, or none");
 
@@ -273,10 +273,10 @@ DEVICE void close_block(Shared& shared, const Sums& sums, int top, int left, dou
                [&](int at, real sum) { add(WIDTH + at / TAIL, WIDTH + at % TAIL, sum); });
 }
 
-KERNEL products(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targets, i64 n,
-                const SOURCE* __restrict__ weights, const SOURCE* __restrict__ partners,
-                i64 weight_pitch, const real* __restrict__ shift, const real* __restrict__ shrink,
-                double factor, double row_limit, u64* accumulators) {
+KERNEL gram(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targets, i64 n,
+            const SOURCE* __restrict__ weights, const SOURCE* __restrict__ partners,
+            i64 weight_pitch, const real* __restrict__ shift, const real* __restrict__ shrink,
+            double factor, double row_limit, u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
   if (LOCAL_ACCUMULATORS) clear_accumulators(shared.accumulators, 2 * CELLS);
   for (int j = threadIdx.x; j < SIZE - 1; j += THREADS) {

@@ -1,16 +1,16 @@
 // Turn a batch of cuBLAS results, one for each block of rows, into integers and add them up.
 //
-// Thread: one cell, through the whole batch, so it issues one atomic or two.
+// Thread: one entry, through the whole batch, so it issues one atomic or two.
 // Moves:  each result once.
 #include "common/accumulators.cuh"
 
 // The results are `lines` x `length`, and lie at (`top`, `left`) in a matrix `size` wide. Its
-// `count` sums start at cell `first_cell`; they are its upper triangle if `symmetric`, else all of
+// `count` sums start at `offset`; they are its upper triangle if `symmetric`, else all of
 // it. `rows_left` counts the rows from the batch's start to the shard's end.
-KERNEL collect_products(const real* __restrict__ results, i32 batch, i64 rows_left, i64 lines,
-                        i64 length, i64 top, i64 left, i64 size, i32 symmetric,
-                        const double* __restrict__ factors, double row_limit, i64 first_cell,
-                        i64 count, u64* accumulators) {
+KERNEL collect_batch(const real* __restrict__ results, i32 batch, i64 rows_left, i64 lines,
+                     i64 length, i64 top, i64 left, i64 size, i32 symmetric,
+                     const double* __restrict__ factors, double row_limit, i64 offset, i64 count,
+                     u64* accumulators) {
   const i64 cells = lines * length, grid = i64(gridDim.x) * THREADS;
   for (i64 at = i64(blockIdx.x) * THREADS + threadIdx.x; at < cells; at += grid) {
     const i64 i = top + at / length, j = left + at % length;
@@ -22,7 +22,7 @@ KERNEL collect_products(const real* __restrict__ results, i32 batch, i64 rows_le
       const double limit = lesser<i64>(BLOCK_ROWS, rows_left - b * BLOCK_ROWS) * row_limit;
       accumulate(sum, to_fixed(results[b * cells + at] * factor, limit, accumulators));
     }
-    add_fixed(accumulators + first_cell, count,
-              symmetric ? triangle_cell(i, j, size) : i * size + j, sum);
+    add_fixed(accumulators + offset, count, symmetric ? triangle_cell(i, j, size) : i * size + j,
+              sum);
   }
 }

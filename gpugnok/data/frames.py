@@ -14,7 +14,7 @@ import pyarrow as pa
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.data.columns import is_number, read_columns
-from gpugnok.data.sources import Source
+from gpugnok.data.sources import Source, runs_of
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.device import DeviceArray, DeviceTable
 from gpugnok.data.tables.host import HostTable
@@ -110,7 +110,7 @@ class SourceFrame(Frame):
             read_table, source, titled(labels), None if categorical is None else declared
         )
         numbers = not declared and all(map(is_number, source.schema.types))
-        on_workers = current_config().cluster is not None and numbers and source._runs()
+        on_workers = current_config().cluster is not None and numbers and runs_of(source)
         return FileTable(source, read) if on_workers else read()
 
 

@@ -14,7 +14,7 @@ from gpugnok.data.columns import plain_values
 from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.frames import as_frame, is_cudf
 from gpugnok.data.inputs import as_host_array, is_on_device, unwrapped
-from gpugnok.data.sources import Source, count_rows
+from gpugnok.data.sources import Source, count_rows, pieces_of
 from gpugnok.data.statistics import Statistics
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.device import DeviceArray, DeviceTable
@@ -82,7 +82,7 @@ def _spooled_classes(y: Source, features: Table, weights: Array | None) -> Targe
 
     def encoded() -> Iterator[tuple[int, Array, Array]]:
         first = 0
-        with closing(y._pieces()) as pieces:
+        with closing(pieces_of(y)) as pieces:
             for piece in pieces:
                 for top in range(0, len(piece), _LABEL_ROWS):
                     labels = piece.column(0)[top : top + _LABEL_ROWS]

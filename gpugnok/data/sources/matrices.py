@@ -38,10 +38,10 @@ def as_matrix(piece: pa.RecordBatch, rows: Array | None = None) -> Array:
         Encoding.identity(rows.shape[1], rows.dtype).rules,
     )
     for dtype in {vector.dtype for vector in vectors}:
-        layout = [
+        addresses = [
             (v.ctypes.data, v.strides[0], c) for c, v in enumerate(vectors) if v.dtype == dtype
         ]
-        pack_rows(dtype, np.array(layout), 0, rules, rows)
+        pack_rows(dtype, np.array(addresses), 0, rules, rows)
     return rows
 
 

@@ -1,19 +1,21 @@
 """Making a `Source`: of files, of a query, or of a stream."""
 
 import os
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from gpugnok.data.sources.listing import File, Format, format_of, list_files
-from gpugnok.data.sources.scan import Pieces, Scan
-from gpugnok.data.sources.source import Source
+from gpugnok.data.sources.listing import format_of, list_files
+from gpugnok.data.sources.scan import Pieces
+from gpugnok.data.sources.source import Source, file_scan, reopened
 from gpugnok.data.sources.streams import StreamScan
 from gpugnok.data.sql_text import Paths
 from gpugnok.errors import InputError
+
+# Sources pickled by release 0.1.0 look for `reopened` here.
+__all__ = ["query", "read", "reopened", "spooled"]
 
 
 def read(path_or_glob: Paths) -> Source:
@@ -23,7 +25,7 @@ def read(path_or_glob: Paths) -> Source:
     named like `year=2024` become columns. The files must not change while the source is in use.
     """
     files = list_files(path_or_glob)
-    return Source(_file_scan(files, format_of(files)))
+    return Source(file_scan(files, format_of(files)))
 
 
 def query(sql: str, database: Any = None) -> Source:
@@ -61,20 +63,3 @@ def spooled(reader: pa.RecordBatchReader) -> Source:
     scan = StreamScan(pieces, at_once=True)
     scan.count  # noqa: B018
     return Source(scan)
-
-
-def reopened(
-    files: list[File], format: Format, columns: Sequence[str] | None, start: int, stop: int | None
-) -> Source:
-    """A pickled source. Reading it raises `InputError` if a file is absent here, or has changed."""
-    return Source(_file_scan(files, format), columns, start, stop)
-
-
-def _file_scan(files: list[File], format: Format) -> Scan:
-    if format == "parquet":
-        from gpugnok.data.sources.parquet import ParquetScan
-
-        return ParquetScan(files)
-    from gpugnok.data.sources.text_files import TextScan
-
-    return TextScan(files, format)

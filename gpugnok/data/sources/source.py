@@ -1,16 +1,18 @@
-"""`Source`: a lazy table, and the forms that it can be read in."""
+"""`Source`: a lazy table, and the containers that it can be read into."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from importlib import import_module
-from itertools import repeat
+from itertools import pairwise, repeat
 from typing import Any
 
 import pyarrow as pa
 
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
+from gpugnok.data.sources.listing import File, Format
 from gpugnok.data.sources.scan import Pieces, Run, Scan, rebatched
 from gpugnok.errors import InputError
 
@@ -56,10 +58,10 @@ class Source:
         """Arrow batches of `rows` rows each, but for the last. Reading stays a little ahead."""
         if not is_count(rows):
             raise InputError(f"rows must be a positive whole number, not {rows!r}")
-        return self._cut(repeat(int(rows)))
+        return _batches(self, repeat(int(rows)))
 
     def to_arrow(self) -> pa.Table:
-        return pa.Table.from_batches(list(self._pieces()), self.schema)
+        return pa.Table.from_batches(list(pieces_of(self)), self.schema)
 
     def to_pandas(self) -> Any:
         _require("pandas", "pandas")
@@ -70,8 +72,8 @@ class Source:
         from gpugnok.data.sources.matrices import held, matrix_type, whole_matrix
 
         matrix_type(self.schema)  # refuse text before any is read
-        if (runs := self._runs()) is None:
-            return whole_matrix(self.schema, *held(self._pieces()))
+        if (runs := runs_of(self)) is None:
+            return whole_matrix(self.schema, *held(pieces_of(self)))
         return whole_matrix(self.schema, runs, count_rows(self))
 
     def to_cupy(self) -> Any:
@@ -80,7 +82,7 @@ class Source:
 
         cupy, dtype = _require("cupy", "'gpugnok[cuda13]'"), matrix_type(self.schema)
         matrix = cupy.empty((count_rows(self), len(self.schema)), dtype)
-        return fill_on_device(matrix, self._pieces())
+        return fill_on_device(matrix, pieces_of(self))
 
     def to_cudf(self) -> Any:
         return _require("cudf", "'gpugnok[rapids13]'").DataFrame.from_arrow(self.to_arrow())
@@ -92,12 +94,20 @@ class Source:
         share. Give the loader `batch_size=None`.
         """
         _require("torch", "torch")
+        from gpugnok.data.sources.matrices import matrix_type
         from gpugnok.data.sources.torch_rows import TorchRows
 
-        return TorchRows(self, batch_size, rank, world_size)
+        for name, value in (("batch_size", batch_size), ("world_size", world_size)):
+            if not is_count(value):
+                raise InputError(f"{name} must be a positive whole number, not {value!r}")
+        if rank not in range(world_size):
+            raise InputError(f"rank must be from 0 to {world_size - 1}, not {rank!r}")
+        matrix_type(self.schema)
+        count = count_rows(self)  # which also ends a query before any worker is forked
+        return TorchRows(partial(_batches_between, self), count, batch_size, rank, world_size)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        reader = pa.RecordBatchReader.from_batches(self.schema, self._pieces())
+        reader = pa.RecordBatchReader.from_batches(self.schema, pieces_of(self))
         return reader.__arrow_c_stream__(requested_schema)
 
     def __repr__(self) -> str:
@@ -107,8 +117,6 @@ class Source:
         return f"<Source of {files[0].path!r}{more}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from gpugnok.data.sources.opening import reopened
-
         if (files := self._scan.files) is None:
             raise TypeError("a query's rows stay in this process; write them to Parquet files")
         return reopened, (files, self._scan.format, self._columns, self._start, self._stop)
@@ -119,16 +127,26 @@ class Source:
             return range(len(schema))
         return [schema.get_field_index(name) for name in self._columns]
 
-    def _pieces(self) -> Pieces:
-        return self._scan.pieces(self._positions(), self._start, self._stop)
 
-    def _runs(self) -> list[Run] | None:
-        runs = self._scan.runs(self._positions(), self._start, self._stop)
-        return runs and [(first - self._start, read) for first, read in runs]
+def pieces_of(source: Source) -> Pieces:
+    """The rows in the batches in which they are stored or parsed, which copies none."""
+    return source._scan.pieces(source._positions(), source._start, source._stop)
 
-    def _cut(self, sizes: Iterator[int]) -> Pieces:
-        with closing(self._pieces()) as pieces:
-            yield from rebatched(pieces, sizes)
+
+def runs_of(source: Source) -> list[Run] | None:
+    """Runs of rows that can be read independently, or None if they must be read in order."""
+    runs = source._scan.runs(source._positions(), source._start, source._stop)
+    return runs and [(first - source._start, read) for first, read in runs]
+
+
+def _batches(source: Source, sizes: Iterator[int]) -> Pieces:
+    with closing(pieces_of(source)) as pieces:
+        yield from rebatched(pieces, sizes)
+
+
+def _batches_between(source: Source, cuts: Sequence[int]) -> Pieces:
+    sizes = (stop - start for start, stop in pairwise(cuts))
+    return _batches(part(source, cuts[0], cuts[-1]), sizes)
 
 
 def count_rows(source: Source) -> int:
@@ -142,6 +160,23 @@ def part(source: Source, start: int, stop: int) -> Source:
     start, stop = source._start + start, source._start + stop
     stop = stop if source._stop is None else min(stop, source._stop)
     return Source(source._scan, source._columns, start, stop)
+
+
+def reopened(
+    files: list[File], format: Format, columns: Sequence[str] | None, start: int, stop: int | None
+) -> Source:
+    """A pickled source. Reading it raises `InputError` if a file is absent here, or has changed."""
+    return Source(file_scan(files, format), columns, start, stop)
+
+
+def file_scan(files: list[File], format: Format) -> Scan:
+    if format == "parquet":
+        from gpugnok.data.sources.parquet import ParquetScan
+
+        return ParquetScan(files)
+    from gpugnok.data.sources.text_files import TextScan
+
+    return TextScan(files, format)
 
 
 def _require(module: str, package: str) -> Any:

@@ -90,11 +90,11 @@ class DeviceTable(Table):
         if self._is_matrix:
             starts = starts + first.strides[1] * np.arange(self.width)
         strides = np.broadcast_to([array.strides[0] for array in self._arrays], self.width)
-        layout = np.column_stack([starts, strides, np.arange(self.width)]).astype(np.int64)
+        addresses = np.column_stack([starts, strides, np.arange(self.width)]).astype(np.int64)
         rows = stream.device.allocate(size, self.dtype)
         memory = [array.memory for array in self._arrays]
         for dtype, columns in self.columns_by_type().items():
-            pack_rows(stream, dtype, layout[columns], memory, self.rules, rows)
+            pack_rows(stream, dtype, addresses[columns], memory, self.rules, rows)
         stream.traffic.passes += 1
         return rows
 

@@ -76,15 +76,15 @@ class HostTable(Table):
         if matrix is not None and self.encoding is None and _runs_along_rows(matrix):
             rows[:] = matrix[first : first + len(rows)]
             return
-        cuts, layouts = self._pieces
+        cuts, by_type = self._pieces
         rules, done = self.rules, 0
         piece = bisect_right(cuts, first) - 1
         while done < len(rows):
             stop = min(cuts[piece + 1] - first, len(rows))
             if self.encoding is None and self._contiguous_type == rows.dtype.char:
-                done += turn_rows(layouts[rows.dtype][piece], first + done, rows[done:stop])
-            for dtype, layout in layouts.items() if done < stop else ():
-                pack_rows(dtype, layout[piece], first + done, rules, rows[done:stop])
+                done += turn_rows(by_type[rows.dtype][piece], first + done, rows[done:stop])
+            for dtype, addresses in by_type.items() if done < stop else ():
+                pack_rows(dtype, addresses[piece], first + done, rules, rows[done:stop])
             piece, done = piece + 1, stop
 
     def _chunks(self, column: int) -> Sequence[Array]:
@@ -93,12 +93,12 @@ class HostTable(Table):
     @cached_property
     def _contiguous_type(self) -> str | None:
         """The columns' type code, if all have the same and no gaps between their values."""
-        (dtype, layout), *others = self._pieces[1].items()
-        return None if others or (layout[..., 1] != dtype.itemsize).any() else dtype.char
+        (dtype, addresses), *others = self._pieces[1].items()
+        return None if others or (addresses[..., 1] != dtype.itemsize).any() else dtype.char
 
     @cached_property
     def _pieces(self) -> tuple[list[int], dict[DType, Array]]:
-        """The rows at which any column changes chunk, and the layout of the rows in between."""
+        """The rows at which any column changes chunk, and the rows' addresses in between."""
         if (matrix := self._matrix) is not None:
             (down, across), targets = matrix.strides, np.arange(self.width)
             parts = matrix.ctypes.data + across * targets, np.full(self.width, down), targets
@@ -106,13 +106,13 @@ class HostTable(Table):
         columns = self._columns
         starts = [list(accumulate(map(len, column), initial=0)) for column in columns]
         cuts = sorted(set(chain.from_iterable(starts)))
-        layout = np.empty((len(cuts) - 1, self.width, 3), np.int64)
+        addresses = np.empty((len(cuts) - 1, self.width, 3), np.int64)
         for target, (column, start) in enumerate(zip(columns, starts, strict=True)):
             # An address is where row 0 would be, so that global row numbers index every chunk.
             chunks = [
                 (chunk.ctypes.data - at * chunk.strides[0], chunk.strides[0], target)
                 for chunk, at in zip(column, start, strict=False)
             ]
-            layout[:, target] = [chunks[bisect_right(start, cut) - 1] for cut in cuts[:-1]]
+            addresses[:, target] = [chunks[bisect_right(start, cut) - 1] for cut in cuts[:-1]]
         groups = self.columns_by_type().items()
-        return cuts, {dtype: np.ascontiguousarray(layout[:, at]) for dtype, at in groups}
+        return cuts, {dtype: np.ascontiguousarray(addresses[:, at]) for dtype, at in groups}

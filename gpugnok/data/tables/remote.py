@@ -17,7 +17,7 @@ import numpy as np
 from gpugnok.arrays import Array, DType
 from gpugnok.data.columns import read_columns
 from gpugnok.data.encoding.schema import Encoding
-from gpugnok.data.sources import Source, count_rows, part
+from gpugnok.data.sources import Source, count_rows, part, pieces_of
 from gpugnok.data.sources.matrices import as_matrix, matrix_type
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.host import HostTable
@@ -64,7 +64,7 @@ class FileTable(RemoteTable):
 
 
 def _from_files(source: Source, encoding: Encoding | None) -> Iterator[Table]:
-    with closing(source._pieces()) as pieces:
+    with closing(pieces_of(source)) as pieces:
         for piece in filter(len, pieces):
             yield HostTable(as_matrix(piece)).encoded(encoding)
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from gpugnok.arrays import Array
 from gpugnok.data.columns import is_number, plain_values, read_columns
-from gpugnok.data.sources import Source, count_rows
+from gpugnok.data.sources import Source, count_rows, pieces_of, runs_of
 from gpugnok.data.sources.matrices import matrix_type
 from gpugnok.data.sources.spool import host_budget
 from gpugnok.data.tables.base import Table
@@ -45,13 +45,13 @@ def read_table(source: Source, titles: Sequence[str], categorical: set[int] | No
     """Only numbers are taken if `categorical`, which has positions, is None."""
     schema, room = source.schema, host_budget()
     read_columns(schema.empty_table().columns, titles, categorical)  # refuse a type before reading
-    if not categorical and all(map(is_number, schema.types)) and source._runs():
+    if not categorical and all(map(is_number, schema.types)) and runs_of(source):
         # Passes read a row-major matrix in place, but must turn columns each time.
         if count_rows(source) * len(schema) * matrix_type(schema).itemsize <= room:
             return HostTable(source.to_numpy(), schema.names)
         room = 0
 
-    with closing(source._pieces()) as pieces:
+    with closing(pieces_of(source)) as pieces:
         held: deque[pa.RecordBatch] = deque()
         for piece in pieces:
             held.append(piece)

@@ -90,12 +90,12 @@ class SpooledTable(Table):
             self._file.read_into(first * self._row_bytes, rows)
             return
         room = np.empty((min(self._step, len(rows)), self.width), self._stored)
-        layout, columns = np.empty((self.width, 3), np.int64), np.arange(self.width)
-        layout[:, 0] = room.ctypes.data + columns * room.itemsize
-        layout[:, 1], layout[:, 2] = self._row_bytes, columns
+        addresses, columns = np.empty((self.width, 3), np.int64), np.arange(self.width)
+        addresses[:, 0] = room.ctypes.data + columns * room.itemsize
+        addresses[:, 1], addresses[:, 2] = self._row_bytes, columns
         for top in range(0, len(rows), self._step):
             self._file.read_into((first + top) * self._row_bytes, room[: len(rows) - top])
-            pack_rows(self._stored, layout, 0, self.rules, rows[top : top + self._step])
+            pack_rows(self._stored, addresses, 0, self.rules, rows[top : top + self._step])
 
     def column(self, column: int) -> Array:
         values, room = np.empty(self.count), np.empty((self._step, self.width), self._stored)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpugnok.arrays import Array
-from gpugnok.data.sources import Source, count_rows, spooled
+from gpugnok.data.sources import Source, count_rows, pieces_of, spooled
 from gpugnok.draws import host_generator
 from gpugnok.engine.progress import stop_if_cancelled
 
@@ -26,7 +26,7 @@ def spool(schema: pa.Schema, parts: Iterable[pa.Table]) -> Source:
 
 def tables(source: Source, rows: int | None = None) -> Iterator[pa.Table]:
     """Of this many rows each, or else as they were spooled, which copies none."""
-    for batch in source._pieces() if rows is None else source.batches(rows):
+    for batch in pieces_of(source) if rows is None else source.batches(rows):
         stop_if_cancelled()
         yield pa.Table.from_batches([batch])
 

@@ -131,15 +131,15 @@ class Evidence:
             inner = f'[^"\\x00-\\x20\\x80-\\xff{escaped}]'
             quoted = f'(?:{edge}|"")(?:[\\r\\n\\t ]*(?:{edge}|""))*'
             return f'(?:{inner}(?: *{inner})*)?|"(?:{quoted})?"'
-        forms = [re.escape(marker) for marker in sorted(self.markers)]
+        patterns = [re.escape(marker) for marker in sorted(self.markers)]
         if self.count:
             spelling = self.spellings[0] if self.spellings else None
             settled = len(self.customs) < 2 or (spelling is PLAIN and separator == ",")
             if spelling is None or spelling.units or not settled:
                 return None
-            forms.append(spelling.pattern)
+            patterns.append(spelling.pattern)
         padding = " *" if self.untidy else ""
-        cell = f"{padding}(?:{'|'.join(forms)}){padding}"
+        cell = f"{padding}(?:{'|'.join(patterns)}){padding}"
         needs_quotes = self.count and self.spellings[0].commas and separator == ","
         return f'"{cell}"' if needs_quotes else f'{cell}|"{cell}"'
 

@@ -32,16 +32,16 @@ class Query:
 
 def query_over(files: Sequence[Path], scratch: Path) -> Query:
     """Files may differ in layout and in their columns' order, but not in how values are spelt."""
-    survey = _Survey(scratch)
+    profile = _FileProfile(scratch)
     parts = []
     for file in files:
         try:
-            parts.append(survey.add(file))
+            parts.append(profile.add(file))
         except (OSError, pa.ArrowException) as error:
             if isinstance(error, OSError) and error.errno:
                 raise
             raise InputError(f"{str(file)!r} is damaged or cut short: {error}") from None
-    readings = {name: _Column(survey, name).reading() for name in survey.columns}
+    readings = {name: _Column(profile, name).reading() for name in profile.columns}
 
     def select(names: tuple[str, ...], group: list[Rows]) -> str:
         options = {
@@ -52,17 +52,17 @@ def query_over(files: Sequence[Path], scratch: Path) -> Query:
             "new_line": group[0].end.encode("unicode_escape").decode(),
             "quote": '"',
             "escape": '"',
-            "nullstr": ["", *survey.markers],
+            "nullstr": ["", *profile.markers],
             "columns": {name: readings[name.lower()][0] for name in names},
         }
         if (longest := max(rows.longest for rows in group)) > 2 * _DUCKDB_LINE_BYTES:
             options["max_line_size"] = longest
         listed = ", ".join(f"{key} = {literal(value)}" for key, value in options.items())
-        spare = [identifier(name) for name in names if survey.is_spare(name)]
+        spare = [identifier(name) for name in names if profile.is_spare(name)]
         changed = [
             f"{sql} AS {identifier(name)}"
             for name in names
-            if (sql := readings[name.lower()][1]) and not survey.is_spare(name)
+            if (sql := readings[name.lower()][1]) and not profile.is_spare(name)
         ]
         star = "*" + f" EXCLUDE ({', '.join(spare)})" * bool(spare)
         star += f" REPLACE ({', '.join(changed)})" * bool(changed)
@@ -71,10 +71,10 @@ def query_over(files: Sequence[Path], scratch: Path) -> Query:
     alike = groupby(parts, lambda p: (p[0].names, p[1].separator, p[1].end, p[1].skip))
     selects = [select(key[0], [rows for _, rows in group]) for key, group in alike]
     copies = [rows.path for layout, rows in parts if rows.path != layout.file]
-    return Query(" UNION ALL BY NAME ".join(selects), copies, survey.notes)
+    return Query(" UNION ALL BY NAME ".join(selects), copies, profile.notes)
 
 
-class _Survey:
+class _FileProfile:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         #: By name, in lower case.
@@ -161,14 +161,14 @@ class _Survey:
 
 
 class _Column:
-    def __init__(self, survey: _Survey, key: str) -> None:
-        self._survey, self._key, self._seen = survey, key, survey.columns[key]
+    def __init__(self, profile: _FileProfile, key: str) -> None:
+        self._profile, self._key, self._seen = profile, key, profile.columns[key]
 
     def reading(self) -> tuple[str, str | None]:
         """The type that DuckDB reads it as, and the SQL that then gives its value."""
         seen, text = self._seen, identifier(self._name)
         if seen.untidy:
-            missing = literal(["", *self._survey.markers])
+            missing = literal(["", *self._profile.markers])
             text = f"trim({text}, {literal(PADDING)})"
             text = f"(CASE WHEN NOT list_contains({missing}, {text}) THEN {text} END)"
         try:
@@ -183,8 +183,8 @@ class _Column:
         if spelling.sql is None and not seen.untidy:
             return spelling.type, None
         value = (spelling.sql or f"TRY_CAST($x AS {spelling.type})").replace("$x", text)
-        files = next(iter(self._survey.layouts.values())).where
-        files += " and others" * (len(self._survey.layouts) > 1)
+        files = next(iter(self._profile.layouts.values())).where
+        files += " and others" * (len(self._profile.layouts) > 1)
         cause = literal(f"{files}, column {self._name!r}: no such {spelling.family} as ")
         return (
             "VARCHAR",
@@ -193,7 +193,7 @@ class _Column:
 
     @property
     def _name(self) -> str:
-        names = (name for layout in self._survey.layouts.values() for name in layout.names)
+        names = (name for layout in self._profile.layouts.values() for name in layout.names)
         return next(name for name in names if name.lower() == self._key)
 
     def _spelling(self) -> Spelling | None:
@@ -213,8 +213,8 @@ class _Column:
 
     def _custom(self, example: Cell) -> str:
         """Which of two readings holds, by the other columns or by the separator."""
-        seen, others = self._seen, self._survey.columns.values()
-        separator = self._survey.layouts[example.file].separator
+        seen, others = self._seen, self._profile.columns.values()
+        separator = self._profile.layouts[example.file].separator
         shown = {c for other in others if len(other.customs) == 1 for c in other.customs}
         shown &= seen.customs
         if seen.spellings[0] is PLAIN and separator == ",":
@@ -262,11 +262,11 @@ class _Column:
             )
 
     def _note(self, text: str) -> None:
-        where = next(iter(self._survey.layouts.values())).where
-        self._survey.notes.append(f"{where}, column {self._name!r}: {text}")
+        where = next(iter(self._profile.layouts.values())).where
+        self._profile.notes.append(f"{where}, column {self._name!r}: {text}")
 
     def _place(self, cell: Cell) -> str:
-        layout = self._survey.layouts[cell.file]
+        layout = self._profile.layouts[cell.file]
         at = [name.lower() for name in layout.names].index(self._key)
         records = layout.records(strict=False)
         lines = (

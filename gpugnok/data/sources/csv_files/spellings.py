@@ -53,13 +53,13 @@ def _dressed(mark: str, whole: bool, wider: tuple[Spelling, ...] = ()) -> Spelli
         f"{grouped}|[0-9]{{1,18}}" if whole else f"(?:{grouped})(?:[{mark}][0-9]*)?|{_plain(mark)}"
     )
     amount = f"(?:{_CURRENCY} ?)?(?:{body})"
-    forms = f"[-+−]?{amount}|{_CURRENCY}[-−](?:{body})|{amount}[-−]|\\({amount}\\)"
+    patterns = f"[-+−]?{amount}|{_CURRENCY}[-−](?:{body})|{amount}[-−]|\\({amount}\\)"
     kind = "BIGINT" if whole else "DOUBLE"
     digits = f"regexp_extract($x, {literal(f'[0-9.,][0-9.,{_GAPS}]*{_EXPONENT}')})"
     size = f"TRY_CAST(translate({digits}, {literal(mark + other + _GAPS)}, '.') AS {kind})"
     sql = f"{size} * if(regexp_matches($x, '^[^0-9]*[-−(]|[0-9][-−]([^0-9]|$)'), -1, 1)"
     custom: Literal["point", "comma"] = "point" if mark == "." else "comma"
-    return Spelling("number", f"(?:{forms})(?:{_SUFFIX})?", kind, sql, custom, wider, True, True)
+    return Spelling("number", f"(?:{patterns})(?:{_SUFFIX})?", kind, sql, custom, wider, True, True)
 
 
 _POINT, _COMMA = _dressed(".", whole=False), _dressed(",", whole=False)

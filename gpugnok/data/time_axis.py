@@ -1,7 +1,7 @@
 """The even grid on which series' time stamps lie: integers, durations or calendar months."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -34,7 +34,7 @@ def ticks_of(times: pa.ChunkedArray, name: str | None, zone: str = "") -> Array:
 
 
 @dataclass(frozen=True)
-class Axis:
+class TimeAxis:
     #: "number", "duration" or "month".
     unit: str
     step: int
@@ -69,14 +69,10 @@ class Axis:
         steps = (self._positions(ticks) - self.ends[series]) // self.step
         return steps, self._ticks(self.ends[series] + steps * self.step, series) == ticks
 
-    def times(self, steps: Array, series: Array, sql_type: str) -> list[Any]:
-        """As integers, or as text that SQL reads."""
+    def times(self, steps: Array, series: Array) -> Array:
+        """The times so many steps after the series' ends: integers, or on the clocks of `zone`."""
         ticks = self._ticks(self.ends[series] + steps * self.step, series)
-        if self.unit == "number":
-            return ticks.tolist()
-        texts = np.datetime_as_string(ticks.astype("M8[us]"), "D" if sql_type == "DATE" else "us")
-        suffix = f" {self.zone or 'UTC'}" if sql_type.endswith("ZONE") else ""
-        return [text + suffix for text in texts.tolist()]
+        return ticks if self.unit == "number" else ticks.astype("M8[us]")
 
     def _positions(self, ticks: Array) -> Array:
         return _months(ticks) if self.unit == "month" else ticks

@@ -211,8 +211,8 @@ def test_rows_without_a_label_are_dropped_and_counted(gate):
     assert set(column(gate, "SELECT evaluated_on FROM evaluate('m')")) == {"training rows"}
 
 
-def test_many_training_rows_are_judged_by_a_sample_and_it_says_so(gate, monkeypatch):
-    monkeypatch.setattr(training, "MOST_JUDGED_ROWS", 1000)
+def test_many_training_rows_are_evaluated_on_a_sample_and_it_says_so(gate, monkeypatch):
+    monkeypatch.setattr(training, "MOST_EVALUATED_ROWS", 1000)
     monkeypatch.setattr(spooling, "_MOST_BATCH_ROWS", 700)
     gate.register("sales", SALES.sort_by("amount"))
     create(gate, "linear_regression", "amount", "", "")

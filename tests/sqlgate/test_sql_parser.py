@@ -4,9 +4,10 @@ import random
 
 import pytest
 
+from gpugnok.data.sql_text import identifier, literal
 from gpugnok.errors import InputError
 from gpugnok.sqlgate.parse.calls import first_call
-from gpugnok.sqlgate.parse.lexer import is_complete, quote_name, quote_string
+from gpugnok.sqlgate.parse.lexer import is_complete
 from gpugnok.sqlgate.parse.parser import parse
 from gpugnok.sqlgate.parse.positions import StatementError, locate
 from gpugnok.sqlgate.parse.statements import (
@@ -156,7 +157,7 @@ def test_any_name_or_string_survives_quoting():
     for _ in range(300):
         text = "".join(draw.choices(["'", '"', ";", "--", "/*", "$$", "\\", "\n", "雲", "a"], k=6))
         (statement,) = parse(
-            f"CREATE MODEL {quote_name(text)} TYPE 'x' OPTIONS (a = {quote_string(text)}) AS FROM t"
+            f"CREATE MODEL {identifier(text)} TYPE 'x' OPTIONS (a = {literal(text)}) AS FROM t"
         )
         assert statement.name.text == statement.options[0].value == text
 
@@ -179,7 +180,7 @@ def test_any_options_are_read_back_whatever_the_spacing():
             draw.choice([True, False, None]),
             "".join(draw.choices("'\",)]; 雲", k=3)),
         ][kind]
-        return value, quote_string(value) if kind == 3 else repr(value).replace("None", "NULL")
+        return value, literal(value) if kind == 3 else repr(value).replace("None", "NULL")
 
     for _ in range(300):
         (value, text), (other, more) = made(0), made(0)

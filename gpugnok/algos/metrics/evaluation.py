@@ -1,10 +1,11 @@
 """Each task's usual metrics, from a few numbers for each row. Every mean is weighted."""
 
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from gpugnok.arrays import Array
+from gpugnok.ops.common.metrics import Tallies
 
 #: NaN stands for a metric that these rows do not define.
 Metrics = dict[str, float]
@@ -13,34 +14,74 @@ Metrics = dict[str, float]
 _LEAST_PROBABILITY = 1e-15
 
 
+class Evaluation(NamedTuple):
+    metrics: Metrics
+    #: The same metrics for a naive model, where it has them.
+    baseline: Metrics
+    rows: int
+
+
+class ClassPredictions(NamedTuple):
+    """For each row: the predicted class, and the probabilities of the true and the last class."""
+
+    chosen: Array
+    of_truth: Array
+    of_last: Array
+
+    @classmethod
+    def of(cls, probabilities: Array, truth: Array) -> Self:
+        last = probabilities.shape[1] - 1
+        of_truth = probabilities[np.arange(len(truth)), np.minimum(truth, last)] * (truth <= last)
+        chosen = probabilities.argmax(axis=1).astype(np.int32)
+        return cls(chosen, of_truth, probabilities[:, last].copy())
+
+    @classmethod
+    def of_prior(cls, prior: Array, truth: Array) -> Self:
+        count = len(truth)
+        return cls(np.full(count, prior.argmax()), np.append(prior, 0)[truth], np.zeros(count))
+
+
 def mean(values: Array, weights: Array) -> float:
     return float(_ratio(np.sum(values * weights), weights.sum()))
 
 
-def classification(
-    truth: Array, chosen: Array, of_truth: Array, of_last: Array, weights: Array, classes: int
-) -> Metrics:
-    """Classes are numbers, and `classes` stands for a label that the model has not seen.
+def accuracy(tallies: Tallies) -> Array:
+    return _ratio(tallies.right.sum(), tallies.true.sum())
 
-    `of_truth` and `of_last` are the probabilities of the true class and of the last one.
-    """
-    actual, called, hits = (
-        np.bincount(numbers, amounts, classes + 1)
-        for numbers, amounts in (
-            (truth, weights),
-            (chosen, weights),
-            (truth, weights * (truth == chosen)),
-        )
+
+def precision(tallies: Tallies) -> Array:
+    return _ratio(tallies.right, tallies.predicted)
+
+
+def recall(tallies: Tallies) -> Array:
+    return _ratio(tallies.right, tallies.true)
+
+
+def f1(tallies: Tallies) -> Array:
+    return _ratio(2 * tallies.right, tallies.true + tallies.predicted)
+
+
+def r2(mean_squared_error: Array | float, variance: Array | float) -> Array:
+    return 1 - _ratio(mean_squared_error, variance)
+
+
+def classification(truth: Array, rows: ClassPredictions, weights: Array, classes: int) -> Metrics:
+    """Classes are indices, and `classes` stands for a label that the model has not seen."""
+    loss = -mean(np.log(np.maximum(rows.of_truth, _LEAST_PROBABILITY)), weights)
+    tallies = Tallies(
+        true=np.bincount(truth, weights, classes + 1),
+        predicted=np.bincount(rows.chosen, weights, classes + 1),
+        right=np.bincount(truth, weights * (truth == rows.chosen), classes + 1),
+        log_loss=loss * weights.sum(),
     )
-    recall, f1 = _ratio(hits, actual), _ratio(2 * hits, actual + called)
-    metrics: dict[str, Any] = {"accuracy": _ratio(hits.sum(), actual.sum())}
+    metrics: dict[str, Any] = {"accuracy": accuracy(tallies)}
     if classes == 2:
-        metrics["auc"] = _auc(truth == 1, of_last, weights)
-        metrics |= {"precision": _ratio(hits[1], called[1]), "recall": recall[1], "f1": f1[1]}
+        metrics["auc"] = _auc(truth == 1, rows.of_last, weights)
+        metrics |= {each.__name__: each(tallies)[1] for each in (precision, recall, f1)}
     else:
-        metrics |= {"balanced_accuracy": np.nanmean(recall), "macro_f1": np.nanmean(f1)}
-    metrics["log_loss"] = -mean(np.log(np.maximum(of_truth, _LEAST_PROBABILITY)), weights)
-    return {name: float(value) for name, value in metrics.items()}
+        metrics["balanced_accuracy"] = np.nanmean(recall(tallies))
+        metrics["macro_f1"] = np.nanmean(f1(tallies))
+    return {name: float(value) for name, value in metrics.items()} | {"log_loss": loss}
 
 
 def regression(truth: Array, predicted: Array, weights: Array) -> Metrics:
@@ -49,14 +90,14 @@ def regression(truth: Array, predicted: Array, weights: Array) -> Metrics:
     return {
         "rmse": squared**0.5,
         "mae": mean(np.abs(truth - predicted), weights),
-        "r2": 1 - float(_ratio(squared, variance)),
+        "r2": float(r2(squared, variance)),
     }
 
 
 def approximation(error: str, squares: Array, spreads: Array, weights: Array) -> Metrics:
     """From each row's squared distance to what stands for it, and to the training mean."""
     left = mean(squares, weights)
-    return {error: left, "explained_variance": 1 - float(_ratio(left, mean(spreads, weights)))}
+    return {error: left, "explained_variance": float(r2(left, mean(spreads, weights)))}
 
 
 def davies_bouldin(clusters: Array, distances: Array, centres: Array, weights: Array) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpugnok.algos.metrics.evaluation import area_under_curve
+from gpugnok.algos.metrics.evaluation import accuracy, area_under_curve, f1, precision, r2, recall
 from gpugnok.algos.tree.builder import power_of_two_under
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import Statistics
@@ -18,11 +18,12 @@ from gpugnok.ops.common.sampling import TakeRows
 MOST_MARKS = 1 << 16
 
 
-def _share(part: Array, whole: Array) -> Array:
-    return part / np.where(whole > 0, whole, 1)
+def _averaged(metric: Callable[[Tallies], Array]) -> dict[str, Callable[[Tallies], float]]:
+    name = metric.__name__
 
+    def each(t: Tallies) -> Array:
+        return np.nan_to_num(metric(t))  # scikit-learn scores zero where it is undefined
 
-def _averaged(name: str, each: Callable[[Tallies], Array]) -> dict[str, Callable[[Tallies], float]]:
     def of_second(t: Tallies) -> float:
         if len(t.true) > 2:
             raise InputError(f"scoring {name!r} is for two classes; use '{name}_macro'")
@@ -36,18 +37,16 @@ def _averaged(name: str, each: Callable[[Tallies], Array]) -> dict[str, Callable
 
 
 _OF_TALLIES: dict[str, Callable[[Tallies], float]] = {
-    "accuracy": lambda t: t.right.sum() / t.true.sum(),
-    "balanced_accuracy": lambda t: _share(t.right, t.true)[t.true > 0].mean(),
+    "accuracy": lambda t: float(accuracy(t)),
+    "balanced_accuracy": lambda t: recall(t)[t.true > 0].mean(),
     "neg_log_loss": lambda t: -t.log_loss / t.true.sum(),
-    **_averaged("precision", lambda t: _share(t.right, t.predicted)),
-    **_averaged("recall", lambda t: _share(t.right, t.true)),
-    **_averaged("f1", lambda t: _share(2 * t.right, t.true + t.predicted)),
+    **_averaged(precision),
+    **_averaged(recall),
+    **_averaged(f1),
 }
 #: Each takes the targets' mean squared and mean absolute residuals, and their variances.
 _OF_RESIDUALS: dict[str, Callable[[Array, Array, Array], Array]] = {
-    "r2": lambda squared, _, spread: np.where(
-        spread > 0, 1 - _share(squared, spread), squared == 0
-    ),
+    "r2": lambda squared, _, spread: np.where(spread > 0, r2(squared, spread), squared == 0),
     "neg_mean_squared_error": lambda squared, *_: -squared,
     "neg_root_mean_squared_error": lambda squared, *_: -np.sqrt(squared),
     "neg_mean_absolute_error": lambda _, absolute, __: -absolute,

@@ -37,7 +37,7 @@ class Definition:
     test_rows: int = 0
     #: What a naive model learns: each class's share of the rows, or the label's mean.
     prior: list[float] = field(default_factory=list)
-    #: A network's importances, which its weights alone do not tell.
+    #: A network's permutation importances, which its weights alone do not tell.
     sensitivities: list[float] = field(default_factory=list)
     #: The rows of `evaluate('name')`.
     metrics: list[list[Any]] = field(default_factory=list)

@@ -5,9 +5,9 @@ import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
+from gpugnok.data.sql_text import identifier, literal
 from gpugnok.sqlgate.catalog.definition import Definition
 from gpugnok.sqlgate.catalog.store import Version
-from gpugnok.sqlgate.parse.lexer import quote_name, quote_string
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -80,14 +80,14 @@ def select(columns: list[Column]) -> str:
     """A query that gives these columns. NaN becomes NULL."""
     return "SELECT " + ", ".join(
         f"unnest({list_literal([v if v == v else None for v in values], sql_type)})"
-        f" AS {quote_name(name)}"
+        f" AS {identifier(name)}"
         for name, sql_type, values in columns
     )
 
 
 def list_literal(values: list[Any], sql_type: str) -> str:
     """As one string, so that no value is ever read as SQL."""
-    text = quote_string(json.dumps(values, default=str))
+    text = literal(json.dumps(values, default=str))
     if sql_type.startswith(("TIME", "DATE")):  # from text, DuckDB reads every spelling of these
         return f"CAST(CAST({text}::JSON AS VARCHAR[]) AS {sql_type}[])"
     return f"CAST({text}::JSON AS {sql_type}[])"

@@ -6,13 +6,17 @@ from typing import Any, Literal
 from duckdb import DuckDBPyRelation
 from duckdb.sqltypes import DuckDBPyType
 
+from gpugnok.data.sql_text import identifier, literal
 from gpugnok.errors import InputError, warn
+from gpugnok.estimators.shared.tasks import (
+    FORECASTING,
+    SUPERVISED,
+)
 from gpugnok.sqlgate.catalog.listings import list_literal
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.expressions import as_trained
-from gpugnok.sqlgate.execute.model_types import FORECASTING, SUPERVISED
 from gpugnok.sqlgate.execute.options import Options
-from gpugnok.sqlgate.parse.lexer import fold, quote_name
+from gpugnok.sqlgate.parse.lexer import fold
 from gpugnok.sqlgate.parse.positions import StatementError, suggestion
 from gpugnok.sqlgate.parse.statements import CreateModel, Span
 
@@ -46,7 +50,7 @@ class Roles:
     def selected(self) -> list[str]:
         """SQL for the columns that training reads."""
         return [
-            f"{as_trained(quote_name(name), self.stored_type(name))} AS {quote_name(name)}"
+            f"{as_trained(identifier(name), self.stored_type(name))} AS {identifier(name)}"
             for name in filter(None, (*self.features, self.label, self.weight, self.time))
         ]
 
@@ -164,10 +168,9 @@ def _label(free: list[str], others: int | None) -> str:
             return name
     if others == len(free) - 1:
         return free[-1]
-    example = free[-1].replace("'", "''") if free else "y"
+    example = literal(free[-1] if free else "y")
     raise InputError(
-        f"no column is named as the label; write OPTIONS (label = '{example}'),"
-        " or select it AS label"
+        f"no column is named as the label; write OPTIONS (label = {example}), or select it AS label"
     )
 
 

@@ -16,8 +16,9 @@ from duckdb.func import FunctionNullHandling, PythonUDFType
 from duckdb.sqltypes import DuckDBPyType
 
 from gpugnok.data.sources import csv_files
+from gpugnok.data.sql_text import literal
 from gpugnok.errors import InputError
-from gpugnok.sqlgate.parse.lexer import quote_string, tokenize
+from gpugnok.sqlgate.parse.lexer import tokenize
 from gpugnok.sqlgate.parse.positions import StatementError
 from gpugnok.sqlgate.parse.statements import QUERY_VERBS, Forwarded, Span
 
@@ -48,14 +49,14 @@ class Database:
             # The cache would keep what has been read, and grow with the files.
             self._connection.execute("SET enable_external_file_cache = false")
             if path is None:  # else it spills into the working directory
-                spill = quote_string(str(scratch / f"duckdb-{id(self):x}"))
+                spill = literal(str(scratch / f"duckdb-{id(self):x}"))
                 self._connection.execute(f"SET temp_directory = {spill}")
             elif self._connection.execute(_OWN_FILE).fetchall() == [(None,)]:
                 # DuckDB opens a file of rows as a view in memory, where new tables would be lost.
                 self._connection.close()
                 raise InputError(
                     f"{path} is a file of rows, not a database; name a database such as"
-                    f" data.duckdb, or none, and read the file with FROM {quote_string(path.name)}"
+                    f" data.duckdb, or none, and read the file with FROM {literal(path.name)}"
                 )
             self._functions.append(csv_files.install(self._connection, scratch))
 

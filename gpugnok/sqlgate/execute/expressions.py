@@ -1,8 +1,8 @@
 """The SQL on both sides of a model: what converts its inputs, and what spells its outputs."""
 
+from gpugnok.estimators.shared.tasks import CLASSIFICATION, CLUSTERING, PROJECTION
 from gpugnok.sqlgate.catalog.definition import Definition
 from gpugnok.sqlgate.catalog.listings import list_literal
-from gpugnok.sqlgate.execute.model_types import CLASSIFICATION, CLUSTERING, PROJECTION
 
 _EXACT = ("BIGINT", "UBIGINT")
 _AS_THEY_ARE = ("VARCHAR", "TIME", "TIMESTAMP WITH TIME ZONE")
@@ -33,7 +33,7 @@ def features(definition: Definition, values: list[str]) -> list[str]:
 
 
 def prediction(definition: Definition, value: str, values: str) -> str:
-    """`value` and `values` are SQL for the two parts of `Model.outputs`."""
+    """`value` and `values` are SQL for the two parts of a model's `Outputs`."""
     if definition.task == CLASSIFICATION:
         value = f"list_extract({_classes(definition)}, CAST({value} AS BIGINT) + 1)"
     elif definition.task == CLUSTERING:

@@ -15,13 +15,18 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from gpugnok.data.sql_text import identifier, literal
 from gpugnok.errors import InputError
+from gpugnok.estimators.shared.tasks import (
+    CLASSIFICATION,
+    FORECASTING,
+)
 from gpugnok.sqlgate.catalog import listings, runs
 from gpugnok.sqlgate.catalog.store import Catalog, Version
 from gpugnok.sqlgate.execute import expressions
 from gpugnok.sqlgate.execute.database import Database
-from gpugnok.sqlgate.execute.model_types import CLASSIFICATION, FORECASTING, MODEL_TYPES
-from gpugnok.sqlgate.parse.lexer import called_names, fold, quote_name, quote_string
+from gpugnok.sqlgate.execute.model_types import MODEL_TYPES
+from gpugnok.sqlgate.parse.lexer import called_names, fold
 from gpugnok.sqlgate.parse.misuse import PROBA, refuse_misuse
 from gpugnok.sqlgate.parse.positions import StatementError
 from gpugnok.sqlgate.parse.statements import Forwarded, Span
@@ -66,7 +71,7 @@ class ModelFunctions:
             "predict": ("model, rows", self._misused_predict),
         }
         for name, (parameters, _) in self._tables.items():
-            given = [quote_string(name), *filter(None, parameters.partition(" :=")[:1])]
+            given = [literal(name), *filter(None, parameters.partition(" :=")[:1])]
             database.execute(
                 f"CREATE TEMP MACRO {name}({parameters}) AS TABLE"
                 f" FROM query({prefix}_table({', '.join(given)}))"
@@ -123,26 +128,26 @@ class ModelFunctions:
 
     def _declare(self, key: str, version: Version | None) -> None:
         for name in (key, key + PROBA)[: 1 + (key in self._with_proba)]:
-            self._database.execute(f"DROP MACRO IF EXISTS temp.main.{quote_name(name)}")
+            self._database.execute(f"DROP MACRO IF EXISTS temp.main.{identifier(name)}")
         self._declared[key] = 0
         if version is None:
             return
         definition = version.definition
-        arguments = [quote_name(name) for name in definition.arguments]
+        arguments = [identifier(name) for name in definition.arguments]
         given = ", ".join([str(version.id), *expressions.features(definition, arguments)])
         value, values = (f"{self._prefix}_{part}({given})" for part in ("value", "values"))
         bodies = {key: expressions.prediction(definition, value, values)}
         if definition.type not in MODEL_TYPES:
             cause = f"model {definition.name!r} of type {definition.type!r} needs a newer gpugnok"
-            bodies[key] = f"error({quote_string(cause)})"
+            bodies[key] = f"error({literal(cause)})"
         elif definition.task == FORECASTING:
-            bodies[key] = f"error({quote_string(forecasts_only(definition.name))})"
+            bodies[key] = f"error({literal(forecasts_only(definition.name))})"
         elif definition.task == CLASSIFICATION:
             bodies[key + PROBA] = expressions.probabilities(definition, values)
             self._with_proba.add(key)
         for name, body in bodies.items():
             self._database.execute(
-                f"CREATE OR REPLACE TEMP MACRO {quote_name(name)}({', '.join(arguments)}) AS {body}"
+                f"CREATE OR REPLACE TEMP MACRO {identifier(name)}({', '.join(arguments)}) AS {body}"
             )
         self._versions[version.id] = version
         self._declared[key] = version.id
@@ -151,9 +156,9 @@ class ModelFunctions:
         from gpugnok.sqlgate.execute.scoring import as_lists, without_row_numbers
 
         model = self._model(self._versions[ids[0].as_py()])
-        rows = pa.Table.from_arrays(list(columns), names=list(model.definition.features))
+        rows = pa.Table.from_arrays(list(columns), names=model.features)
         with without_row_numbers(f"{model.definition.name}(…): "):
-            return as_lists(model.outputs(rows)[1]) if as_list else pa.array(model.value(rows))
+            return as_lists(model.outputs(rows).vector) if as_list else pa.array(model.value(rows))
 
     def _table_query(self, *columns: pa.ChunkedArray) -> pa.Array:
         """SQL that gives a table function's rows. DuckDB asks while binding, so views work too."""
@@ -207,4 +212,4 @@ class ModelFunctions:
 
 
 def forecasts_only(name: str) -> str:
-    return f"model {name!r} forecasts its own series; use forecast({quote_string(name)}, h)"
+    return f"model {name!r} forecasts its own series; use forecast({literal(name)}, h)"

@@ -5,10 +5,14 @@ from typing import Any
 
 import gpugnok
 from gpugnok.errors import InputError
+from gpugnok.estimators.shared.tasks import (
+    CLASSIFICATION,
+    CLUSTERING,
+    FORECASTING,
+    PROJECTION,
+    REGRESSION,
+)
 from gpugnok.sqlgate.parse.positions import suggestion
-
-CLASSIFICATION, REGRESSION = SUPERVISED = "classification", "regression"
-CLUSTERING, PROJECTION, FORECASTING = "clustering", "projection", "forecasting"
 
 
 @dataclass(frozen=True)

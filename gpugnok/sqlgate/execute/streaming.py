@@ -15,18 +15,22 @@ import pyarrow as pa
 from duckdb import DuckDBPyRelation
 
 from gpugnok.config import config_context
+from gpugnok.data.sql_text import identifier
 from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.errors import InputError
+from gpugnok.estimators.shared.tasks import (
+    CLASSIFICATION,
+    FORECASTING,
+)
 from gpugnok.sqlgate.catalog.definition import Definition
 from gpugnok.sqlgate.catalog.listings import METRICS, Listing
-from gpugnok.sqlgate.execute import expressions, series
+from gpugnok.sqlgate.execute import expressions
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.functions import forecasts_only
-from gpugnok.sqlgate.execute.model_types import CLASSIFICATION, FORECASTING
 from gpugnok.sqlgate.execute.scoring import StoredModel, as_lists, metric_rows, without_row_numbers
 from gpugnok.sqlgate.execute.spooling import spool
 from gpugnok.sqlgate.parse.calls import Call
-from gpugnok.sqlgate.parse.lexer import fold, quote_name
+from gpugnok.sqlgate.parse.lexer import fold
 from gpugnok.sqlgate.parse.positions import suggestion
 
 _HELD_BYTES = 32 << 20  # of scored rows, past which they go to a file
@@ -67,7 +71,7 @@ def predict(database: Database, model: StoredModel, call: Call, cleanup: ExitSta
     cleanup.callback(database.unregister, name)
     selected = [
         *(
-            f"CAST(scored.{column} AS {sql_type}) AS {quote_name(title)}"
+            f"CAST(scored.{column} AS {sql_type}) AS {identifier(title)}"
             for column, sql_type, title in zip(kept, types, source.columns, strict=True)
         ),
         *(f"{sql} AS {title}" for title, sql in added.items()),
@@ -95,16 +99,10 @@ def evaluate(database: Database, model: StoredModel, call: Call) -> str:
         )
     if definition.weight is not None and fold(definition.weight) in map(fold, source.columns):
         read[definition.weight] = expressions.reading(_column(source, definition.weight), "DOUBLE")
-    relation = source.project(", ".join(f"{sql} AS {quote_name(n)}" for n, sql in read.items()))
-    is_series = definition.task == FORECASTING
+    relation = source.project(", ".join(f"{sql} AS {identifier(n)}" for n, sql in read.items()))
     batches = database.batches(relation, call.rows, model.batch_rows())
     with closing(batches), without_row_numbers():
-        judged = (
-            series.evaluate(model, pa.concat_tables(batches))
-            if is_series
-            else model.evaluate(batches)
-        )
-    return Listing(METRICS, metric_rows(*judged, "given rows")).to_sql()
+        return Listing(METRICS, metric_rows(model.evaluate(batches), "given rows")).to_sql()
 
 
 def _scored(model: StoredModel, kept: int, rows: pa.Table) -> pa.Table:
@@ -112,7 +110,7 @@ def _scored(model: StoredModel, kept: int, rows: pa.Table) -> pa.Table:
     stop_if_cancelled()
     value, values = np.empty(0), np.empty((0, 0))
     if len(rows):
-        value, values = model.outputs(pa.table(rows.columns[kept:], [*model.definition.features]))
+        value, values = model.outputs(pa.table(rows.columns[kept:], model.features))
     columns = [*rows.columns[:kept], pa.array(value), as_lists(values)]
     return pa.table(columns, [*rows.column_names[:kept], "value", "list"])
 

@@ -1,4 +1,4 @@
-"""`CREATE MODEL`: check all that can be checked, run the query once, fit, and judge the fit."""
+"""`CREATE MODEL`: check all that can be checked, run the query once, fit and evaluate."""
 
 import re
 from collections.abc import Iterator
@@ -12,41 +12,38 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpugnok.config import is_count
+from gpugnok.data.holdout import Holdout
 from gpugnok.data.sources import Source, count_rows
+from gpugnok.data.sql_text import identifier
 from gpugnok.engine.progress import progress_bar, stop_if_cancelled
 from gpugnok.engine.report import Report
 from gpugnok.errors import InputError
+from gpugnok.estimators.shared import forecasting
 from gpugnok.estimators.shared.encoded import fit_encoded
-from gpugnok.estimators.storage.model_file import to_bytes
-from gpugnok.sqlgate.catalog.definition import Definition, now
-from gpugnok.sqlgate.execute import searching, series
-from gpugnok.sqlgate.execute.columns import Roles, argument_names, assign_roles, family, return_type
-from gpugnok.sqlgate.execute.database import Database
-from gpugnok.sqlgate.execute.holdout import Holdout
-from gpugnok.sqlgate.execute.model_types import (
+from gpugnok.estimators.shared.table_model import with_label
+from gpugnok.estimators.shared.tasks import (
     CLASSIFICATION,
     CLUSTERING,
     FORECASTING,
     PROJECTION,
     REGRESSION,
-    model_type,
-    own_return_type,
 )
+from gpugnok.estimators.storage.model_file import to_bytes
+from gpugnok.sqlgate.catalog.definition import Definition, now
+from gpugnok.sqlgate.execute import searching
+from gpugnok.sqlgate.execute.columns import Roles, argument_names, assign_roles, family, return_type
+from gpugnok.sqlgate.execute.database import Database
+from gpugnok.sqlgate.execute.holdout import read_holdout, split_key
+from gpugnok.sqlgate.execute.model_types import model_type, own_return_type
 from gpugnok.sqlgate.execute.options import Options, read_options
-from gpugnok.sqlgate.execute.scoring import (
-    StoredModel,
-    metric_rows,
-    with_label,
-    without_row_numbers,
-)
+from gpugnok.sqlgate.execute.scoring import StoredModel, metric_rows, without_row_numbers
 from gpugnok.sqlgate.execute.spooling import batch_rows, filtered, sample, spool, tables
 from gpugnok.sqlgate.execute.transfer import learnt_facts
-from gpugnok.sqlgate.parse.lexer import quote_name
 from gpugnok.sqlgate.parse.positions import StatementError, placed
 from gpugnok.sqlgate.parse.statements import CreateModel, Forwarded
 
-#: Of more training rows than this, a sample is judged: all would take as long as a quick fit.
-MOST_JUDGED_ROWS = 100_000
+#: Of more training rows than this, a sample is evaluated: all would take as long as a fit.
+MOST_EVALUATED_ROWS = 100_000
 _SHUFFLED_CELLS = 200_000
 _ANY_NUMBER = 1234.5678901234567
 _KEY = "gpugnok split key"
@@ -69,8 +66,9 @@ def train(
     with _blaming(options, query):
         source = database.bind(query)
         roles = assign_roles(source, statement, options)
-        arguments, holdout = argument_names(database, statement, roles), Holdout.of(options, roles)
-        key = [f"{holdout.key} AS {quote_name(_KEY)}"] if holdout else []
+        arguments = argument_names(database, statement, roles)
+        holdout = read_holdout(options, roles)
+        key = [f"{split_key(holdout, roles)} AS {identifier(_KEY)}"] if holdout else []
         selected = roles.selected() + key
         relation, size = source.project(", ".join(selected)), batch_rows(len(selected))
         with closing(database.batches(relation, query, size)) as batches:
@@ -94,7 +92,10 @@ def train(
         estimator.report_ = Report(report)
 
         definition = Definition(
-            *(statement.name.text, type_name, task, now()),
+            name=statement.name.text,
+            type=type_name,
+            task=task,
+            created=now(),
             features={name: roles.stored_type(name) for name in roles.features},
             arguments=arguments,
             returns=returns,
@@ -115,7 +116,7 @@ def train(
         content = to_bytes(estimator)
         if report["faults"]:  # that device has had its chance, and its warning
             estimator.device = "cpu"
-        return _judged(StoredModel(definition, estimator), rows, test), content
+        return _evaluated(StoredModel(definition, estimator), rows, test), content
 
 
 @contextmanager
@@ -160,7 +161,8 @@ def _split(
     if holdout is None:
         return rows, None, dropped
     if holdout.by is None and holdout.method == "time":
-        held = holdout.checked(series.last_rows(rows.to_arrow(), roles, holdout.fraction))
+        ends = forecasting.last_rows(rows.to_arrow(), _series_columns(roles), holdout.fraction)
+        held = holdout.checked(ends)
     else:
         held = holdout.choose(rows.select([_KEY]).to_arrow()[_KEY])
     rows = rows.select(rows.schema.names[:-1])
@@ -200,11 +202,15 @@ def _predictions(
     return [[_ANY_NUMBER] if task == PROJECTION else _ANY_NUMBER]
 
 
+def _series_columns(roles: Roles) -> forecasting.SeriesColumns:
+    return forecasting.SeriesColumns(roles.features, roles.label, roles.time)
+
+
 def _fit(estimator: Any, task: str, rows: Source, roles: Roles, options: Options) -> int:
     """Gives the number of missing cells."""
     stop_if_cancelled()
     if task == FORECASTING:
-        return series.fit(estimator, rows.to_arrow(), roles)
+        return forecasting.fit(estimator, rows.to_arrow(), _series_columns(roles))
     return fit_encoded(
         estimator,
         rows,
@@ -217,27 +223,24 @@ def _fit(estimator: Any, task: str, rows: Source, roles: Roles, options: Options
     )
 
 
-def _judged(model: StoredModel, rows: Source, test: Source | None) -> Definition:
+def _evaluated(model: StoredModel, rows: Source, test: Source | None) -> Definition:
     learnt, count = model.definition, count_rows(rows)
     where = "training rows" if test is None else "held-out rows"
     if learnt.task == FORECASTING:
-        judged = (
-            (*series.in_sample(model), count)
-            if test is None
-            else series.evaluate(model, test.to_arrow())
-        )
-        return replace(learnt, metrics=metric_rows(*judged, where))
+        if test is None:
+            evaluation = forecasting.evaluate_in_sample(model.estimator, count)
+        else:
+            evaluation = model.evaluate([test.to_arrow()])
+        return replace(learnt, metrics=metric_rows(evaluation, where))
 
     if learnt.label is not None:
         labels = rows.select([*filter(None, (learnt.label, learnt.weight))])
-        learnt = replace(learnt, prior=model.prior(tables(labels)))
+        model.prior = model.learn_prior(tables(labels))
     if hasattr(model.estimator, "coefs_"):
         few = sample(rows, min(max(_SHUFFLED_CELLS // len(learnt.features), 100), 2000, count))
-        learnt = replace(learnt, sensitivities=model.sensitivities(few.to_arrow()))
-    if test is None and count > MOST_JUDGED_ROWS:
-        test, where = sample(rows, MOST_JUDGED_ROWS), "sample of the training rows"
+        learnt = replace(learnt, sensitivities=model.permutation_importances(few.to_arrow()))
+    if test is None and count > MOST_EVALUATED_ROWS:
+        test, where = sample(rows, MOST_EVALUATED_ROWS), "sample of the training rows"
     with without_row_numbers(f"in the {where}, "):
-        judged = StoredModel(learnt, model.estimator).evaluate(
-            tables(test or rows, model.batch_rows())
-        )
-    return replace(learnt, metrics=metric_rows(*judged, where))
+        evaluation = model.evaluate(tables(test or rows, model.batch_rows()))
+    return replace(learnt, prior=list(model.prior), metrics=metric_rows(evaluation, where))

@@ -8,19 +8,18 @@ import numpy as np
 
 from gpugnok.errors import InputError
 from gpugnok.estimators.loading import from_bytes
+from gpugnok.estimators.shared.tasks import (
+    CLASSIFICATION,
+    FORECASTING,
+    PROJECTION,
+    SUPERVISED,
+)
 from gpugnok.estimators.storage import model_file
 from gpugnok.files import write_atomically
 from gpugnok.sqlgate.catalog import listings
 from gpugnok.sqlgate.catalog.definition import Definition, now
 from gpugnok.sqlgate.catalog.store import Catalog, Version
-from gpugnok.sqlgate.execute.model_types import (
-    CLASSIFICATION,
-    FORECASTING,
-    MODEL_TYPES,
-    PROJECTION,
-    SUPERVISED,
-    own_return_type,
-)
+from gpugnok.sqlgate.execute.model_types import MODEL_TYPES, own_return_type
 from gpugnok.sqlgate.execute.scoring import StoredModel
 from gpugnok.sqlgate.parse.lexer import fold
 
@@ -99,15 +98,13 @@ def _of_estimator(name: str, estimator: Any, origin: str) -> Definition:
     label_type = _sql_type(estimator.classes_) if task == CLASSIFICATION else "DOUBLE"
     label = "label" if task in SUPERVISED else None
     return Definition(
-        *(
-            name,
-            type_name,
-            task,
-            now(),
-            features,
-            list(features),
-            own_return_type(task, label_type),
-        ),
+        name=name,
+        type=type_name,
+        task=task,
+        created=now(),
+        features=features,
+        arguments=list(features),
+        returns=own_return_type(task, label_type),
         categorical=categorical,
         label=label and label + "_" * (label in map(fold, features)),
         label_type=label_type,

@@ -121,14 +121,6 @@ def is_complete(text: str) -> bool:
     return not tokens or tokens[-1].text == ";"
 
 
-def quote_name(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
-
-
-def quote_string(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
-
-
 def unquote(token: Token) -> str:
     """Of a word, a quoted name or a string in plain quotes."""
     mark = token.text[0]

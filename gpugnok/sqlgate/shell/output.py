@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, TextIO
 
+from gpugnok.data.sql_text import literal
 from gpugnok.sqlgate.catalog.listings import Listing, Rows
-from gpugnok.sqlgate.parse.lexer import quote_string
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -123,7 +123,7 @@ def _values(column: "pa.ChunkedArray", as_json: bool) -> list[Any]:
 
     with duckdb.connect() as connection:
         if getattr(kind, "tz", None):
-            connection.execute(f"SET TimeZone = {quote_string(kind.tz)}")
+            connection.execute(f"SET TimeZone = {literal(kind.tz)}")
         spelling = "to_json(cell)" if as_json and pa.types.is_nested(kind) else "cell"
         cells = connection.from_arrow(pa.table({"cell": column}))
         texts = [text for (text,) in cells.project(f"CAST({spelling} AS VARCHAR)").fetchall()]

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from gpugnok.data.sql_text import identifier
 from gpugnok.errors import InputError
 from gpugnok.sqlgate.execute.model_types import MODEL_TYPES
 from gpugnok.sqlgate.execute.options import option_names
-from gpugnok.sqlgate.parse.lexer import is_complete, quote_name
+from gpugnok.sqlgate.parse.lexer import is_complete
 from gpugnok.sqlgate.session import Session
 
 _HISTORY_LENGTH = 1000
@@ -70,7 +71,7 @@ def completions(session: Session, before: str, word: str) -> list[str]:
         names = (*session.catalog.names(), *session.table_and_column_names())
         known = [
             *_WORDS.split(),
-            *(name if name.isidentifier() else quote_name(name) for name in names),
+            *(name if name.isidentifier() else identifier(name) for name in names),
         ]
     return sorted(
         {name for name in known if name.lstrip('"').lower().startswith(word.lstrip('"').lower())}

@@ -1,0 +1,200 @@
+"""A fitted model on Arrow tables: its outputs, and its metrics beside those of a baseline."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpugnok.algos.metrics import evaluation
+from gpugnok.algos.metrics.evaluation import ClassPredictions, Evaluation
+from gpugnok.arrays import Array
+from gpugnok.data.statistics import refuse_non_finite
+from gpugnok.draws import host_generator
+from gpugnok.errors import InputError, warn
+from gpugnok.estimators.shared.tasks import CLASSIFICATION, CLUSTERING, PROJECTION, REGRESSION
+from gpugnok.kernels.runtime.stream import Traffic
+
+_MOST_SHOWN = 5  # classes, in a message
+
+
+class Outputs(NamedTuple):
+    #: One number for each row: its prediction, or the index of its class or cluster.
+    value: Array
+    #: A vector for each row: its probabilities, its components or its distance.
+    vector: Array
+
+
+@dataclass
+class TableModel:
+    """A fitted estimator, with the names of the columns that it reads from a table."""
+
+    estimator: Any
+    task: str
+    features: list[str]
+    label: str | None = None
+    weight: str | None = None
+    #: The result of `learn_prior`. Without it, the baseline learns from the rows evaluated.
+    prior: Sequence[float] = ()
+
+    def value(self, rows: pa.Table) -> Array:
+        """`outputs(rows).value`, without the cost of the vectors."""
+        if self.task == CLASSIFICATION:
+            return self.outputs(rows).value
+        predicted = self.estimator.predict(rows.select(self.features))
+        return np.asarray(predicted, np.float64).reshape(-1)
+
+    def outputs(self, rows: pa.Table) -> Outputs:
+        features = rows.select(self.features)
+        if self.task == CLASSIFICATION:
+            shares = self.estimator.predict_proba(features)
+            chosen = shares.argmax(axis=1).astype(np.float64)
+            return Outputs(chosen, shares.astype(np.float64, copy=False))
+        if self.task == PROJECTION:
+            components = self.estimator.transform(features).astype(np.float64)
+            return Outputs(np.zeros(len(rows)), components)
+        value = self.value(rows)
+        if self.task == REGRESSION:
+            return Outputs(value, np.empty((len(rows), 0)))
+        centres = self._encode(self.estimator.cluster_centers_)[value.astype(int)]
+        return Outputs(value, np.sqrt(_squared_norms(self._encoded(rows) - centres))[:, None])
+
+    def evaluate(self, batches: Iterable[pa.Table]) -> Evaluation:
+        """Rows without a label are left out."""
+        labelled = (with_label(rows, self.label) for rows in batches)
+        parts = [self._row_results(rows) for rows in labelled if len(rows)]
+        if not parts:
+            raise InputError("there are no rows to evaluate on, or none with a label")
+        weights, *results = (np.concatenate(column) for column in zip(*parts, strict=True))
+        if not (weights.min() >= 0 and 0 < weights.sum() < np.inf):
+            raise InputError(
+                f"the weights in column {self.weight!r} must be present, finite, not negative and"
+                " not all zero"
+            )
+        if self.task in (CLUSTERING, PROJECTION):
+            return self._evaluate_approximation(weights, *results)
+        truth, *predicted = results
+        totals = self._totals(truth, weights)
+        prior = np.array(self.prior or totals[:-1] / totals[-1])
+        if self.task == REGRESSION:
+            own, naive = (evaluation.regression(truth, p, weights) for p in (*predicted, prior))
+        else:
+            self._warn_of_unseen_labels(truth)
+            own, naive = (
+                evaluation.classification(truth, p, weights, len(prior))
+                for p in (ClassPredictions(*predicted), ClassPredictions.of_prior(prior, truth))
+            )
+        return Evaluation(own, naive, len(weights))
+
+    def learn_prior(self, batches: Iterable[pa.Table]) -> list[float]:
+        """What the baseline predicts: each class's share of the weight, or the label's mean."""
+        totals = np.sum([self._label_totals(rows) for rows in batches], axis=0)
+        return (totals[:-1] / totals[-1]).tolist()
+
+    def permutation_importances(self, rows: pa.Table) -> list[float]:
+        """Each feature's share of the squared change in the outputs when it alone is shuffled."""
+        rows, part = rows.select(self.features), int(self.task == CLASSIFICATION)
+        plain = self.outputs(rows)[part]
+        shuffled = rows.take(host_generator(0, "shuffle").permutation(len(rows)))
+        changes = [
+            np.sum((self.outputs(rows.set_column(at, name, shuffled[name]))[part] - plain) ** 2)
+            for at, name in enumerate(rows.column_names)
+        ]
+        return (np.array(changes) / (sum(changes) or 1.0)).tolist()
+
+    def _row_results(self, rows: pa.Table) -> tuple[Array, ...]:
+        """The rows' weights, and then the few numbers of each row that the metrics need."""
+        weights, (value, vector) = self._weights(rows), self.outputs(rows)
+        if self.task == REGRESSION:
+            refuse_non_finite(f"column {self.label!r}", truth := self._truth(rows), imputed=True)
+            return weights, truth, value
+        if self.task == CLASSIFICATION:
+            return weights, (truth := self._truth(rows)), *ClassPredictions.of(vector, truth)
+        spreads = _squared_norms(self._encoded(rows) - self._training_mean())
+        if self.task == CLUSTERING:
+            return weights, vector[:, 0] ** 2, spreads, value.astype(np.int32)
+        vector *= self.estimator._stretch()
+        return weights, np.maximum(spreads - _squared_norms(vector), 0), spreads
+
+    def _evaluate_approximation(
+        self, weights: Array, squares: Array, spreads: Array, clusters: Array | None = None
+    ) -> Evaluation:
+        name = "reconstruction_error" if clusters is None else "mean_squared_distance"
+        own, naive = (
+            evaluation.approximation(name, s, spreads, weights) for s in (squares, spreads)
+        )
+        if clusters is not None:
+            centres, distances = self._encode(self.estimator.cluster_centers_), squares**0.5
+            own["davies_bouldin"] = evaluation.davies_bouldin(clusters, distances, centres, weights)
+        return Evaluation(own, naive, len(weights))
+
+    def _warn_of_unseen_labels(self, truth: Array) -> None:
+        classes = self.estimator.classes_.tolist()
+        if unseen := np.count_nonzero(truth == len(classes)):
+            shown = [*map(repr, classes[:_MOST_SHOWN]), "…"][: len(classes)]
+            warn(
+                f"in {unseen:,} of {len(truth):,} rows, column {self.label!r} is none of the"
+                f" model's classes ({', '.join(shown)}); they count as mistakes",
+                UserWarning,
+            )
+
+    def _label_totals(self, rows: pa.Table) -> Array:
+        if self.weight is not None:
+            return self._totals(self._truth(rows), self._weights(rows))
+        if self.task == REGRESSION:
+            return self._totals(self._truth(rows), None)
+        labels, counts = pc.value_counts(rows[self.label]).flatten()
+        return self._totals(self._truth(pa.table({self.label: labels})), counts.to_numpy())
+
+    def _totals(self, truth: Array, weights: Array | None) -> Array:
+        """The labels' sum, or each class's weight; and then the total weight."""
+        whole = len(truth) if weights is None else weights.sum()
+        if self.task == REGRESSION:
+            return np.array([np.sum(truth if weights is None else truth * weights), whole])
+        classes = len(self.estimator.classes_)
+        return np.append(np.bincount(truth, weights, classes)[:classes], whole)
+
+    def _truth(self, rows: pa.Table) -> Array:
+        """Numbers, or class indices. A label that is no class gets the number of classes."""
+        labels = rows[self.label]
+        if self.task == REGRESSION:
+            return labels.to_numpy().astype(np.float64, copy=False)
+        known = pa.array(self.estimator.classes_).cast(labels.type)
+        return pc.index_in(labels, known).fill_null(len(known)).to_numpy()
+
+    def _weights(self, rows: pa.Table) -> Array:
+        if self.weight not in rows.column_names:
+            return np.ones(len(rows))
+        return rows[self.weight].cast(pa.float64(), safe=False).to_numpy()
+
+    def _encoded(self, rows: pa.Table) -> Array:
+        """The rows in the units in which the model measures distances."""
+        table = self.estimator._binding().read(rows.select(self.features))
+        encoded = np.empty((table.count, table.width), table.dtype)
+        table.on_host(Traffic()).read_into(0, encoded)
+        return encoded
+
+    def _encode(self, points: Array) -> Array:
+        encoding = self.estimator._encoding
+        return points if encoding is None else encoding.encode(points)
+
+    def _training_mean(self) -> Array:
+        """Encoded. KMeans keeps it only as its imputed values, so it is NaN if there are none."""
+        if self.task == PROJECTION:
+            return self._encode(self.estimator.mean_)
+        encoding = self.estimator._encoding
+        return np.array(np.nan) if encoding is None else encoding.encode(encoding.rules[:, 0])
+
+
+def with_label(rows: pa.Table, label: str | None) -> pa.Table:
+    """Without the rows whose label is NULL or NaN."""
+    if label is None:
+        return rows
+    missing = rows[label].is_null(nan_is_null=True)
+    return rows.filter(pc.invert(missing)) if pc.any(missing).as_py() else rows
+
+
+def _squared_norms(rows: Array) -> Array:
+    return np.einsum("ij,ij->i", rows, rows)

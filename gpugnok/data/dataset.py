@@ -46,27 +46,47 @@ class PreparedData:
 class Dataset:
     """Rows checked and placed on their devices once, to be passed to `fit` or `predict` as `X`.
 
-    Its placement wins over the estimator's `device` and `partitions`. It reads `X` in place, on
-    the CPU and after a fault, so `X` must not change while it is in use.
+    Its placement overrides the estimator's `device` and `partitions`. On the CPU and after a
+    device fault it reads `X` in place, so `X` must not change while the dataset is in use.
 
-    Text and categorical columns become codes for tree models and indicators for the others; the
-    first fit that needs either encoding places it. Only tree models take missing numbers.
+    Text and categorical columns become integer codes for tree models and one-hot columns for the
+    others. The first fit that needs an encoding places it. Only tree models take missing numbers.
 
     Parameters
     ----------
-    X : array, frame or Source
-    y : array, optional
+    X : array-like, data frame or Source of shape (n_samples, n_columns)
+        The rows, in host or device memory, or in files.
+    y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
         What supervised models predict. It is placed by the first fit that needs it.
-    label : str, optional
-        The column of `X` that holds `y`.
-    features : list of str, optional
+    label : str, default=None
+        The column of `X` that holds `y`. Give this or `y`, not both.
+    features : list of str, default=None
         The columns to use, in this order. By default, all but the label and the weights.
-    categorical : list of str or int, optional
+    categorical : list of str or int, default=None
         Features, by name or position, whose numbers are categories. Text needs no listing.
-    sample_weight : array or str, optional
+    sample_weight : array-like of shape (n_samples,) or str, default=None
         A weight for each row, or the name of the column that holds them.
-    partitions, device
-        As for an estimator.
+    partitions : int or str, default=1
+        The number of parts that the rows are cut into, as for an estimator.
+    device : str, default="auto"
+        Where the rows are placed: "auto", "cpu", "cuda", some GPUs as in "cuda:0,2", or "emulated".
+
+    Attributes
+    ----------
+    shape : tuple of (int, int)
+        The numbers of rows and of features.
+    shard_map : sequence of shards
+        Which rows are on which worker and device.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.arange(12.0).reshape(6, 2)
+    >>> data = gg.Dataset(X, X.sum(axis=1), device="cpu")
+    >>> data.shape
+    (6, 2)
+    >>> models = [gg.LinearRegression(alpha=alpha).fit(data) for alpha in (0.1, 1.0)]
     """
 
     def __init__(
@@ -107,8 +127,21 @@ class Dataset:
     def append(self, X: Any, y: Any = None, *, sample_weight: Any = None) -> Self:
         """Add rows after the last, in new shards. Earlier rows stay on their devices.
 
-        `X` needs the features, and the label and weight columns if there were any. Rows with no
-        weight given weigh one. Fits that are running keep the rows that they began with.
+        Fits that are running keep the rows that they began with.
+
+        Parameters
+        ----------
+        X : array-like, data frame or Source of shape (n_samples, n_columns)
+            The new rows. They need the features, and any label and weight columns.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
+            Their targets, if the earlier rows have targets that no `label` column supplies.
+        sample_weight : array-like of shape (n_samples,) or str, default=None
+            Their weights, or the column that holds them. Rows with no weight given weigh one.
+
+        Returns
+        -------
+        self : Dataset
+            This dataset, with the new rows.
         """
         with self._lock:
             X, old, count = _whole(X), self._placement, self._table.count
@@ -153,6 +186,11 @@ class Dataset:
 
         It also joins the shards that `append` added, and gives rows to workers that have joined
         the cluster. The rows move when they are next used.
+
+        Returns
+        -------
+        self : Dataset
+            This dataset, with a new `shard_map`.
         """
         with self._lock:
             shard_map = self._placement.rebalanced_map(self._partitions)
@@ -227,6 +265,7 @@ class Dataset:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The numbers of rows and of features, before categories are encoded."""
         return self._table.count, self._table.width
 
     def __repr__(self) -> str:

@@ -176,7 +176,7 @@ def test_rows_of_no_weight_teach_nothing():
 
 
 @pytest.mark.parametrize("scale", [1e-200, 1, 1e300])
-def test_the_survey_agrees_with_numpy_on_any_number_of_threads(scale):
+def test_the_column_profile_agrees_with_numpy_on_any_number_of_threads(scale):
     rng = np.random.default_rng(1)
     values, weights = rng.normal(size=(40_000, 5)) + 1e4, rng.integers(0, 3, 40_000) / 7
     values[:, 3], values[:20_000, 4], values[::3, 0] = 0.1, np.nan, np.nan

@@ -100,7 +100,7 @@ def test_a_model_lives_through_a_restart_and_a_file(tmp_path, kind, options, lab
         np.testing.assert_allclose(added[1], model.transform(SALES).min(axis=1), rtol=1e-9)
 
 
-def test_two_classes_are_judged_as_scikit_learn_judges_them(gate):
+def test_two_classes_get_the_metrics_of_scikit_learn(gate):
     create(
         gate,
         "decision_tree",
@@ -133,7 +133,7 @@ def test_two_classes_are_judged_as_scikit_learn_judges_them(gate):
     )
 
 
-def test_many_classes_and_numbers_are_judged_as_scikit_learn_judges_them(gate):
+def test_many_classes_and_numbers_get_the_metrics_of_scikit_learn(gate):
     create(gate, "logistic_regression", "size")
     truth, model = TEST["size"].to_pylist(), gate.model("m")
     assert metrics(gate, "'m'") == pytest.approx(
@@ -157,7 +157,7 @@ def test_many_classes_and_numbers_are_judged_as_scikit_learn_judges_them(gate):
     assert "'label' has 3,000 infinite values; filter" in refusal(gate, endless)
 
 
-def test_clusters_and_components_are_judged_in_standardised_units(gate):
+def test_clusters_and_components_are_evaluated_in_standardised_units(gate):
     rows = np.column_stack([AMOUNT, DAY])
     rows = (rows - rows.mean(axis=0)) / rows.std(axis=0)
     gate.sql(
@@ -332,8 +332,8 @@ def test_rows_that_outgrow_the_memory_limit_give_the_same_model(gate, monkeypatc
     held = trained()
     monkeypatch.setattr(spooling, "_MOST_BATCH_ROWS", 700)
     with gg.config_context(memory_limit=30_000):
-        weights, judged = trained()
-        assert (weights, judged["value"].to_pylist()) == (
+        weights, metrics = trained()
+        assert (weights, metrics["value"].to_pylist()) == (
             held[0],
             pytest.approx(held[1]["value"].to_pylist()),
         )
@@ -398,7 +398,7 @@ def test_a_bad_file_is_not_imported_and_no_other_file_is_overwritten(gate, tmp_p
 
 @pytest.mark.parametrize("standardize", [True, False])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_the_survey_gives_the_statistics_that_passes_would(standardize, dtype):
+def test_the_column_profile_gives_the_statistics_that_passes_would(standardize, dtype):
     values = np.column_stack([SALES["x"], 20_000 + AMOUNT, np.full(COUNT, -0.1)]).astype(dtype)
     model = gg.KMeans(device="cpu")
     table = Uncoded(values, as_table(values), None, standardize, None).table_for(model)

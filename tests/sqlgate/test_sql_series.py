@@ -1,4 +1,4 @@
-"""ARIMA in SQL: time stamps, gaps, many series, and judging forecasts."""
+"""ARIMA in SQL: time stamps, gaps, many series, and evaluating forecasts."""
 
 import re
 
@@ -70,7 +70,7 @@ def test_each_series_goes_on_from_its_own_end_and_a_bad_one_fails_alone(gate, tm
     assert gg.load(tmp_path / "m").forecast(2).shape == (3, 2)
 
 
-def test_the_end_of_a_series_is_held_out_and_judged_beside_the_naive_forecast(gate):
+def test_the_end_of_a_series_is_held_out_and_evaluated_beside_the_naive_forecast(gate):
     gate.sql(
         f"CREATE MODEL m TYPE 'arima' OPTIONS ({ORDER}, test_fraction = 0.1) AS SELECT y FROM v"
     )

@@ -64,7 +64,7 @@ def learn(
 
 
 def encoded_statistics(table: Table, seen: ColumnProfile) -> Statistics | None:
-    """Of unweighted rows as they are encoded, where their survey tells them. It saves passes.
+    """Of unweighted rows once encoded, if the column profile tells them. It saves passes.
 
     Encoding and rounding keep the order of values, so the extremes are exact. Rounding moves a mean
     by nothing that matters, unless it is to fewer digits than the source has.

@@ -19,20 +19,64 @@ __all__ = ["query", "read", "reopened", "spooled"]
 
 
 def read(path_or_glob: Paths) -> Source:
-    """The rows of Parquet, CSV or JSON files, in order of their names. Nothing is read yet.
+    """Open Parquet, CSV or JSON files as one lazy table. No rows are read yet.
 
-    It takes a file, a folder, a pattern such as `trips/**/*.parquet`, or a list of them. Folders
-    named like `year=2024` become columns. The files must not change while the source is in use.
+    The files are read in order of their names, and must not change while the source is in use.
+    Folders named like `year=2024` become columns.
+
+    Parameters
+    ----------
+    path_or_glob : str, path-like or list of them
+        A file, a folder, or a pattern such as ``trips/**/*.parquet``. All files need one format.
+
+    Returns
+    -------
+    Source
+        The files' rows.
+
+    Raises
+    ------
+    InputError
+        If no file matches, or the files differ in format.
+
+    Examples
+    --------
+    >>> import gpugnok as gg
+    >>> trips = gg.read("trips/*.parquet")  # doctest: +SKIP
+    >>> model = gg.KMeans(8).fit(trips.select(["distance", "fare"]))  # doctest: +SKIP
     """
     files = list_files(path_or_glob)
     return Source(file_scan(files, format_of(files)))
 
 
 def query(sql: str, database: Any = None) -> Source:
-    """The result of a DuckDB query. It runs once, when its rows or columns are first needed.
+    """Open the result of a DuckDB query as a lazy table.
 
-    `database` is a DuckDB file or an open DuckDB connection; by default there is none, and the
-    query reads files. The result is kept for later passes, on disk if it outgrows `memory_limit`.
+    The query runs once, when its rows or columns are first needed. The result is kept for later
+    passes, on disk if it outgrows `memory_limit`.
+
+    Parameters
+    ----------
+    sql : str
+        One query, such as a SELECT.
+    database : str, path-like or duckdb.DuckDBPyConnection, default=None
+        A DuckDB file or an open connection. By default there is none, and the query reads files.
+
+    Returns
+    -------
+    Source
+        The query's rows.
+
+    Raises
+    ------
+    InputError
+        If `sql` is not one query, or the database file does not exist.
+
+    Examples
+    --------
+    >>> import gpugnok as gg
+    >>> gg.query("SELECT 42 AS answer").to_arrow().to_pylist()
+    [{'answer': 42}]
     """
     from gpugnok.data.sources import duck, queries
 

@@ -21,7 +21,21 @@ class Source:
     """Rows that are read when they are needed. `gpugnok.read` and `gpugnok.query` make one.
 
     Pass it as `X` to an estimator or a `Dataset`, which read only the columns that they use. Every
-    reading gives the same rows in the same order.
+    reading gives the same rows in the same order. A source of files can be pickled.
+
+    Attributes
+    ----------
+    schema : pyarrow.Schema
+        The columns' names and types.
+
+    Examples
+    --------
+    >>> import gpugnok as gg
+    >>> source = gg.query("SELECT range AS x, 2 * range AS y FROM range(5)")
+    >>> source.schema.names
+    ['x', 'y']
+    >>> source.select(["y"]).to_numpy().ravel().tolist()
+    [0.0, 2.0, 4.0, 6.0, 8.0]
     """
 
     def __init__(
@@ -41,7 +55,18 @@ class Source:
         return whole if self._columns is None else pa.schema([whole[c] for c in self._positions()])
 
     def select(self, columns: Sequence[str]) -> "Source":
-        """These columns alone, in this order."""
+        """Keep some of the columns.
+
+        Parameters
+        ----------
+        columns : list of str
+            Their names, in the order wanted.
+
+        Returns
+        -------
+        Source
+            The same rows, with these columns alone.
+        """
         if isinstance(columns, str):
             raise InputError(f"columns must be a list of names, such as [{columns!r}]")
         names, counts = list(columns), Counter(self.schema.names)
@@ -55,20 +80,51 @@ class Source:
         return Source(self._scan, names, self._start, self._stop)
 
     def batches(self, rows: int) -> Iterator[pa.RecordBatch]:
-        """Arrow batches of `rows` rows each, but for the last. Reading stays a little ahead."""
+        """Iterate over the rows in batches. Reading stays a little ahead of the consumer.
+
+        Parameters
+        ----------
+        rows : int
+            The number of rows in each batch. The last may have fewer.
+
+        Returns
+        -------
+        iterator of pyarrow.RecordBatch
+            The batches, in order.
+        """
         if not is_count(rows):
             raise InputError(f"rows must be a positive whole number, not {rows!r}")
         return _batches(self, repeat(int(rows)))
 
     def to_arrow(self) -> pa.Table:
+        """Read all rows into an Arrow table.
+
+        Returns
+        -------
+        pyarrow.Table
+            The rows, with the types of `schema`.
+        """
         return pa.Table.from_batches(list(pieces_of(self)), self.schema)
 
     def to_pandas(self) -> Any:
+        """Read all rows into a pandas data frame.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The rows. Dates become `datetime64`.
+        """
         _require("pandas", "pandas")
         return self.to_arrow().to_pandas(date_as_object=False)
 
     def to_numpy(self) -> Array:
-        """A row-major matrix: float32 if every column is, else float64, with NaN for NULL."""
+        """Read all rows into a row-major matrix. Text columns are refused.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_columns)
+            In float32 if every column is, else in float64, with NaN for NULL.
+        """
         from gpugnok.data.sources.matrices import held, matrix_type, whole_matrix
 
         matrix_type(self.schema)  # refuse text before any is read
@@ -77,7 +133,13 @@ class Source:
         return whole_matrix(self.schema, runs, count_rows(self))
 
     def to_cupy(self) -> Any:
-        """The matrix of `to_numpy`, on CuPy's current device. The host holds only a few batches."""
+        """Read all rows onto CuPy's current device. The host holds only a few batches at a time.
+
+        Returns
+        -------
+        cupy.ndarray of shape (n_samples, n_columns)
+            The same matrix as `to_numpy` gives.
+        """
         from gpugnok.data.sources.matrices import fill_on_device, matrix_type
 
         cupy, dtype = _require("cupy", "'gpugnok[cuda13]'"), matrix_type(self.schema)
@@ -85,13 +147,31 @@ class Source:
         return fill_on_device(matrix, pieces_of(self))
 
     def to_cudf(self) -> Any:
+        """Read all rows into a cuDF data frame, by way of an Arrow table on the host.
+
+        Returns
+        -------
+        cudf.DataFrame
+            The rows, on the current device.
+        """
         return _require("cudf", "'gpugnok[rapids13]'").DataFrame.from_arrow(self.to_arrow())
 
     def to_torch(self, batch_size: int, rank: int = 0, world_size: int = 1) -> Any:
-        """An `IterableDataset` of matrices like that of `to_numpy`, of `batch_size` rows at most.
+        """Make a PyTorch data set of the rows. Give its `DataLoader` `batch_size=None`.
 
-        Each of `world_size` ranks has its own run of the rows, which a `DataLoader`'s workers
-        share. Give the loader `batch_size=None`.
+        Parameters
+        ----------
+        batch_size : int
+            The most rows in a batch.
+        rank : int, default=0
+            This process's number in distributed training, from 0 to `world_size - 1`.
+        world_size : int, default=1
+            The number of processes. Each has its own run of rows, which its loader's workers share.
+
+        Returns
+        -------
+        torch.utils.data.IterableDataset
+            It yields tensors like the matrix of `to_numpy`.
         """
         _require("torch", "torch")
         from gpugnok.data.sources.matrices import matrix_type

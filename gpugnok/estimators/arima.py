@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from numbers import Real
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import ndtri
@@ -22,6 +22,10 @@ from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import progress_bar
 from gpugnok.engine.report import History
 from gpugnok.errors import InputError, warn
+from gpugnok.estimators.registry import (
+    FORECASTING,
+    SqlType,
+)
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.arima_parameters import as_request
 from gpugnok.estimators.shared.base import Estimator
@@ -30,6 +34,13 @@ from gpugnok.ops.arima import kalman as ops
 
 _TERM_NAMES = ("ar", "ma", "seasonal_ar", "seasonal_ma")
 _BROKEN = "has no finite likelihood under this model; difference it, or lower the orders"
+
+
+class Term(NamedTuple):
+    #: The series' place in `series_`.
+    series: int
+    name: str
+    value: float
 
 
 class ARIMA(Estimator):
@@ -48,7 +59,7 @@ class ARIMA(Estimator):
     max_iter : int
         The most evaluations of the likelihood and its gradient for any one model.
     tol : float
-        Stop when no slope of the log-likelihood of one value is above this.
+        Stop when no derivative of the log-likelihood of one value is above this.
     warm_start : bool
         Start a further `fit` from the last models, for the series that have the same labels.
     partitions : 1
@@ -76,6 +87,7 @@ class ARIMA(Estimator):
     """
 
     _algorithm = "arima"
+    _sql = SqlType(("arima", "sarima"), FORECASTING)
     _stored = ("_models", "_errors", "_series_bundle", "_time_axis_bundle")
 
     series_: Array | None
@@ -246,8 +258,8 @@ class ARIMA(Estimator):
             return values
         return values[0] if values.ndim > 1 else values[0].item()
 
-    def _coefficient_table(self) -> list[tuple[int, str, float]]:
-        """A row for each term of each series that has a model: its number, name and value."""
+    def _coefficient_table(self) -> list[Term]:
+        """A row for each term of each series that has a model."""
         models, table = self._fitted, []
         terms = [part.tolist() for part in models.terms]
         intercepts, variances = np.atleast_1d(self.intercept_), np.atleast_1d(self.sigma2_)
@@ -259,7 +271,7 @@ class ARIMA(Estimator):
                 table.append((at, "drift" if differenced else "mean", float(intercepts[at])))
             if at not in self._errors:
                 table.append((at, "sigma2", float(variances[at])))
-        return table
+        return [Term(*row) for row in table]
 
     @property
     def _series_bundle(self) -> Array | None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
@@ -12,12 +11,16 @@ import numpy as np
 from gpugnok.algos.tree import boosting
 from gpugnok.algos.tree.builder import EVERY_ROW, power_of_two_under
 from gpugnok.arrays import Array
-from gpugnok.data.dataset import PreparedData
+from gpugnok.config import is_count
 from gpugnok.draws import derive_key
-from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
+from gpugnok.estimators.registry import (
+    CLASSIFICATION,
+    REGRESSION,
+    SqlType,
+)
 from gpugnok.estimators.shared import parameters
-from gpugnok.estimators.shared.base import Task, Training
+from gpugnok.estimators.shared.base import Rounds, Training
 from gpugnok.estimators.shared.predicting import Finish, taken
 from gpugnok.estimators.shared.trees import (
     TreeClassifier,
@@ -25,7 +28,7 @@ from gpugnok.estimators.shared.trees import (
     TreeRegressor,
     unit_for,
 )
-from gpugnok.estimators.shared.validation_rows import validation_rows
+from gpugnok.estimators.shared.validation_rows import ValidationData, validation_rows
 from gpugnok.fixedpoint import AccumulatorOverflow
 from gpugnok.ops.tree.ensemble import ScaleSums, Trees
 from gpugnok.ops.tree.gradients import Kind, TreeObjective
@@ -38,11 +41,16 @@ _REGRESSION_KINDS = {
 }
 # A class of no weight still needs finite log-odds.
 _LEAST_SHARE = 1e-15
+_SQL = SqlType(
+    ("gradient_boosting",),
+    CLASSIFICATION,
+    spellings={"max_iters": "n_estimators"},
+    weights="importances",
+)
 
 
 class _Boosting(TreeModel):
     _stored = (*TreeModel._stored, "_loss", "n_iter_", "best_iteration_", "validation_loss_")
-    _task: Task
     _losses: tuple[str, ...]
     #: The loss that the trees were fitted to.
     _loss: str
@@ -50,7 +58,6 @@ class _Boosting(TreeModel):
     loss: str
     learning_rate: float
     n_estimators: int
-    categorical_features: Any
     l2_regularization: float
     subsample: float
     early_stopping: bool
@@ -71,24 +78,20 @@ class _Boosting(TreeModel):
     ) -> Self:
         """`X` is an array, a frame or a `Dataset`. It may have missing values and text.
 
-        With `early_stopping`, `X_val` is watched in place of a `validation_fraction` of `X`.
+        With `early_stopping`, `X_val` is validated on in place of a `validation_fraction` of `X`.
         """
         resume = parameters.flag("warm_start", self.warm_start) and hasattr(self, "_trees")
-        schedule = replace(
-            self._schedule(resume), curve=not (isinstance(X, PreparedData) and X.trial)
-        )
-        left_out = round((1 - _share("subsample", self.subsample, whole=True)) * 2**32)
+        schedule = self._schedule(resume)
+        stopping, before = schedule.patience is not None, schedule.rounds.start
+        left_out = round((1 - parameters.share("subsample", self.subsample, whole=True)) * 2**32)
         planner = self._planner(np.array([left_out], np.uint64) if left_out else EVERY_ROW)
-        given = any(part is not None for part in (X_val, y_val, sample_weight_val))
-        if given and schedule.patience is None:
-            raise InputError("X_val and y_val are for early stopping; set early_stopping=True")
-        holding = schedule.patience is not None and not given
-        held = _share("validation_fraction", self.validation_fraction) if holding else 0.0
+        given = ValidationData(X_val, y_val, sample_weight_val).checked(stopping)
+        holding = stopping and not given
+        held = parameters.share("validation_fraction", self.validation_fraction) if holding else 0.0
 
         earlier = self._trees if resume else Trees.none()
-        with self._training(
-            X, sample_weight, resume, y, self._task, self.categorical_features
-        ) as run:
+        with self._training(X, sample_weight, y, resume=resume) as run:
+            schedule = replace(schedule, curve=not run.trial)
             objective, fitted = self._objective(run, resume)
             plan = planner(run, resume)
             # Only a seed that repeats may choose: a warm start must hold the same rows out.
@@ -99,18 +102,15 @@ class _Boosting(TreeModel):
                 objective = replace(objective, base=self._base)
             elif objective.kind == Kind.QUANTILE:
                 objective = boosting.centred_on_quantile(run.rows, objective)
-            watched: AbstractContextManager[Partitions | None] = nullcontext()
-            if given:
-                watched = validation_rows(run, X_val, y_val, sample_weight_val, plan.binning.apply)
             try:
-                with watched as validation:
+                with validation_rows(run, given, plan.binning.apply) as validation:
                     fit = boosting.boost(run.rows, plan, objective, schedule, earlier, validation)
             except boosting.TooFewRows:
                 if given:
                     raise InputError("class_weight leaves X_val's rows no weight") from None
                 raise InputError(
                     f"a validation_fraction of {held} of {run.rows.count} rows leaves none to "
-                    "train on or none to watch; give more rows, or X_val"
+                    "train on or none to validate on; give more rows, or X_val"
                 ) from None
             except AccumulatorOverflow:
                 raise InputError(
@@ -120,7 +120,6 @@ class _Boosting(TreeModel):
             fit.history.loss[:] = [factor * loss for loss in fit.history.loss]
             fitted["report_"] = run.rows.report(fit.history)
 
-        stopping, before = schedule.patience is not None, schedule.rounds.start
         self._adopt(
             run.table,
             _trees=Trees.joined([earlier, *fit.rounds]),
@@ -135,6 +134,12 @@ class _Boosting(TreeModel):
         )
         return self
 
+    def _planned_rounds(self) -> Rounds:
+        nested = is_count(self.n_estimators) and self.early_stopping is False
+        return Rounds(
+            parameters.count_or_one(self.n_estimators), "n_estimators" if nested else None
+        )
+
     def _schedule(self, resume: bool) -> boosting.BoostingSchedule:
         if not isinstance(self.loss, str) or self.loss not in self._losses:
             choices = ", ".join(map(repr, self._losses))
@@ -146,12 +151,12 @@ class _Boosting(TreeModel):
             raise InputError(
                 f"n_estimators is {rounds}, but a warm start has {self._rounds} rounds"
             )
-        rate = parameters.positive("learning_rate", self.learning_rate)
+        rate = parameters.finite_positive("learning_rate", self.learning_rate)
         stopping = parameters.flag("early_stopping", self.early_stopping)
         patience = parameters.count("n_iter_no_change", self.n_iter_no_change)
         return boosting.BoostingSchedule(
             range(self._rounds if resume else 0, rounds),
-            parameters.non_negative("learning_rate", rate),
+            rate,
             parameters.non_negative("l2_regularization", self.l2_regularization),
             patience if stopping else None,
             parameters.non_negative("tol", self.tol),
@@ -173,15 +178,6 @@ class _Boosting(TreeModel):
         super()._check_restored()
         if self._loss not in self._losses:
             raise ValueError(f"the loss is {self._loss!r}")
-
-
-def _share(name: str, value: Any, whole: bool = False) -> float:
-    share = parameters.positive(name, value)
-    if share > 1 or (share == 1 and not whole):
-        raise InputError(
-            f"{name} must be above 0 and {'at most' if whole else 'below'} 1: {value!r}"
-        )
-    return share
 
 
 class GradientBoostingClassifier(TreeClassifier, _Boosting):
@@ -212,12 +208,12 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
     best_iteration_ : int or None
         With early stopping, the rounds that were kept.
     validation_loss_ : array or None
-        With early stopping, the watched loss after each round.
+        With early stopping, the validation loss after each round.
     classes_, feature_importances_, n_features_in_, feature_names_in_, report_
     """
 
     _algorithm = "gradient_boosting_classifier"
-    _task = "classes"
+    _sql = _SQL
     _losses = ("log_loss",)
 
     def __init__(
@@ -282,10 +278,11 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         return self._each_round(X, self._probabilities)
 
     def _objective(self, run: Training, resume: bool) -> tuple[TreeObjective, dict[str, Any]]:
-        classes, weights, accumulators = self._classes(run, resume)
-        logs = np.log(np.maximum(accumulators / accumulators.sum(), _LEAST_SHARE))
-        kind, base = (Kind.LOGISTIC, np.diff(logs)) if len(classes) == 2 else (Kind.SOFTMAX, logs)
-        return TreeObjective(kind, base, class_weights=weights), {"classes_": classes}
+        classes = self._weigh_classes(run.targets, resume)
+        totals, weights = classes.totals * classes.weights, self._class_weights(classes)
+        logs = np.log(np.maximum(totals / totals.sum(), _LEAST_SHARE))
+        kind, base = (Kind.LOGISTIC, np.diff(logs)) if len(totals) == 2 else (Kind.SOFTMAX, logs)
+        return TreeObjective(kind, base, class_weights=weights), {"classes_": classes.labels}
 
     def _outputs(self) -> tuple[int, int]:
         (classes,) = self.classes_.shape
@@ -303,7 +300,7 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
     """
 
     _algorithm = "gradient_boosting_regressor"
-    _task = "numbers"
+    _sql = _SQL._replace(task=REGRESSION)
     _losses = tuple(_REGRESSION_KINDS)
 
     def __init__(
@@ -370,7 +367,7 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         unit = unit_for(high - low)
         if kind == Kind.SQUARED:
             return TreeObjective(kind, _shortened(mean, float(target.deviation[0])), unit), {}
-        quantile = _share("quantile", self.quantile) if self.loss == "quantile" else 0.5
+        quantile = parameters.share("quantile", self.quantile) if self.loss == "quantile" else 0.5
         return TreeObjective(kind, np.clip([0.0], low, high), unit, quantile), {}
 
 

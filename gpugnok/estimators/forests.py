@@ -1,29 +1,50 @@
 """`gpugnok.DecisionTreeClassifier`, `RandomForestClassifier`, and their regressors."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.algos.tree.builder import EVERY_ROW
 from gpugnok.algos.tree.forests import BOOTSTRAP, forest
+from gpugnok.config import is_count
 from gpugnok.engine.report import History
 from gpugnok.errors import InputError
+from gpugnok.estimators.registry import (
+    CLASSIFICATION,
+    REGRESSION,
+    SqlType,
+)
 from gpugnok.estimators.shared import parameters
-from gpugnok.estimators.shared.base import Task, Training
+from gpugnok.estimators.shared.base import Rounds, Training
 from gpugnok.estimators.shared.trees import TreeClassifier, TreeModel, TreeRegressor, unit_for
 from gpugnok.ops.tree.ensemble import ScaleSums, Trees
 from gpugnok.ops.tree.gradients import Kind, TreeObjective
 
+_TREE = SqlType(("decision_tree",), CLASSIFICATION, weights="importances")
+_FOREST = _TREE._replace(names=("random_forest",), spellings={"max_iters": "n_estimators"})
+
+
+class _Settings(NamedTuple):
+    trees: int = 1
+    bootstrap: bool = False
+    warm_start: bool = False
+
+
+class _Objective(NamedTuple):
+    objective: TreeObjective
+    #: How far a target may be from the base.
+    reach: float
+    #: Attributes of this kind of model alone.
+    fitted: dict[str, Any]
+
 
 class _Averaged(TreeModel):
-    _task: Task
-    categorical_features: Any
     min_weight_fraction_leaf: float
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """`X` is an array, a frame or a `Dataset`. It may have missing values and text."""
-        count, bootstrap, warm = self._forest()
+        count, bootstrap, warm = self._settings()
         resume = warm and hasattr(self, "_trees")
         planner = self._planner(BOOTSTRAP if bootstrap else EVERY_ROW)
         share = parameters.non_negative("min_weight_fraction_leaf", self.min_weight_fraction_leaf)
@@ -32,8 +53,8 @@ class _Averaged(TreeModel):
         if resume and count < self._rounds:
             raise InputError(f"n_estimators is {count}, but a warm start has {self._rounds} trees")
 
-        history, categorical = History(), self.categorical_features
-        with self._training(X, sample_weight, resume, y, self._task, categorical) as run:
+        history = History()
+        with self._training(X, sample_weight, y, resume=resume) as run:
             objective, reach, fitted = self._objective(run, resume)
             plan = planner(run, resume)
             trees = [self._trees] if resume else []
@@ -48,14 +69,10 @@ class _Averaged(TreeModel):
         self._adopt(run.table, _base=objective.base, **fitted)
         return self
 
-    def _forest(self) -> tuple[int, bool, bool]:
-        """How many trees, whether on drawn rows, and whether to keep those of the last fit."""
-        raise NotImplementedError
+    def _settings(self) -> _Settings:
+        return _Settings()
 
-    def _objective(
-        self, run: Training, resume: bool
-    ) -> tuple[TreeObjective, float, dict[str, Any]]:
-        """Also how far a target may be from the base, and any fitted attributes."""
+    def _objective(self, run: Training, resume: bool) -> _Objective:
         raise NotImplementedError
 
     def _scale(self, rounds: int) -> ScaleSums:
@@ -71,15 +88,14 @@ def _total_weight(run: Training, objective: TreeObjective) -> float:
 
 
 class _Classifier(TreeClassifier, _Averaged):
-    _task = "classes"
+    _by_class = True
     _logits = False
 
-    def _objective(
-        self, run: Training, resume: bool
-    ) -> tuple[TreeObjective, float, dict[str, Any]]:
-        classes, weights, _ = self._classes(run, resume)
-        objective = TreeObjective(Kind.CLASSES, np.zeros(len(classes)), class_weights=weights)
-        return objective, 1.0, {"classes_": classes}
+    def _objective(self, run: Training, resume: bool) -> _Objective:
+        classes = self._weigh_classes(run.targets, resume)
+        base, weights = np.zeros(len(classes.labels)), self._class_weights(classes)
+        objective = TreeObjective(Kind.CLASSES, base, class_weights=weights)
+        return _Objective(objective, 1.0, {"classes_": classes.labels})
 
     def _outputs(self) -> tuple[int, int]:
         (classes,) = self.classes_.shape
@@ -87,16 +103,12 @@ class _Classifier(TreeClassifier, _Averaged):
 
 
 class _Regressor(TreeRegressor, _Averaged):
-    _task = "numbers"
-
-    def _objective(
-        self, run: Training, resume: bool
-    ) -> tuple[TreeObjective, float, dict[str, Any]]:
+    def _objective(self, run: Training, resume: bool) -> _Objective:
         target = self._target(run)
         # No target is further from this than from zero, so none loses digits to it.
         base = self._base if resume else np.clip(0.0, target.low, target.high)
         reach = float(np.maximum(target.high - base, base - target.low)[0])
-        return TreeObjective(Kind.SQUARED, base, unit_for(reach)), reach, {}
+        return _Objective(TreeObjective(Kind.SQUARED, base, unit_for(reach)), reach, {})
 
 
 class _Single(_Averaged):
@@ -108,17 +120,21 @@ class _Single(_Averaged):
         check_is_fitted(self)
         return len(self._trees.values)
 
-    def _forest(self) -> tuple[int, bool, bool]:
-        return 1, False, False
-
 
 class _Forest(_Averaged):
     n_estimators: int
     bootstrap: bool
     warm_start: bool
 
-    def _forest(self) -> tuple[int, bool, bool]:
+    def _planned_rounds(self) -> Rounds:
         return (
+            Rounds(int(self.n_estimators), "n_estimators")
+            if is_count(self.n_estimators)
+            else Rounds()
+        )
+
+    def _settings(self) -> _Settings:
+        return _Settings(
             parameters.count("n_estimators", self.n_estimators),
             parameters.flag("bootstrap", self.bootstrap),
             parameters.flag("warm_start", self.warm_start),
@@ -153,6 +169,7 @@ class DecisionTreeClassifier(_Classifier, _Single):
     """
 
     _algorithm = "decision_tree_classifier"
+    _sql = _TREE
 
     def __init__(
         self,
@@ -188,6 +205,7 @@ class DecisionTreeRegressor(_Regressor, _Single):
     """A tree that lowers the squared error. See `DecisionTreeClassifier` for the parameters."""
 
     _algorithm = "decision_tree_regressor"
+    _sql = _TREE._replace(task=REGRESSION)
 
     def __init__(
         self,
@@ -232,6 +250,7 @@ class RandomForestClassifier(_Classifier, _Forest):
     """
 
     _algorithm = "random_forest_classifier"
+    _sql = _FOREST
 
     def __init__(
         self,
@@ -273,6 +292,7 @@ class RandomForestRegressor(_Regressor, _Forest):
     """The mean of many trees' predictions. See `RandomForestClassifier` for the parameters."""
 
     _algorithm = "random_forest_regressor"
+    _sql = _FOREST._replace(task=REGRESSION)
 
     def __init__(
         self,

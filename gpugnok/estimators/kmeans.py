@@ -14,8 +14,12 @@ from gpugnok.data.statistics import finite_ranges
 from gpugnok.data.tables.base import Table
 from gpugnok.draws import derive_key
 from gpugnok.errors import InputError, warn
+from gpugnok.estimators.registry import (
+    CLUSTERING,
+    SqlType,
+)
 from gpugnok.estimators.shared import parameters
-from gpugnok.estimators.shared.base import Estimator, Training
+from gpugnok.estimators.shared.base import Estimator, FitSize, Training
 from gpugnok.ops.kmeans import lloyd as ops
 
 _SEEDINGS = ("k-means++", "random")
@@ -28,7 +32,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
     ----------
     n_clusters : int
     init : "k-means++", "random" or an array of shape (n_clusters, n_features)
-        "k-means++" runs its scalable form, k-means‖, which needs six passes whatever k is.
+        "k-means++" runs its scalable variant, k-means‖, which needs six passes whatever k is.
     n_init : int or "auto"
         Runs from different seeds, of which the best is kept. "auto" is 10 for "random", else 1.
     max_iter : int
@@ -53,6 +57,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
     """
 
     _algorithm = "kmeans"
+    _sql = SqlType(("kmeans",), CLUSTERING, standardize=True, spellings={"k": "n_clusters"})
     _stored = ("cluster_centers_", "labels_", "inertia_", "n_iter_")
 
     cluster_centers_: Array
@@ -181,6 +186,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+    def _bytes(self, size: FitSize) -> int:
+        return 8 * size.device_rows + 64 * parameters.count_or_one(self.n_clusters) * size.width
 
     def _check_restored(self) -> None:
         _checked_centres(self.cluster_centers_, "cluster_centers_", width=self.n_features_in_)

@@ -10,12 +10,22 @@ from gpugnok.algos.linear import least_squares
 from gpugnok.algos.linear.few_rows import FewRows
 from gpugnok.algos.linear.moments import Summary
 from gpugnok.arrays import Array
+from gpugnok.data.encoding.learning import Recipe
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import warn
-from gpugnok.estimators.moments import MomentColumns, MomentsEstimator, Source, in_source_units
+from gpugnok.estimators.moments import (
+    MomentColumns,
+    MomentsEstimator,
+    SummarisedRows,
+    in_source_units,
+)
+from gpugnok.estimators.registry import (
+    REGRESSION,
+    SqlType,
+)
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.predicting import Regressor
-from gpugnok.estimators.shared.supervised import check_shapes, linear_scores
+from gpugnok.estimators.shared.supervised import check_shapes, linear_recipe, linear_scores
 from gpugnok.ops.base import RowBuffer
 
 
@@ -40,7 +50,7 @@ class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
     """
 
     _algorithm = "linear_regression"
-    _task = "numbers"
+    _sql = SqlType(("linear_regression",), REGRESSION, weights="coefficients")
     _stored = (
         "coef_",
         "intercept_",
@@ -81,6 +91,12 @@ class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
         self._problem(0)
         return self._fit_moments(self._solve, X, y, sample_weight, partial=True)
 
+    def _recipe(self) -> Recipe:
+        return linear_recipe(self.fit_intercept, penalised=self.alpha != 0)
+
+    def _target_count(self) -> int:
+        return np.size(self.intercept_)
+
     def _raw_scores(self, rows: Partitions) -> RowBuffer:
         return linear_scores(self, rows, flat=np.ndim(self.coef_) == 1)
 
@@ -91,18 +107,18 @@ class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
         )
 
     def _solve(
-        self, summary: Summary | FewRows, layout: MomentColumns, source: Source
+        self, summary: Summary | FewRows, schema: MomentColumns, source: SummarisedRows
     ) -> tuple[dict[str, Any], float]:
-        solution = least_squares.least_squares(self._problem(layout.width), summary, source)
-        if solution.rank < layout.width:
+        solution = least_squares.least_squares(self._problem(schema.width), summary, source)
+        if solution.rank < schema.width:
             warn(
-                f"the {layout.width} features have rank {solution.rank}: some are constant or "
+                f"the {schema.width} features have rank {solution.rank}: some are constant or "
                 "follow from others, or there are too few rows; the coefficients of least norm "
                 "were chosen",
                 LinAlgWarning,
             )
         loss = float(solution.residual.mean() / summary.weight)
-        return attributes(solution, summary.mean[: layout.width], layout), loss
+        return attributes(solution, summary.mean[: schema.width], schema), loss
 
     def _check_restored(self) -> None:
         super()._check_restored()
@@ -110,20 +126,20 @@ class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
 
 
 def attributes(
-    solution: least_squares.Solution, mean: Array, layout: MomentColumns
+    solution: least_squares.Solution, mean: Array, schema: MomentColumns
 ) -> dict[str, Any]:
-    slopes, intercepts, slope_errors, intercept_errors = solution[:4]
-    if (encoding := layout.encoding) is not None:
-        zero = encoding.encode(np.zeros(layout.width))
+    coef, intercepts, coef_errors, intercept_errors = solution[:4]
+    if (encoding := schema.encoding) is not None:
+        zero = encoding.encode(np.zeros(schema.width))
         if zero.any():  # its error is known only at the encoded zero
-            intercepts, intercept_errors = intercepts + slopes @ zero, intercept_errors * np.nan
-        slopes, slope_errors = slopes * encoding.factors, slope_errors * encoding.factors
-    at = 0 if layout.flat else slice(None)
+            intercepts, intercept_errors = intercepts + coef @ zero, intercept_errors * np.nan
+        coef, coef_errors = coef * encoding.factors, coef_errors * encoding.factors
+    at = 0 if schema.flat else slice(None)
     return {
-        "coef_": slopes[at],
+        "coef_": coef[at],
         "intercept_": intercepts[at],
-        "coef_stderr_": slope_errors[at],
+        "coef_stderr_": coef_errors[at],
         "intercept_stderr_": intercept_errors[at],
         "rank_": solution.rank,
-        "_origin": in_source_units(mean, layout),
+        "_origin": in_source_units(mean, schema),
     }

@@ -1,7 +1,6 @@
 """Opening a saved model."""
 
 import os
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +11,11 @@ from gpugnok.engine.devices import parse_device
 from gpugnok.engine.report import Report
 from gpugnok.errors import InputError
 from gpugnok.estimators.moments import Moments
+from gpugnok.estimators.registry import estimator_classes
 from gpugnok.estimators.shared.base import Estimator
 from gpugnok.estimators.storage import model_file
 
-#: Each stored type's module in this package, and its class.
-_CLASSES = {
-    "arima": "arima.ARIMA",
-    "decision_tree_classifier": "forests.DecisionTreeClassifier",
-    "decision_tree_regressor": "forests.DecisionTreeRegressor",
-    "gradient_boosting_classifier": "boosting.GradientBoostingClassifier",
-    "gradient_boosting_regressor": "boosting.GradientBoostingRegressor",
-    "kmeans": "kmeans.KMeans",
-    "linear_regression": "linear.LinearRegression",
-    "logistic_regression": "logistic.LogisticRegression",
-    "mlp_classifier": "mlp.MLPClassifier",
-    "mlp_regressor": "mlp.MLPRegressor",
-    "pca": "pca.PCA",
-    "random_forest_classifier": "forests.RandomForestClassifier",
-    "random_forest_regressor": "forests.RandomForestRegressor",
-}
+_CLASSES = estimator_classes()
 
 
 def load(path: str | os.PathLike[str], device: str = "auto") -> Any:
@@ -46,9 +31,7 @@ def from_bytes(data: bytes, device: str = "auto", origin: str = "the stored mode
         if algorithm == Moments._algorithm:
             return Moments._restore(contents)
         if algorithm in _CLASSES:
-            module, name = _CLASSES[algorithm].split(".")
-            kind = getattr(import_module(f"gpugnok.estimators.{module}"), name)
-            return _restore(kind, contents, device)
+            return _restore(_CLASSES[algorithm], contents, device)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{origin} is not a valid model: {error!r}") from None
     raise InputError(f"{origin} holds a model of unknown type {algorithm!r}; upgrade gpugnok")

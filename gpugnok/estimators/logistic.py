@@ -9,14 +9,16 @@ from sklearn.exceptions import ConvergenceWarning
 from gpugnok.algos.linear import logistic
 from gpugnok.algos.linear.log_loss import LogisticProblem
 from gpugnok.arrays import Array
+from gpugnok.data.encoding.learning import Recipe
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import warn
+from gpugnok.estimators.registry import (
+    CLASSIFICATION,
+    SqlType,
+)
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.predicting import Classifier, taken
-from gpugnok.estimators.shared.supervised import (
-    check_shapes,
-    linear_scores,
-)
+from gpugnok.estimators.shared.supervised import check_shapes, linear_recipe, linear_scores
 from gpugnok.ops.base import RowBuffer
 
 
@@ -46,6 +48,12 @@ class LogisticRegression(Classifier):
     """
 
     _algorithm = "logistic_regression"
+    _sql = SqlType(
+        ("logistic_regression", "multinomial_logistic_regression"),
+        CLASSIFICATION,
+        standardize=True,
+        weights="coefficients",
+    )
     _stored = ("classes_", "coef_", "intercept_", "n_iter_", "_origin")
 
     coef_: Array
@@ -82,28 +90,25 @@ class LogisticRegression(Classifier):
         tol = parameters.non_negative("tol", self.tol)
         warm = parameters.flag("warm_start", self.warm_start) and hasattr(self, "coef_")
 
-        with self._training(X, sample_weight, warm, y, "classes") as run:
-            table, (classes, weights, accumulators) = (
-                run.table,
-                self._weigh_classes(run.targets, warm),
-            )
+        with self._training(X, sample_weight, y, resume=warm) as run:
+            table, (classes, weights, totals) = run.table, self._weigh_classes(run.targets, warm)
             zero, factors = table.rules[:, 1], table.rules[:, 2]
             start = None
             if warm:
                 start = self.coef_ / factors, self.intercept_ + self.coef_ @ zero
-            problem = LogisticProblem(penalty, intercept, weights, accumulators)
+            problem = LogisticProblem(penalty, intercept, weights, totals)
             fit = logistic.logistic_regression(
                 run.rows, run.columns, problem, start, max_iter=max_iter, tol=tol
             )
             report = run.rows.report(fit.history)
 
         _warn_of(fit, table.width, max_iter)
-        slopes = fit.coefficients * factors
+        coef = fit.coefficients * factors
         self._adopt(
             table,
-            classes_=classes.copy(),
-            coef_=slopes,
-            intercept_=fit.intercepts - slopes @ zero,
+            classes_=classes,
+            coef_=coef,
+            intercept_=fit.intercepts - coef @ zero,
             n_iter_=np.array([len(fit.history.loss)], np.int32),
             _origin=run.columns.mean / factors + zero,
             report_=report,
@@ -113,6 +118,9 @@ class LogisticRegression(Classifier):
     def decision_function(self, X: Any) -> Any:
         """Each class's score; of two classes, only the second's."""
         return self._final(X, taken)
+
+    def _recipe(self) -> Recipe:
+        return linear_recipe(self.fit_intercept, penalised=np.inf != self.C)
 
     def _raw_scores(self, rows: Partitions) -> RowBuffer:
         return linear_scores(self, rows, flat=len(self.classes_) == 2)

@@ -185,9 +185,9 @@ def _fit_together(estimator: LinearRegression, rows: _GroupedRows) -> dict[int, 
         batches = list(least_squares_by_group(placed, problem, first_rows, beside[first_rows, :-1]))
         report = placed.report(History([], True))
 
-    layout, models = MomentColumns(table.width, table.names, targets.flat), {}
+    schema, models = MomentColumns(table.width, table.names, targets.flat), {}
     target_names = targets.table.names if targets.table.width > 1 else None
-    estimator._adopt(layout, _target_names=target_names, report_=report)
+    estimator._adopt(schema, _target_names=target_names, report_=report)
     epsilons = float(np.finfo(np.float64).eps), float(np.finfo(table.dtype).eps)
     for batch in batches:
         parts = zip(*batch.solutions[:-1], strict=True)
@@ -198,7 +198,7 @@ def _fit_together(estimator: LinearRegression, rows: _GroupedRows) -> dict[int, 
                 model = models[group] = object.__new__(LinearRegression)
                 model.__dict__.update(
                     estimator.__dict__,
-                    **attributes(Solution(*solution, table.width), mean[: table.width], layout),
+                    **attributes(Solution(*solution, table.width), mean[: table.width], schema),
                     _summary=Summary(round(count), count, mean, products, *epsilons),
                 )
     return models

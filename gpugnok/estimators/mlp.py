@@ -1,9 +1,8 @@
 """`gpugnok.MLPClassifier` and `gpugnok.MLPRegressor`."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from itertools import pairwise
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
@@ -16,10 +15,15 @@ from gpugnok.data.tables.base import Table
 from gpugnok.data.targets import Targets
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError, warn
+from gpugnok.estimators.registry import (
+    CLASSIFICATION,
+    REGRESSION,
+    SqlType,
+)
 from gpugnok.estimators.shared import parameters
-from gpugnok.estimators.shared.base import Estimator, Task, Training
+from gpugnok.estimators.shared.base import Estimator, FitSize, Training
 from gpugnok.estimators.shared.predicting import Classifier, Regressor
-from gpugnok.estimators.shared.validation_rows import validation_rows
+from gpugnok.estimators.shared.validation_rows import ValidationData, validation_rows
 from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.mlp.batching import ValidationSplit
 from gpugnok.ops.mlp.network import ACTIVATIONS, Adam, Forward, Network, NetworkLoss
@@ -27,10 +31,17 @@ from gpugnok.ops.mlp.network import ACTIVATIONS, Adam, Forward, Network, Network
 _AUTO_BATCH = 200
 _MOST_PARAMETERS = 2**31 - 1
 _CURVES = ("loss_curve_", "validation_loss_curve_")
+_SQL = SqlType(("mlp", "dnn"), CLASSIFICATION, standardize=True, weights="sensitivities")
+
+
+class _Objective(NamedTuple):
+    loss: NetworkLoss
+    outputs: int
+    #: Of all rows, class weights included.
+    weight: float
 
 
 class _Perceptron(Estimator):
-    _task: ClassVar[Task]
     _stored: ClassVar[tuple[str, ...]] = (
         *("coefs_", "intercepts_", "_activation", "n_iter_", "best_iteration_"),
         *_CURVES,
@@ -108,33 +119,28 @@ class _Perceptron(Estimator):
         sample_weight_val: Any = None,
     ) -> Self:
         """`X` is an array, a frame or a `Dataset`, and so is `X_val`, which early stopping
-        watches in place of `validation_fraction` of the rows."""
+        validates on in place of `validation_fraction` of the rows."""
         hidden, schedule = self._hidden(), self._schedule()
-        fraction = _below_one("validation_fraction", self.validation_fraction)
+        fraction = parameters.below_one("validation_fraction", self.validation_fraction)
         stopping = parameters.flag("early_stopping", self.early_stopping)
         warm = parameters.flag("warm_start", self.warm_start) and hasattr(self, "coefs_")
-        if X_val is None and (y_val is not None or sample_weight_val is not None):
-            raise InputError("y_val and sample_weight_val need X_val")
-        if X_val is not None and not stopping:
-            raise InputError("X_val is watched by early stopping alone: set early_stopping=True")
+        given = ValidationData(X_val, y_val, sample_weight_val).checked(stopping)
 
-        with self._training(X, sample_weight, warm, y, self._task) as run, ExitStack() as stack:
+        with self._training(X, sample_weight, y, resume=warm) as run:
             assert run.targets is not None
             loss, outputs, weight = self._objective(run, run.targets, warm)
             network = Network((run.table.width, *hidden, outputs), self.activation)
             if network.size > _MOST_PARAMETERS:
                 raise InputError(f"hidden_layer_sizes gives {network.size:,} parameters: too many")
             start = self._warm_start(network, run.targets) if warm else None
-            validation = None
-            if X_val is not None:
-                given = validation_rows(run, X_val, y_val, sample_weight_val, _refuse_non_finite)
-                validation = mlp.Validation(stack.enter_context(given), ValidationSplit())
-            elif stopping:
-                validation = mlp.hold_out(run.rows, fraction, schedule.seed)
             earlier = self.loss_curve_ if warm else []
             problem = mlp.NetworkProblem(network, loss, run.columns, weight)
-            fit = mlp.train(run.rows, problem, schedule, validation, start, len(earlier))
-            report = run.rows.report(fit.history)
+            with validation_rows(run, given, _refuse_non_finite) as rows:
+                validation = None if rows is None else mlp.Validation(rows, ValidationSplit())
+                if stopping and not given:
+                    validation = mlp.hold_out(run.rows, fraction, schedule.seed)
+                fit = mlp.train(run.rows, problem, schedule, validation, start, len(earlier))
+                report = run.rows.report(fit.history)
 
         if not fit.history.converged:
             epochs = schedule.max_iter
@@ -155,10 +161,7 @@ class _Perceptron(Estimator):
         )
         return self
 
-    def _objective(
-        self, run: Training, targets: Targets, warm: bool
-    ) -> tuple[NetworkLoss, int, float]:
-        """The loss, the number of outputs, and the rows' total weight."""
+    def _objective(self, run: Training, targets: Targets, warm: bool) -> _Objective:
         raise NotImplementedError
 
     def _resume(self, last: Array, targets: Targets) -> None:
@@ -167,6 +170,14 @@ class _Perceptron(Estimator):
     def _finish(self, last: Array, targets: Targets) -> dict[str, Any]:
         """The reverse of `_resume`. Gives the fitted attributes of this kind of model alone."""
         raise NotImplementedError
+
+    def _bytes(self, size: FitSize) -> int:
+        given = self.hidden_layer_sizes
+        hidden = given if isinstance(given, list | tuple) else [given]
+        sizes = [size.width, *map(parameters.count_or_one, hidden)]
+        weights = sum(a * b for a, b in pairwise([*sizes, size.outputs]))
+        activations = sum(sizes) * parameters.count_or_one(self.batch_size)
+        return 64 * weights + 2 * size.itemsize * activations
 
     def _hidden(self) -> list[int]:
         if not isinstance(self.activation, str) or self.activation not in ACTIVATIONS:
@@ -179,10 +190,10 @@ class _Perceptron(Estimator):
     def _schedule(self) -> mlp.EpochSchedule:
         auto = isinstance(self.batch_size, str) and self.batch_size == "auto"
         adam = Adam(
-            _above_zero("learning_rate_init", self.learning_rate_init),
-            _below_one("beta_1", self.beta_1),
-            _below_one("beta_2", self.beta_2),
-            _above_zero("epsilon", self.epsilon),
+            parameters.finite_positive("learning_rate_init", self.learning_rate_init),
+            parameters.below_one("beta_1", self.beta_1),
+            parameters.below_one("beta_2", self.beta_2),
+            parameters.finite_positive("epsilon", self.epsilon),
         )
         return mlp.EpochSchedule(
             adam,
@@ -250,7 +261,7 @@ class MLPClassifier(Classifier, _Perceptron):
     n_iter_no_change : int
         Stop once the loss has not fallen by `tol` below its best for this many epochs.
     early_stopping : bool
-        Watch the loss on `X_val`, or on `validation_fraction` of the rows, and keep the best epoch.
+        Validate on `X_val`, or on `validation_fraction` of the rows, and keep the best epoch.
     class_weight : None, "balanced" or a mapping from label to weight
     warm_start : bool
         Start a further `fit` from the last one's weights.
@@ -269,8 +280,8 @@ class MLPClassifier(Classifier, _Perceptron):
     """
 
     _algorithm = "mlp_classifier"
+    _sql = _SQL
     _stored = (*_Perceptron._stored, "classes_")
-    _task = "classes"
 
     classes_: Array
 
@@ -324,15 +335,10 @@ class MLPClassifier(Classifier, _Perceptron):
     def _raw_scores(self, rows: Partitions) -> RowBuffer:
         return self._scores(rows, flat=len(self.classes_) == 2)
 
-    def _objective(
-        self, run: Training, targets: Targets, warm: bool
-    ) -> tuple[NetworkLoss, int, float]:
-        classes, weights, accumulators = self._weigh_classes(targets, warm)
-        return (
-            NetworkLoss(len(classes), weights),
-            _outputs(classes),
-            float((accumulators * weights).sum()),
-        )
+    def _objective(self, run: Training, targets: Targets, warm: bool) -> _Objective:
+        classes, weights, totals = self._weigh_classes(targets, warm)
+        loss = NetworkLoss(len(classes), weights)
+        return _Objective(loss, _outputs(classes), float((totals * weights).sum()))
 
     def _finish(self, last: Array, targets: Targets) -> dict[str, Any]:
         return {"classes_": np.array(targets.classes)}
@@ -354,8 +360,8 @@ class MLPRegressor(Regressor, _Perceptron):
     """
 
     _algorithm = "mlp_regressor"
+    _sql = _SQL._replace(task=REGRESSION)
     _stored = (*_Perceptron._stored, "_flat")
-    _task = "numbers"
 
     #: Whether y had one dimension, as predictions then have.
     _flat: bool
@@ -363,16 +369,18 @@ class MLPRegressor(Regressor, _Perceptron):
     def _raw_scores(self, rows: Partitions) -> RowBuffer:
         return self._scores(rows, self._flat and self.n_outputs_ == 1)
 
+    def _target_count(self) -> int:
+        return self.n_outputs_
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
-    def _objective(
-        self, run: Training, targets: Targets, warm: bool
-    ) -> tuple[NetworkLoss, int, float]:
+    def _objective(self, run: Training, targets: Targets, warm: bool) -> _Objective:
         mean, _, factors = _scaling(targets)
-        return NetworkLoss(0, np.concatenate([mean, factors])), len(mean), run.columns.weight
+        loss = NetworkLoss(0, np.concatenate([mean, factors]))
+        return _Objective(loss, len(mean), run.columns.weight)
 
     def _resume(self, last: Array, targets: Targets) -> None:
         mean, _, factors = _scaling(targets)
@@ -406,13 +414,3 @@ def _scaling(targets: Targets) -> tuple[Array, Array, Array]:
     varies = (columns.high > columns.low) & (columns.deviation > np.finfo(dtype).tiny)
     mean = np.where(varies, columns.mean, columns.low).astype(dtype).astype(np.float64)
     return mean, columns.deviation * varies, 1 / np.where(varies, columns.deviation, np.inf)
-
-
-def _above_zero(name: str, value: Any) -> float:
-    return parameters.non_negative(name, parameters.positive(name, value))
-
-
-def _below_one(name: str, value: Any) -> float:
-    if parameters.non_negative(name, value) >= 1:
-        raise InputError(f"{name} must be below 1, not {value!r}")
-    return float(value)

@@ -14,7 +14,7 @@ from gpugnok.algos.linear import few_rows
 from gpugnok.algos.linear.few_rows import FewRows
 from gpugnok.algos.linear.moments import DOUBLE, Summary, summarise
 from gpugnok.arrays import Array
-from gpugnok.data.dataset import Dataset
+from gpugnok.data.dataset import Dataset, contents
 from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.statistics import Statistics
 from gpugnok.data.tables.base import Table
@@ -46,6 +46,9 @@ class MomentColumns:
     target_names: tuple[str, ...] | None = None
 
 
+Layout = MomentColumns  # pickles of Moments from release 0.1.0 use this name
+
+
 class Moments:
     """A mergeable summary of rows: their weight, means and centred products, in float64.
 
@@ -71,20 +74,18 @@ class Moments:
         device: str = "auto",
     ) -> Self:
         """Summarise an array, a frame or a `Dataset`, with its targets if there are any."""
-        supervised = y is not None or (isinstance(X, Dataset) and X._y is not None)
-        reader = _MomentsReader(partitions, device)
+        supervised = y is not None or (isinstance(X, Dataset) and contents(X).y is not None)
+        reader = _MomentsReader(partitions, device, "numbers" if supervised else None)
         try:
-            with reader._training(
-                X, sample_weight, y=y, task="numbers" if supervised else None
-            ) as run:
-                return cls._holding(summarise(run.rows, _columns(run), DOUBLE), _layout(run))
+            with reader._training(X, sample_weight, y) as run:
+                return cls._holding(summarise(run.rows, _columns(run), DOUBLE), _schema(run))
         except NoRows:
             return cls()
 
     @classmethod
-    def _holding(cls, summary: Summary, layout: MomentColumns) -> Self:
+    def _holding(cls, summary: Summary, schema: MomentColumns) -> Self:
         moments = cls()
-        moments._content = summary, layout
+        moments._content = summary, schema
         return moments
 
     @property
@@ -106,18 +107,18 @@ class Moments:
     def __repr__(self) -> str:
         if self._content is None:
             return "<Moments of no rows>"
-        summary, layout = self._content
-        targets = len(summary.mean) - layout.width
-        return f"<Moments of {summary.rows:,} rows: {layout.width} features, {targets} targets>"
+        summary, schema = self._content
+        targets = len(summary.mean) - schema.width
+        return f"<Moments of {summary.rows:,} rows: {schema.width} features, {targets} targets>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically, which `gpugnok.load` opens."""
         names, fitted = None, {}
         if self._content is not None:
-            summary, layout = self._content
-            names = layout.names
-            fitted = {"_summary": summary, "n_features_in_": layout.width, "flat": layout.flat}
-            fitted["_target_names"] = layout.target_names
+            summary, schema = self._content
+            names = schema.names
+            fitted = {"_summary": summary, "n_features_in_": schema.width, "flat": schema.flat}
+            fitted["_target_names"] = schema.target_names
         write_atomically(Path(path), model_file.encode(self._algorithm, names, None, fitted=fitted))
 
     @classmethod
@@ -128,16 +129,16 @@ class Moments:
         width = fitted["n_features_in_"]
         if names is not None and len(names) != width:
             raise ValueError("the names do not fit the columns")
-        layout = MomentColumns(width, None if names is None else tuple(names), bool(fitted["flat"]))
-        layout = replace(layout, target_names=fitted["_target_names"])
-        return cls._holding(_restored_summary(fitted["_summary"], layout), layout)
+        schema = MomentColumns(width, None if names is None else tuple(names), bool(fitted["flat"]))
+        schema = replace(schema, target_names=fitted["_target_names"])
+        return cls._holding(_restored_summary(fitted["_summary"], schema), schema)
 
 
 class _MomentsReader(Estimator):
-    _algorithm = Moments._algorithm
+    _algorithm, _numbers_only = Moments._algorithm, True
 
-    def __init__(self, partitions: int | str, device: str) -> None:
-        self.partitions, self.device, self.verbose = partitions, device, False
+    def __init__(self, partitions: int | str, device: str, task: Task) -> None:
+        self.partitions, self.device, self.verbose, self._task = partitions, device, False, task
 
 
 def _columns(run: Training) -> Statistics:
@@ -177,7 +178,7 @@ def _read(run: Training, columns: Statistics, partial: bool) -> Summary | FewRow
     return summarise(run.rows, columns, DOUBLE if partial else run.rows.dtype)
 
 
-def _layout(run: Training) -> MomentColumns:
+def _schema(run: Training) -> MomentColumns:
     table, targets = run.table, run.targets
     names = targets.table.names if targets and targets.table.width > 1 else None
     return MomentColumns(
@@ -189,18 +190,18 @@ def _merged(
     first: tuple[Summary, MomentColumns], second: tuple[Summary, MomentColumns]
 ) -> tuple[Summary, MomentColumns]:
     """Named columns are matched by name, and keep the first's order."""
-    (summary, layout), (other, other_layout) = first, second
+    (summary, schema), (other, other_schema) = first, second
     shapes = [(at.width, len(s.mean) - at.width) for s, at in (first, second)]
     if shapes[0] != shapes[1]:
         described = (f"{features} features and {targets} targets" for features, targets in shapes)
         raise InputError("cannot add moments of {} to moments of {}".format(*described))
-    features = _places(layout.names, other_layout.names, layout.width)
-    targets = _places(layout.target_names, other_layout.target_names, shapes[0][1])
-    return summary + other.select(np.append(features, layout.width + targets)), replace(
-        layout,
-        names=layout.names or other_layout.names,
-        flat=layout.flat and other_layout.flat,
-        target_names=layout.target_names or other_layout.target_names,
+    features = _places(schema.names, other_schema.names, schema.width)
+    targets = _places(schema.target_names, other_schema.target_names, shapes[0][1])
+    return summary + other.select(np.append(features, schema.width + targets)), replace(
+        schema,
+        names=schema.names or other_schema.names,
+        flat=schema.flat and other_schema.flat,
+        target_names=schema.target_names or other_schema.target_names,
     )
 
 
@@ -212,26 +213,25 @@ def _places(names: Sequence[str] | None, among: Sequence[str] | None, count: int
     return np.array([*map(among.index, names)])
 
 
-def _restored_summary(stored: dict[str, Any], layout: MomentColumns) -> Summary:
-    summary, width = Summary(**stored), layout.width
+def _restored_summary(stored: dict[str, Any], schema: MomentColumns) -> Summary:
+    summary, width = Summary(**stored), schema.width
     (size,) = summary.mean.shape
     if summary.products.shape != (size, size) or not 0 < width <= size or not summary.weight > 0:
         raise ValueError("the moments do not fit one another")
-    if layout.target_names is not None and len(layout.target_names) != size - width:
+    if schema.target_names is not None and len(schema.target_names) != size - width:
         raise ValueError("the names do not fit the targets")
     return summary
 
 
 #: The rows behind a summary, for further passes.
-Source = tuple[Partitions, Statistics] | None
+SummarisedRows = tuple[Partitions, Statistics] | None
 #: Gives the fitted attributes, and the loss.
-Solve = Callable[[Summary | FewRows, MomentColumns, Source], tuple[dict[str, Any], float]]
+Solve = Callable[[Summary | FewRows, MomentColumns, SummarisedRows], tuple[dict[str, Any], float]]
 
 
 class MomentsEstimator(Estimator):
     """A model that is a function of moments. It keeps them, so that more rows can be added."""
 
-    _task: ClassVar[Task]
     _summary: Summary
     _target_names: tuple[str, ...] | None = None
 
@@ -244,14 +244,14 @@ class MomentsEstimator(Estimator):
             )
 
         def finish(
-            summary: Summary | FewRows, layout: MomentColumns, source: Source
+            summary: Summary | FewRows, schema: MomentColumns, source: SummarisedRows
         ) -> tuple[MomentColumns, dict[str, Any], History]:
             if more:
                 assert isinstance(summary, Summary)
-                summary, layout = _merged((self._summary, self._fitted_layout()), (summary, layout))
-            fitted, loss = solve(summary, layout, None if more else source)
+                summary, schema = _merged((self._summary, self._fitted_schema()), (summary, schema))
+            fitted, loss = solve(summary, schema, None if more else source)
             kept = {"_summary": summary} if isinstance(summary, Summary) else {}
-            return layout, fitted | kept, History([loss], True)
+            return schema, fitted | kept, History([loss], True)
 
         if isinstance(X, Moments):
             if y is not None or sample_weight is not None:
@@ -259,45 +259,45 @@ class MomentsEstimator(Estimator):
             if more and X._content is None:
                 return self
             began = time.perf_counter()
-            layout, fitted, history = finish(*self._opened(X), None)
+            schema, fitted, history = finish(*self._opened(X), None)
             facts = Run(self._algorithm, X.rows, history, seconds=time.perf_counter() - began)
             report = Report.of(facts, RunCounters.of(0), ShardMap(()), 0)
         else:
             try:
-                with self._training(X, sample_weight, more, y, self._task) as run:
+                with self._training(X, sample_weight, y, resume=more) as run:
                     columns = _columns(run)
                     summary = _read(run, columns, partial)
-                    layout, fitted, history = finish(summary, _layout(run), (run.rows, columns))
+                    schema, fitted, history = finish(summary, _schema(run), (run.rows, columns))
                     report = run.rows.report(history)
             except NoRows:
                 if more:
                     return self
                 raise
         self.__dict__.pop("_summary", None)
-        self._adopt(layout, **fitted, _target_names=layout.target_names, report_=report)
+        self._adopt(schema, **fitted, _target_names=schema.target_names, report_=report)
         return self
 
     def _opened(self, moments: Moments) -> tuple[Summary, MomentColumns]:
         if moments._content is None:
             raise InputError("these Moments summarise no rows")
-        summary, layout = moments._content
+        summary, schema = moments._content
         if self._task is None:
-            return summary.select(np.arange(layout.width)), MomentColumns(
-                layout.width, layout.names, True
+            return summary.select(np.arange(schema.width)), MomentColumns(
+                schema.width, schema.names, True
             )
-        if len(summary.mean) == layout.width:
+        if len(summary.mean) == schema.width:
             raise InputError("these Moments have no targets; make them with Moments.of(X, y)")
-        return summary, layout
+        return summary, schema
 
-    def _fitted_layout(self) -> MomentColumns:
+    def _fitted_schema(self) -> MomentColumns:
         names = tuple(getattr(self, "feature_names_in_", ())) or None
         flat = np.ndim(getattr(self, "intercept_", 0)) == 0
         return MomentColumns(self.n_features_in_, names, flat, None, self._target_names)
 
     def _check_restored(self) -> None:
         if isinstance(stored := self.__dict__.get("_summary"), dict):
-            self._summary = _restored_summary(stored, self._fitted_layout())
+            self._summary = _restored_summary(stored, self._fitted_schema())
 
 
-def in_source_units(point: Array, layout: MomentColumns) -> Array:
-    return point if layout.encoding is None else layout.encoding.decode(point)
+def in_source_units(point: Array, schema: MomentColumns) -> Array:
+    return point if schema.encoding is None else schema.encoding.decode(point)

@@ -14,7 +14,16 @@ from gpugnok.algos.linear.pca import principal_components
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
 from gpugnok.errors import InputError
-from gpugnok.estimators.moments import MomentColumns, MomentsEstimator, Source, in_source_units
+from gpugnok.estimators.moments import (
+    MomentColumns,
+    MomentsEstimator,
+    SummarisedRows,
+    in_source_units,
+)
+from gpugnok.estimators.registry import (
+    PROJECTION,
+    SqlType,
+)
 from gpugnok.estimators.shared import parameters
 from gpugnok.ops.common.scores import Score
 
@@ -40,7 +49,7 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
     """
 
     _algorithm = "pca"
-    _task = None
+    _sql = SqlType(("pca",), PROJECTION, standardize=True, spellings={"k": "n_components"})
     _stored = (
         *("components_", "explained_variance_", "explained_variance_ratio_", "singular_values_"),
         *("mean_", "noise_variance_", "n_components_", "n_samples_", "_summary"),
@@ -78,8 +87,8 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
 
     def transform(self, X: Any) -> Any:
         with self._scoring(X) as (rows, table):
-            slopes = self.components_ / self._stretch()[:, None] * self._factors()
-            op = Score(self._coefficients(table, self.mean_, slopes, np.zeros(len(slopes))))
+            coef = self.components_ / self._stretch()[:, None] * self._factors()
+            op = Score(self._coefficients(table, self.mean_, coef, np.zeros(len(coef))))
             rows.reduce(op).fetch()
             return self._transformed(X, rows, op.output)
 
@@ -90,8 +99,8 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
                 raise InputError(
                     f"X has {table.width} columns, for {len(self.components_)} components"
                 )
-            slopes = (self.components_ * self._stretch()[:, None] / self._factors()).T
-            op = Score(self._coefficients(table, np.zeros(table.width), slopes, self.mean_))
+            coef = (self.components_ * self._stretch()[:, None] / self._factors()).T
+            op = Score(self._coefficients(table, np.zeros(table.width), coef, self.mean_))
             rows.reduce(op).fetch()
             return rows.deliver(op.output)
 
@@ -148,10 +157,10 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
         wanted: int | float | None,
         final: bool,
         summary: Summary | FewRows,
-        layout: MomentColumns,
-        source: Source,
+        schema: MomentColumns,
+        source: SummarisedRows,
     ) -> tuple[dict[str, Any], float]:
-        rows, width = summary.rows, layout.width
+        rows, width = summary.rows, schema.width
         most = min(rows, width)
         if wanted is not None and wanted > (most if final else width):
             raise InputError(
@@ -167,7 +176,7 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
             "explained_variance_": squares / freedom,
             "explained_variance_ratio_": squares / (squares.sum() + rest or 1.0),
             "singular_values_": np.sqrt(squares),
-            "mean_": in_source_units(summary.mean, layout),
+            "mean_": in_source_units(summary.mean, schema),
             "noise_variance_": rest / freedom / (most - kept) if kept < most else 0.0,
             "n_components_": kept,
             "n_samples_": rows,

@@ -17,7 +17,7 @@ from gpugnok.data.sources import Source
 from gpugnok.data.targets import encode_labels
 from gpugnok.errors import InputError
 from gpugnok.search.splits import splits
-from gpugnok.search.trials import Capacity
+from gpugnok.search.trials import Capacity, CrossValidation, SearchData
 
 #: Takes a model, rows, targets and weights.
 Scorer = Callable[[Any, Any, Any, Array | None], float]
@@ -79,16 +79,16 @@ def _takes_two(function: Callable[..., Any]) -> bool:
 
 
 class CopiedTrials:
-    def __init__(
-        self, estimator: Any, X: Any, y: Any, weights: Any, scoring: Any, cv: Any, groups: Any,
-        seed: int,
-    ) -> None:  # fmt: skip
+    def __init__(self, estimator: Any, data: SearchData, validation: CrossValidation) -> None:
+        X, y, weights = data.X, data.y, data.sample_weight
         X = X.to_arrow() if isinstance(X, Source) else rereadable(X)
         self.on_cluster = current_config().cluster is not None
         self._data = X, y, None if weights is None else as_host_array(weights, "sample_weight")
-        self._scorer, self.count = scorer_for(estimator, scoring), len(indexable(X))
+        self._scorer, self.count = scorer_for(estimator, validation.scoring), len(indexable(X))
         numbers = encode_labels(y, "y")[1] if is_classifier(estimator) else None
-        self._splits = list(splits(cv, self.count, numbers, groups, seed))
+        self._splits = list(
+            splits(validation.cv, self.count, numbers, data.groups, validation.seed)
+        )
         self.folds = len(self._splits)
 
     def capacity(self) -> Capacity:
@@ -101,7 +101,7 @@ class CopiedTrials:
         X, y, weights = self._data if fold is None else self._rows(self._splits[fold][0])
         model.fit(X, y, **({} if weights is None else {"sample_weight": weights}))
 
-    def judge(self, model: Any, fold: int, stops: Sequence[int]) -> list[float]:
+    def evaluate(self, model: Any, fold: int, stops: Sequence[int]) -> list[float]:
         return [self._scorer(model, *self._rows(self._splits[fold][1]))]
 
     def _rows(self, numbers: Array) -> list[Any]:

@@ -64,7 +64,7 @@ class ForecastTrials:
         series = None if self._names is None else self._names[self._owners[kept]]
         model.fit(self._values[kept], series)
 
-    def judge(self, model: Any, fold: int, stops: Sequence[int]) -> list[float]:
+    def evaluate(self, model: Any, fold: int, stops: Sequence[int]) -> list[float]:
         """A series that the model could not fit is forecast as its last value."""
         ahead, known = self._ahead(fold), np.isfinite(self._values)
         held = known & (ahead >= 0) & (ahead < self._horizons[self._owners])

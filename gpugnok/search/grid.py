@@ -3,13 +3,13 @@
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import islice
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone
+from sklearn.base import MetaEstimatorMixin, clone
 from sklearn.exceptions import FitFailedWarning, NotFittedError
 from sklearn.metrics import f1_score, make_scorer, precision_score, recall_score
 from sklearn.model_selection import ParameterGrid, ParameterSampler
@@ -18,22 +18,23 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.config import is_count
-from gpugnok.data.dataset import Dataset
+from gpugnok.data.dataset import Dataset, contents
 from gpugnok.data.inputs import as_host_array
 from gpugnok.engine import progress
 from gpugnok.engine.report import Report, new_run_id
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators.arima import ARIMA
 from gpugnok.estimators.shared import parameters
-from gpugnok.estimators.shared.base import Estimator
+from gpugnok.estimators.shared.base import CompatibleEstimator, Estimator
+from gpugnok.estimators.shared.encoded import FrameFeatures, categorical_columns, fit_features
 from gpugnok.estimators.shared.predicting import Classifier
 from gpugnok.estimators.shared.supervised import truth_and_weights
 from gpugnok.search import results
 from gpugnok.search.copied import CopiedTrials, scorer_for
 from gpugnok.search.forecasting import ForecastTrials
 from gpugnok.search.placed import PlacedTrials
-from gpugnok.search.scheduler import Scheduler, TaskRecord
-from gpugnok.search.trials import Trials, families
+from gpugnok.search.scheduler import Candidate, Scheduler
+from gpugnok.search.trials import CrossValidation, SearchData, Trials, families
 
 _ALGORITHM = "grid_search"
 _RANDOM_DRAWS = 10
@@ -58,7 +59,7 @@ def _forwarded(name: str) -> Any:
     return available_if(has)(method)
 
 
-class GridSearch(MetaEstimatorMixin, BaseEstimator):
+class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
     """Try an estimator's parameters on rows that are placed once, and keep the best model.
 
     Parameters
@@ -138,17 +139,20 @@ class GridSearch(MetaEstimatorMixin, BaseEstimator):
         series: Any = None,
     ) -> Self:
         """The rows are as the estimator's `fit` takes them. `groups` goes to the splitter."""
+        return self._fit(SearchData(X, y, sample_weight, groups, series))
+
+    def _fit(self, data: SearchData) -> Self:
         if isinstance(self.estimator, type) or not hasattr(self.estimator, "get_params"):
             raise InputError(f"estimator must be a model, such as KMeans(); not {self.estimator!r}")
         began, seed = time.monotonic(), parameters.seed(self.random_state)
         parallelism, deadline = self._parallelism(), began + self._seconds()
         refit, settings = parameters.flag("refit", self.refit), self._settings(seed)
-        records = [TaskRecord(self._candidate(own, seed)) for own in settings]
+        records = [Candidate(self._candidate(own, seed)) for own in settings]
         losses: list[float] = []
         costs, run_id = results.Costs(), new_run_id()
         watcher = progress.Watcher(on_end=costs.add)
 
-        trials = self._trials(records[0].model, X, y, sample_weight, groups, series, seed)
+        trials = self._trials(records[0].model, data, seed)
         scheduler = Scheduler(trials, records, parallelism, watcher)
         with (
             progress.progress_bar(_ALGORITHM)
@@ -210,7 +214,7 @@ class GridSearch(MetaEstimatorMixin, BaseEstimator):
             raise InputError("a search of ARIMA scores only what it holds out; see best_score_")
         if isinstance(best, Classifier) and scoring in list(_OF_ONE_CLASS):
             scoring = make_scorer(_OF_ONE_CLASS[scoring], pos_label=best.classes_[-1])
-        if isinstance(X, Dataset) and X._y is not None and scoring is not None:
+        if isinstance(X, Dataset) and contents(X).y is not None and scoring is not None:
             y, sample_weight = truth_and_weights(X, y, sample_weight)
         weights = None if sample_weight is None else as_host_array(sample_weight, "sample_weight")
         return scorer_for(best, scoring)(best, X, y, weights)
@@ -296,17 +300,29 @@ class GridSearch(MetaEstimatorMixin, BaseEstimator):
             changes["verbose"] = False
         return model.set_params(**changes)
 
-    def _trials(
-        self, first: Any, X: Any, y: Any, weights: Any, groups: Any, series: Any, seed: int
-    ) -> Trials:
+    def _trials(self, first: Any, data: SearchData, seed: int) -> Trials:
         if isinstance(first, ARIMA):
-            if weights is not None or groups is not None or not (y is None or series is None):
+            labels = [given for given in (data.y, data.series) if given is not None] or [None]
+            if data.sample_weight is not None or data.groups is not None or len(labels) > 1:
                 raise InputError("a search of ARIMA takes the values, and `series`; nothing more")
-            return ForecastTrials(X, y if series is None else series, self.scoring, self.cv)
-        if series is not None:
+            return ForecastTrials(data.X, labels[0], self.scoring, self.cv)
+        if data.series is not None:
             raise InputError("`series` is only for a search of ARIMA")
         kind = PlacedTrials if isinstance(first, Estimator) else CopiedTrials
-        return kind(first, X, y, weights, self.scoring, self.cv, groups, seed)
+        return kind(first, data, CrossValidation(self.scoring, self.cv, seed))
+
+
+@categorical_columns.register
+def _(search: GridSearch) -> Sequence[Any]:
+    if "categorical_features" in search.param_grid:
+        raise InputError("categorical_features cannot vary here, as the columns are read once")
+    return categorical_columns(search.estimator)
+
+
+@fit_features.register
+def _(search: GridSearch, features: FrameFeatures, y: Any) -> Any:
+    search._fit(SearchData(features.frame, y, features.weights, features=features))
+    return search.best_estimator_ if search.refit else search
 
 
 def _listed(values: Any) -> Any:
@@ -315,9 +331,7 @@ def _listed(values: Any) -> Any:
     return list(values) if isinstance(values, range) else values
 
 
-def _announcer(
-    records: list[TaskRecord], run_id: str, losses: list[float]
-) -> Callable[[int], None]:
+def _announcer(records: list[Candidate], run_id: str, losses: list[float]) -> Callable[[int], None]:
     """Each candidate that ends is an iteration, and its loss is the best score so far, negated."""
 
     def announce(member: int) -> None:

@@ -11,11 +11,11 @@ from scipy.stats import rankdata
 
 from gpugnok.engine.report import RunCounters
 from gpugnok.kernels.runtime.stream import Traffic
-from gpugnok.search.scheduler import TaskRecord
+from gpugnok.search.scheduler import Candidate
 
 
 def table(
-    records: Sequence[TaskRecord], settings: list[dict[str, Any]], folds: int
+    records: Sequence[Candidate], settings: list[dict[str, Any]], folds: int
 ) -> dict[str, Any]:
     """A candidate that failed has NaN for its figures, the last rank, and its `error`."""
     figures = np.full((len(records), folds, 3), np.nan)

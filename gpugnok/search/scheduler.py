@@ -13,9 +13,10 @@ from typing import Any
 
 from sklearn.base import clone
 
-from gpugnok.config import config_context, current_config, is_count
+from gpugnok.config import config_context, current_config
 from gpugnok.engine.progress import Watcher, stop_if_cancelled, watching
 from gpugnok.errors import DeviceError
+from gpugnok.estimators.interface import planned_rounds
 from gpugnok.search.trials import Capacity, Family, TrialResult, Trials, run
 
 # How often the search looks for a cancellation or its deadline.
@@ -23,7 +24,7 @@ _POLL_SECONDS = 0.02
 
 
 @dataclass(eq=False)
-class TaskRecord:
+class Candidate:
     """What is known of one candidate."""
 
     model: Any
@@ -37,12 +38,12 @@ class _Task:
     fold: int
     nbytes: int
     #: Whether others may run beside it. Then a lack of memory is the scheduler's to mend.
-    out_of_memory: bool = False
+    shares_memory: bool = False
 
 
 class Scheduler:
     def __init__(
-        self, trials: Trials, records: Sequence[TaskRecord], parallelism: int, watcher: Watcher
+        self, trials: Trials, records: Sequence[Candidate], parallelism: int, watcher: Watcher
     ) -> None:
         """A `parallelism` of 0 adapts to the hardware and its memory."""
         self._trials, self._records = trials, records
@@ -82,10 +83,9 @@ class Scheduler:
 
     def _likely_cost(self, family: Family) -> int:
         model = self._records[family.members[-1]].model
-        rounds = getattr(model, "n_estimators", None)
-        return self._trials.bytes_for(model) * (int(rounds or 1) if is_count(rounds) else 1)
+        return self._trials.bytes_for(model) * planned_rounds(model).count
 
-    def finished(self, record: TaskRecord) -> bool:
+    def finished(self, record: Candidate) -> bool:
         return record.error is None and len(record.results) == self._trials.folds
 
     def _admit(self, pool: ThreadPoolExecutor) -> None:
@@ -99,8 +99,8 @@ class Scheduler:
                 return
             self._waiting.popleft()
             if family.members:
-                out_of_memory = self._limit > 1 and task.nbytes < self._budget
-                task = replace(task, family=family, out_of_memory=out_of_memory)
+                shares_memory = self._limit > 1 and task.nbytes < self._budget
+                task = replace(task, family=family, shares_memory=shares_memory)
                 # The last few have the cores that the others have left.
                 beside = min(self._limit, len(self._running) + 1 + len(self._waiting))
                 if beside * task.nbytes > self._budget:
@@ -111,7 +111,7 @@ class Scheduler:
 
     def _work(self, task: _Task, threads: int) -> list[TrialResult]:
         model = clone(self._records[task.family.members[-1]].model)
-        watcher = replace(self._watcher, gives_way=task.out_of_memory)
+        watcher = replace(self._watcher, gives_way=task.shares_memory)
         # A worker serves one model at a time, with all of its threads.
         share = {} if self._trials.on_cluster else {"threads": threads}
         with config_context(**share), watching(watcher, alone=True):
@@ -129,7 +129,7 @@ class Scheduler:
             raise error
         error.__traceback__ = error.__context__ = None  # they hold the failed fit's memory
         no_room = isinstance(error, MemoryError) or getattr(error, "kind", None) == "oom"
-        if no_room and task.out_of_memory:
+        if no_room and task.shares_memory:
             self._lower_limit(getattr(error, "device", "cpu"))
             self._waiting.appendleft(task)
             return []

@@ -1,4 +1,4 @@
-"""Which rows each fold trains on, and which it is judged on."""
+"""Which rows each fold trains on, and which it is validated on."""
 
 import math
 from collections.abc import Iterator

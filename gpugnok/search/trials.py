@@ -5,8 +5,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from gpugnok.config import is_count
-from gpugnok.estimators.shared.trees import TreeModel
+from gpugnok.estimators.interface import planned_rounds
+from gpugnok.estimators.shared.encoded import FrameFeatures
+
+
+class SearchData(NamedTuple):
+    """The arguments of a search's `fit`."""
+
+    X: Any
+    y: Any
+    sample_weight: Any
+    groups: Any = None
+    series: Any = None
+    #: For a search in SQL, the columns of `X` to encode as each candidate needs them.
+    features: FrameFeatures | None = None
+
+
+class CrossValidation(NamedTuple):
+    scoring: Any
+    cv: Any
+    seed: int
 
 
 class TrialResult(NamedTuple):
@@ -24,7 +42,7 @@ class Capacity(NamedTuple):
 
 
 class Trials(Protocol):
-    """Rows, cut into folds. Any thread may train or judge."""
+    """Rows, cut into folds. Any thread may train or evaluate."""
 
     folds: int
     count: int
@@ -39,7 +57,7 @@ class Trials(Protocol):
     def train(self, model: Any, fold: int | None) -> None:
         """On the fold's training rows, or with None on all rows."""
 
-    def judge(self, model: Any, fold: int, stops: Sequence[int]) -> list[float]:
+    def evaluate(self, model: Any, fold: int, stops: Sequence[int]) -> list[float]:
         """The model's score; or, given ascending `stops`, its score after each of those rounds."""
 
 
@@ -57,18 +75,17 @@ class Family:
 
 
 def families(models: Sequence[Any], settings: Sequence[dict[str, Any]]) -> list[Family]:
-    """Forests and boosting that differ only in `n_estimators` go together."""
+    """Ensembles that differ only in their number of rounds go together."""
     groups: dict[Any, list[int]] = {}
-    for at, (model, own) in enumerate(zip(models, settings, strict=True)):
-        rounds = getattr(model, "n_estimators", None)
-        stopping = getattr(model, "early_stopping", False) is not False
-        nested = isinstance(model, TreeModel) and is_count(rounds) and not stopping
+    rounds = [planned_rounds(model) for model in models]
+    for at, own in enumerate(settings):
+        varied = rounds[at].parameter
         # A grid hands out the same objects again, so equal values need no comparing.
-        rest = frozenset((name, id(value)) for name, value in own.items() if name != "n_estimators")
-        groups.setdefault(rest if nested else at, []).append(at)
+        rest = frozenset((name, id(value)) for name, value in own.items() if name != varied)
+        groups.setdefault(rest if varied else at, []).append(at)
     found = []
     for members in groups.values():
-        stops = sorted((int(models[at].n_estimators), at) for at in members if len(members) > 1)
+        stops = sorted((rounds[at].count, at) for at in members if len(members) > 1)
         found.append(
             Family(tuple(at for _, at in stops) or (*members,), tuple(n for n, _ in stops))
         )
@@ -80,10 +97,10 @@ def run(trials: Trials, model: Any, fold: int, stops: Sequence[int]) -> list[Tri
     began = time.perf_counter()
     trials.train(model, fold)
     trained = time.perf_counter()
-    scores = trials.judge(model, fold, stops)
-    judging = (time.perf_counter() - trained) / len(scores)
+    scores = trials.evaluate(model, fold, stops)
+    scoring = (time.perf_counter() - trained) / len(scores)
     shares = [stop / stops[-1] for stop in stops] or [1.0]
     return [
-        TrialResult(score, (trained - began) * share, judging)
+        TrialResult(score, (trained - began) * share, scoring)
         for score, share in zip(scores, shares, strict=True)
     ]

@@ -238,8 +238,11 @@ class Native(Estimator):
         self.categorical_features = categorical_features
         self.partitions, self.device, self.verbose = partitions, device, verbose
 
+    def _categorical_columns(self):
+        return self.categorical_features or ()
+
     def fit(self, X, y=None, sample_weight=None):
-        with self._training(X, sample_weight, categorical=self.categorical_features) as run:
+        with self._training(X, sample_weight) as run:
             self._adopt(run.table, rows_=self._rows(run.table), table_=run.table)
         return self
 

@@ -10,7 +10,7 @@ from sklearn.linear_model import LinearRegression
 
 import gpugnok as gg
 from gpugnok.data.inputs import as_table
-from gpugnok.estimators.shared.encoded import Uncoded
+from gpugnok.estimators.shared.encoded import FrameFeatures
 from gpugnok.estimators.storage import model_file
 from tests.support.sql_gate import column, connect, metrics, refusal, row
 
@@ -401,7 +401,7 @@ def test_a_bad_file_is_not_imported_and_no_other_file_is_overwritten(gate, tmp_p
 def test_the_column_profile_gives_the_statistics_that_passes_would(standardize, dtype):
     values = np.column_stack([SALES["x"], 20_000 + AMOUNT, np.full(COUNT, -0.1)]).astype(dtype)
     model = gg.KMeans(device="cpu")
-    table = Uncoded(values, as_table(values), None, standardize, None).table_for(model)
+    table = FrameFeatures(values, as_table(values), None, standardize, None).table_for(model)
     known, table.surveyed = table.surveyed, None
     with model._training(table, None) as run:
         measured = run.columns

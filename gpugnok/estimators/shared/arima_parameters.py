@@ -20,14 +20,14 @@ def as_request(order: Any, seasonal_order: Any, season_length: Any, fit_intercep
     season = None if season_length is None else parameters.count("season_length", season_length)
     seasonal = None
     if seasonal_order is not None:
-        forms = "(P, D, Q, s), or (P, D, Q) beside season_length"
-        counts = _counts("seasonal_order", seasonal_order, forms, 3, 4)
+        expected = "(P, D, Q, s), or (P, D, Q) beside season_length"
+        counts = _counts("seasonal_order", seasonal_order, expected, 3, 4)
         seasonal = counts[:3]
         if counts[3:] and season not in (None, counts[3]):
             raise InputError(f"seasonal_order's season is {counts[3]}; season_length is {season}")
         season = counts[3] if counts[3:] else season
         if any(seasonal) and (season or 0) < 2:
-            raise InputError(f"seasonal_order needs a season of at least 2 steps: give {forms}")
+            raise InputError(f"seasonal_order needs a season of at least 2 steps: give {expected}")
     if (season or 0) < 2 or (seasonal is not None and not any(seasonal)):
         seasonal, season = (0, 0, 0), 1
     assert season is not None
@@ -53,14 +53,14 @@ def _is_auto(value: Any) -> bool:
     return isinstance(value, str) and value == "auto"
 
 
-def _counts(name: str, value: Any, forms: str, *lengths: int) -> tuple[int, ...]:
+def _counts(name: str, value: Any, expected: str, *lengths: int) -> tuple[int, ...]:
     items = value.tolist() if isinstance(value, np.ndarray) else value
     if (
         not isinstance(items, tuple | list)
         or len(items) not in lengths
         or any(isinstance(n, bool) or not isinstance(n, Integral) or int(n) < 0 for n in items)
     ):
-        raise InputError(f"{name} must be {forms}, in whole numbers from 0; not {value!r}")
+        raise InputError(f"{name} must be {expected}, in whole numbers from 0; not {value!r}")
     if items[1] > _MOST_DIFFERENCES:
         raise InputError(f"{name} may difference at most {_MOST_DIFFERENCES} times, not {items[1]}")
     return tuple(map(int, items))

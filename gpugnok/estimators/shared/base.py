@@ -1,12 +1,13 @@
 """What every estimator shares: getting rows onto devices, binding columns, and saving."""
 
+import inspect
 import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 import numpy as np
 from sklearn import get_config
@@ -15,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
-from gpugnok.data.binding import Binding, Columns, for_training, listed
+from gpugnok.data.binding import Binding, Columns, for_training
 from gpugnok.data.dataset import (
     Dataset,
     PreparedData,
@@ -23,7 +24,7 @@ from gpugnok.data.dataset import (
     prepared_for_fit,
     prepared_for_model,
 )
-from gpugnok.data.encoding.learning import CategoryEncoding
+from gpugnok.data.encoding.learning import Recipe
 from gpugnok.data.encoding.schema import Encoding, Level
 from gpugnok.data.frames import is_cudf
 from gpugnok.data.inputs import as_table, as_weights
@@ -38,6 +39,9 @@ from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import progress_bar
 from gpugnok.engine.report import Report
 from gpugnok.errors import DeviceError, FallbackWarning, InputError, warn
+from gpugnok.estimators.registry import (
+    SqlType,
+)
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.storage import model_file
 from gpugnok.files import write_atomically
@@ -48,12 +52,37 @@ from gpugnok.ops.common.scores import Coefficients, affine
 Task = Literal["numbers", "classes"] | None
 
 
+class ModelColumn(NamedTuple):
+    source: str
+    #: The category that it indicates, if any.
+    level: Level | None
+
+
+class FitSize(NamedTuple):
+    """What a fit's memory depends on, besides its parameters."""
+
+    rows: int
+    device_rows: int
+    width: int
+    itemsize: int
+    #: The number of classes, or of targets.
+    outputs: int
+
+
+class Rounds(NamedTuple):
+    count: int = 1
+    #: The parameter that sets the count, if a fit with fewer rounds is a prefix of this one.
+    parameter: str | None = None
+
+
 @dataclass(frozen=True)
 class Training:
     rows: Partitions
     table: Table
     _columns: Statistics | None
     targets: Targets | None
+    #: Whether the model is only scored and dropped, its report unread.
+    trial: bool
 
     @property
     def columns(self) -> Statistics:
@@ -62,13 +91,41 @@ class Training:
         return self._columns
 
 
-class Estimator(BaseEstimator):
-    #: The model's name in reports, in model files and in SQL.
+class CompatibleEstimator(BaseEstimator):
+    """A pickle that is older than a parameter gets its default, as a model file does.
+
+    So a new parameter's default must describe what the earlier releases did.
+    """
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A user's subclass need not list the parameters of the constructor that it calls.
+        defaults = {
+            name: parameter.default
+            for kind in reversed(type(self).__mro__)
+            if kind is not CompatibleEstimator and issubclass(kind, CompatibleEstimator)
+            for name, parameter in inspect.signature(kind.__init__).parameters.items()
+            if parameter.default is not parameter.empty
+        }
+        super().__setstate__(defaults | state)
+
+
+class Estimator(CompatibleEstimator):
+    """A subclass declares what the rest of the package needs to know of it.
+
+    That is the class attributes below, and where the defaults do not fit, `_recipe`,
+    `_categorical_columns`, `_bytes` and `_planned_rounds`. The registry finds it from there.
+    """
+
+    #: The model's name in reports and in model files.
     _algorithm: ClassVar[str]
+    _sql: ClassVar[SqlType | None] = None
     #: The fitted attributes that a model file holds, besides those of every model.
     _stored: ClassVar[tuple[str, ...]]
     #: Whether it takes NaN as missing and categories as codes, with no statistics and no scaling.
     _native: ClassVar[bool] = False
+    _numbers_only: ClassVar[bool] = False
+    #: How it reads `y`.
+    _task: Task = None
 
     _encoding: Encoding | None = None
 
@@ -99,58 +156,59 @@ class Estimator(BaseEstimator):
         columns = self._model_columns()
         return [name if level is None else f"{name}={level}" for name, level in columns]
 
-    def _model_columns(self) -> list[tuple[str, Level | None]]:
-        """Each of the model's columns: its source's name, and the level that it indicates."""
+    def _model_columns(self) -> list[ModelColumn]:
         width = self.n_features_in_
         names = getattr(self, "feature_names_in_", [f"x{at}" for at in range(width)])
         if self._encoding is None:
-            return [(name, None) for name in names]
-        return [(names[at], level) for at, level in self._encoding.columns]
+            return [ModelColumn(name, None) for name in names]
+        return [ModelColumn(names[at], level) for at, level in self._encoding.columns]
 
-    def _layout(self) -> CategoryEncoding:
-        """What categories become. Without a penalty, a linear model needs columns of full rank."""
-        if self._native:
-            return "codes"
-        settings = vars(self)
-        if "fit_intercept" in settings and (
-            settings.get("alpha") == 0 or settings.get("C") == np.inf
-        ):
-            return "drop-first" if settings["fit_intercept"] else "drop-first-no-intercept"
-        return "one-hot"
+    def _recipe(self) -> Recipe:
+        """What categories become, and whether standardising may shift a column."""
+        return Recipe("codes" if self._native else "one-hot")
+
+    def _categorical_columns(self) -> Sequence[Any]:
+        """The columns whose numbers its parameters declare to be categories."""
+        return ()
+
+    def _bytes(self, size: FitSize) -> int:
+        """About the most that a fit takes on one device, beside the rows and their scores.
+
+        The default suits a model that solves a system of equations in its coefficients.
+        """
+        return 8 * size.device_rows + 64 * size.width**2 * max(size.outputs - 1, 1)
+
+    def _planned_rounds(self) -> Rounds:
+        return Rounds()
 
     @contextmanager
     def _training(
-        self,
-        X: Any,
-        sample_weight: Any,
-        resume: bool = False,
-        y: Any = None,
-        task: Task = None,
-        categorical: Any = None,
+        self, X: Any, sample_weight: Any, y: Any = None, *, resume: bool = False
     ) -> Iterator[Training]:
         """The rows of a fit, placed and measured. To `resume`, they are read as the last were.
 
         `Binding.of(training.table).read` reads validation rows in the same way.
         """
         bar = progress_bar(self._algorithm) if parameters.verbosity(self.verbose) else nullcontext()
-        form, targets = self._place(X, sample_weight, resume, categorical=listed(categorical)), None
-        placement, columns, faults = form.placement, form.statistics, form.faults
-        if task is not None:
-            placement, targets = self._supervise(X, form, y, task == "classes")
-        rows, kept = Partitions(placement, self._algorithm), weakref.ref(form)
-        del placement, form  # a traceback keeps this frame, which must not keep the devices' memory
+        data = self._prepare(X, sample_weight, resume, categorical=self._categorical_columns())
+        columns, faults, trial = data.statistics, data.faults, data.trial
+        placement, targets = (
+            self._with_targets(X, data, y) if self._task else (data.placement, None)
+        )
+        rows, kept = Partitions(placement, self._algorithm), weakref.ref(data)
+        del placement, data  # a traceback keeps this frame, which must not keep the devices' memory
         with keeping_interrupts(), rows, bar:
             table = cast(Table, rows.placement.source)
-            if table.encoding and not hasattr(self, "_stored"):
+            if table.encoding and self._numbers_only:
                 raise InputError(f"{self._algorithm} take columns of numbers only")
             try:
                 rows.counters.faults += faults
                 if columns is None and not self._native:
                     columns = measure(rows, table)
                     _keep(kept(), columns)
-                if targets is not None and task == "numbers" and targets.statistics is None:
+                if targets is not None and self._task == "numbers" and targets.statistics is None:
                     targets.statistics = measure(rows, targets.table)
-                yield Training(rows, table, columns, targets)
+                yield Training(rows, table, columns, targets, trial)
             except AccumulatorOverflow:
                 if self._native:
                     refuse_infinite(table)
@@ -159,19 +217,15 @@ class Estimator(BaseEstimator):
                     "or the rows changed after they were placed"
                 ) from None
 
-    def _supervise(
-        self, X: Any, form: PreparedData, y: Any, classes: bool
-    ) -> tuple[Placement, Targets]:
-        if isinstance(X, PreparedData):
-            return X.supervised[classes]
-        placement, kept = form.placement, {}
+    def _with_targets(self, X: Any, data: PreparedData, y: Any) -> tuple[Placement, Targets]:
+        placement, kept, classes = data.placement, {}, self._task == "classes"
         if isinstance(X, Dataset) and y is None:
-            y, kept = contents(X).y, form.supervised
-        if y is None:
+            y, kept = contents(X).y, data.supervised
+        if y is None and classes not in kept:
             name = type(self).__name__
             raise InputError(f"{name} requires y to be passed, but the target y is None")
         table, weights = cast(Table, placement.source), placement.weights
-        with form.lock:
+        with data.lock:
             if classes not in kept:
                 targets = as_classes(y, table, weights) if classes else as_numbers(y, table)
                 kept[classes] = placement.with_targets(targets.table), targets
@@ -194,7 +248,7 @@ class Estimator(BaseEstimator):
     ) -> Iterator[tuple[Partitions, Table]]:
         """New rows, bound to the model's columns and encoded as its training rows were."""
         check_is_fitted(self)
-        with Partitions(self._place(X, sample_weight, bind, scoring=True).placement) as rows:
+        with Partitions(self._prepare(X, sample_weight, bind, scoring=True).placement) as rows:
             table = cast(Table, rows.placement.source)
             try:
                 yield rows, table
@@ -221,7 +275,7 @@ class Estimator(BaseEstimator):
             return pd.DataFrame(rows.fetch(row_buffer), index=X.index.to_pandas(), copy=False)
         return rows.fetch(row_buffer)
 
-    def _place(
+    def _prepare(
         self,
         X: Any,
         sample_weight: Any,
@@ -230,8 +284,6 @@ class Estimator(BaseEstimator):
         categorical: Sequence[Any] = (),
     ) -> PreparedData:
         """To `bind` is to take the fitted model's columns, by name, and its encoding."""
-        if isinstance(X, PreparedData):  # a search's fold
-            return X
         if isinstance(X, Dataset):
             if sample_weight is not None:
                 raise InputError(
@@ -239,7 +291,7 @@ class Estimator(BaseEstimator):
                 )
             if bind:
                 return prepared_for_model(X, self._binding())
-            return prepared_for_fit(X, self._layout(), categorical)
+            return prepared_for_fit(X, self._recipe().categories, categorical)
 
         learning = not bind and not isinstance(X, Table) and (self._native or bool(categorical))
         if bind:
@@ -250,7 +302,7 @@ class Estimator(BaseEstimator):
             )
         weights = as_weights(sample_weight, table)
         if learning:
-            table = for_training(table, weights, self._layout())
+            table = for_training(table, weights, self._recipe().categories)
         return PreparedData((self._plan_scoring if scoring else self._plan)(table, weights))
 
     def _binding(self) -> Binding:
@@ -274,19 +326,19 @@ class Estimator(BaseEstimator):
             return Placement.plan(table, weights, 1, "cpu")
 
     def _coefficients(
-        self, table: Table, origin: Array, slopes: Array, at_origin: Array
+        self, table: Table, origin: Array, coef: Array, at_origin: Array
     ) -> Coefficients:
-        """For `at_origin + slopes @ (x − origin)` in source units, on rows that may be encoded."""
-        if slopes.shape[1:] != (table.width,):
+        """For `at_origin + coef @ (x − origin)` in source units, on rows that may be encoded."""
+        if coef.shape[1:] != (table.width,):
             raise InputError(
-                f"the model has {slopes.shape[-1]} slopes, but X has {table.width} features"
+                f"the model has {coef.shape[-1]} coefficients, but X has {table.width} features"
             )
         if table.encoding is not None:
-            origin, slopes = table.encoding.encode(origin), slopes / table.encoding.factors
-        return affine(origin, slopes, at_origin, table.dtype)
+            origin, coef = table.encoding.encode(origin), coef / table.encoding.factors
+        return affine(origin, coef, at_origin, table.dtype)
 
 
-def _keep(form: PreparedData | None, statistics: Statistics) -> None:
-    """For later fits, if a Dataset holds the form."""
-    if form is not None:
-        form.statistics = statistics
+def _keep(data: PreparedData | None, statistics: Statistics) -> None:
+    """For later fits, if a Dataset holds the prepared data."""
+    if data is not None:
+        data.statistics = statistics

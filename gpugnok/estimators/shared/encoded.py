@@ -1,14 +1,16 @@
 """Fitting on a table's columns as they come: of any type, with NULLs, and on unlike scales."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import singledispatch
 from typing import Any, cast
 
 import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.data.binding import listed
-from gpugnok.data.dataset import select
-from gpugnok.data.encoding.learning import CategoryEncoding, Recipe, encoded_statistics, learn
+from gpugnok.data.dataset import PreparedDataset, select
+from gpugnok.data.encoding.learning import Recipe, encoded_statistics, learn
 from gpugnok.data.encoding.profile import profile_columns
 from gpugnok.data.frames import Frame, as_frame
 from gpugnok.data.tables.base import Table
@@ -18,28 +20,29 @@ from gpugnok.errors import InputError
 from gpugnok.estimators.shared.base import Estimator
 
 
-class Uncoded:
+class FrameFeatures:
     """A frame's features. How they are encoded depends on the model, and a search has many."""
 
     def __init__(
         self, frame: Any, rows: Table, weights: Array | None, standardize: bool, dtype: DType | None
     ) -> None:
-        self.frame, self._rows, self._weights = frame, rows, weights
+        self.frame, self._rows, self.weights = frame, rows, weights
         self._standardize, self._dtype, self._made = standardize, dtype, SharedCache()
         #: The number of missing cells, once an encoding has been learnt.
         self.missing = 0
 
     def table_for(self, model: Estimator) -> Table:
         """The same table for all models that lead to the same encoding."""
-        wishes = model._layout(), bool(getattr(model, "fit_intercept", True))
-        return self._made.once(wishes, lambda: self._encoded(*wishes))
+        recipe = replace(
+            model._recipe(), impute=True, standardize=self._standardize, dtype=self._dtype
+        )
+        return self._made.once(recipe, lambda: self._encoded(recipe))
 
-    def _encoded(self, layout: CategoryEncoding, centre: bool) -> Table:
-        recipe = Recipe(layout, True, self._standardize, self._dtype, centre)
-        seen = self._made.once("survey", lambda: profile_columns(self._rows, self._weights))
-        encoding, self.missing = learn(self._rows, self._weights, recipe, seen)
+    def _encoded(self, recipe: Recipe) -> Table:
+        seen = self._made.once("profile", lambda: profile_columns(self._rows, self.weights))
+        encoding, self.missing = learn(self._rows, self.weights, recipe, seen)
         table = self._made.once(encoding and encoding.key, lambda: through(self._rows, encoding))
-        if self._weights is None and layout != "codes":
+        if self.weights is None and recipe.categories != "codes":
             table.surveyed = encoded_statistics(table, seen)
         return table
 
@@ -63,14 +66,25 @@ def fit_encoded(
     """
     if dtype not in (None, "float32", "float64"):
         raise InputError(f"dtype must be 'float32' or 'float64', not {dtype!r}")
-    model = getattr(estimator, "estimator", estimator)
-    if "categorical_features" in getattr(estimator, "param_grid", ()):
-        raise InputError("categorical_features cannot vary here, as the columns are read once")
-    declared = [*listed(categorical), *listed(getattr(model, "categorical_features", None))]
+    declared = [*listed(categorical), *categorical_columns(estimator)]
     rows, weights = select(table, label, features, sample_weight, declared)
-    uncoded = Uncoded(table, rows, weights, standardize, None if dtype is None else np.dtype(dtype))
+    found = FrameFeatures(table, rows, weights, standardize, np.dtype(dtype) if dtype else None)
     y = None if label is None else cast(Frame, as_frame(table)).column(label)
-    X = uncoded.table_for(model) if model is estimator else uncoded
-    estimator.fit(X, y, sample_weight=weights)
-    vars(getattr(estimator, "best_estimator_", estimator)).pop("labels_", None)
-    return uncoded.missing
+    vars(fit_features(estimator, found, y)).pop("labels_", None)
+    return found.missing
+
+
+# The search package, which is a layer above, registers its own version of these two.
+@singledispatch
+def categorical_columns(model: Any) -> Sequence[Any]:
+    """The columns whose numbers the estimator's parameters declare to be categories."""
+    return cast(Estimator, model)._categorical_columns()
+
+
+@singledispatch
+def fit_features(model: Any, features: FrameFeatures, y: Any) -> Any:
+    """Fit, and give the model that results."""
+    table = features.table_for(model)
+    return model.fit(
+        PreparedDataset(table, lambda: model._prepare(table, features.weights, False)), y
+    )

@@ -30,6 +30,30 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def finite_positive(name: str, value: Any) -> float:
+    return non_negative(name, positive(name, value))
+
+
+def share(name: str, value: Any, whole: bool = False) -> float:
+    """Above 0 and below 1, or with `whole` up to 1."""
+    number = positive(name, value)
+    if number > 1 or (number == 1 and not whole):
+        limit = "at most" if whole else "below"
+        raise InputError(f"{name} must be above 0 and {limit} 1: {value!r}")
+    return number
+
+
+def below_one(name: str, value: Any) -> float:
+    if non_negative(name, value) >= 1:
+        raise InputError(f"{name} must be below 1, not {value!r}")
+    return float(value)
+
+
+def count_or_one(value: Any) -> int:
+    """For estimates. A parameter that is not valid counts as small, as its fit fails at once."""
+    return int(value) if is_count(value) else 1
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise InputError(f"{name} must be true or false, not {value!r}")

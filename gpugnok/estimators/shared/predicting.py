@@ -1,7 +1,7 @@
 """From a supervised model's scores to what its user gets."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
@@ -13,7 +13,7 @@ from gpugnok.data.inputs import as_host_array
 from gpugnok.data.targets import Targets, as_labels
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
-from gpugnok.estimators.shared.base import Estimator
+from gpugnok.estimators.shared.base import Estimator, Task
 from gpugnok.estimators.shared.supervised import check_classes, class_weights, truth_and_weights
 from gpugnok.kernels.runtime.kernel import C_TYPES
 from gpugnok.ops.base import RowBuffer
@@ -21,6 +21,14 @@ from gpugnok.ops.common.scores import ChooseClass, Softmax
 
 #: Makes the user's result from the scores, which are in this row buffer.
 Finish = Callable[[Partitions, RowBuffer], Any]
+
+
+class Classes(NamedTuple):
+    labels: Array
+    #: From the `class_weight` parameter.
+    weights: Array
+    #: The total weight of each class's rows, without that.
+    totals: Array
 
 
 def taken(rows: Partitions, row_buffer: RowBuffer) -> Any:
@@ -32,9 +40,15 @@ def taken(rows: Partitions, row_buffer: RowBuffer) -> Any:
 
 class Predictor(Estimator):
     def _raw_scores(self, rows: Partitions) -> RowBuffer:
-        """Leave each row's predictions in a row buffer; or its classes' scores, of which a lone one is
-        the second class's."""
+        """Leave each row's predictions, or its classes' scores, in a row buffer.
+
+        Of two classes, a lone score is the second's.
+        """
         raise NotImplementedError
+
+    def _validation_scores(self, rows: Partitions, stops: Sequence[int]) -> Iterable[RowBuffer]:
+        """For the rows of positive weight: the model's scores, or those after each stop's round."""
+        return [self._raw_scores(rows)]
 
     def _final(self, X: Any, finish: Finish) -> Any:
         with self._scoring(X) as (rows, _):
@@ -42,6 +56,7 @@ class Predictor(Estimator):
 
 
 class Classifier(ClassifierMixin, Predictor):
+    _task: Task = "classes"
     #: Whether its scores need a softmax to become probabilities.
     _logits: ClassVar[bool] = True
 
@@ -65,15 +80,14 @@ class Classifier(ClassifierMixin, Predictor):
         labels = as_labels(truth, "y"), as_labels(self.predict(X), "the predictions")
         return float(accuracy_score(*labels, sample_weight=weights))
 
-    def _weigh_classes(self, targets: Targets | None, warm: bool) -> tuple[Array, Array, Array]:
-        """A fit's classes, each one's weight, and its rows' total weight without that."""
+    def _weigh_classes(self, targets: Targets | None, warm: bool) -> Classes:
         assert targets and targets.classes is not None and targets.class_totals is not None
-        classes, accumulators = targets.classes, targets.class_totals
-        weights = class_weights(self.class_weight, classes, accumulators)
-        check_classes(classes, accumulators * weights)
+        classes, totals = targets.classes, targets.class_totals
+        weights = class_weights(self.class_weight, classes, totals)
+        check_classes(classes, totals * weights)
         if warm and not np.array_equal(classes, self.classes_):
             raise InputError(f"a warm start needs the same classes: {self.classes_}")
-        return classes, weights, accumulators
+        return Classes(classes.copy(), weights, totals)
 
     def _probabilities(
         self, rows: Partitions, scores: RowBuffer, *, logarithm: bool = False
@@ -91,6 +105,11 @@ class Classifier(ClassifierMixin, Predictor):
 
 
 class Regressor(RegressorMixin, Predictor):
+    _task: Task = "numbers"
+
+    def _target_count(self) -> int:
+        return 1
+
     def predict(self, X: Any) -> Any:
         return self._final(X, taken)
 

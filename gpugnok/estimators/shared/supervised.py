@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.data.dataset import Dataset
+from gpugnok.data.dataset import Dataset, contents, weights_of
+from gpugnok.data.encoding.learning import Recipe
 from gpugnok.data.inputs import as_host_array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
@@ -17,16 +18,12 @@ from gpugnok.ops.common.scores import Score
 _MOST_CLASSES = 4096
 
 
-def class_weights(given: Any, classes: Array, accumulators: Array) -> Array:
+def class_weights(given: Any, classes: Array, totals: Array) -> Array:
     """A weight for each class, from the `class_weight` parameter and the classes' total weights."""
     if given is None:
         return np.ones(len(classes))
     if isinstance(given, str) and given == "balanced":
-        return (
-            accumulators.sum()
-            / np.count_nonzero(accumulators)
-            / np.where(accumulators > 0, accumulators, np.inf)
-        )
+        return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
     if not isinstance(given, Mapping):
         raise InputError(f"class_weight must be None, 'balanced' or a mapping, not {given!r}")
     labels = classes.tolist()
@@ -38,10 +35,10 @@ def class_weights(given: Any, classes: Array, accumulators: Array) -> Array:
     )
 
 
-def check_classes(classes: Array, accumulators: Array) -> None:
-    """Refuse too few classes or too many. `accumulators` already includes the class weights."""
-    if np.count_nonzero(accumulators) < 2:
-        only = classes[np.argmax(accumulators)]
+def check_classes(classes: Array, totals: Array) -> None:
+    """Refuse too few classes or too many. `totals` already includes the class weights."""
+    if np.count_nonzero(totals) < 2:
+        only = classes[np.argmax(totals)]
         raise InputError(
             f"y needs at least 2 classes of positive weight, but has one class: {only}"
         )
@@ -52,19 +49,28 @@ def check_classes(classes: Array, accumulators: Array) -> None:
         )
 
 
+def linear_recipe(fit_intercept: Any, penalised: bool) -> Recipe:
+    """Without a penalty, a linear model needs columns of full rank."""
+    if penalised:
+        return Recipe("one-hot", centre=bool(fit_intercept))
+    return (
+        Recipe("drop-first") if fit_intercept else Recipe("drop-first-no-intercept", centre=False)
+    )
+
+
 def linear_scores(model: Any, rows: Partitions, flat: bool) -> RowBuffer:
     """Leave X·coef_ + intercept_ in a row buffer. It is computed about the training rows' mean."""
-    slopes = np.atleast_2d(np.asarray(model.coef_, np.float64))
-    at_origin = model.intercept_ + (slopes * model._origin).sum(axis=1)
-    op = Score(model._coefficients(rows.placement.source, model._origin, slopes, at_origin), flat)
+    coef = np.atleast_2d(np.asarray(model.coef_, np.float64))
+    at_origin = model.intercept_ + (coef * model._origin).sum(axis=1)
+    op = Score(model._coefficients(rows.placement.source, model._origin, coef, at_origin), flat)
     rows.reduce(op).fetch()
     return op.output
 
 
 def truth_and_weights(X: Any, y: Any, sample_weight: Any) -> tuple[Any, Array | None]:
     if isinstance(X, Dataset):
-        y = X._y if y is None else y
-        sample_weight = X._placement.weights if sample_weight is None else sample_weight
+        y = contents(X).y if y is None else y
+        sample_weight = weights_of(X) if sample_weight is None else sample_weight
     if y is None:
         raise InputError("score requires y to be passed, but the target y is None")
     return y, None if sample_weight is None else as_host_array(sample_weight, "sample_weight")

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -12,19 +12,26 @@ from sklearn.utils.validation import check_is_fitted
 from gpugnok.algos.tree import binning
 from gpugnok.algos.tree.binning import Binning
 from gpugnok.algos.tree.builder import Plan, power_of_two_under
-from gpugnok.algos.tree.grower import Limits
+from gpugnok.algos.tree.grower import Limits, batch_cells
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
+from gpugnok.data.binding import listed
 from gpugnok.data.statistics import Statistics
 from gpugnok.data.targets import as_labels
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared import parameters
-from gpugnok.estimators.shared.base import Training
-from gpugnok.estimators.shared.predicting import Classifier, Predictor, Regressor
+from gpugnok.estimators.shared.base import FitSize, Training
+from gpugnok.estimators.shared.predicting import Classes, Classifier, Predictor, Regressor
 from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.tree.binning import BINS
 from gpugnok.ops.tree.ensemble import AddTrees, ScaleSums, Trees
+from gpugnok.ops.tree.histograms import HistogramLayout
+
+# A row's gradient pair, its node and two places in lists.
+_ROW_BYTES = 16 + 4 + 8
+# A level's histograms live beside those above them, each with their derived siblings.
+_LEVELS_KEPT = 3
 
 
 class TreeModel(Predictor):
@@ -32,12 +39,15 @@ class TreeModel(Predictor):
 
     _native = True
     _stored: ClassVar[tuple[str, ...]] = ("classes_", "_trees", "_binning", "_base", "_gains")
+    #: Whether a histogram has a sum for each class, rather than one of gradients.
+    _by_class: ClassVar[bool] = False
 
     max_depth: int | None
     min_samples_split: float
     min_samples_leaf: float
     max_features: int | float | str | None
     max_bins: int
+    categorical_features: Any
     random_state: Any
 
     _trees: Trees
@@ -64,6 +74,16 @@ class TreeModel(Predictor):
     @property
     def _rounds(self) -> int:
         return len(self._trees) // self._round_trees
+
+    def _categorical_columns(self) -> Sequence[Any]:
+        return listed(self.categorical_features)
+
+    def _bytes(self, size: FitSize) -> int:
+        bins = min(parameters.count_or_one(self.max_bins) + 1, BINS)
+        layout = HistogramLayout(size.width, bins, size.outputs if self._by_class else 0)
+        nodes = 2 ** min(parameters.count_or_one(self.max_depth or 30) - 1, 30)
+        cells = min(nodes * layout.full_cells, batch_cells(size.rows, layout) + layout.full_cells)
+        return size.device_rows * _ROW_BYTES + _LEVELS_KEPT * 8 * cells
 
     def _planner(self, bars: Array) -> Callable[[Training, bool], Plan]:
         """Check the settings at once. What it gives bins the rows, anew or as the last were."""
@@ -108,8 +128,10 @@ class TreeModel(Predictor):
     def _raw_scores(self, rows: Partitions) -> RowBuffer:
         return next(self._staged_scores(rows, [self._rounds]))
 
+    def _validation_scores(self, rows: Partitions, stops: Sequence[int]) -> Iterable[RowBuffer]:
+        return self._staged_scores(rows, stops or [self._rounds], weighted_only=True)
+
     def _prefix(self, rounds: int) -> Self:
-        """A model that predicts with only the first rounds."""
         model = copy.copy(self)
         model._trees = self._trees[: rounds * self._round_trees]
         return model
@@ -133,14 +155,9 @@ class TreeModel(Predictor):
 
 
 class TreeClassifier(Classifier, TreeModel):
-    def _classes(self, run: Training, resume: bool) -> tuple[Array, Array, Array]:
-        """The classes, their weights (none if all are one) and their weighted accumulators."""
-        classes, weights, accumulators = self._weigh_classes(run.targets, resume)
-        return (
-            classes.copy(),
-            weights[: 0 if np.all(weights == 1) else None],
-            accumulators * weights,
-        )
+    def _class_weights(self, classes: Classes) -> Array:
+        """Empty if all are one, which spares the kernels a lookup."""
+        return classes.weights[: 0 if np.all(classes.weights == 1) else None]
 
 
 class TreeRegressor(Regressor, TreeModel):

@@ -1,13 +1,13 @@
-"""Rows that a fit watches but does not train on, read as its own rows are."""
+"""The rows that early stopping validates on, checked and read as the training rows are."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpugnok.data.binding import Binding
-from gpugnok.data.dataset import Dataset
+from gpugnok.data.dataset import Dataset, contents
 from gpugnok.data.inputs import as_weights
 from gpugnok.data.statistics import finite_ranges, refuse_infinite
 from gpugnok.data.tables.base import Table
@@ -20,16 +20,35 @@ from gpugnok.estimators.shared.supervised import truth_and_weights
 from gpugnok.fixedpoint import AccumulatorOverflow
 
 
+class ValidationData(NamedTuple):
+    X: Any
+    y: Any
+    sample_weight: Any
+
+    def checked(self, early_stopping: bool) -> "ValidationData | None":
+        """None if the caller gave no validation rows."""
+        if self.X is None:
+            if self.y is not None or self.sample_weight is not None:
+                raise InputError("y_val and sample_weight_val need X_val")
+            return None
+        if not early_stopping:
+            raise InputError("X_val and y_val are for early stopping; set early_stopping=True")
+        if self.y is None and not isinstance(self.X, Dataset):
+            raise InputError("X_val and y_val must be given together")
+        return self
+
+
 @contextmanager
 def validation_rows(
-    run: Training, X: Any, y: Any, sample_weight: Any, prepare: Callable[[Partitions], None]
-) -> Iterator[Partitions]:
+    run: Training, given: ValidationData | None, prepare: Callable[[Partitions], None]
+) -> Iterator[Partitions | None]:
     """On the fit's first device, once `prepare` has made the first pass over them."""
-    if X is None or (y is None and not isinstance(X, Dataset)):
-        raise InputError("X_val and y_val must be given together")
+    if given is None:
+        yield None
+        return
     try:
-        y, sample_weight = truth_and_weights(X, y, sample_weight)
-        table = Binding.of(run.table).read(X._input if isinstance(X, Dataset) else X)
+        X, (y, sample_weight) = given.X, truth_and_weights(*given)
+        table = Binding.of(run.table).read(contents(X).X if isinstance(X, Dataset) else X)
         placement = run.rows.placement.beside(table, as_weights(sample_weight, table))
         targets = _targets(run, y, table)
     except InputError as error:

@@ -12,6 +12,7 @@ import pytest
 from sklearn import cluster, decomposition, linear_model
 
 import gpugnok as gg
+from gpugnok.data.binding import listed
 from gpugnok.data.encoding.profile import profile_columns
 from gpugnok.data.inputs import as_table
 from gpugnok.estimators.loading import from_bytes
@@ -239,7 +240,7 @@ class Native(Estimator):
         self.partitions, self.device, self.verbose = partitions, device, verbose
 
     def _categorical_columns(self):
-        return self.categorical_features or ()
+        return listed(self.categorical_features)
 
     def fit(self, X, y=None, sample_weight=None):
         with self._training(X, sample_weight) as run:

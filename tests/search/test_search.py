@@ -242,9 +242,10 @@ def ops_run(monkeypatch, call):
 def test_rows_are_binned_once_and_prefixes_and_penalties_cost_nothing(device, monkeypatch):
     seen = ops_run(monkeypatch, lambda: search("boosting", device=device, parallelism=2))
     assert seen.count("Bin") == 1
-    assert seen.count("Pairs") <= 2 * 2 * 3 + 3  # folds × depths × the most trees, and the refit
+    # Folds × depths × the most trees, and the refit.
+    assert 0 < seen.count("GradientPairs") <= 2 * 2 * 3 + 3
     seen = ops_run(monkeypatch, lambda: search("ridge", device=device, parallelism=2))
-    assert seen.count("Products") == 2 + 1
+    assert seen.count("Gram") == 2 + 1
 
 
 @pytest.mark.parametrize("name", ["boosting", "logistic", "kmeans"])

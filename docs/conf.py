@@ -5,7 +5,7 @@ import gpugnok
 project = "gpugnok"
 release = gpugnok.__version__
 
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.autosummary", "sphinx.ext.napoleon"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.autosummary", "numpydoc"]
 templates_path = ["_templates"]
 exclude_patterns = ["_templates"]
 
@@ -22,6 +22,5 @@ autosummary_imported_members = True
 # The docstrings give the types, and write code between single backticks.
 autodoc_typehints = "none"
 default_role = "code"
-napoleon_google_docstring = False
-napoleon_use_ivar = True
-napoleon_use_rtype = False
+# autodoc lists the methods already, and a docstring's own Attributes section stays as it is.
+numpydoc_show_class_members = False

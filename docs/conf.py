@@ -11,6 +11,8 @@ exclude_patterns = ["_templates"]
 
 html_theme = "furo"
 html_show_copyright = False
+# Docstrings quote string values, which must stay as they are typed.
+smartquotes = False
 # Blocks that name no language are grammars and program output.
 highlight_language = "none"
 # Gives headings the anchors that they have on a Git host, so that one link works in both places.

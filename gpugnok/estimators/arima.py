@@ -46,44 +46,89 @@ class Term(NamedTuple):
 class ARIMA(Estimator):
     """Seasonal ARIMA by exact maximum likelihood, for one series or thousands at once.
 
+    Every fitted model is stationary and invertible, and its coefficients have the signs that
+    statsmodels and R use. There are no exogenous regressors. If `fit` is given `series`, the fitted
+    attributes have a first axis over `series_`, and zeros pad the coefficients of the series with
+    lower orders.
+
     Parameters
     ----------
-    order : (p, d, q) or "auto"
-        "auto" chooses for each series: d by the KPSS test, then p and q by AICc.
-    seasonal_order : (P, D, Q, s), optional
-    season_length : int, optional
-        The steps in a season. Without `seasonal_order`, P, D and Q are chosen for each series.
-    fit_intercept : bool or "auto"
-        Whether to fit a mean, or after one difference a drift. With "auto", given orders get a
-        mean but no drift, and a search decides by AICc.
-    max_iter : int
-        The most evaluations of the likelihood and its gradient for any one model.
-    tol : float
-        Stop when no derivative of the log-likelihood of one value is above this.
-    warm_start : bool
-        Start a further `fit` from the last models, for the series that have the same labels.
-    partitions : 1
-        A series cannot be split. Speed comes from fitting many together.
-    device : str
-        "auto", "cpu", "cuda", a card such as "cuda:1", or "emulated".
-    verbose : bool
-        Draw a progress bar on standard error.
+    order : tuple of (p, d, q) or "auto", default="auto"
+        The autoregressive order, the number of differences (at most 2) and the moving-average
+        order. "auto" chooses them for each series: d by KPSS tests, and then p and q by a stepwise
+        search on AICc.
+    seasonal_order : tuple of (P, D, Q, s) or None, default=None
+        The seasonal orders, with D at most 2, and the number of steps in a season. It may be (P, D,
+        Q) if `season_length` is given. A model may reach back at most 2,048 steps.
+    season_length : int or None, default=None
+        The number of steps in a season. Without `seasonal_order`, P, D and Q are then chosen for
+        each series. With neither, there is no season.
+    fit_intercept : bool or "auto", default="auto"
+        Whether to fit a mean or, after one difference, a drift. True needs d + D of at most 1. With
+        "auto", given orders get a mean but no drift, and a search of orders decides by AICc.
+    max_iter : int, default=300
+        The maximum number of evaluations of the likelihood and its gradient for any one model.
+    tol : float, default=1e-6
+        A model has converged when no component of the gradient of its log-likelihood per value
+        exceeds this.
+    warm_start : bool, default=False
+        Whether a further `fit` starts from the last models, for the series that have the same
+        labels.
+    partitions : int, default=1
+        Must be 1, because a series cannot be split. Speed comes from fitting many series together.
+    device : str, default="auto"
+        Where to run. "auto" takes a GPU if there is one, and otherwise the CPU. The other values
+        are "cpu", "cuda", one GPU such as "cuda:1", and "emulated", which runs the CUDA kernels
+        slowly on the CPU, for tests.
+    verbose : bool or int, default=False
+        Whether to draw a progress bar on standard error.
 
     Attributes
     ----------
-    series_ : array or None
-        The sorted labels. With labels, each attribute below has a first axis over the series.
-    order_, seasonal_order_
-        (p, d, q) and (P, D, Q, s), as fitted.
-    ar_, ma_, seasonal_ar_, seasonal_ma_
-        Coefficients by lag, with statsmodels' and R's signs. Zeros pad the lower orders.
-    intercept_, sigma2_
-        The mean, or the drift a step; and the variance of the shocks.
-    loglik_, aicc_, converged_
-    errors_ : list
-        For each series None, or why it has no model. Such a series forecasts NaN.
-    report_
-        Where the run went and what it cost. Print it, or call its `to_dict`.
+    series_ : ndarray of shape (n_series,) or None
+        The labels of the series, sorted; None if `fit` was given no `series`.
+    order_ : tuple or ndarray of shape (n_series, 3)
+        The fitted (p, d, q).
+    seasonal_order_ : tuple or ndarray of shape (n_series, 4)
+        The fitted (P, D, Q, s). Without a season, all are 0.
+    ar_ : ndarray of shape (p,) or (n_series, max_p)
+        The autoregressive coefficients, by lag.
+    ma_ : ndarray of shape (q,) or (n_series, max_q)
+        The moving-average coefficients, by lag.
+    seasonal_ar_ : ndarray of shape (P,) or (n_series, max_P)
+        The seasonal autoregressive coefficients, by lag.
+    seasonal_ma_ : ndarray of shape (Q,) or (n_series, max_Q)
+        The seasonal moving-average coefficients, by lag.
+    intercept_ : float or ndarray of shape (n_series,)
+        The mean or, for a differenced series, the drift per step.
+    sigma2_ : float or ndarray of shape (n_series,)
+        The variance of the innovations.
+    loglik_ : float or ndarray of shape (n_series,)
+        The maximised log-likelihood.
+    aicc_ : float or ndarray of shape (n_series,)
+        Akaike's information criterion, corrected for small samples.
+    converged_ : bool or ndarray of shape (n_series,)
+        Whether the optimiser converged.
+    errors_ : list of str or None
+        For each series, None or the reason why it has no model. Such a series forecasts NaN.
+    n_features_in_ : int
+        Always 1: the column of values.
+    encoded_features_ : list of str
+        Always ["x0"]: a name for that column.
+    report_ : Report
+        Where the fit ran and what it cost. Print it, or call its `to_dict`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> y = 2.0 * np.arange(50) + np.random.default_rng(0).normal(0, 0.1, 50)
+    >>> model = gg.ARIMA(order=(1, 1, 0), fit_intercept=True).fit(y)
+    >>> model.forecast(3).round()
+    array([100., 102., 104.])
+    >>> lower, upper = model.forecast_interval(3, level=0.9)
+    >>> bool(np.all(lower < upper))
+    True
     """
 
     _algorithm = "arima"
@@ -128,11 +173,34 @@ class ARIMA(Estimator):
         return tags
 
     def fit(self, y: Any, series: Any = None) -> Self:
-        """Fit a model to `y`, or one to the values of each label in `series`.
+        """Fit a model to one series, or one model to each of many.
 
-        A series' values are in time order and evenly spaced, with NaN for any that is missing.
-        Series may differ in length, and their rows may be interleaved. One that cannot be fitted
-        is noted in `errors_`, with one warning for all; only a lone series raises.
+        Parameters
+        ----------
+        y : array-like of shape (n_values,)
+            The values. Those of each series are in time order and evenly spaced, with NaN for any
+            that is missing.
+        series : array-like of shape (n_values,), default=None
+            The label of the series that each value belongs to. Series may differ in length, and
+            their values may be interleaved. None means that `y` is one series.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+
+        Raises
+        ------
+        InputError
+            If the input or a parameter is invalid, or there is only one series and it cannot be
+            fitted.
+
+        Warns
+        -----
+        FitFailedWarning
+            Once, if some of several series cannot be fitted. `errors_` has the reasons.
+        ConvergenceWarning
+            Once, if any series did not converge.
         """
         request = as_request(
             self.order, self.seasonal_order, self.season_length, self.fit_intercept
@@ -177,12 +245,39 @@ class ARIMA(Estimator):
         return self
 
     def forecast(self, h: int) -> Array:
-        """Each series' next `h` values, from its own end: of shape (h,) or (n_series, h)."""
+        """Forecast the next values of each series, from its own end.
+
+        Parameters
+        ----------
+        h : int
+            The number of steps to forecast, at least 1.
+
+        Returns
+        -------
+        forecasts : ndarray of shape (h,) or (n_series, h)
+            The expected values; with `series`, one row for each label in `series_`.
+        """
         return self._each(forecast(self._fitted, parameters.count("h", h), False)[0])
 
     def forecast_interval(self, h: int, level: float = 0.95) -> tuple[Array, Array]:
-        """Bounds that hold each of the next `h` values with this probability, if the model is
-        right and its shocks are Gaussian. Both are shaped like `forecast(h)`."""
+        """Compute prediction intervals for the next values of each series.
+
+        The intervals take the fitted coefficients as known and the innovations as Gaussian.
+
+        Parameters
+        ----------
+        h : int
+            The number of steps to forecast, at least 1.
+        level : float, default=0.95
+            The probability that an interval holds its value, between 0 and 1.
+
+        Returns
+        -------
+        lower : ndarray of shape (h,) or (n_series, h)
+            The lower bounds.
+        upper : ndarray of shape (h,) or (n_series, h)
+            The upper bounds.
+        """
         if not isinstance(level, Real) or not 0 < float(level) < 1:
             raise InputError(f"level must be between 0 and 1, such as 0.95; not {level!r}")
         means, errors = forecast(self._fitted, parameters.count("h", h), True)

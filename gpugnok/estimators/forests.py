@@ -43,7 +43,25 @@ class _Averaged(TreeModel):
     min_weight_fraction_leaf: float
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """`X` is an array, a frame or a `Dataset`. It may have missing values and text."""
+        """Build the tree, or the trees of the forest.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Training rows, of shape (n_samples, n_features), on the host or on a GPU. They may have
+            missing values, text and categorical columns.
+        y : array-like of shape (n_samples,), default=None
+            Class labels (numbers, text or booleans) for a classifier, or numbers for a regressor.
+            May be omitted if `X` is a `Dataset` with a label.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
+            its own weights.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         count, bootstrap, warm = self._settings()
         resume = warm and hasattr(self, "_trees")
         planner = self._planner(BOOTSTRAP if bootstrap else EVERY_ROW)
@@ -113,10 +131,24 @@ class _Regressor(TreeRegressor, _Averaged):
 
 class _Single(_Averaged):
     def get_depth(self) -> int:
+        """Return the depth of the fitted tree.
+
+        Returns
+        -------
+        depth : int
+            The number of splits on the longest path from the root to a leaf.
+        """
         check_is_fitted(self)
         return int(self._trees.depths[0])
 
     def get_n_leaves(self) -> int:
+        """Return the number of leaves of the fitted tree.
+
+        Returns
+        -------
+        n_leaves : int
+            The number of leaves; 1 if there was no split.
+        """
         check_is_fitted(self)
         return len(self._trees.values)
 
@@ -142,30 +174,76 @@ class _Forest(_Averaged):
 
 
 class DecisionTreeClassifier(_Classifier, _Single):
-    """A tree that lowers the Gini impurity, on columns cut into bins.
+    """A decision tree for classification, whose splits minimise the Gini impurity.
+
+    Columns are cut into bins, and splits are found from their histograms. Missing values go to the
+    side of a split that gains more, and categories are split into two sets.
 
     Parameters
     ----------
-    max_depth : int or None
-    min_samples_split, min_samples_leaf : int or float
-        The fewest rows in a node that is split, and in a leaf: a count, or a share of the rows.
-    min_weight_fraction_leaf : float
-        The least share of all the weight that a leaf holds.
-    max_features : int, float, "sqrt", "log2" or None
-        How many columns each node searches, drawn anew from those that vary in it.
-    max_bins : int
-        The most bins of a column, up to 255. Missing values have one more.
-    categorical_features : list of str or int, optional
-        Columns whose numbers are categories. Text and categorical columns need no listing.
-    class_weight : None, "balanced" or a mapping from label to weight
-    random_state, partitions, device, verbose
-        As for `KMeans`.
+    max_depth : int or None, default=None
+        The maximum depth of a tree. None sets no limit.
+    min_samples_split : int or float, default=2
+        The minimum number of rows in a node that is split. A float below 1 is a share of the
+        training rows of positive weight.
+    min_samples_leaf : int or float, default=1
+        The minimum number of rows in a leaf. A float below 1 is a share of the training rows of
+        positive weight. Each row counts once, whatever its weight.
+    min_weight_fraction_leaf : float, default=0.0
+        The minimum share of the rows' total weight that a leaf holds, from 0 to 0.5.
+    max_features : int, float, {"sqrt", "log2"} or None, default=None
+        How many columns are searched for each split: a count, a share of the columns, the square
+        root or base-2 logarithm of their number, or None for all. Each node draws them anew from
+        the columns that vary in it.
+    max_bins : int, default=255
+        The maximum number of bins that a column is cut into, from 2 to 255. Missing values have one
+        more bin of their own.
+    categorical_features : list of str, list of int, list of bool or None, default=None
+        The columns whose numbers stand for categories: by name, by position or as a mask. Text and
+        categorical columns are treated as categories without being listed.
+    class_weight : dict, "balanced" or None, default=None
+        A weight for each class label, which multiplies `sample_weight`. "balanced" gives every
+        class the same total weight. None, or a label that is left out, means a weight of 1.
+    random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=None
+        Seeds the columns drawn for each split. An int gives the same model on every fit; None draws
+        from NumPy's global state.
+    partitions : int or "auto", default=1
+        How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
+        many devices. The number does not change the model.
+    device : str, default="auto"
+        Where to run. "auto" takes the GPUs if there are any, and otherwise the CPU. The other
+        values are "cpu", "cuda", a list of GPUs such as "cuda:0,2", and "emulated" or "emulated:N",
+        which run the CUDA kernels slowly on the CPU, for tests.
+    verbose : bool or int, default=False
+        Whether to draw a progress bar on standard error.
 
     Attributes
     ----------
-    classes_, feature_importances_, n_features_in_, feature_names_in_
-        As in scikit-learn.
-    report_
+    classes_ : ndarray of shape (n_classes,)
+        The class labels, sorted.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each column's share of the gain of all splits. All are zero if there was no split.
+    n_features_in_ : int
+        The number of columns seen in `fit`, before any encoding.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The columns' names. Present only if the training rows had names.
+    encoded_features_ : list of str
+        The names of the columns. A tree takes a categorical column whole, so there is one name for
+        each.
+    report_ : Report
+        Where the fit ran and what it cost. Print it, or call its `to_dict`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.random.default_rng(0).normal(size=(200, 2))
+    >>> y = np.where(X[:, 0] > 0, "right", "left")
+    >>> model = gg.DecisionTreeClassifier(max_depth=3).fit(X, y)
+    >>> model.predict([[-1.0, 0.0], [1.0, 0.0]]).tolist()
+    ['left', 'right']
+    >>> model.get_n_leaves()
+    2
     """
 
     _algorithm = "decision_tree_classifier"
@@ -202,7 +280,72 @@ class DecisionTreeClassifier(_Classifier, _Single):
 
 
 class DecisionTreeRegressor(_Regressor, _Single):
-    """A tree that lowers the squared error. See `DecisionTreeClassifier` for the parameters."""
+    """A decision tree for regression, whose splits minimise the squared error.
+
+    Columns are cut into bins, and splits are found from their histograms. Missing values go to the
+    side of a split that gains more, and categories are split into two sets.
+
+    Parameters
+    ----------
+    max_depth : int or None, default=None
+        The maximum depth of a tree. None sets no limit.
+    min_samples_split : int or float, default=2
+        The minimum number of rows in a node that is split. A float below 1 is a share of the
+        training rows of positive weight.
+    min_samples_leaf : int or float, default=1
+        The minimum number of rows in a leaf. A float below 1 is a share of the training rows of
+        positive weight. Each row counts once, whatever its weight.
+    min_weight_fraction_leaf : float, default=0.0
+        The minimum share of the rows' total weight that a leaf holds, from 0 to 0.5.
+    max_features : int, float, {"sqrt", "log2"} or None, default=None
+        How many columns are searched for each split: a count, a share of the columns, the square
+        root or base-2 logarithm of their number, or None for all. Each node draws them anew from
+        the columns that vary in it.
+    max_bins : int, default=255
+        The maximum number of bins that a column is cut into, from 2 to 255. Missing values have one
+        more bin of their own.
+    categorical_features : list of str, list of int, list of bool or None, default=None
+        The columns whose numbers stand for categories: by name, by position or as a mask. Text and
+        categorical columns are treated as categories without being listed.
+    random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=None
+        Seeds the columns drawn for each split. An int gives the same model on every fit; None draws
+        from NumPy's global state.
+    partitions : int or "auto", default=1
+        How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
+        many devices. The number does not change the model.
+    device : str, default="auto"
+        Where to run. "auto" takes the GPUs if there are any, and otherwise the CPU. The other
+        values are "cpu", "cuda", a list of GPUs such as "cuda:0,2", and "emulated" or "emulated:N",
+        which run the CUDA kernels slowly on the CPU, for tests.
+    verbose : bool or int, default=False
+        Whether to draw a progress bar on standard error.
+
+    Attributes
+    ----------
+    feature_importances_ : ndarray of shape (n_features,)
+        Each column's share of the gain of all splits. All are zero if there was no split.
+    n_features_in_ : int
+        The number of columns seen in `fit`, before any encoding.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The columns' names. Present only if the training rows had names.
+    encoded_features_ : list of str
+        The names of the columns. A tree takes a categorical column whole, so there is one name for
+        each.
+    report_ : Report
+        Where the fit ran and what it cost. Print it, or call its `to_dict`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.random.default_rng(0).normal(size=(200, 2))
+    >>> y = np.where(X[:, 0] > 0, 10.0, 2.0)
+    >>> model = gg.DecisionTreeRegressor(max_depth=1).fit(X, y)
+    >>> model.predict([[-1.0, 0.0], [1.0, 0.0]]).round(1).tolist()
+    [2.0, 10.0]
+    >>> model.feature_importances_
+    array([1., 0.])
+    """
 
     _algorithm = "decision_tree_regressor"
     _sql = _TREE._replace(task=REGRESSION)
@@ -236,17 +379,84 @@ class DecisionTreeRegressor(_Regressor, _Single):
 
 
 class RandomForestClassifier(_Classifier, _Forest):
-    """The mean of many trees' probabilities.
+    """A random forest for classification, which averages its trees' class probabilities.
+
+    Each tree minimises the Gini impurity. Columns are cut into bins, and splits are found from
+    their histograms. Missing values go to the side of a split that gains more, and categories are
+    split into two sets.
 
     Parameters
     ----------
-    n_estimators : int
-    bootstrap : bool
-        Weigh each row, for each tree, by a Poisson count of mean one.
-    warm_start : bool
-        Keep the last fit's trees and bins, and grow the rest of `n_estimators`.
+    n_estimators : int, default=100
+        The number of trees.
+    max_depth : int or None, default=None
+        The maximum depth of a tree. None sets no limit.
+    min_samples_split : int or float, default=2
+        The minimum number of rows in a node that is split. A float below 1 is a share of the
+        training rows of positive weight.
+    min_samples_leaf : int or float, default=1
+        The minimum number of rows in a leaf. A float below 1 is a share of the training rows of
+        positive weight. Each row counts once, whatever its weight.
+    min_weight_fraction_leaf : float, default=0.0
+        The minimum share of the rows' total weight that a leaf holds, from 0 to 0.5.
+    max_features : int, float, {"sqrt", "log2"} or None, default="sqrt"
+        How many columns are searched for each split: a count, a share of the columns, the square
+        root or base-2 logarithm of their number, or None for all. Each node draws them anew from
+        the columns that vary in it.
+    max_bins : int, default=255
+        The maximum number of bins that a column is cut into, from 2 to 255. Missing values have one
+        more bin of their own.
+    categorical_features : list of str, list of int, list of bool or None, default=None
+        The columns whose numbers stand for categories: by name, by position or as a mask. Text and
+        categorical columns are treated as categories without being listed.
+    bootstrap : bool, default=True
+        Whether each tree is trained on a bootstrap sample, in which every row is weighted by a
+        Poisson count of mean one. If false, each tree sees all rows.
+    warm_start : bool, default=False
+        Whether a further `fit` keeps the trees and bins of the last one, and adds trees up to
+        `n_estimators`.
+    class_weight : dict, "balanced" or None, default=None
+        A weight for each class label, which multiplies `sample_weight`. "balanced" gives every
+        class the same total weight. None, or a label that is left out, means a weight of 1.
+    random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=None
+        Seeds the bootstrap samples and the columns drawn for each split. An int gives the same
+        model on every fit; None draws from NumPy's global state.
+    partitions : int or "auto", default=1
+        How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
+        many devices. The number does not change the model.
+    device : str, default="auto"
+        Where to run. "auto" takes the GPUs if there are any, and otherwise the CPU. The other
+        values are "cpu", "cuda", a list of GPUs such as "cuda:0,2", and "emulated" or "emulated:N",
+        which run the CUDA kernels slowly on the CPU, for tests.
+    verbose : bool or int, default=False
+        Whether to draw a progress bar on standard error.
 
-    The other parameters, and the attributes, are those of `DecisionTreeClassifier`.
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The class labels, sorted.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each column's share of the gain of a tree's splits, averaged over the trees. All are zero if
+        there was no split.
+    n_features_in_ : int
+        The number of columns seen in `fit`, before any encoding.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The columns' names. Present only if the training rows had names.
+    encoded_features_ : list of str
+        The names of the columns. A tree takes a categorical column whole, so there is one name for
+        each.
+    report_ : Report
+        Where the fit ran and what it cost. Print it, or call its `to_dict`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.random.default_rng(0).normal(size=(200, 2))
+    >>> y = np.where(X[:, 0] > 0, "right", "left")
+    >>> model = gg.RandomForestClassifier(n_estimators=10, random_state=0).fit(X, y)
+    >>> model.predict([[-1.0, 0.0], [1.0, 0.0]]).tolist()
+    ['left', 'right']
     """
 
     _algorithm = "random_forest_classifier"
@@ -289,7 +499,80 @@ class RandomForestClassifier(_Classifier, _Forest):
 
 
 class RandomForestRegressor(_Regressor, _Forest):
-    """The mean of many trees' predictions. See `RandomForestClassifier` for the parameters."""
+    """A random forest for regression, which averages its trees' predictions.
+
+    Each tree minimises the squared error. Columns are cut into bins, and splits are found from
+    their histograms. Missing values go to the side of a split that gains more, and categories are
+    split into two sets.
+
+    Parameters
+    ----------
+    n_estimators : int, default=100
+        The number of trees.
+    max_depth : int or None, default=None
+        The maximum depth of a tree. None sets no limit.
+    min_samples_split : int or float, default=2
+        The minimum number of rows in a node that is split. A float below 1 is a share of the
+        training rows of positive weight.
+    min_samples_leaf : int or float, default=1
+        The minimum number of rows in a leaf. A float below 1 is a share of the training rows of
+        positive weight. Each row counts once, whatever its weight.
+    min_weight_fraction_leaf : float, default=0.0
+        The minimum share of the rows' total weight that a leaf holds, from 0 to 0.5.
+    max_features : int, float, {"sqrt", "log2"} or None, default=1.0
+        How many columns are searched for each split: a count, a share of the columns, the square
+        root or base-2 logarithm of their number, or None for all. Each node draws them anew from
+        the columns that vary in it.
+    max_bins : int, default=255
+        The maximum number of bins that a column is cut into, from 2 to 255. Missing values have one
+        more bin of their own.
+    categorical_features : list of str, list of int, list of bool or None, default=None
+        The columns whose numbers stand for categories: by name, by position or as a mask. Text and
+        categorical columns are treated as categories without being listed.
+    bootstrap : bool, default=True
+        Whether each tree is trained on a bootstrap sample, in which every row is weighted by a
+        Poisson count of mean one. If false, each tree sees all rows.
+    warm_start : bool, default=False
+        Whether a further `fit` keeps the trees and bins of the last one, and adds trees up to
+        `n_estimators`.
+    random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=None
+        Seeds the bootstrap samples and the columns drawn for each split. An int gives the same
+        model on every fit; None draws from NumPy's global state.
+    partitions : int or "auto", default=1
+        How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
+        many devices. The number does not change the model.
+    device : str, default="auto"
+        Where to run. "auto" takes the GPUs if there are any, and otherwise the CPU. The other
+        values are "cpu", "cuda", a list of GPUs such as "cuda:0,2", and "emulated" or "emulated:N",
+        which run the CUDA kernels slowly on the CPU, for tests.
+    verbose : bool or int, default=False
+        Whether to draw a progress bar on standard error.
+
+    Attributes
+    ----------
+    feature_importances_ : ndarray of shape (n_features,)
+        Each column's share of the gain of a tree's splits, averaged over the trees. All are zero if
+        there was no split.
+    n_features_in_ : int
+        The number of columns seen in `fit`, before any encoding.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The columns' names. Present only if the training rows had names.
+    encoded_features_ : list of str
+        The names of the columns. A tree takes a categorical column whole, so there is one name for
+        each.
+    report_ : Report
+        Where the fit ran and what it cost. Print it, or call its `to_dict`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.random.default_rng(0).normal(size=(200, 2))
+    >>> y = np.where(X[:, 0] > 0, 10.0, 2.0)
+    >>> model = gg.RandomForestRegressor(n_estimators=10, random_state=0).fit(X, y)
+    >>> model.predict([[-1.0, 0.0], [1.0, 0.0]]).round(1).tolist()
+    [2.0, 10.0]
+    """
 
     _algorithm = "random_forest_regressor"
     _sql = _FOREST._replace(task=REGRESSION)

@@ -26,34 +26,72 @@ _SEEDINGS = ("k-means++", "random")
 
 
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):
-    """K-means clustering by Lloyd's algorithm, on GPUs or the CPU.
+    """K-means clustering by Lloyd's algorithm.
+
+    From the same initial centres it follows scikit-learn's `KMeans` iteration for iteration. An
+    empty cluster is given the row that is farthest from its centre.
 
     Parameters
     ----------
-    n_clusters : int
-    init : "k-means++", "random" or an array of shape (n_clusters, n_features)
-        "k-means++" runs its scalable variant, k-means‖, which needs six passes whatever k is.
-    n_init : int or "auto"
-        Runs from different seeds, of which the best is kept. "auto" is 10 for "random", else 1.
-    max_iter : int
-    tol : float
-        Stop when the centres' squared moves add up to at most this share of the mean variance.
-    warm_start : bool
-        Start a further `fit` from the centres of the last.
-    random_state : int, NumPy generator or None
-    partitions : int or "auto"
-        How many pieces the rows are split into; "auto" is one a GPU. It never changes the model.
-    device : str
-        "auto", "cpu", "cuda", cards such as "cuda:0,2", "emulated" or "emulated:N".
-    verbose : bool
-        Draw a progress bar on standard error.
+    n_clusters : int, default=8
+        The number of clusters, at most the number of rows.
+    init : {"k-means++", "random"} or array-like, default="k-means++"
+        How the initial centres are chosen. "k-means++" runs its scalable form, k-means‖, which
+        takes six passes over the rows for any number of clusters. "random" draws rows at random. An
+        array of shape (n_clusters, n_features) gives the centres themselves.
+    n_init : int or "auto", default="auto"
+        The number of runs from different initial centres, of which the one with the lowest inertia
+        is kept. "auto" is 10 for `init="random"`, and otherwise 1. Given centres run once.
+    max_iter : int, default=300
+        The maximum number of iterations in one run.
+    tol : float, default=1e-4
+        A run stops when the centres' squared moves add up to at most this share of the columns'
+        mean variance, or when no row changes cluster.
+    warm_start : bool, default=False
+        Whether a further `fit` starts from the centres of the last one.
+    random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=None
+        Seeds the choice of initial centres. An int gives the same model on every fit; None draws
+        from NumPy's global state.
+    partitions : int or "auto", default=1
+        How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
+        many devices. The number does not change the model.
+    device : str, default="auto"
+        Where to run. "auto" takes the GPUs if there are any, and otherwise the CPU. The other
+        values are "cpu", "cuda", a list of GPUs such as "cuda:0,2", and "emulated" or "emulated:N",
+        which run the CUDA kernels slowly on the CPU, for tests.
+    verbose : bool or int, default=False
+        Whether to draw a progress bar on standard error.
 
     Attributes
     ----------
-    cluster_centers_, labels_, inertia_, n_iter_, n_features_in_, feature_names_in_
-        As in scikit-learn.
-    report_
-        Where the run went and what it cost. Print it, or call its `to_dict`.
+    cluster_centers_ : ndarray of shape (n_clusters, n_features)
+        The centres.
+    labels_ : ndarray of shape (n_samples,)
+        The cluster of each training row. A model trained in SQL does not keep it.
+    inertia_ : float
+        The weighted sum of the training rows' squared distances to their nearest centres.
+    n_iter_ : int
+        The number of iterations in the run that was kept.
+    n_features_in_ : int
+        The number of columns seen in `fit`, before any encoding.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The columns' names. Present only if the training rows had names.
+    encoded_features_ : list of str
+        A name for each column that the model works on: "x" for a number, or "x=level" for the
+        indicator of a category.
+    report_ : Report
+        Where the fit ran and what it cost. Print it, or call its `to_dict`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.array([[0.0, 0.0], [0.0, 2.0], [10.0, 0.0], [10.0, 2.0]])
+    >>> model = gg.KMeans(n_clusters=2, random_state=0).fit(X)
+    >>> sorted(model.cluster_centers_.tolist())
+    [[0.0, 1.0], [10.0, 1.0]]
+    >>> model.inertia_
+    4.0
     """
 
     _algorithm = "kmeans"
@@ -91,7 +129,31 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Find the centres. `X` is an array, a frame or a `Dataset`; `y` is ignored."""
+        """Find the cluster centres.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Values must be
+            finite numbers. To use text or categorical columns, pass a `Dataset`, which encodes
+            them.
+        y : ignored, default=None
+            Ignored. Accepted so that the estimator works in pipelines.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
+            its own weights.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+
+        Warns
+        -----
+        ConvergenceWarning
+            If there are fewer distinct clusters than `n_clusters`, or an outlier is so extreme that
+            it costs the other centres precision.
+        """
         self._fit(X, sample_weight)
         return self
 
@@ -153,18 +215,62 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         return table
 
     def predict(self, X: Any) -> Any:
-        """Each row's cluster, as int32. Rows on a device get their answer on that device."""
+        """Assign each row to its nearest centre.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Returns
+        -------
+        labels : ndarray of shape (n_samples,)
+            Each row's index into `cluster_centers_`, as int32. For rows on a GPU, it is a CuPy
+            array on that GPU.
+        """
         with self._scoring(X) as (rows, table):
             kmeans.label(rows, self._centres_for(table))
             return rows.deliver(ops.LABELS)
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """`fit`, then the training rows' clusters, where `predict` would leave them."""
+        """Find the cluster centres, and assign each training row to the nearest.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Values must be
+            finite numbers. To use text or categorical columns, pass a `Dataset`, which encodes
+            them.
+        y : ignored, default=None
+            Ignored. Accepted so that the estimator works in pipelines.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
+            its own weights.
+
+        Returns
+        -------
+        labels : ndarray of shape (n_samples,)
+            Each row's index into `cluster_centers_`, as int32. For rows on a GPU, it is a CuPy
+            array on that GPU.
+        """
         on_host = self._fit(X, sample_weight).home is None
         return self.labels_ if on_host else self.predict(X)
 
     def transform(self, X: Any) -> Any:
-        """Each row's Euclidean distance to every centre."""
+        """Compute each row's Euclidean distance to every centre.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Returns
+        -------
+        distances : ndarray of shape (n_samples, n_clusters)
+            The distances. For rows on a GPU, it is a CuPy array on that GPU.
+        """
         with self._scoring(X) as (rows, table):
             centres = self._centres_for(table)
             ranges = finite_ranges(rows, table)
@@ -174,7 +280,24 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             return self._transformed(X, rows, distances.output)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The negative of the rows' inertia."""
+        """Compute the negative inertia of `X`, so that higher is better.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+        y : ignored, default=None
+            Ignored. Accepted so that the estimator works in pipelines.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
+            its own weights.
+
+        Returns
+        -------
+        score : float
+            Minus the weighted sum of the rows' squared distances to their nearest centres.
+        """
         with self._scoring(X, sample_weight) as (rows, table):
             return -kmeans.label(rows, self._centres_for(table))
 

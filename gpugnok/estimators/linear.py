@@ -30,23 +30,61 @@ from gpugnok.ops.base import RowBuffer
 
 
 class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
-    """Least squares or ridge regression, from one pass over well-conditioned rows.
+    """Ordinary least squares, or ridge regression.
+
+    A fit takes one pass over the rows. Where that would lose more than three digits, as with
+    strongly correlated columns, up to three more passes in float64 refine the solution.
 
     Parameters
     ----------
-    fit_intercept : bool
-    alpha : float
-        The ridge penalty on the squared coefficients, as in scikit-learn's `Ridge`.
-    partitions, device, verbose
-        As for `KMeans`.
+    fit_intercept : bool, default=True
+        Whether to fit an intercept. It is not penalised.
+    alpha : float, default=0.0
+        The strength of the ridge penalty on the sum of squared coefficients, as in scikit-learn's
+        `Ridge`. 0 gives ordinary least squares.
+    partitions : int or "auto", default=1
+        How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
+        many devices. The number does not change the model.
+    device : str, default="auto"
+        Where to run. "auto" takes the GPUs if there are any, and otherwise the CPU. The other
+        values are "cpu", "cuda", a list of GPUs such as "cuda:0,2", and "emulated" or "emulated:N",
+        which run the CUDA kernels slowly on the CPU, for tests.
+    verbose : bool or int, default=False
+        Whether to draw a progress bar on standard error.
 
     Attributes
     ----------
-    coef_, intercept_, rank_, n_features_in_, feature_names_in_
-        As in scikit-learn. Where rank is lost, `coef_` is the answer of least norm.
-    coef_stderr_, intercept_stderr_
-        Standard errors, for independent residuals whose variance is inverse to their weight.
-    report_
+    coef_ : ndarray of shape (n_features,) or (n_targets, n_features)
+        The coefficients. If the features lack full rank, this is the solution of least norm.
+    intercept_ : float or ndarray of shape (n_targets,)
+        The intercept; 0 if `fit_intercept` is false.
+    coef_stderr_ : ndarray of shape (n_features,) or (n_targets, n_features)
+        The standard errors of `coef_`. They assume independent residuals whose variance is inverse
+        to their weight, and are NaN if no degrees of freedom are left.
+    intercept_stderr_ : float or ndarray of shape (n_targets,)
+        The standard error of `intercept_`.
+    rank_ : int
+        The rank of the features. With a ridge penalty, it is their number.
+    n_features_in_ : int
+        The number of columns seen in `fit`, before any encoding.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The columns' names. Present only if the training rows had names.
+    encoded_features_ : list of str
+        A name for each column that the model works on: "x" for a number, or "x=level" for the
+        indicator of a category.
+    report_ : Report
+        Where the fit ran and what it cost. Print it, or call its `to_dict`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.array([[0.0, 1.0], [1.0, 0.0], [2.0, 2.0], [3.0, 1.0]])
+    >>> model = gg.LinearRegression().fit(X, X @ [2.0, -1.0] + 5)
+    >>> model.coef_.round(6)
+    array([ 2., -1.])
+    >>> model.predict([[4.0, 4.0]]).round(6)
+    array([9.])
     """
 
     _algorithm = "linear_regression"
@@ -82,12 +120,56 @@ class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """`X` is an array, a frame, a `Dataset` or `Moments`. `y` may have many columns."""
+        """Fit the coefficients, to rows or to their `Moments`.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source, Dataset or Moments
+            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Values must be
+            finite numbers. To use text or categorical columns, pass a `Dataset`, which encodes
+            them. `Moments` carry their own targets and weights.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
+            Target values, which are read in the float type of `X`. Omit them if `X` is `Moments`,
+            or a `Dataset` with a label.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
+            its own weights.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+
+        Warns
+        -----
+        LinAlgWarning
+            If the features lack full rank.
+        """
         self._problem(0)
         return self._fit_moments(self._solve, X, y, sample_weight, partial=False)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Add rows, or `Moments`, to all those fitted so far."""
+        """Add a batch of rows to all those fitted so far, and solve again.
+
+        The model keeps only the rows' moments, so its memory does not grow. It cannot follow a
+        `fit` that kept none: one on encoded columns, or on more than 128 columns with no more rows
+        than columns.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source, Dataset or Moments
+            A batch of rows of any size, with columns of numbers only; or its `Moments`.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
+            The batch's target values. Omit them if `X` is `Moments`, or a `Dataset` with a label.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
+            its own weights.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         self._problem(0)
         return self._fit_moments(self._solve, X, y, sample_weight, partial=True)
 

@@ -19,7 +19,36 @@ _CLASSES = estimator_classes()
 
 
 def load(path: str | os.PathLike[str], device: str = "auto") -> Any:
-    """Open a saved model or `Moments`. No code from the file runs, and `device` is chosen anew."""
+    """Open a model or `Moments` that was written by `save`.
+
+    The file holds only arrays and text, so no code from it runs.
+
+    Parameters
+    ----------
+    path : str or path-like
+        The file to read.
+    device : str, default="auto"
+        The `device` parameter of the loaded estimator, such as "auto", "cpu" or "cuda". The device
+        that it was trained on plays no part.
+
+    Returns
+    -------
+    model : estimator object or Moments
+        A fitted estimator of the class that was saved, or the `Moments`.
+
+    Raises
+    ------
+    InputError
+        If the file is not a valid model, or is of a kind that this version does not know.
+
+    Examples
+    --------
+    >>> import gpugnok as gg
+    >>> model = gg.LinearRegression().fit([[0.0], [1.0], [2.0]], [1.0, 3.0, 5.0])
+    >>> model.save("line.safetensors")
+    >>> gg.load("line.safetensors", device="cpu").predict([[3.0]]).round(6)
+    array([7.])
+    """
     return from_bytes(Path(path).read_bytes(), device, repr(os.fspath(path)))
 
 

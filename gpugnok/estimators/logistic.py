@@ -23,28 +23,70 @@ from gpugnok.ops.base import RowBuffer
 
 
 class LogisticRegression(Classifier):
-    """Logistic regression with an L2 penalty; multinomial past two classes. No scaling is needed.
+    """Logistic regression with an L2 penalty, multinomial for more than two classes.
+
+    The optimiser is a preconditioned L-BFGS. Columns need no scaling for it to converge, though the
+    penalty still depends on their units.
 
     Parameters
     ----------
-    C : float
-        The inverse of the penalty's strength, as in scikit-learn. Infinity means no penalty.
-    fit_intercept : bool
-    class_weight : None, "balanced" or a mapping from label to weight
-    max_iter : int
-    tol : float
-        Stop when the Newton decrement is at most this: the mean loss is then within about tol² / 2
-        of its minimum, whatever the columns' units.
-    warm_start : bool
-        Start a further `fit` from the last one's coefficients.
-    partitions, device, verbose
-        As for `KMeans`.
+    C : float, default=1.0
+        The inverse of the strength of the L2 penalty, as in scikit-learn. Smaller values penalise
+        more, and `numpy.inf` means no penalty.
+    fit_intercept : bool, default=True
+        Whether to fit an intercept. It is not penalised.
+    class_weight : dict, "balanced" or None, default=None
+        A weight for each class label, which multiplies `sample_weight`. "balanced" gives every
+        class the same total weight. None, or a label that is left out, means a weight of 1.
+    max_iter : int, default=100
+        The maximum number of iterations.
+    tol : float, default=1e-4
+        The fit stops when the Newton decrement is at most this. The mean loss is then within about
+        tol² / 2 of its minimum, whatever the columns' units.
+    warm_start : bool, default=False
+        Whether a further `fit` starts from the coefficients of the last one. The classes must be
+        the same.
+    partitions : int or "auto", default=1
+        How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
+        many devices. The number does not change the model.
+    device : str, default="auto"
+        Where to run. "auto" takes the GPUs if there are any, and otherwise the CPU. The other
+        values are "cpu", "cuda", a list of GPUs such as "cuda:0,2", and "emulated" or "emulated:N",
+        which run the CUDA kernels slowly on the CPU, for tests.
+    verbose : bool or int, default=False
+        Whether to draw a progress bar on standard error.
 
     Attributes
     ----------
-    classes_, coef_, intercept_, n_iter_, n_features_in_, feature_names_in_
-        As in scikit-learn.
-    report_
+    classes_ : ndarray of shape (n_classes,)
+        The class labels, sorted.
+    coef_ : ndarray of shape (1, n_features) or (n_classes, n_features)
+        The coefficients. With two classes there is one row, for the log-odds of `classes_[1]`.
+    intercept_ : ndarray of shape (1,) or (n_classes,)
+        The intercepts; zeros if `fit_intercept` is false.
+    n_iter_ : ndarray of shape (1,)
+        The number of iterations that were run.
+    n_features_in_ : int
+        The number of columns seen in `fit`, before any encoding.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The columns' names. Present only if the training rows had names.
+    encoded_features_ : list of str
+        A name for each column that the model works on: "x" for a number, or "x=level" for the
+        indicator of a category.
+    report_ : Report
+        Where the fit ran and what it cost. Print it, or call its `to_dict`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.random.default_rng(0).normal(size=(200, 2))
+    >>> y = np.where(X[:, 0] > X[:, 1], "yes", "no")
+    >>> model = gg.LogisticRegression().fit(X, y)
+    >>> model.predict([[2.0, 0.0], [0.0, 2.0]]).tolist()
+    ['yes', 'no']
+    >>> model.predict_proba([[2.0, 0.0]]).round(2)
+    array([[0., 1.]])
     """
 
     _algorithm = "logistic_regression"
@@ -83,7 +125,33 @@ class LogisticRegression(Classifier):
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """`X` is an array, a frame or a `Dataset`. Labels are numbers, text or booleans."""
+        """Fit the coefficients.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Values must be
+            finite numbers. To use text or categorical columns, pass a `Dataset`, which encodes
+            them.
+        y : array-like of shape (n_samples,), default=None
+            Class labels: numbers, text or booleans, of 2 to 4,096 classes. May be omitted if `X` is
+            a `Dataset` with a label.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
+            its own weights.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+
+        Warns
+        -----
+        ConvergenceWarning
+            If the fit does not converge, or the classes are separable and there is no penalty.
+        LinAlgWarning
+            If the features lack full rank and there is no penalty.
+        """
         penalty = 1 / parameters.positive("C", self.C)
         intercept = parameters.flag("fit_intercept", self.fit_intercept)
         max_iter = parameters.count("max_iter", self.max_iter)
@@ -116,7 +184,20 @@ class LogisticRegression(Classifier):
         return self
 
     def decision_function(self, X: Any) -> Any:
-        """Each class's score; of two classes, only the second's."""
+        """Compute each row's raw scores.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Returns
+        -------
+        scores : ndarray of shape (n_samples,) or (n_samples, n_classes)
+            With two classes, the log-odds of `classes_[1]`. With more, one score for each class,
+            whose softmax is the probabilities. For rows on a GPU, it is a CuPy array on that GPU.
+        """
         return self._final(X, taken)
 
     def _recipe(self) -> Recipe:

@@ -35,7 +35,24 @@ from gpugnok.fallback.runtime.pool import share_out
 
 
 class Models(Mapping[Any, Any]):
-    """Fitted estimators by group, in the groups' order. `failures` has the other groups' errors."""
+    """The result of `fit_many`: a read-only mapping from each group to its fitted estimator.
+
+    It iterates over the groups in sorted order. Looking up a group that failed raises a `KeyError`
+    with the reason.
+
+    Attributes
+    ----------
+    failures : dict
+        The exception of each group that failed. Those groups are not in the mapping.
+
+    Examples
+    --------
+    >>> import gpugnok as gg
+    >>> X, y = [[1.0], [2.0], [1.0], [2.0]], [2.0, 4.0, 5.0, 10.0]
+    >>> models = gg.fit_many(gg.LinearRegression(), X, y, groups=["a", "a", "b", "b"])
+    >>> list(models), models.failures
+    (['a', 'b'], {})
+    """
 
     def __init__(self, models: dict[Any, Any], failures: dict[Any, Exception]) -> None:
         self._models, self.failures = models, failures
@@ -56,12 +73,47 @@ class Models(Mapping[Any, Any]):
 
 
 def fit_many(estimator: Any, X: Any, y: Any = None, *, groups: Any) -> Models:
-    """Fit a copy of `estimator` to each group's rows, and give a mapping from group to model.
+    """Fit a copy of an estimator to each group of rows.
 
-    `groups` has a value for each row. Where `X` is a frame, `groups` and `y` may name its columns,
-    which then are not features; a list of names makes each group a tuple. `LinearRegression` fits
-    all groups in one pass; any other scikit-learn estimator runs on a pool of threads. A group that
-    fails is left out, with one warning for all, and its error is in the result's `failures`.
+    `LinearRegression` with up to 63 features and targets sums all groups in one pass. Any other
+    estimator is fitted group by group on a pool of threads.
+
+    Parameters
+    ----------
+    estimator : estimator object
+        One of gpugnok's estimators, or any other in scikit-learn's style. It is cloned, not
+        changed.
+    X : array-like, DataFrame or Source
+        The rows of all groups, of shape (n_samples, n_features). A `Source` is read whole, and a
+        `Dataset` is not accepted.
+    y : array-like or str, default=None
+        The targets, if the estimator takes any; or the name of their column in `X`, which then is
+        not a feature.
+    groups : array-like of shape (n_samples,), str or list of str
+        Each row's group; or the names of the columns of `X` that hold it, which then are not
+        features. A list of names makes each group a tuple.
+
+    Returns
+    -------
+    models : Mapping
+        A read-only mapping from each group to its fitted estimator, in sorted order. A group that
+        failed is left out, and the mapping's `failures` attribute, a dict, has its exception.
+
+    Warns
+    -----
+    FitFailedWarning
+        Once, if any groups failed.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.array([[1.0], [2.0], [3.0], [1.0], [2.0], [3.0]])
+    >>> y = np.array([2.0, 4.0, 6.0, 5.0, 10.0, 15.0])
+    >>> shops = ["north"] * 3 + ["south"] * 3
+    >>> models = gg.fit_many(gg.LinearRegression(), X, y, groups=shops)
+    >>> {shop: model.coef_.round(6).tolist() for shop, model in models.items()}
+    {'north': [2.0], 'south': [5.0]}
     """
     estimator = clone(estimator)
     if isinstance(estimator, Estimator):  # a mistake here would only fail every group in turn

@@ -118,8 +118,43 @@ class _Perceptron(Estimator):
         y_val: Any = None,
         sample_weight_val: Any = None,
     ) -> Self:
-        """`X` is an array, a frame or a `Dataset`, and so is `X_val`, which early stopping
-        validates on in place of `validation_fraction` of the rows."""
+        """Train the network.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Values must be
+            finite numbers. To use text or categorical columns, pass a `Dataset`, which encodes
+            them.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
+            Class labels (numbers, text or booleans) for a classifier, or one or more columns of
+            numbers for a regressor. May be omitted if `X` is a `Dataset` with a label.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
+            its own weights.
+        X_val : array-like, DataFrame, Source or Dataset, default=None
+            Validation rows for early stopping, used in place of a `validation_fraction` of `X`.
+            Requires `early_stopping=True`.
+        y_val : array-like, default=None
+            The targets of `X_val`. May be omitted if `X_val` is a `Dataset` with a label.
+        sample_weight_val : array-like, default=None
+            The weights of the rows of `X_val`.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+
+        Raises
+        ------
+        InputError
+            If the input or a parameter is invalid, or the loss diverges.
+
+        Warns
+        -----
+        ConvergenceWarning
+            If the loss is still improving after `max_iter` epochs.
+        """
         hidden, schedule = self._hidden(), self._schedule()
         fraction = parameters.below_one("validation_fraction", self.validation_fraction)
         stopping = parameters.flag("early_stopping", self.early_stopping)
@@ -242,41 +277,105 @@ class _Perceptron(Estimator):
 
 
 class MLPClassifier(Classifier, _Perceptron):
-    """A multi-layer perceptron, trained by Adam on the log loss. Standardise the features first.
+    """A multi-layer perceptron for classification, trained by Adam on the log loss.
+
+    Standardise the features first, for example with scikit-learn's `StandardScaler`.
 
     Parameters
     ----------
-    hidden_layer_sizes : int or sequence of int
-    activation : "relu", "tanh", "logistic" or "identity"
-    alpha : float
-        The strength of the L2 penalty, as in scikit-learn.
-    batch_size : int or "auto"
-        The rows of a step, over all partitions together; "auto" is 200.
-    learning_rate_init, beta_1, beta_2, epsilon : float
-        Adam's step size, the decay of its two moments, and its guard against division by zero.
-    max_iter : int
-        The most epochs.
-    shuffle : bool
-    tol : float
-    n_iter_no_change : int
-        Stop once the loss has not fallen by `tol` below its best for this many epochs.
-    early_stopping : bool
-        Validate on `X_val`, or on `validation_fraction` of the rows, and keep the best epoch.
-    class_weight : None, "balanced" or a mapping from label to weight
-    warm_start : bool
-        Start a further `fit` from the last one's weights.
-    random_state, partitions, device, verbose
-        As for `KMeans`, except that the model's bits also depend on the number of partitions.
+    hidden_layer_sizes : int or sequence of int, default=(100,)
+        The number of units in each hidden layer. An int means one layer.
+    activation : {"relu", "tanh", "logistic", "identity"}, default="relu"
+        The activation function of the hidden layers.
+    alpha : float, default=1e-4
+        The strength of the L2 penalty on the weights, as in scikit-learn. Biases are not penalised.
+    batch_size : int or "auto", default="auto"
+        The number of rows in a step, over all partitions together; "auto" is 200. An epoch's rows
+        are spread evenly over its steps, so there is no short last batch.
+    learning_rate_init : float, default=1e-3
+        Adam's step size.
+    max_iter : int, default=200
+        The maximum number of epochs.
+    shuffle : bool, default=True
+        Whether each epoch takes the rows in a new random order.
+    tol : float, default=1e-4
+        How far an epoch's loss must fall below the best so far to count as an improvement.
+    early_stopping : bool, default=False
+        Whether to judge epochs by the validation loss instead of the training loss, and keep the
+        weights of the best one. The loss is that of `X_val` if `fit` is given it, and otherwise of
+        a `validation_fraction` of the rows.
+    validation_fraction : float, default=0.1
+        The share of the rows that is held out at random for early stopping, between 0 and 1. It is
+        not used if `fit` is given `X_val`.
+    n_iter_no_change : int, default=10
+        The fit stops after this many epochs in a row without an improvement.
+    beta_1 : float, default=0.9
+        The decay rate of Adam's estimate of the gradient's first moment, at least 0 and below 1.
+    beta_2 : float, default=0.999
+        The decay rate of Adam's estimate of the gradient's second moment, at least 0 and below 1.
+    epsilon : float, default=1e-8
+        The positive term that keeps Adam from dividing by zero.
+    class_weight : dict, "balanced" or None, default=None
+        A weight for each class label, which multiplies `sample_weight`. "balanced" gives every
+        class the same total weight. None, or a label that is left out, means a weight of 1.
+    warm_start : bool, default=False
+        Whether a further `fit` starts from the weights of the last one. The layers and the
+        activation must be the same, and Adam's moments start afresh.
+    random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=None
+        Seeds the initial weights, the order of the rows and the validation split. An int gives the
+        same model on every fit; None draws from NumPy's global state.
+    partitions : int or "auto", default=1
+        How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
+        many devices. Every batch takes an equal share of each partition, so the same model needs
+        both the same seed and the same number of partitions.
+    device : str, default="auto"
+        Where to run. "auto" takes the GPUs if there are any, and otherwise the CPU. The other
+        values are "cpu", "cuda", a list of GPUs such as "cuda:0,2", and "emulated" or "emulated:N",
+        which run the CUDA kernels slowly on the CPU, for tests.
+    verbose : bool or int, default=False
+        Whether to draw a progress bar on standard error.
 
     Attributes
     ----------
-    classes_, coefs_, intercepts_, loss_, loss_curve_, n_iter_, n_layers_, n_outputs_
-        As in scikit-learn.
-    best_iteration_ : int
-        The epoch that was kept, counted from 1.
+    classes_ : ndarray of shape (n_classes,)
+        The class labels, sorted.
+    coefs_ : list of ndarray
+        Each layer's weights, of shape (n_inputs, n_units).
+    intercepts_ : list of ndarray
+        Each layer's biases, of shape (n_units,).
+    loss_ : float
+        The training loss of the last epoch that was run.
+    loss_curve_ : list of float
+        The training loss of each epoch, with the penalty. A warm start extends it.
     validation_loss_curve_ : list of float
-        Empty without early stopping.
-    n_features_in_, feature_names_in_, report_
+        The validation loss after each epoch of the last fit. It is empty without early stopping.
+    n_iter_ : int
+        The number of epochs that the last fit ran.
+    best_iteration_ : int
+        The epoch whose weights were kept, counted from 1. Without early stopping it is the last.
+    n_layers_ : int
+        The number of layers, counting the input and the output.
+    n_outputs_ : int
+        The number of output units: 1 for two classes, and otherwise one for each class.
+    n_features_in_ : int
+        The number of columns seen in `fit`, before any encoding.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The columns' names. Present only if the training rows had names.
+    encoded_features_ : list of str
+        A name for each column that the model works on: "x" for a number, or "x=level" for the
+        indicator of a category.
+    report_ : Report
+        Where the fit ran and what it cost. Print it, or call its `to_dict`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.random.default_rng(0).normal(size=(200, 2))
+    >>> y = np.where(X[:, 0] * X[:, 1] > 0, "same", "opposite")
+    >>> model = gg.MLPClassifier((16,), learning_rate_init=0.05, tol=0.01, random_state=0)
+    >>> model.fit(X, y).predict([[1.0, 1.0], [1.0, -1.0]]).tolist()
+    ['same', 'opposite']
     """
 
     _algorithm = "mlp_classifier"
@@ -351,12 +450,103 @@ class MLPClassifier(Classifier, _Perceptron):
 
 
 class MLPRegressor(Regressor, _Perceptron):
-    """A multi-layer perceptron, trained by Adam on the squared error. `y` may have many columns.
+    """A multi-layer perceptron for regression, trained by Adam on the squared error.
 
-    It trains on standardised targets and folds their scale into the last layer, so their units do
-    not matter. Losses and `tol` are in those standard units. Standardise the features first.
+    There may be several targets. The network trains on standardised targets and folds their scale
+    into the last layer, so their units do not matter; the losses and `tol` are in those
+    standardised units. Standardise the features first, for example with scikit-learn's
+    `StandardScaler`.
 
-    The parameters and attributes are those of `MLPClassifier`, without the ones about classes.
+    Parameters
+    ----------
+    hidden_layer_sizes : int or sequence of int, default=(100,)
+        The number of units in each hidden layer. An int means one layer.
+    activation : {"relu", "tanh", "logistic", "identity"}, default="relu"
+        The activation function of the hidden layers.
+    alpha : float, default=1e-4
+        The strength of the L2 penalty on the weights, as in scikit-learn. Biases are not penalised.
+    batch_size : int or "auto", default="auto"
+        The number of rows in a step, over all partitions together; "auto" is 200. An epoch's rows
+        are spread evenly over its steps, so there is no short last batch.
+    learning_rate_init : float, default=1e-3
+        Adam's step size.
+    max_iter : int, default=200
+        The maximum number of epochs.
+    shuffle : bool, default=True
+        Whether each epoch takes the rows in a new random order.
+    tol : float, default=1e-4
+        How far an epoch's loss must fall below the best so far to count as an improvement.
+    early_stopping : bool, default=False
+        Whether to judge epochs by the validation loss instead of the training loss, and keep the
+        weights of the best one. The loss is that of `X_val` if `fit` is given it, and otherwise of
+        a `validation_fraction` of the rows.
+    validation_fraction : float, default=0.1
+        The share of the rows that is held out at random for early stopping, between 0 and 1. It is
+        not used if `fit` is given `X_val`.
+    n_iter_no_change : int, default=10
+        The fit stops after this many epochs in a row without an improvement.
+    beta_1 : float, default=0.9
+        The decay rate of Adam's estimate of the gradient's first moment, at least 0 and below 1.
+    beta_2 : float, default=0.999
+        The decay rate of Adam's estimate of the gradient's second moment, at least 0 and below 1.
+    epsilon : float, default=1e-8
+        The positive term that keeps Adam from dividing by zero.
+    warm_start : bool, default=False
+        Whether a further `fit` starts from the weights of the last one. The layers and the
+        activation must be the same, and Adam's moments start afresh.
+    random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=None
+        Seeds the initial weights, the order of the rows and the validation split. An int gives the
+        same model on every fit; None draws from NumPy's global state.
+    partitions : int or "auto", default=1
+        How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
+        many devices. Every batch takes an equal share of each partition, so the same model needs
+        both the same seed and the same number of partitions.
+    device : str, default="auto"
+        Where to run. "auto" takes the GPUs if there are any, and otherwise the CPU. The other
+        values are "cpu", "cuda", a list of GPUs such as "cuda:0,2", and "emulated" or "emulated:N",
+        which run the CUDA kernels slowly on the CPU, for tests.
+    verbose : bool or int, default=False
+        Whether to draw a progress bar on standard error.
+
+    Attributes
+    ----------
+    coefs_ : list of ndarray
+        Each layer's weights, of shape (n_inputs, n_units).
+    intercepts_ : list of ndarray
+        Each layer's biases, of shape (n_units,).
+    loss_ : float
+        The training loss of the last epoch that was run.
+    loss_curve_ : list of float
+        The training loss of each epoch, with the penalty. A warm start extends it.
+    validation_loss_curve_ : list of float
+        The validation loss after each epoch of the last fit. It is empty without early stopping.
+    n_iter_ : int
+        The number of epochs that the last fit ran.
+    best_iteration_ : int
+        The epoch whose weights were kept, counted from 1. Without early stopping it is the last.
+    n_layers_ : int
+        The number of layers, counting the input and the output.
+    n_outputs_ : int
+        The number of targets.
+    n_features_in_ : int
+        The number of columns seen in `fit`, before any encoding.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The columns' names. Present only if the training rows had names.
+    encoded_features_ : list of str
+        A name for each column that the model works on: "x" for a number, or "x=level" for the
+        indicator of a category.
+    report_ : Report
+        Where the fit ran and what it cost. Print it, or call its `to_dict`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.random.default_rng(0).normal(size=(200, 2))
+    >>> y = 100 * np.abs(X[:, 0])
+    >>> model = gg.MLPRegressor((16,), learning_rate_init=0.05, tol=0.001, random_state=0)
+    >>> model.fit(X, y).score(X, y) > 0.95
+    True
     """
 
     _algorithm = "mlp_regressor"

@@ -52,9 +52,27 @@ Layout = MomentColumns  # pickles of Moments from release 0.1.0 use this name
 class Moments:
     """A mergeable summary of rows: their weight, means and centred products, in float64.
 
-    Make one with `Moments.of`, add them with `+` or `sum` in any order, and pass the total to the
-    `fit` of `LinearRegression` or `PCA`. `None`, for a shard that is missing, adds nothing, and so
-    does the summary of a shard with no rows.
+    Make one with `Moments.of`, add summaries with `+` or `sum` in any order, and pass the total to
+    the `fit` of `LinearRegression` or `PCA`. Named columns are matched by name. `Moments()` is the
+    summary of no rows. It adds nothing, and neither does `None`, which may stand for a missing
+    shard.
+
+    Attributes
+    ----------
+    rows : int
+        The number of rows of positive weight that it summarises.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.random.default_rng(0).normal(size=(200, 2))
+    >>> y = X @ [2.0, -1.0]
+    >>> total = gg.Moments.of(X[:50], y[:50]) + gg.Moments.of(X[50:], y[50:])
+    >>> total
+    <Moments of 200 rows: 2 features, 1 targets>
+    >>> gg.LinearRegression().fit(total).coef_.round(6)
+    array([ 2., -1.])
     """
 
     _algorithm: ClassVar[str] = "moments"
@@ -73,7 +91,31 @@ class Moments:
         partitions: int | str = 1,
         device: str = "auto",
     ) -> Self:
-        """Summarise an array, a frame or a `Dataset`, with its targets if there are any."""
+        """Summarise rows, with their targets if there are any.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features), with columns of finite numbers only.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
+            Target values, which `LinearRegression` needs and `PCA` ignores. If omitted, the label
+            of a `Dataset` is used.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
+            its own weights.
+        partitions : int or "auto", default=1
+            How many pieces the rows are split into; "auto" is one for each GPU. At most this many
+            devices are used.
+        device : str, default="auto"
+            Where to run. "auto" takes the GPUs if there are any, and otherwise the CPU. The other
+            values are "cpu", "cuda", a list of GPUs such as "cuda:0,2", and "emulated" or
+            "emulated:N", which run the CUDA kernels slowly on the CPU, for tests.
+
+        Returns
+        -------
+        moments : Moments
+            The summary. It is empty if there is no row of positive weight.
+        """
         supervised = y is not None or (isinstance(X, Dataset) and contents(X).y is not None)
         reader = _MomentsReader(partitions, device, "numbers" if supervised else None)
         try:
@@ -112,7 +154,15 @@ class Moments:
         return f"<Moments of {summary.rows:,} rows: {schema.width} features, {targets} targets>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, atomically, which `gpugnok.load` opens."""
+        """Write the summary to one safetensors file, which `gpugnok.load` opens.
+
+        If writing fails, an earlier file at `path` is left as it was.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file to write. An existing file is replaced.
+        """
         names, fitted = None, {}
         if self._content is not None:
             summary, schema = self._content

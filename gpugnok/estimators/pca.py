@@ -29,23 +29,66 @@ from gpugnok.ops.common.scores import Score
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MomentsEstimator):
-    """Principal component analysis, from one pass over well-conditioned rows.
+    """Principal component analysis.
+
+    The decomposition is exact, never randomised. A fit takes one pass over the rows, and a second
+    only if a wanted component is too small for the first to resolve.
 
     Parameters
     ----------
-    n_components : int, float or None
-        A count; or a share of the variance, between 0 and 1, to exceed; or None for all.
-    whiten : bool
-        Scale what `transform` gives to unit variance.
-    partitions, device, verbose
-        As for `KMeans`.
+    n_components : int, float or None, default=None
+        The number of components to keep. A float between 0 and 1 keeps the fewest that explain more
+        than that share of the variance. None keeps min(n_samples, n_features).
+    whiten : bool, default=False
+        Whether `transform` scales each component to unit variance.
+    partitions : int or "auto", default=1
+        How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
+        many devices. The number does not change the model.
+    device : str, default="auto"
+        Where to run. "auto" takes the GPUs if there are any, and otherwise the CPU. The other
+        values are "cpu", "cuda", a list of GPUs such as "cuda:0,2", and "emulated" or "emulated:N",
+        which run the CUDA kernels slowly on the CPU, for tests.
+    verbose : bool or int, default=False
+        Whether to draw a progress bar on standard error.
 
     Attributes
     ----------
-    components_, explained_variance_, explained_variance_ratio_, singular_values_, mean_, \
-noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
-        As in scikit-learn. Each component's largest entry is positive.
-    report_
+    components_ : ndarray of shape (n_components, n_features)
+        The principal axes, by decreasing variance. Each one's largest entry is positive.
+    explained_variance_ : ndarray of shape (n_components,)
+        The variance along each component.
+    explained_variance_ratio_ : ndarray of shape (n_components,)
+        Each component's share of the total variance.
+    singular_values_ : ndarray of shape (n_components,)
+        The singular values of the centred rows.
+    mean_ : ndarray of shape (n_features,)
+        The weighted mean of each column.
+    noise_variance_ : float
+        The mean variance of the components that were not kept; 0 if all were.
+    n_components_ : int
+        The number of components that were kept.
+    n_samples_ : int
+        The number of training rows of positive weight.
+    n_features_in_ : int
+        The number of columns seen in `fit`, before any encoding.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The columns' names. Present only if the training rows had names.
+    encoded_features_ : list of str
+        A name for each column that the model works on: "x" for a number, or "x=level" for the
+        indicator of a category.
+    report_ : Report
+        Where the fit ran and what it cost. Print it, or call its `to_dict`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.array([[0.0, 0.0], [3.0, 4.0], [6.0, 8.0]])
+    >>> model = gg.PCA(n_components=1).fit(X)
+    >>> model.components_.round(6)
+    array([[0.6, 0.8]])
+    >>> model.transform([[9.0, 12.0]]).round(6)
+    array([[10.]])
     """
 
     _algorithm = "pca"
@@ -76,16 +119,68 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """`X` is an array, a frame, a `Dataset` or `Moments`; `y` is ignored."""
+        """Find the principal components of rows, or of their `Moments`.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source, Dataset or Moments
+            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Values must be
+            finite numbers. To use text or categorical columns, pass a `Dataset`, which encodes
+            them. `Moments` carry their own weights.
+        y : ignored, default=None
+            Ignored. Accepted so that the estimator works in pipelines.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row, which counts as so many repeats of it. A `Dataset`
+            carries its own weights.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         solve = partial(self._solve, self._wanted(), True)
         return self._fit_moments(solve, X, None, sample_weight, partial=False)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Add rows, or `Moments`, to all those fitted so far. A batch may be of any size."""
+        """Add a batch of rows to all those fitted so far, and solve again.
+
+        The model keeps only the rows' moments, so its memory does not grow. It cannot follow a
+        `fit` that kept none: one on encoded columns, or on more than 128 columns with no more rows
+        than columns.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source, Dataset or Moments
+            A batch of rows of any size, with columns of numbers only; or its `Moments`.
+        y : ignored, default=None
+            Ignored. Accepted so that the estimator works in pipelines.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row, which counts as so many repeats of it. A `Dataset`
+            carries its own weights.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
         solve = partial(self._solve, self._wanted(), False)
         return self._fit_moments(solve, X, None, sample_weight, partial=True)
 
     def transform(self, X: Any) -> Any:
+        """Project rows onto the principal components.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Returns
+        -------
+        projected : ndarray of shape (n_samples, n_components)
+            Each row's coordinates along the components. For rows on a GPU, it is a CuPy array on
+            that GPU.
+        """
         with self._scoring(X) as (rows, table):
             coef = self.components_ / self._stretch()[:, None] * self._factors()
             op = Score(self._coefficients(table, self.mean_, coef, np.zeros(len(coef))))
@@ -93,7 +188,19 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
             return self._transformed(X, rows, op.output)
 
     def inverse_transform(self, X: Any) -> Any:
-        """From components back to the columns' own units."""
+        """Map coordinates along the components back to the original columns.
+
+        Parameters
+        ----------
+        X : array-like of shape (n_samples, n_components)
+            Coordinates, as `transform` gives them.
+
+        Returns
+        -------
+        rows : ndarray of shape (n_samples, n_features)
+            The reconstructed rows, in the columns' own units. For rows on a GPU, it is a CuPy array
+            on that GPU.
+        """
         with self._scoring(X, bind=False) as (rows, table):
             if table.width != len(self.components_):
                 raise InputError(
@@ -105,7 +212,25 @@ noise_variance_, n_components_, n_samples_, n_features_in_, feature_names_in_
             return rows.deliver(op.output)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The rows' mean log-likelihood under probabilistic PCA, as in scikit-learn."""
+        """Compute the mean log-likelihood of `X` under probabilistic PCA, as in scikit-learn.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+        y : ignored, default=None
+            Ignored. Accepted so that the estimator works in pipelines.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
+            its own weights.
+
+        Returns
+        -------
+        score : float
+            The weighted mean of the rows' log-likelihoods; minus infinity if the model has no
+            variance in some direction.
+        """
         check_is_fitted(self)
         with self._training(X, sample_weight, resume=True) as run:
             summary = summarise(run.rows, run.columns, DOUBLE)

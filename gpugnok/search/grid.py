@@ -45,57 +45,104 @@ _UNPLACED: dict[str, Any] = {"partitions": [], "shard_map_version": 0}
 _PLACING = {"partitions": 1, "device": "auto"}
 
 
-def _forwarded(name: str) -> Any:
-    """The best model's method, where that kind of model has it."""
-
-    def method(self: "GridSearch", *arguments: Any, **options: Any) -> Any:
-        check_is_fitted(self)
-        return getattr(self.best_estimator_, name)(*arguments, **options)
+def _if_best_has(name: str) -> Callable[[Callable[..., Any]], Any]:
+    """Make a method available only where the search refits a model that has it too."""
 
     def has(self: "GridSearch") -> bool:
         return bool(self.refit and getattr(getattr(self, "best_estimator_", self.estimator), name))
 
-    method.__name__, method.__doc__ = name, f"The best model's `{name}`."
-    return available_if(has)(method)
+    return available_if(has)
 
 
 class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
-    """Try an estimator's parameters on rows that are placed once, and keep the best model.
+    """Search an estimator's parameters by validation, and keep the best model.
+
+    For gpugnok's estimators, the rows are placed on the devices once. Candidates share the work
+    that they have in common, such as bins, moments and the first trees of an ensemble, and several
+    may train at once. No score depends on the parallelism or on the other candidates.
 
     Parameters
     ----------
-    estimator
-        Ours, or any other in scikit-learn's style, which is given copies of the rows.
-    param_grid : dict, or list of dicts
-        Each parameter's values. A random search also takes SciPy distributions.
-    scoring : str or function, optional
-        As in scikit-learn. By default accuracy, R², the model's own `score`, or for series
-        "neg_mean_absolute_error".
-    cv : optional
-        A share of the rows to hold out (0.2 by default), a number of folds, a splitter or a list
-        of splits. Series hold out their last values.
-    parallelism : int or "auto"
-        How many models train at once. With 0 or "auto", as many as the hardware has room for.
-    strategy : "grid" or "random"
-    max_models : int, optional
-        Try only this many candidates. A random search draws 10 by default.
-    max_runtime_secs : float, optional
-        Stop after this long, once a candidate has finished. The refit comes on top.
-    refit : bool
-        Train the best candidate on all the rows.
-    random_state
-        For the hold-out, the draws, and candidates that have no seed of their own.
-    partitions, device
-        Where given, these replace the estimator's.
-    verbose : bool
+    estimator : estimator object
+        The model to tune: one of gpugnok's, or any other in scikit-learn's style. Another library's
+        estimator gets copies of the rows, and shares no work.
+    param_grid : dict or list of dict
+        Maps each parameter's name to a list of values to try. A list of such dicts searches each of
+        them. A random search also takes SciPy distributions as values.
+    scoring : str, callable or None, default=None
+        The name of one of scikit-learn's scorers, or a function of `(estimator, X, y)`; higher is
+        better. None means accuracy for a classifier, R² for a regressor, "neg_mean_absolute_error"
+        for `ARIMA`, and otherwise the estimator's own `score`.
+    cv : float, int, splitter, iterable of splits or None, default=None
+        How rows are held out. A float is a share that is held out once, at random; None means 0.2.
+        An int is a number of folds, which are not shuffled, and are stratified for a classifier. A
+        scikit-learn splitter, or pairs of training and validation row numbers, give the folds
+        directly. `ARIMA` takes only a share or a number of folds, and holds out the last values of
+        each series.
+    parallelism : int or "auto", default=1
+        How many models train at once. 0 or "auto" means as many as the hardware and its free memory
+        have room for.
+    strategy : {"grid", "random"}, default="grid"
+        Whether to try the combinations in `param_grid` in order, or to draw them at random.
+    max_models : int or None, default=None
+        The maximum number of candidates. None means the whole grid, or 10 for a random search.
+    max_runtime_secs : float or None, default=None
+        Stop after this many seconds, once at least one candidate has finished. The refit takes
+        further time. None sets no limit.
+    refit : bool, default=True
+        Whether to train the best candidate on all the rows. `predict`, `score`, `save` and the like
+        need this.
+    random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=0
+        Seeds the hold-out, the draws of a random search, and the candidates that have no seed of
+        their own.
+    partitions : int or "auto", default=1
+        How many pieces the rows are split into; "auto" is one for each GPU. Any value but the
+        default replaces the estimator's own.
+    device : str, default="auto"
+        Where to run, such as "cpu", "cuda" or "cuda:0,2". Any value but the default replaces the
+        estimator's own.
+    verbose : bool or int, default=False
+        Whether to draw a progress bar on standard error.
 
     Attributes
     ----------
     cv_results_ : dict
-        As in `GridSearchCV`, for the candidates that finished or failed, with each one's `error`.
-    best_estimator_, best_params_, best_score_, best_index_, n_splits_, refit_time_
-    report_
-        Its iterations are candidates, and its traffic is that of the whole search.
+        A column for each key and a row for each candidate that finished or failed, laid out as in
+        scikit-learn's `GridSearchCV`. The further key "error" has None, or the reason why the
+        candidate failed.
+    best_estimator_ : estimator object
+        The best candidate, trained on all the rows. Present only if `refit` is true.
+    best_params_ : dict
+        The best candidate's values from `param_grid`.
+    best_score_ : float
+        The best candidate's mean validation score.
+    best_index_ : int
+        The best candidate's row in `cv_results_`.
+    n_splits_ : int
+        The number of folds; 1 for a single hold-out.
+    refit_time_ : float
+        The seconds taken to train `best_estimator_`. Present only if `refit` is true.
+    classes_ : ndarray of shape (n_classes,)
+        The class labels of `best_estimator_`, if it is a classifier.
+    n_features_in_ : int
+        The number of columns seen by `best_estimator_`.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The names of those columns, if they had names.
+    report_ : Report
+        Where the search ran and what it cost. Its iterations are candidates, and its traffic is
+        that of the whole search. Print it, or call its `to_dict`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.random.default_rng(0).normal(size=(200, 2))
+    >>> y = X @ [2.0, -1.0]
+    >>> search = gg.GridSearch(gg.LinearRegression(), {"alpha": [0.01, 100.0]}, cv=3)
+    >>> search.fit(X, y).best_params_
+    {'alpha': 0.01}
+    >>> search.predict([[2.0, 1.0]]).round(2)
+    array([3.])
     """
 
     def __init__(
@@ -138,7 +185,39 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         groups: Any = None,
         series: Any = None,
     ) -> Self:
-        """The rows are as the estimator's `fit` takes them. `groups` goes to the splitter."""
+        """Train and score the candidates, and refit the best.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Training rows, as the estimator's `fit` takes them; for `ARIMA`, the values. Only
+            gpugnok's estimators take a `Dataset`.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
+            The targets, if the estimator takes any. May be omitted if `X` is a `Dataset` with a
+            label.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row. It applies to training, and to scoring if the metric
+            takes weights.
+        groups : array-like of shape (n_samples,), default=None
+            Each row's group, for a splitter that reads groups, such as `GroupKFold`.
+        series : array-like of shape (n_samples,), default=None
+            For `ARIMA` only: the label of the series that each value belongs to.
+
+        Returns
+        -------
+        self : object
+            The fitted search.
+
+        Raises
+        ------
+        InputError
+            If the input or a parameter is invalid, or no candidate has a score.
+
+        Warns
+        -----
+        FitFailedWarning
+            Once, if some candidates failed. They are ranked last in `cv_results_`.
+        """
         return self._fit(SearchData(X, y, sample_weight, groups, series))
 
     def _fit(self, data: SearchData) -> Self:
@@ -200,15 +279,150 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
     cv_results_: dict[str, Any]
     report_: Report
 
-    predict = _forwarded("predict")
-    predict_proba = _forwarded("predict_proba")
-    decision_function = _forwarded("decision_function")
-    transform = _forwarded("transform")
-    forecast = _forwarded("forecast")
-    forecast_interval = _forwarded("forecast_interval")
+    @_if_best_has("predict")
+    def predict(self, *arguments: Any, **options: Any) -> Any:
+        """Call `predict` of the best model.
+
+        Available only if `refit` is true and the model has this method.
+
+        Parameters
+        ----------
+        *arguments : tuple
+            That method's positional arguments: the rows, `X`.
+        **options : dict
+            Its keyword arguments.
+
+        Returns
+        -------
+        predictions : ndarray
+            The best model's prediction for each row.
+        """
+        return self._best().predict(*arguments, **options)
+
+    @_if_best_has("predict_proba")
+    def predict_proba(self, *arguments: Any, **options: Any) -> Any:
+        """Call `predict_proba` of the best model.
+
+        Available only if `refit` is true and the model has this method.
+
+        Parameters
+        ----------
+        *arguments : tuple
+            That method's positional arguments: the rows, `X`.
+        **options : dict
+            Its keyword arguments.
+
+        Returns
+        -------
+        probabilities : ndarray of shape (n_samples, n_classes)
+            The best model's class probabilities.
+        """
+        return self._best().predict_proba(*arguments, **options)
+
+    @_if_best_has("decision_function")
+    def decision_function(self, *arguments: Any, **options: Any) -> Any:
+        """Call `decision_function` of the best model.
+
+        Available only if `refit` is true and the model has this method.
+
+        Parameters
+        ----------
+        *arguments : tuple
+            That method's positional arguments: the rows, `X`.
+        **options : dict
+            Its keyword arguments.
+
+        Returns
+        -------
+        scores : ndarray of shape (n_samples,) or (n_samples, n_classes)
+            The best model's raw scores.
+        """
+        return self._best().decision_function(*arguments, **options)
+
+    @_if_best_has("transform")
+    def transform(self, *arguments: Any, **options: Any) -> Any:
+        """Call `transform` of the best model.
+
+        Available only if `refit` is true and the model has this method.
+
+        Parameters
+        ----------
+        *arguments : tuple
+            That method's positional arguments: the rows, `X`.
+        **options : dict
+            Its keyword arguments.
+
+        Returns
+        -------
+        transformed : ndarray
+            The rows as the best model transforms them.
+        """
+        return self._best().transform(*arguments, **options)
+
+    @_if_best_has("forecast")
+    def forecast(self, *arguments: Any, **options: Any) -> Any:
+        """Call `forecast` of the best model.
+
+        Available only if `refit` is true and the model has this method.
+
+        Parameters
+        ----------
+        *arguments : tuple
+            That method's positional arguments: the number of steps, `h`.
+        **options : dict
+            Its keyword arguments.
+
+        Returns
+        -------
+        forecasts : ndarray of shape (h,) or (n_series, h)
+            The best model's forecasts.
+        """
+        return self._best().forecast(*arguments, **options)
+
+    @_if_best_has("forecast_interval")
+    def forecast_interval(self, *arguments: Any, **options: Any) -> Any:
+        """Call `forecast_interval` of the best model.
+
+        Available only if `refit` is true and the model has this method.
+
+        Parameters
+        ----------
+        *arguments : tuple
+            That method's positional arguments: the number of steps, `h`, and optionally `level`.
+        **options : dict
+            Its keyword arguments.
+
+        Returns
+        -------
+        lower : ndarray of shape (h,) or (n_series, h)
+            The lower bounds.
+        upper : ndarray of shape (h,) or (n_series, h)
+            The upper bounds.
+        """
+        return self._best().forecast_interval(*arguments, **options)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The best model's score on these rows, by the search's own `scoring`."""
+        """Score the best model on `X`, by the search's own `scoring`.
+
+        A search of `ARIMA` scores only the values that it holds out; see `best_score_`.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
+            The true targets, if the metric needs any. May be omitted if `X` is a `Dataset` with a
+            label.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
+            its own weights.
+
+        Returns
+        -------
+        score : float
+            The score; higher is better.
+        """
         best, scoring = self._best(), self.scoring
         if isinstance(best, ARIMA):
             raise InputError("a search of ARIMA scores only what it holds out; see best_score_")
@@ -220,7 +434,15 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         return scorer_for(best, scoring)(best, X, y, weights)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Save the best model, which is what `gpugnok.load` then gives."""
+        """Write the best model to one safetensors file.
+
+        `gpugnok.load` then gives that model, not the search. The model must be one of gpugnok's.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file to write. An existing file is replaced.
+        """
         self._best().save(path)
 
     def _best(self) -> Any:

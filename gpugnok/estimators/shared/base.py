@@ -137,9 +137,15 @@ class Estimator(CompatibleEstimator):
     report_: Report
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model to one safetensors file, which `gpugnok.load` opens on any machine.
+        """Write the fitted model to one safetensors file.
 
-        If writing fails, an earlier file at `path` is left as it was.
+        `gpugnok.load` opens the file on any machine. If writing fails, an earlier file at `path` is
+        left as it was.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file to write. An existing file is replaced.
         """
         write_atomically(Path(path), model_file.to_bytes(self))
 

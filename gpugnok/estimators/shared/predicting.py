@@ -64,18 +64,78 @@ class Classifier(ClassifierMixin, Predictor):
     classes_: Array
 
     def predict(self, X: Any) -> Any:
-        """Labels as they came. For rows on a device they stay there, unless they are text."""
+        """Predict each row's most probable class.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Returns
+        -------
+        labels : ndarray of shape (n_samples,)
+            Labels from `classes_`. For rows on a GPU, numeric labels come as a CuPy array on that
+            GPU; text labels always come as a NumPy array.
+        """
         return self._final(X, self._labels)
 
     def predict_proba(self, X: Any) -> Any:
+        """Predict the probability of each class.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Returns
+        -------
+        probabilities : ndarray of shape (n_samples, n_classes)
+            One column for each class, in the order of `classes_`. For rows on a GPU, it is a CuPy
+            array on that GPU.
+        """
         return self._final(X, self._probabilities)
 
     @available_if(lambda self: self._logits)  # type: ignore[untyped-decorator,unused-ignore]
     def predict_log_proba(self, X: Any) -> Any:
+        """Predict the natural logarithm of each class's probability.
+
+        Decision trees and random forests do not have this method.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Returns
+        -------
+        log_probabilities : ndarray of shape (n_samples, n_classes)
+            One column for each class, in the order of `classes_`. For rows on a GPU, it is a CuPy
+            array on that GPU.
+        """
         return self._final(X, lambda *scored: self._probabilities(*scored, logarithm=True))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """Accuracy. A `Dataset` may bring its own `y`."""
+        """Compute the accuracy of the predictions for `X`.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+        y : array-like of shape (n_samples,), default=None
+            The true labels. May be omitted if `X` is a `Dataset` with a label.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
+            its own weights.
+
+        Returns
+        -------
+        score : float
+            The weighted share of rows whose label is predicted correctly.
+        """
         truth, weights = truth_and_weights(X, y, sample_weight)
         labels = as_labels(truth, "y"), as_labels(self.predict(X), "the predictions")
         return float(accuracy_score(*labels, sample_weight=weights))
@@ -111,10 +171,41 @@ class Regressor(RegressorMixin, Predictor):
         return 1
 
     def predict(self, X: Any) -> Any:
+        """Predict each row's target.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Returns
+        -------
+        predictions : ndarray of shape (n_samples,) or (n_samples, n_targets)
+            The predicted values. For rows on a GPU, it is a CuPy array on that GPU.
+        """
         return self._final(X, taken)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """R², as in scikit-learn. A `Dataset` may bring its own `y`."""
+        """Compute the coefficient of determination, R², of the predictions for `X`.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
+            The true values. May be omitted if `X` is a `Dataset` with a label.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
+            its own weights.
+
+        Returns
+        -------
+        score : float
+            R², averaged over the targets. It is 1 for a perfect fit, 0 for a model that predicts
+            the mean, and negative for a worse one.
+        """
         truth, weights = truth_and_weights(X, y, sample_weight)
         values = as_host_array(truth, "y"), as_host_array(self.predict(X), "the predictions")
         return float(r2_score(*values, sample_weight=weights))

@@ -83,7 +83,7 @@ class Scheduler:
 
     def _likely_cost(self, family: Family) -> int:
         model = self._records[family.members[-1]].model
-        return self._trials.bytes_for(model) * planned_rounds(model).count
+        return self._trials.bytes_for(model) * planned_rounds(model).total
 
     def finished(self, record: Candidate) -> bool:
         return record.error is None and len(record.results) == self._trials.folds

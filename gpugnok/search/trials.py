@@ -85,7 +85,7 @@ def families(models: Sequence[Any], settings: Sequence[dict[str, Any]]) -> list[
         groups.setdefault(rest if varied else at, []).append(at)
     found = []
     for members in groups.values():
-        stops = sorted((rounds[at].count, at) for at in members if len(members) > 1)
+        stops = sorted((rounds[at].total, at) for at in members if len(members) > 1)
         found.append(
             Family(tuple(at for _, at in stops) or (*members,), tuple(n for n, _ in stops))
         )

@@ -70,8 +70,8 @@ class FitSize(NamedTuple):
 
 
 class Rounds(NamedTuple):
-    count: int = 1
-    #: The parameter that sets the count, if a fit with fewer rounds is a prefix of this one.
+    total: int = 1
+    #: The parameter that sets the total, if a fit with fewer rounds is a prefix of this one.
     parameter: str | None = None
 
 

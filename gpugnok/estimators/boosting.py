@@ -97,7 +97,7 @@ class _Boosting(TreeModel):
             # Only a seed that repeats may choose: a warm start must hold the same rows out.
             seed = plan.seed if isinstance(self.random_state, Integral) else 0
             key, bar = derive_key(seed, "held out"), round(held * 2**32)
-            objective = replace(objective, held_key=key, held_bar=bar)
+            objective = replace(objective, held_key=key, held_below=bar)
             if resume:
                 objective = replace(objective, base=self._base)
             elif objective.kind == Kind.QUANTILE:

@@ -24,7 +24,14 @@ from gpugnok.ops.mlp.network import Adam, Epoch, Network, NetworkLoss, first_sta
 from gpugnok.ops.tree import gradients
 from gpugnok.ops.tree.binning import BINS, Bin
 from gpugnok.ops.tree.ensemble import LEAF_RULE, AddTrees, ScaleSums, Trees
-from gpugnok.ops.tree.histograms import COUNT, VALUES, WEIGHT, HistogramLayout, Histograms, Moves
+from gpugnok.ops.tree.histograms import (
+    COUNT,
+    GRADIENTS,
+    HESSIAN,
+    HistogramLayout,
+    Histograms,
+    Moves,
+)
 from tests.support.mlp_samples import through_blas
 
 FLOAT = np.dtype("float32")
@@ -164,7 +171,7 @@ def test_the_trees_kernels_reach_the_end(last_block_only):
         assert (entries[:, 0] == 512).all() and (entries[:, 2:].copy().view(np.uint8) == 2).all()
         classes = gradients.TreeObjective(gradients.Kind.CLASSES, np.zeros(width))
         found = of_the_fives(classes, None, width, full=True)
-        assert found[[COUNT, WEIGHT, VALUES + last]].tolist() == [32, 32 * 1024, 32 * 1024]
+        assert found[[COUNT, HESSIAN, GRADIENTS + last]].tolist() == [32, 32 * 1024, 32 * 1024]
 
 
 class LastStep(MiniBatches):

@@ -6,11 +6,11 @@ import numpy as np
 
 from gpugnok.algos.tree.builder import (
     EVERY_ROW,
-    Bounds,
     BuiltTree,
+    GradientBounds,
     Plan,
-    heaviest_row,
-    plant,
+    build_tree,
+    max_row_weight,
     scales,
 )
 from gpugnok.arrays import Array
@@ -26,11 +26,11 @@ from gpugnok.ops.tree.gradients import (
     TreeLoss,
     TreeObjective,
 )
-from gpugnok.ops.tree.histograms import VALUES, WEIGHT
+from gpugnok.ops.tree.histograms import GRADIENTS, HESSIAN
 
-# Where the loss is nearly flat, a Newton step is far too long. So a leaf needs this much curvature,
+# Where the loss is nearly flat, a Newton step is far too long. So a leaf needs this much hessian,
 # for each unit of a row's mean weight, and a step in log-odds has a limit.
-_LEAST_CURVATURE = 1e-3
+_MIN_HESSIAN = 1e-3
 _LONGEST_LOG_ODDS = 30.0
 
 
@@ -63,21 +63,21 @@ def boost(
     earlier: Trees,
     validation: Partitions | None,
 ) -> Boosted:
-    """Go on from the `earlier` trees. Early stopping watches `validation`, or the held rows."""
+    """Go on from the `earlier` trees. Early stopping uses `validation`, or held-out rows."""
     fit, outputs = Boosted(), len(objective.base)
-    heaviest, weights = heaviest_row(rows, objective), rows.placement.weights
+    heaviest, weights = max_row_weight(rows, objective), rows.placement.weights
     typical = (
         1.0 if weights is None else float(weights.sum(dtype=float) / np.count_nonzero(weights))
     )
     typical *= min(objective.class_weights[objective.class_weights > 0], default=1.0)
 
     # Other losses' passes also give the next round its units, or its normalisers.
-    unwatched = objective.kind == Kind.LOGISTIC and not schedule.curve and schedule.patience is None
+    skip_loss = objective.kind == Kind.LOGISTIC and not schedule.curve and schedule.patience is None
 
     def add(trees: Trees, fresh: bool, from_nodes: bool = False) -> Losses:
         op = AddTrees(trees, rows.width, outputs, fresh, weighted_only=True)
         rows.map(replace(op, from_nodes=True) if from_nodes else op)
-        if unwatched and not fresh:
+        if skip_loss and not fresh:
             return Losses(np.nan, np.nan, np.nan)
         losses = rows.reduce(TreeLoss(objective)).fetch()
         if validation is None:
@@ -96,20 +96,25 @@ def boost(
         bounds, trees, gains = _bounds(objective.kind, heaviest, losses.peak), [], []
         unit = objective.unit if objective.kind == Kind.POISSON else 1.0
         penalty = schedule.penalty * unit
-        least = _LEAST_CURVATURE * typical * (objective.kind >= Kind.LOGISTIC)
+        least = _MIN_HESSIAN * typical * (objective.kind >= Kind.LOGISTIC)
         for output in range(outputs):
-            planted = plant(
-                rows, plan, objective, bounds, number, output, penalty=penalty, least_weight=least
+            built = build_tree(
+                rows,
+                plan,
+                objective,
+                bounds,
+                number,
+                output,
+                penalty=penalty,
+                min_hessian=least,
             )
-            values = _steps(rows, planted, objective, penalty) * schedule.learning_rate
+            values = _leaf_values(rows, built, objective, penalty) * schedule.learning_rate
             with np.errstate(over="ignore"):  # the next loss finds that, and raises
-                trees.append(planted.tree.with_values(values.astype(rows.dtype)[:, None]))
-            gains.append(planted.gains)
+                trees.append(built.tree.with_values(values.astype(rows.dtype)[:, None]))
+            gains.append(built.gains)
         fit.rounds.append(Trees.joined(trees))
         fit.gains.append(sum(gains[1:], gains[0]))
-        losses = add(
-            fit.rounds[-1], fresh=False, from_nodes=outputs == 1 and planted.tree.from_nodes
-        )
+        losses = add(fit.rounds[-1], fresh=False, from_nodes=outputs == 1 and built.tree.from_nodes)
 
         if schedule.patience is None:
             kept, finished = done, done == len(schedule.rounds)
@@ -127,12 +132,12 @@ class TooFewRows(Exception):
     """Holding rows out left none to train on, or none to validate on."""
 
 
-def _bounds(kind: Kind, heaviest: float, peak: float) -> Bounds:
+def _bounds(kind: Kind, heaviest: float, peak: float) -> GradientBounds:
     if kind >= Kind.LOGISTIC:
-        return Bounds(heaviest, 1.0, 0.25)
+        return GradientBounds(heaviest, 1.0, 0.25)
     if kind == Kind.QUANTILE:
-        return Bounds(heaviest, 1.0)
-    return Bounds(heaviest, peak, peak if kind == Kind.POISSON else 1.0)
+        return GradientBounds(heaviest, 1.0)
+    return GradientBounds(heaviest, peak, peak if kind == Kind.POISSON else 1.0)
 
 
 def _in_source_units(objective: TreeObjective, loss: float) -> float:
@@ -146,13 +151,15 @@ def _rescaled(kind: Kind, loss: float, factor: float) -> float:
     return loss
 
 
-def _steps(rows: Partitions, planted: BuiltTree, objective: TreeObjective, penalty: float) -> Array:
+def _leaf_values(
+    rows: Partitions, built: BuiltTree, objective: TreeObjective, penalty: float
+) -> Array:
     """What each leaf would add at a learning rate of one."""
-    tree = planted.tree
+    tree = built.tree
     if objective.kind == Kind.QUANTILE:
         return _quantiles(rows, objective, tree.nodes[:, LEAF].copy(), len(tree.sums))
-    curvatures = np.maximum(tree.sums[:, WEIGHT], 1) / planted.weight_scale + penalty
-    steps = tree.sums[:, VALUES] / planted.value_scale / curvatures
+    hessians = np.maximum(tree.sums[:, HESSIAN], 1) / built.hessian_scale + penalty
+    steps = tree.sums[:, GRADIENTS] / built.gradient_scale / hessians
     if objective.kind == Kind.SQUARED:
         return steps / objective.unit
     if objective.kind == Kind.POISSON:  # upwards Newton overshoots, and the exact step is known
@@ -184,7 +191,7 @@ def _quantiles(rows: Partitions, objective: TreeObjective, leaves: Array, count:
 def centred_on_quantile(rows: Partitions, objective: TreeObjective) -> TreeObjective:
     """The objective with its base moved to the targets' quantile."""
     rows.map(AddTrees(Trees.none(), rows.width, 1, fresh=True))
-    units = scales(rows, Bounds(heaviest_row(rows, objective), 1.0))
+    units = scales(rows, GradientBounds(max_row_weight(rows, objective), 1.0))
     rows.map(GradientPairs(objective, 0, *units, EVERY_ROW, 0))
     found = _quantiles(rows, objective, np.zeros(1, np.int32), 1)
     return replace(objective, base=objective.base + found)

@@ -1,4 +1,4 @@
-"""Trees that are grown apart and averaged. A decision tree is a forest of one."""
+"""Trees that are grown independently and averaged. A decision tree is a forest of one."""
 
 import math
 from collections.abc import Iterator
@@ -6,13 +6,13 @@ from itertools import count
 
 import numpy as np
 
-from gpugnok.algos.tree.builder import Bounds, Plan, heaviest_row, plant
+from gpugnok.algos.tree.builder import GradientBounds, Plan, build_tree, max_row_weight
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.ops.tree.ensemble import AddTrees, Trees
 from gpugnok.ops.tree.gradients import Kind, TreeLoss, TreeObjective
-from gpugnok.ops.tree.histograms import VALUES, WEIGHT
+from gpugnok.ops.tree.histograms import GRADIENTS, HESSIAN
 
 # Drawing n of n rows with replacement gives each a count that is Poisson, of mean one. Counts stop
 # at seven, which one row in 100,000 would pass.
@@ -25,7 +25,7 @@ def forest(
     plan: Plan,
     objective: TreeObjective,
     reach: float,
-    least_weight: float,
+    min_hessian: float,
     numbers: range,
     history: History,
 ) -> Iterator[tuple[Trees, Array]]:
@@ -34,28 +34,24 @@ def forest(
     No target is further than `reach` from the base. A tree's loss is its own: the Gini impurity
     of its leaves, or its mean squared error over all rows.
     """
-    bounds = Bounds(heaviest_row(rows, objective), reach * objective.unit)
+    bounds = GradientBounds(max_row_weight(rows, objective), reach * objective.unit)
     for record, number in zip(rows.iterations(len(numbers), history), numbers, strict=True):
         # Of very few rows, none may be drawn.
         attempts = (
-            plant(rows, plan, objective, bounds, number, least_weight=least_weight, attempt=k)
+            build_tree(rows, plan, objective, bounds, number, min_hessian=min_hessian, attempt=k)
             for k in count()
         )
-        planted = next(planted for planted in attempts if planted.tree.sums[:, WEIGHT].any())
-        weights = planted.tree.sums[:, WEIGHT].astype(np.float64)
-        means = planted.tree.sums[:, VALUES:] / weights[:, None]
+        built = next(built for built in attempts if built.tree.sums[:, HESSIAN].any())
+        weights = built.tree.sums[:, HESSIAN].astype(np.float64)
+        means = built.tree.sums[:, GRADIENTS:] / weights[:, None]
         if objective.kind == Kind.CLASSES:
-            tree = planted.tree.with_values(means.astype(rows.dtype))
+            tree = built.tree.with_values(means.astype(rows.dtype))
             loss = np.average(1 - (means * means).sum(axis=1), weights=weights)
         else:
-            means *= planted.weight_scale / planted.value_scale / objective.unit
-            tree = planted.tree.with_values(means.astype(rows.dtype))
-            rows.map(AddTrees(tree, rows.width, 1, True, True, planted.tree.from_nodes))
-            loss = (
-                2
-                * rows.reduce(TreeLoss(objective)).fetch().trained
-                / objective.unit
-                / objective.unit
-            )
+            means *= built.hessian_scale / built.gradient_scale / objective.unit
+            tree = built.tree.with_values(means.astype(rows.dtype))
+            rows.map(AddTrees(tree, rows.width, 1, True, True, built.tree.from_nodes))
+            half = rows.reduce(TreeLoss(objective)).fetch().trained
+            loss = 2 * half / objective.unit / objective.unit
         record.done(loss=loss, converged=number == numbers[-1])
-        yield tree, planted.tree.gains
+        yield tree, built.tree.gains

@@ -8,18 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from gpugnok.algos.tree.levels import Rules, absorb, finish, next_batch, root, take_moves
+from gpugnok.algos.tree.levels import (
+    GrowthRules,
+    apply_splits,
+    finish,
+    next_batch,
+    root,
+    take_moves,
+)
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.engine.partitions import Partitions, Pending
 from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.fallback.runtime.jit import compiled
 from gpugnok.fallback.tree import single_thread
-from gpugnok.fallback.tree.splits import settings_of
+from gpugnok.fallback.tree.splits import arguments_of
 from gpugnok.ops.tree.binning import bins_row_buffer
 from gpugnok.ops.tree.ensemble import NODES, Trees
-from gpugnok.ops.tree.gradients import PAIRS
-from gpugnok.ops.tree.histograms import VALUES, HistogramLayout, Histograms, Moves, Siblings
+from gpugnok.ops.tree.gradients import GRADIENT_PAIRS
+from gpugnok.ops.tree.histograms import GRADIENTS, HistogramLayout, Histograms, Moves, Siblings
 from gpugnok.ops.tree.splits import FindSplits, SplitParameters
 
 # A level is built in batches of at most a third of the cells that sparse histograms of all rows
@@ -56,7 +63,7 @@ class Limits:
 
 
 @dataclass(frozen=True, eq=False)
-class Grown:
+class GrownTree:
     """A tree whose leaves have sums, but no values yet. Its nodes are in order of depth."""
 
     nodes: Array
@@ -75,53 +82,61 @@ class Grown:
         return Trees(self.nodes, self.masks, values, starts, np.array([self.depth], np.int32))
 
 
-def grow(rows: Partitions, search: SplitParameters, limits: Limits, settle: bool) -> Grown:
-    """From rows that `Pairs` has put at the root. With no row there, its one leaf is empty.
+def grow(
+    rows: Partitions, parameters: SplitParameters, limits: Limits, assign_leaves: bool
+) -> GrownTree:
+    """From rows that `GradientPairs` has put at the root. With no row there, its one leaf is empty.
 
-    To `settle` is to leave in `NODES` the leaf of each row that the tree was grown on.
+    With `assign_leaves`, `NODES` ends up with the leaf of each row that the tree was grown on.
     """
-    layout, ranks = search.layout, rows.ranks
+    layout, ranks = parameters.layout, rows.ranks
     # A node is small while its sparse histogram is. Where every column is searched, a full one
     # pays off sooner. Both give the same split.
-    sooner, row_cells = 4 if search.features == layout.width else 1, layout.entry_cells * ranks
-    rules = Rules(
+    sooner, row_cells = 4 if parameters.features == layout.width else 1, layout.entry_cells * ranks
+    rules = GrowthRules(
         -1 if limits.depth is None else min(limits.depth, rows.count),
-        min(max(limits.split_rows, 2 * search.least_rows), rows.count + 1),
+        min(max(limits.split_rows, 2 * parameters.min_rows), rows.count + 1),
         *(layout.classes, layout.full_cells // (row_cells * sooner), layout.full_cells),
         *(row_cells, ranks, batch_cells(rows.count, layout)),
     )
     gains, bins = np.zeros(layout.width), bins_row_buffer(layout.width)
     most = _MOST_SHARED_BINS if current_config().thread_count > 1 else _MOST_LONE_BINS
-    row_buffers = rows.host_arrays(bins, PAIRS, NODES)
+    row_buffers = rows.host_arrays(bins, GRADIENT_PAIRS, NODES)
     if row_buffers and row_buffers[0].size <= most and _shortcut.get():
-        settle = not layout.classes
-        settings = (*rules,), settings_of(search)
-        tree, cursor = _on_one_thread(*settings, row_buffers, search.penalty, settle, gains)
+        assign_leaves = not layout.classes
+        settings = (*rules,), arguments_of(parameters)
+        tree, cursor = _on_one_thread(
+            *settings, row_buffers, parameters.penalty, assign_leaves, gains
+        )
     else:
-        tree, cursor = _through_ops((*rules,), search, rows, settle, gains)
-    nodes, masks, sums, depth = finish(tree, cursor, search.categorical)
-    return Grown(
+        tree, cursor = _through_ops((*rules,), parameters, rows, assign_leaves, gains)
+    nodes, masks, sums, depth = finish(tree, cursor, parameters.categorical)
+    return GrownTree(
         nodes, masks.view(np.uint32), sums, depth, gains, bool(row_buffers) and not layout.classes
     )
 
 
 def _through_ops(
-    rules: tuple[int, ...], search: SplitParameters, rows: Partitions, settle: bool, gains: Array
+    rules: tuple[int, ...],
+    parameters: SplitParameters,
+    rows: Partitions,
+    assign_leaves: bool,
+    gains: Array,
 ) -> tuple[Array, Array]:
-    (tree, cursor), layout, ranks = root(rules, rows.count), search.layout, Rules(*rules).ranks
+    (tree, cursor), layout, ranks = root(rules, rows.count), parameters.layout, rows.ranks
     above: tuple[Pending[Any], ...] = ()
     while True:
         *wanted, parents, others, jobs, last = next_batch(rules, tree, cursor)
         moves = Moves(*take_moves(tree, cursor))
         if not len(jobs):
-            if settle and len(moves.table):
+            if assign_leaves and len(moves.table):
                 rows.reduce(Histograms(layout, ranks, moves, *wanted))
             return tree, cursor
         built = derived = rows.reduce(Histograms(layout, ranks, moves, *wanted))
         if len(parents):
             derived = rows.apply(Siblings(layout, parents, others), built, *above)
-        splits = rows.apply(FindSplits(search, jobs), built, derived).fetch()
-        tree = absorb(rules, search.penalty, tree, cursor, wanted[0], jobs, splits, gains)
+        splits = rows.apply(FindSplits(parameters, jobs), built, derived).fetch()
+        tree = apply_splits(rules, parameters.penalty, tree, cursor, wanted[0], jobs, splits, gains)
         if last:  # only a level that had one batch, and full histograms, serves the next
             whole = wanted[0] == moves.first + len(moves.table)
             above = (built, derived) if whole and wanted[3] else ()
@@ -129,43 +144,43 @@ def _through_ops(
 
 
 def _on_one_thread(
-    rules: tuple[int, ...], search: tuple[Any, ...], row_buffers: list[Array], penalty: float,
-    settle: bool, gains: Array,
+    rules: tuple[int, ...], parameters: tuple[Any, ...], row_buffers: list[Array], penalty: float,
+    assign_leaves: bool, gains: Array,
 ) -> tuple[Array, Array]:  # fmt: skip
     """Most trees take one call."""
     bins, pairs, nodes = row_buffers
     (tree, cursor), (order, ends) = root(rules, len(nodes)), single_thread.at_root(nodes)
-    fixed = rules, search, bins, pairs, nodes, penalty, settle, gains, cursor, order
+    fixed = rules, parameters, bins, pairs, nodes, penalty, assign_leaves, gains, cursor, order
     above = cursor[:0], cursor[:0]
     while True:
-        done, tree, ends, above = _take_turns(*fixed, tree, ends, above, _UNBROKEN_WORK)
+        done, tree, ends, above = _grow_levels(*fixed, tree, ends, above, _UNBROKEN_WORK)
         if done:
             return tree, cursor
         stop_if_cancelled()
 
 
 @compiled
-def _take_turns(
-    rules: tuple[int, ...], search: tuple[Any, ...], bins: Array, pairs: Array, nodes: Array,
-    penalty: float, settle: bool, gains: Array, cursor: Array, order: Array, tree: Array,
+def _grow_levels(
+    rules: tuple[int, ...], parameters: tuple[Any, ...], bins: Array, pairs: Array, nodes: Array,
+    penalty: float, assign_leaves: bool, gains: Array, cursor: Array, order: Array, tree: Array,
     ends: Array, above: tuple[Array, Array], work: int,
 ) -> tuple[bool, Array, Array, tuple[Array, Array]]:  # fmt: skip
-    """The turns of `_through_ops`, with the CPU kernels called directly, until the tree or the `work`
-    ends. Gives whether the tree did, and the arguments to go on with."""
+    """The loop of `_through_ops`, calling the CPU kernels directly, until the tree is complete or
+    `work` is spent. Gives whether it is complete, and the arguments to go on with."""
     while work > 0:
         batch = next_batch(rules, tree, cursor)
         first, jobs, last = batch[0], batch[-2], batch[-1]
         moved, moves = take_moves(tree, cursor)
-        if len(moves) and (len(jobs) or settle):
-            ends = single_thread.move(bins, nodes, order, ends, moved, moves, settle)
+        if len(moves) and (len(jobs) or assign_leaves):
+            ends = single_thread.move(bins, nodes, order, ends, moved, moves, assign_leaves)
         level = moved + len(moves)
         if not len(jobs):
-            if settle:
-                single_thread.settle(nodes, order, ends, level)
+            if assign_leaves:
+                single_thread.assign_leaves(nodes, order, ends, level)
             return True, tree, ends, above
         rows = bins, pairs, order, ends[first - level :]
-        built, derived, splits = single_thread.split(search, *rows, *batch[1:-1], *above)
-        tree = absorb(rules, penalty, tree, cursor, first, jobs, splits, gains)
+        built, derived, splits = single_thread.split(parameters, *rows, *batch[1:-1], *above)
+        tree = apply_splits(rules, penalty, tree, cursor, first, jobs, splits, gains)
         above = (built, derived) if last else above
-        work -= len(nodes) + (len(built) + len(derived)) * (VALUES + max(search[1], 1))
+        work -= len(nodes) + (len(built) + len(derived)) * (GRADIENTS + max(parameters[1], 1))
     return False, tree, ends, above

@@ -1,8 +1,8 @@
 """Every decision in growing a tree, a level at a time: which histograms to build, and which splits
 to take. It is compiled, as on a small table or a fast device it would outweigh the passes.
 
-The tree so far is a table with a line for each node, in order of depth, and a `cursor`. Its user
-takes turns: `next_batch`, the passes that the batch asks for, and `absorb`.
+The tree so far is a table with a line for each node, in order of depth, and a `cursor`. The grower
+repeats three steps: `next_batch`, the passes that the batch asks for, and `apply_splits`.
 """
 
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from gpugnok.ops.tree.ensemble import (
     RULE,
     THRESHOLD_RULES,
 )
-from gpugnok.ops.tree.histograms import COUNT, MOST_FULL, NO_MOVES, VALUES, WEIGHT
+from gpugnok.ops.tree.histograms import COUNT, GRADIENTS, HESSIAN, MOST_FULL, NO_MOVES
 from gpugnok.ops.tree.splits import MASK_CELL, SUMS_OFFSET
 
 #: A node's line: its split as `FindSplits` gives it; its left child, or zero; the first cell of
@@ -34,7 +34,7 @@ _CLOSED, _SPARSE, _FULL, _DERIVED = range(4)
 _MOVE_WORDS = NO_MOVES.table.shape[1]
 
 
-class Rules(NamedTuple):
+class GrowthRules(NamedTuple):
     #: -1 for no limit.
     depth: int
     #: The fewest rows in a node that is split.
@@ -52,19 +52,19 @@ class Rules(NamedTuple):
 @compiled
 def root(rules: tuple[int, ...], rows: int) -> tuple[Array, Array]:
     """A tree and its cursor. `rows` is a bound, until the root's histogram is known."""
-    channels = VALUES + max(Rules(*rules).classes, 1)
+    channels = GRADIENTS + max(GrowthRules(*rules).classes, 1)
     tree, cursor = np.zeros((64, _SUMS + channels), np.int64), np.zeros(6, np.int64)
     tree[0, _ABOVE], tree[0, _SUMS + COUNT], cursor[_STOP], cursor[_NODES] = -1, rows, 1, 1
     return tree, cursor
 
 
 @inner
-def _may_split(rules: Rules, tree: Array, node: int, depth: int) -> bool:
+def _may_split(rules: GrowthRules, tree: Array, node: int, depth: int) -> bool:
     if depth == rules.depth or tree[node, _SUMS + COUNT] < rules.split_rows:
         return False
     pure = False
     for c in range(rules.classes):
-        pure |= tree[node, _SUMS + VALUES + c] == tree[node, _SUMS + WEIGHT]
+        pure |= tree[node, _SUMS + GRADIENTS + c] == tree[node, _SUMS + HESSIAN]
     return not pure
 
 
@@ -73,7 +73,7 @@ def next_batch(settings: tuple[int, ...], tree: Array, cursor: Array) -> tuple[A
     """The first node, slots, rows, full ones and starts of `Histograms`; the parents and others of
     `Siblings`; the jobs of `FindSplits`; and whether the level ends. No jobs ends the tree.
     """
-    rules = Rules(*settings)
+    rules = GrowthRules(*settings)
     kinds = np.zeros(0, np.int8)
     first = stop = cursor[_NEXT]
     while True:
@@ -117,7 +117,7 @@ def next_batch(settings: tuple[int, ...], tree: Array, cursor: Array) -> tuple[A
 
 
 @inner
-def _choose_kinds(rules: Rules, tree: Array, cursor: Array, kinds: Array) -> tuple[int, int]:
+def _choose_kinds(rules: GrowthRules, tree: Array, cursor: Array, kinds: Array) -> tuple[int, int]:
     """For as many pairs of siblings as fit in a batch. Gives where they end, and their cells."""
     first, cells = cursor[_NEXT], 0
     full_cost = max(rules.full_cells, 2 * rules.batch_cells // MOST_FULL)
@@ -157,12 +157,12 @@ def take_moves(tree: Array, cursor: Array) -> tuple[int, Array]:
 
 
 @compiled
-def absorb(
+def apply_splits(
     settings: tuple[int, ...], penalty: float, tree: Array, cursor: Array, first: int, jobs: Array,
     splits: Array, gains: Array,
 ) -> Array:  # fmt: skip
     """Take those of a batch's splits that are worth it. Gives the tree, which may have moved."""
-    rules, channels = Rules(*settings), tree.shape[1] - _SUMS
+    rules, channels = GrowthRules(*settings), tree.shape[1] - _SUMS
     if cursor[_NODES] + 2 * len(jobs) > len(tree):
         longer = np.zeros((cursor[_NODES] * 9 // 8 + 2 * len(jobs), tree.shape[1]), np.int64)
         for node in range(cursor[_NODES]):
@@ -194,16 +194,18 @@ def absorb(
 def _gain(left: Array, right: Array, classes: int, penalty: float) -> float:
     """Negative where a split is not worth making. Mixed classes are split even for no gain, as a
     pattern such as exclusive-or shows none until the second split."""
-    a, b = max(left[WEIGHT], 1) + penalty, max(right[WEIGHT], 1) + penalty
+    a, b = max(left[HESSIAN], 1) + penalty, max(right[HESSIAN], 1) + penalty
     squares = gap = 0.0
-    for c in range(VALUES, len(left)):
+    for c in range(GRADIENTS, len(left)):
         gap = left[c] / a - right[c] / b
         squares += gap * gap
     gain = squares * (a * b / (a + b))
     if classes:
         return gain
-    gain -= float(left[VALUES] + right[VALUES]) ** 2 * (penalty / ((a + b) * (a + b - penalty)))
-    # Each row's value was rounded by up to a half, which must not pass for a difference.
+    gain -= float(left[GRADIENTS] + right[GRADIENTS]) ** 2 * (
+        penalty / ((a + b) * (a + b - penalty))
+    )
+    # Each row's gradient was rounded by up to a half, which must not pass for a difference.
     return gain if abs(gap) > left[COUNT] / a + right[COUNT] / b else -1.0
 
 

@@ -1,4 +1,4 @@
-"""CPU kernels for the trees' losses and pairs. Each takes a block in several short vector loops."""
+"""CPU kernels for the trees' losses and gradient pairs, in several short vector loops a block."""
 
 from typing import Any
 
@@ -28,12 +28,12 @@ from gpugnok.fixedpoint import EXACT_DIGITS
 from gpugnok.ops.tree.ensemble import NODES
 from gpugnok.ops.tree.gradients import (
     COUNT_BITS,
-    CURVE_BITS,
     DIGITS,
+    GRADIENT_BITS,
+    GRADIENT_PAIRS,
+    HESSIAN_BITS,
     NORMALISERS,
-    PAIRS,
-    VALUE_BITS,
-    WEIGHT_BITS,
+    ROUNDED_BITS,
     GradientPairs,
     Kind,
     ResidualDigits,
@@ -50,7 +50,7 @@ _ROUNDER = 1.5 * 2.0**52
 
 def _settings(objective: TreeObjective) -> tuple[Any, ...]:
     base, class_weights = (np.array(a, float64) for a in (objective.base, objective.class_weights))
-    held = uint64(objective.held_key), uint64(objective.held_bar)
+    held = uint64(objective.held_key), uint64(objective.held_below)
     return int(objective.kind), base, objective.unit, objective.quantile, class_weights, *held
 
 
@@ -78,10 +78,10 @@ def _(op: TreeLoss, width: int, dtype: DType) -> CpuKernel:
 @cpu_kernel.register
 def _(op: GradientPairs, width: int, dtype: DType) -> CpuKernel:
     settings, scratch = _settings(op.objective), _scratch(dtype)
-    own = op.output or 0, op.value_scale, op.weight_scale, op.bars, uint64(op.key)
+    own = op.output or 0, op.gradient_scale, op.hessian_scale, op.thresholds, uint64(op.key)
 
     def run(chunk: Chunk) -> int:
-        outputs = chunk.row_buffers[PAIRS], chunk.row_buffers[NODES]
+        outputs = chunk.row_buffers[GRADIENT_PAIRS], chunk.row_buffers[NODES]
         _pairs(*settings, *_inputs(chunk, op.objective, dtype), *own, *scratch, *outputs)
         return 0
 
@@ -140,7 +140,7 @@ def _weigh(
 @compiled
 def _loss(
     kind: int, base: Array, unit: float, quantile: float, class_weights: Array, held_key: uint64,
-    held_bar: uint64, targets: Array, weights: Array, sums: Array, normalisers: Array,
+    held_below: uint64, targets: Array, weights: Array, sums: Array, normalisers: Array,
     first_row: int, narrow: Array, wide: Array, accumulators: Array,
 ) -> None:  # fmt: skip
     outputs, cells, origin = len(base), pointer_to(accumulators), base[0]
@@ -189,9 +189,9 @@ def _loss(
         _weigh(trained, count, top, y, weights, class_weights)
         for i in range(count, BLOCK_ROWS):
             losses[i] = sizes[i] = trained[i] = held[i] = 0
-        if held_bar:
+        if held_below:
             for i in range(count):
-                out = mix(held_key, uint64(first_row + top + i)) >> uint64(32) < held_bar
+                out = mix(held_key, uint64(first_row + top + i)) >> uint64(32) < held_below
                 held[i], trained[i] = trained[i] * out, trained[i] * (not out)
         for i in range(count):  # a row of no weight may hold anything
             losses[i] = losses[i] if trained[i] + held[i] > 0 else 0.0
@@ -202,10 +202,10 @@ def _loss(
             add_exact(cells, 1 + 4 * EXACT_DIGITS, _dot(sizes, sizes))
         for i in range(count):
             sizes[i] = 1
-        for group in range(2 if held_bar else 1):
-            shares = held if group else trained
-            add_exact(cells, 1 + 2 * group * EXACT_DIGITS, _dot(losses, shares))
-            add_exact(cells, 1 + (2 * group + 1) * EXACT_DIGITS, _dot(sizes, shares))
+        for group in range(2 if held_below else 1):
+            weighed = held if group else trained
+            add_exact(cells, 1 + 2 * group * EXACT_DIGITS, _dot(losses, weighed))
+            add_exact(cells, 1 + (2 * group + 1) * EXACT_DIGITS, _dot(sizes, weighed))
 
 
 @inner
@@ -217,13 +217,13 @@ def _nearest(value: float) -> int64:
 @compiled
 def _pairs(
     kind: int, base: Array, unit: float, quantile: float, class_weights: Array, held_key: uint64,
-    held_bar: uint64, targets: Array, weights: Array, sums: Array, normalisers: Array,
-    first_row: int, output: int, value_scale: float, weight_scale: float, bars: Array, key: uint64,
-    narrow: Array, wide: Array, pairs: Array, nodes: Array,
+    held_below: uint64, targets: Array, weights: Array, sums: Array, normalisers: Array,
+    first_row: int, output: int, gradient_scale: float, hessian_scale: float, thresholds: Array,
+    key: uint64, narrow: Array, wide: Array, pairs: Array, nodes: Array,
 ) -> None:  # fmt: skip
     outputs, origin, powers = len(base), base[output], pointer_to(narrow)
-    values, curves, shares = pointer_to(wide[0]), pointer_to(wide[1]), pointer_to(wide[2])
-    most_value, most_weight = 2.0**VALUE_BITS - 1, 2.0**WEIGHT_BITS - 1
+    values, hessians, weighed = pointer_to(wide[0]), pointer_to(wide[1]), pointer_to(wide[2])
+    most_gradient, most_hessian = 2.0**GRADIENT_BITS - 1, 2.0**HESSIAN_BITS - 1
     for top in range(0, len(targets), BLOCK_ROWS):
         count = min(BLOCK_ROWS, len(targets) - top)
         y = advance(pointer_to(targets), top)
@@ -234,56 +234,58 @@ def _pairs(
             _exponentiate(powers, count)
             for i in range(count):
                 more = 1 / (1.0 + powers[i])
-                values[i], curves[i] = more, powers[i] * more
+                values[i], hessians[i] = more, powers[i] * more
             for i in range(count):
-                more, less, sign = values[i], curves[i], 2.0 * y[i] - 1
+                more, less, sign = values[i], hessians[i], 2.0 * y[i] - 1
                 values[i] = sign * (less if sign * (origin + own[i]) > 0 else more)
-                curves[i] = less * more
+                hessians[i] = less * more
         elif kind == _SOFTMAX:
             for i in range(count):
                 powers[i] = min(origin + own[i * outputs] - normalisers[top + i], 0.0)
             _exponentiate(powers, count)
             for i in range(count):
                 p = float64(powers[i])
-                values[i], curves[i] = (y[i] == output) - p, p * (1 - p)
+                values[i], hessians[i] = (y[i] == output) - p, p * (1 - p)
         elif kind == _POISSON:
             for i in range(count):
                 mean = np.exp(origin + own[i])
-                values[i], curves[i] = (y[i] - mean) * unit, mean * unit
+                values[i], hessians[i] = (y[i] - mean) * unit, mean * unit
         else:
             for i in range(count):
                 r = (y[i] - origin - (own[i] if sums.size else 0)) * unit
-                values[i], curves[i] = quantile - (r < 0) if kind == _QUANTILE else r, 1.0
+                values[i], hessians[i] = quantile - (r < 0) if kind == _QUANTILE else r, 1.0
         for i in range(count if kind >= _LOGISTIC else 0):
-            curves[i] = max(np.rint(curves[i] * 2.0**CURVE_BITS), 1.0) * 2.0**-CURVE_BITS
+            hessians[i] = max(np.rint(hessians[i] * 2.0**ROUNDED_BITS), 1.0) * 2.0**-ROUNDED_BITS
 
-        _weigh(shares, count, top, y, weights, class_weights)
-        if held_bar:
+        _weigh(weighed, count, top, y, weights, class_weights)
+        if held_below:
             for i in range(count):
-                shares[i] *= mix(held_key, uint64(first_row + top + i)) >> uint64(32) >= held_bar
-        if bars.size:
+                weighed[i] *= mix(held_key, uint64(first_row + top + i)) >> uint64(32) >= held_below
+        if thresholds.size:
             for i in range(count):
                 drawn, times = mix(key, uint64(first_row + top + i)) >> uint64(32), 0
-                for bar in range(bars.size):
-                    times += drawn >= bars[bar]
-                shares[i] *= times
+                for k in range(thresholds.size):
+                    times += drawn >= thresholds[k]
+                weighed[i] *= times
 
         out, tags = advance(pointer_to(pairs), 2 * top), advance(pointer_to(nodes), top)
-        ratio = value_scale / weight_scale
+        ratio = gradient_scale / hessian_scale
         for i in range(count):
-            curves[i] = np.rint(min(max(shares[i] * curves[i] * weight_scale, 1.0), most_weight))
-        # Against the rounded weight, a leaf's value stays a true mean of its rows'.
-        factors, factor = (curves, ratio) if kind < _POISSON else (shares, value_scale)
+            hessians[i] = np.rint(
+                min(max(weighed[i] * hessians[i] * hessian_scale, 1.0), most_hessian)
+            )
+        # Scaled by the rounded hessian, a leaf's value stays a true mean over its rows.
+        factors, factor = (hessians, ratio) if kind < _POISSON else (weighed, gradient_scale)
         for i in range(count):
-            values[i] = min(max(values[i] * (factors[i] * factor), -most_value), most_value)
+            values[i] = min(max(values[i] * (factors[i] * factor), -most_gradient), most_gradient)
         for i in range(count if kind == _CLASSES else 0):
             values[i] = y[i]
         for i in range(count):
-            value, weight, used = values[i], curves[i], -int64(shares[i] > 0)
-            out[2 * i] = _nearest(value) & used
-            out[2 * i + 1] = (_nearest(weight) << COUNT_BITS | 1) & used
+            gradient, hessian, used = values[i], hessians[i], -int64(weighed[i] > 0)
+            out[2 * i] = _nearest(gradient) & used
+            out[2 * i + 1] = (_nearest(hessian) << COUNT_BITS | 1) & used
         for i in range(count):
-            tags[i] = not shares[i] > 0
+            tags[i] = not weighed[i] > 0
 
 
 @compiled

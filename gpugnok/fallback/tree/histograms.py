@@ -15,7 +15,7 @@ from gpugnok.fallback.runtime.simd import advance, pointer_at, pointer_to, prefe
 from gpugnok.fallback.tree.row_lists import AHEAD, list_rows
 from gpugnok.ops.tree.binning import BINS, WORD_BINS
 from gpugnok.ops.tree.gradients import COUNT_BITS
-from gpugnok.ops.tree.histograms import COUNT, VALUES, WEIGHT, Histograms, Siblings
+from gpugnok.ops.tree.histograms import COUNT, GRADIENTS, HESSIAN, Histograms, Siblings
 
 Pointer = Any
 
@@ -24,7 +24,7 @@ Pointer = Any
 _RUN_ROWS, _PANEL_WORDS = 2048, 4
 # While a run is added up, the next is fetched: some of it after each of these steps.
 _STEP_ROWS = 16
-# A count shares its word with a weight for this many rows.
+# A count shares its word with a hessian for this many rows.
 _PACKED_ROWS = 1 << COUNT_BITS - 1
 _COUNT_MASK = (1 << COUNT_BITS) - 1
 
@@ -107,8 +107,8 @@ def accumulate(
     words: Array, pairs: Array, order: Array, ends: Array, slot: int, start: int, stop: int,
     width: int, bins: int, classes: int, aside: Array, histograms: Array,
 ) -> None:  # fmt: skip
-    size, channels = words.shape[1], VALUES + max(classes, 1)
-    # A scratch cell is a pair, or a packed weight for each class.
+    size, channels = words.shape[1], GRADIENTS + max(classes, 1)
+    # A scratch cell is a pair, or a packed hessian for each class.
     cell, stride = (classes, bins) if classes else (2, BINS)
     panel_words = min(size, _PANEL_WORDS)
     scratch = np.zeros(panel_words * WORD_BINS * stride * cell, np.int64)
@@ -228,10 +228,10 @@ def _add_classes(
     found: Pointer, pairs: Pointer, rows: int, columns: int, bins: int, classes: int, cells: Pointer
 ) -> None:
     for i in range(rows):
-        own, weight = advance(cells, pairs[2 * i]), pairs[2 * i + 1]
+        own, hessian = advance(cells, pairs[2 * i]), pairs[2 * i + 1]
         for j in range(WORD_BINS):
             if j < columns:
-                own[(j * bins + found[WORD_BINS * i + j]) * classes] += weight
+                own[(j * bins + found[WORD_BINS * i + j]) * classes] += hessian
 
 
 @inner
@@ -240,18 +240,18 @@ def _unpack(cells: Pointer, bins: int, classes: int, out: Pointer) -> None:
     if not classes:
         for b in range(bins):
             out[3 * b + COUNT] += cells[2 * b + 1] & _COUNT_MASK
-            out[3 * b + WEIGHT] += cells[2 * b + 1] >> COUNT_BITS
-            out[3 * b + VALUES] += cells[2 * b]
+            out[3 * b + HESSIAN] += cells[2 * b + 1] >> COUNT_BITS
+            out[3 * b + GRADIENTS] += cells[2 * b]
             cells[2 * b] = cells[2 * b + 1] = 0
         return
     for b in range(bins):
-        own, packed = advance(out, b * (VALUES + classes)), 0
+        own, packed = advance(out, b * (GRADIENTS + classes)), 0
         for c in range(classes):
             packed += cells[b * classes + c]
-            own[VALUES + c] += cells[b * classes + c] >> COUNT_BITS
+            own[GRADIENTS + c] += cells[b * classes + c] >> COUNT_BITS
             cells[b * classes + c] = 0
         own[COUNT] += packed & _COUNT_MASK
-        own[WEIGHT] += packed >> COUNT_BITS
+        own[HESSIAN] += packed >> COUNT_BITS
 
 
 @cpu_kernel.register

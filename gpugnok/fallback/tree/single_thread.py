@@ -14,7 +14,7 @@ from gpugnok.fallback.runtime.simd import advance, pointer_to
 from gpugnok.fallback.tree.histograms import accumulate, copy_entries, subtract
 from gpugnok.fallback.tree.row_lists import AHEAD
 from gpugnok.fallback.tree.splits import find
-from gpugnok.ops.tree.histograms import VALUES
+from gpugnok.ops.tree.histograms import GRADIENTS
 from gpugnok.ops.tree.splits import SUMS_OFFSET
 
 
@@ -38,7 +38,7 @@ def _mark(nodes: Array, order: Array, start: int, stop: int, node: int) -> None:
 
 
 @compiled
-def settle(nodes: Array, order: Array, ends: Array, first: int) -> None:
+def assign_leaves(nodes: Array, order: Array, ends: Array, first: int) -> None:
     for at in range(len(ends)):
         _mark(nodes, order, ends[at, 0], ends[at, 1], first + at)
 
@@ -71,7 +71,7 @@ def move(
 
 @compiled
 def split(
-    search: tuple[Any, ...], bins: Array, pairs: Array, order: Array, ends: Array, slots: Array,
+    parameters: tuple[Any, ...], bins: Array, pairs: Array, order: Array, ends: Array, slots: Array,
     sizes: Array, full: int, starts: Array, parents: Array, others: Array, jobs: Array,
     above: Array, derived_above: Array,
 ) -> tuple[Array, Array, Array]:  # fmt: skip
@@ -88,8 +88,8 @@ def split(
         for k in range(ends[at, 1] - ends[at, 0] if slots[at] >= 0 else 0):
             out[k] = rows[k]
 
-    (bin_count, classes), width, words = search[:2], len(search[3]), bins.view(np.int64)
-    channels, lists = VALUES + max(classes, 1), (words, pairs, listed, stops)
+    (bin_count, classes), width, words = parameters[:2], len(parameters[3]), bins.view(np.int64)
+    channels, lists = GRADIENTS + max(classes, 1), (words, pairs, listed, stops)
     zero = stops[0]  # for a literal, Numba would compile each CPU kernel again
     built, made = np.zeros(max(starts[-1] + len(sizes) - full, 1), np.int64), np.zeros_like(stops)
     full_cells = width * bin_count * channels
@@ -100,5 +100,5 @@ def split(
     derived = np.empty((len(parents), full_cells), np.int64)
     subtract(built, above, derived_above, parents, others, zero, len(parents), derived)
     splits = np.zeros((len(jobs), SUMS_OFFSET + 2 * channels), np.int64)
-    find(built, derived.reshape(-1), jobs, splits, *search)
+    find(built, derived.reshape(-1), jobs, splits, *parameters)
     return built, derived.reshape(-1), splits

@@ -13,7 +13,7 @@ from gpugnok.fallback.runtime.shares import cut, each
 from gpugnok.fallback.runtime.simd import advance, pointer_at, pointer_to
 from gpugnok.ops.tree.binning import BINS
 from gpugnok.ops.tree.gradients import COUNT_BITS
-from gpugnok.ops.tree.histograms import COUNT, VALUES, WEIGHT
+from gpugnok.ops.tree.histograms import COUNT, GRADIENTS, HESSIAN
 from gpugnok.ops.tree.splits import (
     MASK_CELL,
     SMOOTHING_ROWS,
@@ -28,22 +28,21 @@ Pointer = Any
 _FEW = 16
 
 
-def settings_of(search: SplitParameters) -> tuple[Any, ...]:
+def arguments_of(split: SplitParameters) -> tuple[Any, ...]:
     """The last arguments of `find`."""
-    layout = search.layout
-    shape = layout.bins, layout.classes, layout.entry_cells, search.categorical
-    limits = search.least_rows, float(search.least_weight), float(search.penalty)
-    return *shape, *limits, search.features, search.key is not None, uint64(search.key or 0)
+    shape = split.layout.bins, split.layout.classes, split.layout.entry_cells, split.categorical
+    limits = split.min_rows, float(split.min_hessian), float(split.penalty)
+    return *shape, *limits, split.features, split.key is not None, uint64(split.key or 0)
 
 
 @cpu_kernel.register
 def _(op: FindSplits, width: int, dtype: DType) -> CpuKernel:
-    search, layout, settings = op.search, op.search.layout, settings_of(op.search)
+    parameters, layout, settings = op.parameters, op.parameters.layout, arguments_of(op.parameters)
 
     def run(chunk: Chunk) -> int:
         given = [accumulators.view(np.int64) for accumulators in chunk.given]
         out = chunk.accumulators.view(np.int64).reshape(len(op.jobs), -1)
-        cells = int(np.where(op.jobs[:, 2], op.jobs[:, 2], layout.bins).sum()) * search.features
+        cells = int(np.where(op.jobs[:, 2], op.jobs[:, 2], layout.bins).sum()) * parameters.features
 
         def work(_: int, first: int, stop: int) -> None:
             find(*given, op.jobs[first:stop], out[first:stop], *settings)
@@ -57,13 +56,13 @@ def _(op: FindSplits, width: int, dtype: DType) -> CpuKernel:
 @compiled
 def find(
     built: Array, derived: Array, jobs: Array, out: Array, bins: int, classes: int,
-    entry_cells: int, categorical: Array, least_rows: int, least_weight: float, penalty: float,
+    entry_cells: int, categorical: Array, min_rows: int, min_hessian: float, penalty: float,
     features: int, shuffle: bool, key: uint64,
 ) -> None:  # fmt: skip
-    width, channels = len(categorical), VALUES + max(classes, 1)
+    width, channels = len(categorical), GRADIENTS + max(classes, 1)
     integers = np.zeros((bins + 1) * channels + BINS + 1, np.int64)
     means, like = np.empty(BINS), np.empty(0, np.uint8)
-    scratch, limits = pointer_to(integers), (least_rows, least_weight, penalty)
+    scratch, limits = pointer_to(integers), (min_rows, min_hessian, penalty)
     running, occupied = advance(scratch, bins * channels), advance(scratch, (bins + 1) * channels)
 
     for job in range(len(jobs)):
@@ -75,8 +74,8 @@ def find(
         for b in range(0 if entries else bins):
             for c in range(channels):
                 whole[c] += data[b * channels + c]
-        heaviest = VALUES
-        for c in range(VALUES + 1, channels):
+        heaviest = GRADIENTS
+        for c in range(GRADIENTS + 1, channels):
             heaviest = c if whole[c] > whole[heaviest] else heaviest
 
         best, tried, node_key = -1.0, 0, mix(key, uint64(jobs[job, 0]))
@@ -101,10 +100,10 @@ def find(
                 missing = not categorical[j] and occupied[0] == 0
                 for skipped in range(1 + missing):
                     own = cells, whole, occupied, running, skipped, int(missing), count
-                    if channels == VALUES + 1:  # a constant lets the loops over classes unroll
-                        score, last = _scan(VALUES + 1, own, limits)
-                    elif channels == VALUES + 2:
-                        score, last = _scan(VALUES + 2, own, limits)
+                    if channels == GRADIENTS + 1:  # a constant lets the loops over classes unroll
+                        score, last = _scan(GRADIENTS + 1, own, limits)
+                    elif channels == GRADIENTS + 2:
+                        score, last = _scan(GRADIENTS + 2, own, limits)
                     else:
                         score, last = _scan(channels, own, limits)
                     if score > best:
@@ -138,10 +137,10 @@ def _shuffled(turn: int, width: int, key: uint64) -> int:
 
 @inner
 def _add_entry(entry: Pointer, classes: int, cell: Pointer) -> None:
-    weight = entry[1] >> COUNT_BITS
+    hessian = entry[1] >> COUNT_BITS
     cell[COUNT] += entry[1] & 1
-    cell[WEIGHT] += weight
-    cell[VALUES + (entry[0] if classes else 0)] += weight if classes else entry[0]
+    cell[HESSIAN] += hessian
+    cell[GRADIENTS + (entry[0] if classes else 0)] += hessian if classes else entry[0]
 
 
 @inner
@@ -150,7 +149,7 @@ def _spread(
     occupied: Pointer,
 ) -> int:  # fmt: skip
     """Add a column of entries to its bins. Gives how many are occupied, and lists them."""
-    count, channels = 0, VALUES + max(classes, 1)
+    count, channels = 0, GRADIENTS + max(classes, 1)
     for e in range(entries):
         entry, b = advance(data, e * entry_cells), int64(found[8 * e * entry_cells])
         occupied[count] = b
@@ -174,12 +173,12 @@ def _order(
     means: Pointer,
 ) -> None:  # fmt: skip
     """Sort categories by their smoothed mean, and equal ones by number."""
-    centre = float64(whole[channel]) / float64(whole[WEIGHT])
-    prior = SMOOTHING_ROWS * float64(whole[WEIGHT]) / float64(whole[COUNT])
+    centre = float64(whole[channel]) / float64(whole[HESSIAN])
+    prior = SMOOTHING_ROWS * float64(whole[HESSIAN]) / float64(whole[COUNT])
     for k in range(count):
         b, at = occupied[k], k
-        weight = float64(cells[b * channels + WEIGHT])
-        mean = (float64(cells[b * channels + channel]) - weight * centre) / (weight + prior)
+        hessian = float64(cells[b * channels + HESSIAN])
+        mean = (float64(cells[b * channels + channel]) - hessian * centre) / (hessian + prior)
         while at and means[at - 1] > mean:
             occupied[at], means[at], at = occupied[at - 1], means[at - 1], at - 1
         occupied[at], means[at] = b, mean
@@ -192,26 +191,26 @@ def _scan(
     """The best score with the occupied bins from `first` to some last one on the left, and that
     last one, which is not before `earliest`."""
     cells, whole, occupied, running, first, earliest, count = column
-    least_rows, least_weight, penalty = limits
-    best, last, rows, weight, value = -1.0, 0, 0, 0, 0
-    all_rows, all_weight, all_value = whole[COUNT], whole[WEIGHT], whole[VALUES]
-    for c in range(VALUES + 1, channels):
+    min_rows, min_hessian, penalty = limits
+    best, last, rows, hessian, value = -1.0, 0, 0, 0, 0
+    all_rows, all_hessian, all_value = whole[COUNT], whole[HESSIAN], whole[GRADIENTS]
+    for c in range(GRADIENTS + 1, channels):
         running[c] = 0
     for k in range(first, count):
         cell = advance(cells, occupied[k] * channels)
-        rows, weight, value = rows + cell[COUNT], weight + cell[WEIGHT], value + cell[VALUES]
-        if all_rows - rows < least_rows:
+        rows, hessian, value = rows + cell[COUNT], hessian + cell[HESSIAN], value + cell[GRADIENTS]
+        if all_rows - rows < min_rows:
             break
-        left, right = float64(weight), float64(all_weight - weight)
+        left, right = float64(hessian), float64(all_hessian - hessian)
         a, b = left + penalty, right + penalty
         gap = float64(value) * b - float64(all_value - value) * a
         square = gap * gap
-        for c in range(VALUES + 1, channels):
+        for c in range(GRADIENTS + 1, channels):
             running[c] += cell[c]
             gap = float64(running[c]) * b - float64(whole[c] - running[c]) * a
             square += gap * gap
         score = square / (a * b)
-        allowed = (k >= earliest) & (rows >= least_rows) & (min(left, right) >= least_weight)
+        allowed = (k >= earliest) & (rows >= min_rows) & (min(left, right) >= min_hessian)
         if allowed & (score > best):
             best, last = score, k
     return best, last
@@ -227,7 +226,7 @@ def _record(
         left[c] = 0
         for k in range(first, last + 1):
             left[c] += cells[occupied[k] * channels + c]
-    unseen_right = 2 * left[WEIGHT] < left[channels + WEIGHT]
+    unseen_right = 2 * left[HESSIAN] < left[channels + HESSIAN]
 
     if categorical:
         for word in range(BINS // 64):

@@ -11,8 +11,8 @@ struct Shared {
 };
 
 DEVICE void add_to_bin(u64* bin, i64 label, u64 count, u64 weight) {
-  atomicAdd(bin + COUNT, count), atomicAdd(bin + WEIGHT, weight);
-  atomicAdd(bin + VALUES + label, weight);
+  atomicAdd(bin + COUNT, count), atomicAdd(bin + HESSIAN, weight);
+  atomicAdd(bin + GRADIENTS + label, weight);
 }
 
 KERNEL class_histograms(const unsigned char* __restrict__ bins, const i64* __restrict__ pairs,
@@ -20,7 +20,7 @@ KERNEL class_histograms(const unsigned char* __restrict__ bins, const i64* __res
                         const u32* __restrict__ order, const u32* __restrict__ lengths,
                         u64* accumulators, i32 classes, i32 tile) {
   Shared& shared = shared_memory<Shared>();
-  const int pitch = ceil_div(width, WORD_BINS) * WORD_BINS, channels = VALUES + classes;
+  const int pitch = ceil_div(width, WORD_BINS) * WORD_BINS, channels = GRADIENTS + classes;
   const int tiles = tile ? ceil_div(width, tile) : 1;
   for (int i = threadIdx.x; i < tile * used_bins * classes; i += THREADS) {
     shared.limbs[i][0] = shared.limbs[i][1] = 0;
@@ -34,16 +34,16 @@ KERNEL class_histograms(const unsigned char* __restrict__ bins, const i64* __res
     u64* out = accumulators + (item.slot * width + first) * used_bins * channels;
     for (int i = threadIdx.x; i < item.count; i += THREADS) {
       const i64 row = item.rows[i];
-      const Pair pair = load_pair(pairs, row);
+      const GradientPair pair = load_pair(pairs, row);
       // Lanes start at different columns, so that a common bin draws fewer of them at once.
       for (int turn = 0, j = threadIdx.x % columns; turn < columns; ++turn) {
         const int bin = j * used_bins + bins[row * pitch + first + j];
         if (tile) {
           u32* cell = shared.limbs[bin * classes + int(pair.value)];
-          atomicAdd(cell, counted_limb(pair.weight()));
-          atomicAdd(cell + 1, u32(pair.weight()) & LIMB_MASK);
+          atomicAdd(cell, counted_limb(pair.hessian()));
+          atomicAdd(cell + 1, u32(pair.hessian()) & LIMB_MASK);
         } else {
-          add_to_bin(out + i64(bin) * channels, pair.value, 1, pair.weight());
+          add_to_bin(out + i64(bin) * channels, pair.value, 1, pair.hessian());
         }
         j = j + 1 < columns ? j + 1 : 0;
       }
@@ -53,7 +53,7 @@ KERNEL class_histograms(const unsigned char* __restrict__ bins, const i64* __res
       u32* cell = shared.limbs[i];
       if (!cell[0]) continue;
       add_to_bin(out + i / classes * channels, i % classes, cell[0] >> LIMB_COUNT_BIT,
-                 weight_of_limbs(cell[1], cell[0]));
+                 hessian_of_limbs(cell[1], cell[0]));
       cell[0] = cell[1] = 0;
     }
     __syncthreads();

@@ -41,11 +41,11 @@ struct Column {
     UNROLL_BY(1)
     for (i64 e = lane; e < h.entries; e += WARP) {
       const i64* entry = h.data + e * h.entry_cells;
-      const i64 weight = entry[1] >> COUNT_BITS;
-      const i64 value = channel == COUNT    ? entry[1] & 1
-                        : channel == WEIGHT ? weight
-                        : h.classes         ? weight * (entry[0] == channel - VALUES)
-                                            : entry[0];
+      const i64 hessian = entry[1] >> COUNT_BITS;
+      const i64 value = channel == COUNT     ? entry[1] & 1
+                        : channel == HESSIAN ? hessian
+                        : h.classes          ? hessian * (entry[0] == channel - GRADIENTS)
+                                             : entry[0];
       if (value)
         atomicAdd(cell_of(reinterpret_cast<const unsigned char*>(entry + 2)[column]), u64(value));
     }

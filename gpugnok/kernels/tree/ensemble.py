@@ -22,7 +22,7 @@ _MOST_STAGED_WORDS = 16
 
 
 def tree_kernel(source: str, dtype: DType, **settings: Any) -> Kernel:
-    names = "VALUE_BITS", "WEIGHT_BITS", "COUNT_BITS", "CURVE_BITS"
+    names = "GRADIENT_BITS", "HESSIAN_BITS", "COUNT_BITS", "ROUNDED_BITS"
     bits = {name: getattr(gradients, name) for name in names}
     return specialise(source, dtype, ITEM_ROWS=ITEM_ROWS, **bits, **settings)
 

@@ -18,15 +18,15 @@ struct Shared {
 constexpr double CONSTANT = -2, NO_SPLIT = -1;
 
 struct Limits {
-  i64 least_rows;
-  double least_weight, penalty;
+  i64 min_rows;
+  double min_hessian, penalty;
 };
 
 struct Choice {
   double score;
   // The last place on the left, plus BINS if missing values go right.
   int candidate;
-  i64 left_weight;
+  i64 left_hessian;
   // A bit for each of the lane's places that has rows.
   u32 occupied;
 };
@@ -55,26 +55,26 @@ DEVICE u32 filled(const i64 (&counts)[SPAN]) {
 }
 
 DEVICE void order_categories(Column& column, const i64* whole, u32 occupied) {
-  int heaviest = VALUES;
-  for (int c = VALUES + 1; c < column.histogram.channels; ++c) {
+  int heaviest = GRADIENTS;
+  for (int c = GRADIENTS + 1; c < column.histogram.channels; ++c) {
     if (whole[c] > whole[heaviest]) heaviest = c;
   }
-  const double centre = double(whole[heaviest]) / double(whole[WEIGHT]);
-  const double prior = SMOOTHING_ROWS * double(whole[WEIGHT]) / double(whole[COUNT]);
-  i64 weights[SPAN], values[SPAN];
-  column.load(WEIGHT, weights), column.load(heaviest, values);
+  const double centre = double(whole[heaviest]) / double(whole[HESSIAN]);
+  const double prior = SMOOTHING_ROWS * double(whole[HESSIAN]) / double(whole[COUNT]);
+  i64 hessians[SPAN], values[SPAN];
+  column.load(HESSIAN, hessians), column.load(heaviest, values);
   double keys[SPAN];
   UNROLL
   for (int s = 0; s < SPAN; ++s) {
-    const double weight = double(weights[s]);
-    keys[s] = (double(values[s]) - weight * centre) / (weight + prior);
+    const double hessian = double(hessians[s]);
+    keys[s] = (double(values[s]) - hessian * centre) / (hessian + prior);
     if (!(occupied >> s & 1)) keys[s] = infinity();
   }
   column.order_by(keys);
 }
 
 DEVICE Choice search(Column& column, bool categorical, const i64* whole, Limits limits) {
-  i64 values[SPAN], weights[SPAN];
+  i64 values[SPAN], hessians[SPAN];
   column.load(COUNT, values);
   Choice best = {NO_SPLIT, 0, 0, filled(values)};
   if (warp_sum(__popc(best.occupied)) < 2) return {CONSTANT, 0, 0, 0};
@@ -90,45 +90,45 @@ DEVICE Choice search(Column& column, bool categorical, const i64* whole, Limits 
   UNROLL
   for (int k = 0; k < 2 * SPAN; ++k) {
     const i64 rows = values[k % SPAN] - k / SPAN * missing_rows;
-    allowed |= u32(ends >> k % SPAN & (lesser(rows, whole[COUNT] - rows) >= limits.least_rows))
-               << k;
+    allowed |= u32(ends >> k % SPAN & (lesser(rows, whole[COUNT] - rows) >= limits.min_rows)) << k;
   }
-  column.load(WEIGHT, weights);
-  const i64 missing_weight = column.accumulate(weights), all_weight = whole[WEIGHT];
+  column.load(HESSIAN, hessians);
+  const i64 missing_hessian = column.accumulate(hessians), all_hessian = whole[HESSIAN];
 
   UNROLL_BY(1)
   for (int side = 0; side < sides; ++side) {
     double squares[SPAN] = {};
     UNROLL_BY(1)
-    for (int c = VALUES; c < column.histogram.channels; ++c) {
+    for (int c = GRADIENTS; c < column.histogram.channels; ++c) {
       const i64 all = whole[c];
       if (column.histogram.classes && !all) continue;
       column.load(c, values);
       const i64 missing = column.accumulate(values);
       UNROLL
       for (int s = 0; s < SPAN; ++s) {
-        const i64 weight = weights[s] - side * missing_weight, value = values[s] - side * missing;
-        const double a = double(weight) + limits.penalty;
-        const double b = double(all_weight - weight) + limits.penalty;
+        const i64 hessian = hessians[s] - side * missing_hessian,
+                  value = values[s] - side * missing;
+        const double a = double(hessian) + limits.penalty;
+        const double b = double(all_hessian - hessian) + limits.penalty;
         const double gap = double(value) * b - double(all - value) * a;
         squares[s] += gap * gap;
       }
     }
     UNROLL
     for (int s = 0; s < SPAN; ++s) {
-      const i64 weight = weights[s] - side * missing_weight;
-      const double left = double(weight), right = double(all_weight - weight);
-      if (!(allowed >> (side * SPAN + s) & 1) || fmin(left, right) < limits.least_weight) continue;
+      const i64 hessian = hessians[s] - side * missing_hessian;
+      const double left = double(hessian), right = double(all_hessian - hessian);
+      if (!(allowed >> (side * SPAN + s) & 1) || fmin(left, right) < limits.min_hessian) continue;
       const double score = squares[s] / ((left + limits.penalty) * (right + limits.penalty));
       if (score > best.score)
-        best = {score, side * BINS + column.lane * SPAN + s, weight, best.occupied};
+        best = {score, side * BINS + column.lane * SPAN + s, hessian, best.occupied};
     }
   }
   UNROLL
   for (int step = WARP / 2; step; step /= 2) {
     const Choice other = {__shfl_xor_sync(ALL_LANES, best.score, step),
                           __shfl_xor_sync(ALL_LANES, best.candidate, step),
-                          __shfl_xor_sync(ALL_LANES, best.left_weight, step), best.occupied};
+                          __shfl_xor_sync(ALL_LANES, best.left_hessian, step), best.occupied};
     const bool tied = other.score == best.score && other.candidate < best.candidate;
     if (other.score > best.score || tied) best = other;
   }
@@ -136,9 +136,9 @@ DEVICE Choice search(Column& column, bool categorical, const i64* whole, Limits 
 }
 
 // The bits of this lane's bins that go right.
-DEVICE u32 mask_bits(const Column& column, Choice choice, i64 all_weight) {
+DEVICE u32 mask_bits(const Column& column, Choice choice, i64 all_hessian) {
   const int last = choice.candidate % BINS, first = column.lane * SPAN;
-  const bool unseen_right = 2 * choice.left_weight < all_weight;
+  const bool unseen_right = 2 * choice.left_hessian < all_hessian;
   const int occupied = warp_sum(__popc(choice.occupied));
   int next = 2 * BINS - 1 - last;  // with no bin after the last, all go left
   for (int s = SPAN - 1; s >= 0; --s) {
@@ -163,12 +163,12 @@ DEVICE u32 mask_bits(const Column& column, Choice choice, i64 all_weight) {
 
 KERNEL find_splits(const i64* __restrict__ built, i64 built_cells, const i64* __restrict__ derived,
                    const i64* __restrict__ jobs, i64 job_count, i32 width, i32 used_bins,
-                   i32 classes, const bool* __restrict__ categorical, i64 least_rows,
-                   double least_weight, double penalty, i32 features, i32 shuffle, u64 key,
+                   i32 classes, const bool* __restrict__ categorical, i64 min_rows,
+                   double min_hessian, double penalty, i32 features, i32 shuffle, u64 key,
                    i64* results) {
   Shared& shared = shared_memory<Shared>();
   const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-  const int channels = VALUES + (classes ? classes : 1),
+  const int channels = GRADIENTS + (classes ? classes : 1),
             entry_cells = 2 + ceil_div(width, WORD_BINS);
   for (i64 job = blockIdx.x; job < job_count; job += gridDim.x) {
     const i64 start = jobs[3 * job + 1];
@@ -199,7 +199,7 @@ KERNEL find_splits(const i64* __restrict__ built, i64 built_cells, const i64* __
       if (top + warp < width) {
         column.column = column_at(top + warp);
         choice =
-            search(column, categorical[column.column], whole, {least_rows, least_weight, penalty});
+            search(column, categorical[column.column], whole, {min_rows, min_hessian, penalty});
       }
       if (lane == 0) shared.scores[warp] = choice.score;
       __syncthreads();
@@ -207,7 +207,7 @@ KERNEL find_splits(const i64* __restrict__ built, i64 built_cells, const i64* __
         tried += shared.scores[w] != CONSTANT;
         if (shared.scores[w] > best) best = shared.scores[w], best_turn = top + w;
       }
-      if (best_turn == top + warp) mask[lane] = mask_bits(column, choice, whole[WEIGHT]);
+      if (best_turn == top + warp) mask[lane] = mask_bits(column, choice, whole[HESSIAN]);
       __syncthreads();
     }
     if (best_turn >= 0) {

@@ -15,9 +15,9 @@ from gpugnok.kernels.tree.histograms import list_kernel, siblings_kernel
 from gpugnok.kernels.tree.splits import splits_kernel
 from gpugnok.ops.tree.ensemble import NODES
 from gpugnok.ops.tree.gradients import (
+    GRADIENT_PAIRS,
     LOSS_SUMS,
     NORMALISERS,
-    PAIRS,
     GradientPairs,
     ResidualDigits,
     TreeLoss,
@@ -45,7 +45,11 @@ def digits_kernel(dtype: DType) -> Kernel:
 def _inputs(objective: TreeObjective, on: DevicePass) -> tuple[Buffer | None, ...]:
     """The objective as objective.cuh reads it, the targets and the weights."""
     head = [objective.kind, len(objective.base), objective.unit, objective.quantile]
-    head += [*divmod(objective.held_key, 2**32), objective.held_bar, len(objective.class_weights)]
+    head += [
+        *divmod(objective.held_key, 2**32),
+        objective.held_below,
+        len(objective.class_weights),
+    ]
     packed = np.concatenate([head, objective.base, objective.class_weights], dtype=np.float64)
     return on.stream.send(packed), on.rows.targets, on.rows.weights
 
@@ -75,9 +79,13 @@ def _(op: GradientPairs, on: DevicePass) -> int:
         kernel,
         on.stream.grid(kernel, rows.count, kernel.threads),
         *(*_inputs(op.objective, on), *read, rows.count, rows.first_row),
-        *(op.output or 0, op.value_scale, op.weight_scale),
-        *(on.stream.send(op.bars) if len(op.bars) else None, len(op.bars), op.key),
-        *(on.row_buffers[PAIRS], on.row_buffers[NODES]),
+        *(op.output or 0, op.gradient_scale, op.hessian_scale),
+        *(
+            on.stream.send(op.thresholds) if len(op.thresholds) else None,
+            len(op.thresholds),
+            op.key,
+        ),
+        *(on.row_buffers[GRADIENT_PAIRS], on.row_buffers[NODES]),
     )
     return 0
 

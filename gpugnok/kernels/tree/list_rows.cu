@@ -60,7 +60,7 @@ KERNEL list_rows(const unsigned char* __restrict__ bins, const i64* __restrict__
       if (slot[k] >= full) {
         u64* entry = accumulators + starts[slot[k]] +
                      atomicAdd(entries + slot[k] - full, 1ull) * (2 + words);
-        const Pair pair = load_pair(pairs, row);
+        const GradientPair pair = load_pair(pairs, row);
         entry[0] = pair.value, entry[1] = pair.packed;
         UNROLL_BY(2)
         for (int w = 0; w < words; ++w)

@@ -10,7 +10,7 @@ enum Kind { CLASSES, SQUARED, QUANTILE, POISSON, LOGISTIC, SOFTMAX };
 struct Objective {
   int kind, outputs;
   double unit, quantile;
-  u64 held_key, held_bar;
+  u64 held_key, held_below;
   const double *base, *class_weights;
 
   DEVICE explicit Objective(const double* packed)
@@ -19,7 +19,7 @@ struct Objective {
         unit(packed[2]),
         quantile(packed[3]),
         held_key(u64(packed[4]) << 32 | u64(packed[5])),
-        held_bar(u64(packed[6])),
+        held_below(u64(packed[6])),
         base(packed + 8),
         class_weights(packed[7] ? packed + 8 + outputs : nullptr) {}
 
@@ -29,6 +29,6 @@ struct Objective {
   }
 
   DEVICE bool holds_out(u64 global_row) const {
-    return held_bar && mix(held_key, global_row) >> 32 < held_bar;
+    return held_below && mix(held_key, global_row) >> 32 < held_below;
   }
 };

@@ -40,14 +40,14 @@ KERNEL pair_histograms(const unsigned char* __restrict__ bins, const i64* __rest
     for (int i = threadIdx.x; i < item.count; i += THREADS) {
       const i64 row = next;
       if (i + THREADS < item.count) next = item.rows[i + THREADS];
-      const Pair pair = load_pair(pairs, row);
+      const GradientPair pair = load_pair(pairs, row);
       u64 found[TILE_WORDS];
       UNROLL
       for (int w = 0; w < TILE_WORDS; ++w) {
         const int word = lesser(first_word + w, words - 1);
         found[w] = reinterpret_cast<const u64*>(bins)[row * words + word];
       }
-      u32 parts[LIMBS] = {counted_limb(pair.weight()), u32(pair.weight()) & LIMB_MASK,
+      u32 parts[LIMBS] = {counted_limb(pair.hessian()), u32(pair.hessian()) & LIMB_MASK,
                           u32(pair.value) & LIMB_MASK, u32(pair.value >> LIMB_BITS)};
       swap_if(own_limb & 1, parts[0], parts[1]), swap_if(own_limb & 1, parts[2], parts[3]);
       swap_if(own_limb & 2, parts[0], parts[2]), swap_if(own_limb & 2, parts[1], parts[3]);
@@ -73,12 +73,12 @@ KERNEL pair_histograms(const unsigned char* __restrict__ bins, const i64* __rest
       const int w = i % TILE_WORDS, bin = i / TILE_WORDS;
       const int column = (first_word + w) * WORD_BINS + own_column;
       const u32* cell = shared.limbs[w][bin] + own_column * LIMBS;
-      const u64 sum = own_limb == COUNT    ? cell[0] >> LIMB_COUNT_BIT
-                      : own_limb == WEIGHT ? weight_of_limbs(cell[1], cell[0])
-                                           : cell[2] + u64(i64(i32(cell[3])) * (1 << LIMB_BITS));
+      const u64 sum = own_limb == COUNT     ? cell[0] >> LIMB_COUNT_BIT
+                      : own_limb == HESSIAN ? hessian_of_limbs(cell[1], cell[0])
+                                            : cell[2] + u64(i64(i32(cell[3])) * (1 << LIMB_BITS));
       __syncwarp();
       shared.limbs[w][bin][lane] = 0;
-      if (sum && own_limb <= VALUES && column < width) {
+      if (sum && own_limb <= GRADIENTS && column < width) {
         atomicAdd(accumulators + ((item.slot * width + column) * used_bins + bin) * 3 + own_limb,
                   sum);
       }

@@ -17,7 +17,7 @@ KERNEL residual_digits(const real* __restrict__ targets, const real* __restrict_
     const i64 key = bits ^ (bits >> 31 ? 0xffffffffu : 0x80000000u), leaf = leaves[tag / 2];
     if (key >> (shift + 8) == prefixes[leaf]) {
       atomicAdd(accumulators + leaf * 256 + (key >> shift & 255),
-                u64(load_pair(pairs, row).weight()));
+                u64(load_pair(pairs, row).hessian()));
     }
   }
 }

@@ -32,14 +32,24 @@ def splits_kernel() -> Kernel:
 @launch.register
 def _(op: FindSplits, on: DevicePass) -> int:
     assert on.accumulators is not None
-    stream, search, layout, kernel = on.stream, op.search, op.search.layout, splits_kernel()
+    stream, parameters, layout, kernel = (
+        on.stream,
+        op.parameters,
+        op.parameters.layout,
+        splits_kernel(),
+    )
     built, derived, results = (cells.view(np.int64) for cells in (*on.given, on.accumulators))
     stream.launch(
         kernel,
         stream.grid(kernel, len(op.jobs)),
         *(built, built.size, derived, stream.send(op.jobs), len(op.jobs)),
-        *(layout.width, layout.bins, layout.classes, stream.send(search.categorical)),
-        *(search.least_rows, search.least_weight, search.penalty, search.features),
-        *(search.key is not None, search.key or 0, results),
+        *(layout.width, layout.bins, layout.classes, stream.send(parameters.categorical)),
+        *(
+            parameters.min_rows,
+            parameters.min_hessian,
+            parameters.penalty,
+            parameters.features,
+        ),
+        *(parameters.key is not None, parameters.key or 0, results),
     )
     return 0

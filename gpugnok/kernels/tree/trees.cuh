@@ -4,16 +4,16 @@
 #include "common/common.cuh"
 
 constexpr int BINS = 256, MASK_WORDS = BINS / 32, WORD_BINS = 8;
-constexpr int COUNT = 0, WEIGHT = 1, VALUES = 2;
+constexpr int COUNT = 0, HESSIAN = 1, GRADIENTS = 2;
 
-struct alignas(16) Pair {
+struct alignas(16) GradientPair {
   i64 value, packed;
 
-  DEVICE i64 weight() const { return packed >> COUNT_BITS; }
+  DEVICE i64 hessian() const { return packed >> COUNT_BITS; }
 };
 
-DEVICE Pair load_pair(const i64* pairs, i64 row) {
-  return reinterpret_cast<const Pair*>(pairs)[row];
+DEVICE GradientPair load_pair(const i64* pairs, i64 row) {
+  return reinterpret_cast<const GradientPair*>(pairs)[row];
 }
 
 DEVICE int goes_right(const u32* mask, int bin) { return mask[bin / 32] >> bin % 32 & 1; }
@@ -23,13 +23,13 @@ DEVICE int goes_right(const u32* mask, int bin) { return mask[bin / 32] >> bin %
 constexpr int LIMB_BITS = 19, LIMB_COUNT_BIT = 18;
 constexpr u32 LIMB_MASK = (1u << LIMB_BITS) - 1;
 static_assert(i64(ITEM_ROWS) << LIMB_BITS <= 1ll << 32, "a low limb could wrap");
-static_assert(i64(ITEM_ROWS) << (VALUE_BITS - LIMB_BITS) <= 1ll << 31, "a high limb could wrap");
-static_assert(ITEM_ROWS << (WEIGHT_BITS - LIMB_BITS) <= 1 << LIMB_COUNT_BIT, "no room to count");
+static_assert(i64(ITEM_ROWS) << (GRADIENT_BITS - LIMB_BITS) <= 1ll << 31, "a high limb could wrap");
+static_assert(ITEM_ROWS << (HESSIAN_BITS - LIMB_BITS) <= 1 << LIMB_COUNT_BIT, "no room to count");
 
-// The top of a weight shares its limb with a count of one.
-DEVICE u32 counted_limb(i64 weight) { return u32(weight >> LIMB_BITS) | 1u << LIMB_COUNT_BIT; }
+// The top of a hessian shares its limb with a count of one.
+DEVICE u32 counted_limb(i64 hessian) { return u32(hessian >> LIMB_BITS) | 1u << LIMB_COUNT_BIT; }
 
-DEVICE u64 weight_of_limbs(u32 low, u32 counted) {
+DEVICE u64 hessian_of_limbs(u32 low, u32 counted) {
   return low + (u64(counted & ((1u << LIMB_COUNT_BIT) - 1)) << LIMB_BITS);
 }
 

@@ -24,7 +24,7 @@ def bins_row_buffer(width: int) -> RowBuffer:
 class Bin(Reduction[None]):
     """A value's bin is one more than the number of its column's cuts below it.
 
-    The one cell of the accumulators counts infinities.
+    The only accumulator counts infinities.
     """
 
     #: For each column, `BINS` ascending float64 values. At least the last two are infinite.

@@ -1,4 +1,4 @@
-"""Grown trees, and the passes that send rows down them."""
+"""GrownTree trees, and the passes that send rows down them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What each row asks of the next tree, as integers, and the loss so far."""
+"""Each row's gradient pair for the next tree, as integers, and the loss so far."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -11,19 +11,19 @@ from gpugnok.fixedpoint import EXACT_DIGITS, check_overflow, decode_exact
 from gpugnok.ops.base import OnRowBuffers, Reduction, RowBuffer
 from gpugnok.ops.tree.ensemble import NODES, sums_row_buffer
 
-#: A row's value, and its weight above a count of one; zeros for a row that is left out. The value
-#: is its negative gradient and the weight its hessian, or they are its class and its weight.
-PAIRS = RowBuffer("pairs", "int64", (2,))
+#: A row's negative gradient, then its hessian packed above a count of one; zeros for a row that is
+#: left out. In a classification forest the two are the row's class and its weight.
+GRADIENT_PAIRS = RowBuffer("gradient_pairs", "int64", (2,))
 #: Past two classes, the logarithm of the softmax's denominator.
 NORMALISERS = RowBuffer("normalisers")
 
-# Values and weights are below these powers of two. That lets 2^13 rows add up in 32-bit limbs in a
-# GPU's shared memory, and 2^19 rows in one word of weight and count on the CPU.
-VALUE_BITS, WEIGHT_BITS, COUNT_BITS = 37, 24, 20
+# Gradients and hessians are below these powers of two. That lets 2^13 rows add up in 32-bit limbs
+# in a GPU's shared memory, and 2^19 rows in one word of hessian and count on the CPU.
+GRADIENT_BITS, HESSIAN_BITS, COUNT_BITS = 37, 24, 20
 
-# A probability's curvature is rounded to this many bits before it is weighted, so that a small
+# A probability's hessian is rounded to this many bits before it is weighted, so that a small
 # whole weight gives exactly what repeats of its row would.
-CURVE_BITS = 21
+ROUNDED_BITS = 21
 
 LOSS_SUMS = 5
 DIGITS = 256
@@ -48,9 +48,9 @@ class TreeObjective:
     quantile: float = 0.5
     #: Empty where all classes weigh the same.
     class_weights: Array = field(default_factory=lambda: np.empty(0))
-    #: A row is held out if the upper half of its hash is below the bar.
+    #: A row is held out if the upper half of its hash is below the threshold.
     held_key: int = 0
-    held_bar: int = 0
+    held_below: int = 0
 
     @property
     def sums(self) -> RowBuffer:
@@ -68,7 +68,7 @@ class Losses(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TreeLoss(OnRowBuffers, Reduction[Losses]):
-    """The accumulators are the overflow cell and five exact sums: loss and weight of the training rows,
+    """Accumulators: the overflow count and five exact sums: loss and weight of the training rows,
     the same of those held out, and the eighth powers of what `peak` bounds."""
 
     objective: TreeObjective
@@ -96,15 +96,15 @@ class TreeLoss(OnRowBuffers, Reduction[Losses]):
 
 @dataclass(frozen=True, eq=False)
 class GradientPairs(OnRowBuffers):
-    """Begin a tree: put every row at its root, with its pair."""
+    """Begin a tree: put every row at its root, with its gradient pair."""
 
     objective: TreeObjective
     #: The output that the tree serves; None where there are no sums, as in a forest.
     output: int | None
-    value_scale: float
-    weight_scale: float
-    #: A row is drawn once for each bar that the upper half of its hash reaches. With no bars, once.
-    bars: Array
+    gradient_scale: float
+    hessian_scale: float
+    #: A row is drawn for each threshold that its hash's upper half reaches; with none, once.
+    thresholds: Array
     key: int
 
     @property
@@ -115,7 +115,7 @@ class GradientPairs(OnRowBuffers):
 
     @property
     def writes(self) -> tuple[RowBuffer, ...]:
-        return PAIRS, NODES
+        return GRADIENT_PAIRS, NODES
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +134,7 @@ class ResidualDigits(OnRowBuffers, Reduction[Array]):
 
     @property
     def reads(self) -> tuple[RowBuffer, ...]:
-        return self.objective.sums, PAIRS, NODES
+        return self.objective.sums, GRADIENT_PAIRS, NODES
 
     @property
     def n_accumulators(self) -> int:

@@ -9,10 +9,10 @@ from gpugnok.arrays import Array, ceil_div
 from gpugnok.ops.base import Derivation, OnRowBuffers, Reduction, RowBuffer
 from gpugnok.ops.tree.binning import WORD_BINS, bins_row_buffer
 from gpugnok.ops.tree.ensemble import NODES
-from gpugnok.ops.tree.gradients import PAIRS
+from gpugnok.ops.tree.gradients import GRADIENT_PAIRS
 
-#: The channels of a bin: its rows, their weight, and then their values or each class's weight.
-COUNT, WEIGHT, VALUES = range(3)
+#: The channels of a bin: its row count, hessian sum, and gradient sum or each class's weight.
+COUNT, HESSIAN, GRADIENTS = range(3)
 
 #: The most full histograms in one op. Each has a counter in a GPU's shared memory.
 MOST_FULL = 4096
@@ -33,7 +33,7 @@ class HistogramLayout:
 
     @cached_property
     def channels(self) -> int:
-        return VALUES + max(self.classes, 1)
+        return GRADIENTS + max(self.classes, 1)
 
     @cached_property
     def full_cells(self) -> int:
@@ -60,8 +60,8 @@ NO_MOVES = Moves(0, np.empty((0, 10), np.uint32))
 class Histograms(OnRowBuffers, Reduction[None]):
     """Move rows down a level, and build histograms for some of the nodes that they reach.
 
-    The accumulators hold the full histograms, then the sparse ones, then a count of the entries that
-    each rank has made in each. In a sparse one every rank has room for all the node's rows, so
+    Accumulators: the full histograms, then the sparse ones, then a count of the entries that each
+    rank has made in each. In a sparse one every rank has room for all the node's rows, so
     a sum merges them. Entries come in no fixed order, and those that are zero stand for no row.
     """
 
@@ -79,7 +79,7 @@ class Histograms(OnRowBuffers, Reduction[None]):
 
     @property
     def reads(self) -> tuple[RowBuffer, ...]:
-        return bins_row_buffer(self.layout.width), PAIRS, NODES
+        return bins_row_buffer(self.layout.width), GRADIENT_PAIRS, NODES
 
     @property
     def writes(self) -> tuple[RowBuffer, ...]:

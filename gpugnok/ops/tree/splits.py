@@ -18,13 +18,13 @@ SMOOTHING_ROWS = 10
 
 @dataclass(frozen=True, eq=False)
 class SplitParameters:
-    """Weights are in the pairs' own integer units."""
+    """Hessians are in the gradient pairs' integer units."""
 
     layout: HistogramLayout
     categorical: Array
-    least_rows: int
-    least_weight: float
-    #: Added to a child's weight, as an L2 penalty on its value does.
+    min_rows: int
+    min_hessian: float
+    #: Added to a child's hessian, as an L2 penalty on its value does.
     penalty: float
     #: The search ends after this many columns that are not constant in the node.
     features: int
@@ -36,22 +36,22 @@ class SplitParameters:
 class FindSplits(Derivation[Array]):
     """It is given a level's `Histograms` and `Siblings`, numbered as if end to end.
 
-    With child weights a and b, penalty included, and child values A and B, a split scores the sum
-    over outputs of (A·b − B·a)² / (a·b). That ranks splits as their gain does, without subtracting
-    large terms. Every back end rounds it alike, and takes the first of equal scores.
+    With child hessians a and b, penalty included, and gradient sums A and B, a split scores the
+    sum over outputs of (A·b − B·a)² / (a·b). That ranks splits as their gain does, without
+    subtracting large terms. Every back end rounds it alike, and takes the first of equal scores.
 
     Numbers are cut midway between two occupied bins, with missing values tried left, then right.
-    Categories are ordered by their mean value, or by their share of the node's heaviest class.
+    Categories are ordered by their mean gradient, or by their share of the node's heaviest class.
     Missing values and categories that the node has not seen go to the heavier child.
     """
 
-    search: SplitParameters
+    parameters: SplitParameters
     #: For each node: its number, its histogram's first cell, and its entries (0 if it is full).
     jobs: Array
 
     @property
     def n_accumulators(self) -> int:
-        return len(self.jobs) * (SUMS_OFFSET + 2 * self.search.layout.channels)
+        return len(self.jobs) * (SUMS_OFFSET + 2 * self.parameters.layout.channels)
 
     def decode(self, accumulators: Array) -> Array:
         return accumulators.view(np.int64).reshape(len(self.jobs), -1)

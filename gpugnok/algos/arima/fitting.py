@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpugnok.algos.arima.batched_bfgs import Descent, total
+from gpugnok.algos.arima.batched_bfgs import BatchedBfgs, total
 from gpugnok.arrays import Array
 from gpugnok.data.series import Series
 from gpugnok.engine.partitions import Partitions
@@ -19,11 +19,11 @@ from gpugnok.ops.arima import kalman as ops
 # The largest reflection coefficient. At 1 the AR part would have no stationary variance.
 _EDGE = 1 - 1e-6
 # In radians: half the span of a central difference, and the longest step.
-_NUDGE, _REACH = 2e-5, 0.5
+_DELTA, _MAX_STEP = 2e-5, 0.5
 # An angle that puts a root near the unit circle.
-_PERSISTENT = 1.2
+_NEAR_UNIT_ROOT = 1.2
 
-#: A Gaussian value's negative log-likelihood, beyond its misfit.
+#: A Gaussian value's negative log-likelihood, less the part that the filters give.
 _GAUSSIAN = (np.log(2 * np.pi) + 1) / 2
 
 
@@ -67,7 +67,7 @@ class ArimaProblem:
     season: int
     max_iter: int
     tol: float
-    #: A model for every series to start from. One without terms says nothing.
+    #: A model for every series to start from. One without terms is ignored.
     earlier: Candidates
 
 
@@ -123,8 +123,8 @@ def jobs_for(series: Series, season: int, models: Candidates, to_end: bool = Fal
     return ops.Jobs(np.ascontiguousarray(table, np.int64), np.column_stack(lines), season)
 
 
-def losses_of(misfits: Array, counts: Array, scales: Array) -> Array:
-    return counts * (misfits + _GAUSSIAN + (np.frexp(scales)[1] - 1) * np.log(2))
+def losses_of(nlls: Array, counts: Array, scales: Array) -> Array:
+    return counts * (nlls + _GAUSSIAN + (np.frexp(scales)[1] - 1) * np.log(2))
 
 
 def aicc(losses: Array, orders: Array, counts: Array) -> Array:
@@ -148,31 +148,31 @@ class Estimation:
         self._counts = counts_of(problem, models.owners, models.orders)
         self._scales = problem.series.scales[models.owners]
         self._axes = count_terms(models.orders)
-        self._descent = Descent(self._misfits, models.angles, problem.tol, _REACH)
+        self._bfgs = BatchedBfgs(self._nlls, models.angles, problem.tol, _MAX_STEP)
 
     def advance(self) -> bool:
         """One pass. Brings the candidates up to date, and says whether all have converged."""
-        descent, models = self._descent, self._models
-        descent.advance()
-        models.angles = descent.points
-        models.losses = losses_of(descent.values, self._counts, self._scales)
+        bfgs, models = self._bfgs, self._models
+        bfgs.advance()
+        models.angles = bfgs.points
+        models.losses = losses_of(bfgs.values, self._counts, self._scales)
         models.converged[:] = True
-        models.converged[descent.live] = False
-        return len(descent.live) == 0
+        models.converged[bfgs.live] = False
+        return len(bfgs.live) == 0
 
     def run(self, max_iter: int) -> None:
         for _ in range(max_iter):
             if self.advance():
                 break
 
-    def _misfits(self, live: Array, angles: Array) -> tuple[Array, Array]:
+    def _nlls(self, live: Array, angles: Array) -> tuple[Array, Array]:
         """The mean of the probes stands for the value between them, which saves a probe."""
         axes = self._axes[live]
-        nudges = _NUDGE * (np.arange(len(angles))[:, None] < axes)
-        points = reflections(np.stack([angles - nudges, angles + nudges, angles]))
+        deltas = _DELTA * (np.arange(len(angles))[:, None] < axes)
+        points = reflections(np.stack([angles - deltas, angles + deltas, angles]))
         below, above = self._rows.reduce(ops.Likelihoods(self._jobs.take(live), points)).fetch()
         with np.errstate(invalid="ignore"):
-            return total(below + above) / (2 * np.maximum(axes, 1)), (above - below) / (2 * _NUDGE)
+            return total(below + above) / (2 * np.maximum(axes, 1)), (above - below) / (2 * _DELTA)
 
 
 def estimate(problem: ArimaProblem, owners: Array, orders: Array, history: History) -> Candidates:
@@ -200,7 +200,7 @@ def _starts(order: Array) -> Array:
     firsts, starts = np.cumsum(degrees) - degrees, [np.zeros(max(degrees.sum(), 1))]
     for ar, ma in ((ops.AR, ops.MA), (ops.SEASONAL_AR, ops.SEASONAL_MA)):
         if degrees[ma] > 1 or (degrees[ma] and degrees[ar]):
-            for angle in (-_PERSISTENT, _PERSISTENT):
+            for angle in (-_NEAR_UNIT_ROOT, _NEAR_UNIT_ROOT):
                 starts.append(np.zeros_like(starts[0]))
                 starts[-1][firsts[[ar, ma]]] = angle  # without AR terms, both are the MA's first
     return np.array(starts)

@@ -15,7 +15,7 @@ _BATCH_CELLS = 1 << 20
 # Below this, the part of a forecast that rests on unknown starting values is rounding.
 _UNKNOWN = 1e-6
 # The factors by which a model that breaks the filter is drawn back from the edge, one by one.
-_RETREATS = (0.9999, 0.999, 0.99, 0.9)
+_SHRINKAGES = (0.9999, 0.999, 0.99, 0.9)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class FittedSeries:
     #: The values behind the likelihood.
     count: Array
     converged: Array
-    #: As in `ops.Filtered`, for the series less its trend. Covariances are over `sigma` squared.
+    #: As in `FilterResult`, for the series less its trend. Covariances are over `sigma` squared.
     states: Array
 
     def __len__(self) -> int:
@@ -71,29 +71,29 @@ def finish(problem: arima.ArimaProblem, fitted: arima.Candidates) -> FittedSerie
     series, season, owners = problem.series, problem.season, fitted.owners
     jobs = arima.jobs_for(series, season, fitted, to_end=True)
     op, found = _final_states(problem, jobs, fitted)
-    scales, sound = series.scales[owners], np.isfinite(found.misfit)
+    scales, valid = series.scales[owners], np.isfinite(found.nll)
 
     def spread(values: Array, otherwise: float = np.nan) -> Array:
         whole = np.full((len(series), *values.shape[1:]), otherwise, values.dtype)
-        whole[owners[sound]] = values[sound]
+        whole[owners[valid]] = values[valid]
         return whole
 
     orders = spread(fitted.orders, 0)
     cells = ops.state_cells(ops.state_sizes(orders, season))
     states = found.states
-    if np.count_nonzero(sound) < len(series):
+    if np.count_nonzero(valid) < len(series):
         states = np.zeros(cells.sum())
-        kept = found.states[np.repeat(sound, np.diff(op.offsets))]
-        states[np.repeat(spread(sound, False), cells)] = kept
-    sizes = jobs.sizes[sound]
-    firsts = (np.cumsum(cells) - cells)[owners[sound]] - (np.cumsum(sizes) - sizes)
-    states[np.repeat(firsts, sizes) + np.arange(sizes.sum())] *= np.repeat(scales[sound], sizes)
+        kept = found.states[np.repeat(valid, np.diff(op.offsets))]
+        states[np.repeat(spread(valid, False), cells)] = kept
+    sizes = jobs.sizes[valid]
+    firsts = (np.cumsum(cells) - cells)[owners[valid]] - (np.cumsum(sizes) - sizes)
+    states[np.repeat(firsts, sizes) + np.arange(sizes.sum())] *= np.repeat(scales[valid], sizes)
 
-    differenced, (heights, slopes) = ops.rows_lost(fitted.orders, season) > 0, jobs.lines.T
+    differenced, (heights, slopes) = ops.rows_lost(fitted.orders, season) > 0, jobs.baselines.T
     drift = np.where(differenced, slopes + found.trend, 0)
     level = heights + np.where(differenced, drift * jobs.table[:, ops.LENGTH], found.trend)
     exact = found.variance <= ops.LEAST_VARIANCE
-    loglik = -arima.losses_of(found.misfit, found.counted, scales)
+    loglik = -arima.losses_of(found.nll, found.counted, scales)
     polynomials = zip(arima.factors(fitted.orders, fitted.angles), orders.max(axis=0), strict=False)
     ar, ma, seasonal_ar, seasonal_ma = (spread(terms[:most].T) for terms, most in polynomials)
     return FittedSeries(
@@ -110,14 +110,14 @@ def finish(problem: arima.ArimaProblem, fitted: arima.Candidates) -> FittedSerie
 
 def _final_states(
     problem: arima.ArimaProblem, jobs: ops.Jobs, fitted: arima.Candidates
-) -> tuple[ops.FinalStates, ops.Filtered]:
+) -> tuple[ops.FinalStates, ops.FilterResult]:
     """A series without noise can lead a model so near to several unit roots that rounding breaks
     the filter. Such a model is moved inward, in `fitted`, and so has not converged."""
-    retreats = iter(_RETREATS)
+    shrinkages = iter(_SHRINKAGES)
     while True:
         op = ops.FinalStates(jobs, arima.reflections(fitted.angles))
         found = problem.rows.reduce(op).fetch() if len(jobs) else op.decode(np.empty(0, np.uint64))
-        broken, factor = ~np.isfinite(found.misfit), next(retreats, None)
+        broken, factor = ~np.isfinite(found.nll), next(shrinkages, None)
         if factor is None or not broken.any():
             return op, found
         fitted.angles[:, broken] = np.arcsin(factor * np.sin(fitted.angles[:, broken]))
@@ -190,8 +190,8 @@ def _variances(triangle: Array, ar: Array, ma: Array, steps: int) -> Array:
     covariance = np.empty((size, size, ar.shape[1]))
     rows, columns = np.triu_indices(size)
     covariance[rows, columns] = covariance[columns, rows] = triangle
-    echoes = np.concatenate([np.zeros_like(ar), _divide(ar[:1], ar, steps)])
-    weights = np.stack([echoes[size + 1 - lag :][:steps] for lag in range(size)])
+    impulse = np.concatenate([np.zeros_like(ar), _divide(ar[:1], ar, steps)])
+    weights = np.stack([impulse[size + 1 - lag :][:steps] for lag in range(size)])
     variances = total(_divide(covariance, ar[:, None], steps).swapaxes(0, 1) * weights)
     variances[1:] += np.cumsum(_divide(ma, ar, steps - 1) ** 2, axis=0)
     return variances

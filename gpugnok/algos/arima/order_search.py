@@ -16,7 +16,7 @@ from gpugnok.engine.report import History
 from gpugnok.ops.arima import kalman as ops
 
 _MOST_ROUNDS = 30
-# Ranking needs fewer digits than the winner does. What takes longer is creeping along a ridge.
+# Ranking needs fewer digits than the winner does. Longer fits only creep along a ridge.
 _RANKING_TOL, _RANKING_ITERATIONS = 2e-4, 80
 # The optimiser keeps a matrix for each model, so it takes this many at a time.
 _BATCH_MODELS = 1 << 15
@@ -46,7 +46,7 @@ _MOVES = np.array(
 )
 
 
-def search(
+def stepwise_search(
     problem: ArimaProblem, owners: Array, low: Array, high: Array, history: History
 ) -> Candidates:
     """The best model found for each of these series, with orders from `low` to `high`."""

@@ -1,4 +1,4 @@
-"""From what was asked for to a model for each series, or the reason that it has none."""
+"""Fit the requested model to each series, or give the reason that it cannot be fitted."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import numpy as np
 from gpugnok.algos.arima import differencing
 from gpugnok.algos.arima import fitting as arima
 from gpugnok.algos.arima.forecasts import FittedSeries, finish
-from gpugnok.algos.arima.order_search import search
+from gpugnok.algos.arima.order_search import stepwise_search
 from gpugnok.arrays import Array
 from gpugnok.data.series import Series
 from gpugnok.engine.report import History
@@ -50,7 +50,7 @@ class Request:
 
 
 def refusals(series: Series, request: Request) -> dict[int, str]:
-    """Why each series that cannot be fitted cannot."""
+    """The reason for each series that cannot be fitted, by its number."""
     order = request.simplest
     unknowns = arima.count_terms(order) + order[:, ops.INTERCEPT] + 1
     needed = max(int((ops.rows_lost(order, request.season) + unknowns)[0]), _VALUES_A_LAG)
@@ -91,8 +91,8 @@ def fit(
     if varies.any():
         low = np.repeat(request.simplest, np.count_nonzero(varies), axis=0)
         if request.searches:
-            high = _widen(problem.series, request, owners[varies], low)
-            found = search(problem, owners[varies], low, high, history)
+            high = _order_bounds(problem.series, request, owners[varies], low)
+            found = stepwise_search(problem, owners[varies], low, high, history)
         else:
             found = arima.estimate(problem, owners[varies], low, history)
         models.angles = np.zeros((len(found.angles), len(owners)))
@@ -103,8 +103,8 @@ def fit(
     return finished
 
 
-def _widen(series: Series, request: Request, owners: Array, low: Array) -> Array:
-    """Settle the differencing in `low`, and give the highest orders to try."""
+def _order_bounds(series: Series, request: Request, owners: Array, low: Array) -> Array:
+    """Choose the differencing in `low`, and give the highest orders to try."""
     season, present = request.season, series.present[owners]
     given = (None if part is None else part[1] for part in (request.plain, request.seasonal))
     plain, seasonal = differencing.choose(series, owners, season, *given)

@@ -45,13 +45,13 @@ class NetworkProblem:
     network: Network
     loss: NetworkLoss
     columns: Statistics
-    #: Of all rows, class weights included.
+    #: The total weight of the rows, class weights included.
     weight: float
 
 
 @dataclass(frozen=True)
 class Validation:
-    """Rows of their own, or the training rows with some held out."""
+    """Separate validation rows, or the training rows with some held out."""
 
     rows: Partitions
     holdout: ValidationSplit
@@ -96,23 +96,25 @@ def train(
     holdout = validation.holdout if validation else ValidationSplit()
     steps = ceil_div(rows.count - holdout.held, schedule.batch_size)
     batch_weight = problem.weight * (1 - holdout.held / rows.count) / steps
-    reach = float(np.maximum(columns.high, -columns.low).max())
+    max_feature = float(np.maximum(columns.high, -columns.low).max())
     ceiling = _loss_ceiling(problem)
     start = random_start(network, schedule.seed) if start is None else start
 
     state = rows.apply(Known(first_state(start.astype(rows.dtype))))
-    history, watched, kept, stale = History(), list[float](), (start, 0), 0
+    history, scores, kept, stale = History(), list[float](), (start, 0), 0
     for epoch, _ in enumerate(rows.iterations(schedule.max_iter, history)):
         key = derive_key(schedule.seed, "order", epochs_done + epoch) if schedule.shuffle else None
         batches = MiniBatches(rows.cuts, steps, rows.width * rows.dtype.itemsize, key, holdout)
-        descent = schedule.adam, epoch * steps, batch_weight, schedule.alpha, reach
-        next_state = rows.chain(Epoch(network, rows.dtype, problem.loss, batches, *descent), state)
+        op = Epoch(
+            network, rows.dtype, problem.loss, batches, schedule.adam, steps_done=epoch * steps,
+            batch_weight=batch_weight, alpha=schedule.alpha, max_feature=max_feature,
+        )  # fmt: skip
+        next_state = rows.chain(op, state)
         try:
             parameters, loss = rows.checkpoint(next_state)
             if loss > ceiling and epochs_done:  # a warm start may begin far from its new rows
-                ceiling = max(
-                    ceiling, _DIVERGENCE * _mean_loss(rows, problem, start, ValidationSplit())
-                )
+                at_start = _mean_loss(rows, problem, start, ValidationSplit())
+                ceiling = max(ceiling, _DIVERGENCE * at_start)
         except AccumulatorOverflow:
             raise _divergence(schedule, epoch) from None
         if loss > ceiling or not np.isfinite(parameters).all():
@@ -124,13 +126,13 @@ def train(
         penalty = schedule.alpha * _squares(network, parameters) / (2 * batch_weight)
         loss = _per_target(problem, loss) + penalty
         score = _validate(validation, problem, parameters) if validation else loss
-        best = min(watched, default=math.inf)
-        watched.append(score)
+        best = min(scores, default=math.inf)
+        scores.append(score)
         stale = 0 if score < best - schedule.tol else stale + 1
         if score < best or not validation:
             kept = parameters, epoch + 1
         history.done(loss=loss, converged=stale >= schedule.patience)
-    return NetworkFit(kept[0], history, watched if validation else [], kept[1])
+    return NetworkFit(kept[0], history, scores if validation else [], kept[1])
 
 
 def _validate(validation: Validation, problem: NetworkProblem, parameters: Array) -> float:
@@ -163,9 +165,8 @@ def _squares(network: Network, parameters: Array) -> float:
 def _loss_ceiling(problem: NetworkProblem) -> float:
     """A random start gives outputs about as large as a row is long, at most."""
     length = math.hypot(1, *problem.columns.mean, *problem.columns.deviation)
-    return (
-        _DIVERGENCE * length * (1 if problem.loss.classes else length * problem.network.sizes[-1])
-    )
+    growth = 1 if problem.loss.classes else length * problem.network.sizes[-1]
+    return _DIVERGENCE * length * growth
 
 
 def _divergence(schedule: EpochSchedule, epoch: int) -> InputError:

@@ -22,8 +22,8 @@ from gpugnok.ops.arima import kalman as ops
 _INLINE_UPDATES = 200_000
 _PIECES_A_THREAD = 4
 
-# No prediction's variance is below the shocks' own. One that is shows that rounding has won.
-_LEAST_SOUND = 0.999
+# No prediction's variance is below the shocks' own. One that is shows a numerical breakdown.
+_LEAST_VARIANCE_RATIO = 0.999
 _LOG_CARRY = math.log(filters.CARRY)
 
 
@@ -32,11 +32,11 @@ def _(op: ops.Likelihoods, width: int, dtype: DType) -> CpuKernel:
     jobs = op.jobs
 
     def run(chunk: Chunk) -> int:
-        given = chunk.values.reshape(-1), jobs.table, jobs.lines, jobs.season, op.points
-        misfits, longest = op.decode(chunk.accumulators), int(jobs.table[:, ops.LENGTH].max())
+        given = chunk.values.reshape(-1), jobs.table, jobs.baselines, jobs.season, op.points
+        nlls, longest = op.decode(chunk.accumulators), int(jobs.table[:, ops.LENGTH].max())
 
-        def work(first: int, stop: int, room: Array, point: Array) -> None:
-            _likelihoods(*given, first, stop, room, point, np.empty(longest), misfits)
+        def work(first: int, stop: int, scratch: Array, point: Array) -> None:
+            _likelihoods(*given, first, stop, scratch, point, np.empty(longest), nlls)
 
         _share(jobs, jobs.table[:, ops.HAS_GAPS], op.points.shape[1], work)
         return 1
@@ -49,7 +49,7 @@ def _(op: ops.FinalStates, width: int, dtype: DType) -> CpuKernel:
     jobs = op.jobs
 
     def run(chunk: Chunk) -> int:
-        given = chunk.values.reshape(-1), jobs.table, jobs.lines, jobs.season, op.points
+        given = chunk.values.reshape(-1), jobs.table, jobs.baselines, jobs.season, op.points
         results = op.offsets, chunk.accumulators.view(np.float64)
         _share(jobs, True, len(op.points), lambda *piece: _final_states(*given, *piece, *results))
         return 1
@@ -63,17 +63,17 @@ def _share(
     axes: int,
     work: Callable[[int, int, Array, Array], None],
 ) -> None:
-    """Call `work` on runs of jobs of about equal cost, with room for a model and for a point."""
-    sizes, shape = jobs.sizes, (*jobs.room(with_covariance), LANES)
+    """Call `work` on runs of jobs of about equal cost, with scratch for a model and a point."""
+    sizes, shape = jobs.sizes, (*jobs.scratch_shape(with_covariance), LANES)
     costs = np.cumsum(jobs.table[:, ops.LENGTH] * (sizes + 8 + sizes**2 // 4 * with_covariance))
     threads = current_config().thread_count if costs[-1] * axes > _INLINE_UPDATES else 1
     pieces = threads * _PIECES_A_THREAD if threads > 1 else 1
     cuts = np.searchsorted(costs, np.arange(1, pieces) * (costs[-1] / pieces)).tolist()
 
     def run(runs: Iterator[tuple[int, int]]) -> None:
-        room, point = (aligned_zeros(s, np.float64) for s in (shape, (max(axes, 6), LANES)))
+        scratch, point = (aligned_zeros(s, np.float64) for s in (shape, (max(axes, 6), LANES)))
         for first, stop in runs:
-            work(first, stop, room, point)
+            work(first, stop, scratch, point)
 
     share_out(pairwise(sorted({0, *cuts, len(jobs)})), run, threads)
 
@@ -85,16 +85,16 @@ def _spill(sums: Sums, to: Any) -> None:
 
 
 @inner
-def _solve(spilt: Array, lane: int, count: int) -> tuple[float, float, float]:
-    """One lane's variance, misfit and trend."""
-    series, mixed, squares = spilt[0, lane], spilt[1, lane], spilt[2, lane]
+def _solve(sums: Array, lane: int, count: int) -> tuple[float, float, float]:
+    """One lane's variance, NLL and trend."""
+    series, mixed, squares = sums[0, lane], sums[1, lane], sums[2, lane]
     trend = mixed / squares if squares > 0 else 0.0
     variance = (series - trend * mixed) / count
     variance = ops.LEAST_VARIANCE if variance < ops.LEAST_VARIANCE else variance
-    logs = math.log(spilt[3, lane]) + spilt[4, lane] * _LOG_CARRY
-    misfit = (math.log(variance) + logs / count) / 2
-    sound = spilt[5, lane] > _LEAST_SOUND and misfit < np.inf
-    return variance, misfit if sound else np.inf, trend
+    logs = math.log(sums[3, lane]) + sums[4, lane] * _LOG_CARRY
+    nll = (math.log(variance) + logs / count) / 2
+    valid = sums[5, lane] > _LEAST_VARIANCE_RATIO and nll < np.inf
+    return variance, nll if valid else np.inf, trend
 
 
 @inner
@@ -116,11 +116,11 @@ def _difference(job: Array, season: int, series: Any, height: float, slope: floa
 
 @compiled
 def _likelihoods(
-    values: Array, table: Array, lines: Array, season: int, points: Array, first: int, stop: int,
-    room: Array, point: Array, work: Array, misfits: Array,
+    values: Array, table: Array, baselines: Array, season: int, points: Array, first: int,
+    stop: int, scratch: Array, point: Array, work: Array, nlls: Array,
 ) -> None:  # fmt: skip
     for number in range(first, stop):
-        job, height, slope, count = table[number], lines[number, 0], lines[number, 1], 0
+        job, height, slope, count = table[number], baselines[number, 0], baselines[number, 1], 0
         series, differenced = advance(pointer_to(values), job[ops.FIRST_ROW]), pointer_to(work)
         if not job[ops.HAS_GAPS]:
             count = _difference(job, season, series, height, slope, differenced)
@@ -130,32 +130,32 @@ def _likelihoods(
                 for lane in range(LANES):
                     moved = (lead + lane) // 2 == axis
                     point[axis, lane] = points[lane % 2 if moved else 2, axis, number]
-            model = filters.set_up(job, season, pointer_to(point), pointer_to(room))
+            model = filters.set_up(job, season, pointer_to(point), pointer_to(scratch))
             if job[ops.HAS_GAPS]:
                 sums, count, _ = filters.filter_any(model, job, season, series, height, slope)
             else:
                 sums = filters.filter_whole(model, differenced, count, job[ops.INTERCEPT] != 0)
             _spill(sums, pointer_to(point))
             for probe in range(lead, min(lead + LANES, 2 * axes)):
-                misfits[probe % 2, probe // 2, number] = _solve(point, probe - lead, count)[1]
+                nlls[probe % 2, probe // 2, number] = _solve(point, probe - lead, count)[1]
 
 
 @compiled
 def _final_states(
-    values: Array, table: Array, lines: Array, season: int, points: Array, first: int, stop: int,
-    room: Array, point: Array, offsets: Array, out: Array,
+    values: Array, table: Array, baselines: Array, season: int, points: Array, first: int,
+    stop: int, scratch: Array, point: Array, offsets: Array, out: Array,
 ) -> None:  # fmt: skip
     for number in range(first, stop):
-        job, height, slope = table[number], lines[number, 0], lines[number, 1]
+        job, height, slope = table[number], baselines[number, 0], baselines[number, 1]
         for axis in range(len(points)):
             for lane in range(LANES):
                 point[axis, lane] = points[axis, number]
-        model = filters.set_up(job, season, pointer_to(point), pointer_to(room))
+        model = filters.set_up(job, season, pointer_to(point), pointer_to(scratch))
         series = advance(pointer_to(values), job[ops.FIRST_ROW])
         sums, count, unknown = filters.filter_any(model, job, season, series, height, slope)
         _spill(sums, pointer_to(point))
-        variance, misfit, trend = _solve(point, 0, count)
-        for at, value in enumerate((variance, misfit, float(count), trend)):
+        variance, nll, trend = _solve(point, 0, count)
+        for at, value in enumerate((variance, nll, float(count), trend)):
             out[at * len(table) + number] = value
 
         at, size = offsets[number], model.size

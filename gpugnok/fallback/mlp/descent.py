@@ -1,4 +1,4 @@
-"""The two halves of a training step: a slice's gradient into cells, and Adam out of them."""
+"""The two halves of a training step: add a slice's gradient as integers, then apply Adam."""
 
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ class Page(NamedTuple):
     weights: Array
 
 
-class Terms(NamedTuple):
+class StepTerms(NamedTuple):
     classes: int
     loss: Array
     batch_weight: float
@@ -42,21 +42,21 @@ class Terms(NamedTuple):
 
 
 class StepScratch(NamedTuple):
-    """One thread's own."""
+    """One thread's working memory."""
 
     picks: Array
     weights: Array
     gradient: Array
-    cells: Array
+    integers: Array
 
 
 @inner
-def _add_fixed(high: Pointer, low_offset: int, sums: Pointer, count: int, terms: Terms) -> Any:
+def _add_fixed(high: Pointer, low_offset: int, sums: Pointer, count: int, terms: StepTerms) -> Any:
     factor, limit, overflows = terms.factor, terms.limit, 0
     low, zero = simd.advance(high, low_offset), simd.bits_of(_ROUNDER)
     for i in range(count):
         scaled = float64(sums[i]) * factor
-        overflows += not abs(scaled) <= limit  # the cells then mean nothing, whatever is added
+        overflows += not abs(scaled) <= limit  # the sums then mean nothing, whatever is added
         shifted = scaled + _ROUNDER
         high[i] += simd.bits_of(shifted) - zero
         low[i] += simd.bits_of((scaled - (shifted - _ROUNDER)) * 2.0**LOW_BITS + _ROUNDER) - zero
@@ -64,9 +64,12 @@ def _add_fixed(high: Pointer, low_offset: int, sums: Pointer, count: int, terms:
 
 
 @inner
-def _publish(plan: Array, room: StepScratch, terms: Terms) -> None:
+def _publish(plan: Array, scratch: StepScratch, terms: StepTerms) -> None:
     """The padded gradient ends in the loss and the weight, as the sums do."""
-    cells, gradient = simd.advance(simd.pointer_to(room.cells), 1), simd.pointer_to(room.gradient)
+    integers, gradient = (
+        simd.advance(simd.pointer_to(scratch.integers), 1),
+        simd.pointer_to(scratch.gradient),
+    )
     overflows = uint64(0)
     for layer in range(len(plan)):
         lines, length, pitch = 1, 2, 2
@@ -76,10 +79,10 @@ def _publish(plan: Array, room: StepScratch, terms: Terms) -> None:
         if length == pitch:
             lines, length = 1, lines * length
         for line in range(lines):
-            high = simd.advance(cells, plan[layer, PARAMETERS] + line * length)
+            high = simd.advance(integers, plan[layer, PARAMETERS] + line * length)
             sums = simd.advance(gradient, plan[layer, GRADIENT] + line * pitch)
-            overflows += _add_fixed(high, len(room.cells) // 2, sums, length, terms)
-    room.cells[OVERFLOW_OFFSET] += overflows
+            overflows += _add_fixed(high, len(scratch.integers) // 2, sums, length, terms)
+    scratch.integers[OVERFLOW_OFFSET] += overflows
 
 
 @inner
@@ -108,57 +111,52 @@ def _pick(page: Page, share: Array, first: int, stop: int, picks: Array) -> int:
 
 @inner
 def _add_tile(
-    page: Page,
-    terms: Terms,
-    parameters: Pointer,
-    tile: Tile,
-    room: StepScratch,
-    count: int,
+    page: Page, terms: StepTerms, parameters: Pointer, tile: Tile, scratch: StepScratch, count: int,
     onto: bool,
-) -> None:
+) -> None:  # fmt: skip
     last, width, wanted = len(tile.plan) - 1, page.values.shape[1], simd.pointer_to(tile.spare)
     outputs, total = tile.plan[last, UNITS], 0.0
     for i in range(count):
-        at = room.picks[i]
+        at = scratch.picks[i]
         layers.put_row(tile, i, simd.advance(simd.pointer_to(page.values), at * width), width)
         target = simd.advance(simd.pointer_to(page.targets), at * page.targets.shape[1])
         own = layers.put_target(simd.advance(wanted, i), target, outputs, terms.classes, terms.loss)
         own *= (page.weights[at] if len(page.weights) else 1.0) / terms.batch_weight
-        room.weights[i] = own
+        scratch.weights[i] = own
         total += own
     layers.forward(tile, parameters, count)
-    scores, weights = layers.lines_of(tile, last), simd.pointer_to(room.weights)
+    scores, weights = layers.lines_of(tile, last), simd.pointer_to(scratch.weights)
     loss = layers.residuals(scores, outputs, terms.classes, wanted, weights, count)
-    layers.backward(tile, parameters, count, simd.pointer_to(room.gradient), onto)
-    room.gradient[-2] = room.gradient[-2] + loss if onto else loss
-    room.gradient[-1] = room.gradient[-1] + total if onto else total
+    layers.backward(tile, parameters, count, simd.pointer_to(scratch.gradient), onto)
+    scratch.gradient[-2] = scratch.gradient[-2] + loss if onto else loss
+    scratch.gradient[-1] = scratch.gradient[-1] + total if onto else total
 
 
 @compiled
 def add_gradient(
-    step: int, first: int, stop: int, page: Page, terms: Terms, parameters: Array, tile: Tile,
-    room: StepScratch,
+    step: int, first: int, stop: int, page: Page, terms: StepTerms, parameters: Array, tile: Tile,
+    scratch: StepScratch,
 ) -> None:  # fmt: skip
-    """Add the slices from `first` up to `stop`, counted through all partitions, to the cells."""
+    """Add the slices from `first` up to `stop`, counted through all partitions, to the sums."""
     for number in range(first, stop):
         share, part, onto = page.shares[number // terms.slices], number % terms.slices, False
         begin = share[batching.ROWS] * step // share[batching.STEPS]
         end = share[batching.ROWS] * (step + 1) // share[batching.STEPS]
         for top in range(begin + part * TILE_ROWS, end, terms.slices * TILE_ROWS):
-            count = _pick(page, share, top, min(top + TILE_ROWS, end), room.picks)
+            count = _pick(page, share, top, min(top + TILE_ROWS, end), scratch.picks)
             if count:
-                _add_tile(page, terms, simd.pointer_to(parameters), tile, room, count, onto)
+                _add_tile(page, terms, simd.pointer_to(parameters), tile, scratch, count, onto)
                 onto = True
         if onto:
-            _publish(tile.plan, room, terms)
+            _publish(tile.plan, scratch, terms)
 
 
 @compiled
-def move_cells(cells: Array, first: int, stop: int) -> None:
-    """Add a range of every thread's cells to the first's, and clear them."""
-    total = cells[0, first:stop]
-    for thread in range(1, len(cells)):
-        own = cells[thread, first:stop]
+def merge_threads(integers: Array, first: int, stop: int) -> None:
+    """Add a range of every thread's sums to the first's, and clear them."""
+    total = integers[0, first:stop]
+    for thread in range(1, len(integers)):
+        own = integers[thread, first:stop]
         for i in range(len(own)):
             total[i] += own[i]
             own[i] = 0
@@ -173,15 +171,15 @@ def _take_sum(high: Pointer, low: Pointer, i: int, unit: float) -> Any:
 
 @compiled
 def adam(
-    first: int, stop: int, cells: Array, unit: float, state: Array, decays: Array, rates: Array
+    first: int, stop: int, integers: Array, unit: float, state: Array, decays: Array, rates: Array
 ) -> None:
-    """Step a range of the parameters, and clear their cells.
+    """Step a range of the parameters, and clear their sums.
 
     `rates` are the step's own, β₁, 1 − β₁, β₂, 1 − β₂ and ε.
     """
     rate, keep, take, keep_square, take_square, epsilon = rates
-    real, high = state.dtype.type, simd.advance(simd.pointer_to(cells), 1 + first)
-    low, gradient = simd.advance(high, len(cells) // 2), state[3, first:stop]
+    real, high = state.dtype.type, simd.advance(simd.pointer_to(integers), 1 + first)
+    low, gradient = simd.advance(high, len(integers) // 2), state[3, first:stop]
     for i in range(stop - first):
         gradient[i] = _take_sum(high, low, i, unit)
     values, means, squares = state[0, first:stop], state[1, first:stop], state[2, first:stop]
@@ -197,11 +195,11 @@ def adam(
 
 
 @compiled
-def close_step(cells: Array, unit: float, accumulators: Array) -> None:
+def close_step(integers: Array, unit: float, accumulators: Array) -> None:
     """Move the overflow count, the loss and the weight into the header."""
-    count, sums = len(cells) // 2, accumulators[1:3].view(float64)
-    high = simd.advance(simd.pointer_to(cells), count - 1)
+    count, sums = len(integers) // 2, accumulators[1:3].view(float64)
+    high = simd.advance(simd.pointer_to(integers), count - 1)
     for i in range(2):
         sums[i] += _take_sum(high, simd.advance(high, count), i, unit)
-    accumulators[OVERFLOW_OFFSET] += cells[OVERFLOW_OFFSET]
-    cells[OVERFLOW_OFFSET] = 0
+    accumulators[OVERFLOW_OFFSET] += integers[OVERFLOW_OFFSET]
+    integers[OVERFLOW_OFFSET] = 0

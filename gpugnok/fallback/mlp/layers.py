@@ -133,7 +133,7 @@ def _activate(values: Pointer, count: int, activation: int) -> None:
 
 @inner
 def _pass_back(values: Pointer, sums: Pointer, count: int, activation: int) -> None:
-    """Replace a layer's values by `sums` times the activation's slope at them."""
+    """Replace a layer's values by `sums` times the activation's derivative at them."""
     zero = simd.load_first(values, 0, 0)
     one = simd.splat(1, zero)
     for at in range(0, count, simd.lanes(values)):
@@ -198,7 +198,7 @@ def _unless_negligible(x: Any) -> Any:
 def residuals(
     scores: Pointer, outputs: int, classes: int, wanted: Pointer, weights: Pointer, count: int
 ) -> Any:
-    """Replace lines of scores by the loss's slope in them, and give the loss.
+    """Replace lines of scores by the loss's gradient in them, and give the loss.
 
     `wanted` has a line for each output: standardised targets, or 1 for the row's class.
     """

@@ -35,21 +35,21 @@ class _Trainer:
         share = op.batches.largest_share
         slices = ceil_div(share, max(_THREAD_WORK // network.size, _LEAST_SLICE_ROWS))
         terms = op.loss.classes, op.loss.terms.astype(dtype), op.batch_weight, op.factor, op.limit
-        self._terms = descent.Terms(*terms, min(slices, MOST_SLICES))
+        self._terms = descent.StepTerms(*terms, min(slices, MOST_SLICES))
 
         work = chunk.count * network.size // op.batches.steps
         most = min(work // _THREAD_WORK, self._terms.slices * (len(op.batches.cuts) - 1))
         self._threads = max(min(current_config().thread_count, most), 1)
-        self._all_cells = np.zeros((self._threads, op.round_cells), np.uint64)
-        self.cells = self._all_cells[0]
-        self._rooms = []
-        for cells in self._all_cells:
+        self._thread_sums = np.zeros((self._threads, op.round_cells), np.uint64)
+        self.integers = self._thread_sums[0]
+        self._scratches = []
+        for integers in self._thread_sums:
             tile = make_tile(network, dtype)
             gradient = aligned_zeros((tile.plan[-1, GRADIENT] + 2,), dtype)
             picks, weights = np.zeros(TILE_ROWS, np.int64), np.zeros(TILE_ROWS, dtype)
-            self._rooms.append((tile, descent.StepScratch(picks, weights, gradient, cells)))
+            self._scratches.append((tile, descent.StepScratch(picks, weights, gradient, integers)))
 
-        # The parameters, their two moments, and room for the gradient.
+        # The parameters, their two moments, and the gradient.
         self._state = np.empty((4, network.size), dtype)
         self._state[:3] = self._body(chunk.given[0])
         self._parameters, self._decays = self._state[0], np.zeros(network.size, dtype)
@@ -62,28 +62,28 @@ class _Trainer:
     def add_gradient(self, step: int, page: descent.Page) -> None:
         count, shared = len(page.shares) * self._terms.slices, (page, self._terms, self._parameters)
         if self._threads == 1:
-            descent.add_gradient(step, 0, count, *shared, *self._rooms[0])
+            descent.add_gradient(step, 0, count, *shared, *self._scratches[0])
             return
-        rooms = self._rooms.copy()
+        scratches = self._scratches.copy()
 
         def work(slices: Iterator[int]) -> None:
-            room = rooms.pop()
+            scratch = scratches.pop()
             for number in slices:
-                descent.add_gradient(step, number, number + 1, *shared, *room)
+                descent.add_gradient(step, number, number + 1, *shared, *scratch)
 
         share_out(range(count), work, self._threads)
-        self._in_ranges(partial(descent.move_cells, self._all_cells), len(self.cells))
+        self._in_ranges(partial(descent.merge_threads, self._thread_sums), len(self.integers))
 
     def descend(self, step: int) -> None:
         self._rates[0] = self._op.adam.rate(self._op.steps_done + step)
         self._in_ranges(self._adam, len(self._parameters))
-        descent.close_step(self.cells, self._unit, self._accumulators)
+        descent.close_step(self.integers, self._unit, self._accumulators)
 
     def finish(self) -> None:
         self._body(self._accumulators)[:] = self._state[:3]
 
     def _adam(self, first: int, stop: int) -> None:
-        descent.adam(first, stop, self.cells, self._unit, self._state, self._decays, self._rates)
+        descent.adam(first, stop, self.integers, self._unit, self._state, self._decays, self._rates)
 
     def _in_ranges(self, run: Callable[[int, int], None], count: int) -> None:
         parts = min(self._threads, count // _THREAD_PARAMETERS)
@@ -98,15 +98,12 @@ class _Trainer:
         share_out(range(parts), work, parts)
 
     def _body(self, accumulators: Array) -> Array:
-        return (
-            accumulators[HEADER_CELLS:]
-            .view(self._op.dtype)[: 3 * self._op.network.size]
-            .reshape(3, -1)
-        )
+        values = accumulators[HEADER_CELLS:].view(self._op.dtype)
+        return values[: 3 * self._op.network.size].reshape(3, -1)
 
 
 def _page(op: Epoch, chunk: Chunk, window: Window) -> descent.Page:
-    """Rows that must be converted or loaded are, a window at a time."""
+    """Converts or loads a window's rows, unless they can be read in place."""
     first, stop = chunk.first_row, chunk.first_row + chunk.count
     if chunk.in_place:
         arrays = [chunk.values, chunk.targets, chunk.weights]
@@ -116,10 +113,10 @@ def _page(op: Epoch, chunk: Chunk, window: Window) -> descent.Page:
         shapes = (rows, sizes[0]), (rows, 1 if op.loss.classes else sizes[-1])
         arrays = [np.empty(shape, op.dtype) for shape in (*shapes, rows * bool(chunk.weights.size))]
         readers = chunk.read, chunk.read_targets, lambda a, b: chunk.weights[a - first : b - first]
-        for read, room in zip(readers, arrays, strict=True):
-            if room.size:
-                gather(read, window.blocks, stop, room)
-            room.flags.writeable = False
+        for read, scratch in zip(readers, arrays, strict=True):
+            if scratch.size:
+                gather(read, window.blocks, stop, scratch)
+            scratch.flags.writeable = False
     return descent.Page(window.shares, window.blocks, first if chunk.in_place else -1, *arrays)
 
 
@@ -130,7 +127,7 @@ def _(op: Epoch, chunk: Chunk) -> Iterator[Array]:
         page = _page(op, chunk, window)
         for step in window.steps:
             trainer.add_gradient(step, page)
-            yield trainer.cells
+            yield trainer.integers
             trainer.descend(step)
         del page  # or two windows would be held while the next is read
     trainer.finish()
@@ -190,15 +187,15 @@ def _(op: MeanLoss, width: int, dtype: DType) -> CpuKernel:
         else:
             shift, factors = terms.reshape(2, -1)
             losses = np.square(scores - (targets - shift) * factors).sum(axis=1) / 2
-        for cell, values in ((1, losses * weights), (1 + EXACT_DIGITS, weights)):
+        for offset, values in ((1, losses * weights), (1 + EXACT_DIGITS, weights)):
             sums = np.bincount(rows // BLOCK_ROWS, values).astype(np.float64)
-            _add_each(chunk.accumulators, cell, sums)
+            _add_each(chunk.accumulators, offset, sums)
         return 0
 
     return run
 
 
 @compiled
-def _add_each(accumulators: Array, cell: int, values: Array) -> None:
+def _add_each(accumulators: Array, offset: int, values: Array) -> None:
     for value in values:
-        add_exact(simd.pointer_to(accumulators), cell, value)
+        add_exact(simd.pointer_to(accumulators), offset, value)

@@ -67,7 +67,7 @@ struct Model {
 };
 
 struct Solution {
-  double variance, misfit, trend;
+  double variance, nll, trend;
 };
 
 // Over the predictions: products of the series' and the trend's errors, over their variance F.
@@ -90,8 +90,8 @@ struct Sums {
     const double slope = trend > 0 ? mixed / trend : 0;
     double variance = (series - slope * mixed) / count;
     if (variance < LEAST_VARIANCE) variance = LEAST_VARIANCE;
-    const double misfit = (log(variance) + (log(product) + carries * LOG_CARRY) / count) / 2;
-    return {variance, least > LEAST_SOUND && misfit < infinity() ? misfit : infinity(), slope};
+    const double nll = (log(variance) + (log(product) + carries * LOG_CARRY) / count) / 2;
+    return {variance, least > LEAST_SOUND && nll < infinity() ? nll : infinity(), slope};
   }
 };
 

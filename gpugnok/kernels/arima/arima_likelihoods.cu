@@ -1,4 +1,4 @@
-// The misfit of every job, on both sides of its point along each axis.
+// Each job's negative log-likelihood (NLL), on both sides of its point along each axis.
 //
 // Thread: one probe, through its whole series. Without gaps, a state of up to 14 stays in
 //         registers; a larger one, or one with gaps, stays in the thread's lines.
@@ -116,6 +116,6 @@ KERNEL arima_likelihoods(const double* __restrict__ rows, const i64* __restrict_
       filter_whole<0>(job, season, model, room, series, shift, sums);
     }
     accumulators[(side * axes + moved) * jobs + number] =
-        u64(__double_as_longlong(sums.solve().misfit));
+        u64(__double_as_longlong(sums.solve().nll));
   }
 }

@@ -22,7 +22,7 @@ KERNEL arima_states(const double* __restrict__ rows, const i64* __restrict__ tab
                                    lines[2 * number], lines[2 * number + 1], sums);
     const Solution solution = sums.solve();
     write(number, solution.variance);
-    write(jobs + number, solution.misfit);
+    write(jobs + number, solution.nll);
     write(2 * jobs + number, sums.count);
     write(3 * jobs + number, solution.trend);
 

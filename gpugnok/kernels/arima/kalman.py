@@ -51,13 +51,13 @@ def _launch(
     with_covariance: Array | bool,
     *own: Argument,
 ) -> int:
-    stream, (lines, length) = on.stream, jobs.room(with_covariance)
-    sent = stream.send(jobs.table), stream.send(jobs.lines)
+    stream, (lines, length) = on.stream, jobs.scratch_shape(with_covariance)
+    sent = stream.send(jobs.table), stream.send(jobs.baselines)
     block_cells = lines * length * kernel.threads
     blocks = stream.grid(kernel, threads, kernel.threads)
     if blocks * block_cells * _DOUBLE.itemsize > _SMALL_SCRATCH_BYTES:
-        room = min(_MOST_SCRATCH_BYTES, stream.device.free_bytes() // 2)
-        blocks = max(min(blocks, room // (block_cells * _DOUBLE.itemsize)), 1)
+        budget = min(_MOST_SCRATCH_BYTES, stream.device.free_bytes() // 2)
+        blocks = max(min(blocks, budget // (block_cells * _DOUBLE.itemsize)), 1)
     stream.launch(
         kernel,
         blocks,

@@ -61,9 +61,9 @@ struct Loss {
 };
 
 // Add to one of a round's sums: those of the parameters, then the loss and the weight.
-DEVICE void add_to_round(u64* cells, i64 parameters, i64 cell, real sum, double factor,
+DEVICE void add_to_round(u64* accumulators, i64 parameters, i64 cell, real sum, double factor,
                          double limit) {
-  add_fixed(cells + 1, parameters + 2, cell, to_fixed(sum * factor, limit, cells));
+  add_fixed(accumulators + 1, parameters + 2, cell, to_fixed(sum * factor, limit, accumulators));
 }
 
 DEVICE bool is_finite(real value) { return fabs(value) < infinity(); }

@@ -5,7 +5,7 @@
 // Warp:   the first finds the tile's rows, and turns their scores into residuals.
 // Block:  one slice of one partition's share: every `slices`-th tile. Its sums become integers
 //         once.
-// Moves:  a row's values, target and weight, once; the parameters and their cells, once a block.
+// Moves:  a row's values, target and weight, once; the parameters and their sums, once a block.
 #include "mlp/mlp_batches.cuh"
 #include "mlp/mlp_tile.cuh"
 
@@ -95,7 +95,7 @@ DEVICE void backward(Shared& shared, Sums& sums) {
   }
 }
 
-// The sums take the parameters' place, so that a warp's atomics then touch neighbouring cells.
+// The sums take the parameters' place, so that a warp's atomics then touch neighbouring words.
 template <int L>
 DEVICE void lay_out(Shared& shared, const Sums& sums) {
   using At = Layer<L>;
@@ -115,13 +115,13 @@ DEVICE void lay_out(Shared& shared, const Sums& sums) {
 constexpr int PARAMETERS = Layer<LAST>::FIRST;
 
 template <int L = 0>
-DEVICE void publish(const Shared& shared, u64* cells, double factor, double limit) {
+DEVICE void publish(const Shared& shared, u64* accumulators, double factor, double limit) {
   using At = Layer<L>;
   for (int i = threadIdx.x; i < (At::SIZE + 1) * At::NEXT; i += THREADS) {
     const real sum = shared.matrices[At::MATRIX + i / At::NEXT * At::MATRIX_PITCH + i % At::NEXT];
-    add_to_round(cells, PARAMETERS, At::FIRST + i, sum, factor, limit);
+    add_to_round(accumulators, PARAMETERS, At::FIRST + i, sum, factor, limit);
   }
-  if constexpr (L + 1 < LAST) publish<L + 1>(shared, cells, factor, limit);
+  if constexpr (L + 1 < LAST) publish<L + 1>(shared, accumulators, factor, limit);
 }
 
 KERNEL mlp_gradient(i64 step, i32 slices, const i64* __restrict__ shares,
@@ -129,7 +129,7 @@ KERNEL mlp_gradient(i64 step, i32 slices, const i64* __restrict__ shares,
                     const real* __restrict__ targets, const real* __restrict__ weights,
                     const real* __restrict__ parameters, i32 classes,
                     const real* __restrict__ terms, real batch_weight, double factor, double limit,
-                    u64* cells) {
+                    u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
   const Share& share = reinterpret_cast<const Share*>(shares)[blockIdx.x / slices];
   const i64 begin = share.begin(step) + blockIdx.x % slices * TILE, end = share.begin(step + 1);
@@ -164,10 +164,11 @@ KERNEL mlp_gradient(i64 step, i32 slices, const i64* __restrict__ shares,
 
   lay_out<LAST - 1>(shared, sums);
   __syncthreads();
-  publish(shared, cells, factor, limit);
+  publish(shared, accumulators, factor, limit);
   if (own < WARP) {
     loss = warp_sum(loss), total_weight = warp_sum(total_weight);
     if (own < 2)
-      add_to_round(cells, PARAMETERS, PARAMETERS + own, own ? total_weight : loss, factor, limit);
+      add_to_round(accumulators, PARAMETERS, PARAMETERS + own, own ? total_weight : loss, factor,
+                   limit);
   }
 }

@@ -8,7 +8,7 @@
 KERNEL mlp_residuals(real* scores, const i64* __restrict__ picks, i32 count, i32 outputs,
                      const real* __restrict__ targets, const real* __restrict__ weights,
                      i64 parameters, i32 classes, const real* __restrict__ terms, real batch_weight,
-                     double factor, double limit, u64* cells) {
+                     double factor, double limit, u64* accumulators) {
   const Loss rule{outputs, classes, terms, targets, weights};
   const i64 i = i64(blockIdx.x) * THREADS + threadIdx.x, row = i < count ? picks[i] : -1;
   real weight = row < 0 ? 0 : rule.weight(row) / batch_weight, loss = 0;
@@ -20,5 +20,5 @@ KERNEL mlp_residuals(real* scores, const i64* __restrict__ picks, i32 count, i32
   loss = warp_sum(loss), weight = warp_sum(weight);
   const int lane = threadIdx.x % WARP;
   if (lane < 2)
-    add_to_round(cells, parameters, parameters + lane, lane ? weight : loss, factor, limit);
+    add_to_round(accumulators, parameters, parameters + lane, lane ? weight : loss, factor, limit);
 }

@@ -72,7 +72,18 @@ class _Page(NamedTuple):
     rows: DeviceRows
 
 
-#: Prepares a window's steps: gives the call that adds one step's gradient to the cells.
+class _StepTerms(NamedTuple):
+    """The last arguments of the kernels that add to a step's sums."""
+
+    classes: int
+    loss: Buffer
+    batch_weight: float
+    factor: float
+    limit: float
+    sums: Buffer
+
+
+#: Prepares a window's steps: gives the call that adds one step's gradient to its sums.
 _Gradient = Callable[[_Page], Callable[[int], None]]
 
 
@@ -82,10 +93,10 @@ def _(op: Epoch, on: DevicePass) -> Iterator[Buffer]:
     assert on.accumulators is not None
     state = on.accumulators.part(HEADER_CELLS, op.n_accumulators)
     stream.copy(state, on.given[0].part(HEADER_CELLS, op.n_accumulators))
-    parameters, cells = state.view(dtype), stream.zeros(op.round_cells, np.uint64)
-    terms = stream.send(op.loss.terms.astype(dtype))
-    sums = op.loss.classes, terms, op.batch_weight, op.factor, op.limit, cells
-    gradient = _fused(op, on, parameters, sums) or _wide(op, on, parameters, sums)
+    parameters, sums = state.view(dtype), stream.zeros(op.round_cells, np.uint64)
+    loss = stream.send(op.loss.terms.astype(dtype))
+    terms = _StepTerms(op.loss.classes, loss, op.batch_weight, op.factor, op.limit, sums)
+    gradient = _fused(op, on, parameters, terms) or _wide(op, on, parameters, terms)
 
     kernel, (_, first, second, epsilon) = plain_kernel("mlp_adam", dtype), op.adam
     ends = np.array(network.offsets[1:], np.int64)
@@ -94,7 +105,7 @@ def _(op: Epoch, on: DevicePass) -> Iterator[Buffer]:
         stream.grid(kernel, network.size + 2, kernel.threads),
         *(first, 1 - first, second, 1 - second, epsilon, op.alpha / op.batch_weight),
         stream.send(np.column_stack([ends - network.sizes[1:], ends])),
-        *(network.size, 1 / op.factor, cells, on.accumulators, parameters),
+        *(network.size, 1 / op.factor, sums, on.accumulators, parameters),
         varying=1,
     )
     for window in op.batches.windows(on.rows.first_row, on.rows.count):
@@ -103,13 +114,11 @@ def _(op: Epoch, on: DevicePass) -> Iterator[Buffer]:
         add_gradient = gradient(_Page(len(window.shares), (*order, start), rows))
         for step in window.steps:
             add_gradient(step)
-            yield cells
+            yield sums
             adam(op.adam.rate(op.steps_done + step))
 
 
-def _fused(
-    op: Epoch, on: DevicePass, parameters: Buffer, sums: tuple[Argument, ...]
-) -> _Gradient | None:
+def _fused(op: Epoch, on: DevicePass, parameters: Buffer, terms: _StepTerms) -> _Gradient | None:
     share = op.batches.largest_share
     kernel = fused_kernel("mlp_gradient", op.network, op.dtype, share >= _LARGE_SHARE)
     if kernel is None:
@@ -118,19 +127,20 @@ def _fused(
 
     def prepare(page: _Page) -> Call:
         rows = page.rows.values, page.rows.targets, page.rows.weights
-        arguments = slices, *page.order, *rows, parameters, *sums
+        arguments = slices, *page.order, *rows, parameters, *terms
         return on.stream.prepare(kernel, page.partitions * slices, *arguments, varying=1)
 
     return prepare
 
 
-def _wide(op: Epoch, on: DevicePass, parameters: Buffer, sums: tuple[Argument, ...]) -> _Gradient:
+def _wide(op: Epoch, on: DevicePass, parameters: Buffer, terms: _StepTerms) -> _Gradient:
     stream, network, share = on.stream, op.network, op.batches.largest_share
     count = ceil_div(share, ceil_div(share, most_rows(network, op.dtype)))
     wide = WideLayers(stream, network, parameters, count)
     picks = stream.scratch(count, np.int64)
     gradient = stream.scratch(network.size, op.dtype)
-    collect = wide.prepare("mlp_collect", network.size, gradient, network.size, *sums[-3:])
+    into = terms.factor, terms.limit, terms.sums
+    collect = wide.prepare("mlp_collect", network.size, gradient, network.size, *into)
     forward, backward = wide.forward(), [*wide.backward(gradient), collect]
     first, kernel = wide.layers[0], plain_kernel("mlp_residuals", op.dtype)
 
@@ -144,7 +154,7 @@ def _wide(op: Epoch, on: DevicePass, parameters: Buffer, sums: tuple[Argument, .
             kernel,
             ceil_div(count, kernel.threads),
             *(wide.layers[-1].buffer, picks, count, network.sizes[-1], rows.targets, rows.weights),
-            *(network.size, *sums),
+            *(network.size, *terms),
         )
         calls = [*forward, residuals, *backward]
 

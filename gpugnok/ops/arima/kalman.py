@@ -39,7 +39,7 @@ def state_sizes(orders: Array, season: int) -> Array:
 
 
 def state_cells(sizes: Array) -> Array:
-    """Two vectors and a triangle."""
+    """The values in a stored state: two vectors and a triangle."""
     return 2 * sizes + sizes * (sizes + 1) // 2
 
 
@@ -51,20 +51,20 @@ class Jobs:
     table: Array
     #: For each job, the height and slope of a line to take from the series first. It changes no
     #: result but the trend's coefficient, and keeps digits that the sums would cancel.
-    lines: Array
+    baselines: Array
     season: int
 
     def __len__(self) -> int:
         return len(self.table)
 
     def take(self, chosen: Array) -> "Jobs":
-        return Jobs(self.table[chosen], self.lines[chosen], self.season)
+        return Jobs(self.table[chosen], self.baselines[chosen], self.season)
 
     @cached_property
     def sizes(self) -> Array:
         return state_sizes(self.table, self.season)
 
-    def room(self, with_covariance: Array | bool) -> tuple[int, int]:
+    def scratch_shape(self, with_covariance: Array | bool) -> tuple[int, int]:
         """The count and the length of the lines that suffice for any one job."""
         extra = (rows_lost(self.table, self.season) + self.sizes + 1) * with_covariance
         return LINES + int(extra.max()), int(self.sizes.max()) + 1
@@ -72,9 +72,9 @@ class Jobs:
 
 @dataclass(frozen=True, eq=False)
 class Likelihoods(Reduction[Array]):
-    """Each job's misfit on both sides of a point, along each axis: shape (2, axes, jobs).
+    """Each job's NLL on both sides of a point, along each axis: shape (2, axes, jobs).
 
-    The misfit is (log variance + mean log F) / 2, where F is a prediction's variance in units of
+    The NLL is (log variance + mean log F) / 2, where F is a prediction's variance in units of
     the shocks'. That is the negative log-likelihood of one value, less a constant. It is infinite
     where rounding broke the filter, and zero on the axes past a job's last, or past its first
     if it has no coefficients.
@@ -93,12 +93,12 @@ class Likelihoods(Reduction[Array]):
         return accumulators.view(np.float64).reshape(self.points[:2].shape)
 
 
-class Filtered(NamedTuple):
+class FilterResult(NamedTuple):
     variance: Array
-    misfit: Array
+    nll: Array
     #: The values that entered the likelihood.
     counted: Array
-    #: What the trend adds to the job's line: to its slope after differencing, else to its height.
+    #: The trend, added to the baseline's slope after differencing, and otherwise to its height.
     trend: Array
     #: For each job in turn, one step past its end: the state; a direction in which the series
     #: left the state unknown, or zeros; and the rows of the covariance's upper triangle.
@@ -106,8 +106,8 @@ class Filtered(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class FinalStates(Reduction[Filtered]):
-    """All that forecasts need."""
+class FinalStates(Reduction[FilterResult]):
+    """Filter each series to its end, which gives all that forecasts need."""
 
     jobs: Jobs
     #: Reflection coefficients, of shape (axes, jobs).
@@ -123,7 +123,7 @@ class FinalStates(Reduction[Filtered]):
     def n_accumulators(self) -> int:
         return int(self.offsets[-1])
 
-    def decode(self, accumulators: Array) -> Filtered:
+    def decode(self, accumulators: Array) -> FilterResult:
         heads, states = np.split(accumulators.view(np.float64), self.offsets[:1])
-        variance, misfit, count, trend = heads.reshape(HEAD, -1)
-        return Filtered(variance, misfit, count, trend, states)
+        variance, nll, count, trend = heads.reshape(HEAD, -1)
+        return FilterResult(variance, nll, count, trend, states)

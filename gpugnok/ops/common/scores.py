@@ -33,17 +33,19 @@ def affine(origin: Array, coef: Array, at_origin: Array, dtype: DType) -> Coeffi
         return Coefficients(rounded, (-coef).astype(dtype, order="C"), offsets.astype(dtype))
 
 
-@dataclass(frozen=True, eq=False)
-class Score(Reduction[None]):
-    """Every row's scores. The one accumulator counts those that are not finite."""
+class ScoringPass(Reduction[None]):
+    """Writes every row's scores. The only accumulator counts those that are not finite."""
 
-    coefficients: Coefficients
-    #: With one score a row, give a vector rather than a matrix of one column.
-    flat: bool = False
+    #: With one output, give a value for each row, rather than a list of one.
+    flat: bool
+
+    @property
+    def outputs(self) -> int:
+        raise NotImplementedError
 
     @property
     def output(self) -> RowBuffer:
-        return RowBuffer("scores", None, () if self.flat else (len(self.coefficients),))
+        return RowBuffer("scores", None, () if self.flat else (self.outputs,))
 
     @property
     def writes(self) -> tuple[RowBuffer, ...]:
@@ -55,6 +57,18 @@ class Score(Reduction[None]):
 
     def decode(self, accumulators: Array) -> None:
         check_overflow(accumulators)
+
+
+@dataclass(frozen=True, eq=False)
+class Score(ScoringPass):
+    """Every row's linear scores."""
+
+    coefficients: Coefficients
+    flat: bool = False
+
+    @property
+    def outputs(self) -> int:
+        return len(self.coefficients)
 
 
 @dataclass(frozen=True, eq=False)

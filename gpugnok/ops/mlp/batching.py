@@ -6,7 +6,7 @@ fallback/mlp/batching.py find a step's rows from the same numbers.
 
 The shuffle has two levels. The host puts each partition's blocks in an order, and cuts the steps
 into windows. A window covers a run of that order, and its rows are permuted by a keyed bijection.
-So no list of rows is ever made, and a table that is not at hand is needed a window at a time.
+So no list of rows is ever made, and a table that is not in memory is loaded a window at a time.
 """
 
 from collections.abc import Iterator
@@ -72,7 +72,7 @@ class MiniBatches:
             yield Window(range(first, stop), np.array(shares, np.int64), np.concatenate(blocks))
 
     def _block_order(self, start: int, stop: int, windows: int) -> Array:
-        """Each run of neighbouring blocks deals one to every window. A short block stays last."""
+        """Each run of neighbouring blocks gives one to every window. A short block stays last."""
         order = np.arange(start // BLOCK_ROWS, ceil_div(stop, BLOCK_ROWS))
         whole = (stop - start) // BLOCK_ROWS
         if self.key is not None and windows > 1:

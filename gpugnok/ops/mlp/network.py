@@ -11,9 +11,10 @@ import numpy as np
 from gpugnok.arrays import Array, DType, ceil_div, power_of_two
 from gpugnok.fixedpoint import EXACT_DIGITS, check_overflow, decode_exact
 from gpugnok.ops.base import OnRowBuffers, Reduction, Rounds, RowBuffer
+from gpugnok.ops.common.scores import ScoringPass
 from gpugnok.ops.mlp.batching import MiniBatches, ValidationSplit
 
-#: The back ends know each by its place here.
+#: The kernels identify an activation by its index here.
 ACTIVATIONS = ("relu", "tanh", "logistic", "identity")
 
 #: A state begins with the overflow count, then the epoch's loss and weight as float64.
@@ -69,12 +70,12 @@ class Adam(NamedTuple):
     epsilon: float
 
     def rate(self, done: int) -> float:
-        """For the step after `done` others, corrected for the moments' start at zero."""
+        """The bias-corrected learning rate of the step after `done` others."""
         first, second = (1 - beta ** (done + 1) for beta in (self.beta_1, self.beta_2))
         return self.learning_rate * math.sqrt(second) / first
 
 
-class Trained(NamedTuple):
+class EpochResult(NamedTuple):
     parameters: Array
     #: The weighted mean over the epoch's steps, without the penalty.
     loss: float
@@ -88,12 +89,12 @@ def first_state(parameters: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Epoch(Rounds[Trained]):
-    """From the state that it is given to the next, with one round a step.
+class Epoch(Rounds[EpochResult]):
+    """One epoch of Adam from the given state, with one round of merging for each step.
 
     A partition's share of a step is cut into slices by its size alone. Floats add inside a slice.
-    A round's cells are the overflow count, then scaled sums of the gradient, the loss and the
-    weight. So the result depends on the partitions, but not on who holds them.
+    A round's accumulators are the overflow count, then scaled sums of the gradient, the loss and
+    the weight. So the result depends on the partitions, but not on which devices hold them.
     """
 
     network: Network
@@ -105,8 +106,8 @@ class Epoch(Rounds[Trained]):
     #: The mean weight of a batch, by which its sums are divided.
     batch_weight: float
     alpha: float
-    #: The largest feature's size. Gradients grow with it, so it sets their scale.
-    reach: float
+    #: The largest absolute feature value. Gradients grow with it, so it sets their scale.
+    max_feature: float
 
     @property
     def n_accumulators(self) -> int:
@@ -118,51 +119,39 @@ class Epoch(Rounds[Trained]):
 
     @property
     def factor(self) -> float:
-        return 2.0 ** (_UNIT_BITS - min(math.frexp(max(self.reach, 1))[1], 32))
+        return 2.0 ** (_UNIT_BITS - min(math.frexp(max(self.max_feature, 1))[1], 32))
 
     @property
     def limit(self) -> float:
-        """On a slice's scaled sum. No total wraps, and float64 arithmetic can round it exactly."""
+        """The bound on a slice's scaled sum, under which no total wraps and rounding is exact."""
         return min(2.0**50, 2.0**62 / power_of_two(MOST_SLICES * len(self.batches.cuts)))
 
-    def decode(self, accumulators: Array) -> Trained:
+    def decode(self, accumulators: Array) -> EpochResult:
         check_overflow(accumulators)
         loss, weight = accumulators[1:3].view(np.float64).tolist()
         parameters = accumulators[HEADER_CELLS:].view(self.dtype)[: self.network.size]
-        return Trained(parameters.copy(), loss / weight if weight else math.nan)
+        return EpochResult(parameters.copy(), loss / weight if weight else math.nan)
 
 
 @dataclass(frozen=True, eq=False)
-class Forward(Reduction[None]):
-    """Every row's outputs. The one cell counts the values in or out that are not finite."""
+class Forward(ScoringPass):
+    """Every row's outputs. An input that is not finite also counts as an overflow."""
 
     network: Network
     #: In the rows' type.
     parameters: Array
-    #: With one output, give a value for each row, rather than a list of one.
     flat: bool = False
     #: If it holds any rows out, only those need outputs, and the others' may be left unset.
     needed: ValidationSplit | None = None
 
     @property
-    def output(self) -> RowBuffer:
-        return RowBuffer("scores", None, () if self.flat else self.network.sizes[-1:])
-
-    @property
-    def writes(self) -> tuple[RowBuffer, ...]:
-        return (self.output,)
-
-    @property
-    def n_accumulators(self) -> int:
-        return 1
-
-    def decode(self, accumulators: Array) -> None:
-        check_overflow(accumulators)
+    def outputs(self) -> int:
+        return self.network.sizes[-1]
 
 
 @dataclass(frozen=True, eq=False)
 class MeanLoss(OnRowBuffers, Reduction[float]):
-    """Of the rows held out, or of all if none are. NaN if they have no weight.
+    """The mean loss of the held-out rows, or of all if none are. NaN if they have no weight.
 
     Accumulators: the overflow count, then the loss and the weight as exact sums.
     """

@@ -68,7 +68,6 @@ class LogLoss:
         value = loss / self.weight + float(penalty_gradient.dot(position)) / 2
         return Point(position, value, gradient.ravel() / self.weight + penalty_gradient)
 
-    @np.errstate(over="ignore")  # the pass reports what is not finite
     def op_at(self, position: Array, for_hessian: bool = False) -> LossAndGradient:
         origin = self.basis.shift
         scores = position[None] if self._direct else self._scores_at(position)

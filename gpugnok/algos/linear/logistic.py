@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from gpugnok.algos.linear.lbfgs import minimise
 from gpugnok.algos.linear.log_loss import LogisticProblem, LogLoss
 from gpugnok.algos.linear.preconditioners import HessianEstimates
@@ -23,6 +25,7 @@ class LogisticFit(NamedTuple):
     rank: int
 
 
+@np.errstate(over="ignore")  # a pass reports coefficients that overflow the rows' type
 def logistic_regression(
     rows: Partitions,
     columns: Statistics,

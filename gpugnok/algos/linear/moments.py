@@ -81,6 +81,7 @@ class Basis(NamedTuple):
         return cls(shift, np.ldexp(1.0, np.clip(-np.frexp(reach)[1], -limit, limit)).astype(dtype))
 
 
+@np.errstate(over="ignore")
 def gram_matrix(
     rows: Partitions,
     basis: Basis,
@@ -92,8 +93,8 @@ def gram_matrix(
     scale = Scale.for_term(max_weight, rows.count)
     sums = rows.reduce(Gram(*basis, scale, pair=pair, sample=sample)).fetch()
     shrink = np.concatenate((basis.shrink, _ONE))
-    with np.errstate(over="ignore"):
-        sums = sums / shrink / shrink[:, None]
+    sums /= shrink
+    sums /= shrink[:, None]
     if not all_finite(sums):
         raise AccumulatorOverflow
     return sums

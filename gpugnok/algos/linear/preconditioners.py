@@ -135,7 +135,7 @@ class HessianEstimates:
             parts = zip(solvers, axes.T @ gradient.reshape(-1, len(ridge)), strict=True)
             return (axes @ np.array([solve(part) for solve, part in parts])).ravel()
 
-        return solve_each
+        return solvers[0] if len(solvers) == 1 else solve_each
 
     def _class_covariance(self) -> Array:
         priors, contrasts = self._loss.priors, self._loss.contrasts

@@ -4,15 +4,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gpugnok.algos.tree.builder import (
-    EVERY_ROW,
-    BuiltTree,
-    GradientBounds,
-    Plan,
-    build_tree,
-    max_row_weight,
-    scales,
-)
+from gpugnok.algos.tree import builder
+from gpugnok.algos.tree.builder import EVERY_ROW, Bounds, BuiltTree, Plan, build_tree
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
@@ -65,7 +58,7 @@ def boost(
 ) -> Boosted:
     """Go on from the `earlier` trees. Early stopping uses `validation`, or held-out rows."""
     fit, outputs = Boosted(), len(objective.base)
-    heaviest, weights = max_row_weight(rows, objective), rows.placement.weights
+    heaviest, weights = builder.max_row_weight(rows, objective), rows.placement.weights
     typical = (
         1.0 if weights is None else float(weights.sum(dtype=float) / np.count_nonzero(weights))
     )
@@ -99,14 +92,7 @@ def boost(
         least = _MIN_HESSIAN * typical * (objective.kind >= Kind.LOGISTIC)
         for output in range(outputs):
             built = build_tree(
-                rows,
-                plan,
-                objective,
-                bounds,
-                number,
-                output,
-                penalty=penalty,
-                min_hessian=least,
+                rows, plan, objective, bounds, number, output, penalty=penalty, min_hessian=least
             )
             values = _leaf_values(rows, built, objective, penalty) * schedule.learning_rate
             with np.errstate(over="ignore"):  # the next loss finds that, and raises
@@ -132,12 +118,12 @@ class TooFewRows(Exception):
     """Holding rows out left none to train on, or none to validate on."""
 
 
-def _bounds(kind: Kind, heaviest: float, peak: float) -> GradientBounds:
+def _bounds(kind: Kind, heaviest: float, peak: float) -> Bounds:
     if kind >= Kind.LOGISTIC:
-        return GradientBounds(heaviest, 1.0, 0.25)
+        return Bounds(heaviest, 1.0, 0.25)
     if kind == Kind.QUANTILE:
-        return GradientBounds(heaviest, 1.0)
-    return GradientBounds(heaviest, peak, peak if kind == Kind.POISSON else 1.0)
+        return Bounds(heaviest, 1.0)
+    return Bounds(heaviest, peak, peak if kind == Kind.POISSON else 1.0)
 
 
 def _in_source_units(objective: TreeObjective, loss: float) -> float:
@@ -191,7 +177,7 @@ def _quantiles(rows: Partitions, objective: TreeObjective, leaves: Array, count:
 def centred_on_quantile(rows: Partitions, objective: TreeObjective) -> TreeObjective:
     """The objective with its base moved to the targets' quantile."""
     rows.map(AddTrees(Trees.none(), rows.width, 1, fresh=True))
-    units = scales(rows, GradientBounds(max_row_weight(rows, objective), 1.0))
+    units = builder.scales(rows, Bounds(builder.max_row_weight(rows, objective), 1.0))
     rows.map(GradientPairs(objective, 0, *units, EVERY_ROW, 0))
     found = _quantiles(rows, objective, np.zeros(1, np.int32), 1)
     return replace(objective, base=objective.base + found)

@@ -41,7 +41,7 @@ class Plan:
     seed: int
 
 
-class GradientBounds(NamedTuple):
+class Bounds(NamedTuple):
     """Upper bounds on a row's weight, and on its gradient and hessian at a weight of one."""
 
     weight: float
@@ -70,7 +70,7 @@ def max_row_weight(rows: Partitions, objective: TreeObjective) -> float:
     return float(1 if weights is None else weights.max()) * float(max(by_class, default=1))
 
 
-def scales(rows: Partitions, bounds: GradientBounds) -> tuple[float, float]:
+def scales(rows: Partitions, bounds: Bounds) -> tuple[float, float]:
     """The finest integer units for gradients and for hessians, in which no sum can wrap."""
     spare_bits = 62 - rows.count.bit_length()
     return (
@@ -83,7 +83,7 @@ def build_tree(
     rows: Partitions,
     plan: Plan,
     objective: TreeObjective,
-    bounds: GradientBounds,
+    bounds: Bounds,
     number: int,
     output: int | None = None,
     *,

@@ -6,7 +6,7 @@ from itertools import count
 
 import numpy as np
 
-from gpugnok.algos.tree.builder import GradientBounds, Plan, build_tree, max_row_weight
+from gpugnok.algos.tree.builder import Bounds, Plan, build_tree, max_row_weight
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
@@ -34,7 +34,7 @@ def forest(
     No target is further than `reach` from the base. A tree's loss is its own: the Gini impurity
     of its leaves, or its mean squared error over all rows.
     """
-    bounds = GradientBounds(max_row_weight(rows, objective), reach * objective.unit)
+    bounds = Bounds(max_row_weight(rows, objective), reach * objective.unit)
     for record, number in zip(rows.iterations(len(numbers), history), numbers, strict=True):
         # Of very few rows, none may be drawn.
         attempts = (

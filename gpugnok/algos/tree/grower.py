@@ -8,14 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpugnok.algos.tree.levels import (
-    GrowthRules,
-    apply_splits,
-    finish,
-    next_batch,
-    root,
-    take_moves,
-)
+from gpugnok.algos.tree.levels import Rules, apply_splits, finish, next_batch, root, take_moves
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.engine.partitions import Partitions, Pending
@@ -83,19 +76,19 @@ class GrownTree:
 
 
 def grow(
-    rows: Partitions, parameters: SplitParameters, limits: Limits, assign_leaves: bool
+    rows: Partitions, split: SplitParameters, limits: Limits, assign_leaves: bool
 ) -> GrownTree:
     """From rows that `GradientPairs` has put at the root. With no row there, its one leaf is empty.
 
     With `assign_leaves`, `NODES` ends up with the leaf of each row that the tree was grown on.
     """
-    layout, ranks = parameters.layout, rows.ranks
+    layout, ranks = split.layout, rows.ranks
     # A node is small while its sparse histogram is. Where every column is searched, a full one
     # pays off sooner. Both give the same split.
-    sooner, row_cells = 4 if parameters.features == layout.width else 1, layout.entry_cells * ranks
-    rules = GrowthRules(
+    sooner, row_cells = 4 if split.features == layout.width else 1, layout.entry_cells * ranks
+    rules = Rules(
         -1 if limits.depth is None else min(limits.depth, rows.count),
-        min(max(limits.split_rows, 2 * parameters.min_rows), rows.count + 1),
+        min(max(limits.split_rows, 2 * split.min_rows), rows.count + 1),
         *(layout.classes, layout.full_cells // (row_cells * sooner), layout.full_cells),
         *(row_cells, ranks, batch_cells(rows.count, layout)),
     )
@@ -104,13 +97,11 @@ def grow(
     row_buffers = rows.host_arrays(bins, GRADIENT_PAIRS, NODES)
     if row_buffers and row_buffers[0].size <= most and _shortcut.get():
         assign_leaves = not layout.classes
-        settings = (*rules,), arguments_of(parameters)
-        tree, cursor = _on_one_thread(
-            *settings, row_buffers, parameters.penalty, assign_leaves, gains
-        )
+        settings = (*rules,), arguments_of(split)
+        tree, cursor = _on_one_thread(*settings, row_buffers, split.penalty, assign_leaves, gains)
     else:
-        tree, cursor = _through_ops((*rules,), parameters, rows, assign_leaves, gains)
-    nodes, masks, sums, depth = finish(tree, cursor, parameters.categorical)
+        tree, cursor = _through_ops((*rules,), split, rows, assign_leaves, gains)
+    nodes, masks, sums, depth = finish(tree, cursor, split.categorical)
     return GrownTree(
         nodes, masks.view(np.uint32), sums, depth, gains, bool(row_buffers) and not layout.classes
     )
@@ -118,12 +109,12 @@ def grow(
 
 def _through_ops(
     rules: tuple[int, ...],
-    parameters: SplitParameters,
+    split: SplitParameters,
     rows: Partitions,
     assign_leaves: bool,
     gains: Array,
 ) -> tuple[Array, Array]:
-    (tree, cursor), layout, ranks = root(rules, rows.count), parameters.layout, rows.ranks
+    (tree, cursor), layout, ranks = root(rules, rows.count), split.layout, rows.ranks
     above: tuple[Pending[Any], ...] = ()
     while True:
         *wanted, parents, others, jobs, last = next_batch(rules, tree, cursor)
@@ -135,8 +126,8 @@ def _through_ops(
         built = derived = rows.reduce(Histograms(layout, ranks, moves, *wanted))
         if len(parents):
             derived = rows.apply(Siblings(layout, parents, others), built, *above)
-        splits = rows.apply(FindSplits(parameters, jobs), built, derived).fetch()
-        tree = apply_splits(rules, parameters.penalty, tree, cursor, wanted[0], jobs, splits, gains)
+        splits = rows.apply(FindSplits(split, jobs), built, derived).fetch()
+        tree = apply_splits(rules, split.penalty, tree, cursor, wanted[0], jobs, splits, gains)
         if last:  # only a level that had one batch, and full histograms, serves the next
             whole = wanted[0] == moves.first + len(moves.table)
             above = (built, derived) if whole and wanted[3] else ()
@@ -144,13 +135,13 @@ def _through_ops(
 
 
 def _on_one_thread(
-    rules: tuple[int, ...], parameters: tuple[Any, ...], row_buffers: list[Array], penalty: float,
+    rules: tuple[int, ...], split: tuple[Any, ...], row_buffers: list[Array], penalty: float,
     assign_leaves: bool, gains: Array,
 ) -> tuple[Array, Array]:  # fmt: skip
     """Most trees take one call."""
     bins, pairs, nodes = row_buffers
     (tree, cursor), (order, ends) = root(rules, len(nodes)), single_thread.at_root(nodes)
-    fixed = rules, parameters, bins, pairs, nodes, penalty, assign_leaves, gains, cursor, order
+    fixed = rules, split, bins, pairs, nodes, penalty, assign_leaves, gains, cursor, order
     above = cursor[:0], cursor[:0]
     while True:
         done, tree, ends, above = _grow_levels(*fixed, tree, ends, above, _UNBROKEN_WORK)
@@ -161,7 +152,7 @@ def _on_one_thread(
 
 @compiled
 def _grow_levels(
-    rules: tuple[int, ...], parameters: tuple[Any, ...], bins: Array, pairs: Array, nodes: Array,
+    rules: tuple[int, ...], split: tuple[Any, ...], bins: Array, pairs: Array, nodes: Array,
     penalty: float, assign_leaves: bool, gains: Array, cursor: Array, order: Array, tree: Array,
     ends: Array, above: tuple[Array, Array], work: int,
 ) -> tuple[bool, Array, Array, tuple[Array, Array]]:  # fmt: skip
@@ -179,8 +170,8 @@ def _grow_levels(
                 single_thread.assign_leaves(nodes, order, ends, level)
             return True, tree, ends, above
         rows = bins, pairs, order, ends[first - level :]
-        built, derived, splits = single_thread.split(parameters, *rows, *batch[1:-1], *above)
+        built, derived, splits = single_thread.split(split, *rows, *batch[1:-1], *above)
         tree = apply_splits(rules, penalty, tree, cursor, first, jobs, splits, gains)
         above = (built, derived) if last else above
-        work -= len(nodes) + (len(built) + len(derived)) * (GRADIENTS + max(parameters[1], 1))
+        work -= len(nodes) + (len(built) + len(derived)) * (GRADIENTS + max(split[1], 1))
     return False, tree, ends, above

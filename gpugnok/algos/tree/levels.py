@@ -34,7 +34,7 @@ _CLOSED, _SPARSE, _FULL, _DERIVED = range(4)
 _MOVE_WORDS = NO_MOVES.table.shape[1]
 
 
-class GrowthRules(NamedTuple):
+class Rules(NamedTuple):
     #: -1 for no limit.
     depth: int
     #: The fewest rows in a node that is split.
@@ -52,14 +52,14 @@ class GrowthRules(NamedTuple):
 @compiled
 def root(rules: tuple[int, ...], rows: int) -> tuple[Array, Array]:
     """A tree and its cursor. `rows` is a bound, until the root's histogram is known."""
-    channels = GRADIENTS + max(GrowthRules(*rules).classes, 1)
+    channels = GRADIENTS + max(Rules(*rules).classes, 1)
     tree, cursor = np.zeros((64, _SUMS + channels), np.int64), np.zeros(6, np.int64)
     tree[0, _ABOVE], tree[0, _SUMS + COUNT], cursor[_STOP], cursor[_NODES] = -1, rows, 1, 1
     return tree, cursor
 
 
 @inner
-def _may_split(rules: GrowthRules, tree: Array, node: int, depth: int) -> bool:
+def _may_split(rules: Rules, tree: Array, node: int, depth: int) -> bool:
     if depth == rules.depth or tree[node, _SUMS + COUNT] < rules.split_rows:
         return False
     pure = False
@@ -73,7 +73,7 @@ def next_batch(settings: tuple[int, ...], tree: Array, cursor: Array) -> tuple[A
     """The first node, slots, rows, full ones and starts of `Histograms`; the parents and others of
     `Siblings`; the jobs of `FindSplits`; and whether the level ends. No jobs ends the tree.
     """
-    rules = GrowthRules(*settings)
+    rules = Rules(*settings)
     kinds = np.zeros(0, np.int8)
     first = stop = cursor[_NEXT]
     while True:
@@ -117,7 +117,7 @@ def next_batch(settings: tuple[int, ...], tree: Array, cursor: Array) -> tuple[A
 
 
 @inner
-def _choose_kinds(rules: GrowthRules, tree: Array, cursor: Array, kinds: Array) -> tuple[int, int]:
+def _choose_kinds(rules: Rules, tree: Array, cursor: Array, kinds: Array) -> tuple[int, int]:
     """For as many pairs of siblings as fit in a batch. Gives where they end, and their cells."""
     first, cells = cursor[_NEXT], 0
     full_cost = max(rules.full_cells, 2 * rules.batch_cells // MOST_FULL)
@@ -162,7 +162,7 @@ def apply_splits(
     splits: Array, gains: Array,
 ) -> Array:  # fmt: skip
     """Take those of a batch's splits that are worth it. Gives the tree, which may have moved."""
-    rules, channels = GrowthRules(*settings), tree.shape[1] - _SUMS
+    rules, channels = Rules(*settings), tree.shape[1] - _SUMS
     if cursor[_NODES] + 2 * len(jobs) > len(tree):
         longer = np.zeros((cursor[_NODES] * 9 // 8 + 2 * len(jobs), tree.shape[1]), np.int64)
         for node in range(cursor[_NODES]):

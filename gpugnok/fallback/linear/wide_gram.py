@@ -112,13 +112,9 @@ def _add_tile(left: Pointer, right: Pointer, count: int, out: Pointer, pitch: in
 
 @compiled
 def add_gram(
-    values: Array,
-    targets: Array,
-    roots: Array,
-    scratch: TileScratch,
-    row_limit: float,
+    values: Array, targets: Array, roots: Array, scratch: TileScratch, row_limit: float,
     result: Array,
-) -> None:
+) -> None:  # fmt: skip
     size, pitch, across = scratch.factors.size, scratch.line.size, scratch.panels.shape[2]
     panels, sums = simd.pointer_to(scratch.panels), simd.pointer_to(scratch.sums)
     accumulators, factors = simd.pointer_to(result), simd.pointer_to(scratch.factors)

@@ -45,11 +45,8 @@ def digits_kernel(dtype: DType) -> Kernel:
 def _inputs(objective: TreeObjective, on: DevicePass) -> tuple[Buffer | None, ...]:
     """The objective as objective.cuh reads it, the targets and the weights."""
     head = [objective.kind, len(objective.base), objective.unit, objective.quantile]
-    head += [
-        *divmod(objective.held_key, 2**32),
-        objective.held_below,
-        len(objective.class_weights),
-    ]
+    head += [*divmod(objective.held_key, 2**32), objective.held_below]
+    head.append(len(objective.class_weights))
     packed = np.concatenate([head, objective.base, objective.class_weights], dtype=np.float64)
     return on.stream.send(packed), on.rows.targets, on.rows.weights
 
@@ -80,11 +77,8 @@ def _(op: GradientPairs, on: DevicePass) -> int:
         on.stream.grid(kernel, rows.count, kernel.threads),
         *(*_inputs(op.objective, on), *read, rows.count, rows.first_row),
         *(op.output or 0, op.gradient_scale, op.hessian_scale),
-        *(
-            on.stream.send(op.thresholds) if len(op.thresholds) else None,
-            len(op.thresholds),
-            op.key,
-        ),
+        on.stream.send(op.thresholds) if len(op.thresholds) else None,
+        *(len(op.thresholds), op.key),
         *(on.row_buffers[GRADIENT_PAIRS], on.row_buffers[NODES]),
     )
     return 0

@@ -32,7 +32,7 @@ def splits_kernel() -> Kernel:
 @launch.register
 def _(op: FindSplits, on: DevicePass) -> int:
     assert on.accumulators is not None
-    stream, parameters, layout, kernel = (
+    stream, split, layout, kernel = (
         on.stream,
         op.parameters,
         op.parameters.layout,
@@ -43,13 +43,8 @@ def _(op: FindSplits, on: DevicePass) -> int:
         kernel,
         stream.grid(kernel, len(op.jobs)),
         *(built, built.size, derived, stream.send(op.jobs), len(op.jobs)),
-        *(layout.width, layout.bins, layout.classes, stream.send(parameters.categorical)),
-        *(
-            parameters.min_rows,
-            parameters.min_hessian,
-            parameters.penalty,
-            parameters.features,
-        ),
-        *(parameters.key is not None, parameters.key or 0, results),
+        *(layout.width, layout.bins, layout.classes, stream.send(split.categorical)),
+        *(split.min_rows, split.min_hessian, split.penalty, split.features),
+        *(split.key is not None, split.key or 0, results),
     )
     return 0

@@ -76,9 +76,31 @@ class _Boosting(TreeModel):
         y_val: Any = None,
         sample_weight_val: Any = None,
     ) -> Self:
-        """`X` is an array, a frame or a `Dataset`. It may have missing values and text.
+        """Build the trees, round by round.
 
-        With `early_stopping`, `X_val` is validated on in place of a `validation_fraction` of `X`.
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Training rows, of shape (n_samples, n_features), on the host or on a GPU. They may have
+            missing values, text and categorical columns.
+        y : array-like of shape (n_samples,), default=None
+            Class labels (numbers, text or booleans) for a classifier, or numbers for a regressor.
+            May be omitted if `X` is a `Dataset` with a label.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
+            its own weights.
+        X_val : array-like, DataFrame, Source or Dataset, default=None
+            Validation rows for early stopping, used in place of a `validation_fraction` of `X`.
+            Requires `early_stopping=True`.
+        y_val : array-like, default=None
+            The targets of `X_val`. May be omitted if `X_val` is a `Dataset` with a label.
+        sample_weight_val : array-like, default=None
+            The weights of the rows of `X_val`.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
         """
         resume = parameters.flag("warm_start", self.warm_start) and hasattr(self, "_trees")
         schedule = self._schedule(resume)
@@ -181,35 +203,110 @@ class _Boosting(TreeModel):
 
 
 class GradientBoostingClassifier(TreeClassifier, _Boosting):
-    """Trees fitted one after another to the log loss, by Newton steps, on columns cut into bins.
+    """Histogram-based gradient boosting for classification.
+
+    Each round fits trees to the gradients and hessians of the log loss, and adds their Newton steps
+    to the scores. Columns are cut into bins, and splits are found from their histograms. Missing
+    values go to the side of a split that gains more, and categories are split into two sets.
 
     Parameters
     ----------
-    loss : "log_loss"
-    learning_rate : float
-    n_estimators : int
-        The most rounds. Past two classes, a round has a tree for each class.
-    l2_regularization : float
-        The penalty on a leaf's squared value.
-    subsample : float
-        The chance that a row is used in a round.
-    early_stopping : bool
-        Stop when the loss on `X_val`, or else on a `validation_fraction` of the rows, has not
-        fallen by `tol` in `n_iter_no_change` rounds. The rounds after the best are dropped.
-    warm_start : bool
-        Keep the last fit's trees and bins, and go on to `n_estimators`.
-
-    The other parameters are those of `DecisionTreeClassifier`.
+    loss : {"log_loss"}, default="log_loss"
+        The loss to minimise: the logistic loss for two classes, and the multinomial loss for more.
+    learning_rate : float, default=0.1
+        The factor by which each tree's leaf values are shrunk. A lower rate needs more rounds, and
+        often generalises better.
+    n_estimators : int, default=100
+        The maximum number of boosting rounds. A round builds one tree for two classes, and one tree
+        for each class if there are more.
+    max_depth : int or None, default=6
+        The maximum depth of a tree. None sets no limit.
+    min_samples_split : int or float, default=2
+        The minimum number of rows in a node that is split. A float below 1 is a share of the
+        training rows of positive weight.
+    min_samples_leaf : int or float, default=20
+        The minimum number of rows in a leaf. A float below 1 is a share of the training rows of
+        positive weight. Each row counts once, whatever its weight.
+    max_features : int, float, {"sqrt", "log2"} or None, default=None
+        How many columns are searched for each split: a count, a share of the columns, the square
+        root or base-2 logarithm of their number, or None for all. Each node draws them anew from
+        the columns that vary in it.
+    max_bins : int, default=255
+        The maximum number of bins that a column is cut into, from 2 to 255. Missing values have one
+        more bin of their own.
+    categorical_features : list of str, list of int, list of bool or None, default=None
+        The columns whose numbers stand for categories: by name, by position or as a mask. Text and
+        categorical columns are treated as categories without being listed.
+    l2_regularization : float, default=0.0
+        The L2 penalty on leaf values, which is added to each leaf's sum of hessians. XGBoost and
+        LightGBM call it `reg_lambda`.
+    subsample : float, default=1.0
+        The probability that a row is used in a round, above 0 and at most 1. Rows are drawn anew
+        for each round.
+    early_stopping : bool, default=False
+        Whether to stop when the validation loss no longer improves, and drop the rounds after the
+        best one. The loss is that of `X_val` if `fit` is given it, and otherwise of a
+        `validation_fraction` of the rows.
+    validation_fraction : float, default=0.1
+        The share of the rows that is held out at random for early stopping, between 0 and 1. It is
+        not used if `fit` is given `X_val`.
+    n_iter_no_change : int, default=10
+        Early stopping ends the fit after this many rounds in a row without an improvement.
+    tol : float, default=1e-7
+        How far the validation loss must fall below its best to count as an improvement.
+    warm_start : bool, default=False
+        Whether a further `fit` keeps the trees and bins of the last one, and adds rounds up to
+        `n_estimators`. The loss must be the same.
+    class_weight : dict, "balanced" or None, default=None
+        A weight for each class label, which multiplies `sample_weight`. "balanced" gives every
+        class the same total weight. None, or a label that is left out, means a weight of 1.
+    random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=None
+        Seeds the rows drawn for each round and the columns drawn for each split. An int gives the
+        same model on every fit; None draws from NumPy's global state. Only an int changes which
+        rows are held out for early stopping.
+    partitions : int or "auto", default=1
+        How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
+        many devices. The number does not change the model.
+    device : str, default="auto"
+        Where to run. "auto" takes the GPUs if there are any, and otherwise the CPU. The other
+        values are "cpu", "cuda", a list of GPUs such as "cuda:0,2", and "emulated" or "emulated:N",
+        which run the CUDA kernels slowly on the CPU, for tests.
+    verbose : bool or int, default=False
+        Whether to draw a progress bar on standard error.
 
     Attributes
     ----------
+    classes_ : ndarray of shape (n_classes,)
+        The class labels, sorted.
     n_iter_ : int
-        The rounds that were run.
+        The number of rounds that were run, including those kept by a warm start.
     best_iteration_ : int or None
-        With early stopping, the rounds that were kept.
-    validation_loss_ : array or None
-        With early stopping, the validation loss after each round.
-    classes_, feature_importances_, n_features_in_, feature_names_in_, report_
+        With early stopping, the number of rounds that were kept; otherwise None.
+    validation_loss_ : ndarray or None
+        With early stopping, the validation loss after each round of the last fit; otherwise None.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each column's share of the gain of all splits. All are zero if there was no split.
+    n_features_in_ : int
+        The number of columns seen in `fit`, before any encoding.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The columns' names. Present only if the training rows had names.
+    encoded_features_ : list of str
+        The names of the columns. A tree takes a categorical column whole, so there is one name for
+        each.
+    report_ : Report
+        Where the fit ran and what it cost. Print it, or call its `to_dict`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.random.default_rng(0).normal(size=(200, 2))
+    >>> y = np.where(X[:, 0] > 0, "right", "left")
+    >>> model = gg.GradientBoostingClassifier(n_estimators=20, max_depth=2).fit(X, y)
+    >>> model.predict([[-1.0, 0.0], [1.0, 0.0]]).tolist()
+    ['left', 'right']
+    >>> model.predict_proba([[1.0, 0.0]]).round(1)
+    array([[0.1, 0.9]])
     """
 
     _algorithm = "gradient_boosting_classifier"
@@ -264,17 +361,68 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         self.verbose = verbose
 
     def decision_function(self, X: Any) -> Any:
-        """Each class's score; of two classes, only the second's."""
+        """Compute each row's raw scores.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Returns
+        -------
+        scores : ndarray of shape (n_samples,) or (n_samples, n_classes)
+            With two classes, the log-odds of `classes_[1]`. With more, one score for each class,
+            whose softmax is the probabilities. For rows on a GPU, it is a CuPy array on that GPU.
+        """
         return self._final(X, taken)
 
     def staged_decision_function(self, X: Any) -> Iterator[Any]:
+        """Yield the raw scores after each boosting round.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Yields
+        ------
+        scores : ndarray of shape (n_samples,) or (n_samples, n_classes)
+            What `decision_function` would give with only the rounds so far.
+        """
         return self._each_round(X, taken)
 
     def staged_predict(self, X: Any) -> Iterator[Any]:
-        """The predictions after each round."""
+        """Yield the predicted classes after each boosting round.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Yields
+        ------
+        labels : ndarray of shape (n_samples,)
+            What `predict` would give with only the rounds so far.
+        """
         return self._each_round(X, self._labels)
 
     def staged_predict_proba(self, X: Any) -> Iterator[Any]:
+        """Yield the class probabilities after each boosting round.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Yields
+        ------
+        probabilities : ndarray of shape (n_samples, n_classes)
+            What `predict_proba` would give with only the rounds so far.
+        """
         return self._each_round(X, self._probabilities)
 
     def _objective(self, run: Training, resume: bool) -> tuple[TreeObjective, dict[str, Any]]:
@@ -290,13 +438,108 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
 
 
 class GradientBoostingRegressor(TreeRegressor, _Boosting):
-    """Boosting for numbers. See `GradientBoostingClassifier` for the other parameters.
+    """Histogram-based gradient boosting for regression.
+
+    Each round fits one tree to the gradients of the loss, and adds it to the predictions. Columns
+    are cut into bins, and splits are found from their histograms. Missing values go to the side of
+    a split that gains more, and categories are split into two sets.
 
     Parameters
     ----------
-    loss : "squared_error", "absolute_error", "quantile" or "poisson"
-    quantile : float
-        Between 0 and 1, for the quantile loss.
+    loss : {"squared_error", "absolute_error", "quantile", "poisson"}, default="squared_error"
+        The loss to minimise. "squared_error" predicts the mean, "absolute_error" the median, and
+        "quantile" the quantile given by `quantile`. "poisson" predicts the mean through a log link,
+        and needs targets that are at least 0 and not all 0.
+    quantile : float or None, default=None
+        The quantile to predict, between 0 and 1. It is required with `loss="quantile"`, and
+        otherwise ignored.
+    learning_rate : float, default=0.1
+        The factor by which each tree's leaf values are shrunk. A lower rate needs more rounds, and
+        often generalises better.
+    n_estimators : int, default=100
+        The maximum number of boosting rounds, each of which builds one tree.
+    max_depth : int or None, default=6
+        The maximum depth of a tree. None sets no limit.
+    min_samples_split : int or float, default=2
+        The minimum number of rows in a node that is split. A float below 1 is a share of the
+        training rows of positive weight.
+    min_samples_leaf : int or float, default=20
+        The minimum number of rows in a leaf. A float below 1 is a share of the training rows of
+        positive weight. Each row counts once, whatever its weight.
+    max_features : int, float, {"sqrt", "log2"} or None, default=None
+        How many columns are searched for each split: a count, a share of the columns, the square
+        root or base-2 logarithm of their number, or None for all. Each node draws them anew from
+        the columns that vary in it.
+    max_bins : int, default=255
+        The maximum number of bins that a column is cut into, from 2 to 255. Missing values have one
+        more bin of their own.
+    categorical_features : list of str, list of int, list of bool or None, default=None
+        The columns whose numbers stand for categories: by name, by position or as a mask. Text and
+        categorical columns are treated as categories without being listed.
+    l2_regularization : float, default=0.0
+        The L2 penalty on leaf values, which is added to each leaf's sum of hessians. XGBoost and
+        LightGBM call it `reg_lambda`. With the absolute error or the quantile loss, a leaf's value
+        is a quantile of its residuals, and is not penalised.
+    subsample : float, default=1.0
+        The probability that a row is used in a round, above 0 and at most 1. Rows are drawn anew
+        for each round.
+    early_stopping : bool, default=False
+        Whether to stop when the validation loss no longer improves, and drop the rounds after the
+        best one. The loss is that of `X_val` if `fit` is given it, and otherwise of a
+        `validation_fraction` of the rows.
+    validation_fraction : float, default=0.1
+        The share of the rows that is held out at random for early stopping, between 0 and 1. It is
+        not used if `fit` is given `X_val`.
+    n_iter_no_change : int, default=10
+        Early stopping ends the fit after this many rounds in a row without an improvement.
+    tol : float, default=1e-7
+        How far the validation loss must fall below its best to count as an improvement.
+    warm_start : bool, default=False
+        Whether a further `fit` keeps the trees and bins of the last one, and adds rounds up to
+        `n_estimators`. The loss must be the same.
+    random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=None
+        Seeds the rows drawn for each round and the columns drawn for each split. An int gives the
+        same model on every fit; None draws from NumPy's global state. Only an int changes which
+        rows are held out for early stopping.
+    partitions : int or "auto", default=1
+        How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
+        many devices. The number does not change the model.
+    device : str, default="auto"
+        Where to run. "auto" takes the GPUs if there are any, and otherwise the CPU. The other
+        values are "cpu", "cuda", a list of GPUs such as "cuda:0,2", and "emulated" or "emulated:N",
+        which run the CUDA kernels slowly on the CPU, for tests.
+    verbose : bool or int, default=False
+        Whether to draw a progress bar on standard error.
+
+    Attributes
+    ----------
+    n_iter_ : int
+        The number of rounds that were run, including those kept by a warm start.
+    best_iteration_ : int or None
+        With early stopping, the number of rounds that were kept; otherwise None.
+    validation_loss_ : ndarray or None
+        With early stopping, the validation loss after each round of the last fit; otherwise None.
+    feature_importances_ : ndarray of shape (n_features,)
+        Each column's share of the gain of all splits. All are zero if there was no split.
+    n_features_in_ : int
+        The number of columns seen in `fit`, before any encoding.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The columns' names. Present only if the training rows had names.
+    encoded_features_ : list of str
+        The names of the columns. A tree takes a categorical column whole, so there is one name for
+        each.
+    report_ : Report
+        Where the fit ran and what it cost. Print it, or call its `to_dict`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpugnok as gg
+    >>> X = np.random.default_rng(0).normal(size=(200, 2))
+    >>> y = np.where(X[:, 0] > 0, 10.0, 2.0)
+    >>> model = gg.GradientBoostingRegressor(n_estimators=20, learning_rate=0.5).fit(X, y)
+    >>> model.predict([[-1.0, 0.0], [1.0, 0.0]]).round(1).tolist()
+    [2.0, 10.0]
     """
 
     _algorithm = "gradient_boosting_regressor"
@@ -351,7 +594,19 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         self.verbose = verbose
 
     def staged_predict(self, X: Any) -> Iterator[Any]:
-        """The predictions after each round."""
+        """Yield the predictions after each boosting round.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Yields
+        ------
+        predictions : ndarray of shape (n_samples,)
+            What `predict` would give with only the rounds so far.
+        """
         return self._each_round(X, taken)
 
     def _objective(self, run: Training, resume: bool) -> tuple[TreeObjective, dict[str, Any]]:

@@ -15,7 +15,7 @@ from rich.console import Console
 from bench import comparisons, machine, runner, tables, workloads
 from bench.results import CaseResult, TargetResult
 from bench.setting import Setting
-from bench.targets import judge_all
+from bench.targets import evaluate_targets
 from gpugnok.errors import DeviceError, InputError
 from gpugnok.files import write_atomically
 
@@ -109,7 +109,7 @@ def main(
             tables.show_case(console, case, speeds=not setting.emulated)
             save(complete=False)
         if cases[first:]:
-            targets += judge_all(name, workload.targets, cases[first:], setting)
+            targets += evaluate_targets(name, workload.targets, cases[first:], setting)
             save(complete=False)
     save(complete=True)
 

@@ -102,8 +102,8 @@ def _launches(
     accumulators = stream.zeros(1 + _TIMED_LAUNCHES, np.uint64)
     stream.launch(kernel, blocks, *arguments, accumulators.part(0, 1))
     began = stream.queue.record()
-    for cell in range(1, accumulators.size):
-        stream.launch(kernel, blocks, *arguments, accumulators.part(cell, cell + 1))
+    for at in range(1, accumulators.size):
+        stream.launch(kernel, blocks, *arguments, accumulators.part(at, at + 1))
     ended = stream.queue.record()
     found = stream.fetch(accumulators).tolist()
     return stream.queue.seconds_between(began, ended) / _TIMED_LAUNCHES, found

@@ -48,10 +48,10 @@ def round_cloud(out: Array, generator: np.random.Generator) -> None:
 
 
 def scores(X: Array, count: int) -> Array:
-    """Of about unit variance on a round cloud, from the same slopes at every call."""
+    """Of about unit variance on a round cloud, from the same coefficients at every call."""
     width = X.shape[1]
-    slopes = np.random.default_rng(0).normal(0, width**-0.5, (width, count)).astype(DTYPE)
-    return np.einsum("ij,jk->ik", X, slopes)  # BLAS would start threads inside ours
+    coef = np.random.default_rng(0).normal(0, width**-0.5, (width, count)).astype(DTYPE)
+    return np.einsum("ij,jk->ik", X, coef)  # BLAS would start threads inside ours
 
 
 def noisy_score(X: Array, generator: np.random.Generator) -> Array:

@@ -26,7 +26,7 @@ _LIBRARIES = re.compile(
 
 def describe(setting: Setting) -> dict[str, Any]:
     """Only loaded libraries have thread pools, so ask after the contenders have run."""
-    driver = nvml.survey()
+    driver = nvml.query_driver()
     with setting.applied():
         pools = threadpool_info()
     return {

@@ -69,11 +69,11 @@ def _headline(case: Case) -> Case:
 
 def _run_together(workload: str, cases: Sequence[Case], setting: Setting) -> list[CaseResult]:
     with setting.applied():
-        fields = [[_prepare(case, one, setting) for one in case.contenders] for case in cases]
+        lineups = [[_prepare(case, one, setting) for one in case.contenders] for case in cases]
     with setting.applied():  # again, as preparing loads libraries with thread pools of their own
-        for case, runners in zip(cases, fields, strict=True):
+        for case, runners in zip(cases, lineups, strict=True):
             _check(case, runners)
-        everyone = [runner for runners in fields for runner in runners]
+        everyone = [runner for runners in lineups for runner in runners]
         for runner in everyone:
             _weigh(runner, setting)
         began = time.perf_counter()
@@ -83,7 +83,7 @@ def _run_together(workload: str, cases: Sequence[Case], setting: Setting) -> lis
             for runner in everyone[:: -1 if turn % 2 else 1]:
                 if runner.timed and not _has_had_its_time(runner, setting):
                     _time(runner, setting)
-    return [_summarise(workload, *pair, setting) for pair in zip(cases, fields, strict=True)]
+    return [_summarise(workload, *pair, setting) for pair in zip(cases, lineups, strict=True)]
 
 
 def _has_had_its_time(runner: _Runner, setting: Setting) -> bool:

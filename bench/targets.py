@@ -1,4 +1,4 @@
-"""Judging a workload's targets."""
+"""Evaluating a workload's targets."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -10,19 +10,19 @@ from bench.spec import Target
 _RELATIONS = {"≤": operator.le, "<": operator.lt, "≥": operator.ge, ">": operator.gt}
 
 
-def judge_all(
+def evaluate_targets(
     workload: str, targets: Sequence[Target], cases: Sequence[CaseResult], setting: Setting
 ) -> Iterator[TargetResult]:
     """A headline run passes over the targets that ask for what it left out."""
     for target in targets:
         try:
-            yield judge(workload, target, cases, setting)
+            yield evaluate_target(workload, target, cases, setting)
         except LeftOut:
             if not setting.headline:
                 raise
 
 
-def judge(
+def evaluate_target(
     workload: str, target: Target, cases: Sequence[CaseResult], setting: Setting
 ) -> TargetResult:
     def result(measured: float | None, verdict: Verdict, *reasons: str) -> TargetResult:

@@ -20,7 +20,7 @@ from bench.setting import require
 from bench.spec import Call
 from gpugnok.arrays import Array
 
-# The cells of one chunk: enough to fill a card, and few enough for sums in float32.
+# The values in one chunk: enough to fill a card, and few enough for sums in float32.
 _CHUNK_CELLS = 1 << 25
 
 
@@ -30,28 +30,28 @@ def _chunks(X: Any) -> Iterator[slice]:
 
 
 def _moments(xp: Any, X: Any, y: Any = None) -> tuple[Array, Array]:
-    """Means and centred products. The first rows give a shift, so that one pass is enough."""
+    """Means and the centred Gram matrix. The first rows give a shift, so one pass is enough."""
     shift, size = X[:1024].mean(axis=0), X.shape[1] + (y is not None)
-    sums, products = xp.zeros(size), xp.zeros((size, size))
+    sums, gram = xp.zeros(size), xp.zeros((size, size))
     width = X.shape[1]
     for chunk in _chunks(X):
         z = X[chunk] - shift
         # A product sums columns far quicker than a reduction down a row-major array does.
         sums[:width] += xp.ones(len(z), z.dtype) @ z
-        products[:width, :width] += z.T @ z
+        gram[:width, :width] += z.T @ z
         if y is not None:
             sums[width] += y[chunk].sum(dtype=float)
-            products[:width, width] += y[chunk] @ z
+            gram[:width, width] += y[chunk] @ z
     mean = to_host(sums) / len(X)
-    centred = to_host(products) - len(X) * np.outer(mean, mean)
+    centred = to_host(gram) - len(X) * np.outer(mean, mean)
     mean[:width] += to_host(shift)
     return mean, centred
 
 
 def plain_linear(xp: Any, X: Any, y: Any) -> Any:
-    mean, products = _moments(xp, X, y)
-    slopes = np.linalg.solve(products[:-1, :-1], products[:-1, -1])
-    return SimpleNamespace(coef_=slopes, intercept_=mean[-1] - slopes @ mean[:-1])
+    mean, gram = _moments(xp, X, y)
+    coef = np.linalg.solve(gram[:-1, :-1], gram[:-1, -1])
+    return SimpleNamespace(coef_=coef, intercept_=mean[-1] - coef @ mean[:-1])
 
 
 def plain_pca(xp: Any, X: Any, *, n_components: int) -> Any:
@@ -71,10 +71,10 @@ def plain_logistic(xp: Any, X: Any, y: Any, *, C: float) -> Any:
 
     def objective(flat: Array) -> tuple[float, Array]:
         unknowns = flat.reshape(scored, width + 1)
-        slopes, intercepts = (xp.asarray(part, X.dtype) for part in np.hsplit(unknowns, [width]))
+        coef, intercepts = (xp.asarray(part, X.dtype) for part in np.hsplit(unknowns, [width]))
         loss, gradient = xp.zeros(()), xp.zeros(unknowns.shape)
         for chunk in _chunks(X):
-            scores, own = slopes @ X[chunk].T + intercepts, y[chunk] == numbers
+            scores, own = coef @ X[chunk].T + intercepts, y[chunk] == numbers
             if scored == 1:
                 normaliser = xp.logaddexp(scores[0], 0)
             else:
@@ -133,9 +133,9 @@ def flashlib_linear(job: Job) -> Call:
 
     def call() -> Any:
         x_mean, y_mean = X.mean(0), y.mean()
-        slopes = fit(X - x_mean, y - y_mean)
-        intercept = float(y_mean - slopes @ x_mean)
-        return SimpleNamespace(coef_=slopes.cpu().numpy(), intercept_=intercept)
+        coef = fit(X - x_mean, y - y_mean)
+        intercept = float(y_mean - coef @ x_mean)
+        return SimpleNamespace(coef_=coef.cpu().numpy(), intercept_=intercept)
 
     return call
 
@@ -144,8 +144,8 @@ def flashlib_logistic(job: Job, *, C: float) -> Call:
     fit, (X, y) = _flashlib("logistic_regression", job)
 
     def call() -> Any:
-        slopes, intercept = (part.cpu().numpy() for part in fit(X, y, C=C))
-        return SimpleNamespace(coef_=slopes[None], intercept_=intercept)
+        coef, intercept = (part.cpu().numpy() for part in fit(X, y, C=C))
+        return SimpleNamespace(coef_=coef[None], intercept_=intercept)
 
     return call
 

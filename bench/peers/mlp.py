@@ -70,7 +70,7 @@ def plain_fit(xp: Any, X: Any, y: Any, plan: Plan) -> Any:
     """`xp` is CuPy or NumPy. All parameters lie in one vector, so Adam costs few launches."""
     vector = xp.concatenate([xp.asarray(layer).ravel() for layer in plan.layers])
     gradient, means, squares, decays = (xp.zeros_like(vector) for _ in range(4))
-    layers, slopes = _split(vector, plan), _split(gradient, plan)
+    layers, gradients = _split(vector, plan), _split(gradient, plan)
     for decay in _split(decays, plan):
         decay[:-1] = _ALPHA
     generator, losses, steps = xp.random.RandomState(0), [], 0
@@ -87,8 +87,8 @@ def plain_fit(xp: Any, X: Any, y: Any, plan: Plan) -> Any:
             loss += (normaliser - scores * truth).sum()
             residuals = xp.exp(scores - normaliser) - truth
             for at in reversed(range(len(layers))):
-                xp.matmul(values[at].T, residuals, out=slopes[at][:-1])
-                residuals.sum(axis=0, out=slopes[at][-1])
+                xp.matmul(values[at].T, residuals, out=gradients[at][:-1])
+                residuals.sum(axis=0, out=gradients[at][-1])
                 if at:
                     residuals = residuals @ layers[at][:-1].T * (values[at] > 0)
             slope, steps = (gradient + decays * vector) / len(batch), steps + 1

@@ -146,7 +146,7 @@ def _scoring_case(rows: Rows, method: str, k: int, tolerance: float) -> Case:
     """Rows from the host are answered on the host, and rows on a device on that device."""
     setting = rows.setting
 
-    def scorer(make: Callable[[int, Array, int], Any], X: Any) -> Call:
+    def predictor(make: Callable[[int, Array, int], Any], X: Any) -> Call:
         centres = _first_rows(rows, k)  # a fit on the centres alone leaves them where they are
         return partial(getattr(make(k, centres, 1).fit(centres), method), X)
 
@@ -159,14 +159,14 @@ def _scoring_case(rows: Rows, method: str, k: int, tolerance: float) -> Case:
 
     on_cpu, on_devices = partial(_model, device="cpu"), partial(_model, **setting.placement)
     contenders = [
-        Contender(CPU, "ours", "host", lambda: scorer(on_cpu, rows.host)),
-        Contender(SKLEARN, "peer", "host", lambda: scorer(peers.sklearn_model, rows.host)),
+        Contender(CPU, "ours", "host", lambda: predictor(on_cpu, rows.host)),
+        Contender(SKLEARN, "peer", "host", lambda: predictor(peers.sklearn_model, rows.host)),
         *([Contender(FAISS, "peer", "host", faiss)] if method == "predict" else []),
         floors.host_read(rows),
-        Contender(TRANSFER, "ours", "device", lambda: scorer(on_devices, rows.host)),
-        Contender(DEVICE_ARRAY, "ours", "device", lambda: scorer(on_devices, rows.on_device)),
+        Contender(TRANSFER, "ours", "device", lambda: predictor(on_devices, rows.host)),
+        Contender(DEVICE_ARRAY, "ours", "device", lambda: predictor(on_devices, rows.on_device)),
         Contender(PLAIN_CUPY, "peer", "device", plain),
-        Contender(CUML, "peer", "device", lambda: scorer(peers.cuml_model, rows.cupy)),
+        Contender(CUML, "peer", "device", lambda: predictor(peers.cuml_model, rows.cupy)),
         floors.device_read(rows),
     ]
 

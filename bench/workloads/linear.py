@@ -21,9 +21,9 @@ MODEL = fits.Model(
         CUML: partial(peers.cuml, "LinearRegression", ("coef_", "intercept_")),
         FLASHLIB: peers.flashlib_linear,
     },
-    lambda fitted: {"slopes": fitted.coef_, "intercept": fitted.intercept_},
-    # The peers sum in float32. At 2 M rows, leaving out half would move the slopes by 4e-3.
-    {"slopes": 5e-4, "intercept": 5e-4},
+    lambda fitted: {"coefficients": fitted.coef_, "intercept": fitted.intercept_},
+    # The peers sum in float32. At 2 M rows, leaving out half would move the coefficients by 4e-3.
+    {"coefficients": 5e-4, "intercept": 5e-4},
     label=fits.noisy_score,
 )
 

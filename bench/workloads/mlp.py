@@ -120,7 +120,7 @@ def _scoring_case(name: str, job: fits.Job, hidden: Sequence[int]) -> Case:
     """Ours and scikit-learn's model are given the same weights."""
     rows, brief = job.rows, plan(hidden, _BATCH, 1)
 
-    def scorer(X: Any, model: Any) -> Call:
+    def predictor(X: Any, model: Any) -> Call:
         model.coefs_ = [layer[:-1] for layer in brief.layers]
         model.intercepts_ = [layer[-1] for layer in brief.layers]
         return partial(model.predict_proba, X)
@@ -128,10 +128,10 @@ def _scoring_case(name: str, job: fits.Job, hidden: Sequence[int]) -> Case:
     def ours(X: Any, **placement: Any) -> Call:
         with peers.cut_short():
             model = gg.MLPClassifier(**brief.settings, device="cpu").fit(rows.host[:2], [0, 1])
-        return scorer(X, model.set_params(**placement))
+        return predictor(X, model.set_params(**placement))
 
     def sklearn() -> Call:
-        return scorer(rows.host, peers.sklearn_fit(rows.host[:2], np.arange(2), brief)())
+        return predictor(rows.host, peers.sklearn_fit(rows.host[:2], np.arange(2), brief)())
 
     def on_device() -> Call:
         return ours(rows.on_device, **rows.setting.placement)

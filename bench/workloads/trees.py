@@ -127,7 +127,7 @@ class Model:
 
 
 def _fitted(model: Any) -> Fitted:
-    """New rows are judged on the CPU, wherever the model was trained."""
+    """New rows are evaluated on the CPU, wherever the model was trained."""
     report = model.set_params(device="cpu", partitions=1).report_.to_dict()
     chances = hasattr(model, "classes_")
     predict = (lambda X: model.predict_proba(X)[:, 1]) if chances else model.predict

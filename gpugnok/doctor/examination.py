@@ -18,7 +18,7 @@ from gpugnok.fallback.runtime.simd import REGISTER_BYTES
 from gpugnok.kernels.emulator import compiler
 from gpugnok.kernels.runtime import nccl, nvml, nvrtc
 from gpugnok.kernels.runtime.build_cache import cache_folder
-from gpugnok.kernels.runtime.discovery import find_gpus
+from gpugnok.kernels.runtime.discovery import find_gpus, query_cuda
 
 
 def run(console: Console, jobs: int = 1) -> bool:
@@ -37,7 +37,7 @@ def run(console: Console, jobs: int = 1) -> bool:
     if gpus.obstacle is not None:
         verdict = "A GPU is left out" if gpus.usable else "No GPU is usable, so the CPU trains"
         console.print(Text(f"\n{verdict}: {gpus.obstacle.cause}."))
-        console.print(Text(f"To mend it: {gpus.obstacle.remedy}."))
+        console.print(Text(f"To fix it: {gpus.obstacle.remedy}."))
     if gpus.usable:
         devices = [device.name for device in gpus.usable.values()]
         devices += ["cuda"] * (len(devices) > 1)  # all together, for the all-reduce
@@ -52,7 +52,7 @@ def run(console: Console, jobs: int = 1) -> bool:
 
 
 def check_kernels(console: Console, device: str, jobs: int = 1) -> bool:
-    console.print(Text(f"\nKernels on {device}, against their CPU kernels"), style="bold")
+    console.print(Text(f"\nKernels on {device}, against the CPU kernels"), style="bold")
     healthy = True
     try:
         for name, problem in quick_checks(device) if jobs == 1 else parallel_checks(device, jobs):
@@ -70,9 +70,15 @@ def _findings() -> Iterator[tuple[str, str]]:
     threads = current_config().thread_count
     yield "CPU", f"{platform.machine()}, {threads} threads, {8 * REGISTER_BYTES}-bit vectors"
 
-    driver = nvml.survey()
+    driver = nvml.query_driver()
     if isinstance(driver, str):
-        yield "driver", f"not found ({driver})"
+        status, (major, minor) = query_cuda()
+        if status == 0:
+            yield "driver", f"for CUDA up to {major}.{minor}, but NVML does not answer ({driver})"
+        elif find_gpus().present:
+            yield "driver", f"installed, but neither CUDA nor NVML starts ({driver})"
+        else:
+            yield "driver", f"not found ({driver})"
     else:
         yield "driver", "{}, for CUDA up to {}.{}".format(driver.version, *driver.cuda)
         for card in driver.cards:

@@ -90,13 +90,13 @@ def place(values: Array, weights: Array | None, k: int, device: str) -> Placemen
 
 
 def run_ops(ops: list[Op], placement: Placement) -> list[list[Any]]:
-    """Each op's results: the parts of its total, then the row buffers that it was the last to write."""
+    """Each op's results: its decoded accumulators, then the row buffers that it wrote last."""
     results: list[list[Any]] = [[] for _ in ops]
     with config_context(on_fault="raise"), Partitions(placement) as rows:
         for op, parts in zip(ops, results, strict=True):
             if isinstance(op, Reduction):
-                total = rows.reduce(op).fetch()
-                parts += total if isinstance(total, tuple) else [] if total is None else [total]
+                result = rows.reduce(op).fetch()
+                parts += result if isinstance(result, tuple) else [] if result is None else [result]
             else:
                 rows.map(op)
         writers = {row_buffer: at for at, op in enumerate(ops) for row_buffer in op.writes}
@@ -114,10 +114,10 @@ def compare_ops(
     found = run_ops(ops, place(values, weights, shape.k, device))
     tolerance = _ROUNDING_UNITS * float(np.finfo(values.dtype).eps)
     verdicts: dict[str, str | None] = {}
-    for op, ours, cpu_kernels in zip(ops, found, expected, strict=True):
-        for part, cpu_kernel in zip(ours, cpu_kernels, strict=True):
+    for op, ours, on_cpu in zip(ops, found, expected, strict=True):
+        for part, cpu_part in zip(ours, on_cpu, strict=True):
             name = type(op).__name__
-            verdicts[name] = verdicts.get(name) or difference(part, cpu_kernel, tolerance)
+            verdicts[name] = verdicts.get(name) or difference(part, cpu_part, tolerance)
     return list(verdicts.items())
 
 

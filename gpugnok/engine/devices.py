@@ -48,7 +48,7 @@ def check_partitions(partitions: object) -> None:
 
 
 def choose_devices(text: str, most: int | None, home: "Device | None") -> list["Device"]:
-    """At most `most` of the devices that `text` allows; none stands for the CPU.
+    """At most `most` of the devices that `text` allows; an empty list stands for the CPU.
 
     The device that already holds the rows, `home`, comes first. Then come those with most room.
     """
@@ -58,9 +58,8 @@ def choose_devices(text: str, most: int | None, home: "Device | None") -> list["
     others = [device for device in allowed if device is not home]
     kept = [home] if home in allowed else []
     if len(kept) < most:
-        from gpugnok.engine.memory.capacity import (
-            device_room,  # here, since SHOW MODELS needs no NumPy
-        )
+        # Imported late, so that SHOW MODELS need not load NumPy.
+        from gpugnok.engine.memory.capacity import device_room
 
         kept += sorted(others, key=device_room, reverse=True)[: most - len(kept)]
     return [device for device in allowed if device in kept]

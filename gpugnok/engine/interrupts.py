@@ -8,7 +8,10 @@ from contextlib import contextmanager
 from types import FrameType
 
 _UNSAFE_MODULES = (
-    *("numba.core.serialize", "namedtuple_"),  # they box compiled results: it turns to SystemError
+    *(
+        "numba.core.serialize",
+        "namedtuple_",
+    ),  # they box compiled results, and would raise SystemError
     "contextlib",  # it would leave a generator suspended, with any lock that it holds
     *("weakref", "_weakrefset"),  # Python would print it and go on
     *("signal", "enum", __name__),  # it would keep the handler from being put back
@@ -21,7 +24,7 @@ _pressed = False
 def keeping_interrupts() -> Iterator[None]:
     """In the block, a Ctrl-C that cannot be raised at once waits for `stop_if_interrupted`.
 
-    So does one that Python has swallowed, as it does in a finaliser. A program's own handler stays.
+    So does one that Python swallows, as in a finaliser. A program's own handler is left alone.
     """
     global _pressed
     if not _on_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:

@@ -24,8 +24,8 @@ class Step:
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
-class Held:
-    """A step's accumulators, where the executor has them. They are freed with this, not with the step."""
+class StepResult:
+    """A step's accumulators in the executor. They are freed with this, not with the step."""
 
     step: Step
     accumulators: Any
@@ -37,52 +37,52 @@ class Lineage:
     def __init__(self) -> None:
         self._numbers = itertools.count()
         self._writers: dict[RowBuffer, Step] = {}
-        # A WeakSet would run Python code for each that comes and goes.
-        self._held: set[weakref.ref[Held]] = set()
+        # A WeakSet would run Python code each time a result is freed.
+        self._results: set[weakref.ref[StepResult]] = set()
 
-    def add(self, op: Op, given: Sequence[Held], accumulators: Any) -> Held:
+    def add(self, op: Op, given: Sequence[StepResult], accumulators: Any) -> StepResult:
         reads = op.reads
         writers = tuple([self._writers[row_buffer] for row_buffer in reads]) if reads else ()
-        sources = tuple([held.step for held in given]) if given else ()
+        sources = tuple([result.step for result in given]) if given else ()
         step = Step(next(self._numbers), op, writers, sources)
         for row_buffer in op.writes:
             self._writers[row_buffer] = step
-        held = Held(step, accumulators)
-        self._held.add(weakref.ref(held, self._held.discard))
-        return held
+        result = StepResult(step, accumulators)
+        self._results.add(weakref.ref(result, self._results.discard))
+        return result
 
-    def restate(self, held: Held, op: Op) -> None:
-        """Let `op`, which needs no earlier step, stand for the steps that made these accumulators."""
-        held.step = Step(next(self._numbers), op, (), ())
+    def replace_step(self, result: StepResult, op: Op) -> None:
+        """Let `op`, which needs no earlier step, replace the steps that made this result."""
+        result.step = Step(next(self._numbers), op, (), ())
 
     def forget(self, row_buffer: RowBuffer) -> None:
         self._writers.pop(row_buffer, None)
 
     def release(self) -> None:
         """Let go of all accumulators, as their executor has closed."""
-        for held in self._holders():
-            held.accumulators = None
+        for result in self._live_results():
+            result.accumulators = None
 
     def replay(self, run: Callable[[Op, list[Any]], Any]) -> None:
-        """Run the live steps again, in their order, and renew the accumulators that are still held."""
-        holders = {held.step: held for held in self._holders()}
-        steps = _ancestry([*holders, *self._writers.values()])
+        """Run the live steps again in order, and renew the results that are still in use."""
+        results = {result.step: result for result in self._live_results()}
+        steps = _ancestry([*results, *self._writers.values()])
         last_users = {source: step for step in steps for source in (step, *step.given)}
         made: dict[Step, Any] = {}
         for step in steps:
             made[step] = run(step.op, [made[source] for source in step.given])
-            if step in holders:
-                holders[step].accumulators = made[step]
+            if step in results:
+                results[step].accumulators = made[step]
             for source in {step, *step.given}:
                 if last_users[source] is step:
                     del made[source]
 
-    def _holders(self) -> list[Held]:
-        return [held for reference in self._held.copy() if (held := reference()) is not None]
+    def _live_results(self) -> list[StepResult]:
+        return [result for ref in self._results.copy() if (result := ref()) is not None]
 
 
 def _ancestry(needed: list[Step]) -> list[Step]:
-    """These steps and all that they rest on, in the order in which they ran."""
+    """These steps and all that they depend on, in the order in which they ran."""
     found: set[Step] = set()
     while needed:
         if (step := needed.pop()) not in found:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar
 
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
@@ -14,7 +14,7 @@ from gpugnok.engine.cluster.placement import ClusterPlacement
 from gpugnok.engine.executors.base import RESIDENT, Executor, OutOfMemory
 from gpugnok.engine.executors.device import DeviceExecutor
 from gpugnok.engine.executors.host import HostExecutor
-from gpugnok.engine.lineage import Held, Lineage
+from gpugnok.engine.lineage import Lineage, StepResult
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import History, Report, Run, RunCounters, fault_entry, new_run_id
 from gpugnok.errors import DeviceError, DeviceFault, FallbackWarning, warn
@@ -26,30 +26,30 @@ Result = TypeVar("Result")
 
 @dataclass(slots=True)
 class Pending(Generic[Result]):
-    """Accumulators that every device has, for as long as this is kept. Later ops may be given them."""
+    """Accumulators that stay on the devices while this lives. Later ops may be given them."""
 
-    held: Held
+    result: StepResult
     decode: Callable[[Array], Result]
     _rows: "Partitions"
 
     def fetch(self) -> Result:
-        return self.decode(self._rows._guard(_fetch_accumulators, self.held))
+        return self.decode(self._rows._guard(_fetch_accumulators, self.result))
 
 
-def _start(on: Executor, op: Op, given: Sequence[Held]) -> Any:
-    return on.run(op, [held.accumulators for held in given] if given else ())
+def _start(on: Executor, op: Op, given: Sequence[StepResult]) -> Any:
+    return on.run(op, [result.accumulators for result in given] if given else ())
 
 
-def _fetch_accumulators(on: Executor, held: Held) -> Array:
-    return on.fetch_accumulators(held.accumulators)
+def _fetch_accumulators(on: Executor, result: StepResult) -> Array:
+    return on.fetch_accumulators(result.accumulators)
 
 
 class Partitions:
     """Runs ops on every shard, merges their results, and survives the loss of its devices.
 
-    When a device has no room its rows stream. After any other fault its partitions move: to the
-    CPU, or to other workers. The row buffers and unfetched results are made again, and the caller
-    carries on from the same place, unaware. Use it in a `with` block, which frees the workspace.
+    When a device runs out of memory, its rows are streamed. After any other fault its partitions
+    move to the CPU or to other workers. The row buffers and unfetched results are recomputed, so
+    the caller need not notice. Use it in a `with` block, which frees the workspace.
     """
 
     def __init__(self, placement: Placement, algorithm: str | None = None) -> None:
@@ -75,7 +75,7 @@ class Partitions:
     def __exit__(self, *exception: object) -> None:
         self._close()
         if self._algorithm is not None:
-            self.placement.note_speeds(self.counters.seconds)
+            self.placement.record_speeds(self.counters.seconds)
         if self._fit is None:
             progress.conclude(self.counters)
         del self.placement  # rows that no Dataset shares are freed here, whoever holds this object
@@ -83,16 +83,16 @@ class Partitions:
 
     @property
     def ranks(self) -> int:
-        """How many places merge their accumulators. A fault can only lower it."""
+        """The number of ranks in the all-reduce. A fault can only lower it."""
         return len(self.placement.shard_map.owners)
 
     @property
     def cuts(self) -> tuple[int, ...]:
-        """The row at which each partition that has any begins, and then the number of rows."""
+        """The first row of each partition that is not empty, and then the number of rows."""
         return (*(shard.start for shard in self.placement.shard_map if shard.rows), self.count)
 
     def beside(self, placement: Placement) -> "Partitions":
-        """Other rows of the same fit, whose traffic and faults count in its report."""
+        """A second table, such as validation rows, whose costs count in this fit's report."""
         other = Partitions(placement)
         other.counters.traffic, other.counters.faults = self.counters.traffic, self.counters.faults
         other._fit = self
@@ -103,7 +103,7 @@ class Partitions:
         self._run(op, given)
 
     def reduce(self, op: Reduction[Result], *given: Pending[Any]) -> Pending[Result]:
-        """Run an op and merge its accumulators, which stay on the devices until they are fetched."""
+        """Run an op and merge its accumulators, which stay on the devices until fetched."""
         return Pending(self._run(op, given), op.decode, self)
 
     def apply(self, op: Derivation[Result], *given: Pending[Any]) -> Pending[Result]:
@@ -118,22 +118,24 @@ class Partitions:
                 self._executor.expect(example())
 
     def host_arrays(self, *row_buffers: RowBuffer) -> list[Array] | None:
-        """The row buffers themselves, if this process's memory has them whole. Nothing can fail there,
-        so compiled code may work on them in place of many small ops."""
+        """The row buffers as host arrays, if this process holds them whole in memory.
+
+        No device fault can occur there, so compiled code may use them instead of many small ops.
+        """
         progress.stop_if_cancelled()
         if not isinstance(self._executor, HostExecutor):
             return None
-        held = [self._executor.fetch_row_buffer(row_buffer) for row_buffer in row_buffers]
-        return None if any(own.spilled for own in held) else [own[0 : self.count] for own in held]
+        buffers = [self._executor.fetch_row_buffer(buffer) for buffer in row_buffers]
+        return None if any(b.spilled for b in buffers) else [b[0 : self.count] for b in buffers]
 
     def once(self, key: Hashable, make: Callable[[], Result]) -> Result:
-        """What `make` gives, unless another fit of the same search has made it under this key."""
+        """Call `make`, or reuse what another fit of the same search has cached under this key."""
         shared_cache = self.placement.shared_cache
         return make() if shared_cache is None else shared_cache.once(key, make)
 
     def share(self, key: Hashable, op: Reduction[None]) -> None:
-        """Run an op for its one row buffer, unless another fit of the same search has, under this key.
-        Nothing may write that row buffer afterwards."""
+        """Run an op for its one row buffer, or reuse the one that another fit of the same search
+        has cached under this key. Nothing may write that row buffer afterwards."""
         (row_buffer,) = op.writes
         made: list[None] = []
 
@@ -154,14 +156,13 @@ class Partitions:
             self.reduce(op).fetch()
 
     def chain(self, op: Rounds[Result], *given: Pending[Any]) -> Pending[Result]:
-        """Run an op's rounds, and merge the cells of each. One device never waits."""
+        """Run an op's rounds, and merge the sums of each. With one device it never waits."""
         return Pending(self._run(op, given), op.decode, self)
 
     def checkpoint(self, pending: Pending[Result]) -> Result:
-        """Fetch accumulators that stay on the devices too. After a fault the host's copy is used, in
-        place of all the ops that made them."""
-        accumulators = self._guard(_fetch_accumulators, pending.held)
-        self._lineage.restate(pending.held, Known(accumulators))
+        """Fetch accumulators, and recover from that copy instead of replaying their lineage."""
+        accumulators = self._guard(_fetch_accumulators, pending.result)
+        self._lineage.replace_step(pending.result, Known(accumulators))
         return pending.decode(accumulators)
 
     def fetch(self, row_buffer: RowBuffer) -> Array:
@@ -177,12 +178,10 @@ class Partitions:
             return self.fetch(row_buffer)
 
         def export(on: Executor) -> Any:
-            at_home = isinstance(on, DeviceExecutor) and list(self.placement.devices) == [home]
-            if (
-                at_home
-                and (exported := cast(DeviceExecutor, on).export_row_buffer(row_buffer)) is not None
-            ):
-                return exported
+            if isinstance(on, DeviceExecutor) and list(self.placement.devices) == [home]:
+                exported = on.export_row_buffer(row_buffer)
+                if exported is not None:
+                    return exported
             values = on.fetch_row_buffer(row_buffer)[0 : self.count]
             stream = None
             try:
@@ -208,7 +207,7 @@ class Partitions:
                 self._executor.forget(forgotten)
 
     def iterations(self, limit: int, history: History) -> Iterator[History]:
-        """A training loop, which ends after `limit` turns or once the history has converged."""
+        """A training loop, which ends after `limit` iterations or when `history` converges."""
         for self._iteration in range(limit):
             yield history
             self._iteration += 1
@@ -223,38 +222,36 @@ class Partitions:
         run = Run(self._algorithm, self.count, history, self._run_id, seconds)
         return Report.of(run, self.counters, placement.shard_map, placement.row_bytes)
 
-    def _run(self, op: Op, given: Sequence[Pending[Any]]) -> Held:
+    def _run(self, op: Op, given: Sequence[Pending[Any]]) -> StepResult:
         progress.stop_if_cancelled()
-        inputs = [pending.held for pending in given] if given else ()
+        inputs = [pending.result for pending in given] if given else ()
         return self._lineage.add(op, inputs, self._guard(_start, op, inputs))
 
     def _guard(self, action: Callable[..., Result], *arguments: Any) -> Result:
-        untold: list[tuple[DeviceFault, str]] = []
+        unreported: list[tuple[DeviceFault, str]] = []
         while True:
             try:
-                return action(self._executor or self._open(untold), *arguments)
+                return action(self._executor or self._open(unreported), *arguments)
             except DeviceFault as error:
-                on_cpu = not self.placement.devices and not isinstance(
-                    self.placement, ClusterPlacement
-                )
-                if on_cpu and untold:
+                on_cluster = isinstance(self.placement, ClusterPlacement)
+                on_cpu = not self.placement.devices and not on_cluster
+                if on_cpu and unreported:
                     raise DeviceError(
-                        f"{untold[0][0]}. The only copy of the rows was on {error.device}, so the "
-                        "CPU cannot finish; pass rows from the host to survive such a fault"
+                        f"{unreported[0][0]}. The only copy of the rows was on {error.device}, "
+                        "so the CPU cannot finish; pass rows from the host to survive such a fault"
                     ) from None
-                if not isinstance(error, OutOfMemory) and (
-                    on_cpu or current_config().on_fault == "raise"
-                ):
+                may_fall_back = not on_cpu and current_config().on_fault != "raise"
+                if not may_fall_back and not isinstance(error, OutOfMemory):
                     raise
                 if error.kind == "oom" and progress.must_give_way():
                     raise
-                # Without the traceback, which holds device memory. Dask makes `copy` keep that.
+                # Drop the traceback, which holds device memory. With Dask, `copy` would keep it.
                 fault = type(error)(*error.args)
-            untold += self._recover(fault)
+            unreported += self._recover(fault)
 
     def _recover(self, fault: DeviceFault) -> list[tuple[DeviceFault, str]]:
-        """Choose where to go on. Streaming is no fallback, so there is nothing to tell of it."""
-        before, began, untold = self.placement.shard_map, self._executor is not None, []
+        """Choose where to continue. Streaming is not a fallback, so it is not reported."""
+        before, began, unreported = self.placement.shard_map, self._executor is not None, []
         self._close()
         if isinstance(fault, OutOfMemory):
             self._memory_mode = fault.memory_mode
@@ -264,25 +261,25 @@ class Partitions:
             self.placement, remedy = self.placement.after(fault)
             self._devices = [*self._devices, *self.placement.devices]
             self.counters.moved(before, self.placement.shard_map)
-            untold.append((fault, remedy))
+            unreported.append((fault, remedy))
         self._trim()
-        return untold
+        return unreported
 
-    def _open(self, untold: list[tuple[DeviceFault, str]]) -> Executor:
-        """Make the workspace. After faults, tell of them, and make its content again."""
+    def _open(self, unreported: list[tuple[DeviceFault, str]]) -> Executor:
+        """Create the executor. After faults, report them and replay the lineage."""
         if isinstance(self.placement, ClusterPlacement):
             self._executor = ClusterExecutor(self.placement, self.counters, self._memory_mode)
         elif self.placement.devices:
             self._executor = DeviceExecutor(self.placement, self.counters, self._memory_mode)
         else:
             self._executor = HostExecutor(self.placement, self.counters)
-        while untold:
-            self._tell(*untold.pop(0))
+        while unreported:
+            self._report_fault(*unreported.pop(0))
         self._lineage.replay(self._executor.run)
         return self._executor
 
-    def _tell(self, fault: DeviceFault, remedy: str) -> None:
-        # The rows beside these meet the same loss, which is told once.
+    def _report_fault(self, fault: DeviceFault, remedy: str) -> None:
+        # A second table of the same fit meets the same fault, which is reported once.
         if fault_entry(fault, 0) not in [{**told, "iteration": 0} for told in self.counters.faults]:
             self.counters.faults.append(fault_entry(fault, (self._fit or self)._iteration))
             warn(f"{fault}; {remedy}", FallbackWarning)

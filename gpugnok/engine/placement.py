@@ -10,7 +10,7 @@ from typing import Any, Self
 from gpugnok.arrays import Array
 from gpugnok.engine.devices import check_partitions, choose_devices
 from gpugnok.engine.memory.capacity import device_room, host_room
-from gpugnok.engine.memory.residence import Residence, distribute
+from gpugnok.engine.memory.residence import DeviceCopies, distribute
 from gpugnok.engine.shards import CPU, LOCAL, Owner, Shard, ShardMap, shares_by_room
 from gpugnok.engine.shared_cache import SharedCache
 from gpugnok.engine.source import ArraySource, RowSource, fingerprint, table_bytes
@@ -20,12 +20,12 @@ from gpugnok.kernels.runtime.stream import Stream
 
 
 @dataclass(frozen=True)
-class Holdings:
-    """What the devices keep of a placement. Placements that share rows share their residence."""
+class ResidentTables:
+    """A placement's tables on the devices. Placements with the same rows share their copies."""
 
-    rows: Residence = field(default_factory=Residence)
-    weights: Residence = field(default_factory=Residence)
-    targets: Residence = field(default_factory=Residence)
+    rows: DeviceCopies = field(default_factory=DeviceCopies)
+    weights: DeviceCopies = field(default_factory=DeviceCopies)
+    targets: DeviceCopies = field(default_factory=DeviceCopies)
 
 
 @dataclass(eq=False)
@@ -38,8 +38,8 @@ class Placement:
     devices: Sequence[Device]
     #: What a supervised model predicts, in the rows' type.
     targets: RowSource | None = None
-    holdings: Holdings = field(default_factory=Holdings)
-    #: Each owner's rows for a second of work, in the last fit. A table's placements share this.
+    holdings: ResidentTables = field(default_factory=ResidentTables)
+    #: Each owner's rows per second in the last fit. A table's placements share this.
     speeds: dict[Owner, float] = field(default_factory=dict)
     #: All the devices that were chosen, whether they have rows or not.
     pool: Sequence[Device] = ()
@@ -51,7 +51,7 @@ class Placement:
     def plan(
         cls, source: RowSource, weights: Array | None, partitions: int | str, device: str
     ) -> Self:
-        """In this process."""
+        """Divide the rows among the devices of this process, or place them on its CPU."""
         check_partitions(partitions)
         count = None if isinstance(partitions, str) else int(partitions)
         devices = choose_devices(device, count, source.home)
@@ -65,18 +65,24 @@ class Placement:
         return cls(source, weights, shard_map, with_rows(devices, shard_map), pool=devices)
 
     def with_targets(self, targets: RowSource) -> "Placement":
-        return replace(self, targets=targets, holdings=replace(self.holdings, targets=Residence()))
+        return replace(
+            self, targets=targets, holdings=replace(self.holdings, targets=DeviceCopies())
+        )
 
     def reweighted(self, weights: Array | None) -> "Placement":
         """The same rows and targets, as a search's fold sees them. Only the weights are new."""
-        return replace(self, weights=weights, holdings=replace(self.holdings, weights=Residence()))
+        return replace(
+            self, weights=weights, holdings=replace(self.holdings, weights=DeviceCopies())
+        )
 
     def on(self, devices: Sequence[Device]) -> "Placement":
-        """The same partitions on these devices of this process, or with none on its CPU."""
-        shard_map = self.shard_map.rehomed([device.name for device in devices] or [CPU])
+        """The same partitions on these devices of this process, or on its CPU if there are none."""
+        shard_map = self.shard_map.on_devices([device.name for device in devices] or [CPU])
         used = with_rows(devices, shard_map)
         own = {part.name: getattr(self, part.name) for part in fields(Placement)}
-        own.update(shard_map=shard_map, devices=used, pool=devices, holdings=Holdings(), speeds={})
+        own.update(
+            shard_map=shard_map, devices=used, pool=devices, holdings=ResidentTables(), speeds={}
+        )
         return Placement(**own)
 
     def like(
@@ -85,7 +91,7 @@ class Placement:
         """Another table on the same devices: by default, one cut in the same places."""
         shard_map = shard_map or self.shard_map
         devices = with_rows(self.pool or self.devices, shard_map)
-        bare = replace(self, targets=None, holdings=Holdings(), shared_cache=None)
+        bare = replace(self, targets=None, holdings=ResidentTables(), shared_cache=None)
         return replace(bare, source=source, weights=weights, shard_map=shard_map, devices=devices)
 
     def beside(self, source: RowSource, weights: Array | None) -> "Placement":
@@ -94,7 +100,7 @@ class Placement:
         return replace(self.like(source, weights, shard_map), speeds={})
 
     def appended_map(self, rows: int) -> ShardMap:
-        """For a table that has grown to so many rows."""
+        """The shard map for the table once it has grown to `rows`."""
         rooms, nbytes = self.rooms(), (rows - self.source.count) * self.row_bytes
         shares = shares_by_room(nbytes, list(rooms.values()))
         return self.shard_map.appended(rows, list(rooms), shares)
@@ -107,14 +113,14 @@ class Placement:
         count, version = max(partitions, len(owners)), self.shard_map.version + 1
         return ShardMap.of(self.source.count, count, owners, shares, version)
 
-    # A cluster's placement has its own of the methods from here to `after`.
+    # `ClusterPlacement` overrides the methods from here to `after`.
 
     def latest(self) -> "Placement":
-        """With any shards that earlier fits had to move."""
+        """This placement, updated with any shards that earlier fits had to move."""
         return self
 
     def rooms(self) -> dict[Owner, int]:
-        """Those who may be given rows, and their free bytes."""
+        """The owners that may be given rows, and their free bytes."""
         rooms = {Owner(LOCAL, device.name): device_room(device) for device in self.pool}
         return rooms or {Owner(LOCAL, CPU): host_room()}
 
@@ -129,7 +135,7 @@ class Placement:
             return max(min(room - needed for _, needed, room in self._needs()), 0)
 
     def fingerprinter(self) -> Callable[[Shard], str]:
-        """What gives a shard's fingerprint. It keeps no device's memory alive."""
+        """A function that gives a shard's fingerprint. It keeps no device's memory alive."""
         source = self.source
         return lambda shard: fingerprint(source, shard.start, shard.stop)
 
@@ -139,7 +145,7 @@ class Placement:
             self.residence(name).discard(start, self.source.count)
 
     def after(self, fault: DeviceFault) -> tuple["Placement", str]:
-        """Where a run goes on, and how the warning puts that."""
+        """The placement on which a run continues after a fault, and the warning's text for it."""
         return self.on([]), "finishing on the CPU"
 
     @cached_property
@@ -156,7 +162,7 @@ class Placement:
 
     @cached_property
     def tables(self) -> dict[str, RowSource]:
-        """The rows, and their weights and targets if they have any, named as in `Holdings`."""
+        """The rows, and any weights and targets, named as in `ResidentTables`."""
         weights = None if self.weights is None else ArraySource(self.weights, self.source.count, 1)
         tables = {"rows": self.source, "weights": weights, "targets": self.targets}
         return {name: table for name, table in tables.items() if table is not None}
@@ -165,8 +171,8 @@ class Placement:
     def row_bytes(self) -> int:
         return sum(table.width for table in self.tables.values()) * self.source.dtype.itemsize
 
-    def note_speeds(self, seconds: Sequence[float]) -> None:
-        """From the time that a fit spent on each partition."""
+    def record_speeds(self, seconds: Sequence[float]) -> None:
+        """Update `speeds` from the time that a fit spent on each partition."""
         rows = self.shard_map.by_owner([shard.rows for shard in self.shard_map])
         busy = self.shard_map.by_owner(seconds)
         if all(busy.values()):
@@ -179,7 +185,7 @@ class Placement:
         """
         by_name = {stream.device.name: stream for stream in streams}
         with self.holdings.rows.lock:
-            for device, needed, room in self._needs(only_wanting=True):
+            for device, needed, room in self._needs(only_missing=True):
                 device.check()
                 if needed > room:
                     detail = f"rows need {needed:,} bytes; {room:,} are free"
@@ -194,10 +200,10 @@ class Placement:
         for name in self.tables:
             self.residence(name).evict()
 
-    def residence(self, name: str) -> Residence:
+    def residence(self, name: str) -> DeviceCopies:
         return getattr(self.holdings, name)
 
-    def _needs(self, only_wanting: bool = False) -> Iterator[tuple[Device, int, int]]:
+    def _needs(self, only_missing: bool = False) -> Iterator[tuple[Device, int, int]]:
         """Each device, the bytes that it has yet to be sent, and its room."""
         needed: Counter[str] = Counter()
         for name, table in self.tables.items():
@@ -205,7 +211,7 @@ class Placement:
                 if table.home is None or table.home.name != run.device:
                     needed[run.device] += run.rows * table.width * table.dtype.itemsize
         for device in self.devices:
-            if needed[device.name] or not only_wanting:
+            if needed[device.name] or not only_missing:
                 yield device, needed[device.name], device_room(device)
 
 

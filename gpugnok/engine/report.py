@@ -57,8 +57,8 @@ class RunCounters:
 
     #: Time spent in passes, for each partition.
     seconds: list[float]
-    #: Whether its device could not hold it; how often it was made again, there or elsewhere; and
-    #: how often it changed owner.
+    #: For each partition: whether it was streamed, how often it was recomputed, and how often it
+    #: changed owner.
     streamed: list[bool]
     retries: list[int]
     moves: list[int]
@@ -92,13 +92,46 @@ def stragglers(busy: Mapping[Owner, float]) -> set[Owner]:
 
 
 class Report:
-    """A finished run. It prints as a table; `to_dict` gives the same as plain data."""
+    """What a finished fit did: its iterations, partitions, faults and data traffic.
+
+    Every fitted estimator has one as `report_`. It prints as a table.
+
+    Parameters
+    ----------
+    facts : dict
+        The content, as `to_dict` returns it.
+
+    Examples
+    --------
+    >>> import gpugnok as gg
+    >>> model = gg.KMeans(2, random_state=0, device="cpu").fit([[0.0], [1.0], [5.0]])
+    >>> facts = model.report_.to_dict()
+    >>> facts["rows"], facts["converged"], facts["partitions"][0]["device"]
+    (3, True, 'cpu')
+    """
 
     def __init__(self, facts: dict[str, Any]) -> None:
         self._facts = facts
 
     @classmethod
     def of(cls, run: Run, counters: RunCounters, shard_map: ShardMap, row_bytes: int) -> Self:
+        """Build the report of a run. Only the engine and the estimators call this.
+
+        Parameters
+        ----------
+        run : Run
+            The run's name, size and history.
+        counters : RunCounters
+            What the run cost.
+        shard_map : ShardMap
+            Where its partitions ended.
+        row_bytes : int
+            The size of one row, with its weight and targets.
+
+        Returns
+        -------
+        Report
+        """
         slow = stragglers(shard_map.by_owner(counters.seconds))
         partitions = [
             {
@@ -131,6 +164,22 @@ class Report:
         )
 
     def to_dict(self) -> dict[str, Any]:
+        """Return a copy of the report as plain data, which can be written as JSON.
+
+        Returns
+        -------
+        dict
+            With these keys:
+
+            - `run_id`, `algorithm`, `rows`, `seconds`: the run, its size and its wall-clock time.
+            - `iterations`, `converged`, `loss`: the training loop, with a loss for each iteration.
+            - `partitions`: for each, its `rows`, `device`, `worker`, `seconds` in passes, `bytes`,
+              `retries` and `moves`, and whether it was `streamed` or a `straggler`.
+            - `shard_map_version`: the version of the `Dataset`'s shard map.
+            - `faults`: for each, its `kind`, `device`, `detail` and `iteration`.
+            - `traffic`: the counts `passes`, `launches`, `syncs`, `bytes_to_device`,
+              `bytes_from_device` and `allreduce_bytes`.
+        """
         return copy.deepcopy(self._facts)
 
     def __repr__(self) -> str:

@@ -31,7 +31,7 @@ class Shard:
     stop: int
     device: str
     worker: str = LOCAL
-    #: That of the map which gave it to its owner.
+    #: The version of the shard map that gave it to its owner.
     version: int = 1
 
     @property
@@ -45,7 +45,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class ListedShard(Shard):
-    """As a `Dataset` shows it."""
+    """A shard as `Dataset.shards` lists it."""
 
     #: Where its rows came from.
     source: str = ""
@@ -77,7 +77,7 @@ class ShardMap:
         return cls(_cut(0, rows, partitions, owners, shares, version), version)
 
     def appended(self, rows: int, owners: Sequence[Owner], shares: Sequence[float] | None) -> Self:
-        """For a table that has grown to `rows`. Each owner may get one new shard.
+        """The map for a table that has grown to `rows`. Each owner may get one new shard.
 
         Blocks begin at fixed row numbers, so a last block that was short joins the new rows.
         """
@@ -87,7 +87,7 @@ class ShardMap:
         return type(self)((*old, *new), version)
 
     def moved(self, owners: Mapping[int, Owner]) -> Self:
-        """With these partitions given whole to other owners, so that every cut stays."""
+        """The map with these partitions given whole to other owners, so that every cut stays."""
         version = self.version + 1
         shards = (
             replace(shard, **owners[at]._asdict(), version=version) if at in owners else shard
@@ -95,7 +95,7 @@ class ShardMap:
         )
         return type(self)(tuple(shards), version)
 
-    def rehomed(self, devices: Sequence[str]) -> Self:
+    def on_devices(self, devices: Sequence[str]) -> Self:
         """The same cuts on this process's devices, for one run to finish there."""
         shards = (
             Shard(shard.start, shard.stop, devices[at * len(devices) // len(self)])
@@ -105,7 +105,7 @@ class ShardMap:
 
     @cached_property
     def owners(self) -> list[Owner]:
-        """Those that have rows, in the order of their first."""
+        """The owners that have rows, in row order."""
         return list(dict.fromkeys(shard.owner for shard in self if shard.rows))
 
     def by_owner(self, amounts: Sequence[float]) -> dict[Owner, float]:
@@ -133,7 +133,10 @@ class ShardMap:
 
 
 def shares_by_room(nbytes: int, rooms: Sequence[int]) -> list[float] | None:
-    """None, for even shares, wherever those will do: cuts should not follow every free byte."""
+    """Shares in proportion to free memory, or None where even shares will do.
+
+    Even shares are preferred, so that cuts do not move with every change in free memory.
+    """
     least = min(rooms)
     if nbytes / len(rooms) <= _EVEN_FILL * least or least >= _ALIKE * max(rooms):
         return None

@@ -1,4 +1,4 @@
-"""What several fits on the same rows work out once, and then share."""
+"""Values that several fits on the same rows compute once and share."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -10,7 +10,7 @@ Value = TypeVar("Value")
 
 
 class SharedCache:
-    """Only a search has one, so a lone fit never leaves anything behind. Any thread may use it."""
+    """Only a search has one, so a single fit leaves nothing behind. Any thread may use it."""
 
     def __init__(self, weights: Array | None = None) -> None:
         #: The rows' own weights, before any fold's mask.

@@ -55,12 +55,12 @@ class RowSource(Protocol):
         """The Dask client whose workers hold the rows, or None."""
 
     def portions(self, start: int, stop: int) -> Sequence["Portion"]:
-        """In order, whichever of these rows a worker can read for itself."""
+        """The parts of this range that a worker can read for itself, in order."""
 
     def on_host(self, traffic: Traffic) -> HostSource: ...
 
     def at_home(self, stream: Stream) -> Buffer:
-        """The rows on their own device, row-major and on 16 bytes. Only where there is a home."""
+        """The rows on their own device, row-major and 16-byte aligned. It needs a `home`."""
 
 
 @dataclass(frozen=True)
@@ -118,9 +118,8 @@ def in_steps(
         if host.in_place is not None:
             yield top, host.in_place[top : min(top + step, stop)]
         else:
-            host.read_into(
-                top, rows := np.empty((min(step, stop - top), source.width), source.dtype)
-            )
+            rows = np.empty((min(step, stop - top), source.width), source.dtype)
+            host.read_into(top, rows)
             yield top, rows
 
 

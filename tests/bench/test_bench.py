@@ -36,7 +36,7 @@ from bench.spec import (
     Target,
     Workload,
 )
-from bench.targets import judge, judge_all
+from bench.targets import evaluate_target, evaluate_targets
 from bench.workloads import kmeans
 from gpugnok.kernels.runtime import nvrtc
 from gpugnok.kernels.runtime.stream import Stream
@@ -163,10 +163,10 @@ def test_a_headline_run_judges_only_what_it_ran():
         Target("no such contender", "≥", 3, lambda r: r.speedup("fit", "us", "b")),
         Target("no such case", "≥", 3, lambda r: r.speedup("other", "us", "a")),
     ]
-    (judged,) = judge_all("test", targets, timed(us=1.0, a=4.0), setting)
+    (judged,) = evaluate_targets("test", targets, timed(us=1.0, a=4.0), setting)
     assert (judged.target, judged.verdict) == ("ran", "met")
     with pytest.raises(LookupError, match="b in fit"):
-        list(judge_all("test", targets, timed(us=1.0, a=4.0), HOST))
+        list(evaluate_targets("test", targets, timed(us=1.0, a=4.0), HOST))
 
 
 def test_a_resident_fit_is_shown_in_reads():
@@ -347,7 +347,7 @@ def timed(**seconds):
 )
 def test_a_target_is_judged_against_the_faster_peer(a, b, quick, expected):
     target = Target("speed", "≥", 3, lambda results: results.speedup("fit", "us", "a", "b"))
-    found = judge("test", target, timed(us=1.0, a=a, b=b), replace(HOST, quick=quick))
+    found = evaluate_target("test", target, timed(us=1.0, a=a, b=b), replace(HOST, quick=quick))
     assert (found.measured, found.verdict, found.reason) == expected
 
 

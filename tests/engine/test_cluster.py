@@ -375,12 +375,12 @@ def test_a_workers_failed_device_hands_over_to_its_cpu(cluster):
         from gpugnok.errors import DeviceFault
         from gpugnok.kernels.emulator.device import devices
 
-        devices(2)[1].failure = DeviceFault("lost", "emulated:1", "a drill") if failing else None
+        devices(2)[1].failure = DeviceFault("lost", "emulated:1", "injected") if failing else None
 
     try:
         with (
             on(cluster),
-            one_fallback(f"emulated:1 of {victim} was lost (a drill); that worker goes on"),
+            one_fallback(f"emulated:1 of {victim} was lost (injected); that worker goes on"),
             at_iteration(1, lambda: cluster.client.run(fail, True, workers=[victim])),
         ):
             model = fitted("boosting", X, Y, device="emulated:2")
@@ -436,7 +436,7 @@ def test_a_frozen_workers_shards_are_rebuilt_within_the_deadline(cluster, monkey
     assert set(partitions(later, "worker")) == set(cluster.workers) - {victim}
 
     monkeypatch.setattr(link, "_SECOND_CHANCE", 30)  # a busy machine may be slow to wake it
-    monkeypatch.setattr(link, "_TURN", 30)  # so it answers every call before any ping
+    monkeypatch.setattr(link, "_POLL_SECONDS", 30)  # so it answers every call before any ping
     with on(cluster):
         assert victim in partitions(fitted("pca", X), "worker")
     assert victim not in link._silent  # or its next pause of a second would lose it

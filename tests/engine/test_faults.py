@@ -246,6 +246,6 @@ def test_a_pickled_gpu_model_predicts_where_there_is_none(no_gpu):
 
 
 @pytest.mark.parametrize("arguments", [("melted", 0), ("oom", -1), ("oom", 1.5)])
-def test_a_drill_checks_its_arguments(arguments):
+def test_inject_fault_checks_its_arguments(arguments):
     with pytest.raises(gg.InputError):
         inject_fault(*arguments)

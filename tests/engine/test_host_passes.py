@@ -1,4 +1,4 @@
-"""How the CPU reads rows that are not row-major, shares out passes, and loads compiled CPU kernels."""
+"""How the CPU reads rows that are not row-major, shares out passes, and loads compiled kernels."""
 
 import subprocess
 import sys

@@ -1,5 +1,7 @@
 """Offsets past 2³¹ cells. The tables are zeros that the system never really allocates."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -152,7 +154,7 @@ def test_the_trees_kernels_reach_the_end(last_block_only):
             rows.map(gradients.GradientPairs(objective, output, 1024.0, 1024.0, EVERY_ROW, 0))
             wanted = np.array([-1, 0]), np.array([32]), int(full), np.array([0, cells])
             built = rows.reduce(Histograms(layout, 1, moves, 1, *wanted))
-            accumulators = rows._fetch_accumulators(built.held).view(np.int64)[:cells]
+            accumulators = replace(built, decode=np.asarray).fetch().view(np.int64)[:cells]
             return (
                 accumulators.reshape(width, 3, -1)[last, 2]
                 if full

@@ -104,6 +104,9 @@ def test_a_card_that_cannot_be_used_is_never_passed_over_in_silence(architecture
 def test_cards_are_used_where_nvml_fails_but_cuda_works(status):
     plug_in(Card(), Card()).nvml_status = status
     assert places("auto") == ["cuda:0", "cuda:1"]
+    driver = dict(examination._findings())["driver"]
+    assert "NVML does not answer" in driver
+    assert "not found (" not in driver
 
 
 @isolated

@@ -22,7 +22,7 @@ SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
 ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
 
 
-# Each module in tests/support/builds lists one family's kernels: at the benchmark's shapes and hard ones.
+# Each module in tests/support/builds lists a family's kernels, at benchmark shapes and hard ones.
 FAMILIES = {
     path.stem: runpy.run_path(str(path))
     for path in sorted(Path(__file__).parents[1].glob("support/builds/[!_]*.py"))

@@ -84,12 +84,12 @@ def test_many_clusters_are_summed_with_under_one_global_atomic_a_row():
     values = stream.send(generator.normal(size=rows * 32).astype(FLOAT))
     labels = stream.send(generator.integers(0, 256, rows, np.int32))
     scale = Scale.for_terms(np.full(33, 16.0), 50_000_000)
-    totals = stream.zeros(SUMS_OFFSET + 2 * 256 * 33, np.uint64)
-    on = DevicePass(stream, DeviceRows(values, None, 0, rows, 32, rows), {}, totals)
+    accumulators = stream.zeros(SUMS_OFFSET + 2 * 256 * 33, np.uint64)
+    on = DevicePass(stream, DeviceRows(values, None, 0, rows, 32, rows), {}, accumulators)
     with counting() as counts:
         centres = stream.zeros(257 * 32 + 256, FLOAT)
         kmeans._sum_by_label(on, labels, centres, 256, scale, stream.send(scale.factors))
-        assert scale.decode(stream.fetch(totals)[SUMS_OFFSET:])[:, -1].sum() == rows
+        assert scale.decode(stream.fetch(accumulators)[SUMS_OFFSET:])[:, -1].sum() == rows
     assert 0 < counts.totals("kmeans_sum").global_atomics < rows
 
 

@@ -1,4 +1,4 @@
-"""Scores, products and the logistic loss."""
+"""Scores, Gram matrices and the logistic loss."""
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from gpugnok.ops.common.scores import ChooseClass, Score, Softmax, affine
 from gpugnok.ops.linear.gram import ClassPair, Gram, GroupGram
 from gpugnok.ops.linear.logistic import LossAndGradient, probabilities_row_buffer
 
-# Past this width the products of all columns are too many to check quickly.
-_WIDEST_PRODUCTS = 1100
+# Past this width the Gram matrix is too large to check quickly.
+_WIDEST_GRAM = 1100
 
 
 def every_op(values: Array, k: int) -> list[Op]:
@@ -20,8 +20,8 @@ def every_op(values: Array, k: int) -> list[Op]:
     (n, width), dtype = values.shape, values.dtype
     classes, generator = max(k, 2), np.random.default_rng(k)
     scored = 1 if classes == 2 else classes
-    slopes = generator.normal(0, width**-0.5, (scored, width))
-    coefficients = affine(np.full(width, 3.0), slopes, generator.normal(size=scored), dtype)
+    coef = generator.normal(0, width**-0.5, (scored, width))
+    coefficients = affine(np.full(width, 3.0), coef, generator.normal(size=scored), dtype)
     score = Score(coefficients, flat=scored == 1)
     class_weights = generator.uniform(0.5, 1, classes).astype(dtype)
     ops: list[Op] = [
@@ -33,7 +33,7 @@ def every_op(values: Array, k: int) -> list[Op]:
             coefficients, class_weights, Scale.for_terms(np.full(width + 1, 7 * 32), n), True
         ),
     ]
-    if width > _WIDEST_PRODUCTS:
+    if width > _WIDEST_GRAM:
         return ops
     shift, shrink = np.full(width + 1, 3.0), np.append(np.full(width, 1 / 32), 1 / 1024)
     transform = np.eye(width + 2)

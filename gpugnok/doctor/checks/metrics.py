@@ -12,8 +12,8 @@ from gpugnok.ops.common.scores import Score, affine
 
 def _score(values: Array, count: int) -> Score:
     width = values.shape[1]
-    slopes = np.random.default_rng(count).normal(0, width**-0.5, (count, width))
-    return Score(affine(np.full(width, 3.0), slopes, np.zeros(count), values.dtype), count == 1)
+    coef = np.random.default_rng(count).normal(0, width**-0.5, (count, width))
+    return Score(affine(np.full(width, 3.0), coef, np.zeros(count), values.dtype), count == 1)
 
 
 def _ranks(values: Array, _: int) -> list[Op]:

@@ -1,4 +1,4 @@
-"""Small trees of each kind. A wrong cell in any histogram would change a split or a leaf."""
+"""Small trees of each kind. A wrong sum in any histogram would change a split or a leaf."""
 
 from collections.abc import Iterator
 from functools import partial

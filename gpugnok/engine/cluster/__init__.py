@@ -1,6 +1,6 @@
 """Shards on Dask workers.
 
-`link` carries calls and watches deadlines; a `actor` holds shards on each worker; a `group` is the
-client's record of its shard actors; `placement` and `executor` are what `Partitions` sees. Dask is
-imported only once a cluster is used.
+`link` carries calls and enforces deadlines. A `shard_actor` holds the shards on each worker, and a
+`worker_group` is the client's record of those actors. `placement` and `executor` are what
+`Partitions` sees. Dask is imported only once a cluster is used.
 """

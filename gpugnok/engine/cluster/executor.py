@@ -1,7 +1,7 @@
 """Running ops on workers. Each merges its own devices' accumulators, and the client merges theirs.
 
-So accumulators live on the client, which also derives others from them: a level's histograms cross the
-network once, and its splits go out with the next op.
+So accumulators live on the client, which also derives others from them: a level's histograms cross
+the network once, and its splits go out with the next op.
 """
 
 import uuid
@@ -13,7 +13,7 @@ import numpy as np
 
 from gpugnok.arrays import Array
 from gpugnok.engine.cluster.placement import ClusterPlacement
-from gpugnok.engine.cluster.shard_actor import Answer, Command
+from gpugnok.engine.cluster.shard_actor import Command, Reply
 from gpugnok.engine.executors.host import derive
 from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.progress import stop_if_cancelled
@@ -54,10 +54,10 @@ class ClusterExecutor:
             return self._merged(self._flush(), op.merge)
         if not isinstance(op, Rounds):
             return None
-        while (answers := self._flush())[0][0]:
+        while not (rounds := self._flush())[0].finished:
             stop_if_cancelled()
-            self._queue("resume", self._merged([cells for _, cells in answers], "sum"))
-        return answers[0][1]
+            self._queue("resume", self._merged([own.sums for own in rounds], "sum"))
+        return rounds[0].sums
 
     def fetch_accumulators(self, started: Array) -> Array:
         return started
@@ -69,7 +69,7 @@ class ClusterExecutor:
         for runs in self._flush():
             for start, part in runs:
                 values[start : start + len(part)][:] = part
-                values.rest(start, start + len(part))
+                values.page_out(start, start + len(part))
         return values
 
     def forget(self, row_buffer: RowBuffer) -> None:
@@ -84,7 +84,7 @@ class ClusterExecutor:
 
     def _flush(self) -> list[Any]:
         commands, self._queued = self._queued, {worker: [] for worker in self._queued}
-        answers: dict[str, Answer] = self._group.call(commands)
+        answers: dict[str, Reply] = self._group.call(commands)
         traffic, passes = vars(self._counters.traffic), self._counters.traffic.passes
         for worker, (_, spent) in answers.items():
             for own, at in enumerate(self._partitions[worker]):

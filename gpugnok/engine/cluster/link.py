@@ -1,4 +1,4 @@
-"""The line to a cluster: calls on many workers at once, none of which can hang the caller.
+"""The connection to a cluster: calls on many workers at once, none of which can hang the caller.
 
 Calls go to actors, but not through Dask's `Actor` handle, which binds itself to the process's
 default client, and whose calls can be neither timed out nor cancelled.
@@ -20,12 +20,12 @@ from gpugnok.errors import DeviceError, DeviceFault, InputError
 
 Result = TypeVar("Result")
 
-#: Seconds between looks at a worker that has not answered, and at whether to cancel.
-_TURN = 0.2
+#: Seconds between checks on a worker that has not answered, and for cancellation.
+_POLL_SECONDS = 0.2
 # The most seconds to wait for a scheduler, or for its first worker.
-_MOST_PATIENCE = 10.0
+_MAX_WAIT_SECONDS = 10.0
 # A worker that has been silent before must show within this many seconds that it is back.
-_SECOND_CHANCE = 1.0
+_RETRY_SECONDS = 1.0
 
 _lock = threading.Lock()
 _clients: dict[tuple[int, str], Any] = {}
@@ -48,13 +48,13 @@ def deadline() -> float:
 
 class Link:
     def __init__(self, cluster: Any) -> None:
-        """To an address, or through a client. A scheduler out of reach is a `DeviceFault`."""
+        """Connect to an address, or use a client. A scheduler out of reach is a `DeviceFault`."""
         try:
             import distributed
         except ModuleNotFoundError:
             raise DeviceError("a cluster needs Dask; run: pip install 'gpugnok[cluster]'") from None
         self._deadline = deadline()
-        self._patience = min(self._deadline, _MOST_PATIENCE)
+        self._timeout = min(self._deadline, _MAX_WAIT_SECONDS)
         self.client = cluster if isinstance(cluster, distributed.Client) else self._connect(cluster)
         if self.client.status != "running":
             raise DeviceFault("lost", "the cluster", f"its client is {self.client.status}")
@@ -68,7 +68,7 @@ class Link:
             key = os.getpid(), address  # a forked child has none of a client's threads
             if key not in _clients or _clients[key].status != "running":
                 try:
-                    _clients[key] = _client(address, self._patience)
+                    _clients[key] = _client(address, self._timeout)
                 except (OSError, distributed.comm.core.FatalCommClosedError) as error:
                     raise DeviceFault("lost", f"the cluster at {address}", _cause(error)) from None
                 except (ValueError, TypeError) as error:
@@ -76,18 +76,18 @@ class Link:
             return _clients[key]
 
     def workers(self, wait: bool = False) -> list[str]:
-        """Those that the scheduler lists. `wait` is for a first one."""
-        end = time.monotonic() + self._patience
-        while (listed := self._result(self._listed(self._patience))) == [] and wait:
+        """The workers that the scheduler lists. With `wait`, wait for there to be one."""
+        end = time.monotonic() + self._timeout
+        while (listed := self._result(self._listed(self._timeout))) == [] and wait:
             if time.monotonic() > end:
                 break
-            time.sleep(_TURN)
+            time.sleep(_POLL_SECONDS)
         if listed is None:
             raise DeviceFault("lost", self.name, "its scheduler does not answer")
         return listed
 
     def start(self, worker: str, task: Callable[..., Any], *arguments: Any, actor: bool) -> Any:
-        """A future. What it makes stays on the worker until the future, or this process, ends."""
+        """Submit a task. Its result stays on the worker until the future or this process ends."""
         options = {"workers": [worker], "allow_other_workers": False, "pure": False}
         return self.client.submit(task, *arguments, actor=actor, **options)
 
@@ -99,21 +99,23 @@ class Link:
         every = [future for own in futures.values() for future in own]
 
         async def all_done(worker: str) -> None:
-            paused, next_look = 0.0, time.monotonic() + _TURN
+            paused, next_look = 0.0, time.monotonic() + _POLL_SECONDS
             while not all(future.done() for future in every):
                 await asyncio.sleep(0.005)
                 if time.monotonic() >= next_look:
-                    if (running := await self._listed(_TURN, "ncores_running")) is not None:
-                        paused = 0.0 if worker in running else paused + _TURN
+                    if (running := await self._listed(_POLL_SECONDS, "ncores_running")) is not None:
+                        paused = 0.0 if worker in running else paused + _POLL_SECONDS
                     if paused > self._deadline:
                         raise OSError(
                             f"Dask has paused it for {self._deadline:g} s, as it does when a "
                             "worker's memory is nearly full"
                         )
-                    next_look = time.monotonic() + _TURN
+                    next_look = time.monotonic() + _POLL_SECONDS
 
-        async def watch() -> dict[str, Any]:
-            tasks = {w: asyncio.ensure_future(self._watched(w, all_done(w))) for w in futures}
+        async def first_to_end() -> dict[str, Any]:
+            tasks = {
+                w: asyncio.ensure_future(self._with_heartbeat(w, all_done(w))) for w in futures
+            }
             try:
                 await asyncio.wait(tasks.values(), return_when=asyncio.FIRST_COMPLETED)
                 return {worker: task.result() for worker, task in tasks.items() if task.done()}
@@ -121,7 +123,7 @@ class Link:
                 for task in tasks.values():
                     task.cancel()
 
-        ends = self._result(watch()) if futures else {}
+        ends = self._result(first_to_end()) if futures else {}
         return {worker: end for worker, end in ends.items() if isinstance(end, Lost)}
 
     def call(self, requests: Mapping[str, tuple[Any, bytes]]) -> dict[str, bytes | Lost]:
@@ -142,7 +144,7 @@ class Link:
         try:
             while True:
                 with suppress(TimeoutError):
-                    return future.result(_TURN)
+                    return future.result(_POLL_SECONDS)
                 stop_if_cancelled()
                 if not self._loop.is_running():
                     raise DeviceFault("lost", self.name, "the scheduler has gone")
@@ -161,7 +163,7 @@ class Link:
             _silent.discard(worker)
             return answer["result"]
 
-        calls = (self._watched(w, serve(w, *request)) for w, request in requests.items())
+        calls = (self._with_heartbeat(w, serve(w, *request)) for w, request in requests.items())
         return dict(zip(requests, await asyncio.gather(*calls), strict=True))
 
     async def _send(self, worker: str, op: str, **message: Any) -> Any:
@@ -169,27 +171,27 @@ class Link:
             return await getattr(self.client.rpc(worker), op)(**message)
         return await self.client.scheduler.proxy(worker=worker, msg={"op": op, **message})
 
-    async def _watched(self, worker: str, work: Awaitable[Result]) -> Result | Lost:
+    async def _with_heartbeat(self, worker: str, work: Awaitable[Result]) -> Result | Lost:
         """Work may take any time, as long as the worker's event loop answers pings.
 
-        Silence is counted in turns, so a pause of this process is not blamed on the worker.
+        Silence is counted in polls, so a pause of this process is not blamed on the worker.
         """
         task, ping, silence = asyncio.ensure_future(work), None, 0.0
         try:
-            while not (await asyncio.wait([task], timeout=_TURN))[0]:
+            while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
                 if ping is None or ping.done():
                     if ping is not None:
                         ping.result()
                         _silent.discard(worker)
                     ping, silence = asyncio.ensure_future(self._send(worker, "identity")), 0.0
                     continue
-                silence += _TURN
-                if silence >= (allowed := _SECOND_CHANCE if worker in _silent else self._deadline):
+                silence += _POLL_SECONDS
+                if silence >= (allowed := _RETRY_SECONDS if worker in _silent else self._deadline):
                     _silent.add(worker)
                     return Lost(f"no answer in {allowed:g} s")
                 # Dask would try to reach a dead worker until the deadline. Its scheduler knows.
-                began, listed = time.monotonic(), await self._listed(_TURN)
-                silence += min(time.monotonic() - began, _TURN)
+                began, listed = time.monotonic(), await self._listed(_POLL_SECONDS)
+                silence += min(time.monotonic() - began, _POLL_SECONDS)
                 if listed is not None and worker not in listed:
                     return Lost("it has left the cluster")
             result = task.result()
@@ -201,14 +203,14 @@ class Link:
                 unfinished.add_done_callback(lambda done: done.cancelled() or done.exception())
         return result
 
-    async def _listed(self, patience: float, how: str = "ncores") -> list[str] | None:
+    async def _listed(self, timeout: float, how: str = "ncores") -> list[str] | None:
         try:
-            return sorted(await asyncio.wait_for(getattr(self.client.scheduler, how)(), patience))
+            return sorted(await asyncio.wait_for(getattr(self.client.scheduler, how)(), timeout))
         except (OSError, RuntimeError, AttributeError):  # a closing client has no scheduler
             return None
 
 
-def _client(address: str, patience: float) -> Any:
+def _client(address: str, timeout: float) -> Any:
     import dask
     from distributed import Client
 
@@ -216,7 +218,7 @@ def _client(address: str, patience: float) -> Any:
     options = {"name": "gpugnok", "set_as_default": False, "direct_to_workers": direct}
     client = Client.__new__(Client)
     try:
-        client.__init__(address, loop=_runner(os.getpid()).loop, timeout=patience, **options)
+        client.__init__(address, loop=_runner(os.getpid()).loop, timeout=timeout, **options)
     except Exception:
         with suppress(Exception):  # left to the collector, it may hold up the program's exit
             client.close()
@@ -226,7 +228,7 @@ def _client(address: str, patience: float) -> Any:
 
 @cache
 def _runner(process: int) -> Any:
-    """One event loop for all clients: Dask never stops that of a client with no scheduler."""
+    """One event loop for all clients, as Dask never stops the loop of one that cannot connect."""
     from distributed.utils import LoopRunner
 
     (runner := LoopRunner(asynchronous=False)).start()
@@ -243,4 +245,4 @@ def disconnect() -> None:
     with _lock:
         for key in [key for key in _clients if key[0] == os.getpid()]:
             with suppress(OSError, RuntimeError):
-                _clients.pop(key).close(timeout=_SECOND_CHANCE)
+                _clients.pop(key).close(timeout=_RETRY_SECONDS)

@@ -22,7 +22,7 @@ _LOCALLY = "finishing on this machine"
 def place(
     source: RowSource, weights: Array | None, partitions: int | str, device: str
 ) -> Placement:
-    """On the cluster that is set or that holds the rows, if there is one; else in this process."""
+    """Place rows on the cluster that holds them or is configured, or else in this process."""
     cluster = source.cluster or current_config().cluster
     if cluster is None or source.home is not None:
         return Placement.plan(source, weights, partitions, device)
@@ -34,7 +34,7 @@ def place(
         if current_config().on_fault == "raise":
             raise
         warn(f"{fault}; {_LOCALLY}", FallbackWarning)
-        local = Placement.plan(source, weights, partitions, _host_arrays(device))
+        local = Placement.plan(source, weights, partitions, _local_device(device))
         return replace(local, faults=(fault_entry(fault, 0),))
 
 
@@ -53,12 +53,10 @@ class ClusterPlacement(Placement):
         partitions: int | str,
         device: str,
     ) -> "ClusterPlacement":
-        """One partition, the default, would leave a cluster idle; so it means one a device."""
-        group, count = (
-            WorkerGroup(Link(cluster), device),
-            None if partitions in (1, "auto") else int(partitions),
-        )
-        rooms = _roomiest(group.muster(wait=True), count, [])
+        """One partition, the default, would leave a cluster idle; so it means one per device."""
+        group = WorkerGroup(Link(cluster), device)
+        count = None if partitions in (1, "auto") else int(partitions)
+        rooms = _most_free(group.refresh(wait=True), count, [])
         if not rooms:
             raise DeviceFault("lost", group.link.name, "it has no worker that answers")
         shares = shares_by_room(table_bytes(source), list(rooms.values()))
@@ -72,11 +70,11 @@ class ClusterPlacement(Placement):
         return self if shard_map is self.shard_map else replace(self, shard_map=shard_map)
 
     def rooms(self) -> dict[Owner, int]:
-        """Workers that have joined since are among them."""
+        """The owners and their free bytes, including workers that have joined since."""
         with suppress(DeviceFault):
-            if rooms := _roomiest(self.group.muster(), self.most, self.shard_map.owners):
+            if rooms := _most_free(self.group.refresh(), self.most, self.shard_map.owners):
                 return rooms
-        return dict.fromkeys(self.shard_map.owners, 0)  # the next fit meets the loss, and tells it
+        return dict.fromkeys(self.shard_map.owners, 0)  # the next fit reports the loss
 
     def free_bytes(self) -> int:
         rooms, rows = self.rooms(), self.shard_map.by_owner([s.rows for s in self.shard_map])
@@ -107,7 +105,7 @@ class ClusterPlacement(Placement):
                 group.on_cpu.add(fault.worker)
             placement, live = self.latest(), []
             with suppress(DeviceFault):
-                live = list(group.muster())
+                live = list(group.refresh())
             if not live:
                 return self._locally(), _LOCALLY
             if moves := _moves(placement.shard_map, live):
@@ -121,11 +119,11 @@ class ClusterPlacement(Placement):
         for shard in self.shard_map:
             if (shard.start, shard.stop) in group.fingerprints.get(table, ()):
                 group.verify(table, shard, fingerprint(self.source, shard.start, shard.stop))
-        return self.on(choose_devices(_host_arrays(group.device), ranks, None))
+        return self.on(choose_devices(_local_device(group.device), ranks, None))
 
 
-def _host_arrays(device: str) -> str:
-    """The client of a cluster of GPUs may well have none."""
+def _local_device(device: str) -> str:
+    """The `device` to finish on locally: the client of a GPU cluster may have no GPU."""
     try:
         choose_devices(device, 1, None)
     except DeviceError:
@@ -133,7 +131,9 @@ def _host_arrays(device: str) -> str:
     return device
 
 
-def _roomiest(rooms: Mapping[Owner, int], most: int | None, first: list[Owner]) -> dict[Owner, int]:
+def _most_free(
+    rooms: Mapping[Owner, int], most: int | None, first: list[Owner]
+) -> dict[Owner, int]:
     chosen = sorted(rooms, key=lambda owner: (owner not in first, -rooms[owner]))[:most]
     return {owner: room for owner, room in rooms.items() if owner in chosen}
 

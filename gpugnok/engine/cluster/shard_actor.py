@@ -24,8 +24,8 @@ from gpugnok.engine.executors.device import DeviceExecutor
 from gpugnok.engine.executors.host import HostExecutor
 from gpugnok.engine.memory import capacity
 from gpugnok.engine.memory.host_rows import HostRows
-from gpugnok.engine.memory.residence import Residence
-from gpugnok.engine.placement import Holdings, Placement, with_rows
+from gpugnok.engine.memory.residence import DeviceCopies
+from gpugnok.engine.placement import Placement, ResidentTables, with_rows
 from gpugnok.engine.report import RunCounters
 from gpugnok.engine.shards import CPU, Shard, ShardMap
 from gpugnok.engine.source import ArraySource, Portion, fingerprint, in_steps
@@ -44,7 +44,7 @@ _WORKER_SHARE = 0.6
 actors: weakref.WeakValueDictionary[str, "ShardActor"] = weakref.WeakValueDictionary()
 
 
-class Greeting(NamedTuple):
+class WorkerInfo(NamedTuple):
     #: The room on each device.
     rooms: dict[str, int]
     warnings: list[Warning]
@@ -57,10 +57,16 @@ class Load(NamedTuple):
     name: str
 
 
-class Answer(NamedTuple):
+class Reply(NamedTuple):
     result: Any
     #: What the fit has cost since its last answer.
     counters: RunCounters
+
+
+class Round(NamedTuple):
+    finished: bool
+    #: This worker's partial sums for the round, or the op's accumulators once it has finished.
+    sums: Array
 
 
 class _Table(ArraySource):
@@ -74,8 +80,8 @@ class _Fit:
     placement: Placement
     counters: RunCounters
     rounds: Generator[Array, None, Any] | None = None
-    #: Those of the round that awaits the other workers' sums.
-    cells: Array | None = None
+    #: The partial sums of the round that is waiting for the other workers.
+    partial: Array | None = None
 
 
 class ShardActor:
@@ -83,7 +89,7 @@ class ShardActor:
         from distributed import get_worker
 
         self._devices: list[Device] = []
-        self._tables: dict[str, tuple[HostRows, Residence]] = {}
+        self._tables: dict[str, tuple[HostRows, DeviceCopies]] = {}
         self._loading: dict[Load, HostRows] = {}
         self._fits: dict[str, _Fit] = {}
         #: A cancelled fit's last calls may overtake one another.
@@ -108,7 +114,7 @@ class ShardActor:
         try:
             settings, commands = pickle.loads(payload)
             if "temp_directory" in settings and not Path(settings["temp_directory"]).is_dir():
-                del settings["temp_directory"]  # it is the client's alone
+                del settings["temp_directory"]  # the folder exists only on the client
             with config_context(**{**self._defaults, **settings}):
                 for name, *arguments in commands:
                     result = getattr(self, name)(*arguments)
@@ -118,7 +124,7 @@ class ShardActor:
             return pickle.dumps(error)
         return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
 
-    def greet(self, device: str) -> Greeting:
+    def describe(self, device: str) -> WorkerInfo:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             self._devices = choose_devices(device, None, None)
@@ -126,21 +132,21 @@ class ShardActor:
         if "dask_cuda" in sys.modules and not parse_device(device).numbers:
             del self._devices[1:]
         rooms = {device.name: capacity.device_room(device) for device in self._devices}
-        return Greeting(
+        return WorkerInfo(
             rooms or {CPU: capacity.host_room()}, [cast(Warning, w.message) for w in caught]
         )
 
     def reserve(
         self, load: Load, shape: tuple[int, ...], dtype: DType, runs: Sequence[Shard]
     ) -> None:
-        """Room for runs, which no fit sees until they are sealed. It ends any earlier load."""
+        """Allocate runs, which no fit sees until they are committed. It ends any earlier load."""
         self._abandon(load.table)
         self._loading[load] = HostRows(shape, dtype, [(run.start, run.stop) for run in runs])
 
     def put(self, load: Load, first: int, values: Array) -> None:
         rows, stop = self._loading[load], first + len(values)
         rows[first:stop][:] = values.reshape(len(values), *rows.shape)
-        rows.rest(first, stop)
+        rows.page_out(first, stop)
 
     def read(self, load: Load, portion: Portion, *chunk: Any) -> None:
         shape, first = self._loading[load].shape, portion.start
@@ -153,11 +159,11 @@ class ShardActor:
         if first != portion.stop:
             raise InputError(f"the rows from {portion.start:,} on have not the shape they had")
 
-    def seal(self, load: Load, shards: Sequence[Shard]) -> list[str]:
+    def commit(self, load: Load, shards: Sequence[Shard]) -> list[str]:
         """Add the shards that were loaded to their table, and give their fingerprints."""
         new = self._loading.pop(load)
         rows, residence = self._tables.setdefault(
-            load.table, (HostRows(new.shape, new.dtype), Residence())
+            load.table, (HostRows(new.shape, new.dtype), DeviceCopies())
         )
         rows.adopt(new)
         for shard in shards:
@@ -191,7 +197,9 @@ class ShardActor:
         rows = {name: self._tables[table][0] for name, table in tables.items()}
         sources = {n: _Table(r, count, r.shape[0]) for n, r in rows.items() if n != "weights"}
         devices = with_rows([] if shards[0].device == CPU else self._devices, shards)
-        holdings = Holdings(**{name: self._tables[table][1] for name, table in tables.items()})
+        holdings = ResidentTables(
+            **{name: self._tables[table][1] for name, table in tables.items()}
+        )
         weights = cast(Array | None, rows.get("weights"))  # executors only ever slice them
         placement = Placement(
             sources["rows"], weights, shards, devices, sources.get("targets"), holdings
@@ -205,38 +213,35 @@ class ShardActor:
             executor or HostExecutor(placement, counters, rank), placement, counters
         )
 
-    def run(self, fit: str, op: Op, given: Sequence[Array]) -> Answer | None:
+    def run(self, fit: str, op: Op, given: Sequence[Array]) -> Reply | None:
         """The accumulators of this worker's shards, merged over its devices."""
         own = self._fits[fit]
         placed = [own.executor.run(Known(accumulators), ()) for accumulators in given]
         if isinstance(op, Rounds):
-            own.rounds, own.cells = own.executor.rounds(op, placed, shared=True), None
+            own.rounds, own.partial = own.executor.rounds(op, placed, shared=True), None
             return self.resume(fit, None)
         started = own.executor.run(op, placed)
-        return (
-            _answer(own, own.executor.fetch_accumulators(started))
-            if isinstance(op, Accumulating)
-            else None
-        )
+        if not isinstance(op, Accumulating):
+            return None
+        return _reply(own, own.executor.fetch_accumulators(started))
 
-    def resume(self, fit: str, sums: Array | None) -> Answer:
-        """Go on to the next round. The result is whether there is one, and its cells or else the
-        op's accumulators."""
+    def resume(self, fit: str, sums: Array | None) -> Reply:
+        """Take the last round's merged sums, and run the next round."""
         own = self._fits[fit]
         assert own.rounds is not None
-        if own.cells is not None:
-            own.cells[:] = sums
+        if own.partial is not None:
+            own.partial[:] = sums
         try:
-            own.cells = next(own.rounds)
+            own.partial = next(own.rounds)
         except StopIteration as end:
-            own.rounds = own.cells = None
-            return _answer(own, (False, own.executor.fetch_accumulators(end.value)))
-        return _answer(own, (True, own.cells))
+            own.rounds = own.partial = None
+            return _reply(own, Round(True, own.executor.fetch_accumulators(end.value)))
+        return _reply(own, Round(False, own.partial))
 
-    def fetch(self, fit: str, row_buffer: RowBuffer) -> Answer:
+    def fetch(self, fit: str, row_buffer: RowBuffer) -> Reply:
         own = self._fits[fit]
         values = own.executor.fetch_row_buffer(row_buffer)
-        return _answer(own, [(start, values[start:stop]) for start, stop in own.placement.spans])
+        return _reply(own, [(start, values[start:stop]) for start, stop in own.placement.spans])
 
     def forget(self, fit: str, row_buffer: RowBuffer) -> None:
         self._fits[fit].executor.forget(row_buffer)
@@ -249,14 +254,14 @@ class ShardActor:
             self.drop()
 
 
-def _answer(fit: _Fit, result: Any) -> Answer:
+def _reply(fit: _Fit, result: Any) -> Reply:
     counters = fit.counters
     spent = replace(counters, seconds=counters.seconds, traffic=replace(counters.traffic))
     counters.seconds = [0.0] * len(counters.seconds)
     vars(counters.traffic).update(vars(Traffic()))  # the streams hold this very object
-    return Answer(result, spent)
+    return Reply(result, spent)
 
 
-def deposit(actor: str, load: Load, portion: Portion, chunk: Any) -> None:
+def load_chunk(actor: str, load: Load, portion: Portion, chunk: Any) -> None:
     """A Dask task, which gives a shard actor the chunk that other tasks have made."""
     actors[actor].read(load, portion, chunk)

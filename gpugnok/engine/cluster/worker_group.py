@@ -13,9 +13,9 @@ from typing import Any
 import gpugnok
 from gpugnok.config import current_config
 from gpugnok.engine.cluster.link import Link, Lost
-from gpugnok.engine.cluster.shard_actor import Command, Greeting, Load, ShardActor, deposit
+from gpugnok.engine.cluster.shard_actor import Command, Load, ShardActor, WorkerInfo, load_chunk
 from gpugnok.engine.executors.base import OutOfMemory
-from gpugnok.engine.memory.residence import Residence
+from gpugnok.engine.memory.residence import DeviceCopies
 from gpugnok.engine.shards import CPU, Owner, Shard, ShardMap
 from gpugnok.engine.source import Portion, RowSource, in_steps
 from gpugnok.errors import DeviceError, DeviceFault, InputError, warn
@@ -25,7 +25,7 @@ from gpugnok.kernels.runtime.stream import Traffic
 class WorkerGroup:
     def __init__(self, link: Link, device: str) -> None:
         self.link, self.device = link, device
-        #: Held while workers join, and while shards are loaded or change owner.
+        #: StepResult while workers join, and while shards are loaded or change owner.
         self.lock = threading.RLock()
         #: Workers that are dead or hung; and those whose devices failed, which use their CPUs.
         self.lost: dict[str, str] = {}
@@ -37,10 +37,10 @@ class WorkerGroup:
         self._name = uuid.uuid4().hex
         self._actors: dict[str, Any] = {}
         #: The workers whose shard actors have ever started.
-        self._enlisted: set[str] = set()
+        self._started: set[str] = set()
         self._loaded: dict[str, set[tuple[str, int, int]]] = {}
 
-    def muster(self, wait: bool = False) -> dict[Owner, int]:
+    def refresh(self, wait: bool = False) -> dict[Owner, int]:
         """Every live worker's devices, with their room. Workers that are new get a shard actor."""
         with self.lock:
             listed = self.link.workers(wait)
@@ -49,23 +49,21 @@ class WorkerGroup:
             )
             for worker in listed:
                 if worker not in self._actors and worker not in self.lost:
-                    arguments = self._name, gpugnok.__version__
-                    self._actors[worker] = self.link.start(
-                        worker, ShardActor, *arguments, actor=True
-                    )
+                    task = ShardActor, self._name, gpugnok.__version__
+                    self._actors[worker] = self.link.start(worker, *task, actor=True)
             while lost := self.link.finish({w: [actor] for w, actor in self._actors.items()}):
                 self._lose(lost)
             for worker in [w for w, actor in self._actors.items() if actor.status == "error"]:
-                if worker not in self._enlisted:
+                if worker not in self._started:
                     cause = self._actors.pop(worker).exception()
                     raise DeviceError(f"worker {worker} cannot run gpugnok: {cause}")
                 # It died since it was listed, or a new process has taken its address.
                 self._lose({worker: Lost("it has left the cluster")})
-            self._enlisted.update(self._actors)
-            greetings = {
-                w: [("greet", CPU if w in self.on_cpu else self.device)] for w in self._actors
+            self._started.update(self._actors)
+            requests = {
+                w: [("describe", CPU if w in self.on_cpu else self.device)] for w in self._actors
             }
-            answers: dict[str, Greeting] = self._ask(greetings)
+            answers: dict[str, WorkerInfo] = self._ask(requests)
             for worker, answer in answers.items():
                 _raise_if_error(worker, answer)
                 for warning in answer.warnings:
@@ -108,7 +106,11 @@ class WorkerGroup:
             self._actors.pop(worker, None)
 
     def supply(
-        self, residence: Residence, source: RowSource, shape: tuple[int, ...], shard_map: ShardMap
+        self,
+        residence: DeviceCopies,
+        source: RowSource,
+        shape: tuple[int, ...],
+        shard_map: ShardMap,
     ) -> None:
         """Load each run that its owner lacks. The workers keep it while `residence` lives."""
         table = residence.name
@@ -120,7 +122,7 @@ class WorkerGroup:
             if runs:
                 load = Load(table, uuid.uuid4().hex)
                 self._load(load, source, shape, runs)
-                self._seal(load, shard_map, runs)
+                self._commit(load, shard_map, runs)
                 self._loaded[table].update(map(_key, runs))
 
     def discard(self, table: str, start: int) -> None:
@@ -171,8 +173,8 @@ class WorkerGroup:
         made = link.client.compute([portion.chunk for _, portion in chunks], workers=list(tasks))
         for (worker, portion), chunk in zip(chunks, made, strict=True):
             arguments = f"{self._name} {worker}", load, portion.without_chunk(), chunk
-            tasks[worker].append(link.start(worker, deposit, *arguments, actor=False))
-        del made, chunk, arguments  # so that each chunk is freed as soon as it is deposited
+            tasks[worker].append(link.start(worker, load_chunk, *arguments, actor=False))
+        del made, chunk, arguments  # so that each chunk is freed as soon as it is loaded
         self._lose(link.finish(tasks))
         self.check(tasks)
         for own in tasks.values():
@@ -182,23 +184,21 @@ class WorkerGroup:
                 if task.status != "finished":
                     raise DeviceError(_ONLY_COPY)
 
-    def _seal(self, load: Load, shard_map: ShardMap, runs: Sequence[Shard]) -> None:
+    def _commit(self, load: Load, shard_map: ShardMap, runs: Sequence[Shard]) -> None:
         shards = defaultdict[str, list[Shard]](list)
         for run in runs:
             shards[run.worker] += [
                 s for s in shard_map if s.rows and run.start <= s.start < run.stop
             ]
-        answers = self.call({worker: [("seal", load, own)] for worker, own in shards.items()})
+        answers = self.call({worker: [("commit", load, own)] for worker, own in shards.items()})
         for worker, own in shards.items():
             for shard, found in zip(own, answers[worker], strict=True):
                 self.verify(load.table, shard, found)
 
     def verify(self, table: str, shard: Shard, fingerprint: str) -> None:
         """A shard that is loaded again must have the rows that the fit began with."""
-        if (
-            self.fingerprints[table].setdefault((shard.start, shard.stop), fingerprint)
-            != fingerprint
-        ):
+        known = self.fingerprints[table].setdefault((shard.start, shard.stop), fingerprint)
+        if known != fingerprint:
             raise InputError(
                 f"the rows from {shard.start:,} up to {shard.stop:,} were read again after a "
                 "fault, and have changed; a source must give the same rows each time"

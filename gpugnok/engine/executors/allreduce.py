@@ -32,11 +32,11 @@ class AllReduce:
         self._confirm()
         self._queue(accumulators, merge)
 
-    def start_round(self, cells: Sequence[Buffer], number: int) -> None:
+    def start_round(self, sums: Sequence[Buffer], number: int) -> None:
         """Sum one of a chain of rounds. They are too short for the host to confirm each."""
         if number % _ROUNDS_A_WAIT == 0:
             self._confirm()
-        self._queue(cells, "sum")
+        self._queue(sums, "sum")
 
     def _confirm(self) -> None:
         for stream in self._streams:
@@ -47,9 +47,8 @@ class AllReduce:
         if self._library is None:
             self._inboxes = ring(self._streams, accumulators, merge, self._inboxes)
         else:
-            self._library.all_reduce(
-                [stream.queue for stream in self._streams], accumulators, merge
-            )
+            queues = [stream.queue for stream in self._streams]
+            self._library.all_reduce(queues, accumulators, merge)
         self._streams[0].traffic.allreduce_bytes += sum(buffer.nbytes for buffer in accumulators)
 
     def finished(self) -> None:
@@ -76,18 +75,18 @@ def ring(
 ) -> Sequence[Buffer]:
     """Pass every partial once around the ring; then each rank merges them in one launch.
 
-    Accumulators are small, so steps and launches cost more than bytes. This takes half the steps of a
-    reduce-scatter and all-gather, and one launch where that takes one a step. It gives the
-    ranks' inboxes, which the next call may use again at once.
+    Accumulators are small, so steps and launches cost more than bytes. This takes half the steps of
+    a reduce-scatter and all-gather, and one launch instead of one a step. It returns the ranks'
+    inboxes, which the next call may reuse at once.
     """
-    ranks, cells = len(streams), accumulators[0].size
-    size = (ranks - 1) * cells
+    ranks, length = len(streams), accumulators[0].size
+    size = (ranks - 1) * length
     if not inboxes or inboxes[0].size != size:
         inboxes = [stream.scratch(size, accumulators[0].dtype) for stream in streams]
     outgoing = list(accumulators)
     ready = [stream.queue.record() for stream in streams]
     for step in range(ranks - 1):
-        arrived = [inbox.part(step * cells, (step + 1) * cells) for inbox in inboxes]
+        arrived = [inbox.part(step * length, (step + 1) * length) for inbox in inboxes]
         for rank, stream in enumerate(streams):
             stream.queue.after(ready[rank - 1])
             stream.copy(arrived[rank], outgoing[rank - 1])

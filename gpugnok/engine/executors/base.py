@@ -11,12 +11,12 @@ from gpugnok.ops.base import Op, Rounds, RowBuffer
 
 Accumulators = TypeVar("Accumulators")
 
-#: How thrifty a fit is with a device's memory: it keeps everything there, what fits, or nothing.
+#: The memory modes: a fit keeps everything on the device, as much as fits, or nothing.
 RESIDENT, STREAMED, MINIMAL = range(3)
 
 
 class OutOfMemory(DeviceFault):
-    """A device has no room for a fit as it is, but may have with more `memory_mode`."""
+    """A device ran out of memory, but the fit may succeed there in the given `memory_mode`."""
 
     def __init__(self, device: str, detail: str, memory_mode: int) -> None:
         super().__init__("oom", device, detail)
@@ -28,12 +28,12 @@ class Executor(Protocol):
     """One fit's workspace on a placement. Any call may raise `DeviceFault`, except `close`."""
 
     def run(self, op: Op, given: Sequence[Any]) -> Any:
-        """Start an op on every shard. What it gives stands for the op's accumulators, here and below."""
+        """Start an op on every shard. It returns a handle to the op's accumulators."""
 
     def fetch_accumulators(self, started: Any) -> Array: ...
 
     def fetch_row_buffer(self, row_buffer: RowBuffer) -> HostRows:
-        """With a run for each of the placement's spans."""
+        """A row buffer on the host, with one run for each of the placement's spans."""
 
     def forget(self, row_buffer: RowBuffer) -> None: ...
 
@@ -42,19 +42,19 @@ class Executor(Protocol):
 
 
 class LocalExecutor(Executor, Protocol):
-    """One whose shards are in this process, which may be one worker among several."""
+    """An executor whose shards are in this process, which may be one worker among several."""
 
     def lend(self, row_buffer: RowBuffer) -> Any:
-        """A finished row buffer, for other fits on the same rows to read. None if it cannot be lent."""
+        """A finished row buffer for other fits to read, or None if it cannot be shared."""
 
     def borrow(self, row_buffer: RowBuffer, lent: Any) -> bool:
-        """Take as this fit's row buffer what another executor has lent, if that is in the same place."""
+        """Use a row buffer that another executor has lent, if it is in the same place."""
 
     def rounds(
         self, op: Rounds[Any], given: Sequence[Any], shared: bool
     ) -> Generator[Array, None, Any]:
         """Run an op of rounds, pausing at each. If they are `shared` with other processes, it
-        yields this one's cells, which the caller replaces by everyone's sum."""
+        yields this process's partial sums, which the caller replaces by their total."""
 
 
 def run_alone(rounds: Generator[Array, None, Accumulators]) -> Accumulators:

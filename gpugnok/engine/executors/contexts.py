@@ -1,4 +1,4 @@
-"""One fit's share of one device, and its usual form: every row and row buffer stays there."""
+"""A device context is one fit's state on one device. Usually all of it is resident there."""
 
 import math
 from abc import ABC, abstractmethod
@@ -26,10 +26,10 @@ class DeviceContext(ABC):
         self.stream, self._source = stream, placement.source
         self._table_names = list(placement.tables)
         self.runs = [run for run in placement.runs if run.device == stream.device.name]
-        #: A row buffer's buffer has the runs end to end. Only the table's last block can be short, so
-        #: each begins at a whole block there too.
+        #: A row buffer holds the runs end to end. Only the table's last block can be short, so each
+        #: run begins at a whole block there too.
         *self._offsets, self.count = accumulate((run.rows for run in self.runs), initial=0)
-        #: The start and end of each launch whose time is not yet booked.
+        #: The start and end of each launch whose time is not yet recorded.
         self.spans: list[tuple[Event, Event]] = []
 
     @abstractmethod
@@ -50,7 +50,7 @@ class DeviceContext(ABC):
         self.stream.close()
 
     def rows(self, start: int, stop: int, buffers: Mapping[str, Buffer]) -> DeviceRows:
-        """Without a buffer of "rows", they have no values, and a kernel must read none."""
+        """A range of rows. Without a buffer named "rows", a kernel must not read their values."""
         source, device = self._source, self.stream.device
         values = buffers.get("rows") or Buffer(device, 0, 0, source.dtype, None)
         shape = start, stop - start, source.width, source.count
@@ -62,7 +62,7 @@ class DeviceContext(ABC):
         return self.rows(0, 0, dict.fromkeys(self._table_names, nothing))
 
     def busy_seconds(self) -> float:
-        """Since this was last asked. The stream must have been waited for."""
+        """The time in launches since the last call. The stream must have been waited for."""
         seconds = sum(self.stream.queue.seconds_between(*span) for span in self.spans)
         self.spans.clear()
         return seconds
@@ -92,13 +92,7 @@ class ResidentContext(DeviceContext):
             yield self._rows[0], self.row_buffers
         else:
             for at, rows in enumerate(self._rows):
-                yield (
-                    rows,
-                    {
-                        row_buffer: self._part(row_buffer, at)
-                        for row_buffer in (*op.reads, *op.writes)
-                    },
-                )
+                yield rows, {buffer: self._part(buffer, at) for buffer in (*op.reads, *op.writes)}
         self.spans.append((began, self.stream.timestamp()))
 
     @property

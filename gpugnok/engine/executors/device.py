@@ -44,9 +44,9 @@ from gpugnok.ops.base import (
     import_backend,
 )
 
-# Streaming cannot help a device whose rows and row buffers are less than this part of its free room.
+# Streaming cannot help a device whose rows and row buffers take less than this share of its room.
 _WORTH_STREAMING = 1 / 8
-_NO_CELLS = np.empty(0, np.uint64)
+_NO_SUMS = np.empty(0, np.uint64)
 
 #: Each device's copy of an op's accumulators.
 Copies = list[Buffer]
@@ -80,16 +80,16 @@ class DeviceExecutor:
         self._row_buffers: set[RowBuffer] = set()
         self._plans: dict[type[Op], _Plan] = {}
         self._deselect: Callable[[], None] | None = None
-        #: A device context that has the whole table in one piece. No other is compared with it, so the
-        #: host's clock times it, from the first launch after a wait, and it needs no events.
-        self._lone: ResidentContext | None = None
+        #: The context, if one has the whole table in one piece. There is no other to compare it
+        #: with, so it is timed by the host's clock, from the first launch after a wait.
+        self._single: ResidentContext | None = None
         self._shares: list[float] = []
         self._busy_since: float | None = None
         try:
             self._open()
         except BaseException as error:
             self.close()
-            self._refuse_if_out_of_memory(error)
+            self._raise_if_streaming_helps(error)
             raise
 
     def _open(self) -> None:
@@ -101,7 +101,7 @@ class DeviceExecutor:
             contexts = [ResidentContext(stream, placement, resident) for stream in self._streams]
             self._contexts += contexts
             if len(placement.runs) == 1 and placement.shard_map[0].worker == LOCAL:
-                (self._lone,) = contexts
+                (self._single,) = contexts
                 self._shares = [shard.rows / contexts[0].count for shard in placement.shard_map]
             return
         placement.evict()
@@ -112,20 +112,15 @@ class DeviceExecutor:
         ]
         self._counters.streamed = [True] * len(placement.shard_map)
 
-    def _refuse_if_out_of_memory(self, error: BaseException) -> None:
-        if (
-            not isinstance(error, DeviceFault)
-            or error.kind != "oom"
-            or self._memory_mode == MINIMAL
-        ):
+    def _raise_if_streaming_helps(self, error: BaseException) -> None:
+        last_mode = self._memory_mode == MINIMAL
+        if last_mode or not isinstance(error, DeviceFault) or error.kind != "oom":
             return
         placement, dtype = self._placement, self._placement.source.dtype
-        row_buffers = sum(
-            math.prod(f.shape) * f.dtype_beside(dtype).itemsize for f in self._row_buffers
-        )
+        extra = sum(math.prod(b.shape) * b.dtype_beside(dtype).itemsize for b in self._row_buffers)
         rows = sum(run.rows for run in placement.runs if run.device == error.device)
         rooms = [device_room(d) for d in placement.devices if d.name == error.device]
-        if rooms and rows * (placement.row_bytes + row_buffers) >= _WORTH_STREAMING * rooms[0]:
+        if rooms and rows * (placement.row_bytes + extra) >= _WORTH_STREAMING * rooms[0]:
             raise OutOfMemory(error.device, error.detail, self._memory_mode + 1) from None
 
     def run(self, op: Op, given: Sequence[Copies]) -> Copies:
@@ -133,8 +128,8 @@ class DeviceExecutor:
         if plan.has_rounds:
             return run_alone(self.rounds(op, given, shared=False))  # type: ignore[arg-type]
         try:
-            if self._lone is not None:
-                return self._run_whole(op, plan, given, self._lone)
+            if self._single is not None:
+                return self._run_whole(op, plan, given, self._single)
             self._row_buffers.update(op.writes)
             accumulators = self._zeros(op)
             launches = [
@@ -144,9 +139,9 @@ class DeviceExecutor:
             turns = zip_longest(*launches, fillvalue=0)
             self._counters.traffic.passes += max(map(max, turns), default=0)
             if plan.merges and len(self._contexts) > 1:
-                self._merger().start(accumulators, op.merge)  # type: ignore[attr-defined]
+                self._reducer().start(accumulators, op.merge)  # type: ignore[attr-defined]
         except DeviceFault as fault:
-            self._refuse_if_out_of_memory(fault)
+            self._raise_if_streaming_helps(fault)
             raise
         return accumulators
 
@@ -176,14 +171,10 @@ class DeviceExecutor:
         self._row_buffers.update(op.writes)
         if key is None:
             stream, own = context.stream, [copies[0] for copies in given]
-            accumulators = (
-                stream.zeros(op.n_accumulators, np.uint64) if plan.has_accumulators else None
-            )
+            zeros = stream.zeros(op.n_accumulators, np.uint64) if plan.has_accumulators else None
             sent = [stream.send(array) for array in arrays]
-            self._counters.traffic.passes += self._launch_whole(
-                op, context, own, sent, accumulators
-            )
-            return [] if accumulators is None else [accumulators]
+            self._counters.traffic.passes += self._launch_whole(op, context, own, sent, zeros)
+            return [] if zeros is None else [zeros]
         launch = partial(self._launch_whole, op, context, ())
         accumulators, passes = context.stream.record(key, arrays, op.n_accumulators, launch)
         self._counters.traffic.passes += passes
@@ -198,10 +189,9 @@ class DeviceExecutor:
         accumulators: Buffer | None,
     ) -> int:
         context.make_row_buffers(op)
-        rest = accumulators, given, self._first_rank, None, sent
-        return self._plans[type(op)].launch(
-            op, DevicePass(context.stream, context.whole, context.row_buffers, *rest)
-        )
+        rows, buffers, rank = context.whole, context.row_buffers, self._first_rank
+        on = DevicePass(context.stream, rows, buffers, accumulators, given, rank, parameters=sent)
+        return self._plans[type(op)].launch(op, on)
 
     def _zeros(self, op: Op) -> Copies:
         if not isinstance(op, Accumulating):
@@ -211,43 +201,45 @@ class DeviceExecutor:
     def _launches(
         self, op: Op, at: int, accumulators: Copies, given: Sequence[Copies]
     ) -> Iterator[int]:
-        context, own, plan = (
-            self._contexts[at],
-            [copies[at] for copies in given],
-            self._plans[type(op)],
+        context, plan = self._contexts[at], self._plans[type(op)]
+        device_pass = partial(
+            DevicePass,
+            context.stream,
+            accumulators=accumulators[at] if accumulators else None,
+            given=[copies[at] for copies in given],
+            rank=self._first_rank + at,
         )
-        rest = accumulators[at] if accumulators else None, own, self._first_rank + at
         if plan.derives:
             began = context.stream.timestamp()
-            yield plan.launch(op, DevicePass(context.stream, context.rows(0, 0, {}), {}, *rest))
+            yield plan.launch(op, device_pass(context.rows(0, 0, {}), {}))
             context.spans.append((began, context.stream.timestamp()))
             return
         for rows, row_buffers in context.pieces(op):
             sent = [context.stream.send(array) for array in plan.parameters(op, rows)[1]]
-            yield plan.launch(op, DevicePass(context.stream, rows, row_buffers, *rest, None, sent))
+            yield plan.launch(op, device_pass(rows, row_buffers, parameters=sent))
 
     def rounds(
         self, op: Rounds[Any], given: Sequence[Copies], shared: bool
     ) -> Generator[Array, None, Copies]:
         try:
-            timed = self._contexts if self._lone is None else []
+            timed = self._contexts if self._single is None else []
             starts = [context.stream.timestamp() for context in timed]
             self._busy_since = self._busy_since or time.perf_counter()
             accumulators = self._zeros(op)
             chains = [
                 self._chain(op, at, accumulators[at], given) for at in range(len(self._contexts))
             ]
-            for number, cells in enumerate(zip(*chains, strict=True)):
-                if len(cells) > 1:
-                    self._merger().start_round(cells, number)
+            for number, sums in enumerate(zip(*chains, strict=True)):
+                if len(sums) > 1:
+                    self._reducer().start_round(sums, number)
                 if not shared:
-                    yield _NO_CELLS
+                    yield _NO_SUMS
                     continue
-                yield (merged := self._fetch(cells))
-                for stream, own in zip(self._streams, cells, strict=True):
+                yield (merged := self._fetch(sums))
+                for stream, own in zip(self._streams, sums, strict=True):
                     stream.copy(own, stream.send(merged))
         except DeviceFault as fault:
-            self._refuse_if_out_of_memory(fault)
+            self._raise_if_streaming_helps(fault)
             raise
         for context, began in zip(timed, starts, strict=True):
             context.spans.append((began, context.stream.timestamp()))
@@ -262,28 +254,25 @@ class DeviceExecutor:
         stream, rank = context.stream, self._first_rank + at
         import_backend(type(op), "gpugnok.kernels", launch_rounds.registry)
         for rows, page in context.paged():
-            chains.append(
-                launch_rounds(op, DevicePass(stream, rows, {}, accumulators, own, rank, page))
-            )
-            if len(chains) < len(context.runs):
-                accumulators = stream.zeros(
-                    op.n_accumulators, np.uint64
-                )  # only the first chain's are used
-        for cells, *others in zip(*chains, strict=True):
+            on = DevicePass(stream, rows, {}, accumulators, own, rank, page)
+            chains.append(launch_rounds(op, on))
+            if len(chains) < len(context.runs):  # only the first chain's accumulators are used
+                accumulators = stream.zeros(op.n_accumulators, np.uint64)
+        for sums, *others in zip(*chains, strict=True):
             for other in others:
-                merge_accumulators(stream, other, cells, "sum")
-            yield cells
+                merge_accumulators(stream, other, sums, "sum")
+            yield sums
             for other in others:
-                stream.copy(other, cells)
+                stream.copy(other, sums)
 
-    def _merger(self) -> allreduce.AllReduce:
+    def _reducer(self) -> allreduce.AllReduce:
         self._all_reduce = self._all_reduce or allreduce.AllReduce(self._streams)
         return self._all_reduce
 
     def fetch_accumulators(self, started: Copies) -> Array:
-        lone = self._lone
-        accumulators = self._fetch(started) if lone is None else lone.stream.fetch(started[0])
-        self._book_time()
+        single = self._single
+        accumulators = self._fetch(started) if single is None else single.stream.fetch(started[0])
+        self._record_time()
         return accumulators
 
     def _fetch(self, copies: Sequence[Buffer]) -> Array:
@@ -300,7 +289,7 @@ class DeviceExecutor:
         values = HostRows(row_buffer.shape, dtype, self._placement.spans)
         for context in self._contexts:
             context.fetch_row_buffer(row_buffer, values)
-        self._book_time()
+        self._record_time()
         return values
 
     def export_row_buffer(self, row_buffer: RowBuffer) -> Any:
@@ -309,10 +298,9 @@ class DeviceExecutor:
         if len(self._contexts) > 1 or not isinstance(context, ResidentContext):
             return None
         context.stream.wait()
-        self._book_time()
-        return context.stream.device.export(
-            context.row_buffers[row_buffer], (context.count, *row_buffer.shape)
-        )
+        self._record_time()
+        shape = context.count, *row_buffer.shape
+        return context.stream.device.export(context.row_buffers[row_buffer], shape)
 
     def lend(self, row_buffer: RowBuffer) -> list[Buffer] | None:
         contexts = [context for context in self._contexts if isinstance(context, ResidentContext)]
@@ -338,17 +326,17 @@ class DeviceExecutor:
         for context in self._contexts:
             context.close()
         self._contexts.clear()
-        self._lone = None
+        self._single = None
         for stream in self._streams:
             stream.close()
         if self._deselect is not None:
             self._deselect()
             self._deselect = None
 
-    def _book_time(self) -> None:
+    def _record_time(self) -> None:
         """A device's partitions share each launch, so they share its time, by their rows."""
-        if self._lone is None:
-            busy = {s.stream.device.name: s.busy_seconds() / s.count for s in self._contexts}
+        if self._single is None:
+            busy = {c.stream.device.name: c.busy_seconds() / c.count for c in self._contexts}
             for partition, shard in enumerate(self._placement.shard_map):
                 self._counters.seconds[partition] += shard.rows * busy.get(shard.device, 0.0)
         elif self._busy_since is not None:

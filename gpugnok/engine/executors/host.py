@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -23,30 +23,33 @@ from gpugnok.ops.base import Derivation, Op, Reduction, Rounds, RowBuffer, impor
 _LEAST_CHUNK_BYTES = 1 << 20
 _MOST_CHUNK_BYTES = 8 << 20
 _CHUNKS_A_THREAD = 8
-# Row buffers in a file are taken this much at a time by CPU kernels that would jump about in all of them.
+# A `Whole` kernel accesses rows at random, so it takes spilled row buffers this much at a time.
 _SPILLED_CHUNK_BYTES = 32 << 20
-# A further thread must have this much to do: waking it, and taking turns at the GIL, cost a part.
+# The least work for one more thread, given the cost of waking it and of sharing the GIL.
 _LEAST_THREAD_SECONDS = 500e-6
 # Until an op of its type has been timed, a pass is taken to read this fast.
 _BYTES_A_SECOND = 3e9
 # What a row counts for in a pass that reads only its row buffers.
 _BUFFER_ROW_BYTES = 32
 
-#: A chunk's partition, start and stop.
-_Range = tuple[int, int, int]
-#: One thread's accumulators, its passes, and the seconds of each chunk by its partition.
-_Share = tuple[Array, int, list[tuple[int, float]]]
+
+class _Range(NamedTuple):
+    partition: int
+    start: int
+    stop: int
+
+
+class _ThreadResult(NamedTuple):
+    accumulators: Array
+    passes: int
+    #: Each chunk's partition, and its seconds.
+    timings: list[tuple[int, float]]
 
 
 class HostExecutor:
     def __init__(self, placement: Placement, counters: RunCounters, rank: int = 0) -> None:
-        source = placement.source
-        self._source, self._counters, self._rank, self._spans = (
-            source,
-            counters,
-            rank,
-            placement.spans,
-        )
+        self._source = source = placement.source
+        self._counters, self._rank, self._spans = counters, rank, placement.spans
         host, targets = source.on_host(counters.traffic), placement.targets
         self._read = HostReader(source, host)
         self._read_targets = (
@@ -63,14 +66,14 @@ class HostExecutor:
         self._shard_map, self._count = placement.shard_map, count
         self._row_bytes = source.width * source.dtype.itemsize
         self._threads = current_config().thread_count
-        #: By the rows in each.
+        #: The table's chunks, by the number of rows in each.
         self._chunks: dict[int, list[_Range]] = {}
-        self._shards = [(at, s.start, s.stop) for at, s in enumerate(self._shard_map) if s.rows]
+        self._shards = [_Range(i, s.start, s.stop) for i, s in enumerate(self._shard_map) if s.rows]
         #: What the last pass of each type took, over all its threads.
         self._last_seconds: dict[type[Op], float] = {}
 
     def _plan(self, op: Op) -> tuple[list[_Range], int]:
-        """A pass's chunks and threads. Accumulators are integers, so neither changes a bit of them."""
+        """A pass's chunks and threads. Accumulators are integers, so neither affects the bits."""
         row_bytes = self._row_bytes if op.scans_rows else _BUFFER_ROW_BYTES
         nbytes = self._count * row_bytes
         seconds = self._last_seconds.get(type(op), nbytes / _BYTES_A_SECOND)
@@ -84,7 +87,7 @@ class HostExecutor:
         step = round_up(max(chunk_bytes // row_bytes, 1), BLOCK_ROWS)
         if step not in self._chunks:
             self._chunks[step] = [
-                (partition, start, min(start + step, shard.stop))
+                _Range(partition, start, min(start + step, shard.stop))
                 for partition, shard in enumerate(self._shard_map)
                 for start in range(shard.start, shard.stop, step)
             ]
@@ -96,7 +99,7 @@ class HostExecutor:
             return run_alone(self.rounds(cast(Rounds[Any], op), given, shared=False))
         if Derivation in bases:
             began, accumulators = time.perf_counter(), derive(op, given, self._source)
-            self._book(0, time.perf_counter() - began)
+            self._record(0, time.perf_counter() - began)
             return accumulators
         for row_buffer in op.writes:
             if row_buffer not in self._row_buffers:
@@ -124,10 +127,10 @@ class HostExecutor:
 
     def _share_out(
         self, op: Op, given: Sequence[Array], first: CpuKernel, chunks: list[_Range], threads: int
-    ) -> _Share:
+    ) -> _ThreadResult:
         cpu_kernels = [first]
 
-        def work(chunks: Iterator[_Range]) -> _Share:
+        def work(chunks: Iterator[_Range]) -> _ThreadResult:
             try:
                 run = cpu_kernels.pop()
             except IndexError:
@@ -138,28 +141,28 @@ class HostExecutor:
 
         (accumulators, passes, timings), *others = share_out(chunks, work, threads)
         merge = np.maximum if isinstance(op, Reduction) and op.merge == "max" else np.add
-        for cells, own_passes, own_timings in others:
-            merge(accumulators, cells, out=accumulators)
-            passes = max(passes, own_passes)
-            timings += own_timings
-        return accumulators, passes, timings
+        for other in others:
+            merge(accumulators, other.accumulators, out=accumulators)
+            passes = max(passes, other.passes)
+            timings += other.timings
+        return _ThreadResult(accumulators, passes, timings)
 
     def rounds(
         self, op: Rounds[Any], given: Sequence[Array], shared: bool
     ) -> Generator[Array, None, Array]:
-        """Each span has a chain of its own, and all end alike."""
+        """Each span runs its own chain of rounds, and all end with the same accumulators."""
         import_backend(type(op), "gpugnok.fallback", cpu_rounds.registry)
         chunks = [self._chunk(*span, {}, _zeros(op), given) for span in self._spans]
         began, seconds = time.perf_counter(), 0.0
-        for cells, *others in zip(*(cpu_rounds(op, chunk) for chunk in chunks), strict=True):
+        for sums, *others in zip(*(cpu_rounds(op, chunk) for chunk in chunks), strict=True):
             for other in others:
-                cells += other
+                sums += other
             seconds += time.perf_counter() - began
-            yield cells
+            yield sums
             began = time.perf_counter()
             for other in others:
-                other[:] = cells
-        self._book(1, seconds + time.perf_counter() - began)
+                other[:] = sums
+        self._record(1, seconds + time.perf_counter() - began)
         return chunks[0].accumulators
 
     def _cpu_kernel(self, op: Op) -> CpuKernel:
@@ -169,37 +172,31 @@ class HostExecutor:
         step, spans = self._source.count, self._spans
         row_buffers = [self._row_buffers[row_buffer] for row_buffer in op.reads]
         if op.divisible and any(row_buffer.spilled for row_buffer in row_buffers):
-            row_bytes = sum(
-                math.prod(row_buffer.shape) * row_buffer.dtype.itemsize
-                for row_buffer in row_buffers
-            )
+            row_bytes = sum(math.prod(b.shape) * b.dtype.itemsize for b in row_buffers)
             step = round_up(_SPILLED_CHUNK_BYTES // row_bytes + 1, BLOCK_ROWS)
-        chunks = [(0, top, min(top + step, b)) for a, b in spans for top in range(a, b, step)]
+        chunks = [_Range(0, at, min(at + step, b)) for a, b in spans for at in range(a, b, step)]
         accumulators, passes, timings = self._work(op, given, run, iter(chunks))
-        self._book(passes, sum(seconds for _, seconds in timings))
+        self._record(passes, sum(seconds for _, seconds in timings))
         return accumulators
 
-    def _book(self, passes: int, seconds: float) -> None:
+    def _record(self, passes: int, seconds: float) -> None:
         self._counters.traffic.passes += passes
         for partition, share in enumerate(self._shares):
             self._counters.seconds[partition] += seconds * share
 
     def _work(
         self, op: Op, given: Sequence[Array], run: CpuKernel, chunks: Iterable[_Range]
-    ) -> _Share:
-        accumulators, used = (
-            _zeros(op),
-            [(row_buffer, self._row_buffers[row_buffer]) for row_buffer in op.reads + op.writes],
-        )
-        passes, timings = 0, []
+    ) -> _ThreadResult:
+        used = [(buffer, self._row_buffers[buffer]) for buffer in op.reads + op.writes]
+        accumulators, passes, timings = _zeros(op), 0, []
         for partition, start, stop in chunks:
             began = time.perf_counter()
             parts = {row_buffer: values[start:stop] for row_buffer, values in used} if used else {}
             passes = run(self._chunk(start, stop, parts, accumulators, given))
             for _, values in used:
-                values.rest(start, stop)
+                values.page_out(start, stop)
             timings.append((partition, time.perf_counter() - began))
-        return accumulators, passes, timings
+        return _ThreadResult(accumulators, passes, timings)
 
     def _chunk(
         self,
@@ -209,15 +206,11 @@ class HostExecutor:
         accumulators: Array,
         given: Sequence[Array],
     ) -> Chunk:
-        rest = (
-            self._weights[start:stop],
-            row_buffers,
-            accumulators,
-            given,
-            self._rank,
-            self._read.in_place,
-        )
-        return Chunk(start, stop - start, self._read, self._read_targets, *rest)
+        read, weights = self._read, self._weights[start:stop]
+        return Chunk(
+            start, stop - start, read, self._read_targets, weights, row_buffers, accumulators,
+            given, self._rank, read.in_place,
+        )  # fmt: skip
 
     def fetch_accumulators(self, started: Array) -> Array:
         return started
@@ -242,7 +235,7 @@ class HostExecutor:
 
 
 def derive(op: Op, given: Sequence[Array], source: RowSource) -> Array:
-    """It needs no rows."""
+    """Run a derivation on the CPU. It needs no rows."""
     none = np.empty((0, source.width), source.dtype)
     chunk = Chunk(0, 0, lambda *_: none, None, none.ravel(), {}, _zeros(op), given)
     prepare_kernel(op, source.width, source.dtype)(chunk)

@@ -14,12 +14,12 @@ PIECE_BYTES = 1 << 20
 
 # Only a table this small is ever copied whole.
 _MOST_KEPT_BYTES = 4 << 20
-# Keeping is a luxury: the table must fit this many times into the memory that is left.
+# The copy is optional, so the table must fit this many times into the memory that is left.
 _ROOM_TO_SPARE = 4
 
 
 class HostReader:
-    """Converts into room that each thread has for itself, unless the rows have been kept."""
+    """Converts rows into a buffer of each thread's own, unless a converted copy is kept."""
 
     def __init__(self, source: RowSource, host: HostSource) -> None:
         self._source, self._host, self._in_place = source, host, host.in_place
@@ -38,17 +38,17 @@ class HostReader:
             return self._in_place[start:stop]
         if self._kept is not None:
             return self._kept.values[start:stop]
-        room = getattr(self._own, "room", None)
-        if room is None or len(room) < stop - start:
-            room = self._own.room = np.empty((stop - start, self._source.width), self._source.dtype)
-        rows = room[: stop - start]
+        buffer, shape = getattr(self._own, "buffer", None), (stop - start, self._source.width)
+        if buffer is None or len(buffer) < stop - start:
+            buffer = self._own.buffer = np.empty(shape, self._source.dtype)
+        rows = buffer[: stop - start]
         self._host.read_into(start, rows)
         rows.flags.writeable = False
         return rows
 
     def release(self) -> None:
-        """Any thread of the pool may take the next pass, so an idle one must not keep its room."""
-        self._own.room = None
+        """Free this thread's buffer, since another thread of the pool may take the next pass."""
+        self._own.buffer = None
 
     def before_scan(self) -> None:
         """Say that all the rows are about to be read. Those of a small table are kept."""

@@ -1,6 +1,6 @@
 """A device that cannot hold its rows: it keeps what fits, and the rest passes through in pieces.
 
-Every table and row buffer has its first rows on the device and the others on the host. While a kernel
+Every table and row buffer has its first rows on the device and the rest on the host. While a kernel
 works on one piece, the next is uploaded and the last is written back, each on a stream of its own.
 Pieces are whole blocks and add to the same integer accumulators, so the result has the same bits.
 """
@@ -26,8 +26,8 @@ from gpugnok.kernels.runtime.launching import DeviceRows
 from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.base import Op, RowBuffer
 
-# Room that nothing is kept in, for two pieces, the accumulators and the kernels' scratch: this much or
-# this share of a large card, but at most half of a small one.
+# Memory reserved for two pieces, the accumulators and the kernels' scratch: this many bytes or this
+# share of a large card, but at most half of a small one.
 _RESERVE_BYTES, _RESERVE_SHARE = 512 << 20, 1 / 32
 _PIECES_A_RESERVE, _MOST_PIECE_BYTES = 4, 128 << 20
 # How much smaller pieces get when even the reserve was too little.
@@ -36,7 +36,7 @@ _MINIMAL_DIVISOR = 4
 
 @dataclass(eq=False)
 class _StreamedArray:
-    """A table or a row buffer. The device context's first `kept_rows` are in `kept`; `host` has the others."""
+    """A table or a row buffer. Its first `kept_rows` are in `kept`, and the rest in `host`."""
 
     size: int
     dtype: DType
@@ -89,29 +89,20 @@ class StreamedContext(DeviceContext):
         tables = {n: t for n, t in self._tables.items() if n != "rows" or op.scans_rows}
         for table in reversed(tables.values()):  # the rows last, as they take all that is left
             self._keep_more(table)
-        row_buffers = {
-            row_buffer: self._row_buffers[row_buffer][0] for row_buffer in (*op.reads, *op.writes)
-        }
+        arrays = {buffer: self._row_buffers[buffer][0] for buffer in (*op.reads, *op.writes)}
 
         last = None
-        for start, stop, offset in self._cuts(op, [*tables.values(), *row_buffers.values()]):
+        for start, stop, offset in self._cuts(op, [*tables.values(), *arrays.values()]):
             stop_if_cancelled()
             bring = partial(self._bring, start, stop, offset)
             rows = self.rows(start, stop, {name: bring(t, True) for name, t in tables.items()})
-            parts = {
-                row_buffer: bring(column, row_buffer in op.reads)
-                for row_buffer, column in row_buffers.items()
-            }
+            parts = {buffer: bring(array, buffer in op.reads) for buffer, array in arrays.items()}
             began, arrived = self.stream.timestamp(), self._up.mark()
             self.stream.queue.after(arrived)
             yield rows, parts
             self.spans.append((began, done := self.stream.mark()))
-            away = [
-                row_buffer
-                for row_buffer in op.writes
-                if offset >= row_buffers[row_buffer].kept_rows
-            ]
-            written = [(parts[row_buffer], self._row_buffers[row_buffer][1]) for row_buffer in away]
+            away = [buffer for buffer in op.writes if offset >= arrays[buffer].kept_rows]
+            written = [(parts[buffer], self._row_buffers[buffer][1]) for buffer in away]
             self._retire(last)
             last = _Launched(start, stop, arrived, done, written)
         self._retire(last)
@@ -122,16 +113,15 @@ class StreamedContext(DeviceContext):
         return [(self.rows(r.start, r.stop, {}), partial(self._page, r)) for r in self.runs]
 
     def fetch_row_buffer(self, row_buffer: RowBuffer, into: HostRows) -> None:
-        column, host = self._row_buffers[row_buffer]
+        array, host = self._row_buffers[row_buffer]
         self.stream.wait()
-        for start, stop, offset in self._cuts(Op(), [column]):
-            if offset < column.kept_rows:
-                download_rows(
-                    self._down, self._kept(column, offset, stop - start), into, start, stop
-                )
+        for start, stop, offset in self._cuts(Op(), [array]):
+            if offset < array.kept_rows:
+                kept = self._kept(array, offset, stop - start)
+                download_rows(self._down, kept, into, start, stop)
             else:
                 host.read_into(start, into[start:stop])
-                into.rest(start, stop)
+                into.page_out(start, stop)
 
     def forget(self, row_buffer: RowBuffer) -> None:
         if row_buffer in self._row_buffers:
@@ -144,51 +134,49 @@ class StreamedContext(DeviceContext):
         self._row_buffers.clear()
 
     def _add(self, row_buffer: RowBuffer) -> None:
-        """Row buffers come before rows: they travel both ways, and trees read nothing else."""
+        """Row buffers are kept before rows: they travel both ways, and trees read only them."""
         host = HostRows(row_buffer.shape, row_buffer.dtype_beside(self._source.dtype))
-        column = _StreamedArray(math.prod(row_buffer.shape), host.dtype, host)
-        if self.count * column.row_bytes > self._spare:
+        array = _StreamedArray(math.prod(row_buffer.shape), host.dtype, host)
+        if self.count * array.row_bytes > self._spare:
             self._release(self._tables["rows"])
-        self._allocate(column, self._fitting(column))
+        self._allocate(array, self._fitting(array))
         for run, offset in zip(self.runs, self._offsets, strict=True):
-            if (start := run.start + max(column.kept_rows - offset, 0)) < run.stop:
+            if (start := run.start + max(array.kept_rows - offset, 0)) < run.stop:
                 host.make(start, run.stop)
-        self._row_buffers[row_buffer] = column, host
+        self._row_buffers[row_buffer] = array, host
 
     def _keep_more(self, table: _StreamedArray) -> None:
-        """It is uploaded anew, so only for a gain of a quarter."""
+        """Keep more of a table. That uploads it again, so it must gain at least a quarter."""
         if (rows := self._fitting(table)) > 1.25 * table.kept_rows:
             self._release(table)
             self._allocate(table, rows)
             for run, offset in zip(self.runs, self._offsets, strict=True):
                 if (count := min(rows - offset, run.rows)) > 0:
-                    self._upload(
-                        table, run.start, run.start + count, self._kept(table, offset, count)
-                    )
+                    kept = self._kept(table, offset, count)
+                    self._upload(table, run.start, run.start + count, kept)
 
-    def _fitting(self, column: _StreamedArray) -> int:
-        rows = column.kept_rows + self._spare // column.row_bytes
+    def _fitting(self, array: _StreamedArray) -> int:
+        rows = array.kept_rows + self._spare // array.row_bytes
         return self.count if rows >= self.count else rows - rows % BLOCK_ROWS
 
-    def _allocate(self, column: _StreamedArray, rows: int) -> None:
+    def _allocate(self, array: _StreamedArray, rows: int) -> None:
         if rows:
-            column.kept = self.stream.device.allocate(rows * column.size, column.dtype)
-            column.kept_rows = rows
-            self._spare -= column.kept.nbytes
+            array.kept = self.stream.device.allocate(rows * array.size, array.dtype)
+            array.kept_rows = rows
+            self._spare -= array.kept.nbytes
 
-    def _release(self, column: _StreamedArray) -> None:
-        if column.kept is not None:
-            self._spare += column.kept.nbytes
-            column.kept, column.kept_rows = None, 0
+    def _release(self, array: _StreamedArray) -> None:
+        if array.kept is not None:
+            self._spare += array.kept.nbytes
+            array.kept, array.kept_rows = None, 0
 
-    def _cuts(self, op: Op, columns: Sequence[_StreamedArray]) -> Iterator[tuple[int, int, int]]:
-        """Each piece's rows, and its first row's place in the device context. None straddles a kept part."""
+    def _cuts(self, op: Op, arrays: Sequence[_StreamedArray]) -> Iterator[tuple[int, int, int]]:
+        """Each piece's start, stop and offset on the device. It is wholly kept or wholly not."""
         for run, offset in zip(self.runs, self._offsets, strict=True):
-            ends = (column.kept_rows - offset for column in columns)
-            for low, high in pairwise(
-                sorted({0, run.rows, *(e for e in ends if 0 < e < run.rows)})
-            ):
-                moving = sum(c.row_bytes for c in columns if c.kept_rows <= offset + low)
+            ends = (array.kept_rows - offset for array in arrays)
+            bounds = sorted({0, run.rows, *(end for end in ends if 0 < end < run.rows)})
+            for low, high in pairwise(bounds):
+                moving = sum(a.row_bytes for a in arrays if a.kept_rows <= offset + low)
                 step = self._step(op, moving, high - low)
                 for top in range(low, high, step):
                     start, stop = run.start + top, run.start + min(top + step, high)
@@ -196,9 +184,8 @@ class StreamedContext(DeviceContext):
                         yield start, stop, offset + top
 
     def _step(self, op: Op, row_bytes: int, rows: int) -> int:
-        blocks = (
-            min(round_up(rows, BLOCK_ROWS), self._piece_bytes // (row_bytes or 1)) // BLOCK_ROWS
-        )
+        most = self._piece_bytes // (row_bytes or 1)
+        blocks = min(round_up(rows, BLOCK_ROWS), most) // BLOCK_ROWS
         while blocks > 1:
             rows = blocks * BLOCK_ROWS
             if rows * row_bytes + op.scratch_bytes(rows) <= self._piece_bytes:
@@ -207,22 +194,22 @@ class StreamedContext(DeviceContext):
         return BLOCK_ROWS
 
     def _bring(
-        self, start: int, stop: int, offset: int, column: _StreamedArray, read: bool
+        self, start: int, stop: int, offset: int, array: _StreamedArray, read: bool
     ) -> Buffer:
-        if offset < column.kept_rows:
-            return self._kept(column, offset, stop - start)
-        buffer = self.stream.device.allocate((stop - start) * column.size, column.dtype)
+        if offset < array.kept_rows:
+            return self._kept(array, offset, stop - start)
+        buffer = self.stream.device.allocate((stop - start) * array.size, array.dtype)
         if read:
-            self._upload(column, start, stop, buffer)
+            self._upload(array, start, stop, buffer)
         return buffer
 
-    def _kept(self, column: _StreamedArray, offset: int, count: int) -> Buffer:
-        assert column.kept is not None
-        return column.kept.part(offset * column.size, (offset + count) * column.size)
+    def _kept(self, array: _StreamedArray, offset: int, count: int) -> Buffer:
+        assert array.kept is not None
+        return array.kept.part(offset * array.size, (offset + count) * array.size)
 
-    def _upload(self, column: _StreamedArray, start: int, stop: int, buffer: Buffer) -> None:
+    def _upload(self, array: _StreamedArray, start: int, stop: int, buffer: Buffer) -> None:
         rows = Shard(start, stop, self.stream.device.name)
-        upload_rows(column.host, column.size, [self._up], [rows], [buffer])
+        upload_rows(array.host, array.size, [self._up], [rows], [buffer])
 
     def _retire(self, piece: _Launched | None) -> None:
         if piece is not None:

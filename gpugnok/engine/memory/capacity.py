@@ -18,7 +18,7 @@ from gpugnok.errors import DeviceFault
 from gpugnok.kernels.runtime.device import Device
 
 # Asking the system how much is free takes longer than a small pass.
-_TRIFLING_BYTES = 16 << 20
+_SMALL_BYTES = 16 << 20
 # The rest of what the system calls available is left to the passes, and to other programs.
 _HOST_SHARE = 0.75
 # For both versions of Linux's control groups: the limit, and where to find what cannot be evicted.
@@ -31,7 +31,7 @@ _CONTAINERS = (
     ),
 )
 
-_ledger = threading.RLock()  # a collection may free an array while it is held
+_accounting = threading.RLock()  # reentrant, as garbage collection may free an array inside it
 _held_bytes = 0
 _host_limit: int | None = None
 
@@ -52,11 +52,11 @@ def host_room(share: float = _HOST_SHARE) -> int:
 
 
 def has_room(nbytes: int) -> bool:
-    return nbytes <= (_allowance() if nbytes < _TRIFLING_BYTES else host_room())
+    return nbytes <= (_allowance() if nbytes < _SMALL_BYTES else host_room())
 
 
 def limit_host(nbytes: int | None) -> None:
-    """For a process that something else kills past a size, as Dask does its workers."""
+    """Cap the host memory of a process that is killed past a size, as a Dask worker is."""
     global _host_limit
     _host_limit = nbytes
 
@@ -69,25 +69,25 @@ def _allowance() -> float:
 def _available_bytes() -> int:
     """What the system can give without swapping, within a container's limit."""
     try:
-        free = 1024 * _figure("/proc/meminfo", "MemAvailable:")
+        free = 1024 * _read_number("/proc/meminfo", "MemAvailable:")
     except (OSError, ValueError):
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     for limit, statistics, used in _CONTAINERS:
         with suppress(OSError, ValueError):
-            free = min(free, _figure(limit, "") - _figure(statistics, used))
+            free = min(free, _read_number(limit, "") - _read_number(statistics, used))
     return max(free, 0)
 
 
-def _figure(path: str, label: str) -> int:
+def _read_number(path: str, label: str) -> int:
     found = re.search(rf"^{label} *(\d+)", Path(path).read_text(), re.MULTILINE)
     if found is None:
         raise ValueError(f"{path} has no {label}")
     return int(found[1])
 
 
-def _book(nbytes: int) -> None:
+def _record(nbytes: int) -> None:
     global _held_bytes
-    with _ledger:
+    with _accounting:
         _held_bytes += nbytes
 
 
@@ -99,11 +99,11 @@ class HostArray:
 
     def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
         nbytes = math.prod(shape) * dtype.itemsize
-        with _ledger:
+        with _accounting:
             fits = has_room(nbytes)
             if fits:
-                _book(nbytes)
-                weakref.finalize(self, _book, -nbytes)
+                _record(nbytes)
+                weakref.finalize(self, _record, -nbytes)
         self._mapping = None if fits else SpoolFile().mapped(nbytes)
         self.values: Array = np.ndarray(shape, dtype, self._mapping)
 
@@ -111,8 +111,8 @@ class HostArray:
     def spilled(self) -> bool:
         return self._mapping is not None
 
-    def rest(self, start: int, stop: int) -> None:
-        """Let the file alone hold these rows until they are next used."""
+    def page_out(self, start: int, stop: int) -> None:
+        """Drop these rows' pages from memory. The file keeps them until they are next used."""
         if self._mapping is not None and start < stop:
             pitch = self.values.strides[0]
             first = start * pitch - start * pitch % mmap.PAGESIZE

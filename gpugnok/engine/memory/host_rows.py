@@ -42,11 +42,11 @@ class HostRows:
         start, array = self._holding(rows.start, rows.stop)
         return array.values[rows.start - start : rows.stop - start]
 
-    def rest(self, start: int, stop: int) -> None:
+    def page_out(self, start: int, stop: int) -> None:
         """Say that these rows will not be used for a while."""
         if self.spilled:
             first, array = self._holding(start, stop)
-            array.rest(start - first, stop - first)
+            array.page_out(start - first, stop - first)
 
     @property
     def in_place(self) -> Self | None:
@@ -54,7 +54,7 @@ class HostRows:
 
     def read_into(self, first: int, rows: Array) -> None:
         np.copyto(rows, self[first : first + len(rows)].reshape(rows.shape))
-        self.rest(first, first + len(rows))
+        self.page_out(first, first + len(rows))
 
     def _holding(self, start: int, stop: int) -> tuple[int, HostArray]:
         for first, array in self._runs:

@@ -16,11 +16,11 @@ _Key = tuple[str, int, int]
 
 
 def _key(run: Shard) -> _Key:
-    """Not its end, which moves back to a whole block when rows are appended."""
+    """The key omits the run's end, which moves back to a whole block when rows are appended."""
     return run.device, run.start, run.version
 
 
-class Residence:
+class DeviceCopies:
     """One table's buffers, by run. Hold `lock` from asking what is missing until it has arrived."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Residence:
         #: What workers call the table.
         self.name = os.urandom(16).hex()
         self._kept: dict[_Key, Buffer] = {}
-        #: These too, and those that were evicted while a fit still uses them.
+        #: The kept buffers, and those that were evicted while a fit still uses them.
         self._alive: weakref.WeakValueDictionary[_Key, Buffer] = weakref.WeakValueDictionary()
 
     def missing(self, runs: Sequence[Shard]) -> list[Shard]:
@@ -75,10 +75,8 @@ def distribute(
         buffers = [whole.part(run.start * width, run.stop * width) for run in runs]
         for at, stream in enumerate(own):
             if stream.device is not home:
-                part, buffers[at] = (
-                    buffers[at],
-                    stream.device.allocate(buffers[at].size, whole.dtype),
-                )
+                part = buffers[at]
+                buffers[at] = stream.device.allocate(part.size, whole.dtype)
                 stream.copy(buffers[at], part)
     for stream in dict.fromkeys(own):
         stream.wait()  # other fits will read these rows on streams of their own

@@ -37,7 +37,7 @@ class SpoolFile:
         weakref.finalize(self, self._file.close)
 
     def append(self, content: Any) -> tuple[int, int]:
-        """Gives its offset and its length."""
+        """Write `content` at the end, and return its offset and length."""
         rest, start = memoryview(content).cast("B"), self._size
         with writing_under(self._directory):
             while len(rest):
@@ -45,9 +45,9 @@ class SpoolFile:
                 rest, self._size = rest[written:], self._size + written
         return start, self._size - start
 
-    def read_into(self, offset: int, room: Any) -> None:
-        """By copying, as mapped pages would count as the process's memory."""
-        rest = memoryview(room).cast("B")
+    def read_into(self, offset: int, target: Any) -> None:
+        """Read by copying, because mapped pages would count as the process's memory."""
+        rest = memoryview(target).cast("B")
         while len(rest):
             if not (got := os.preadv(self._file.fileno(), [rest], offset)):
                 raise OSError(f"a temporary file under {self._directory!r} was cut short")

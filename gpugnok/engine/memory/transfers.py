@@ -66,7 +66,7 @@ def upload_blocks(
 
 def download_rows(stream: Stream, source: Buffer, into: HostRows, start: int, stop: int) -> None:
     download(stream, source, into[start:stop].reshape(-1))
-    into.rest(start, stop)
+    into.page_out(start, stop)
 
 
 def download(stream: Stream, source: Buffer, values: Array) -> None:

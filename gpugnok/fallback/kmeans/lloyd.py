@@ -1,4 +1,4 @@
-"""CPU kernels for k-means. Rows are scored in strips, so choosing a centre needs no work across lanes."""
+"""CPU kernels for k-means. Each lane scores one row, so choosing a centre never crosses lanes."""
 
 from typing import Any
 
@@ -35,31 +35,31 @@ def _keep_better(score: Any, centre: int, best: Any, label: Any) -> tuple[Any, A
 
 
 @inner
-def _label_strip(rows: Pointer, count: int, width: int, room: StripScratch) -> None:
-    columns = turn_strip(rows, count, width, room)
+def _label_strip(rows: Pointer, count: int, width: int, scratch: StripScratch) -> None:
+    columns = turn_strip(rows, count, width, scratch)
     like = simd.load_strip(columns, 0)
     best, label = simd.splat(np.inf, like), simd.splat_label(0, like)
-    for c in range(0, room.offsets.size, BATCH):
-        s0, s1, s2, s3 = score_batch(rows, width, room, c)
+    for c in range(0, scratch.offsets.size, BATCH):
+        s0, s1, s2, s3 = score_batch(rows, width, scratch, c)
         best, label = _keep_better(s0, c, best, label)
         best, label = _keep_better(s1, c + 1, best, label)
         best, label = _keep_better(s2, c + 2, best, label)
         best, label = _keep_better(s3, c + 3, best, label)
-    simd.store(simd.pointer_to(room.labels), 0, label)
+    simd.store(simd.pointer_to(scratch.labels), 0, label)
 
 
 @cpu_kernel.register
 def _(op: ops.AssignAndSum, width: int, dtype: DType) -> CpuKernel:
-    room = prepare(op.centres)
+    scratch = prepare(op.centres)
     k, copies = len(op.centres), _MOST_COPIES
-    while copies > 1 and copies * k * room.origin.nbytes > _COPIES_BYTES:
+    while copies > 1 and copies * k * scratch.origin.nbytes > _COPIES_BYTES:
         copies //= 2
-    residuals = aligned_zeros((copies, k, room.origin.size), dtype)
+    residuals = aligned_zeros((copies, k, scratch.origin.size), dtype)
     cluster_weights = np.zeros((copies, k))
 
     def run(chunk: Chunk) -> int:
         _assign_and_sum(
-            *(chunk.values, chunk.weights, chunk.first_row, room, residuals, cluster_weights),
+            *(chunk.values, chunk.weights, chunk.first_row, scratch, residuals, cluster_weights),
             *(op.scale.factors, op.scale.row_limit, chunk.accumulators),
         )
         return 1
@@ -69,18 +69,15 @@ def _(op: ops.AssignAndSum, width: int, dtype: DType) -> CpuKernel:
 
 @compiled
 def _assign_and_sum(
-    values: Array, row_weights: Array, first_row: int, room: StripScratch, residual_sums: Array,
-    weight_sums: Array, factors: Array, row_limit: float, cells: Array,
+    values: Array, row_weights: Array, first_row: int, scratch: StripScratch, residual_sums: Array,
+    weight_sums: Array, factors: Array, row_limit: float, out: Array,
 ) -> None:  # fmt: skip
     (n, width), (copies, k, pitch) = values.shape, residual_sums.shape
     residuals, cluster_weights = simd.pointer_to(residual_sums), simd.pointer_to(weight_sums)
-    origin, negated = simd.pointer_to(room.origin), simd.pointer_to(room.negated)
-    labels, weights = simd.pointer_to(room.labels), simd.pointer_to(row_weights)
-    accumulators, strip, weighted = (
-        simd.pointer_to(cells),
-        simd.strip_rows(origin),
-        row_weights.size > 0,
-    )
+    origin, negated = simd.pointer_to(scratch.origin), simd.pointer_to(scratch.negated)
+    labels, weights = simd.pointer_to(scratch.labels), simd.pointer_to(row_weights)
+    accumulators, strip = simd.pointer_to(out), simd.strip_rows(origin)
+    weighted = row_weights.size > 0
     zeros, fingerprint = simd.load_first_pair(origin, 0, 0), uint64(0)
 
     for start in range(0, n, BLOCK_ROWS):
@@ -88,7 +85,7 @@ def _assign_and_sum(
         inertia = 0.0
         for top in range(start, stop, strip):
             rows, count = simd.advance(simd.pointer_to(values), top * width), min(strip, stop - top)
-            _label_strip(rows, count, width, room)
+            _label_strip(rows, count, width, scratch)
 
             squares = zeros
             for j in range(0, width, 2 * simd.lanes(rows)):
@@ -117,10 +114,10 @@ def _assign_and_sum(
         scales, low, limit = simd.pointer_to(factors), k * (width + 1), (stop - start) * row_limit
         for c in range(k):
             if cluster_weights[c] > 0:
-                cell, sums = SUMS_OFFSET + c * (width + 1), simd.advance(residuals, c * pitch)
-                add_scaled(accumulators, cell, low, sums, scales, width, limit)
+                first, sums = SUMS_OFFSET + c * (width + 1), simd.advance(residuals, c * pitch)
+                add_scaled(accumulators, first, low, sums, scales, width, limit)
                 weight_sum, scale = simd.advance(cluster_weights, c), simd.advance(scales, width)
-                add_scaled(accumulators, cell + width, low, weight_sum, scale, 1, limit)
+                add_scaled(accumulators, first + width, low, weight_sum, scale, 1, limit)
     accumulators[FINGERPRINT_OFFSET] += fingerprint
 
 
@@ -135,12 +132,18 @@ def _fold(sums: Pointer, copies: int, size: int) -> None:
 
 @cpu_kernel.register
 def _(op: ops.Nearest, width: int, dtype: DType) -> CpuKernel:
-    room = prepare(op.centres)
+    scratch = prepare(op.centres)
 
     def run(chunk: Chunk) -> int:
         labels, distances = chunk.row_buffers[ops.LABELS], chunk.row_buffers[ops.SQUARED_DISTANCES]
         _nearest(
-            chunk.values, chunk.weights, room, op.first_label, labels, distances, chunk.accumulators
+            chunk.values,
+            chunk.weights,
+            scratch,
+            op.first_label,
+            labels,
+            distances,
+            chunk.accumulators,
         )
         return 1
 
@@ -149,18 +152,18 @@ def _(op: ops.Nearest, width: int, dtype: DType) -> CpuKernel:
 
 @compiled
 def _nearest(
-    values: Array, weights: Array, room: StripScratch, first_label: int, labels: Array,
-    distances: Array, cells: Array,
+    values: Array, weights: Array, scratch: StripScratch, first_label: int, labels: Array,
+    distances: Array, out: Array,
 ) -> None:  # fmt: skip
-    (n, width), pitch = values.shape, room.origin.size
-    origin, negated = simd.pointer_to(room.origin), simd.pointer_to(room.negated)
-    found, strip = simd.pointer_to(room.labels), simd.strip_rows(origin)
+    (n, width), pitch = values.shape, scratch.origin.size
+    origin, negated = simd.pointer_to(scratch.origin), simd.pointer_to(scratch.negated)
+    found, strip = simd.pointer_to(scratch.labels), simd.strip_rows(origin)
     for start in range(0, n, BLOCK_ROWS):
         stop = min(start + BLOCK_ROWS, n)
         inertia = 0.0
         for top in range(start, stop, strip):
             rows, count = simd.advance(simd.pointer_to(values), top * width), min(strip, stop - top)
-            _label_strip(rows, count, width, room)
+            _label_strip(rows, count, width, scratch)
             for r in range(count):
                 squares = simd.splat(0, simd.load(origin, 0))
                 for j in range(0, width, simd.lanes(rows)):
@@ -174,7 +177,7 @@ def _nearest(
                 weight = np.float64(weights[row]) if weights.size else 1.0
                 if weight > 0:
                     inertia += weight * distances[row]
-        add_exact(simd.pointer_to(cells), INERTIA_OFFSET, inertia)
+        add_exact(simd.pointer_to(out), INERTIA_OFFSET, inertia)
 
 
 @cpu_kernel.register
@@ -191,25 +194,25 @@ def _(op: ops.LabelWeights, width: int, dtype: DType) -> CpuKernel:
 
 @compiled
 def _label_weights(
-    labels: Array, weights: Array, sums: Array, factors: Array, row_limit: float, cells: Array
+    labels: Array, weights: Array, sums: Array, factors: Array, row_limit: float, out: Array
 ) -> None:
     for start in range(0, labels.size, BLOCK_ROWS):
         stop = min(start + BLOCK_ROWS, labels.size)
         for row in range(start, stop):
             sums[labels[row]] += weights[row] if weights.size else 1.0
         add_scaled(
-            simd.pointer_to(cells), SUMS_OFFSET, sums.size, simd.pointer_to(sums),
+            simd.pointer_to(out), SUMS_OFFSET, sums.size, simd.pointer_to(sums),
             simd.pointer_to(factors), sums.size, (stop - start) * row_limit,
         )  # fmt: skip
 
 
 @cpu_kernel.register
 def _(op: ops.Distances, width: int, dtype: DType) -> CpuKernel:
-    room = prepare(op.centres)
-    squares = aligned_zeros((BATCH, room.labels.size), dtype)
+    scratch = prepare(op.centres)
+    squares = aligned_zeros((BATCH, scratch.labels.size), dtype)
 
     def run(chunk: Chunk) -> int:
-        _distances(chunk.values, room, squares, chunk.row_buffers[op.output])
+        _distances(chunk.values, scratch, squares, chunk.row_buffers[op.output])
         return 1
 
     return run
@@ -222,14 +225,14 @@ def _plus_square(total: Any, x: Any, negated: float) -> Any:
 
 
 @compiled
-def _distances(values: Array, room: StripScratch, squares: Array, distances: Array) -> None:
-    (n, width), pitch = values.shape, room.origin.size
-    sums, strip = simd.pointer_to(squares), room.labels.size
+def _distances(values: Array, scratch: StripScratch, squares: Array, distances: Array) -> None:
+    (n, width), pitch = values.shape, scratch.origin.size
+    sums, strip = simd.pointer_to(squares), scratch.labels.size
     for top in range(0, n, strip):
         rows, count = simd.advance(simd.pointer_to(values), top * width), min(strip, n - top)
-        columns = turn_strip(rows, count, width, room)
-        for c in range(0, room.offsets.size, BATCH):
-            centre = simd.advance(simd.pointer_to(room.negated), c * pitch)
+        columns = turn_strip(rows, count, width, scratch)
+        for c in range(0, scratch.offsets.size, BATCH):
+            centre = simd.advance(simd.pointer_to(scratch.negated), c * pitch)
             s0 = s1 = s2 = s3 = simd.splat(0, simd.load_strip(columns, 0))
             for j in range(width):
                 x = simd.load_strip(columns, j * strip)

@@ -3,7 +3,7 @@
 
 #include "common/common.cuh"
 
-// A scaled sum, as the two's complement bits of its two cells.
+// A scaled sum, as the two's complement bits of its two accumulators.
 struct Fixed {
   u64 high, low;
 };
@@ -23,14 +23,14 @@ DEVICE void accumulate(Fixed& total, Fixed part) { total.high += part.high, tota
 // Where row i and column j >= i lie in the upper triangle of a matrix of this size.
 DEVICE i64 triangle_cell(i64 i, i64 j, i64 size) { return i * (2 * size - i - 1) / 2 + j; }
 
-// Add to sum number `cell` of `count`. Most float32 sums have no low part, which saves an atomic.
-DEVICE void add_fixed(u64* sums, i64 count, i64 cell, Fixed value) {
-  if (value.high) atomicAdd(sums + cell, value.high);
-  if (value.low) atomicAdd(sums + count + cell, value.low);
+// Add to sum number `at` of `count`. Most float32 sums have no low part, which saves an atomic.
+DEVICE void add_fixed(u64* sums, i64 count, i64 at, Fixed value) {
+  if (value.high) atomicAdd(sums + at, value.high);
+  if (value.low) atomicAdd(sums + count + at, value.low);
 }
 
-// COUNT scaled sums in shared memory, which has native atomics only for 32 bits. Each half of a
-// cell has its own array, so that neighbouring sums lie in neighbouring banks.
+// COUNT scaled sums in shared memory, which has native atomics only for 32 bits. Each 32-bit
+// word has its own array, so that neighbouring sums lie in neighbouring banks.
 template <int COUNT>
 struct SharedSums {
   u32 words[4][COUNT];
@@ -40,15 +40,15 @@ struct SharedSums {
   }
 
   DEVICE void add(int sum, Fixed value) {
-    add_cell(0, sum, value.high);
-    if (value.low) add_cell(2, sum, value.low);
+    add_words(0, sum, value.high);
+    if (value.low) add_words(2, sum, value.low);
   }
 
   DEVICE Fixed get(int sum) const {
     return {u64(words[1][sum]) << 32 | words[0][sum], u64(words[3][sum]) << 32 | words[2][sum]};
   }
 
-  DEVICE void add_cell(int word, int sum, u64 value) {
+  DEVICE void add_words(int word, int sum, u64 value) {
     const u64 before = atomicAdd(&words[word][sum], u32(value));
     atomicAdd(&words[word + 1][sum], u32((before + value) >> 32));
   }
@@ -77,13 +77,13 @@ DEVICE u64 ordered_key(double value) {
 }
 
 // A thread block gathers its accumulators in shared memory and adds them to the device's once.
-DEVICE void clear_accumulators(u64* cells, int count) {
-  for (int i = threadIdx.x; i < count; i += THREADS) cells[i] = 0;
+DEVICE void clear_accumulators(u64* shared, int count) {
+  for (int i = threadIdx.x; i < count; i += THREADS) shared[i] = 0;
 }
 
-DEVICE void publish_accumulators(u64* accumulators, const u64* cells, int count) {
+DEVICE void publish_accumulators(u64* accumulators, const u64* shared, int count) {
   __syncthreads();
   for (int i = threadIdx.x; i < count; i += THREADS) {
-    if (cells[i]) atomicAdd(accumulators + i, cells[i]);
+    if (shared[i]) atomicAdd(accumulators + i, shared[i]);
   }
 }

@@ -1,25 +1,25 @@
 // The log loss, and each class's true, predicted and rightly predicted weight, all as integers.
 //
 // Thread: one row at a time, a grid apart.
-// Block:  gathers the first classes' cells in shared memory.
+// Block:  gathers the first classes' sums in shared memory.
 // Moves:  a row's weight in, and if that is positive its class and scores.
 #include "common/accumulators.cuh"
 
 struct Shared {
-  u64 cells[SHARED_CELLS];
+  u64 sums[SHARED_SUMS];
 };
 
 KERNEL class_tallies(const real* __restrict__ scores, const real* __restrict__ targets,
                      const real* __restrict__ weights, i64 n, i32 columns, i32 logits, double scale,
                      double least, u64* accumulators) {
-  u64* near = shared_memory<Shared>().cells;
-  clear_accumulators(near, SHARED_CELLS);
+  u64* near = shared_memory<Shared>().sums;
+  clear_accumulators(near, SHARED_SUMS);
   __syncthreads();
-  const auto add = [&](int cell, u64 amount) {
-    if (cell < SHARED_CELLS) {
-      atomicAdd(near + cell, amount);
+  const auto add = [&](int at, u64 amount) {
+    if (at < SHARED_SUMS) {
+      atomicAdd(near + at, amount);
     } else {
-      atomicAdd(accumulators + cell, amount);
+      atomicAdd(accumulators + at, amount);
     }
   };
 
@@ -52,5 +52,5 @@ KERNEL class_tallies(const real* __restrict__ scores, const real* __restrict__ t
   }
   losses = warp_sum(losses);
   if (threadIdx.x % WARP == 0) add(0, losses);
-  publish_accumulators(accumulators, near, SHARED_CELLS);
+  publish_accumulators(accumulators, near, SHARED_SUMS);
 }

@@ -3,7 +3,7 @@
 
 #include "common/common.cuh"
 
-// The label of a row whose best scorer is still to be found.
+// The label of a row whose best score is still to be found.
 constexpr int UNDECIDED = -1;
 
 // `count` coefficients travel in one buffer: the origin, their lines, then their offsets.

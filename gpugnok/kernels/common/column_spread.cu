@@ -62,7 +62,7 @@ KERNEL column_spread(const real* __restrict__ rows, const real* __restrict__ wei
 
   // Sums of columns past WIDTH are zero, as is the weight in later slabs, and zeros are not added.
   for (int i = threadIdx.x; i < SLAB_SUMS; i += THREADS) {
-    const int cell = i / SLAB_WIDTH * WIDTH + share.slab_start + i % SLAB_WIDTH;
-    add_fixed(accumulators + 1, SUMS, cell, {shared.sums[i], shared.sums[SLAB_SUMS + i]});
+    const int at = i / SLAB_WIDTH * WIDTH + share.slab_start + i % SLAB_WIDTH;
+    add_fixed(accumulators + 1, SUMS, at, {shared.sums[i], shared.sums[SLAB_SUMS + i]});
   }
 }

@@ -11,7 +11,7 @@ from gpugnok.kernels.runtime.kernel import WARP, Kernel, specialise
 from gpugnok.kernels.runtime.launching import DevicePass, launch
 from gpugnok.ops.common.metrics import LOSS_BOUND, ClassTallies, ResidualSums, ScoreRanks
 
-# The cells of this many classes are gathered in shared memory; those of the rest go straight out.
+# This many classes are summed in shared memory. The rest go straight to global memory.
 _SHARED_CLASSES = 341
 
 
@@ -22,9 +22,9 @@ def residuals_kernel(dtype: DType) -> Kernel:
 
 @cache
 def tallies_kernel(dtype: DType) -> Kernel:
-    cells = 1 + 3 * _SHARED_CLASSES
+    count = 1 + 3 * _SHARED_CLASSES
     return specialise(
-        "class_tallies", dtype, shared_bytes=8 * cells, SHARED_CELLS=cells, LOSS_BOUND=LOSS_BOUND
+        "class_tallies", dtype, shared_bytes=8 * count, SHARED_SUMS=count, LOSS_BOUND=LOSS_BOUND
     )
 
 

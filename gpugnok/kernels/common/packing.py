@@ -23,7 +23,7 @@ def pack_rows(
     encoding: Array,
     rows: Buffer,
 ) -> None:
-    """Fill some columns of `rows`. See cuda/pack_rows.cu for `layout` and `encoding`."""
+    """Fill some columns of `rows`. See pack_rows.cu for `layout` and `encoding`."""
     kernel, width = pack_kernel(source, rows.dtype), len(encoding)
     count = rows.size // width
     along_rows = len(layout) > 1 and abs(layout[1, 0] - layout[0, 0]) < abs(layout[0, 1])

@@ -7,8 +7,8 @@
 
 #include "common/coefficients.cuh"
 
-constexpr int THREAD_SCORERS = 8;
-constexpr int TILE_SCORERS = THREAD_SCORERS * SPLIT;
+constexpr int THREAD_SCORES = 8;
+constexpr int TILE_SCORES = THREAD_SCORES * SPLIT;
 constexpr int WARP_GROUPS = WARP / SPLIT;
 
 constexpr int PACK = pack_length(WIDTH);
@@ -22,14 +22,14 @@ constexpr int PITCH = (CHUNK / FULL_PACK | 1) * FULL_PACK;
 
 // The launcher pads the coefficients to whole tiles, with ones that never win.
 DEVICE Coefficients tiled_coefficients(const real* buffer, int k) {
-  return Coefficients(buffer, ceil_div(k, TILE_SCORERS) * TILE_SCORERS);
+  return Coefficients(buffer, ceil_div(k, TILE_SCORES) * TILE_SCORES);
 }
 
-constexpr int RESULT_PITCH = TILE_SCORERS + SPLIT;
+constexpr int RESULT_PITCH = TILE_SCORES + SPLIT;
 
 struct Tiles {
   alignas(16) real rows[THREADS * PITCH];
-  alignas(16) real coefficients[TILE_SCORERS * PITCH];
+  alignas(16) real coefficients[TILE_SCORES * PITCH];
   real results[THREADS / WARP][WARP_GROUPS * RESULT_PITCH];
 };
 
@@ -72,21 +72,21 @@ DEVICE void stage(real* tile, LineAt line_at, int count, int chunk, const real* 
 DEVICE void stage_coefficients(real* tile, const real* from, int chunk) {
   constexpr int LINE_PACKS = CHUNK / FULL_PACK;
   if constexpr (WIDTH % CHUNK != 0) {
-    stage<TILE_SCORERS, false>(tile, Consecutive{from}, TILE_SCORERS, chunk, nullptr);
+    stage<TILE_SCORES, false>(tile, Consecutive{from}, TILE_SCORES, chunk, nullptr);
   } else {
     UNROLL
-    for (int step = 0; step < ceil_div(TILE_SCORERS * LINE_PACKS, THREADS); ++step) {
+    for (int step = 0; step < ceil_div(TILE_SCORES * LINE_PACKS, THREADS); ++step) {
       const u32 pack = step * THREADS + threadIdx.x;
       const int line = pack / LINE_PACKS, offset = pack % LINE_PACKS * FULL_PACK;
-      if (TILE_SCORERS * LINE_PACKS % THREADS == 0 || line < TILE_SCORERS) {
+      if (TILE_SCORES * LINE_PACKS % THREADS == 0 || line < TILE_SCORES) {
         begin_copy(tile + line * PITCH + offset, from + line * WIDTH + chunk * CHUNK + offset);
       }
     }
   }
 }
 
-// The scorer behind value `c` of this thread, in the tile of coefficients that starts at `first`.
-DEVICE int scorer_of(int first, int c) { return first + c * SPLIT + threadIdx.x % SPLIT; }
+// The score that is value `c` of this thread, in the tile of coefficients that starts at `first`.
+DEVICE int score_index(int first, int c) { return first + c * SPLIT + threadIdx.x % SPLIT; }
 
 // This thread's row `r` of SPLIT, within the tile. A warp's groups of threads read neighbouring
 // rows at the same time, as those lie in different banks.
@@ -94,11 +94,11 @@ DEVICE int shared_row(int r) {
   return threadIdx.x / WARP * WARP + r * WARP_GROUPS + threadIdx.x % WARP / SPLIT;
 }
 
-// Fold every column into `values` by step(value, row pack, scorer pack), for `count` rows and the
+// Fold every column into `values` by step(value, row pack, weight pack), for `count` rows and the
 // tile of coefficients at `first`. Rows of one chunk are staged for the first tile only, and stay.
 template <class RowAt, class Step>
 DEVICE void compare(Tiles& tiles, RowAt row_at, int count, const Coefficients& coefficients,
-                    int first, real (&values)[SPLIT][THREAD_SCORERS], Step step) {
+                    int first, real (&values)[SPLIT][THREAD_SCORES], Step step) {
   for (int chunk = 0; chunk < CHUNKS; ++chunk) {
     __syncthreads();
     stage_coefficients(tiles.coefficients, coefficients.lines + i64(first) * WIDTH, chunk);
@@ -116,10 +116,11 @@ DEVICE void compare(Tiles& tiles, RowAt row_at, int count, const Coefficients& c
         x[r] = load<FULL_PACK>(tiles.rows + shared_row(r) * PITCH + column);
       }
       UNROLL
-      for (int c = 0; c < THREAD_SCORERS; ++c) {
-        const auto scorer = load<FULL_PACK>(tiles.coefficients + scorer_of(0, c) * PITCH + column);
+      for (int c = 0; c < THREAD_SCORES; ++c) {
+        const auto weights =
+            load<FULL_PACK>(tiles.coefficients + score_index(0, c) * PITCH + column);
         UNROLL
-        for (int r = 0; r < SPLIT; ++r) values[r][c] = step(values[r][c], x[r], scorer);
+        for (int r = 0; r < SPLIT; ++r) values[r][c] = step(values[r][c], x[r], weights);
       }
     }
   }
@@ -128,10 +129,10 @@ DEVICE void compare(Tiles& tiles, RowAt row_at, int count, const Coefficients& c
 // This thread's scores in the tile of coefficients at `first`.
 template <class RowAt>
 DEVICE void score_tile(Tiles& tiles, RowAt row_at, int count, const Coefficients& coefficients,
-                       int first, real (&scores)[SPLIT][THREAD_SCORERS]) {
+                       int first, real (&scores)[SPLIT][THREAD_SCORES]) {
   UNROLL
-  for (int c = 0; c < THREAD_SCORERS; ++c) {
-    const real offset = coefficients.offsets[scorer_of(first, c)];
+  for (int c = 0; c < THREAD_SCORES; ++c) {
+    const real offset = coefficients.offsets[score_index(first, c)];
     UNROLL
     for (int r = 0; r < SPLIT; ++r) scores[r][c] = offset;
   }
@@ -143,27 +144,26 @@ DEVICE void score_tile(Tiles& tiles, RowAt row_at, int count, const Coefficients
 // They pass through shared memory, so that neighbouring lanes write neighbouring values.
 template <class Finish>
 DEVICE void write_tile(Tiles& tiles, real* result, i64 n, int count, i64 top, int first,
-                       const real (&values)[SPLIT][THREAD_SCORERS], Finish finish) {
-  const int lane = threadIdx.x % WARP, used = lesser(count - first, TILE_SCORERS);
-  const int first_line = lane / used, first_scorer = lane % used;
-  const int line_step = WARP / used, scorer_step = WARP % used;
+                       const real (&values)[SPLIT][THREAD_SCORES], Finish finish) {
+  const int lane = threadIdx.x % WARP, used = lesser(count - first, TILE_SCORES);
+  const int first_line = lane / used, first_score = lane % used;
+  const int line_step = WARP / used, score_step = WARP % used;
   real* lines = tiles.results[threadIdx.x / WARP];
   UNROLL
   for (int r = 0; r < SPLIT; ++r) {
     const i64 first_row = top + shared_row(r) - lane / SPLIT;
     __syncwarp();
     UNROLL
-    for (int c = 0; c < THREAD_SCORERS; ++c) {
-      const int scorer = scorer_of(0, c);
-      if (scorer < used) lines[lane / SPLIT * RESULT_PITCH + scorer] = values[r][c];
+    for (int c = 0; c < THREAD_SCORES; ++c) {
+      const int score = score_index(0, c);
+      if (score < used) lines[lane / SPLIT * RESULT_PITCH + score] = values[r][c];
     }
     __syncwarp();
-    for (int line = first_line, scorer = first_scorer;
-         line < WARP_GROUPS && first_row + line < n;) {
-      const real value = lines[line * RESULT_PITCH + scorer];
-      result[(first_row + line) * count + first + scorer] = finish(value);
-      line += line_step, scorer += scorer_step;
-      if (scorer >= used) ++line, scorer -= used;
+    for (int line = first_line, score = first_score; line < WARP_GROUPS && first_row + line < n;) {
+      const real value = lines[line * RESULT_PITCH + score];
+      result[(first_row + line) * count + first + score] = finish(value);
+      line += line_step, score += score_step;
+      if (score >= used) ++line, score -= used;
     }
   }
 }

@@ -12,23 +12,23 @@ from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.common.scores import ChooseClass, Coefficients, Score, Softmax
 
 TILE_THREADS = 128
-_THREAD_SCORERS = 8
+_THREAD_SCORES = 8
 
 
 def _split(count: int, dtype: DType) -> int:
-    """Threads that share a row: enough for all coefficients, up to 64 registers of values a thread."""
-    return min(power_of_two(ceil_div(count, _THREAD_SCORERS)), 32 // dtype.itemsize)
+    """Threads that share a row: enough for all scores, up to 64 registers of values a thread."""
+    return min(power_of_two(ceil_div(count, _THREAD_SCORES)), 32 // dtype.itemsize)
 
 
 @cache
 def tiled_kernel(
     name: str, count: int, width: int, dtype: DType, more_bytes: int = 0, **shape: int
 ) -> Kernel:
-    """A kernel built on score_tiles.cuh, for `count` coefficients."""
+    """A kernel built on score_tiles.cuh, for `count` scores a row."""
     full_pack, split = 16 // dtype.itemsize, _split(count, dtype)
     chunk_packs = ceil_div(ceil_div(width, ceil_div(width, 8 * full_pack)), full_pack)
-    tiles = (TILE_THREADS + _THREAD_SCORERS * split) * (chunk_packs | 1) * 16
-    tiles += TILE_THREADS * (_THREAD_SCORERS + 1) * dtype.itemsize
+    tiles = (TILE_THREADS + _THREAD_SCORES * split) * (chunk_packs | 1) * 16
+    tiles += TILE_THREADS * (_THREAD_SCORES + 1) * dtype.itemsize
     return specialise(
         name,
         dtype,
@@ -53,11 +53,10 @@ def classify_kernel(dtype: DType) -> Kernel:
 def pack_coefficients(coefficients: Coefficients, tiled: bool = True) -> Array:
     """See coefficients.cuh. For the tiled kernels they are padded to whole tiles."""
     if not tiled:
-        return np.concatenate(
-            (coefficients.origin, coefficients.lines.ravel(), coefficients.offsets)
-        )
+        parts = coefficients.origin, coefficients.lines.ravel(), coefficients.offsets
+        return np.concatenate(parts)
     (count, width), dtype = coefficients.lines.shape, coefficients.lines.dtype
-    spare = -count % (_THREAD_SCORERS * _split(count, dtype))
+    spare = -count % (_THREAD_SCORES * _split(count, dtype))
     lines = [coefficients.lines.ravel(), np.zeros(spare * width, dtype)]
     offsets = [coefficients.offsets, np.full(spare, np.inf, dtype)]
     return np.concatenate([coefficients.origin, *lines, *offsets])
@@ -95,8 +94,6 @@ def _(op: Softmax, on: DevicePass) -> int:
 
 @launch.register
 def _(op: ChooseClass, on: DevicePass) -> int:
-    labels, chosen = (
-        on.stream.send(op.labels).view(np.uint8),
-        on.row_buffers[op.output].view(np.uint8),
-    )
+    labels = on.stream.send(op.labels).view(np.uint8)
+    chosen = on.row_buffers[op.output].view(np.uint8)
     return _classify(op, on, False, None, labels, op.labels.itemsize, chosen)

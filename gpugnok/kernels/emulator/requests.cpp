@@ -16,7 +16,8 @@ namespace {
 
 constexpr Word SECTOR_BYTES = 32, BANKS = 32, BANK_BYTES = 4, WIDEST_ACCESS = 16;
 
-// Mirrored by `Site` in requests.py. The cost is in sectors, or in wavefronts for shared memory.
+// Mirrored by `AccessSite` in requests.py. The cost is in sectors, or in wavefronts for shared
+// memory.
 struct Counts {
   Word offset, shared, access, bytes, requests, lanes, cost, least, collisions;
 };
@@ -46,15 +47,15 @@ struct Request {
   }
 };
 
-struct Site {
+struct OpenRequests {
   Counts counts;
   unsigned passes[WARP];
   std::vector<Request> open;
 };
 
 // The place in the code, the offset in a long access, the memory, the kind and the bytes.
-std::map<std::tuple<const void*, Word, bool, Access, Word>, Site> sites;
-std::vector<Site*> busy;
+std::map<std::tuple<const void*, Word, bool, Access, Word>, OpenRequests> sites;
+std::vector<OpenRequests*> busy;
 std::vector<Counts> results;
 
 void count_sectors(Counts& counts, const Request& request) {
@@ -89,7 +90,7 @@ void note_access(const void* code, Word address, Word bytes, Access access, bool
   const Word bits = bytes | address | WIDEST_ACCESS, piece = bits & -bits;
   const int lane = position.thread % WARP;
   for (Word at = 0; at < bytes; at += piece) {
-    Site& site = sites[{code, at, shared, access, piece}];
+    OpenRequests& site = sites[{code, at, shared, access, piece}];
     if (site.open.empty()) {
       busy.push_back(&site);
       site.counts.shared = shared, site.counts.access = Word(access), site.counts.bytes = piece;
@@ -102,7 +103,7 @@ void note_access(const void* code, Word address, Word bytes, Access access, bool
 }
 
 void close_requests() {
-  for (Site* site : busy) {
+  for (OpenRequests* site : busy) {
     Counts& counts = site->counts;
     for (const Request& request : site->open) {
       const Word lanes = __builtin_popcount(request.lanes);

@@ -16,7 +16,7 @@ constexpr int BATCH = ceil_div(K, ceil_div(K, 8));
 constexpr int PADDED_K = ceil_div(K, BATCH) * BATCH;
 
 constexpr int SUMS = K * (WIDTH + 1);
-constexpr int CELLS = SUMS_OFFSET + 2 * SUMS;
+constexpr int ACCUMULATORS = SUMS_OFFSET + 2 * SUMS;
 
 struct WarpShared {
   alignas(16) real tile[TILE_ROWS * PITCH];
@@ -29,7 +29,7 @@ struct Shared {
   alignas(16) real origin[WIDTH];
   alignas(16) real centres[PADDED_K * WIDTH];
   alignas(16) real half_norms[PADDED_K];
-  alignas(16) u64 accumulators[CELLS];
+  alignas(16) u64 accumulators[ACCUMULATORS];
 };
 
 DEVICE void assign(const Shared& shared, const real* tile, int lane, int (&labels)[LANE_ROWS]) {
@@ -109,8 +109,8 @@ DEVICE void close_block(Shared& shared, WarpShared& mine, int lane, const double
   }
   for (int c = lane; c < K; c += WARP) {
     const real sum = drain<WARP, 1>(mine.weights[c], c);
-    const int cell = c * (WIDTH + 1) + WIDTH;
-    add_fixed(sums, SUMS, cell, to_fixed(sum * factors[WIDTH], limit, shared.accumulators));
+    const int at = c * (WIDTH + 1) + WIDTH;
+    add_fixed(sums, SUMS, at, to_fixed(sum * factors[WIDTH], limit, shared.accumulators));
   }
 }
 
@@ -133,7 +133,7 @@ KERNEL kmeans_assign_sum(const real* __restrict__ rows, const real* __restrict__
     for (int i = lane; i < GROUPS * WIDTH; i += WARP) mine.residuals[c][i] = 0;
     mine.weights[c][lane] = 0;
   }
-  clear_accumulators(shared.accumulators, CELLS);
+  clear_accumulators(shared.accumulators, ACCUMULATORS);
   __syncthreads();
 
   u64 fingerprint = 0;
@@ -165,5 +165,5 @@ KERNEL kmeans_assign_sum(const real* __restrict__ rows, const real* __restrict__
     add_inertia(shared.accumulators, inertia);
   }
   add_fingerprint(shared.accumulators, fingerprint);
-  publish_accumulators(accumulators, shared.accumulators, CELLS);
+  publish_accumulators(accumulators, shared.accumulators, ACCUMULATORS);
 }

@@ -13,8 +13,8 @@ KERNEL kmeans_distances(const real* __restrict__ rows, i64 n,
 
   for (i64 top = i64(blockIdx.x) * THREADS; top < n; top += i64(gridDim.x) * THREADS) {
     const int count = int(lesser<i64>(THREADS, n - top));
-    for (int first = 0; first < k; first += TILE_SCORERS) {
-      real sums[SPLIT][THREAD_SCORERS] = {};
+    for (int first = 0; first < k; first += TILE_SCORES) {
+      real sums[SPLIT][THREAD_SCORES] = {};
       compare(tiles, Consecutive{rows + top * WIDTH}, count, centres, first, sums,
               [](real sum, Pack<FULL_PACK> x, Pack<FULL_PACK> c) {
                 return plus_squared_distance(sum, x, c);

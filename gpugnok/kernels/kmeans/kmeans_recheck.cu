@@ -1,8 +1,7 @@
 // Float32 labels for the rows that kmeans_screen left UNDECIDED.
 //
-// Block:  scans labels, LOOKS a thread, and gathers the undecided rows until it has THREADS of
-// them. Those meet every
-//         tile of centres, as in kmeans_nearest, so a row costs here what it would cost there.
+// Block:  scans labels, LOOKS a thread, and gathers the undecided rows until it has THREADS
+//         of them. Those meet every tile of centres, as in kmeans_nearest, at the same cost a row.
 // Moves:  a label a row, and WIDTH values for each undecided one.
 #include "kmeans/nearest_centre.cuh"
 

@@ -5,14 +5,12 @@
 // the float32 score by at most TOLERANCE * (|x|^2 / 2 + |c|^2). A row is decided when its two best
 // scores lie further apart than their errors can bridge.
 //
-// Warp:   ROW_TILES tiles of 16 rows, against CENTRE_TILES tiles of 8 centres at a time. Operands
-// go
-//         straight from memory to registers; the centres stay in cache.
+// Warp:   ROW_TILES tiles of 16 rows, against CENTRE_TILES tiles of 8 centres at a time.
+//         Operands go straight from memory to registers; the centres stay in cache.
 // Thread: four columns of every 16, in two rows of each tile. It keeps each row's two best scores,
 //         with the centre's place in their lowest bits.
-// Moves:  WIDTH values in and a label out, a row. Rows too wide for the registers are read again
-// for
-//         each group of centres, from cache as far as it holds them.
+// Moves:  WIDTH values in and a label out, a row. Rows too wide for the registers are read
+//         again for each group of centres, from cache as far as it holds them.
 #include "common/coefficients.cuh"
 #include "kmeans/tensor_cores.cuh"
 

@@ -1,8 +1,7 @@
 // Sum the clusters of rows that already have labels, for any k. With WIDTH = 0, only their weights.
 //
 // Block:  RANGE clusters and a slab of 32 columns, over SPAN blocks of rows. Their integer sums
-// stay
-//         in shared memory, and are added to the device's once.
+//         stay in shared memory, and are added to the device's once.
 // Warp:   one block of rows at a time. A stable counting sort lists the rows of the range by
 //         cluster, which fixes the order of every sum. The warp then walks that list.
 // Thread: one column. Its sum stays in a register until the cluster changes.
@@ -177,8 +176,8 @@ KERNEL kmeans_sum(const real* __restrict__ rows, const real* __restrict__ weight
 
   publish_accumulators(accumulators, shared.accumulators, SUMS_OFFSET);
   const auto publish = [&](int c, int to_column, int sum) {
-    const i64 cell = i64(first_cluster + c) * (WIDTH + 1) + to_column;
-    add_fixed(accumulators + SUMS_OFFSET, i64(k) * (WIDTH + 1), cell, shared.sums.get(sum));
+    const i64 slot = i64(first_cluster + c) * (WIDTH + 1) + to_column;
+    add_fixed(accumulators + SUMS_OFFSET, i64(k) * (WIDTH + 1), slot, shared.sums.get(sum));
   };
   for (int c = warp; has_column && c < clusters; c += WARPS) publish(c, column, c * WARP + lane);
   for (int c = threadIdx.x; c < clusters; c += THREADS) publish(c, WIDTH, RANGE * WARP + c);

@@ -15,14 +15,14 @@ DEVICE int nearest_centre(Tiles& tiles, RowAt row_at, int count, const Coefficie
   UNROLL
   for (int r = 0; r < SPLIT; ++r) best[r] = infinity(), labels[r] = 0;
 
-  for (int first = 0; first < k; first += TILE_SCORERS) {
-    real scores[SPLIT][THREAD_SCORERS];
+  for (int first = 0; first < k; first += TILE_SCORES) {
+    real scores[SPLIT][THREAD_SCORES];
     score_tile(tiles, row_at, count, centres, first, scores);
     UNROLL
-    for (int c = 0; c < THREAD_SCORERS; ++c) {
+    for (int c = 0; c < THREAD_SCORES; ++c) {
       UNROLL
       for (int r = 0; r < SPLIT; ++r) {
-        labels[r] = scores[r][c] < best[r] ? scorer_of(first, c) : labels[r];
+        labels[r] = scores[r][c] < best[r] ? score_index(first, c) : labels[r];
         best[r] = fmin(best[r], scores[r][c]);
       }
     }

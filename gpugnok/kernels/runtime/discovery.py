@@ -52,12 +52,12 @@ def find_gpus() -> Gpus:
         return Gpus({}, Obstacle("CUDA_VISIBLE_DEVICES hides every card", "unset it"), False)
     if _inherited:
         return Gpus({}, _FORKED, True)
-    driver = nvml.survey()
+    driver = nvml.query_driver()
     if not isinstance(driver, str) and driver.cards:
         return Gpus(*_open_cards(driver.cuda), True)
 
     # NVML can fail, or be left out of a container, where CUDA works.
-    status, version = _ask_cuda()
+    status, version = query_cuda()
     if status == 0:
         return Gpus(*_open_cards(version), True)
     if status == _DRIVER_MISMATCH or (isinstance(driver, str) and nvml.is_mismatch(driver)):
@@ -71,7 +71,7 @@ def find_gpus() -> Gpus:
     return Gpus({}, Obstacle("the driver shows no card", "check nvidia-smi"), False)
 
 
-def _ask_cuda() -> tuple[int | None, tuple[int, int]]:
+def query_cuda() -> tuple[int | None, tuple[int, int]]:
     """The status of starting the driver's library, or None without one; and its CUDA version.
 
     CuPy may be absent, and a machine with no card should not wait for its import.

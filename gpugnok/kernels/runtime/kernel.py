@@ -116,7 +116,7 @@ def kernel_sources() -> dict[str, Path]:
 
 
 def pack_length(width: int, dtype: DType) -> int:
-    """The values in the widest load that divides a row, as in cuda/common.cuh."""
+    """The values in the widest load that divides a row, as in common/common.cuh."""
     return int(np.gcd(width, 16 // dtype.itemsize))
 
 

@@ -14,7 +14,7 @@ from gpugnok.ops.base import Known, Op, Rounds, RowBuffer, import_backend
 
 @dataclass(frozen=True)
 class DeviceRows:
-    """Consecutive rows in one device's memory, starting at a block and on 16 bytes."""
+    """Consecutive rows in one device's memory, starting at a block and aligned to 16 bytes."""
 
     values: Buffer
     weights: Buffer | None
@@ -40,11 +40,11 @@ class DevicePass:
     stream: Stream
     rows: DeviceRows
     row_buffers: Mapping[RowBuffer, Buffer]
-    #: Zeroed cells, if the op has accumulators.
+    #: Zeroed accumulators, if the op has any.
     accumulators: Buffer | None
-    #: This device's copy of the earlier accumulators that the op was given. They must not be changed.
+    #: This device's read-only copies of the earlier accumulators that the op was given.
     given: Sequence[Buffer] = ()
-    #: This device's place among those that merge accumulators.
+    #: This device's rank in the all-reduce.
     rank: int = 0
     #: For `Rounds` on rows that are not resident: queues the upload of the blocks with these global
     #: numbers, and gives them end to end, `BLOCK_ROWS` apart. They serve until the next call.
@@ -55,7 +55,7 @@ class DevicePass:
 
 @singledispatch
 def launch(op: Op, on: DevicePass) -> int:
-    """Queue an op's kernels, without waiting for them. Gives the times they scan the rows."""
+    """Queue an op's kernels, without waiting for them. Return how often they scan the rows."""
     raise NotImplementedError(f"{type(op).__name__} has no launcher")
 
 
@@ -65,10 +65,10 @@ Parameters = tuple[Hashable | None, Sequence[Array]]
 
 @singledispatch
 def parameters(op: Op, rows: DeviceRows) -> Parameters:
-    """For an op with accumulators that a loop repeats: the arrays that its launcher is to be handed.
+    """The arrays to hand to the launcher of an accumulating op that a loop repeats.
 
-    Ops of one type and key must make the same launches, with the same numbers and row buffers, and
-    differ only in these arrays' values. Then the launcher may run once, and its launches be
+    Ops of one type and key must make the same launches, with the same numbers and row buffers,
+    and differ only in these arrays' values. Then the launcher may run once, and its launches be
     replayed. With None for a key it runs every time.
     """
     return None, ()
@@ -76,7 +76,7 @@ def parameters(op: Op, rows: DeviceRows) -> Parameters:
 
 @singledispatch
 def launch_rounds(op: Rounds[Any], on: DevicePass) -> Iterator[Buffer]:
-    """Queue each round's kernels, and yield the cells to be summed before the next."""
+    """Queue each round's kernels, and yield the accumulators to sum before the next."""
     raise NotImplementedError(f"{type(op).__name__} has no launcher")
 
 

@@ -51,9 +51,9 @@ class Communicator:
         with _lock:
             try:
                 with _group():
-                    for rank, queue, cells in zip(self._ranks, queues, accumulators, strict=True):
-                        at = cells.address
-                        rank.allReduce(at, at, cells.size, nccl.NCCL_UINT64, how, queue.stream.ptr)
+                    for rank, queue, sums in zip(self._ranks, queues, accumulators, strict=True):
+                        at = sums.address
+                        rank.allReduce(at, at, sums.size, nccl.NCCL_UINT64, how, queue.stream.ptr)
             except nccl.NcclError as error:
                 raise DeviceFault("lost", accumulators[0].device.name, f"NCCL: {error}") from None
 

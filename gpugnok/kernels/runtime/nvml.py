@@ -23,7 +23,7 @@ class Driver:
     cards: tuple[Card, ...]
 
 
-def survey() -> Driver | str:
+def query_driver() -> Driver | str:
     """The driver and the cards that answer, visible to CUDA or not; or why NVML cannot say."""
     if (problem := _start()) is not None:
         return problem
@@ -36,7 +36,7 @@ def survey() -> Driver | str:
 
 
 def is_mismatch(problem: str) -> bool:
-    """Whether the survey failed because the libraries were upgraded under a running driver."""
+    """Whether NVML failed because the libraries were upgraded under a running driver."""
     return problem == str(pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH))
 
 

@@ -15,12 +15,14 @@ _BYTE = np.dtype(np.uint8)
 class Recording:
     """It keeps every buffer that its launches touch, so their addresses stay good."""
 
-    def __init__(self, workspace: Workspace, parameters: Sequence[Array], cells: int) -> None:
+    def __init__(
+        self, workspace: Workspace, parameters: Sequence[Array], n_accumulators: int
+    ) -> None:
         starts, size = [], 0
         for array in parameters:
             starts.append(round_up(size, ALIGNMENT))
             size = starts[-1] + array.nbytes
-        self.accumulators = workspace.take(cells, np.uint64)
+        self.accumulators = workspace.take(n_accumulators, np.uint64)
         self.batch = workspace.take(round_up(size, 8) // 8, np.uint64).view(_BYTE).part(0, size)
         self.outbox = self.batch.device.pinned(max(size, 1))
         self.nbytes = sum(array.nbytes for array in parameters)
@@ -36,15 +38,15 @@ class Recording:
         self._last: Callable[[], Loan | None] = lambda: None
 
     def load(self, parameters: Sequence[Array]) -> Buffer | None:
-        """Write the next parameters, and give the buffer for their accumulators. None while the last
-        accumulators are held: by their reader, or by the stream, which has yet to read the outbox."""
+        """Write the next parameters, and return the buffer for their accumulators.
+
+        Return None while the last accumulators are in use, by their reader or by the stream.
+        """
         if self._last() is not None:
             return None
         for at, slot in enumerate(self._slots):
             slot[:] = parameters[at].tobytes()
-        loan, accumulators = Loan(), self.accumulators
+        loan, own = Loan(), self.accumulators
         loan.memory = self
         self._last = weakref.ref(loan)
-        return Buffer(
-            accumulators.device, accumulators.address, accumulators.size, accumulators.dtype, loan
-        )
+        return Buffer(own.device, own.address, own.size, own.dtype, loan)

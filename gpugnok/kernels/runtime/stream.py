@@ -1,4 +1,4 @@
-"""One fit's line of work on one device: checked, counted, and the same on any runtime."""
+"""One fit's stream of work on one device: checked, counted, and the same on any runtime."""
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -20,7 +20,7 @@ __all__ = ["Argument", "Stream", "Traffic"]
 #: How long to let a stream drain after a fault before giving up on it, in seconds.
 _CLOSING_DEADLINE = 10.0
 
-# The sizes of the pinned buffers through which parameters and accumulators pass. Larger arrays go alone.
+# The sizes of the pinned buffers for parameters and accumulators. Larger arrays are sent alone.
 _LEAST_PINNED_BYTES, _MOST_PINNED_BYTES = 2 << 10, 4 << 20
 _BYTE = np.dtype(np.uint8)
 
@@ -108,10 +108,8 @@ class Stream:
         """CUDA may read pageable memory after the call returns, so the caller's array is either
         copied or waited for."""
         allocate = self.scratch if self._batched else self.device.allocate
-        buffer, large = (
-            self._hold(allocate(host.size, host.dtype)),
-            host.nbytes > _MOST_PINNED_BYTES,
-        )
+        buffer = self._hold(allocate(host.size, host.dtype))
+        large = host.nbytes > _MOST_PINNED_BYTES
         source = np.ascontiguousarray(host) if large else host.copy()
         self._in_use[id(source)] = source
         self._queue.upload(buffer, source)
@@ -121,7 +119,7 @@ class Stream:
         return buffer
 
     def _begin_batch(self, needed: int) -> tuple[Buffer, Array]:
-        """It is large enough for all that was sent since the last wait, so that the next
+        """Start a batch large enough for all that was sent since the last wait, so that the next
         iteration needs only one."""
         if self._batch is not None:
             self._leave_batch()
@@ -133,7 +131,7 @@ class Stream:
         return self._batch, self._outbox
 
     def _leave_batch(self) -> None:
-        """Without a wait, so its outbox may still be read, and cannot be used again."""
+        """Leave the batch without a wait. Its outbox may still be read, so it is not reused."""
         self._flush()
         self._batch = self._outbox = None
         self._uploaded = self._filled = 0
@@ -204,16 +202,16 @@ class Stream:
         self,
         key: Hashable,
         parameters: Sequence[Array],
-        cells: int,
+        n_accumulators: int,
         launcher: Callable[[Sequence[Buffer], Buffer], int],
     ) -> tuple[Buffer, int]:
         """Run a pass on its parameters and zeroed accumulators, and keep its launches for `replay`.
         Gives the accumulators, and what the launcher gave."""
-        # A key that is known has accumulators that are still held, or launches that cannot be recorded.
+        # A known key means that its accumulators are still in use, or that it cannot be recorded.
         if not self._batched or key in self._workspace.recordings:
-            accumulators = self.zeros(cells, np.uint64)
+            accumulators = self.zeros(n_accumulators, np.uint64)
             return accumulators, launcher([self.send(array) for array in parameters], accumulators)
-        recording = Recording(self._workspace, parameters, cells)
+        recording = Recording(self._workspace, parameters, n_accumulators)
         lent = recording.load(parameters)
         assert lent is not None
         self._hold(lent)
@@ -248,7 +246,7 @@ class Stream:
         return accumulators, recording.passes
 
     def forget_recordings(self) -> None:
-        """For when a buffer that they may touch is to be replaced or freed."""
+        """Drop the recordings, before a buffer that they may touch is replaced or freed."""
         self._workspace.recordings = {}
 
     def prepare(
@@ -331,7 +329,7 @@ class Stream:
 
     def wait(self, deadline: float | None = None) -> None:
         self.queue.finish(deadline)
-        self._settle()
+        self._after_wait()
 
     def fetch(
         self, source: Buffer, into: Array | None = None, deadline: float | None = None
@@ -357,7 +355,7 @@ class Stream:
             host = np.empty(source.size, source.dtype) if into is None else into
             self._queue.download(host, source)
         self.traffic.bytes_from_device += nbytes
-        self._settle()
+        self._after_wait()
         return host
 
     def _make_inbox(self, source: Buffer) -> Array:
@@ -379,7 +377,7 @@ class Stream:
         self._outbox = self._inbox = self._inbox_memory = None
         self._workspace.close()
 
-    def _settle(self) -> None:
+    def _after_wait(self) -> None:
         self.traffic.syncs += 1
         self._let_go()
         if self.device.failure is not None:

@@ -1,4 +1,4 @@
-"""The kernels that judge a model, for test_nvrtc.py."""
+"""The kernels that evaluate a model, for test_nvrtc.py."""
 
 import numpy as np
 

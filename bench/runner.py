@@ -16,7 +16,7 @@ from bench import memory
 from bench.results import CaseResult, Entry
 from bench.setting import NotRun, Setting
 from bench.spec import RESIDENT, Answer, Call, Case, Clocked, Contender, Workload
-from gpugnok.engine.progress import Watcher, watching
+from gpugnok.engine.progress import Callback, with_callback
 
 # Idle OpenMP and OpenBLAS threads spin for a while, on cores that the next contender needs.
 _SETTLE_SECONDS = 0.1
@@ -170,7 +170,7 @@ def _weigh(runner: _Runner, setting: Setting) -> None:
 
 def _time(runner: _Runner, setting: Setting) -> None:
     ends: list[float] = []
-    with runner.guarded(), watching(Watcher(lambda _: ends.append(time.perf_counter()))):
+    with runner.guarded(), with_callback(Callback(lambda _: ends.append(time.perf_counter()))):
         began = time.perf_counter()
         returned = runner.call()
         if runner.entry.side == "device":

@@ -211,7 +211,7 @@ class Partitions:
         for self._iteration in range(limit):
             yield history
             self._iteration += 1
-            if self._algorithm is not None and progress.is_watched():
+            if self._algorithm is not None and progress.has_callback():
                 now = (self._run_id, self._algorithm, self._iteration, limit, history.loss[-1])
                 progress.announce(progress.Progress(*now))
             if history.converged:

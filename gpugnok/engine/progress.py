@@ -1,4 +1,4 @@
-"""Watching a run, and stopping it."""
+"""Callbacks that follow a run, and can cancel it."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -24,52 +24,52 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Watcher:
-    """Told of each iteration, on the run's thread. Any thread may set `cancel`."""
+class Callback:
+    """Called after each iteration, on the run's thread. Any thread may set `cancel`."""
 
     on_iteration: Callable[[Progress], None] = lambda progress: None
     cancel: threading.Event = field(default_factory=threading.Event)
-    #: Told what each run cost, even one that only scored rows.
+    #: Called with what each run cost, even one that only scored rows.
     on_end: Callable[["RunCounters"], None] = lambda counters: None
     #: Whether a run that has no room should fail at once, to be tried again when others have ended.
     gives_way: bool = False
 
 
-_watchers: ContextVar[tuple[Watcher, ...]] = ContextVar("watchers", default=())
+_callbacks: ContextVar[tuple[Callback, ...]] = ContextVar("callbacks", default=())
 
 
 @contextmanager
-def watching(watcher: Watcher, alone: bool = False) -> Iterator[None]:
-    """Attach a watcher to every run that this thread makes inside the block."""
-    token = _watchers.set((watcher,) if alone else (*_watchers.get(), watcher))
+def with_callback(callback: Callback, alone: bool = False) -> Iterator[None]:
+    """Attach a callback to every run that this thread makes inside the block."""
+    token = _callbacks.set((callback,) if alone else (*_callbacks.get(), callback))
     try:
         yield
     finally:
-        _watchers.reset(token)
+        _callbacks.reset(token)
 
 
-def is_watched() -> bool:
-    return bool(_watchers.get())
+def has_callback() -> bool:
+    return bool(_callbacks.get())
 
 
 def announce(progress: Progress) -> None:
-    for watcher in _watchers.get():
-        watcher.on_iteration(progress)
+    for callback in _callbacks.get():
+        callback.on_iteration(progress)
 
 
 def conclude(counters: "RunCounters") -> None:
-    for watcher in _watchers.get():
-        watcher.on_end(counters)
+    for callback in _callbacks.get():
+        callback.on_end(counters)
 
 
 def must_give_way() -> bool:
-    return any(watcher.gives_way for watcher in _watchers.get())
+    return any(callback.gives_way for callback in _callbacks.get())
 
 
 def stop_if_cancelled() -> None:
     stop_if_interrupted()
-    for watcher in _watchers.get():
-        if watcher.cancel.is_set():
+    for callback in _callbacks.get():
+        if callback.cancel.is_set():
             raise TrainingCancelled("training was cancelled")
 
 
@@ -93,5 +93,5 @@ def progress_bar(title: str) -> Iterator[None]:
             loss = f"loss {now.loss:.6g}"
             bar.update(task, completed=now.iteration, total=now.max_iterations, description=loss)
 
-        with watching(Watcher(draw)):
+        with with_callback(Callback(draw)):
             yield

@@ -229,10 +229,10 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         records = [Candidate(self._candidate(own, seed)) for own in settings]
         losses: list[float] = []
         costs, run_id = results.Costs(), new_run_id()
-        watcher = progress.Watcher(on_end=costs.add)
+        callback = progress.Callback(on_end=costs.add)
 
         trials = self._trials(records[0].model, data, seed)
-        scheduler = Scheduler(trials, records, parallelism, watcher)
+        scheduler = Scheduler(trials, records, parallelism, callback)
         with (
             progress.progress_bar(_ALGORITHM)
             if parameters.verbosity(self.verbose)
@@ -250,7 +250,7 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         fitted = {"best_params_": table["params"][best], "best_index_": best, "cv_results_": table}
         if refit:
             model, before = clone(records[ended[best]].model), time.monotonic()
-            with progress.watching(watcher):
+            with progress.with_callback(callback):
                 trials.train(model, None)
             fitted |= {"best_estimator_": model, "refit_time_": time.monotonic() - before}
 

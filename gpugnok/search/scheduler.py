@@ -14,7 +14,7 @@ from typing import Any
 from sklearn.base import clone
 
 from gpugnok.config import config_context, current_config
-from gpugnok.engine.progress import Watcher, stop_if_cancelled, watching
+from gpugnok.engine.progress import Callback, stop_if_cancelled, with_callback
 from gpugnok.errors import DeviceError
 from gpugnok.estimators.interface import planned_rounds
 from gpugnok.search.trials import Capacity, Family, TrialResult, Trials, run
@@ -43,11 +43,11 @@ class _Task:
 
 class Scheduler:
     def __init__(
-        self, trials: Trials, records: Sequence[Candidate], parallelism: int, watcher: Watcher
+        self, trials: Trials, records: Sequence[Candidate], parallelism: int, callback: Callback
     ) -> None:
         """A `parallelism` of 0 adapts to the hardware and its memory."""
         self._trials, self._records = trials, records
-        self._watcher = replace(watcher, cancel=threading.Event())
+        self._callback = replace(callback, cancel=threading.Event())
         self._limit, self._budget = (
             Capacity(parallelism, math.inf) if parallelism else trials.capacity()
         )
@@ -78,7 +78,7 @@ class Scheduler:
                         for member in self._collect(future):
                             on_end(member)
             finally:
-                self._watcher.cancel.set()
+                self._callback.cancel.set()
                 self._running.clear()
 
     def _likely_cost(self, family: Family) -> int:
@@ -111,10 +111,10 @@ class Scheduler:
 
     def _work(self, task: _Task, threads: int) -> list[TrialResult]:
         model = clone(self._records[task.family.members[-1]].model)
-        watcher = replace(self._watcher, gives_way=task.shares_memory)
+        callback = replace(self._callback, gives_way=task.shares_memory)
         # A worker serves one model at a time, with all of its threads.
         share = {} if self._trials.on_cluster else {"threads": threads}
-        with config_context(**share), watching(watcher, alone=True):
+        with config_context(**share), with_callback(callback, alone=True):
             return run(self._trials, model, task.fold, task.family.stops)
 
     def _collect(self, future: Future[list[TrialResult]]) -> list[int]:

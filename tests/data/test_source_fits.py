@@ -12,7 +12,7 @@ from sklearn.base import clone
 import gpugnok as gg
 from gpugnok.data import sources
 from gpugnok.data.tables.spooled import SpooledTable
-from gpugnok.engine.progress import Watcher, watching
+from gpugnok.engine.progress import Callback, with_callback
 from gpugnok.estimators.shared.encoded import fit_encoded
 
 ROWS = 3_001
@@ -155,8 +155,8 @@ def test_a_querys_peak_memory_stays_flat_at_ten_times_the_rows(tmp_path):
 
 def test_a_cancellation_stops_the_reading(source, monkeypatch):
     monkeypatch.setattr("gpugnok.data.dataset.Partitions", None)  # it must not get so far
-    (watcher := Watcher()).cancel.set()
-    with watching(watcher), pytest.raises(gg.TrainingCancelled):
+    (callback := Callback()).cancel.set()
+    with with_callback(callback), pytest.raises(gg.TrainingCancelled):
         gg.Dataset(source.select(NUMBERS))
 
 

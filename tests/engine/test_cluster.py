@@ -27,7 +27,7 @@ from gpugnok.data import frames
 from gpugnok.data.tables import remote
 from gpugnok.engine.cluster import link
 from gpugnok.engine.cluster.worker_group import WorkerGroup, _payload
-from gpugnok.engine.progress import Watcher, watching
+from gpugnok.engine.progress import Callback, with_callback
 from tests.support.every_model import MODELS, bits, fitted, partitions, table
 
 dask = pytest.importorskip("dask")
@@ -107,7 +107,7 @@ def at_iteration(number, action):
         if progress.iteration == number:
             action()
 
-    with watching(Watcher(watch)):
+    with with_callback(Callback(watch)):
         yield
 
 
@@ -362,7 +362,7 @@ def test_cancelling(cluster, name):
     cancel = threading.Event()
     with (
         on(cluster),
-        watching(Watcher(lambda progress: cancel.set(), cancel)),
+        with_callback(Callback(lambda progress: cancel.set(), cancel)),
         pytest.raises(gg.TrainingCancelled),
     ):
         fitted(name, X, Y)
@@ -405,7 +405,7 @@ def test_cancelling_does_not_wait_for_a_frozen_worker(cluster):
         on(cluster),
         frozen_at(1, process),
         at_iteration(1, threading.Timer(0.3, cancel.set).start),
-        watching(Watcher(cancel=cancel)),
+        with_callback(Callback(cancel=cancel)),
         pytest.raises(gg.TrainingCancelled),
     ):
         fitted("kmeans", X)

@@ -22,7 +22,7 @@ import gpugnok as gg
 from gpugnok.engine import progress
 from gpugnok.engine.executors import host as host_executor
 from gpugnok.engine.memory import capacity
-from gpugnok.engine.progress import Watcher, watching
+from gpugnok.engine.progress import Callback, with_callback
 from gpugnok.testing import inject_fault
 from tests.support.every_model import MODELS, bits, fitted, table
 from tests.support.samples import first_device
@@ -105,7 +105,7 @@ def fault(kind, on_fault, when):
 
 
 def cancelled(when):
-    return watching(Watcher(cancel=CancelledLater(when)))
+    return with_callback(Callback(cancel=CancelledLater(when)))
 
 
 #: Whether each runs on the CPU, and its context, given how far into the fit it strikes.
@@ -113,7 +113,7 @@ TROUBLES = {
     "none": (False, lambda _: nullcontext()),
     "cancelled": (False, cancelled),
     "cancelled on the CPU": (True, cancelled),
-    "interrupted": (False, lambda _: watching(Watcher(on_iteration=interrupted))),
+    "interrupted": (False, lambda _: with_callback(Callback(on_iteration=interrupted))),
     "no room": (False, partial(fault, "oom", "fallback")),
     "lost": (False, partial(fault, "lost", "fallback")),
     "lost, and raised": (False, partial(fault, "lost", "raise")),
@@ -137,7 +137,7 @@ def holdings(folder, device):
         "descriptors": Counter(descriptors),
         "files": list(folder.iterdir()),
         "mapped files": Path("/proc/self/maps").read_text().count(str(folder)),
-        "watchers": progress._watchers.get(),
+        "callbacks": progress._callbacks.get(),
     }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpugnok as gg
-from gpugnok.engine.progress import Watcher, watching
+from gpugnok.engine.progress import Callback, with_callback
 
 pytestmark = pytest.mark.host_only
 
@@ -16,7 +16,7 @@ X = np.random.default_rng(0).normal(size=(300, 2))
 
 
 def fit(on_iteration):
-    with watching(Watcher(on_iteration)):
+    with with_callback(Callback(on_iteration)):
         gg.GradientBoostingRegressor(n_estimators=9, max_depth=1, device="cpu").fit(X, X[:, 0])
 
 

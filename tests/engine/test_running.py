@@ -10,7 +10,7 @@ import pytest
 
 import gpugnok as gg
 from gpugnok.config import current_config
-from gpugnok.engine.progress import Watcher, watching
+from gpugnok.engine.progress import Callback, with_callback
 from gpugnok.fallback.runtime.pool import share_out
 from tests.support.samples import blobs, first_device
 
@@ -68,13 +68,13 @@ def test_a_run_stops_within_an_iteration_and_frees_its_device(by_interrupt, devi
         if progress.iteration == 2:
             if by_interrupt:
                 raise KeyboardInterrupt
-            other = threading.Thread(target=watcher.cancel.set)
+            other = threading.Thread(target=callback.cancel.set)
             other.start()
             other.join()
 
-    watcher, model = Watcher(on_iteration), gg.KMeans(tol=0, random_state=0, device=device)
+    callback, model = Callback(on_iteration), gg.KMeans(tol=0, random_state=0, device=device)
     stop = KeyboardInterrupt if by_interrupt else gg.TrainingCancelled
-    with pytest.raises(stop) as caught, watching(watcher):
+    with pytest.raises(stop) as caught, with_callback(callback):
         model.fit(X)
     assert seen == [1, 2]
     assert not hasattr(model, "cluster_centers_")

@@ -12,7 +12,7 @@ import gpugnok as gg
 from gpugnok.data.inputs import as_table
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
-from gpugnok.engine.progress import Watcher, watching
+from gpugnok.engine.progress import Callback, with_callback
 from gpugnok.fixedpoint import Scale
 from gpugnok.kernels.emulator.device import EmulatedDevice, EmulatedQueue
 from gpugnok.kernels.runtime import nvrtc
@@ -57,7 +57,7 @@ def iteration_costs(monkeypatch, fit, device):
     count(Device, "select")
     count(EmulatedDevice, "pinned")
     count(Stream, "launch")
-    with watching(Watcher(note)):
+    with with_callback(Callback(note)):
         FITS[fit](device=device, partitions=2)
     return costs[1:]
 

@@ -24,7 +24,7 @@ from bench.peers.linear import sklearn_penalty
 from gpugnok.algos.metrics import scoring as metrics
 from gpugnok.engine.executors.device import DeviceExecutor
 from gpugnok.engine.executors.host import HostExecutor
-from gpugnok.engine.progress import Watcher, stop_if_cancelled, watching
+from gpugnok.engine.progress import Callback, stop_if_cancelled, with_callback
 from gpugnok.engine.report import RunCounters, fault_entry
 from gpugnok.errors import DeviceFault
 from gpugnok.estimators.shared.encoded import fit_encoded
@@ -307,8 +307,8 @@ def test_limits_stop_it_with_what_has_finished():
 
 def test_progress_shows_and_cancelling_stops_every_candidate(capsys):
     heard = []
-    watcher = Watcher(lambda now: (heard.append(now), watcher.cancel.set()))
-    with watching(watcher), pytest.raises(gg.TrainingCancelled):
+    callback = Callback(lambda now: (heard.append(now), callback.cancel.set()))
+    with with_callback(callback), pytest.raises(gg.TrainingCancelled):
         gg.GridSearch(Slow(), {"alpha": [60, 0.01, 61]}, parallelism=3, verbose=1).fit(X, Y)
     assert [(now.iteration, now.max_iterations) for now in heard] == [(1, 3)]
     assert Slow.now == 0 and not any("search" in t.name for t in threading.enumerate())

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gpugnok as gg
-from gpugnok.engine.progress import Watcher, watching
+from gpugnok.engine.progress import Callback, with_callback
 from tests.support.sql_gate import column, connect, row, start
 
 pytestmark = pytest.mark.host_only
@@ -66,7 +66,7 @@ def test_any_algorithm_stops_within_one_iteration(database, model):
             seen.append(progress.iteration)
             other.sql("ALTER MODEL m CANCEL TRAINING")
 
-        with watching(Watcher(cancel)), pytest.raises(gg.TrainingCancelled):
+        with with_callback(Callback(cancel)), pytest.raises(gg.TrainingCancelled):
             gate.sql(f"CREATE OR REPLACE MODEL m TYPE {model} AS {rows}")
         assert seen == [1]
         assert (row(gate, LATEST)["status"], row(gate, "SHOW MODELS")["version"]) == (
@@ -120,9 +120,12 @@ def test_a_full_disk_fails_the_run_and_keeps_the_earlier_version(database):
     with connect(database) as gate:
         before = column(gate, large.replace(" m ", " warm ") + "; DROP MODEL warm; SELECT m(1)")
         room = 60_000 + database.with_suffix(".duckdb.models-wal").stat().st_size
-        fill = Watcher(lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1])))
+        fill = Callback(lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1])))
         try:
-            with watching(fill), pytest.raises(gg.InputError, match="cannot use the model catalog"):
+            with (
+                with_callback(fill),
+                pytest.raises(gg.InputError, match="cannot use the model catalog"),
+            ):
                 gate.sql(large)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)

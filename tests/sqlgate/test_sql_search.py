@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import gpugnok as gg
-from gpugnok.engine.progress import Watcher, watching
+from gpugnok.engine.progress import Callback, with_callback
 from tests.support.sql_gate import column, connect, metrics, refusal, row
 
 draw = np.random.default_rng(0)
@@ -100,7 +100,7 @@ def test_cancelling_stops_every_candidate(gate):
 
 def test_progress_counts_the_candidates(gate):
     seen = []
-    with watching(Watcher(lambda now: seen.append((now.iteration, now.max_iterations)))):
+    with with_callback(Callback(lambda now: seen.append((now.iteration, now.max_iterations)))):
         gate.sql(CREATE.format("n_estimators = 2, max_depth = GRID(1, 2, 3)"))
     assert seen[:3] == [(1, 3), (2, 3), (3, 3)]
 

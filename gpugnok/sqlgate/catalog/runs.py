@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from gpugnok.engine.interrupts import keeping_interrupts
-from gpugnok.engine.progress import Progress, Watcher, watching
+from gpugnok.engine.progress import Callback, Progress, with_callback
 from gpugnok.errors import InputError, TrainingCancelled
 from gpugnok.sqlgate.catalog.definition import now
 from gpugnok.sqlgate.catalog.listings import Listing
@@ -35,7 +35,7 @@ _COLUMNS = {
 class TrainingRun:
     def __init__(self, catalog: Catalog, name: str, model_type: str) -> None:
         self.id = secrets.token_hex(6)
-        self.watcher = Watcher(self._on_iteration)
+        self.callback = Callback(self._on_iteration)
         self._catalog = catalog
         self._name = name
         self._began = time.monotonic()
@@ -52,11 +52,11 @@ class TrainingRun:
                         "INSERT INTO runs VALUES (?, ?, 'running', ?)",
                         (self.id, fold(self._name), json.dumps(self._facts)),
                     )
-                with keeping_interrupts(), self._monitored(interrupt), watching(self.watcher):
+                with keeping_interrupts(), self._monitored(interrupt), with_callback(self.callback):
                     yield
                 self._end("failed", "another run stored a model of this name first")
             except BaseException as error:
-                if isinstance(error, Exception) and self.watcher.cancel.is_set():
+                if isinstance(error, Exception) and self.callback.cancel.is_set():
                     self._end("cancelled", None)
                     raise TrainingCancelled(f"training of {self._name!r} was cancelled") from None
                 stopped = isinstance(error, KeyboardInterrupt | TrainingCancelled)
@@ -68,7 +68,7 @@ class TrainingRun:
         if not self._write(
             connection, "succeeded", "status = 'running'", version=version, progress=1.0
         ):
-            self.watcher.cancel.set()
+            self.callback.cancel.set()
             raise TrainingCancelled
 
     def _on_iteration(self, progress: Progress) -> None:
@@ -83,7 +83,7 @@ class TrainingRun:
     def _look_for_cancel(self) -> None:
         query = "SELECT 1 FROM runs WHERE run_id = ? AND status = 'cancelling'"
         if self._catalog.read(query, self.id):
-            self.watcher.cancel.set()
+            self.callback.cancel.set()
 
     @contextmanager
     def _monitored(self, interrupt: Callable[[], None]) -> Iterator[None]:
@@ -99,7 +99,7 @@ class TrainingRun:
                         written = self._facts
                         with self._catalog.writing() as connection:
                             self._write(connection, None, _LIVE)
-                if self.watcher.cancel.is_set():
+                if self.callback.cancel.is_set():
                     interrupt()
 
         thread = threading.Thread(target=monitor, name="gpugnok-run", daemon=True)

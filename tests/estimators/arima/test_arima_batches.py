@@ -17,7 +17,7 @@ from sklearn.utils import estimator_checks
 
 import gpugnok as gg
 from gpugnok.algos.arima import forecasts, order_search
-from gpugnok.engine.progress import Watcher, watching
+from gpugnok.engine.progress import Callback, with_callback
 from gpugnok.estimators import loading
 from gpugnok.estimators.storage import model_file
 from gpugnok.testing import inject_fault
@@ -387,10 +387,13 @@ def test_launches_do_not_grow_with_the_series(accelerator):
 @pytest.mark.parametrize("settings", [QUARTERLY, {"season_length": 4}], ids=["given", "search"])
 def test_progress_and_cancelling(settings, capsys):
     model, seen, cancel = gg.ARIMA(**settings, verbose=True, device="cpu"), [], threading.Event()
-    with watching(Watcher(lambda now: seen.append(now.loss))):
+    with with_callback(Callback(lambda now: seen.append(now.loss))):
         assert model.fit(Y, LABELS).report_.to_dict()["loss"] == seen
     assert len(seen) > 1 and "arima" in capsys.readouterr().err
-    with pytest.raises(gg.TrainingCancelled), watching(Watcher(lambda _: cancel.set(), cancel)):
+    with (
+        pytest.raises(gg.TrainingCancelled),
+        with_callback(Callback(lambda _: cancel.set(), cancel)),
+    ):
         model.fit(Y, LABELS)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpugnok as gg
-from gpugnok.engine.progress import Watcher, watching
+from gpugnok.engine.progress import Callback, with_callback
 from gpugnok.ops.mlp.network import Adam
 from tests.support.mlp_samples import (
     CLASSES,
@@ -122,7 +122,7 @@ def test_a_cancelled_fit_stops_within_a_step(device, monkeypatch):
         return rate(adam, done)
 
     monkeypatch.setattr(Adam, "rate", cancelling)
-    with watching(Watcher(lambda _: None, cancel)), pytest.raises(gg.TrainingCancelled):
+    with with_callback(Callback(lambda _: None, cancel)), pytest.raises(gg.TrainingCancelled):
         classifier(device=device).fit(X, CLASSES)
     assert steps == [0, 1, 2]
 

@@ -12,7 +12,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import gpugnok as gg
 from gpugnok.algos.tree import grower
 from gpugnok.algos.tree.grower import op_by_op
-from gpugnok.engine.progress import Watcher, watching
+from gpugnok.engine.progress import Callback, with_callback
 from tests.support.samples import from_device, on_device, traffic, with_fault
 from tests.support.tree_samples import KINDS, model_of, scores, table, target_of, tree_bits
 
@@ -143,15 +143,15 @@ def test_one_very_deep_tree_is_cancelled_part_way(device, monkeypatch):
     step = "_take_turns" if device == "cpu" else "absorb"
     rows, y = np.eye(900, dtype=np.float32), np.arange(900) % 2
     model = gg.DecisionTreeClassifier(device=device)
-    watcher, steps, real = Watcher(), [], getattr(grower, step)
+    callback, steps, real = Callback(), [], getattr(grower, step)
 
     def cancelling(*arguments):
-        watcher.cancel.set()
+        callback.cancel.set()
         steps.append(real(*arguments))
         return steps[-1]
 
     monkeypatch.setattr(grower, step, cancelling)
-    with watching(watcher), pytest.raises(gg.TrainingCancelled):
+    with with_callback(callback), pytest.raises(gg.TrainingCancelled):
         model.fit(rows, y)
     assert len(steps) == 1 and not hasattr(model, "classes_")
     assert step == "absorb" or not steps[0][0]  # it paused with the tree unfinished

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpugnok.algos.early_stopping import EarlyStopping
 from gpugnok.arrays import Array, ceil_div
 from gpugnok.data.statistics import Statistics
 from gpugnok.draws import derive_key, host_generator
@@ -101,7 +102,8 @@ def train(
     start = random_start(network, schedule.seed) if start is None else start
 
     state = rows.apply(Known(first_state(start.astype(rows.dtype))))
-    history, scores, kept, stale = History(), list[float](), (start, 0), 0
+    history, scores, kept = History(), list[float](), (start, 0)
+    stopping = EarlyStopping(schedule.patience, schedule.tol)
     for epoch, _ in enumerate(rows.iterations(schedule.max_iter, history)):
         key = derive_key(schedule.seed, "order", epochs_done + epoch) if schedule.shuffle else None
         batches = MiniBatches(rows.cuts, steps, rows.width * rows.dtype.itemsize, key, holdout)
@@ -126,12 +128,10 @@ def train(
         penalty = schedule.alpha * _squares(network, parameters) / (2 * batch_weight)
         loss = _per_target(problem, loss) + penalty
         score = _validate(validation, problem, parameters) if validation else loss
-        best = min(scores, default=math.inf)
         scores.append(score)
-        stale = 0 if score < best - schedule.tol else stale + 1
-        if score < best or not validation:
+        if stopping.update(score) or not validation:
             kept = parameters, epoch + 1
-        history.done(loss=loss, converged=stale >= schedule.patience)
+        history.done(loss=loss, converged=stopping.should_stop)
     return NetworkFit(kept[0], history, scores if validation else [], kept[1])
 
 

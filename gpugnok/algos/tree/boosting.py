@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from gpugnok.algos.early_stopping import EarlyStopping
 from gpugnok.algos.tree import builder
 from gpugnok.algos.tree.builder import EVERY_ROW, Bounds, BuiltTree, Plan, build_tree
 from gpugnok.arrays import Array
@@ -81,9 +82,9 @@ def boost(
     losses = add(earlier, fresh=True)
     if np.isnan(losses.trained) or (schedule.patience is not None and np.isnan(losses.held)):
         raise TooFewRows
-    best, kept, improved = np.inf, 0, 0
     # Losses are compared in the objective's unit, as in the source's they may be out of range.
     tol = _rescaled(objective.kind, schedule.tol, objective.unit)
+    stopping, kept = EarlyStopping(schedule.patience or 0, tol), 0
     turns = rows.iterations(len(schedule.rounds), fit.history)
     for done, (record, number) in enumerate(zip(turns, schedule.rounds, strict=False), 1):
         bounds, trees, gains = _bounds(objective.kind, heaviest, losses.peak), [], []
@@ -105,10 +106,9 @@ def boost(
         if schedule.patience is None:
             kept, finished = done, done == len(schedule.rounds)
         else:
-            fit.validation.append(_in_source_units(objective, held := losses.held))
-            improved = done if held < best - tol else improved
-            best, kept = (held, done) if held < best else (best, kept)
-            finished = done - improved >= schedule.patience
+            fit.validation.append(_in_source_units(objective, losses.held))
+            stopping.update(losses.held)
+            kept, finished = stopping.best_iteration, stopping.should_stop
         record.done(loss=_in_source_units(objective, losses.trained), converged=finished)
     del fit.rounds[kept:], fit.gains[kept:]
     return fit

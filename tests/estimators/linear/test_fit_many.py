@@ -122,7 +122,7 @@ FIRST_FITS = """
 import threading, time
 import numpy as np
 import gpugnok as gg
-from gpugnok.fallback import jit
+from gpugnok.fallback.runtime import jit
 
 X, models, compiled = np.random.default_rng(0).normal(size=(50, 5)), [], jit.compiled
 second = threading.Thread(target=lambda: models.append(gg.PCA(device="cpu").fit(X)))

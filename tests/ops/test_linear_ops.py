@@ -79,12 +79,10 @@ def in_numpy(ops, X, weights, labels):
             case Gram():
                 z = np.hstack([(joined[:, : op.size - 1] - op.shift) * op.shrink, ones])
                 z = z if op.transform is None else z @ op.transform.T
-                w = (
-                    probabilities[:, op.pair.first] * probabilities[:, op.pair.second]
-                    if op.pair
-                    else weights
-                )
-                yield op, [z.T * w @ z]
+                w = probabilities[:, op.pair[1:]].prod(axis=1) if op.pair else weights
+                # Some BLAS kernels add in one long chain, which in float64 loses more than we do.
+                z = z.astype(np.longdouble if op.dtype == np.float64 else float)
+                yield op, [(z.T * w @ z).astype(float)]
             case GroupGram():
                 sums = []
                 for group, shift in enumerate(op.shifts, op.first_group):

@@ -51,16 +51,8 @@ def _(op: LossAndGradient, width: int, dtype: DType) -> CpuKernel:
     def run(chunk: Chunk) -> int:
         probabilities = chunk.row_buffers[op.writes[0]] if op.writes else np.empty((0, 0), dtype)
         _loss_and_gradient(
-            *(
-                chunk.values,
-                chunk.targets,
-                chunk.weights,
-                op.class_weights,
-                scratch,
-                strips,
-                probabilities,
-            ),
-            *(op.scale.factors, op.scale.row_limit, chunk.accumulators),
+            *(chunk.values, chunk.targets, chunk.weights, op.class_weights, scratch, strips),
+            *(probabilities, op.scale.factors, op.scale.row_limit, chunk.accumulators),
         )
         return 1
 
@@ -197,9 +189,8 @@ def _loss_and_gradient(
                 total, others, loss = _exponentiate_two(lines, score, labels)
             else:
                 for c in range(0, scored, BATCH):
-                    store_batch(
-                        simd.advance(lines, c * strip), score_batch(rows, width, scratch, c)
-                    )
+                    scores = score_batch(rows, width, scratch, c)
+                    store_batch(simd.advance(lines, c * strip), scores)
                 total, others, loss = _exponentiate(lines, classes, labels)
             losses = simd.if_less(zero, weight, simd.fma(weight, loss, losses), losses)
             inverse = simd.divide(simd.splat(1, zero), total)

@@ -223,3 +223,32 @@ def test_an_all_reduce_that_hangs_is_given_up_at_its_deadline():
     model, fault = first_fault(lambda: fit("cuda"))
     assert (fault["kind"], bits(model)) == ("lost", bits(fit("cpu")))
     assert machine.calls["ncclCommAbort"] == 2
+
+
+@isolated
+def test_memory_of_work_that_outlasts_its_stream_is_not_handed_on():
+    machine = plug_in(Card())
+    device, streams._CLOSING_DEADLINE = first_device("cuda"), 0.05
+    with closing(Stream(device, Traffic(), batched=True)) as late:
+        late.zeros(1000, np.uint64)
+        machine.card.hanging = True
+    machine.card.hanging = False
+    with closing(Stream(device, Traffic())) as stream:
+        sevens = stream.send(np.full(1000, 7, np.uint64))
+        stream.wait()
+        device.synchronize()
+        assert (stream.fetch(sevens) == 7).all()
+    assert not streams._unfinished
+
+
+@isolated
+def test_pooled_memory_makes_room_for_a_result():
+    import cupy
+
+    plug_in(Card(8 * MIB))
+    rows = blobs(12_000, 8, 4).astype("float32")
+    model = gg.KMeans(32, init=rows[:32], max_iter=1, device="cpu").fit(rows[:500])
+    on_card = cupy.asarray(rows)
+    gg.Dataset(np.ones((170_000, 8), "float32"), device="cuda")
+    gc.collect()
+    assert isinstance(model.set_params(device="cuda").transform(on_card), cupy.ndarray)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -51,9 +52,9 @@ class DeviceArray:
 
     def download(self, traffic: Traffic) -> Array:
         """A host copy. It needs no device memory, so it works when that has run out."""
-        stream = Stream(self.memory.device, traffic)
-        stream.device.synchronize()
-        content = stream.fetch(self.memory)
+        with closing(Stream(self.memory.device, traffic)) as stream:
+            stream.device.synchronize()
+            content = stream.fetch(self.memory)
         return np.ndarray(self.shape, self.dtype, content, self.offset, self.strides)
 
 

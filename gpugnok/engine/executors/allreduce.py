@@ -47,6 +47,8 @@ class AllReduce:
         if self._library is None:
             self._inboxes = ring(self._streams, accumulators, merge, self._inboxes)
         else:
+            for stream, buffer in zip(self._streams, accumulators, strict=True):
+                stream.hold(buffer)
             queues = [stream.queue for stream in self._streams]
             self._library.all_reduce(queues, accumulators, merge)
         self._streams[0].traffic.allreduce_bytes += sum(buffer.nbytes for buffer in accumulators)

@@ -180,14 +180,19 @@ class CudaDevice(Device):
         return block.address, block
 
     def _malloc(self, nbytes: int) -> Any:
+        return self.with_room(partial(cupy.cuda.Memory, nbytes))
+
+    def with_room(self, make: Callable[[], Any]) -> Any:
+        """Call something that takes device memory. If there is none, free the pool and retry."""
+        try:
+            with self.current():
+                return make()
+        except DeviceFault as fault:
+            if fault.kind != "oom":
+                raise
         with self.current():
-            try:
-                return cupy.cuda.Memory(nbytes)
-            except runtime.CUDARuntimeError as error:
-                if error.status != _OUT_OF_MEMORY:
-                    raise
             self._pool.release()
-            return cupy.cuda.Memory(nbytes)
+            return make()
 
     def _spare_limit(self) -> float:
         if self.failure is not None:
@@ -224,7 +229,7 @@ class CudaDevice(Device):
     def export(self, buffer: Buffer, shape: tuple[int, ...]) -> Any:
         with self.current():
             runtime.deviceSynchronize()  # the new array's memory may have had work queued on it
-            array = cupy.empty(shape, buffer.dtype)
+            array = self.with_room(partial(cupy.empty, shape, buffer.dtype))
             runtime.memcpy(array.data.ptr, buffer.address, buffer.nbytes, runtime.memcpyDefault)
             runtime.deviceSynchronize()
         return array
@@ -343,7 +348,7 @@ class CudaQueue:
         users = cupy.cuda.get_current_stream()
         try:
             self.stream.use()
-            self._blas.multiply(out, left, right, batch)
+            self.device.with_room(partial(self._blas.multiply, out, left, right, batch))
         finally:
             users.use()
 

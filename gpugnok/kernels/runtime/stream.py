@@ -24,6 +24,10 @@ _CLOSING_DEADLINE = 10.0
 _LEAST_PINNED_BYTES, _MOST_PINNED_BYTES = 2 << 10, 4 << 20
 _BYTE = np.dtype(np.uint8)
 
+#: Closed streams whose work outlasted that deadline. It may still write to their memory, so they
+#: keep that until a later `close` finds them finished.
+_unfinished: list["Stream"] = []
+
 
 @dataclass
 class Traffic:
@@ -108,7 +112,7 @@ class Stream:
         """CUDA may read pageable memory after the call returns, so the caller's array is either
         copied or waited for."""
         allocate = self.scratch if self._batched else self.device.allocate
-        buffer = self._hold(allocate(host.size, host.dtype))
+        buffer = self.hold(allocate(host.size, host.dtype))
         large = host.nbytes > _MOST_PINNED_BYTES
         source = np.ascontiguousarray(host) if large else host.copy()
         self._in_use[id(source)] = source
@@ -158,14 +162,14 @@ class Stream:
             staged = self.device.pinned(target.nbytes)
         view = staged[: target.nbytes].view(target.dtype)
         fill(view)
-        queue.upload(self._hold(target), view)
+        queue.upload(self.hold(target), view)
         self._staging.append((staged, queue.record()))
         self.traffic.bytes_to_device += target.nbytes
 
     def copy(self, target: Buffer, source: Buffer) -> None:
         if (target.size, target.dtype) != (source.size, source.dtype):
             raise ValueError(f"cannot copy {source} into {target}")
-        self.queue.copy(self._hold(target), self._hold(source))
+        self.queue.copy(self.hold(target), self.hold(source))
 
     def grid(self, kernel: Kernel, work: int, per_block: int = 1, multiple: int = 1) -> int:
         """Thread blocks for a persistent grid: all that run at once, or fewer for little work."""
@@ -214,7 +218,7 @@ class Stream:
         recording = Recording(self._workspace, parameters, n_accumulators)
         lent = recording.load(parameters)
         assert lent is not None
-        self._hold(lent)
+        self.hold(lent)
         self._queue.upload(recording.batch, recording.outbox)
         self._queue.zero(lent)
         self.traffic.bytes_to_device += recording.nbytes
@@ -369,10 +373,20 @@ class Stream:
         if self._closed:
             return
         self._closed = True
-        with suppress(DeviceFault):
+        for _ in range(len(_unfinished)):
+            with suppress(IndexError):  # another thread took it
+                _unfinished.pop(0)._release(0.0)
+        self._release(_CLOSING_DEADLINE)
+
+    def _release(self, deadline: float) -> None:
+        try:
             if self._in_use or self._marked:
-                self._queue.finish(_CLOSING_DEADLINE)
+                self._queue.finish(deadline)
             self._queue.close()
+        except DeviceFault as fault:
+            if fault.kind == "lost" and self.device.failure is None:  # it is only late
+                _unfinished.append(self)
+                return
         self._let_go()
         self._outbox = self._inbox = self._inbox_memory = None
         self._workspace.close()
@@ -390,7 +404,8 @@ class Stream:
         self._batch = None
         self._uploaded = self._filled = 0
 
-    def _hold(self, buffer: Buffer) -> Buffer:
+    def hold(self, buffer: Buffer) -> Buffer:
+        """Keep a buffer's memory from reuse until the next wait."""
         self._in_use[id(buffer.owner)] = buffer.owner
         return buffer
 

@@ -38,10 +38,8 @@ def least_squares_by_group(
 ) -> Iterator[GroupSolutions]:
     """A row's last target is its group's number. Each group is summed about its own first row."""
     epsilon = float(np.finfo(np.float64).eps)
-    ranges = [
-        rows.reduce(ColumnRanges(rows.width)),
-        rows.reduce(ColumnRanges(first_targets.shape[1] + 1, of_targets=True)),
-    ]
+    of_targets = ColumnRanges(first_targets.shape[1] + 1, of_targets=True)
+    ranges = [rows.reduce(op) for op in (ColumnRanges(rows.width), of_targets)]
     half_spans = np.concatenate([r.high / 2 - r.low / 2 for r in (p.fetch() for p in ranges)])[:-1]
     exponents = np.frexp(np.where(np.isfinite(half_spans), half_spans, 0))[1]
     shrink = np.ldexp(1.0, np.minimum(-exponents - 1, 1000))

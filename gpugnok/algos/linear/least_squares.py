@@ -50,11 +50,8 @@ def least_squares(
     """Further passes over `source`, if there is one, are spent only where they are needed."""
     if isinstance(summary, FewRows):
         return _of_few_rows(problem, summary)
-    solution, reliable = normal_equations(
-        problem,
-        *map(np.asarray, (summary.rows, summary.weight, summary.mean, summary.products)),
-        epsilon=summary.sum_epsilon,
-    )
+    sums = map(np.asarray, (summary.rows, summary.weight, summary.mean, summary.products))
+    solution, reliable = normal_equations(problem, *sums, epsilon=summary.sum_epsilon)
     return solution if reliable else _orthogonal(problem, summary, source)
 
 
@@ -126,8 +123,8 @@ def _inverse(matrices: Array) -> Array:
 
 def _errors(
     problem: LeastSquaresProblem,
-    spare: Array,
-    weight: Array,
+    spare: Array | float,
+    weight: Array | float,
     residual: Array,
     spread: Array,
     at_mean: Array,
@@ -138,6 +135,11 @@ def _errors(
     of_intercept = np.sqrt(variance * np.asarray(1 / weight + at_mean)[..., None])
     of_coefficients = np.sqrt(variance[..., None] * spread[..., None, :])
     return of_coefficients, of_intercept if problem.intercept else np.zeros_like(of_intercept)
+
+
+def _variances(factor: Array, x_mean: Array) -> tuple[Array, Array]:
+    """Of the coefficients and of the fit at the mean, given a factor of their covariance."""
+    return np.square(factor).sum(axis=1), np.square(x_mean @ factor).sum()
 
 
 def _of_few_rows(problem: LeastSquaresProblem, few: FewRows) -> Solution:
@@ -154,14 +156,8 @@ def _of_few_rows(problem: LeastSquaresProblem, few: FewRows) -> Solution:
     spread = right[kept].T * gains
     coefficients = spread @ (left[:, kept].T @ y)
     residual = np.square(y - x @ coefficients).sum(axis=0)
-    errors = _errors(
-        problem,
-        np.asarray(few.rows - gains @ values[kept]),
-        np.asarray(few.weight),
-        residual,
-        np.square(spread).sum(axis=1),
-        np.square(x_mean @ spread).sum(),
-    )
+    spare = few.rows - gains @ values[kept]
+    errors = _errors(problem, spare, few.weight, residual, *_variances(spread, x_mean))
     intercepts = few.mean[p:] - x_mean @ coefficients if problem.intercept else 0 * residual
     rank = p if problem.alpha else int(kept.sum())
     return Solution(coefficients.T, intercepts, *errors, residual, rank)
@@ -206,12 +202,8 @@ def _orthogonal(
         cancelled = squares[p:] + np.square(coefficients * lengths[:, None]).sum(axis=0)
         doubt = np.maximum(step.residual, 0) + 8 * (p + 1) * summary.sum_epsilon * cancelled
         found = moments.remeasure(*source, mapping, np.append(np.ones(p), column_lengths(doubt)))
-        mean = np.array(
-            [
-                _exact_dot(line, found.shift, *parts)
-                for line, *parts in zip(mapping, *found.mean, strict=True)
-            ]
-        )
+        outputs = zip(mapping, *found.mean, strict=True)
+        mean = np.array([_exact_dot(line, found.shift, *parts) for line, *parts in outputs])
         sums = _second_moments(problem, summary.weight, mean, found.gram)
         step = solve(moments.refined_factor(sums[:p, :p], back), sums, coefficients)
         coefficients, intercepts = coefficients + step.change, mean[p:] - x_mean @ step.change
@@ -223,14 +215,8 @@ def _orthogonal(
             break
 
     coefficients[squares[:p] <= 0] = 0
-    errors = _errors(
-        problem,
-        np.asarray(summary.rows - step.fitted),
-        np.asarray(summary.weight),
-        step.residual,
-        np.square(step.spread).sum(axis=1),
-        np.square(x_mean @ step.spread).sum(),
-    )
+    variances = _variances(step.spread, x_mean)
+    errors = _errors(problem, summary.rows - step.fitted, summary.weight, step.residual, *variances)
     intercepts = intercepts if problem.intercept else np.zeros(targets)
     return Solution(coefficients.T, intercepts, *errors, np.maximum(step.residual, 0), step.rank)
 

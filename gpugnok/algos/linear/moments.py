@@ -109,9 +109,8 @@ def approximate_mean_gram(rows: Partitions, basis: Basis, columns: Statistics) -
     size, period = len(basis.shift), rows.count // _SAMPLE_RUNS // BLOCK_ROWS * BLOCK_ROWS
     length = round_up(_SAMPLE_ROWS_A_COLUMN * size // _SAMPLE_RUNS, BLOCK_ROWS)
     if size <= _WIDEST_SAMPLED and 4 * length <= period:
-        starts = (
-            run * period + period // 2 // BLOCK_ROWS * BLOCK_ROWS for run in range(_SAMPLE_RUNS)
-        )
+        middle = period // 2 // BLOCK_ROWS * BLOCK_ROWS
+        starts = range(middle, _SAMPLE_RUNS * period, period)
         sample = tuple(range(start, start + length) for start in starts)
         sums = gram_matrix(rows, basis, columns.max_weight, sample=sample)
         if sums[-1, -1] > 0:
@@ -184,9 +183,8 @@ class Spectrum:
 
     def whitening(self) -> tuple[Array, Array]:
         """An invertible stand-in for R, with the noise as its floor, and the inverse of Rᵀ."""
-        return self._pair(
-            np.sqrt(np.maximum(self._values, self._noise)), np.ones_like(self._values)
-        )
+        roots = np.sqrt(np.maximum(self._values, self._noise))
+        return self._pair(roots, np.ones_like(roots))
 
     def _pair(self, roots: Array, kept: Array) -> tuple[Array, Array]:
         lines = self._vectors.T * kept[:, None]

@@ -72,9 +72,8 @@ def _count(squares: Array, wanted: int | float) -> int:
         return wanted
     if not squares.any():
         return 1
-    return min(
-        int(np.searchsorted(np.cumsum(squares), wanted * squares.sum(), "right")) + 1, len(squares)
-    )
+    short = int(np.searchsorted(np.cumsum(squares), wanted * squares.sum(), "right"))
+    return min(short + 1, len(squares))
 
 
 def _with_stable_signs(directions: Array) -> Array:

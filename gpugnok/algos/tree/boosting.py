@@ -60,9 +60,9 @@ def boost(
     """Go on from the `earlier` trees. Early stopping uses `validation`, or held-out rows."""
     fit, outputs = Boosted(), len(objective.base)
     heaviest, weights = builder.max_row_weight(rows, objective), rows.placement.weights
-    typical = (
-        1.0 if weights is None else float(weights.sum(dtype=float) / np.count_nonzero(weights))
-    )
+    typical = 1.0
+    if weights is not None:
+        typical = float(weights.sum(dtype=float) / np.count_nonzero(weights))
     typical *= min(objective.class_weights[objective.class_weights > 0], default=1.0)
 
     # Other losses' passes also give the next round its units, or its normalisers.
@@ -164,9 +164,8 @@ def _quantiles(rows: Partitions, objective: TreeObjective, leaves: Array, count:
         below = weights.cumsum(axis=1)
         if wanted is None:
             filled = below[:, -1] > 0
-            wanted = np.minimum(
-                np.ceil(below[:, -1] * objective.quantile).astype(int), below[:, -1]
-            )
+            totals = below[:, -1]
+            wanted = np.minimum(np.ceil(totals * objective.quantile).astype(int), totals)
         digits = np.argmax(below >= wanted[:, None], axis=1)
         wanted = wanted - (below - weights)[each, digits]
         prefixes = prefixes * DIGITS + digits

@@ -22,13 +22,13 @@ from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import progress_bar
 from gpugnok.engine.report import History
 from gpugnok.errors import InputError, warn
-from gpugnok.estimators.registry import (
-    FORECASTING,
-    SqlType,
-)
+from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.arima_parameters import as_request
 from gpugnok.estimators.shared.base import Estimator
+from gpugnok.estimators.shared.tasks import (
+    FORECASTING,
+)
 from gpugnok.estimators.storage.bundles import bundle, unbundle
 from gpugnok.ops.arima import kalman as ops
 

@@ -14,14 +14,14 @@ from gpugnok.arrays import Array
 from gpugnok.config import is_count
 from gpugnok.draws import derive_key
 from gpugnok.errors import InputError
-from gpugnok.estimators.registry import (
-    CLASSIFICATION,
-    REGRESSION,
-    SqlType,
-)
+from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Rounds, Training
 from gpugnok.estimators.shared.predicting import Finish, taken
+from gpugnok.estimators.shared.tasks import (
+    CLASSIFICATION,
+    REGRESSION,
+)
 from gpugnok.estimators.shared.trees import (
     TreeClassifier,
     TreeModel,

@@ -7,15 +7,12 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from gpugnok.algos.metrics import scoring
-from gpugnok.arrays import Array
 from gpugnok.data.binding import Binding
 from gpugnok.data.dataset import PreparedData
 from gpugnok.data.statistics import measure
 from gpugnok.data.targets import Targets
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
-from gpugnok.estimators.arima import ARIMA, Term
-from gpugnok.estimators.pca import PCA
 from gpugnok.estimators.shared.base import Estimator, FitSize, ModelColumn, Rounds
 from gpugnok.estimators.shared.predicting import Classifier, Predictor, Regressor
 from gpugnok.estimators.shared.trees import TreeModel
@@ -36,24 +33,6 @@ def model_columns(model: Estimator) -> list[ModelColumn]:
 def target_count(model: Estimator) -> int:
     """The columns that a regressor predicts; 1 for any other model."""
     return model._target_count() if isinstance(model, Regressor) else 1
-
-
-def whitening_scales(model: PCA) -> Array:
-    """What `transform` divides each component by."""
-    return model._stretch()
-
-
-def arima_terms(model: ARIMA) -> list[Term]:
-    return model._coefficient_table()
-
-
-def time_axis(model: ARIMA) -> dict[str, Any] | None:
-    """What continues the series' time stamps, if the model was fitted with any."""
-    return model._time_axis
-
-
-def set_time_axis(model: ARIMA, entries: dict[str, Any]) -> None:
-    model._time_axis = entries
 
 
 def encoding_key(model: Estimator) -> tuple[Hashable, Hashable]:

@@ -14,12 +14,12 @@ from gpugnok.data.statistics import finite_ranges
 from gpugnok.data.tables.base import Table
 from gpugnok.draws import derive_key
 from gpugnok.errors import InputError, warn
-from gpugnok.estimators.registry import (
-    CLUSTERING,
-    SqlType,
-)
+from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Estimator, FitSize, Training
+from gpugnok.estimators.shared.tasks import (
+    CLUSTERING,
+)
 from gpugnok.ops.kmeans import lloyd as ops
 
 _SEEDINGS = ("k-means++", "random")

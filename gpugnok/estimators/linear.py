@@ -19,13 +19,13 @@ from gpugnok.estimators.moments import (
     SummarisedRows,
     in_source_units,
 )
-from gpugnok.estimators.registry import (
-    REGRESSION,
-    SqlType,
-)
+from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.predicting import Regressor
 from gpugnok.estimators.shared.supervised import check_shapes, linear_recipe, linear_scores
+from gpugnok.estimators.shared.tasks import (
+    REGRESSION,
+)
 from gpugnok.ops.base import RowBuffer
 
 

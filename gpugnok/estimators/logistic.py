@@ -12,13 +12,13 @@ from gpugnok.arrays import Array
 from gpugnok.data.encoding.learning import Recipe
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import warn
-from gpugnok.estimators.registry import (
-    CLASSIFICATION,
-    SqlType,
-)
+from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.predicting import Classifier, taken
 from gpugnok.estimators.shared.supervised import check_shapes, linear_recipe, linear_scores
+from gpugnok.estimators.shared.tasks import (
+    CLASSIFICATION,
+)
 from gpugnok.ops.base import RowBuffer
 
 

@@ -15,14 +15,14 @@ from gpugnok.data.tables.base import Table
 from gpugnok.data.targets import Targets
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError, warn
-from gpugnok.estimators.registry import (
-    CLASSIFICATION,
-    REGRESSION,
-    SqlType,
-)
+from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Estimator, FitSize, Training
 from gpugnok.estimators.shared.predicting import Classifier, Regressor
+from gpugnok.estimators.shared.tasks import (
+    CLASSIFICATION,
+    REGRESSION,
+)
 from gpugnok.estimators.shared.validation_rows import ValidationData, validation_rows
 from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.mlp.batching import ValidationSplit

@@ -20,11 +20,11 @@ from gpugnok.estimators.moments import (
     SummarisedRows,
     in_source_units,
 )
-from gpugnok.estimators.registry import (
-    PROJECTION,
-    SqlType,
-)
+from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared.tasks import (
+    PROJECTION,
+)
 from gpugnok.ops.common.scores import Score
 
 

@@ -14,9 +14,6 @@ from gpugnok import estimators
 if TYPE_CHECKING:
     from gpugnok.estimators.shared.base import Estimator
 
-CLASSIFICATION, REGRESSION = SUPERVISED = "classification", "regression"
-CLUSTERING, PROJECTION, FORECASTING = "clustering", "projection", "forecasting"
-
 
 class SqlType(NamedTuple):
     """How SQL sees an estimator. A classifier and a regressor may share their names."""
@@ -75,3 +72,9 @@ def sql_type(model: Any) -> SqlType | None:
     from gpugnok.estimators.shared.base import Estimator
 
     return model._sql if isinstance(model, Estimator) else None
+
+
+def weights_kind(model: Any) -> str | None:
+    """What `weights` lists for this model, if its task alone does not say."""
+    declared = sql_type(model)
+    return declared.weights if declared else None

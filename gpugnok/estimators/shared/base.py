@@ -39,9 +39,7 @@ from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import progress_bar
 from gpugnok.engine.report import Report
 from gpugnok.errors import DeviceError, FallbackWarning, InputError, warn
-from gpugnok.estimators.registry import (
-    SqlType,
-)
+from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.storage import model_file
 from gpugnok.files import write_atomically

@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from gpugnok.data.sql_text import identifier, literal
 from gpugnok.errors import InputError
+from gpugnok.estimators.registry import model_types
 from gpugnok.estimators.shared.tasks import (
     CLASSIFICATION,
     FORECASTING,
@@ -25,7 +26,6 @@ from gpugnok.sqlgate.catalog import listings, runs
 from gpugnok.sqlgate.catalog.store import Catalog, Version
 from gpugnok.sqlgate.execute import expressions
 from gpugnok.sqlgate.execute.database import Database
-from gpugnok.sqlgate.execute.model_types import MODEL_TYPES
 from gpugnok.sqlgate.parse.lexer import called_names, fold
 from gpugnok.sqlgate.parse.misuse import PROBA, refuse_misuse
 from gpugnok.sqlgate.parse.positions import StatementError
@@ -137,7 +137,7 @@ class ModelFunctions:
         given = ", ".join([str(version.id), *expressions.features(definition, arguments)])
         value, values = (f"{self._prefix}_{part}({given})" for part in ("value", "values"))
         bodies = {key: expressions.prediction(definition, value, values)}
-        if definition.type not in MODEL_TYPES:
+        if definition.type not in model_types():
             cause = f"model {definition.name!r} of type {definition.type!r} needs a newer gpugnok"
             bodies[key] = f"error({literal(cause)})"
         elif definition.task == FORECASTING:

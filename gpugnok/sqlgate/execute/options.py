@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from gpugnok.estimators.registry import ModelType
 from gpugnok.estimators.shared.tasks import (
     FORECASTING,
     SUPERVISED,
 )
-from gpugnok.sqlgate.execute.model_types import ModelType
 from gpugnok.sqlgate.parse.positions import StatementError, suggestion
 from gpugnok.sqlgate.parse.statements import Grid, Option, Value
 

@@ -18,6 +18,7 @@ from gpugnok.data.sql_text import identifier
 from gpugnok.engine.progress import progress_bar, stop_if_cancelled
 from gpugnok.engine.report import Report
 from gpugnok.errors import InputError
+from gpugnok.estimators.registry import weights_kind
 from gpugnok.estimators.shared import forecasting
 from gpugnok.estimators.shared.encoded import fit_encoded
 from gpugnok.estimators.shared.table_model import with_label
@@ -236,7 +237,7 @@ def _evaluated(model: StoredModel, rows: Source, test: Source | None) -> Definit
     if learnt.label is not None:
         labels = rows.select([*filter(None, (learnt.label, learnt.weight))])
         model.prior = model.learn_prior(tables(labels))
-    if hasattr(model.estimator, "coefs_"):
+    if weights_kind(model.estimator) == "sensitivities":
         few = sample(rows, min(max(_SHUFFLED_CELLS // len(learnt.features), 100), 2000, count))
         learnt = replace(learnt, sensitivities=model.permutation_importances(few.to_arrow()))
     if test is None and count > MOST_EVALUATED_ROWS:

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpugnok.errors import InputError
+from gpugnok.estimators.interface import binding, model_columns, target_count
 from gpugnok.estimators.loading import from_bytes
+from gpugnok.estimators.registry import sql_type
 from gpugnok.estimators.shared.tasks import (
     CLASSIFICATION,
     FORECASTING,
@@ -19,7 +21,7 @@ from gpugnok.files import write_atomically
 from gpugnok.sqlgate.catalog import listings
 from gpugnok.sqlgate.catalog.definition import Definition, now
 from gpugnok.sqlgate.catalog.store import Catalog, Version
-from gpugnok.sqlgate.execute.model_types import MODEL_TYPES, own_return_type
+from gpugnok.sqlgate.execute.model_types import own_return_type
 from gpugnok.sqlgate.execute.scoring import StoredModel
 from gpugnok.sqlgate.parse.lexer import fold
 
@@ -80,17 +82,10 @@ def learnt_facts(estimator: Any, task: str) -> dict[str, Any]:
 
 
 def _of_estimator(name: str, estimator: Any, origin: str) -> Definition:
-    kinds = [
-        (type_name, task)
-        for type_name, kind in MODEL_TYPES.items()
-        for task, class_name in kind.classes.items()
-        if class_name == type(estimator).__name__
-    ]
-    if not kinds:
+    if (declared := sql_type(estimator)) is None:
         raise InputError(f"{origin} holds {type(estimator).__name__}, which is no model for SQL")
-    type_name, task = kinds[0]
-    outputs = getattr(estimator, "n_outputs_", np.size(getattr(estimator, "intercept_", 0)))
-    if task in SUPERVISED and task != CLASSIFICATION and outputs > 1:
+    type_name, task = declared.names[0], declared.task
+    if (outputs := target_count(estimator)) > 1:
         raise InputError(f"{origin} predicts {outputs} columns, and a model in SQL predicts one")
     features, categorical = _columns(estimator, task)
     if len(set(map(fold, features))) < len(features) or "" in features:
@@ -115,8 +110,8 @@ def _of_estimator(name: str, estimator: Any, origin: str) -> Definition:
 def _columns(estimator: Any, task: str) -> tuple[dict[str, str], list[str]]:
     if task == FORECASTING:
         return {} if estimator.series_ is None else {"series": _sql_type(estimator.series_)}, []
-    names = list(dict.fromkeys(name for name, _ in estimator._model_columns()))
-    types, encoding = dict.fromkeys(names, "DOUBLE"), estimator._encoding
+    names = list(dict.fromkeys(name for name, _ in model_columns(estimator)))
+    types, encoding = dict.fromkeys(names, "DOUBLE"), binding(estimator).encoding
     if encoding is None:
         return types, []
     types |= {names[at]: "TIMESTAMP" for at in encoding.times}

@@ -5,6 +5,8 @@ import numpy as np
 from gpugnok.arrays import Array
 from gpugnok.data.encoding.schema import Level
 from gpugnok.errors import InputError
+from gpugnok.estimators.interface import model_columns
+from gpugnok.estimators.registry import weights_kind
 from gpugnok.estimators.shared.coefficient_table import (
     arima_terms,
     linear_coefficients,
@@ -35,13 +37,15 @@ def weights(model: StoredModel) -> list[Column]:
             ("explained_variance_ratio", "DOUBLE", estimator.explained_variance_ratio_.tolist()),
             *_matrix(model, estimator.components_),
         ]
-    return _coefficients(model) if hasattr(estimator, "coef_") else _importances(model)
+    return (
+        _coefficients(model) if weights_kind(estimator) == "coefficients" else _importances(model)
+    )
 
 
 def _matrix(model: StoredModel, rows: Array) -> list[Column]:
     names = [
         name if level is None else f"{name}={_spelt(model, name, level)}"
-        for name, level in model.estimator._model_columns()
+        for name, level in model_columns(model.estimator)
     ]
     return [(name, "DOUBLE", values) for name, values in zip(names, rows.T.tolist(), strict=True)]
 
@@ -74,7 +78,8 @@ def _coefficients(model: StoredModel) -> list[Column]:
 
 def _importances(model: StoredModel) -> list[Column]:
     definition = model.definition
-    each = getattr(model.estimator, "feature_importances_", definition.sensitivities)
+    has_own = weights_kind(model.estimator) == "importances"
+    each = model.estimator.feature_importances_ if has_own else definition.sensitivities
     if not len(each):
         raise InputError(f"model {definition.name!r} was fitted in Python, and has no importances")
     ranked = ranked_importances(model.features, each)

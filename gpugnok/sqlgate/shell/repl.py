@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpugnok.data.sql_text import identifier
 from gpugnok.errors import InputError
-from gpugnok.sqlgate.execute.model_types import MODEL_TYPES
+from gpugnok.estimators.registry import model_types
 from gpugnok.sqlgate.execute.options import option_names
 from gpugnok.sqlgate.parse.lexer import is_complete
 from gpugnok.sqlgate.session import Session
@@ -54,13 +54,13 @@ def completions(session: Session, before: str, word: str) -> list[str]:
     """What `word` may become, after the text `before`."""
     typed = re.search(r"(?is).*\bTYPE\s*'(\w+)'\s*OPTIONS\s*\((?:[^()]|\([^()]*\))*$", before)
     if re.search(r"(?i)\bTYPE\s*'$", before):
-        known = list(MODEL_TYPES)
+        known = list(model_types())
     elif re.search(
         r"(?i)\bMODEL\s+$|\b(evaluate|forecast|predict|trials|weights)\s*\(\s*'$", before
     ):
         known = session.catalog.names()
-    elif typed and typed[1].lower() in MODEL_TYPES and re.search(r"[(,]\s*$", before):
-        known = list(option_names(MODEL_TYPES[typed[1].lower()]))
+    elif typed and typed[1].lower() in model_types() and re.search(r"[(,]\s*$", before):
+        known = list(option_names(model_types()[typed[1].lower()]))
     elif before.count("'") % 2:
         folder = word[: word.rfind("/") + 1]
         entries = Path(folder).expanduser().iterdir()

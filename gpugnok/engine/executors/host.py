@@ -17,7 +17,15 @@ from gpugnok.engine.report import RunCounters
 from gpugnok.engine.source import RowSource
 from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, Whole, cpu_rounds, prepare_kernel
 from gpugnok.fallback.runtime.pool import share_out
-from gpugnok.ops.base import Derivation, Op, Reduction, Rounds, RowBuffer, import_backend
+from gpugnok.ops.base import (
+    Accumulating,
+    Derivation,
+    Op,
+    Reduction,
+    Rounds,
+    RowBuffer,
+    import_backend,
+)
 
 # A chunk is large enough to outweigh the Python around it, and small enough to share out evenly.
 _LEAST_CHUNK_BYTES = 1 << 20
@@ -243,4 +251,4 @@ def derive(op: Op, given: Sequence[Array], source: RowSource) -> Array:
 
 
 def _zeros(op: Op) -> Array:
-    return np.zeros(getattr(op, "n_accumulators", 0), np.uint64)
+    return np.zeros(op.n_accumulators if isinstance(op, Accumulating) else 0, np.uint64)

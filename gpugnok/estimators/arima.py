@@ -26,9 +26,7 @@ from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.arima_parameters import as_request
 from gpugnok.estimators.shared.base import Estimator
-from gpugnok.estimators.shared.tasks import (
-    FORECASTING,
-)
+from gpugnok.estimators.shared.tasks import FORECASTING
 from gpugnok.estimators.storage.bundles import bundle, unbundle
 from gpugnok.ops.arima import kalman as ops
 

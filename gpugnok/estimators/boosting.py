@@ -18,16 +18,8 @@ from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Rounds, Training
 from gpugnok.estimators.shared.predicting import Finish, taken
-from gpugnok.estimators.shared.tasks import (
-    CLASSIFICATION,
-    REGRESSION,
-)
-from gpugnok.estimators.shared.trees import (
-    TreeClassifier,
-    TreeModel,
-    TreeRegressor,
-    unit_for,
-)
+from gpugnok.estimators.shared.tasks import CLASSIFICATION, REGRESSION
+from gpugnok.estimators.shared.trees import TreeClassifier, TreeModel, TreeRegressor, unit_for
 from gpugnok.estimators.shared.validation_rows import ValidationData, validation_rows
 from gpugnok.fixedpoint import AccumulatorOverflow
 from gpugnok.ops.tree.ensemble import ScaleSums, Trees

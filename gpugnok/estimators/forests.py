@@ -13,10 +13,7 @@ from gpugnok.errors import InputError
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Rounds, Training
-from gpugnok.estimators.shared.tasks import (
-    CLASSIFICATION,
-    REGRESSION,
-)
+from gpugnok.estimators.shared.tasks import CLASSIFICATION, REGRESSION
 from gpugnok.estimators.shared.trees import TreeClassifier, TreeModel, TreeRegressor, unit_for
 from gpugnok.ops.tree.ensemble import ScaleSums, Trees
 from gpugnok.ops.tree.gradients import Kind, TreeObjective

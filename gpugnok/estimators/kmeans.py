@@ -17,9 +17,7 @@ from gpugnok.errors import InputError, warn
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Estimator, FitSize, Training
-from gpugnok.estimators.shared.tasks import (
-    CLUSTERING,
-)
+from gpugnok.estimators.shared.tasks import CLUSTERING
 from gpugnok.ops.kmeans import lloyd as ops
 
 _SEEDINGS = ("k-means++", "random")

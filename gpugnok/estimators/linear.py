@@ -23,9 +23,7 @@ from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.predicting import Regressor
 from gpugnok.estimators.shared.supervised import check_shapes, linear_recipe, linear_scores
-from gpugnok.estimators.shared.tasks import (
-    REGRESSION,
-)
+from gpugnok.estimators.shared.tasks import REGRESSION
 from gpugnok.ops.base import RowBuffer
 
 

@@ -16,9 +16,7 @@ from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.predicting import Classifier, taken
 from gpugnok.estimators.shared.supervised import check_shapes, linear_recipe, linear_scores
-from gpugnok.estimators.shared.tasks import (
-    CLASSIFICATION,
-)
+from gpugnok.estimators.shared.tasks import CLASSIFICATION
 from gpugnok.ops.base import RowBuffer
 
 

@@ -19,10 +19,7 @@ from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Estimator, FitSize, Training
 from gpugnok.estimators.shared.predicting import Classifier, Regressor
-from gpugnok.estimators.shared.tasks import (
-    CLASSIFICATION,
-    REGRESSION,
-)
+from gpugnok.estimators.shared.tasks import CLASSIFICATION, REGRESSION
 from gpugnok.estimators.shared.validation_rows import ValidationData, validation_rows
 from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.mlp.batching import ValidationSplit

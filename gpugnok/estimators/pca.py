@@ -22,9 +22,7 @@ from gpugnok.estimators.moments import (
 )
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
-from gpugnok.estimators.shared.tasks import (
-    PROJECTION,
-)
+from gpugnok.estimators.shared.tasks import PROJECTION
 from gpugnok.ops.common.scores import Score
 
 

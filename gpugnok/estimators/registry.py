@@ -4,7 +4,6 @@ Importing this module is quick. The estimators, and scikit-learn, are imported o
 """
 
 import pkgutil
-from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -24,7 +23,7 @@ class SqlType(NamedTuple):
     #: The default of that option.
     standardize: bool = False
     #: Further names for parameters.
-    spellings: Mapping[str, str] = {}
+    spellings: dict[str, str] = {}  # noqa: RUF012  (never changed)
     #: What `weights` lists for a supervised model: `coef_`, `feature_importances_`, or how much
     #: its outputs change when a column is shuffled.
     weights: Literal["coefficients", "importances", "sensitivities"] | None = None
@@ -35,7 +34,7 @@ class ModelType(NamedTuple):
 
     classes: "dict[str, type[Estimator]]"  # by task
     standardize: bool
-    spellings: Mapping[str, str]
+    spellings: dict[str, str]
 
     def new_estimator(self, task: str) -> Any:
         return self.classes[task]()

@@ -2,11 +2,7 @@
 
 from gpugnok.errors import InputError
 from gpugnok.estimators.registry import ModelType, model_types
-from gpugnok.estimators.shared.tasks import (
-    CLASSIFICATION,
-    CLUSTERING,
-    PROJECTION,
-)
+from gpugnok.estimators.shared.tasks import CLASSIFICATION, CLUSTERING, PROJECTION
 from gpugnok.sqlgate.parse.positions import suggestion
 
 

@@ -1,6 +1,7 @@
-"""Record a release's pickles and public signatures: `python -m tests.released.record_python NEW_FOLDER`.
+"""Record a release's pickles and public signatures.
 
-Run it from `tests`, once for each release. The folders that it has written never change.
+Run `python -m tests.released.record_python NEW_FOLDER` once for each release. The folders that it
+has written never change.
 """
 
 import inspect

@@ -33,7 +33,7 @@ docs: .venv/docs.stamp
 	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/docs
 	@echo "The manual is at build/docs/index.html"
 
-bench: .venv/test$(CUDA).stamp
+bench: .venv/bench$(CUDA).stamp
 	$(BIN)/python -m bench $(ARGS)
 
 .venv/pip.stamp:
@@ -47,6 +47,10 @@ bench: .venv/test$(CUDA).stamp
 
 .venv/test$(CUDA).stamp: pyproject.toml .venv/pip.stamp
 	$(BIN)/python -m pip install --quiet -e '.$(EXTRA)' --group test $(if $(EXTRA),,--group nvrtc)
+	touch $@
+
+.venv/bench$(CUDA).stamp: .venv/test$(CUDA).stamp
+	$(BIN)/python -m pip install --quiet --group bench
 	touch $@
 
 .venv/docs.stamp: pyproject.toml .venv/pip.stamp

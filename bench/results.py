@@ -30,6 +30,8 @@ class Entry:
     #: The contender with whose answer this one's was compared, and how far it lay from that.
     checked_against: str | None = None
     differences: dict[str, float | None] = field(default_factory=dict)
+    #: A metric on held-out rows, by its name.
+    quality: dict[str, float | None] = field(default_factory=dict)
     iterations: int | None = None
     traffic: dict[str, int] | None = None
     host_peak_bytes: int | None = None
@@ -138,6 +140,12 @@ class Results:
             raise NotMeasured("; ".join(missing))
         self.notes += missing
         return min(times) / own
+
+    def over_fastest(self, case: str, ours: str) -> float:
+        """Over the fastest of all the case's peers on the same side, host or device."""
+        side = self.entry(case, ours).side
+        peers = (e.contender for e in self.case(case).entries if (e.role, e.side) == ("peer", side))
+        return self.speedup(case, ours, *peers)
 
     def per_iteration(self, long: str, short: str, contender: str, *counts: str) -> float:
         """What one more iteration adds to these counts of `report_`."""

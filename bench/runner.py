@@ -117,6 +117,8 @@ def _check(case: Case, runners: Sequence[_Runner]) -> None:
             if entry.role == "floor":
                 continue
             answer = case.answer(returned)
+            answer = answer._replace(values={**answer.quality, **answer.values})
+            entry.quality = {n: v if math.isfinite(v) else None for n, v in answer.quality.items()}
             entry.iterations = answer.iterations
             entry.traffic = None if answer.traffic is None else dict(answer.traffic)
             if answer.iterations != case.iterations:

@@ -19,6 +19,7 @@ FOUR_PARTITIONS = "gpugnok CPU, 4 partitions"
 #: Where a case has it, its peers use one thread too, and are held against it.
 ONE_THREAD = "gpugnok CPU, 1 thread"
 SKLEARN, FAISS, CUML, FLASHLIB = "scikit-learn", "faiss", "cuML", "FlashLib"
+INTELEX, GLUM = "scikit-learn-intelex", "glum"
 
 
 class Answer(NamedTuple):
@@ -28,6 +29,9 @@ class Answer(NamedTuple):
     iterations: int | None = None
     #: The counts from `report_`.
     traffic: Mapping[str, int] | None = None
+    #: A metric on held-out rows, by its name. It is shown beside the time, and `tolerances` may
+    #: name it too.
+    quality: Mapping[str, float] = {}
 
 
 class Clocked(NamedTuple):
@@ -81,6 +85,10 @@ class Target:
     measure: Callable[[Results], float]
     #: A count holds on an emulated device too, as no time does.
     counted: bool = False
+
+
+def over_fastest_peer(name: str, case: str, limit: float) -> Target:
+    return Target(f"{name}, × the fastest peer", "≥", limit, lambda r: r.over_fastest(case, CPU))
 
 
 @dataclass(frozen=True)

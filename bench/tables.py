@@ -19,20 +19,25 @@ _MOST_REASON_CHARACTERS = 400
 
 
 def show_case(console: Console, case: CaseResult, speeds: bool) -> None:
-    shape = f"{case.rows:,} × {case.width}"
+    shape = f"{case.rows:,} × {case.width}" if case.rows else "no rows"
     turns = f", {case.iterations} iteration{'s' * (case.iterations != 1)}" * bool(case.iterations)
     console.print(f"\n{case.workload}/{case.case}: {case.title}; {shape}{turns}", style="bold")
     if case.note:
         _remark(console, case.note)
     if shown := [entry for entry in case.entries if entry.status != "not run"]:
-        table = _table("", "median", "spread", "GB/s", "speed", "host MB", "GPU MB", "answer")
+        # There is no room for both, and a rate of reading says little about a real table.
+        metric = next((name for entry in shown for name in entry.quality), None)
+        rate = metric or "GB/s"
+        table = _table("", "median", "spread", rate, "speed", "host MB", "GPU MB", "answer")
         table.columns[0].width = 27
         for entry in shown:
             table.add_row(
                 entry.contender,
                 _duration(entry.median_seconds, speeds),
                 _figure(entry.spread if speeds else None, "{:.0%}"),
-                _figure(entry.gb_per_second, "{:,.1f}"),
+                _figure(entry.quality.get(metric), "{:#.4g}")
+                if metric
+                else _figure(entry.gb_per_second, "{:,.1f}"),
                 _figure(entry.speed_ratio, "{:,.2f} ×"),
                 _figure(entry.host_peak_bytes, "{:,.1f}", 1e6),
                 _figure(entry.device_peak_bytes, "{:,.1f}", 1e6),

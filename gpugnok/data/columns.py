@@ -34,6 +34,13 @@ def is_number(kind: pa.DataType) -> bool:
     return any(test(kind) for test in tests)
 
 
+def is_sparse_column(values: Any) -> bool:
+    """Whether it is one of pandas' sparse columns, of numbers, whose absent entries are zeros."""
+    dtype: Any = getattr(values, "dtype", None)
+    fill = getattr(dtype, "fill_value", None)
+    return isinstance(fill, int | float | np.generic) and fill == 0 and dtype.kind in "biuf"
+
+
 def read_columns(
     columns: Sequence[Any], titles: Sequence[str], categorical: Container[int] | None
 ) -> list[Column]:
@@ -77,6 +84,8 @@ def _raised(outcome: Column | InputError) -> Column:
 def _read(values: Any, title: str, any_type: bool, categorical: bool) -> Column:
     """From Arrow, pandas or NumPy. Numbers stay in place where they can."""
     if not isinstance(values, pa.Array | pa.ChunkedArray):
+        if hasattr(values.dtype, "fill_value"):  # one of pandas' sparse columns
+            values = np.asarray(values)
         plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"
         if plain and not categorical:
             return Column([np.asarray(values)])

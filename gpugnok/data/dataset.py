@@ -14,6 +14,7 @@ from gpugnok.data.encoding.learning import CategoryEncoding
 from gpugnok.data.frames import Frame, as_frame, positions
 from gpugnok.data.inputs import as_host_array, as_table, as_weights, joined
 from gpugnok.data.sources import Source
+from gpugnok.data.sparse_input import is_sparse
 from gpugnok.data.statistics import Statistics, measure, refuse_non_finite
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.joined import Joined, JoinedTable
@@ -348,6 +349,8 @@ def _frame(X: Any) -> Frame:
 def _targets_of(X: Any, y: Any, label: str | None, count: int) -> Any:
     if y is not None and label is not None:
         raise InputError("give y or label, not both")
+    if is_sparse(y):
+        raise InputError("y is sparse, which only X may be; call .toarray()")
     if isinstance(y := computed(y), Sized) and len(y) != count:
         raise InputError(f"y has {len(y)} rows, but X has {count}")
     return y if label is None else _frame(X).column(label)

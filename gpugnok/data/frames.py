@@ -13,13 +13,14 @@ import pyarrow as pa
 
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
-from gpugnok.data.columns import is_number, read_columns
+from gpugnok.data.columns import is_number, is_sparse_column, read_columns
 from gpugnok.data.sources import Source, runs_of
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.device import DeviceArray, DeviceTable
 from gpugnok.data.tables.host import HostTable
 from gpugnok.data.tables.remote import DaskTable, FileTable, computed, is_dask, settled
 from gpugnok.data.tables.source import read_column, read_table
+from gpugnok.data.tables.sparse import SparseTable
 from gpugnok.errors import InputError
 from gpugnok.kernels.runtime.stream import Traffic
 
@@ -71,6 +72,9 @@ class Frame:
         if not declared and list(labels) == self.labels and (block := self._block()) is not None:
             return HostTable(block, names)
         columns, titles = [self._native[label] for label in labels], titled(labels)
+        if any(map(is_sparse_column, columns)):
+            listed = None if categorical is None else declared
+            return SparseTable.of_columns(columns, titles, names, listed)
         home = None
         if self._on_device:
             numeric = [getattr(column.dtype, "kind", "O") in "biuf" for column in columns]

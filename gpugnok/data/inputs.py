@@ -10,11 +10,13 @@ import numpy as np
 from gpugnok.arrays import Array
 from gpugnok.data.columns import plain_values, read_columns
 from gpugnok.data.frames import as_frame, is_cudf, positions, titled
+from gpugnok.data.sparse_input import is_device_sparse, is_sparse
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.device import DeviceArray, DeviceTable
 from gpugnok.data.tables.host import HostTable
 from gpugnok.data.tables.joined import Joined, JoinedTable
 from gpugnok.data.tables.remote import DaskTable, computed, is_dask
+from gpugnok.data.tables.sparse import SparseTable
 from gpugnok.errors import DeviceError, InputError, NoRows
 from gpugnok.kernels.runtime.discovery import find_gpus
 from gpugnok.kernels.runtime.stream import Traffic
@@ -33,6 +35,11 @@ def as_table(
     if isinstance(data, Joined):
         first = as_table(data.parts[0], names, categorical, check_width)
         return joined(first, data.parts[1:], categorical)
+    if is_sparse(data):
+        rows = SparseTable.of_matrix(data)
+        check_width(rows.width)
+        declared = positions(categorical or (), None, rows.width)
+        return rows.with_categories(declared) if declared else rows
     if (frame := as_frame(data)) is not None:
         labels = names if names is not None and frame.has_names else frame.labels
         check_width(len(labels))
@@ -93,6 +100,8 @@ def on_host(data: Any, title: str) -> Any:
     """For libraries that cannot read a device: its arrays as NumPy, and its frames as pandas."""
     if is_cudf(data):
         return data.to_pandas()
+    if is_device_sparse(data):
+        return data.get()
     return as_host_array(data, title) if is_on_device(unwrapped(data)) else data
 
 
@@ -139,7 +148,7 @@ def unwrapped(data: Any) -> Any:
     if torch is None or not isinstance(data, torch.Tensor):
         return data
     if data.layout != torch.strided:
-        raise InputError("sparse tensors are not supported; call .to_dense()")
+        raise InputError("sparse tensors are not supported; pass a SciPy or CuPy sparse matrix")
     if data.is_floating_point() and data.element_size() < 4:
         data = data.detach().double()
     return data.detach() if data.is_cuda else data.numpy(force=True)
@@ -149,7 +158,7 @@ def _host_array(data: Any, title: str) -> Array:
     if isinstance(data, np.ma.MaskedArray):
         data = np.where(data.mask, np.nan, data.data) if data.mask.any() else data.data
     if hasattr(data, "toarray"):
-        raise InputError(f"{title} is sparse, which is not supported; call .toarray()")
+        raise InputError(f"{title} is sparse, which only X may be; call .toarray()")
     if data is None or isinstance(data, str | bytes | dict):
         raise InputError(f"{title} must be an array or a frame, not {type(data).__name__}")
     try:

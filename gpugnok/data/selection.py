@@ -10,6 +10,7 @@ import pyarrow as pa
 from gpugnok.arrays import Array
 from gpugnok.data.inputs import as_host_array, is_on_device, unwrapped
 from gpugnok.data.sources import Source
+from gpugnok.data.sparse_input import as_csr, is_device_sparse, is_sparse
 from gpugnok.data.tables.joined import Joined
 from gpugnok.errors import InputError
 
@@ -18,6 +19,9 @@ def indexable(values: Any) -> Any:
     """Something whose rows an array of numbers picks."""
     if isinstance(values, nw.DataFrame | nw.Series):
         return values
+    if is_sparse(values):
+        checked = as_csr(values)
+        return values.tocsr() if is_device_sparse(values) or values.format == "csr" else checked
     values = unwrapped(values)
     if isinstance(values, pa.RecordBatch | pa.Array):
         values = (
@@ -28,11 +32,13 @@ def indexable(values: Any) -> Any:
         return wrapped
     if is_on_device(values):
         return values if hasattr(values, "__getitem__") else as_host_array(values, "the rows")
-    if hasattr(values, "toarray") or np.ndim(values) == 0:
-        raise InputError(
-            f"rows are picked from dense arrays and frames, not {type(values).__name__}"
-        )
+    if np.ndim(values) == 0:
+        raise InputError(f"rows are picked from arrays and frames, not {type(values).__name__}")
     return np.asarray(values)
+
+
+def row_count(values: Any) -> int:
+    return int(values.shape[0]) if is_sparse(values) else len(indexable(values))
 
 
 def rereadable(X: Any) -> Any:

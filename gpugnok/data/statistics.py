@@ -56,7 +56,7 @@ def finite_ranges(rows: Partitions, table: Table) -> Ranges:
 
 def refuse_infinite(table: Table) -> None:
     """For models that take NaN: raise for the first column that is infinite as they read it."""
-    for column in range(table.width):
+    for column in table.suspect_columns():
         values = table.column(column)
         refuse_non_finite(table.title(column), values, imputed=True)
         if (np.abs(values) > np.finfo(table.dtype).max).any():

@@ -203,6 +203,8 @@ def _only_column(labels: Any) -> Any:
 def _plain(column: Any) -> Any:
     """Arrow columns and pandas's own types as NumPy, with None or NaN for what is missing."""
     column = computed(column)
+    if hasattr(getattr(column, "dtype", None), "fill_value"):  # one of pandas' sparse columns
+        return np.asarray(column)
     if hasattr(column, "isna") and not isinstance(getattr(column, "dtype", None), np.dtype | None):
         column = pa.array(column)
     return plain_values(column) if isinstance(column, pa.Array | pa.ChunkedArray) else column

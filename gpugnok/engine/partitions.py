@@ -87,6 +87,17 @@ class Partitions:
         return len(self.placement.shard_map.owners)
 
     @property
+    def sparse(self) -> bool:
+        """Whether only the rows' non-zeros are kept."""
+        return self.placement.source.sparse is not None
+
+    @property
+    def row_entries(self) -> float:
+        """How many values a row has stored, on average."""
+        rows = self.placement.source.sparse
+        return self.width if rows is None else rows[0 : self.count].entries / self.count
+
+    @property
     def cuts(self) -> tuple[int, ...]:
         """The first row of each partition that is not empty, and then the number of rows."""
         return (*(shard.start for shard in self.placement.shard_map if shard.rows), self.count)

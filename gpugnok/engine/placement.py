@@ -13,9 +13,10 @@ from gpugnok.engine.memory.capacity import device_room, host_room
 from gpugnok.engine.memory.residence import DeviceCopies, distribute
 from gpugnok.engine.shards import CPU, LOCAL, Owner, Shard, ShardMap, shares_by_room
 from gpugnok.engine.shared_cache import SharedCache
-from gpugnok.engine.source import ArraySource, RowSource, fingerprint, table_bytes
+from gpugnok.engine.source import ArraySource, RowSource, fingerprint, row_bytes, table_bytes
 from gpugnok.errors import DeviceFault
-from gpugnok.kernels.runtime.device import Buffer, Device
+from gpugnok.kernels.runtime.device import Device
+from gpugnok.kernels.runtime.launching import Stored
 from gpugnok.kernels.runtime.stream import Stream
 
 
@@ -169,7 +170,7 @@ class Placement:
 
     @property
     def row_bytes(self) -> int:
-        return sum(table.width for table in self.tables.values()) * self.source.dtype.itemsize
+        return sum(map(row_bytes, self.tables.values()))
 
     def record_speeds(self, seconds: Sequence[float]) -> None:
         """Update `speeds` from the time that a fit spent on each partition."""
@@ -178,7 +179,7 @@ class Placement:
         if all(busy.values()):
             self.speeds.update({owner: rows[owner] / busy[owner] for owner in rows})
 
-    def make_resident(self, streams: Sequence[Stream]) -> dict[str, list[Buffer]]:
+    def make_resident(self, streams: Sequence[Stream]) -> dict[str, list[Stored]]:
         """Each table's buffer for each run, uploaded once however many fits ask at a time.
 
         `streams` has one for each device. Nothing is uploaded unless all of it fits.
@@ -208,7 +209,9 @@ class Placement:
         needed: Counter[str] = Counter()
         for name, table in self.tables.items():
             for run in self.residence(name).missing(self.runs):
-                if table.home is None or table.home.name != run.device:
+                if table.sparse is not None:
+                    needed[run.device] += table.sparse[run.start : run.stop].nbytes
+                elif table.home is None or table.home.name != run.device:
                     needed[run.device] += run.rows * table.width * table.dtype.itemsize
         for device in self.devices:
             if needed[device.name] or not only_missing:

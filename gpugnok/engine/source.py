@@ -8,10 +8,11 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from gpugnok.arrays import Array, DType
+from gpugnok.engine.memory.sparse_rows import SparseRows
 from gpugnok.kernels.runtime.device import Buffer, Device
 from gpugnok.kernels.runtime.stream import Stream, Traffic
 
-_STEP_BYTES = 16 << 20
+STEP_BYTES = 16 << 20
 
 
 class Sliced(Protocol):
@@ -54,6 +55,10 @@ class RowSource(Protocol):
     def cluster(self) -> Any:
         """The Dask client whose workers hold the rows, or None."""
 
+    @property
+    def sparse(self) -> SparseRows | None:
+        """The rows' entries on the host, if devices and workers are to keep only those."""
+
     def portions(self, start: int, stop: int) -> Sequence["Portion"]:
         """The parts of this range that a worker can read for itself, in order."""
 
@@ -85,6 +90,7 @@ class ArraySource:
     values: Sliced
     count: int
     width: int
+    sparse: SparseRows | None = None
     home = cluster = None
     in_place = None
 
@@ -105,15 +111,21 @@ class ArraySource:
         raise NotImplementedError("these rows have no home")
 
 
+def row_bytes(source: RowSource) -> int:
+    """What a row takes where it is kept. For sparse rows it is the average."""
+    sparse = source.sparse
+    return source.width * source.dtype.itemsize if sparse is None else sparse.row_bytes
+
+
 def table_bytes(source: RowSource) -> int:
-    return source.count * source.width * source.dtype.itemsize
+    return source.count * row_bytes(source)
 
 
 def in_steps(
     host: HostSource, source: RowSource, start: int, stop: int
 ) -> Iterator[tuple[int, Array]]:
     """A range of a table, some megabytes at a time: their first row's number, and their rows."""
-    step = max(_STEP_BYTES // (source.width * source.dtype.itemsize), 1)
+    step = max(STEP_BYTES // (source.width * source.dtype.itemsize), 1)
     for top in range(start, stop, step):
         if host.in_place is not None:
             yield top, host.in_place[top : min(top + step, stop)]
@@ -125,6 +137,8 @@ def in_steps(
 
 def fingerprint(source: RowSource, start: int, stop: int) -> str:
     """The CRC-32 of a range of rows. It catches accidents, not forgeries."""
+    if source.sparse is not None:
+        return f"{source.sparse.checksum(start, stop):08x}"
     checksum = 0
     for _, rows in in_steps(source.on_host(Traffic()), source, start, stop):
         checksum = zlib.crc32(rows.data, checksum)

@@ -12,7 +12,7 @@ from sklearn.metrics import check_scoring, get_scorer_names
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.data.inputs import as_host_array, on_host
-from gpugnok.data.selection import indexable, rereadable, take
+from gpugnok.data.selection import rereadable, row_count, take
 from gpugnok.data.sources import Source
 from gpugnok.data.targets import encode_labels
 from gpugnok.errors import InputError
@@ -84,7 +84,7 @@ class CopiedTrials:
         X = X.to_arrow() if isinstance(X, Source) else rereadable(X)
         self.on_cluster = current_config().cluster is not None
         self._data = X, y, None if weights is None else as_host_array(weights, "sample_weight")
-        self._scorer, self.count = scorer_for(estimator, validation.scoring), len(indexable(X))
+        self._scorer, self.count = scorer_for(estimator, validation.scoring), row_count(X)
         numbers = encode_labels(y, "y")[1] if is_classifier(estimator) else None
         self._splits = list(
             splits(validation.cv, self.count, numbers, data.groups, validation.seed)

@@ -254,7 +254,7 @@ def replaced(values):
         (lambda: np.ma.masked_equal([[1, 2], [3, 4]], 4), "column 1 has 1 NaN or missing"),
         (lambda: X[:, 0], r"shape is \(2500,\). Reshape your data"),
         (lambda: X.astype(str), "holds text"),
-        (lambda: scipy.sparse.csr_array(X), "sparse"),
+        (lambda: scipy.sparse.csr_array(X * 1j), "Complex data not supported"),
         (lambda: "rows.csv", "must be an array or a frame, not str"),
         (lambda: on_device(X.astype("float16"), "emulated"), "cast it to float32"),
         (lambda: on_device(X[:, 0], "emulated"), "Reshape your data"),

@@ -106,7 +106,8 @@ def train(
     stopping = EarlyStopping(schedule.patience, schedule.tol)
     for epoch, _ in enumerate(rows.iterations(schedule.max_iter, history)):
         key = derive_key(schedule.seed, "order", epochs_done + epoch) if schedule.shuffle else None
-        batches = MiniBatches(rows.cuts, steps, rows.width * rows.dtype.itemsize, key, holdout)
+        row_bytes = rows.width * rows.dtype.itemsize
+        batches = MiniBatches(rows.cuts, steps, row_bytes, key, holdout, rows.sparse)
         op = Epoch(
             network, rows.dtype, problem.loss, batches, schedule.adam, steps_done=epoch * steps,
             batch_weight=batch_weight, alpha=schedule.alpha, max_feature=max_feature,

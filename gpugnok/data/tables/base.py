@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from gpugnok.arrays import Array, DType
 from gpugnok.data.encoding.schema import Encoding
+from gpugnok.engine.memory.sparse_rows import SparseRows
 from gpugnok.engine.memory.transfers import upload_rows
 from gpugnok.engine.shards import Shard
 from gpugnok.engine.source import HostSource, Portion
@@ -57,6 +58,14 @@ class Table(ABC):
     def source(self) -> "Table":
         """The rows before any encoding."""
         return self._source or self
+
+    @property
+    def sparse(self) -> SparseRows | None:
+        return None
+
+    def suspect_columns(self) -> Iterable[int]:
+        """In order, those that may hold a value that is infinite in the table's type."""
+        return range(self.width)
 
     def doubles(self) -> HostSource:
         """The rows before any encoding, for the host to read as float64."""

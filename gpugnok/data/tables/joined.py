@@ -1,4 +1,4 @@
-"""Tables end to end, as `Dataset.append` makes them. No row is copied."""
+"""Tables end to end, as `Dataset.append` makes them. No dense row is copied."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,9 +14,12 @@ from gpugnok.arrays import Array
 from gpugnok.data.columns import is_text
 from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.tables.base import Table
+from gpugnok.data.tables.sparse import entries_of
+from gpugnok.engine.memory.sparse_rows import SparseRows
 from gpugnok.engine.source import HostSource, Portion
 from gpugnok.errors import InputError
 from gpugnok.kernels.runtime.stream import Traffic
+from gpugnok.ops.common.sparse import Csr
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,19 @@ class JoinedTable(Table):
             _check_kinds(first, part)
         #: For each part and column with a dictionary: its entries' places in the joined one.
         self._places: list[dict[int, Array]] = [{} for _ in parts]
+        self._stacked: dict[Encoding | None, SparseRows | None] = {}
         self.dictionaries = {column: self._join(column) for column in first.dictionaries}
+
+    @property
+    def sparse(self) -> SparseRows | None:
+        """The first part decides, since its shards stay on their devices as they are."""
+        if self.dictionaries or self.parts[0].sparse is None:
+            return None
+        if self.encoding not in self._stacked:
+            parts = [self._part(at) for at in range(len(self.parts))]
+            rows = None if parts[0].sparse is None else Csr.stacked([entries_of(p) for p in parts])
+            self._stacked[self.encoding] = rows and SparseRows.whole(rows, self.width)
+        return self._stacked[self.encoding]
 
     def _join(self, column: int) -> pa.Array:
         """Earlier entries keep their places."""
@@ -97,7 +112,8 @@ class _JoinedReader:
 
 
 def _check_kinds(first: Table, part: Table) -> None:
-    for column in range(first.width):
+    special = {*first.dictionaries, *first.times, *part.dictionaries, *part.times}
+    for column in sorted(special):
         was, now = _kind(first, column), _kind(part, column)
         if was != now and {was, now} not in ({"text", "NULLs"}, {"categories", "NULLs"}):
             raise InputError(

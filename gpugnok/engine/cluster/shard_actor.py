@@ -25,6 +25,7 @@ from gpugnok.engine.executors.host import HostExecutor
 from gpugnok.engine.memory import capacity
 from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.memory.residence import DeviceCopies
+from gpugnok.engine.memory.sparse_rows import SparseRows
 from gpugnok.engine.placement import Placement, ResidentTables, with_rows
 from gpugnok.engine.report import RunCounters
 from gpugnok.engine.shards import CPU, Shard, ShardMap
@@ -33,6 +34,7 @@ from gpugnok.errors import DeviceError, DeviceFault, InputError
 from gpugnok.kernels.runtime.device import Device
 from gpugnok.kernels.runtime.stream import Traffic
 from gpugnok.ops.base import Accumulating, Known, Op, Rounds, RowBuffer
+from gpugnok.ops.common.sparse import Csr
 
 #: A method's name, and its arguments.
 Command = tuple[Any, ...]
@@ -74,6 +76,11 @@ class _Table(ArraySource):
         return self.values
 
 
+def _table(rows: Any, count: int) -> _Table:
+    sparse = rows if isinstance(rows, SparseRows) else None
+    return _Table(rows, count, math.prod(rows.shape), sparse)
+
+
 @dataclass
 class _Fit:
     executor: LocalExecutor
@@ -89,7 +96,9 @@ class ShardActor:
         from distributed import get_worker
 
         self._devices: list[Device] = []
-        self._tables: dict[str, tuple[HostRows, DeviceCopies]] = {}
+        self._tables: dict[str, tuple[HostRows | SparseRows, DeviceCopies]] = {}
+        #: For sparse tables: the rows that are loaded, and the steps of the run that is arriving.
+        self._loading_sparse: dict[Load, tuple[SparseRows, list[Csr]]] = {}
         self._loading: dict[Load, HostRows] = {}
         self._fits: dict[str, _Fit] = {}
         #: A cancelled fit's last calls may overtake one another.
@@ -148,6 +157,18 @@ class ShardActor:
         rows[first:stop][:] = values.reshape(len(values), *rows.shape)
         rows.page_out(first, stop)
 
+    def reserve_sparse(self, load: Load, width: int, dtype: DType) -> None:
+        self._abandon(load.table)
+        self._loading_sparse[load] = SparseRows(width, dtype), []
+
+    def put_sparse(self, load: Load, run: Shard, step: Csr) -> None:
+        """A run's steps come in order."""
+        rows, steps = self._loading_sparse[load]
+        steps.append(step)
+        if sum(step.rows for step in steps) == run.rows:
+            rows.add(run.start, Csr.stacked(steps))
+            steps.clear()
+
     def read(self, load: Load, portion: Portion, *chunk: Any) -> None:
         shape, first = self._loading[load].shape, portion.start
         for part in portion.read(*chunk):
@@ -161,18 +182,19 @@ class ShardActor:
 
     def commit(self, load: Load, shards: Sequence[Shard]) -> list[str]:
         """Add the shards that were loaded to their table, and give their fingerprints."""
-        new = self._loading.pop(load)
-        rows, residence = self._tables.setdefault(
-            load.table, (HostRows(new.shape, new.dtype), DeviceCopies())
-        )
+        sparse = self._loading_sparse.pop(load, None)
+        new: Any = self._loading.pop(load) if sparse is None else sparse[0]
+        empty = SparseRows(new.shape[0], new.dtype) if sparse else HostRows(new.shape, new.dtype)
+        rows, residence = self._tables.setdefault(load.table, (empty, DeviceCopies()))
         rows.adopt(new)
         for shard in shards:
             residence.discard(shard.start, shard.stop)
-        source = _Table(rows, 0, math.prod(rows.shape))
+        source = _table(rows, 0)
         return [fingerprint(source, shard.start, shard.stop) for shard in shards]
 
     def _abandon(self, table: str) -> None:
         self._loading = {load: rows for load, rows in self._loading.items() if load.table != table}
+        self._loading_sparse = {k: v for k, v in self._loading_sparse.items() if k.table != table}
 
     def drop(self, *tables: str) -> None:
         for table in tables:
@@ -195,7 +217,7 @@ class ShardActor:
         if fit in self._closed:
             return
         rows = {name: self._tables[table][0] for name, table in tables.items()}
-        sources = {n: _Table(r, count, r.shape[0]) for n, r in rows.items() if n != "weights"}
+        sources = {n: _table(r, count) for n, r in rows.items() if n != "weights"}
         devices = with_rows([] if shards[0].device == CPU else self._devices, shards)
         holdings = ResidentTables(
             **{name: self._tables[table][1] for name, table in tables.items()}

@@ -16,8 +16,9 @@ from gpugnok.engine.cluster.link import Link, Lost
 from gpugnok.engine.cluster.shard_actor import Command, Load, ShardActor, WorkerInfo, load_chunk
 from gpugnok.engine.executors.base import OutOfMemory
 from gpugnok.engine.memory.residence import DeviceCopies
+from gpugnok.engine.memory.sparse_rows import SparseRows
 from gpugnok.engine.shards import CPU, Owner, Shard, ShardMap
-from gpugnok.engine.source import Portion, RowSource, in_steps
+from gpugnok.engine.source import STEP_BYTES, Portion, RowSource, in_steps
 from gpugnok.errors import DeviceError, DeviceFault, InputError, warn
 from gpugnok.kernels.runtime.stream import Traffic
 
@@ -137,6 +138,9 @@ class WorkerGroup:
         self, load: Load, source: RowSource, shape: tuple[int, ...], runs: Sequence[Shard]
     ) -> None:
         """Workers read what they can for themselves, and the client sends the rest."""
+        if source.sparse is not None:
+            self._load_sparse(load, source.sparse, runs)
+            return
         commands, gaps = defaultdict[str, list[Command]](list), defaultdict(list)
         chunks: list[tuple[str, Portion]] = []
         for worker in {run.worker for run in runs}:
@@ -166,6 +170,17 @@ class WorkerGroup:
 
         for turn in zip_longest(*map(puts, unread.values())):
             self.call({worker: own for worker, own in zip(unread, turn, strict=True) if own})
+
+    def _load_sparse(self, load: Load, rows: SparseRows, runs: Sequence[Shard]) -> None:
+        def commands(worker: str) -> Iterator[list[Command]]:
+            yield [("reserve_sparse", load, rows.shape[0], rows.dtype)]
+            for run in (run for run in runs if run.worker == worker):
+                for _, step in rows.steps(run.start, run.stop, STEP_BYTES):
+                    yield [("put_sparse", load, run, step)]
+
+        workers = {run.worker for run in runs}
+        for turn in zip_longest(*map(commands, workers)):
+            self.call({worker: own for worker, own in zip(workers, turn, strict=True) if own})
 
     def _compute(self, load: Load, chunks: Sequence[tuple[str, Portion]]) -> None:
         """Only live workers may run the tasks: the scheduler would trust a hung one for minutes."""

@@ -3,15 +3,18 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 
 from gpugnok.arrays import Array
+from gpugnok.engine.executors.expansion import expanded_blocks, expanded_pieces
 from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.memory.transfers import download_rows
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.shards import Shard
+from gpugnok.kernels.common.sparse import has_sparse_launcher
 from gpugnok.kernels.runtime.device import Buffer, Event
-from gpugnok.kernels.runtime.launching import DeviceRows
+from gpugnok.kernels.runtime.launching import DeviceCsr, DeviceRows, Stored
 from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.base import Op, RowBuffer
 
@@ -22,6 +25,9 @@ Paged = tuple[DeviceRows, Callable[[Array], DeviceRows] | None]
 
 
 class DeviceContext(ABC):
+    #: Sparse rows are expanded this much at a time.
+    _piece_bytes = 128 << 20
+
     def __init__(self, stream: Stream, placement: Placement) -> None:
         self.stream, self._source = stream, placement.source
         self._table_names = list(placement.tables)
@@ -36,6 +42,15 @@ class DeviceContext(ABC):
     def pieces(self, op: Op) -> Iterator[Piece]:
         """The rows that an op needs. Launch on each piece before asking for the next."""
 
+    def readable_pieces(self, op: Op) -> Iterator[Piece]:
+        """As `pieces`, but sparse rows are expanded for an op that has no launcher for them."""
+        kind: type = type(op)
+        for rows, row_buffers in self.pieces(op):
+            if rows.sparse is None or not op.scans_rows or has_sparse_launcher(kind):
+                yield rows, row_buffers
+            else:
+                yield from expanded_pieces(op, self.stream, rows, row_buffers, self._piece_bytes)
+
     @abstractmethod
     def paged(self) -> list[Paged]:
         """Each run, for an op of rounds."""
@@ -49,12 +64,14 @@ class DeviceContext(ABC):
     def close(self) -> None:
         self.stream.close()
 
-    def rows(self, start: int, stop: int, buffers: Mapping[str, Buffer]) -> DeviceRows:
+    def rows(self, start: int, stop: int, stored: Mapping[str, Stored]) -> DeviceRows:
         """A range of rows. Without a buffer named "rows", a kernel must not read their values."""
         source, device = self._source, self.stream.device
+        buffers = {name: own for name, own in stored.items() if isinstance(own, Buffer)}
+        sparse = own if isinstance(own := stored.get("rows"), DeviceCsr) else None
         values = buffers.get("rows") or Buffer(device, 0, 0, source.dtype, None)
         shape = start, stop - start, source.width, source.count
-        return DeviceRows(values, buffers.get("weights"), *shape, buffers.get("targets"))
+        return DeviceRows(values, buffers.get("weights"), *shape, buffers.get("targets"), sparse)
 
     def outline(self) -> DeviceRows:
         """No rows, but with the width, type and tables by which kernels are chosen."""
@@ -70,7 +87,7 @@ class DeviceContext(ABC):
 
 class ResidentContext(DeviceContext):
     def __init__(
-        self, stream: Stream, placement: Placement, resident: Mapping[str, Sequence[Buffer]]
+        self, stream: Stream, placement: Placement, resident: Mapping[str, Sequence[Stored]]
     ) -> None:
         super().__init__(stream, placement)
         self.row_buffers: dict[RowBuffer, Buffer] = {}
@@ -81,8 +98,8 @@ class ResidentContext(DeviceContext):
             if run.device == stream.device.name
         ]
 
-    def _rows_of(self, run: Shard, placement: Placement, own: Mapping[str, Buffer]) -> DeviceRows:
-        sizes = {name: run.rows * table.width for name, table in placement.tables.items()}
+    def _rows_of(self, run: Shard, placement: Placement, own: Mapping[str, Stored]) -> DeviceRows:
+        sizes = {n: run.rows * (1 if t.sparse else t.width) for n, t in placement.tables.items()}
         return self.rows(run.start, run.stop, {n: b.part(0, sizes[n]) for n, b in own.items()})
 
     def pieces(self, op: Op) -> Iterator[Piece]:
@@ -108,7 +125,7 @@ class ResidentContext(DeviceContext):
                 self.row_buffers[written] = self.stream.device.allocate(size, dtype)
 
     def paged(self) -> list[Paged]:
-        return [(rows, None) for rows in self._rows]
+        return [(r, r.sparse and partial(expanded_blocks, self.stream, r)) for r in self._rows]
 
     def fetch_row_buffer(self, row_buffer: RowBuffer, into: HostRows) -> None:
         for at, run in enumerate(self.runs):

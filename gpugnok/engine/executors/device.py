@@ -22,6 +22,7 @@ from gpugnok.engine.report import RunCounters
 from gpugnok.engine.shards import LOCAL
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels.common.merging import merge_accumulators
+from gpugnok.kernels.common.sparse import launch_sparse
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.launching import (
     DevicePass,
@@ -100,7 +101,8 @@ class DeviceExecutor:
             resident = placement.make_resident(self._streams)
             contexts = [ResidentContext(stream, placement, resident) for stream in self._streams]
             self._contexts += contexts
-            if len(placement.runs) == 1 and placement.shard_map[0].worker == LOCAL:
+            alone = len(placement.runs) == 1 and placement.shard_map[0].worker == LOCAL
+            if alone and placement.source.sparse is None:
                 (self._single,) = contexts
                 self._shares = [shard.rows / contexts[0].count for shard in placement.shard_map]
             return
@@ -153,7 +155,8 @@ class DeviceExecutor:
         """The first op of a type also starts the builds of the kernels that will follow it."""
         kinds = (isinstance(op, kind) for kind in (Accumulating, Reduction, Derivation, Rounds))
         plan = self._plans[type(op)] = _Plan(launcher(op), parameters.dispatch(type(op)), *kinds)
-        if (kernels := upcoming.dispatch(type(op))) is not upcoming.dispatch(Op):
+        dense = self._placement.source.sparse is None  # dense kernels are built for their width
+        if dense and (kernels := upcoming.dispatch(type(op))) is not upcoming.dispatch(Op):
             context = self._contexts[0]
             context.stream.device.build_ahead(kernels(op, context.outline()))
         return plan
@@ -214,7 +217,10 @@ class DeviceExecutor:
             yield plan.launch(op, device_pass(context.rows(0, 0, {}), {}))
             context.spans.append((began, context.stream.timestamp()))
             return
-        for rows, row_buffers in context.pieces(op):
+        for rows, row_buffers in context.readable_pieces(op):
+            if rows.sparse is not None and op.scans_rows:
+                yield launch_sparse(op, device_pass(rows, row_buffers))
+                continue
             sent = [context.stream.send(array) for array in plan.parameters(op, rows)[1]]
             yield plan.launch(op, device_pass(rows, row_buffers, parameters=sent))
 

@@ -11,10 +11,13 @@ from gpugnok.arrays import BLOCK_ROWS, Array, round_up
 from gpugnok.config import current_config
 from gpugnok.engine.executors.base import run_alone
 from gpugnok.engine.executors.host_reader import PIECE_BYTES, HostReader
+from gpugnok.engine.memory.capacity import host_room
 from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import RunCounters
 from gpugnok.engine.source import RowSource
+from gpugnok.errors import InputError
+from gpugnok.fallback.common.sparse import has_sparse_kernel, sparse_kernel
 from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, Whole, cpu_rounds, prepare_kernel
 from gpugnok.fallback.runtime.pool import share_out
 from gpugnok.ops.base import (
@@ -72,7 +75,7 @@ class HostExecutor:
         self._row_buffers: dict[RowBuffer, HostRows] = {}
 
         self._shard_map, self._count = placement.shard_map, count
-        self._row_bytes = source.width * source.dtype.itemsize
+        self._row_bytes, self._sparse = source.width * source.dtype.itemsize, source.sparse
         self._threads = current_config().thread_count
         #: The table's chunks, by the number of rows in each.
         self._chunks: dict[int, list[_Range]] = {}
@@ -83,12 +86,17 @@ class HostExecutor:
     def _plan(self, op: Op) -> tuple[list[_Range], int]:
         """A pass's chunks and threads. Accumulators are integers, so neither affects the bits."""
         row_bytes = self._row_bytes if op.scans_rows else _BUFFER_ROW_BYTES
+        converts = op.scans_rows and self._read.converts()
+        if self._sparse is not None and self._reads_entries(op):
+            row_bytes, converts = self._sparse.row_bytes, False
         nbytes = self._count * row_bytes
         seconds = self._last_seconds.get(type(op), nbytes / _BYTES_A_SECOND)
         if nbytes <= PIECE_BYTES and seconds < 2 * _LEAST_THREAD_SECONDS:
             return self._shards, 1
         threads = max(min(int(seconds / _LEAST_THREAD_SECONDS), self._threads), 1)
-        chunk_bytes = PIECE_BYTES if op.scans_rows and self._read.converts() else _MOST_CHUNK_BYTES
+        if converts and self._sparse is not None:
+            threads = min(threads, self._blocks_that_fit())
+        chunk_bytes = PIECE_BYTES if converts else _MOST_CHUNK_BYTES
         if threads > 1:
             share = max(nbytes // (_CHUNKS_A_THREAD * threads), _LEAST_CHUNK_BYTES)
             chunk_bytes = min(chunk_bytes, share, nbytes // threads)
@@ -100,6 +108,22 @@ class HostExecutor:
                 for start in range(shard.start, shard.stop, step)
             ]
         return self._chunks[step], threads
+
+    def _reads_entries(self, op: Op) -> bool:
+        kind: type = type(op)
+        return self._sparse is not None and op.scans_rows and has_sparse_kernel(kind)
+
+    def _blocks_that_fit(self) -> int:
+        """How many blocks of sparse rows can be expanded at once."""
+        if (nbytes := BLOCK_ROWS * self._row_bytes) <= _MOST_CHUNK_BYTES:
+            return self._threads
+        if (room := host_room()) < min(self._count, BLOCK_ROWS) * self._row_bytes:
+            raise InputError(
+                f"this model expands sparse rows {BLOCK_ROWS:,} at a time, which takes "
+                f"{nbytes:,} bytes at {self._source.width:,} columns, and {room:,} are free; "
+                "use fewer columns, or a linear model"
+            )
+        return max(room // (2 * nbytes), 1)
 
     def run(self, op: Op, given: Sequence[Array]) -> Array:
         bases = type(op).__mro__  # `isinstance` is slow for abstract classes
@@ -116,7 +140,7 @@ class HostExecutor:
         first = self._cpu_kernel(op)
         if isinstance(first, Whole):
             return self._run_whole(op, given, first)
-        if op.scans_rows and self._spans == [(0, self._source.count)]:
+        if op.scans_rows and self._sparse is None and self._spans == [(0, self._source.count)]:
             self._read.before_scan()
         chunks, threads = self._plan(op)
         if threads == 1:
@@ -174,6 +198,9 @@ class HostExecutor:
         return chunks[0].accumulators
 
     def _cpu_kernel(self, op: Op) -> CpuKernel:
+        if (rows := self._sparse) is not None and self._reads_entries(op):
+            run = sparse_kernel(op)
+            return lambda chunk: run(chunk, rows[chunk.first_row : chunk.first_row + chunk.count])
         return prepare_kernel(op, self._source.width, self._source.dtype)
 
     def _run_whole(self, op: Op, given: Sequence[Array], run: CpuKernel) -> Array:

@@ -15,14 +15,15 @@ from gpugnok.arrays import BLOCK_ROWS, Array, DType, round_up
 from gpugnok.engine.executors.contexts import DeviceContext, Paged, Piece
 from gpugnok.engine.memory.capacity import device_room
 from gpugnok.engine.memory.host_rows import HostRows
-from gpugnok.engine.memory.transfers import download_rows, upload_blocks, upload_rows
+from gpugnok.engine.memory.sparse_rows import SparseRows
+from gpugnok.engine.memory.transfers import download_rows, upload_blocks, upload_rows, upload_sparse
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.engine.shards import Shard
 from gpugnok.engine.source import HostSource
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels.runtime.device import Buffer, Event
-from gpugnok.kernels.runtime.launching import DeviceRows
+from gpugnok.kernels.runtime.launching import DeviceRows, Stored
 from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.base import Op, RowBuffer
 
@@ -41,12 +42,14 @@ class _StreamedArray:
     size: int
     dtype: DType
     host: HostSource
+    #: Sparse rows travel as they are, and none are kept.
+    sparse: SparseRows | None = None
     kept: Buffer | None = None
     kept_rows: int = 0
 
     @property
     def row_bytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return self.sparse.row_bytes if self.sparse else self.size * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class StreamedContext(DeviceContext):
         self._piece_bytes //= _MINIMAL_DIVISOR if minimal else 1
         self._up, self._down = (Stream(stream.device, stream.traffic) for _ in range(2))
         self._tables = {
-            name: _StreamedArray(table.width, table.dtype, hosts[name])
+            name: _StreamedArray(table.width, table.dtype, hosts[name], table.sparse)
             for name, table in placement.tables.items()
         }
         self._row_buffers: dict[RowBuffer, tuple[_StreamedArray, HostRows]] = {}
@@ -88,14 +91,19 @@ class StreamedContext(DeviceContext):
                 self._add(row_buffer)
         tables = {n: t for n, t in self._tables.items() if n != "rows" or op.scans_rows}
         for table in reversed(tables.values()):  # the rows last, as they take all that is left
-            self._keep_more(table)
+            if table.sparse is None:
+                self._keep_more(table)
         arrays = {buffer: self._row_buffers[buffer][0] for buffer in (*op.reads, *op.writes)}
 
         last = None
         for start, stop, offset in self._cuts(op, [*tables.values(), *arrays.values()]):
             stop_if_cancelled()
             bring = partial(self._bring, start, stop, offset)
-            rows = self.rows(start, stop, {name: bring(t, True) for name, t in tables.items()})
+            stored: dict[str, Stored] = {
+                name: upload_sparse(t.sparse[start:stop], self._up) if t.sparse else bring(t, True)
+                for name, t in tables.items()
+            }
+            rows = self.rows(start, stop, stored)
             parts = {buffer: bring(array, buffer in op.reads) for buffer, array in arrays.items()}
             began, arrived = self.stream.timestamp(), self._up.mark()
             self.stream.queue.after(arrived)

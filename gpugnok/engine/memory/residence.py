@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 
-from gpugnok.engine.memory.transfers import upload_rows
+from gpugnok.engine.memory.transfers import upload_rows, upload_sparse
 from gpugnok.engine.shards import Shard
 from gpugnok.engine.source import RowSource
-from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.launching import Stored
 from gpugnok.kernels.runtime.stream import Stream
 
 _Key = tuple[str, int, int]
@@ -27,16 +27,16 @@ class DeviceCopies:
         self.lock = threading.RLock()
         #: What workers call the table.
         self.name = os.urandom(16).hex()
-        self._kept: dict[_Key, Buffer] = {}
+        self._kept: dict[_Key, Stored] = {}
         #: The kept buffers, and those that were evicted while a fit still uses them.
-        self._alive: weakref.WeakValueDictionary[_Key, Buffer] = weakref.WeakValueDictionary()
+        self._alive: weakref.WeakValueDictionary[_Key, Stored] = weakref.WeakValueDictionary()
 
     def missing(self, runs: Sequence[Shard]) -> list[Shard]:
         return [run for run in runs if _key(run) not in self._alive]
 
     def buffers(
-        self, runs: Sequence[Shard], bring: Callable[[Sequence[Shard]], Sequence[Buffer]]
-    ) -> list[Buffer]:
+        self, runs: Sequence[Shard], bring: Callable[[Sequence[Shard]], Sequence[Stored]]
+    ) -> list[Stored]:
         """Each run's buffer, which may be longer than the run. `bring` makes the missing ones."""
         found = {_key(run): self._alive.get(_key(run)) for run in runs}
         missing = [run for run in runs if found[_key(run)] is None]
@@ -60,10 +60,15 @@ class DeviceCopies:
 
 def distribute(
     source: RowSource, streams: Mapping[str, Stream], runs: Sequence[Shard]
-) -> list[Buffer]:
+) -> list[Stored]:
     """Each run's rows on its device, once they have arrived. Those there already stay in place."""
     own, home, width = [streams[run.device] for run in runs], source.home, source.width
     pairs, traffic = list(zip(own, runs, strict=True)), own[0].traffic
+    if (sparse := source.sparse) is not None:
+        copies: list[Stored] = [upload_sparse(sparse[r.start : r.stop], s) for s, r in pairs]
+        for stream in dict.fromkeys(own):
+            stream.wait()
+        return copies
     # An emulated device and a real one can reach each other only through the host.
     if home is None or type(home) is not type(own[0].device):
         buffers = [stream.device.allocate(run.rows * width, source.dtype) for stream, run in pairs]
@@ -80,4 +85,4 @@ def distribute(
                 stream.copy(buffers[at], part)
     for stream in dict.fromkeys(own):
         stream.wait()  # other fits will read these rows on streams of their own
-    return buffers
+    return [*buffers]

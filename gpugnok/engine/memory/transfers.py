@@ -10,10 +10,12 @@ from gpugnok.arrays import BLOCK_ROWS, Array, ceil_div
 from gpugnok.config import current_config
 from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.shards import Shard
-from gpugnok.engine.source import HostSource
+from gpugnok.engine.source import ArraySource, HostSource
 from gpugnok.fallback.runtime.pool import share_out
 from gpugnok.kernels.runtime.device import Buffer
+from gpugnok.kernels.runtime.launching import DeviceCsr
 from gpugnok.kernels.runtime.stream import Stream
+from gpugnok.ops.common.sparse import Csr
 
 _STAGING_BYTES = 32 << 20
 
@@ -40,6 +42,16 @@ def upload_rows(
             if top is not None:
                 target = buffer.part(top * width, min(top + step, shard.rows) * width)
                 stream.send_staged(target, partial(fill, shard.start + top))
+
+
+def upload_sparse(rows: Csr, stream: Stream) -> DeviceCsr:
+    """Queue sparse rows for new buffers."""
+    buffers = []
+    for array in rows.trimmed():
+        buffers.append(stream.device.allocate(max(len(array), 1), array.dtype))
+        whole = Shard(0, len(array), stream.device.name)
+        upload_rows(ArraySource(array, len(array), 1), 1, [stream], [whole], buffers[-1:])
+    return DeviceCsr(*buffers)
 
 
 def upload_blocks(

@@ -147,6 +147,11 @@ class Estimator(CompatibleEstimator):
         """
         write_atomically(Path(path), model_file.to_bytes(self))
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
     def _check_restored(self) -> None:
         """Raise ValueError if the attributes that came from a file do not fit one another.
 

@@ -13,6 +13,23 @@ from gpugnok.ops.base import Known, Op, Rounds, RowBuffer, import_backend
 
 
 @dataclass(frozen=True)
+class DeviceCsr:
+    """Sparse rows in one device's memory, laid out as `Csr`."""
+
+    starts: Buffer
+    columns: Buffer
+    values: Buffer
+
+    def part(self, start: int, stop: int) -> "DeviceCsr":
+        """A range of the rows."""
+        return DeviceCsr(self.starts.part(start, stop + 1), self.columns, self.values)
+
+
+#: How a device keeps some rows of a table.
+Stored = Buffer | DeviceCsr
+
+
+@dataclass(frozen=True)
 class DeviceRows:
     """Consecutive rows in one device's memory, starting at a block and aligned to 16 bytes."""
 
@@ -25,6 +42,8 @@ class DeviceRows:
     table_rows: int
     #: Row-major values to predict, or class numbers, in the rows' type.
     targets: Buffer | None = None
+    #: Where the rows are sparse, `values` is empty.
+    sparse: DeviceCsr | None = None
 
     @property
     def dtype(self) -> DType:

@@ -21,6 +21,8 @@ from gpugnok.draws import derive_key, host_generator
 
 # A window has this many bytes of rows, or this many blocks if that is more.
 _WINDOW_BYTES, _LEAST_WINDOW_BLOCKS = 64 << 20, 128
+# Sparse rows are expanded a window at a time, and a block of them may take hundreds of megabytes.
+_LEAST_SPARSE_BLOCKS = 2
 
 
 class ValidationSplit(NamedTuple):
@@ -48,6 +50,7 @@ class MiniBatches:
     #: None leaves each partition's rows in their order.
     key: int | None
     holdout: ValidationSplit
+    sparse: bool = False
 
     @property
     def largest_share(self) -> int:
@@ -56,7 +59,8 @@ class MiniBatches:
 
     def windows(self, first_row: int, count: int) -> Iterator[Window]:
         """The epoch, for the whole partitions that make up these rows."""
-        window_rows = max(_WINDOW_BYTES // self.row_bytes, _LEAST_WINDOW_BLOCKS * BLOCK_ROWS)
+        least = _LEAST_SPARSE_BLOCKS if self.sparse else _LEAST_WINDOW_BLOCKS
+        window_rows = max(_WINDOW_BYTES // self.row_bytes, least * BLOCK_ROWS)
         windows = min(ceil_div(self.cuts[-1], window_rows), self.steps)
         cuts = self.cuts[self.cuts.index(first_row) : self.cuts.index(first_row + count) + 1]
         orders = [(a, b - a, self._block_order(a, b, windows)) for a, b in pairwise(cuts)]

@@ -18,6 +18,7 @@ EXPECTED_FAILURES = {
     # the two fits start apart; scikit-learn's own KMeans fails it too. From the same start the
     # equivalence holds, and test_weights_act_as_repeated_rows shows it.
     "check_sample_weight_equivalence_on_dense_data": "seeding depends on the rows' positions",
+    "check_sample_weight_equivalence_on_sparse_data": "seeding depends on the rows' positions",
 }
 
 

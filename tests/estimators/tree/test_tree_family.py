@@ -29,7 +29,8 @@ def not_repeats(estimator):
     """As scikit-learn says of its own forests: a row is drawn, or left out, as a whole."""
     reason = "a weight of n is one row to draw, not n rows"
     drawn = getattr(estimator, "bootstrap", False)
-    return {"check_sample_weight_equivalence_on_dense_data": reason} if drawn else {}
+    checks = (f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse"))
+    return dict.fromkeys(checks, reason) if drawn else {}
 
 
 @pytest.mark.host_only

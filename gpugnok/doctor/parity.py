@@ -24,7 +24,7 @@ Check = Callable[[str], Iterator[Verdict]]
 
 # Back ends add a block's floats in different orders. Each of up to 1,024 additions may round by
 # half a unit in the last place; such errors partly cancel, so sums differ by a few dozen units.
-_ROUNDING_UNITS = 128
+ROUNDING_UNITS = 128
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def compare_ops(
     ops = every_op(values, shape.k)
     expected = run_ops(ops, place(values, weights, shape.k, "cpu"))
     found = run_ops(ops, place(values, weights, shape.k, device))
-    tolerance = _ROUNDING_UNITS * float(np.finfo(values.dtype).eps)
+    tolerance = ROUNDING_UNITS * float(np.finfo(values.dtype).eps)
     verdicts: dict[str, str | None] = {}
     for op, ours, on_cpu in zip(ops, found, expected, strict=True):
         for part, cpu_part in zip(ours, on_cpu, strict=True):

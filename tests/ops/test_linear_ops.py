@@ -71,7 +71,7 @@ def in_numpy(ops, X, weights, labels):
             case ChooseClass():
                 yield op, [op.labels[full.argmax(axis=1)]]
             case LossAndGradient():
-                w, truth = weights * op.class_weights[labels], np.eye(op.classes)[labels]
+                w, truth = weights * op.constants[labels], np.eye(op.classes)[labels]
                 residuals = (w[:, None] * (np.exp(logs) - truth))[:, -len(coefficients) :]
                 gradient = residuals.T @ np.hstack([X - coefficients.origin, ones])
                 probabilities = np.sqrt(w)[:, None] * np.exp(logs)

@@ -27,7 +27,7 @@ def gram(targets):
 def gradient(classes):
     def build(values):
         op = first(LossAndGradient, linear.every_op(values, classes))
-        return LossAndGradient(op.coefficients, op.class_weights, op.scale)
+        return LossAndGradient(op.coefficients, op.constants, op.scale)
 
     return build
 

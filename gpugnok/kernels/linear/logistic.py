@@ -1,4 +1,4 @@
-"""Launchers for logistic regression: one fused kernel where the gradient fits, else cuBLAS."""
+"""Launchers for generalised linear models: a fused kernel where the gradient fits, else cuBLAS."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,7 +26,8 @@ from gpugnok.kernels.runtime.launching import (
     parameters,
     upcoming,
 )
-from gpugnok.ops.linear.logistic import GRADIENT_OFFSET, LOSS_OFFSET, LossAndGradient
+from gpugnok.ops.linear.families import Link
+from gpugnok.ops.linear.logistic import GRADIENT_OFFSET, LOSS_OFFSET, InverseLink, LossAndGradient
 
 _specialise = partial(specialise, LOSS_OFFSET=LOSS_OFFSET, GRADIENT_OFFSET=GRADIENT_OFFSET)
 
@@ -35,7 +36,14 @@ _REGISTER_BYTES = 4 * 192
 
 
 @cache
-def fused_kernel(classes: int, width: int, dtype: DType, weighted: bool) -> Kernel | None:
+def fused_kernel(
+    classes: int,
+    width: int,
+    dtype: DType,
+    weighted: bool,
+    link: Link = Link.LOGIT,
+    offset: bool = False,
+) -> Kernel | None:
     """The sizes mirror `Shared` in logistic_gradient.cu, whose build fails if they fall short."""
     scored, pack = 1 if classes == 2 else classes, pack_length(width, dtype)
     packs, residual_pack = width // pack, 1 if scored == 1 else 16 // dtype.itemsize
@@ -57,29 +65,48 @@ def fused_kernel(classes: int, width: int, dtype: DType, weighted: bool) -> Kern
                 CLASSES=classes,
                 LANE_ROWS=lane_rows,
                 WEIGHTED=int(weighted),
+                LINK=int(link),
+                OFFSET=int(offset),
             )
     return None
 
 
 @cache
-def residuals_kernel(classes: int, dtype: DType) -> Kernel:
-    return _specialise("logistic_residuals", dtype, CLASSES=classes)
+def residuals_kernel(
+    classes: int, dtype: DType, link: Link = Link.LOGIT, offset: bool = False
+) -> Kernel:
+    return _specialise(
+        "logistic_residuals", dtype, CLASSES=classes, LINK=int(link), OFFSET=int(offset)
+    )
+
+
+@cache
+def inverse_link_kernel(dtype: DType) -> Kernel:
+    return specialise("inverse_link", dtype)
+
+
+def _fused(op: LossAndGradient, rows: DeviceRows) -> Kernel | None:
+    shape = op.classes, rows.width, rows.values.dtype, rows.weights is not None
+    return fused_kernel(*shape, op.family.link, op.offset)
+
+
+def _residuals(op: LossAndGradient, rows: DeviceRows) -> Kernel:
+    return residuals_kernel(op.classes, rows.dtype, op.family.link, op.offset)
 
 
 @parameters.register
 def _(op: LossAndGradient, rows: DeviceRows) -> Parameters:
-    classes = len(op.class_weights)
-    if fused_kernel(classes, rows.width, rows.values.dtype, rows.weights is not None) is None:
-        return None, (op.class_weights,)
-    arrays = pack_coefficients(op.coefficients, tiled=False), op.class_weights, op.scale.factors
-    return (classes, op.keep_probabilities, op.scale.row_limit), arrays
+    if (kernel := _fused(op, rows)) is None:
+        return None, (op.constants,)
+    arrays = pack_coefficients(op.coefficients, tiled=False), op.constants, op.scale.factors
+    return (id(kernel), op.keep_probabilities, op.scale.row_limit), arrays
 
 
 @launch.register
 def _(op: LossAndGradient, on: DevicePass) -> int:
     rows, stream = on.rows, on.stream
     probabilities = on.row_buffers[op.writes[0]] if op.writes else None
-    kernel = fused_kernel(op.classes, rows.width, rows.dtype, rows.weights is not None)
+    kernel = _fused(op, rows)
     if kernel is None:
         _through_blas(op, on, on.parameters[0], probabilities)
         return 1
@@ -93,7 +120,7 @@ def _(op: LossAndGradient, on: DevicePass) -> int:
 
 
 def _through_blas(
-    op: LossAndGradient, on: DevicePass, class_weights: Buffer, probabilities: Buffer | None
+    op: LossAndGradient, on: DevicePass, constants: Buffer, probabilities: Buffer | None
 ) -> None:
     rows, stream, coefficients = on.rows, on.stream, op.coefficients
     size, scored = rows.width + 1, len(coefficients)
@@ -103,7 +130,7 @@ def _through_blas(
     matrix = batches.constant(np.column_stack([-coefficients.lines, coefficients.offsets]))
     basis = stream.send(coefficients.origin), stream.send(np.ones_like(coefficients.origin))
     sources = (rows.values, None, rows.count, rows.weights, None, 1, *basis)
-    kernel, count = residuals_kernel(op.classes, rows.dtype), batches.size * BLOCK_ROWS
+    kernel, count = _residuals(op, rows), batches.size * BLOCK_ROWS
 
     for start in batches.starts():
         batches.stage(z, start, False, sources)
@@ -112,7 +139,7 @@ def _through_blas(
             kernel,
             stream.grid(kernel, count, kernel.threads),
             *(scores.buffer, start, count, rows.targets, rows.weights, rows.count),
-            *(class_weights, probabilities, on.accumulators),
+            *(constants, probabilities, on.accumulators),
         )
         stream.multiply(gradients, replace(scores, transposed=True), z, batches.size)
         batches.collect(gradients, start, (0, 0), size, GRADIENT_OFFSET)
@@ -120,7 +147,18 @@ def _through_blas(
 
 @upcoming.register
 def _(op: LossAndGradient, rows: DeviceRows) -> Iterator[Kernel]:
-    fused = fused_kernel(op.classes, rows.width, rows.dtype, rows.weights is not None)
-    yield from (
-        [fused] if fused else (residuals_kernel(op.classes, rows.dtype), collect_kernel(rows.dtype))
+    fused = _fused(op, rows)
+    yield from ([fused] if fused else (_residuals(op, rows), collect_kernel(rows.dtype)))
+
+
+@launch.register
+def _(op: InverseLink, on: DevicePass) -> int:
+    rows, kernel = on.rows, inverse_link_kernel(on.rows.dtype)
+    offsets = (rows.targets, rows.of_targets().width) if op.offset else (None, 0)
+    on.stream.launch(
+        kernel,
+        on.stream.grid(kernel, rows.count, kernel.threads),
+        *(on.row_buffers[op.scores], *offsets, rows.count, op.exponentiate),
+        *(on.row_buffers[op.output], on.accumulators),
     )
+    return 0

@@ -1,11 +1,11 @@
-// The log loss and its gradient in one read, where the gradient fits a warp's registers.
+// A family's loss and its gradient in one read, where the gradient fits a warp's registers.
 //
 // Warp:   one block of rows at a time, a tile after another (see warp_tile.cuh), with no
 //         block-wide barrier in the loop.
 // Thread: first scores its rows and leaves their residuals in shared memory. Then it owns a pack of
 //         columns for every class, and adds residual * value in registers.
 // Block:  collects its warps' integer sums, and adds them to the accumulators once.
-// Moves:  WIDTH values, a class and a weight, a row; its probabilities out, if they are kept.
+// Moves:  WIDTH values, a target, any offset and a weight, a row; its probabilities out, if kept.
 #include "common/warp_tile.cuh"
 #include "linear/logistic.cuh"
 
@@ -87,11 +87,11 @@ DEVICE void close_block(u64* accumulators, int lane, Gradient& gradient, real (&
   if (lane < SCORED) add(lane, WIDTH, own);
 }
 
-KERNEL logistic_gradient(const real* __restrict__ rows, const real* __restrict__ classes,
+KERNEL logistic_gradient(const real* __restrict__ rows, const real* __restrict__ targets,
                          const real* __restrict__ weights, i64 n,
-                         const real* __restrict__ scorer_buffer,
-                         const real* __restrict__ class_weights, const double* __restrict__ factors,
-                         double row_limit, real* probabilities, u64* accumulators) {
+                         const real* __restrict__ scorer_buffer, const real* __restrict__ constants,
+                         const double* __restrict__ factors, double row_limit, real* probabilities,
+                         u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
   const int lane = threadIdx.x % WARP;
   WarpShared& mine = shared.warps[threadIdx.x / WARP];
@@ -108,13 +108,13 @@ KERNEL logistic_gradient(const real* __restrict__ rows, const real* __restrict__
     real intercepts[SCORED] = {}, loss = 0;
     for (i64 top = start; top < stop; top += TILE_ROWS) {
       real row_weights[LANE_ROWS], scores[LANE_ROWS][SCORED];
-      int labels[LANE_ROWS];
+      Target own[LANE_ROWS];
       fetch_tile(mine.tile, rows, weights, top, stop, lane, row_weights);
       if (SCORED >= 8) prefetch_tile(rows, top, stop);
       UNROLL
       for (int r = 0; r < LANE_ROWS; ++r) {
-        labels[r] = int(classes[lesser<i64>(top + r * WARP + lane, stop - 1)]);
-        row_weights[r] *= class_weights[labels[r]];
+        const i64 row = lesser<i64>(top + r * WARP + lane, stop - 1);
+        own[r] = read_target(targets, row, row_weights[r], constants);
       }
       await_copies();
       __syncwarp();
@@ -126,7 +126,7 @@ KERNEL logistic_gradient(const real* __restrict__ rows, const real* __restrict__
         const int row = r * WARP + lane;
         real* kept =
             probabilities && top + row < stop ? probabilities + (top + row) * CLASSES : nullptr;
-        loss += to_residuals(scores[r], labels[r], row_weights[r], kept);
+        loss += to_residuals(scores[r], own[r], constants, kept);
         UNROLL
         for (int first = 0; first < SCORED; first += RESIDUAL_PACK) {
           Pack<RESIDUAL_PACK> residuals = {};

@@ -1,94 +1,247 @@
-"""The even grid on which series' time stamps lie: integers, durations or calendar months."""
+"""The time axis of a batch of series: one calendar and one step, and where each series ends."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from datetime import timedelta
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gpugnok.arrays import Array
-from gpugnok.errors import InputError
+from gpugnok.data import calendars
+from gpugnok.data.calendars import Calendar
+from gpugnok.data.stamps import DAY, Stamps, as_column
+from gpugnok.errors import InputError, warn
 
-_DAY = 86_400_000_000  # in ticks, which for dates and time stamps are microseconds
-_MOST_TICKS = 1 << 61
-
-
-def ticks_of(times: pa.ChunkedArray, name: str | None, zone: str = "") -> Array:
-    """Times as integers; with a `zone`, as its clocks show them."""
-    if times.null_count:
-        raise InputError(f"column {name!r} is NULL in {times.null_count:,} rows; filter them")
-    try:
-        if pa.types.is_temporal(times.type):
-            own = getattr(times.type, "tz", None)
-            times = times.cast(
-                pa.timestamp("us", own and (zone or own)), safe=pa.types.is_date(times.type)
-            )
-            times = pc.local_timestamp(times) if own and zone else times
-        ticks = times.cast(pa.int64()).to_numpy()
-        if len(ticks) == 0 or -_MOST_TICKS < ticks.min() <= ticks.max() < _MOST_TICKS:
-            return ticks
-    except pa.ArrowInvalid:
-        pass
-    raise InputError(f"column {name!r} has a time that is infinite or out of range; filter it")
+# Past this many steps for each row, the stamps are irregular rather than a series with gaps.
+MOST_STEPS_A_ROW = 20
+# Past this many, a stray stamp may have set the step.
+_USUAL_STEPS_A_ROW = 1.5
+# They are irregular too if a smaller share of neighbouring rows than this is one step apart.
+_LEAST_ADJACENT = 1 / 3
+# A series' offset is read from its last rows, enough for a month of 31 days or a leap year.
+_OFFSET_ROWS = 16
+_CHUNK_ROWS = 1 << 16
+_MOST_SHOWN = 3
 
 
 @dataclass(frozen=True)
 class TimeAxis:
-    #: "number", "duration" or "month".
-    unit: str
+    calendar: Calendar
+    #: In the calendar's positions.
     step: int
-    #: Where whole days are counted, so that a change of the clocks is no gap. Else empty.
-    zone: str
-    #: For each series: its last position, and for months how far into one its stamps lie.
+    #: For each series: its last position, and its offset.
     ends: Array
     offsets: Array
+    #: The time column's name, its `Stamps.kind` and its own zone. Without a name there is no such
+    #: column, and the positions count rows.
+    name: str = ""
+    kind: str = "int64"
+    shown_zone: str = ""
 
     @classmethod
-    def learn(cls, times: pa.ChunkedArray, series: Array, name: str | None) -> Self:
-        """From rows in order of series and time. All share one step, the largest that fits."""
-        inside = series[1:] == series[:-1]
-        lasts = np.flatnonzero(np.append(~inside, True))
-        ticks = ticks_of(times, name, zone := getattr(times.type, "tz", None) or "")
-        if zone and (np.diff(ticks)[inside] % _DAY).any():
-            ticks = ticks_of(times, name, zone := "")
-        axis = cls("number", 1, zone, lasts, np.zeros(len(lasts), np.int64))
-        if pa.types.is_temporal(times.type):
-            offsets = ticks - _month_starts(_months(ticks))
-            latest = np.maximum.reduceat(offsets, np.append(0, lasts[:-1] + 1))
-            axis = replace(axis, unit="month", offsets=latest)
-            if not np.array_equal(axis._ticks(_months(ticks), series), ticks):
-                axis = replace(axis, unit="duration")
-        positions = axis._positions(ticks)
-        step = int(np.gcd.reduce(np.diff(positions)[inside], initial=0))
-        return replace(axis, step=step or 1, ends=positions[lasts])
+    def of_rows(cls, lengths: Array) -> Self:
+        return cls(Calendar("number"), 1, lengths - 1, np.zeros(len(lengths), np.int64))
 
-    def steps(self, times: pa.ChunkedArray, series: Array, name: str | None) -> tuple[Array, Array]:
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any]) -> Self:
+        """From `entries`. The first release stored a unit, a step, a zone, ends and offsets."""
+        own = {item.name: stored[item.name] for item in fields(Calendar) if item.name in stored}
+        calendar = Calendar(**own | {"slots": tuple(map(int, own.get("slots", ())))})
+        kind = "int64" if calendar.unit == "number" else "timestamp[us]"
+        column = {"name": "time", "kind": kind, "shown_zone": calendar.zone}
+        column |= {name: stored[name] for name in column if name in stored}
+        return cls(calendar, stored["step"], stored["ends"], stored["offsets"], **column)
+
+    def entries(self) -> dict[str, Any]:
+        """Arrays and scalars by name, for a model file."""
+        own = {item.name: getattr(self, item.name) for item in fields(self)[1:]}
+        return asdict(self.calendar) | own | {"slots": np.array(self.calendar.slots, np.int64)}
+
+    def steps(self, stamps: Stamps, series: Array) -> tuple[Array, Array]:
         """How many steps after its series' end each time is, and whether it is on the grid."""
-        ticks = ticks_of(times, name, self.zone)
-        steps = (self._positions(ticks) - self.ends[series]) // self.step
-        return steps, self._ticks(self.ends[series] + steps * self.step, series) == ticks
+        kinds = [kind[:4].replace("date", "time") for kind in (self.kind, stamps.kind)]
+        # Only DuckDB vouches for the types, and old axes did not keep a zone that they did not use.
+        zones = stamps.origin == "sql" or bool(self.shown_zone) == bool(stamps.zone)
+        if kinds[0] != kinds[1] or not zones:
+            own = as_column(np.empty(0, np.int64), self.kind, self.shown_zone).type
+            raise InputError(
+                f"{stamps.title} holds {stamps.column.type}, but the model's times are {own}"
+            )
+        ticks, codes = stamps.encoded()
+        steps = (self.calendar.split(ticks)[0][codes] - self.ends[series]) // self.step
+        return steps, self._ticks(steps, series) == ticks[codes]
 
-    def times(self, steps: Array, series: Array) -> Array:
-        """The times so many steps after the series' ends: integers, or on the clocks of `zone`."""
-        ticks = self._ticks(self.ends[series] + steps * self.step, series)
-        return ticks if self.unit == "number" else ticks.astype("M8[us]")
+    def times(self, steps: Array, series: Array) -> pa.Array:
+        """The times so many steps after the series' ends, in the type that they came in."""
+        return as_column(self._ticks(steps, series), self.kind, self.shown_zone)
 
-    def _positions(self, ticks: Array) -> Array:
-        return _months(ticks) if self.unit == "month" else ticks
+    def describe(self) -> str:
+        unit, step = self.calendar.unit, self.step
+        if unit == "duration":
+            return f"steps of {timedelta(microseconds=step)}"
+        if unit == "number":
+            return f"steps of {step:,}"
+        own = self.calendar == Calendar(unit, self.calendar.zone)
+        return f"steps of {step:,} {unit}{'s' * (step > 1)}" if own else "a calendar of set days"
 
-    def _ticks(self, positions: Array, series: Array) -> Array:
-        if self.unit != "month":
-            return positions
-        # The 31st becomes a shorter month's last day.
-        offsets = self.offsets[series]
-        last_day = _month_starts(positions + 1) - _DAY + offsets % _DAY
-        return np.minimum(_month_starts(positions) + offsets, last_day)
-
-
-def _months(ticks: Array) -> Array:
-    return ticks.astype("M8[us]").astype("M8[M]").astype(np.int64)
+    def _ticks(self, steps: Array, series: Array) -> Array:
+        return self.calendar.join(self.ends[series] + steps * self.step, self.offsets[series])
 
 
-def _month_starts(months: Array) -> Array:
-    return months.astype("M8[M]").astype("M8[us]").astype(np.int64)
+class _Grid(NamedTuple):
+    calendar: Calendar
+    step: int
+    #: The steps of all series together, gaps included.
+    size: float
+
+
+@dataclass
+class SortedStamps:
+    """Stamps in order of series and time, from which the axis is learnt."""
+
+    stamps: Stamps
+    #: The distinct ticks in order, and each row's place among them.
+    ticks: Array
+    codes: Array
+    #: The rows of each series.
+    counts: Array
+    #: Words for a series, such as " of series 'a'", by its number.
+    whose: Callable[[int], str]
+    #: The distinct pairs of codes that follow one another in a series, and how often each does.
+    _pairs: tuple[Array, Array, Array] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._ends = np.cumsum(self.counts)
+        found = []
+        for top in range(0, len(self.codes), _CHUNK_ROWS):
+            part = self.codes[top : top + _CHUNK_ROWS + 1].astype(np.int64)
+            cuts = self._ends[(self._ends > top) & (self._ends < top + len(part))] - top - 1
+            keys = np.delete(part[:-1] * len(self.ticks) + part[1:], cuts)
+            found.append(np.unique(keys, return_counts=True))
+        keys, repeats = map(np.concatenate, zip(*found, strict=True))
+        keys, places = np.unique(keys, return_inverse=True)
+        self._pairs = *np.divmod(keys, len(self.ticks)), np.bincount(places, repeats)
+
+    def learn(self, season: int) -> tuple[TimeAxis, Array, Array]:
+        """The axis, the series' lengths on it, and the position of each distinct tick.
+
+        The calendar is the one that leaves the fewest gaps, and the step the largest that fits.
+        """
+        earlier, later, _ = self._pairs
+        if (repeated := earlier[earlier == later]).size:
+            advice = (
+                "add them up with GROUP BY, or name the column that tells them apart in"
+                " OPTIONS (series = …)"
+                if self.stamps.origin == "sql"
+                else "add them up, or pass the column that tells them apart as `series`"
+            )
+            at = self._shown(repeated[0], repeated[0])
+            raise InputError(f"the series has two rows at {at}; {advice}")
+        grid = self._best_grid(season)
+        positions, offsets = grid.calendar.split(self.ticks)
+        self._check(grid, positions)
+        begins = self._ends - self.counts
+        rows = np.maximum(self._ends[:, None] - 1 - np.arange(_OFFSET_ROWS), begins[:, None])
+        # A short month brings the day forward, and a skipped hour puts the time of day back.
+        days, clocks = np.divmod(offsets[self.codes[rows]], DAY)
+        ends, stamps = positions[self.codes[self._ends - 1]], self.stamps
+        axis = TimeAxis(
+            grid.calendar,
+            grid.step,
+            ends,
+            days.max(axis=1) * DAY + clocks.min(axis=1),
+            *(stamps.name, stamps.kind, stamps.zone),
+        )
+        return axis, (ends - positions[self.codes[begins]]) // grid.step + 1, positions
+
+    @property
+    def _is_dated(self) -> bool:
+        return self.stamps.kind.startswith(("date", "timestamp"))
+
+    def _best_grid(self, season: int) -> _Grid:
+        def best(zone: str) -> _Grid:
+            found = calendars.candidates(self.ticks, zone)
+            return self._smallest(each for each in found if not each.scrambles(season))
+
+        if not self._is_dated:
+            return self._smallest([Calendar("number")])
+        grid = best(self.stamps.zone)
+        is_sparse = self.stamps.zone and grid.size > _USUAL_STEPS_A_ROW * len(self.codes)
+        if is_sparse and (zone := calendars.zone_of_days(self.ticks)):
+            return min(grid, best(zone), key=lambda each: each.size)
+        return grid
+
+    def _smallest(self, choices: Iterable[Calendar]) -> _Grid:
+        (earlier, later, repeats), ticks, grids = self._pairs, self.ticks, []
+        for calendar in choices:
+            positions, offsets = calendar.split(ticks)
+            apart = positions[later] - positions[earlier]
+            if (apart <= 0).any() or (calendar.join(positions, offsets) != ticks).any():
+                continue
+            forward = calendar.join(positions[later], offsets[earlier]) == ticks[later]
+            backward = calendar.join(positions[earlier], offsets[later]) == ticks[earlier]
+            if (forward | backward).all():
+                step = int(np.gcd.reduce(apart, initial=0)) or 1
+                grids.append(_Grid(calendar, step, len(self.counts) + (apart // step) @ repeats))
+                if grids[-1].size == len(self.codes):
+                    break
+        return min(grids, key=lambda grid: grid.size)
+
+    def _check(self, grid: _Grid, positions: Array) -> None:
+        (earlier, later, repeats), rows = self._pairs, len(self.codes)
+        title, is_sql = self.stamps.title, self.stamps.origin == "sql"
+        if grid.size > _USUAL_STEPS_A_ROW * rows:
+            apart = (positions[later] - positions[earlier]) // grid.step
+            first, second = earlier[np.argmin(apart)], later[np.argmin(apart)]
+            uneven = (
+                f"{title} is not evenly spaced: its {rows:,} rows lie on a grid of"
+                f" {grid.size:,.0f} steps, and are closest from {self._shown(first, second)} to"
+                f" {self._text(second)}"
+            )
+            odd = calendars.strays(self.ticks, self.stamps.zone if self._is_dated else None)
+            if odd.any():
+                uneven += f"; out of step with the rest: {self._listed(odd)}"
+            elif (widest := np.argmax(apart)) != np.argmin(apart):
+                ends = self._shown(earlier[widest], later[widest]), self._text(later[widest])
+                uneven += ", and furthest from {} to {}".format(*ends)
+            is_irregular = repeats[apart == 1].sum() < _LEAST_ADJACENT * repeats.sum()
+            if grid.size > MOST_STEPS_A_ROW * rows or (is_irregular and not is_sql):
+                how = "with date_trunc or time_bucket" if is_sql else "by a regular step"
+                raise InputError(f"{uneven}; correct the times, or group them {how}")
+            warn(f"{uneven}. Seasons and forecasts count in the steps of that grid", UserWarning)
+        elif grid.size > rows and grid.calendar == Calendar("day", grid.calendar.zone):
+            rare = calendars.rare_weekdays(self.ticks, grid.calendar.zone)
+            if grid.step == 1 and rare.any():
+                warn(
+                    f"{title} has a few rows on weekdays that are otherwise absent:"
+                    f" {self._listed(rare)}. So a week counts 7 steps; drop those rows if it"
+                    " should count only the usual days",
+                    UserWarning,
+                )
+
+    def _text(self, code: int) -> str:
+        return spelt(as_column(self.ticks[[code]], self.stamps.kind, self.stamps.zone)[0])
+
+    def _shown(self, code: int, following: int | None = None) -> str:
+        """A stamp, and the first series that has it, or has it just before another."""
+        found = self.codes == code
+        if following is not None:
+            found[:-1] &= self.codes[1:] == following
+            found[self._ends - 1] = False
+        series = int(np.searchsorted(self._ends, np.argmax(found), "right"))
+        return f"{self.stamps.name} = {self._text(code)}{self.whose(series)}"
+
+    def _listed(self, chosen: Array) -> str:
+        codes = np.flatnonzero(chosen)
+        more = f" and {len(codes) - _MOST_SHOWN:,} more" * (len(codes) > _MOST_SHOWN)
+        return ", ".join(map(self._shown, codes[:_MOST_SHOWN])) + more
+
+
+def spelt(time: pa.Scalar) -> str:
+    """For a message. A midnight without a zone is just its date."""
+    try:
+        return str(time.as_py()).removesuffix(" 00:00:00")
+    except OverflowError:  # Python's years end at 9999
+        return str(time.cast(pa.string()))

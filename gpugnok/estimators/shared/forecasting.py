@@ -1,7 +1,6 @@
-"""Forecasting from tables: from rows in any order to evenly spaced series, and backtests."""
+"""Forecasting from the named columns of a table: fits, hold-outs, forecasts and their metrics."""
 
 import json
-from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,16 +10,15 @@ from gpugnok.algos.metrics import evaluation
 from gpugnok.algos.metrics.evaluation import Evaluation
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
+from gpugnok.data.series import arrange, row_numbers
+from gpugnok.data.series_keys import find, key_values
+from gpugnok.data.stamps import Stamps
 from gpugnok.data.targets import encode_labels
-from gpugnok.data.time_axis import TimeAxis, ticks_of
+from gpugnok.data.time_axis import TimeAxis
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators.shared.table_model import with_label
 
 MOST_FORECASTS = 5_000_000
-# Past this many steps for each row, the stamps are irregular rather than a series with gaps.
-_MOST_STEPS_A_ROW = 20
-# Past this many, a stray stamp may have set the step. Working days alone make 7 / 5.
-_USUAL_STEPS_A_ROW = 1.5
 _LEVEL = 0.95
 
 
@@ -40,60 +38,28 @@ class Forecasts(NamedTuple):
     upper: Array
 
 
-class _SortedRows(NamedTuple):
-    #: For each series: its label in the estimator, and the values of its key columns.
-    labels: Array
-    keys: list[list[Any]]
-    #: For each row, in order of series and time: its series, and its index in the table.
-    series: Array
-    order: Array
-
-
 def last_rows(rows: pa.Table, columns: SeriesColumns, fraction: float) -> Array:
     """True for this share of each series, at its end."""
-    _, _, series, order = _sorted(rows, columns)
+    series, stamps = _keys(rows, columns.keys)[1], _stamps(rows, columns)
+    order = np.lexsort((stamps.encoded()[1] if stamps else np.arange(len(rows)), series))
     counts, held = np.bincount(series), np.empty(len(rows), bool)
-    held[order] = np.arange(len(rows)) >= (np.cumsum(counts) - np.rint(fraction * counts))[series]
+    firsts = np.cumsum(counts) - np.rint(fraction * counts)
+    held[order] = np.arange(len(rows)) >= firsts[series[order]]
     return held
 
 
 def fit(estimator: Any, rows: pa.Table, columns: SeriesColumns) -> int:
     """Fit an ARIMA or a search of one, which keeps the time axis. Gives the number of gaps."""
-    labels, keys, series, order = _sorted(rows, columns)
-    times = rows[columns.time].take(order) if columns.time else pa.chunked_array([_places(series)])
-    axis = TimeAxis.learn(times, series, columns.time)
-    steps, _ = axis.steps(times, series, columns.time)
-    inside = series[1:] == series[:-1]
-    apart = np.where(inside, np.diff(steps), np.inf)
-    at = int(np.argmin(apart)) if len(apart) else 0
-
-    def closest() -> str:
-        which = f" of series {labels.tolist()[series[at]]!r}" if columns.keys else ""
-        return f"{columns.time} = {times[at].as_py()}{which}"
-
-    if not apart.all():
-        raise InputError(
-            f"the series has two rows at {closest()}; add them up"
-            " with GROUP BY, or name the column that tells them apart in OPTIONS (series = …)"
-        )
-    lengths = 1 - steps[np.append(True, ~inside)]
-    if (grid := lengths.sum(dtype=float)) > _USUAL_STEPS_A_ROW * len(rows):
-        uneven = (
-            f"column {columns.time!r} is not evenly spaced: its {len(rows):,} rows lie on a grid of"
-            f" {grid:,.0f} steps, and are closest from {closest()} to {times[at + 1].as_py()}"
-        )
-        if grid > _MOST_STEPS_A_ROW * len(rows):
-            raise InputError(f"{uneven}; group them with date_trunc or time_bucket")
-        warn(f"{uneven}. Seasons and forecasts count in the steps of that grid", UserWarning)
-    values = np.full(lengths.sum(), np.nan)
-    values[(np.cumsum(lengths) - 1)[series] + steps] = rows[columns.label].to_numpy()[order]
-    estimator.fit(values, series=np.repeat(labels, lengths) if columns.keys else None)
+    keys, series = _labelled(rows, columns.keys)
+    y = rows[columns.label].to_numpy().astype(np.float64)
+    values, lengths, labels, _, axis = arrange(y, series, _stamps(rows, columns))
+    estimator.fit(values, series=None if labels is None else np.repeat(labels, lengths))
     estimator = getattr(estimator, "best_estimator_", estimator)
     if all(estimator.errors_):
         raise InputError(f"the series cannot be fitted: {estimator.errors_[0]}")
     season = max(int(np.atleast_2d(estimator.seasonal_order_)[0, 3]), 1)
-    naive = _naive(values, lengths, season)
-    estimator._time_axis = vars(axis) | naive | {"keys": json.dumps(keys, default=str)}
+    named = {"keys": json.dumps(keys, default=str), "key_names": json.dumps(columns.keys)}
+    estimator._time_axis = axis | _naive(values, lengths, season) | named
     return len(values) - len(rows)
 
 
@@ -103,12 +69,11 @@ def evaluate(estimator: Any, rows: pa.Table, columns: SeriesColumns) -> Evaluati
     axis = time_axis(estimator)
     assert axis is not None
     keys, series = _keys(rows, columns.keys)
-    known = {json.dumps(key): at for at, key in enumerate(series_keys(estimator))}
-    series = np.array([known.get(json.dumps(key, default=str), -1) for key in keys], int)[series]
-    if columns.time is None:
-        steps, usable = _places(series) + 1, series >= 0
+    series = find(keys, series_keys(estimator))[series]
+    if (stamps := _stamps(rows, columns)) is None:
+        steps, usable = row_numbers(series) + 1, series >= 0
     else:
-        steps, usable = axis.steps(rows[columns.time], series, columns.time)
+        steps, usable = axis.steps(stamps, series)
     fitted = np.array([error is None for error in estimator.errors_])
     usable &= (series >= 0) & (steps > 0) & fitted[series]
     if not usable.any():
@@ -152,29 +117,33 @@ def forecast(estimator: Any, h: Any, level: Any) -> Forecasts:
 
 
 def time_axis(estimator: Any) -> TimeAxis | None:
-    """None unless `fit` made the model. Model files store the names of the axis's fields."""
-    stored = estimator._time_axis
-    return TimeAxis(**{f.name: stored[f.name] for f in fields(TimeAxis)}) if stored else None
+    """None for a model that the first release fitted in Python."""
+    return TimeAxis.restored(estimator._time_axis) if estimator._time_axis else None
 
 
 def series_keys(estimator: Any) -> list[list[Any]]:
-    """For each of a model's several series, the values of its key columns."""
-    if stored := estimator._time_axis:
-        return json.loads(stored["keys"])
-    return [[label] for label in estimator.series_.tolist()]
+    """For each of a model's series, the values of its key columns."""
+    labels = estimator.series_
+    return [[]] if labels is None else key_values(labels, estimator._time_axis)
 
 
-def _sorted(rows: pa.Table, columns: SeriesColumns) -> _SortedRows:
-    keys, series = _keys(rows, columns.keys)
+def _stamps(rows: pa.Table, columns: SeriesColumns) -> Stamps | None:
+    return None if columns.time is None else Stamps(rows[columns.time], columns.time, "sql")
+
+
+def _labelled(rows: pa.Table, names: list[str]) -> tuple[list[list[Any]], pa.Array | None]:
+    """The keys in the order of their labels, and each row's label. A key may have NULL in it, which
+    a label may not, so all but the plainest are labelled by their JSON."""
+    keys, series = _keys(rows, names)
+    if not names:
+        return keys, None
     if all(len(key) == 1 and type(key[0]) in (str, int) for key in keys):
-        names = [key[0] for key in keys]
+        titles = [key[0] for key in keys]
     else:
-        names = [json.dumps(key, default=str, ensure_ascii=False) for key in keys]
-    labels, ranks = encode_labels(np.array(names, object), "series")
-    series = ranks[series]
-    ticks = ticks_of(rows[columns.time], columns.time) if columns.time else np.arange(len(rows))
-    order = np.lexsort((ticks, series))
-    return _SortedRows(labels, [keys[at] for at in np.argsort(ranks)], series[order], order)
+        titles = [json.dumps(key, default=str, ensure_ascii=False) for key in keys]
+    labels, ranks = encode_labels(np.array(titles, object), "series")
+    column = pa.DictionaryArray.from_arrays(ranks.astype(np.int32)[series], pa.array(labels))
+    return [keys[at] for at in np.argsort(ranks)], column
 
 
 def _keys(rows: pa.Table, names: list[str]) -> tuple[list[list[Any]], Array]:
@@ -186,13 +155,6 @@ def _keys(rows: pa.Table, names: list[str]) -> tuple[list[list[Any]], Array]:
         _, firsts, series = np.unique(pairs, return_index=True, return_inverse=True)
     columns = [rows[name].take(firsts).to_pylist() for name in names]
     return [[column[at] for column in columns] for at in range(len(firsts))], series
-
-
-def _places(series: Array) -> Array:
-    """Each row's number among the rows of its series."""
-    order, places = np.argsort(series, kind="stable"), np.empty(len(series), np.int64)
-    places[order] = np.arange(len(series)) - np.searchsorted(series[order], series[order])
-    return places
 
 
 def _naive(values: Array, lengths: Array, season: int) -> dict[str, Array]:

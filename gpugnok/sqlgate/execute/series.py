@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from gpugnok.arrays import Array
 from gpugnok.estimators.shared import forecasting
 from gpugnok.sqlgate.catalog.listings import Column
 from gpugnok.sqlgate.execute.scoring import StoredModel
@@ -17,7 +17,7 @@ def forecast(model: StoredModel, h: Any, level: Any) -> list[Column]:
     columns = key_columns(model, series.tolist())
     if definition.time is not None and (axis := forecasting.time_axis(model.estimator)):
         times = axis.times(steps + 1, series)
-        columns.append(_time_column(definition.time, definition.time_type, times, axis.zone))
+        columns.append(_time_column(definition.time, definition.time_type, times))
     named = zip(("forecast", "lower", "upper"), forecasts, strict=True)
     return [
         *columns,
@@ -38,9 +38,9 @@ def key_columns(model: StoredModel, series: list[int]) -> list[Column]:
     ]
 
 
-def _time_column(name: str, sql_type: str, times: Array, zone: str) -> Column:
-    if times.dtype.kind == "i":
-        return name, "BIGINT", times.tolist()
-    texts = np.datetime_as_string(times, "D" if sql_type == "DATE" else "us")
-    suffix = f" {zone or 'UTC'}" if sql_type.endswith("ZONE") else ""
-    return name, sql_type, [text + suffix for text in texts.tolist()]
+def _time_column(name: str, sql_type: str, times: pa.Array) -> Column:
+    if pa.types.is_integer(times.type):
+        return name, "BIGINT", times.to_pylist()
+    unit: Any = "D" if sql_type == "DATE" else "us"
+    texts = np.datetime_as_string(times.to_numpy(zero_copy_only=False), unit)
+    return name, sql_type, [text + "Z" * sql_type.endswith("ZONE") for text in texts.tolist()]

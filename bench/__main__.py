@@ -43,6 +43,15 @@ def main(
     headline: Annotated[
         bool, typer.Option("--headline", help="Only the main GPU fits, against one read.")
     ] = False,
+    real: Annotated[bool, typer.Option("--real", help="Only the cases on real tables.")] = False,
+    patterns: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--case",
+            metavar="PATTERN",
+            help="Only the cases that match, such as 'forest-*' or 'trees/*adult*'. Repeatable.",
+        ),
+    ] = None,
     chart: Annotated[Path | None, typer.Option(help="Draw the speeds here, as SVG.")] = None,
     earlier: Annotated[
         Path | None, typer.Option("--from", help="Run nothing, and chart this --json file.")
@@ -68,7 +77,11 @@ def main(
     devices_only = devices_only or headline
     try:
         setting = replace(
-            Setting.choose(device, quick), devices_only=devices_only, headline=headline
+            Setting.choose(device, quick),
+            devices_only=devices_only,
+            headline=headline,
+            real=real,
+            patterns=tuple(patterns or ()),
         )
     except (InputError, DeviceError) as error:
         raise typer.BadParameter(str(error), param_hint="--device") from None
@@ -86,6 +99,8 @@ def main(
             "quick": quick,
             "devices_only": devices_only,
             "headline": headline,
+            "real": real,
+            "patterns": setting.patterns,
             "emulated": setting.emulated,
             "cautions": cautions,
             "machine": machine.describe(setting),
@@ -111,6 +126,8 @@ def main(
         if cases[first:]:
             targets += evaluate_targets(name, workload.targets, cases[first:], setting)
             save(complete=False)
+    if not cases and (real or patterns):
+        raise typer.BadParameter("no case matches", param_hint="--case" if patterns else "--real")
     save(complete=True)
 
     tables.show_machine(console, machine.describe(setting))

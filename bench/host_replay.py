@@ -36,19 +36,26 @@ def _table() -> tuple[Any, Any]:
     return X, X[:, :8].sum(axis=1) + 0.5 * generator.normal(size=ROWS) > 0
 
 
-def _kmeans(gg: Any, iterations: int) -> tuple[Any, int]:
+def _kmeans(gg: Any, iterations: int) -> Any:
     X, _ = _table()
-    model = gg.KMeans(8, init=X[:8], max_iter=iterations, tol=0, device="emulated").fit(X)
-    return model.inertia_, model.n_iter_
+    return gg.KMeans(8, init=X[:8], max_iter=iterations, tol=0, device="emulated").fit(X)
 
 
-def _logistic(gg: Any, iterations: int) -> tuple[Any, int]:
-    model = gg.LogisticRegression(max_iter=iterations, tol=0, device="emulated").fit(*_table())
-    return model.coef_.tolist(), int(np.max(model.n_iter_))
+def _logistic(gg: Any, iterations: int) -> Any:
+    return gg.LogisticRegression(max_iter=iterations, tol=0, device="emulated").fit(*_table())
 
 
-#: A fit, and the two iteration counts whose difference in time is measured.
-CASES = {"kmeans": (_kmeans, 3, 23), "logistic": (_logistic, 1, 6)}
+def _boosting(gg: Any, trees: int) -> Any:
+    model = gg.GradientBoostingClassifier(n_estimators=trees, max_depth=6, device="emulated")
+    return model.fit(*_table())
+
+
+#: A fit, the attribute that is checked, and two iteration counts whose times are subtracted.
+CASES = {
+    "kmeans": (_kmeans, "inertia_", 3, 23),
+    "logistic": (_logistic, "coef_", 1, 6),
+    "boosting": (_boosting, "feature_importances_", 2, 8),
+}
 
 
 def _nothing(*arguments: Any, **options: Any) -> None:
@@ -142,21 +149,27 @@ class _Replayer:
         return downloads
 
     def measure(self, case: str) -> dict[str, Any]:
-        """CPU seconds for an iteration, from the quickest of the short and of the long fits."""
-        fit, *limits = CASES[case]
+        """An iteration's waits and CPU seconds, from the quickest short and long fits."""
+        fit, checked, *limits = CASES[case]
         for limit in limits:
             if (case, limit) not in self._recordings:
                 self._recordings[case, limit] = self._record(partial(fit, self._gg, limit))
-        seconds, done = dict.fromkeys(limits, float("inf")), {}
+        seconds, models = dict.fromkeys(limits, float("inf")), {}
         with mock.patch("gpugnok.engine.devices._allowed", lambda *_: [self._card]):
             for limit in limits * _ROUNDS:
                 self._cupy.downloads = iter(self._recordings[case, limit])
                 began = time.thread_time()
-                result, done[limit] = fit(self._gg, limit)
+                models[limit] = fit(self._gg, limit)
                 seconds[limit] = min(seconds[limit], time.thread_time() - began)
         short, long = limits
-        each = (seconds[long] - seconds[short]) / (done[long] - done[short])
-        return {"seconds": each, "result": result}
+        done = {limit: int(np.max(model.n_iter_)) for limit, model in models.items()}
+        waits = {limit: m.report_.to_dict()["traffic"]["syncs"] for limit, m in models.items()}
+        added = done[long] - done[short]
+        return {
+            "seconds": (seconds[long] - seconds[short]) / added,
+            "waits": (waits[long] - waits[short]) / added,
+            "result": np.asarray(getattr(models[long], checked)).tolist(),
+        }
 
 
 def main() -> None:

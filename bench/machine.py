@@ -19,7 +19,7 @@ from gpugnok.kernels.runtime import nvml
 # Several come under names that end in a CUDA version or a kind of build.
 _LIBRARIES = re.compile(
     r"(numpy|numba|scipy|scikit.learn|faiss|cupy|cuml|flashlib|torch|triton"
-    r"|statsmodels|statsforecast)([-_](cu|gpu|cpu).*)?",
+    r"|statsmodels|statsforecast|xgboost|lightgbm|glum|scikit.learn.intelex)([-_](cu|gpu|cpu).*)?",
     re.IGNORECASE,
 )
 

@@ -6,7 +6,7 @@ letter (Slate) are from the UCI repository (CC BY 4.0), and are read from option
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -39,7 +39,7 @@ class _Source(NamedTuple):
     held_out: Array
 
 
-class _Split(NamedTuple):
+class Split(NamedTuple):
     X: Any
     y: Array
     X_test: Any
@@ -52,10 +52,12 @@ class Table(Rows):
 
     title: str = ""
     task: Task = "classes"
-    split: _Split | str = field(default="", repr=False)
+    split: Split | str = field(default="", repr=False)
+    #: False for drawn rows that are split like a table's, which `--real` leaves out.
+    real: bool = True
 
     @property
-    def _present(self) -> _Split:
+    def _present(self) -> Split:
         if isinstance(self.split, str):
             raise NotRun(self.split)
         return self.split
@@ -88,9 +90,25 @@ class Table(Rows):
             return X.data.nbytes + X.indices.nbytes + X.indptr.nbytes
         return X.nbytes if isinstance(X, np.ndarray) else int(X.memory_usage(index=False).sum())
 
+    @property
+    def metric(self) -> str:
+        """The name under which `quality` gives its figure."""
+        if self.task != "classes":
+            return "RMSE" if self.task == "regression" else "deviance"
+        return "accuracy" if self.count and self.y.max() > 1 else "AUC"
+
+    def sampled(self, count: int) -> "Table":
+        """The same table with at most this many training rows."""
+        if isinstance(self.split, str):
+            return self
+        rows = _some(np.arange(self.count), count)
+        X = self.X.iloc[rows] if hasattr(self.X, "iloc") else self.X[rows]
+        return replace(self, count=len(rows), split=self.split._replace(X=X, y=self.y[rows]))
+
     def quality(self, predicted: Any) -> dict[str, float]:
-        """The metric of predictions for `X_test`. For classes they are probabilities."""
-        found, y = to_host(predicted).astype(np.float64), self.y_test
+        """The metric of predictions for the first rows of `X_test`: probabilities, for classes."""
+        found = to_host(predicted).astype(np.float64)
+        y = self.y_test[: len(found)]
         if self.task == "regression":
             return {"RMSE": float(metrics.root_mean_squared_error(y, found))}
         if self.task == "counts":
@@ -150,12 +168,15 @@ def _table(
         return Table(setting, 0, 0, title=title, task=task, split=str(reason))
     training, testing = (_sample(setting, np.flatnonzero(part)) for part in (~held_out, held_out))
     X, X_test = _FORMS[form](features.iloc[training], features.iloc[testing], standardised)
-    split = _Split(X, y[training], X_test, y[testing])
+    split = Split(X, y[training], X_test, y[testing])
     return Table(setting, X.shape[0], X.shape[1], title=title, task=task, split=split)
 
 
 def _sample(setting: Setting, rows: Array) -> Array:
-    count = max(setting.rows(len(rows)), _LEAST_QUICK_ROWS)
+    return _some(rows, max(setting.rows(len(rows)), _LEAST_QUICK_ROWS))
+
+
+def _some(rows: Array, count: int) -> Array:
     return np.sort(np.random.default_rng(0).permutation(rows)[:count])
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from itertools import pairwise
 from statistics import median
 
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bench import memory
+from bench.real_tables import Table
 from bench.results import CaseResult, Entry
 from bench.setting import NotRun, Setting
 from bench.spec import RESIDENT, Answer, Call, Case, Clocked, Contender, Workload
@@ -24,6 +26,8 @@ _SETTLE_SECONDS = 0.1
 _LEAST_REPEATS, _ENOUGH_SECONDS = 3, 25.0
 # With --devices-only, a contender takes no more turns once its own have taken this long.
 _DEVICES_ONLY_SECONDS = 1.5
+# With --real, rounds stop sooner, and a peer this many times slower than another is timed once.
+_REAL_ENOUGH_SECONDS, _FAR_BEHIND = 8.0, 2.0
 
 
 @dataclass
@@ -50,12 +54,22 @@ class _Runner:
 def run(name: str, workload: Workload, setting: Setting) -> Iterator[CaseResult]:
     for group in workload.cases(setting):
         cases = group if isinstance(group, tuple) else (group,)
+        cases = tuple(case for case in cases if _is_chosen(name, case, setting))
         if setting.headline:
             cases = tuple(_headline(case) for case in cases if case.headline)
         if cases:
             yield from _run_together(name, cases, setting)
+        had_rows = any(case.rows.count for case in cases)
         del group, cases  # its rows must go before the next case asks how much memory is free
-        gc.collect()
+        if had_rows:
+            gc.collect()
+
+
+def _is_chosen(workload: str, case: Case, setting: Setting) -> bool:
+    if setting.real and not (isinstance(case.rows, Table) and case.rows.real):
+        return False
+    names = case.name, f"{workload}/{case.name}"
+    return not setting.patterns or any(fnmatchcase(n, p) for n in names for p in setting.patterns)
 
 
 def _headline(case: Case) -> Case:
@@ -77,13 +91,23 @@ def _run_together(workload: str, cases: Sequence[Case], setting: Setting) -> lis
         for runner in everyone:
             _weigh(runner, setting)
         began = time.perf_counter()
+        enough = _REAL_ENOUGH_SECONDS if setting.real else _ENOUGH_SECONDS
         for turn in range(setting.repeats):
-            if turn >= _LEAST_REPEATS and time.perf_counter() - began > _ENOUGH_SECONDS:
+            if turn >= _LEAST_REPEATS and time.perf_counter() - began > enough:
                 break
             for runner in everyone[:: -1 if turn % 2 else 1]:
                 if runner.timed and not _has_had_its_time(runner, setting):
                     _time(runner, setting)
+            if setting.real and turn == 0:
+                everyone = [runner for runners in lineups for runner in _contending(runners)]
     return [_summarise(workload, *pair, setting) for pair in zip(cases, lineups, strict=True)]
+
+
+def _contending(runners: Sequence[_Runner]) -> list[_Runner]:
+    """After one round: all but the host's peers that are too slow to be the fastest."""
+    peers = [r for r in runners if r.timed and (r.entry.role, r.entry.side) == ("peer", "host")]
+    limit = _FAR_BEHIND * min((peer.entry.seconds[0] for peer in peers), default=0.0)
+    return [r for r in runners if r not in peers or r.entry.seconds[0] <= limit]
 
 
 def _has_had_its_time(runner: _Runner, setting: Setting) -> bool:
@@ -161,6 +185,8 @@ def difference(values: ArrayLike, reference: ArrayLike) -> float:
 def _weigh(runner: _Runner, setting: Setting) -> None:
     entry = runner.entry
     if setting.devices_only and entry.side == "host":
+        return
+    if setting.real and entry.role == "peer":
         return
     # An emulated run is of our own logic, so there a peer need not be called a third time.
     if runner.timed and entry.role != "floor" and not (setting.emulated and entry.role == "peer"):

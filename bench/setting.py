@@ -49,6 +49,10 @@ class Setting:
     devices_only: bool = False
     #: Whether to run only the headline cases, and in them only resident fits and their floors.
     headline: bool = False
+    #: Whether to run only the cases on real tables, and to spend less time on their peers.
+    real: bool = False
+    #: If there are any, only the cases that match one of these shell patterns run.
+    patterns: tuple[str, ...] = ()
     #: Rows that later cases may use again, by their shape and how they were drawn.
     drawn: dict[Hashable, Array] = field(default_factory=dict, init=False, compare=False)
 
@@ -66,6 +70,11 @@ class Setting:
     @property
     def emulated(self) -> bool:
         return any(device.name.startswith("emulated") for device in self.devices)
+
+    @property
+    def selective(self) -> bool:
+        """Whether some of a workload's cases may be left out."""
+        return self.headline or self.real or bool(self.patterns)
 
     @property
     def placement(self) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def show_case(console: Console, case: CaseResult, speeds: bool) -> None:
         metric = next((name for entry in shown for name in entry.quality), None)
         rate = metric or "GB/s"
         table = _table("", "median", "spread", rate, "speed", "host MB", "GPU MB", "answer")
-        table.columns[0].width = 27
+        table.columns[0].width = 28
         for entry in shown:
             table.add_row(
                 entry.contender,
@@ -72,7 +72,7 @@ def show_targets(console: Console, targets: Sequence[TargetResult]) -> None:
         table.add_row(
             f"{target.workload}: {target.target}",
             f"{target.relation} {target.limit:g}",
-            _figure(target.measured, "{:,.2f}"),
+            _figure(target.measured, "{:.4f}" if target.limit < 0.1 else "{:,.2f}"),
             target.verdict + mark,
             style=_STYLES.get(target.verdict),
         )

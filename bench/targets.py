@@ -13,12 +13,12 @@ _RELATIONS = {"≤": operator.le, "<": operator.lt, "≥": operator.ge, ">": ope
 def evaluate_targets(
     workload: str, targets: Sequence[Target], cases: Sequence[CaseResult], setting: Setting
 ) -> Iterator[TargetResult]:
-    """A headline run passes over the targets that ask for what it left out."""
+    """A run of only some cases passes over the targets that ask for what it left out."""
     for target in targets:
         try:
             yield evaluate_target(workload, target, cases, setting)
         except LeftOut:
-            if not setting.headline:
+            if not setting.selective:
                 raise
 
 

@@ -74,8 +74,9 @@ def cupy_fit(rows: Rows, start: Array, iterations: int) -> Call:
     return partial(plain_fit, rows.setting.cupy(), rows.cupy, start, iterations)
 
 
-def sklearn_model(k: int, init: Any, iterations: int) -> Any:
-    KMeans = require("sklearn.cluster").KMeans
+def sklearn_model(k: int, init: Any, iterations: int, library: str = "sklearn") -> Any:
+    """scikit-learn-intelex, whose package is `sklearnex`, has the same interface."""
+    KMeans = require(f"{library}.cluster").KMeans
     return KMeans(k, init=init, n_init=1, max_iter=iterations, tol=0, random_state=0)
 
 

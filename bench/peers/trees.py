@@ -12,19 +12,32 @@ from bench.setting import NotRun, require
 from bench.spec import Call
 from gpugnok.arrays import Array
 
+XGBOOST, LIGHTGBM, QUANTISED = "XGBoost", "LightGBM", "LightGBM, quantised"
+
 #: Boosting's settings, the same in every library.
 LEARNING_RATE, PENALTY, BINS = 0.1, 1.0, 255
+_GRADIENT_BINS = 16
 
 
 class Fitted(NamedTuple):
-    #: From rows on the host to predictions, or to the chance of the second class.
+    #: From rows on the host to predictions, to the chance of the second of two classes, or
+    #: to the chances of more.
     predict: Callable[[Array], Any]
     trees: int
     traffic: dict[str, int] | None = None
 
 
 def _chances(model: Any) -> Callable[[Array], Any]:
-    return lambda X: to_host(model.predict_proba(X))[:, 1]
+    def predict(X: Array) -> Array:
+        chances = to_host(model.predict_proba(X))
+        return chances[:, 1] if chances.shape[1] == 2 else chances
+
+    return predict
+
+
+def _classes(y: Any) -> int:
+    """Labels are integers from 0, and a regression, whose targets are floats, has none."""
+    return 0 if y.dtype.kind == "f" else int(y.max()) + 1
 
 
 def sklearn_tree(job: Job, _: int, depth: int) -> Call:
@@ -38,6 +51,14 @@ def sklearn_forest(job: Job, trees: int, depth: int) -> Call:
     return lambda: Fitted(_chances(model.fit(job.rows.host, job.y)), len(model.estimators_))
 
 
+def intelex_forest(job: Job, trees: int, depth: int) -> Call:
+    model = require("sklearnex.ensemble").RandomForestClassifier(
+        trees, max_depth=depth, max_bins=BINS, n_jobs=job.rows.setting.threads, random_state=0
+    )
+    # Reading `estimators_` would convert every tree, on the clock.
+    return lambda: Fitted(_chances(model.fit(job.rows.host, job.y)), trees)
+
+
 def sklearn_boosting(job: Job, trees: int, depth: int, quantile: float | None = None) -> Call:
     settings = {
         "max_iter": trees,
@@ -47,11 +68,13 @@ def sklearn_boosting(job: Job, trees: int, depth: int, quantile: float | None = 
         "l2_regularization": PENALTY,
         "early_stopping": False,
     }
-    if quantile is None:
+    if _classes(job.y):
         model = ensemble.HistGradientBoostingClassifier(**settings)
+        predict = _chances(model)
     else:
-        model = ensemble.HistGradientBoostingRegressor("quantile", quantile=quantile, **settings)
-    predict = model.predict if quantile else _chances(model)
+        loss = "squared_error" if quantile is None else "quantile"
+        model = ensemble.HistGradientBoostingRegressor(loss, quantile=quantile, **settings)
+        predict = model.predict
 
     def call() -> Fitted:
         return Fitted(predict, model.fit(job.rows.host, job.y).n_iter_)
@@ -59,28 +82,52 @@ def sklearn_boosting(job: Job, trees: int, depth: int, quantile: float | None = 
     return call
 
 
-def xgboost(job: Job, trees: int, depth: int, device: str = "cpu") -> Call:
+def xgboost_model(y: Any, trees: int, depth: int, threads: int, device: str = "cpu") -> Any:
     library = require("xgboost")
     if device != "cpu" and not library.build_info()["USE_CUDA"]:
         raise NotRun("this XGBoost is built without CUDA")
-    data = (job.rows.host, job.y) if device == "cpu" else job.cupy
-    model = library.XGBClassifier(
+    return (library.XGBClassifier if _classes(y) else library.XGBRegressor)(
         n_estimators=trees,
         max_depth=depth,
         learning_rate=LEARNING_RATE,
         reg_lambda=PENALTY,
         min_child_weight=1e-3,
         max_bin=BINS,
-        n_jobs=job.rows.setting.threads,
+        enable_categorical=True,
+        n_jobs=threads,
         device=device,
     )
-    return lambda: Fitted(_chances(model.fit(*data)), model.get_booster().num_boosted_rounds())
 
 
-def lightgbm(job: Job, trees: int, depth: int) -> Call:
-    library, X = require("lightgbm"), job.rows.host
+def xgboost(job: Job, trees: int, depth: int, device: str = "cpu") -> Call:
+    model = xgboost_model(job.y, trees, depth, job.rows.setting.threads, device)
+    data = (job.rows.host, job.y) if device == "cpu" else job.cupy
+    predict = _chances(model) if _classes(job.y) else model.predict
+    return lambda: Fitted(predict, model.fit(*data).get_booster().num_boosted_rounds())
+
+
+def lightgbm_model(trees: int, depth: int, threads: int) -> Any:
+    """The classifier with scikit-learn's interface, for a search."""
+    return require("lightgbm").LGBMClassifier(
+        n_estimators=trees,
+        max_depth=depth,
+        num_leaves=2**depth,
+        learning_rate=LEARNING_RATE,
+        reg_lambda=PENALTY,
+        min_child_samples=1,
+        max_bin=BINS,
+        n_jobs=threads,
+        verbose=-1,
+    )
+
+
+def lightgbm(job: Job, trees: int, depth: int, quantised: bool = False) -> Call:
+    library, X, classes = require("lightgbm"), job.rows.host, _classes(job.y)
     settings = {
-        "objective": "binary",
+        "objective": {0: "regression", 2: "binary"}.get(classes, "multiclass"),
+        "num_class": classes if classes > 2 else 1,
+        "use_quantized_grad": quantised,
+        "num_grad_quant_bins": _GRADIENT_BINS,
         "max_depth": depth,
         "num_leaves": 2**depth,
         "learning_rate": LEARNING_RATE,
@@ -93,7 +140,7 @@ def lightgbm(job: Job, trees: int, depth: int) -> Call:
 
     def call() -> Fitted:
         booster = library.train(settings, library.Dataset(X, job.y), trees)
-        return Fitted(booster.predict, booster.num_trees())
+        return Fitted(booster.predict, booster.current_iteration())
 
     return call
 

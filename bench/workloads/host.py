@@ -4,6 +4,7 @@ With GPUGNOK_BASELINE set to a checkout of commit c8748e7, that is timed beside 
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gpugnok as gg
 from bench import host_replay
@@ -22,11 +23,26 @@ from bench.spec import Answer, Call, Case, Clocked, Contender, Target, Workload
 from gpugnok.kernels.emulator import compiler
 
 OURS, BASELINE = "gpugnok GPU, host's share", "baseline checkout"
-_TITLES = {"kmeans": "a KMeans iteration, k = 8", "logistic": "a logistic iteration"}
+
+
+class _Unit(NamedTuple):
+    title: str
+    #: How many times less than the baseline's its time must be.
+    gain: float
+    tolerance: float = 1e-4
+
+
+_UNITS = {
+    "kmeans": _Unit("a KMeans iteration, k = 8", 4),
+    "logistic": _Unit("a logistic iteration", 4),
+    # Another rounding of the gradients may turn a near tie between splits.
+    "boosting": _Unit("a boosted tree of depth 6", 10, 0.05),
+}
 
 
 class _Replayed(Clocked):
     result: Any
+    waits: float
 
 
 def _replay(process: "subprocess.Popen[str]", case: str) -> _Replayed:
@@ -37,7 +53,7 @@ def _replay(process: "subprocess.Popen[str]", case: str) -> _Replayed:
         raise RuntimeError(f"the replay ended with status {process.wait()}")
     reply = json.loads(line)
     replayed = _Replayed(reply["seconds"])
-    replayed.result = reply["result"]
+    replayed.result, replayed.waits = reply["result"], reply["waits"]
     return replayed
 
 
@@ -63,26 +79,37 @@ def _cases(setting: Setting) -> Iterator[Case]:
     rows = Rows(setting, host_replay.ROWS, host_replay.WIDTH)
     here, baseline = str(Path(gg.__file__).parents[1]), os.environ.get("GPUGNOK_BASELINE")
     with ExitStack() as processes:
-        for case, title in _TITLES.items():
+        for case, unit in _UNITS.items():
+            if setting.emulated and case == "boosting":
+                continue  # it is slow to record, and an emulated run shows no speed
             contenders = [
                 Contender(OURS, "ours", "host", partial(prepare, here, case)),
                 Contender(BASELINE, "peer", "host", partial(prepare, baseline, case)),
             ]
-            yield Case(case, title, rows, contenders, _answer, {"result": 1e-4})
+            yield Case(case, unit.title, rows, contenders, _answer, {"result": unit.tolerance})
 
 
 def _answer(replayed: _Replayed) -> Answer:
-    return Answer({"result": replayed.result})
+    return Answer({"result": replayed.result}, traffic={"syncs": math.ceil(replayed.waits)})
 
 
 def _gain(case: str, results: Results) -> float:
     return results.speedup(case, OURS, BASELINE)
 
 
+def _waits(results: Results) -> float:
+    traffic = results.entry("boosting", OURS).traffic
+    assert traffic is not None
+    return traffic["syncs"]
+
+
 WORKLOAD = Workload(
     _cases,
     [
-        Target(f"{title}: the baseline's host time over ours", "≥", 4, partial(_gain, case))
-        for case, title in _TITLES.items()
+        *(
+            Target(f"{title}: the baseline's host time over ours", "≥", gain, partial(_gain, case))
+            for case, (title, gain, _) in _UNITS.items()
+        ),
+        Target("waits a boosted tree", "≤", 1, _waits),
     ],
 )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import gpugnok as gg
-from bench import floors
+from bench import floors, real_tables
 from bench.peers import kmeans as peers
 from bench.results import Results
 from bench.rows import DTYPE, Rows, to_host
@@ -20,6 +20,7 @@ from bench.spec import (
     FAISS,
     FLASHLIB,
     FOUR_PARTITIONS,
+    INTELEX,
     PLAIN_CUPY,
     RESIDENT,
     SKLEARN,
@@ -30,6 +31,7 @@ from bench.spec import (
     Contender,
     Target,
     Workload,
+    over_fastest_peer,
 )
 from gpugnok.arrays import Array
 
@@ -176,7 +178,34 @@ def _scoring_case(rows: Rows, method: str, k: int, tolerance: float) -> Case:
     return Case(method, f"{method}, k = {k}", rows, contenders, answer, {method: tolerance})
 
 
+def table_case(name: str, table: real_tables.Table, k: int, iterations: int) -> Case:
+    """Tied values put many rows on borders, so only the held-out rows' inertia must agree."""
+
+    def start() -> Array:
+        # Neighbouring rows of a table are much alike.
+        return table.X[np.random.default_rng(0).choice(table.count, k, replace=False)]
+
+    def prepare(make: Callable[..., Any], **more: str) -> Call:
+        X, init = table.X, start()
+        return lambda: make(k, init, iterations, **more).fit(X)
+
+    def answer(model: Any) -> Answer:
+        inertia = peers.inertia(table.X_test, model.cluster_centers_) / len(table.X_test)
+        return Answer({}, int(model.n_iter_), quality={"inertia": inertia})
+
+    theirs = partial(prepare, peers.sklearn_model)
+    contenders = [
+        Contender(CPU, "ours", "host", partial(prepare, _model, device="cpu")),
+        Contender(SKLEARN, "peer", "host", theirs),
+        Contender(INTELEX, "peer", "host", partial(theirs, library="sklearnex")),
+        Contender(FAISS, "peer", "host", lambda: peers.faiss_fit(table, start(), iterations)),
+    ]
+    title = f"KMeans, k = {k}; {table.title}"
+    return Case(name, title, table, contenders, answer, {"inertia": 2e-3}, iterations)
+
+
 def _cases(setting: Setting) -> Iterator[Case | tuple[Case, ...]]:
+    yield table_case("flights", real_tables.flights(setting, "numbers", standardised=True), 16, 20)
     rows = Rows(setting, setting.rows(_HOST_ROWS), _WIDTH)
     yield fit_case("k8", rows, 8, 20, [*_ON_HOST, FOUR_PARTITIONS, *_ON_DEVICE])
     yield fit_case("k64", rows, 64, 20, [*_ON_HOST, *_ON_DEVICE])
@@ -240,6 +269,7 @@ def _workspace(results: Results) -> float:
 _budget = partial(Target, counted=True)
 
 _TARGETS = [
+    over_fastest_peer("flights, k = 16", "flights", 3),
     Target("CPU k = 8, × the faster peer", "≥", 3, lambda r: r.speedup("k8", CPU, SKLEARN, FAISS)),
     Target(
         "CPU k = 64, × the faster peer", "≥", 2.5, lambda r: r.speedup("k64", CPU, SKLEARN, FAISS)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import gpugnok as gg
-from bench import floors
+from bench import floors, real_tables
 from bench import linear_fits as fits
 from bench.peers import mlp as peers
 from bench.results import NotMeasured, Results
@@ -28,6 +28,7 @@ from bench.spec import (
     Contender,
     Target,
     Workload,
+    over_fastest_peer,
 )
 from gpugnok.algos.mlp.training import random_start
 from gpugnok.arrays import Array, ceil_div
@@ -54,8 +55,10 @@ def job(setting: Setting, count: int) -> fits.Job:
     return fits.Job(Rows(setting, count, fits.WIDTH, fits.round_cloud), _drawn_class)
 
 
-def plan(hidden: Sequence[int], batch_size: int, epochs: int) -> peers.Plan:
-    network = Network((fits.WIDTH, *hidden, 1), "relu")
+def plan(
+    hidden: Sequence[int], batch_size: int, epochs: int, width: int = fits.WIDTH
+) -> peers.Plan:
+    network = Network((width, *hidden, 1), "relu")
     return peers.Plan(network.layers(random_start(network, 0).astype(DTYPE)), batch_size, epochs)
 
 
@@ -148,7 +151,29 @@ def _scoring_case(name: str, job: fits.Job, hidden: Sequence[int]) -> Case:
     return Case(name, title, rows, contenders, answer, {"probabilities": 1e-5})
 
 
+def table_case(name: str, table: real_tables.Table, epochs: int) -> Case:
+    def chosen() -> peers.Plan:
+        return plan(_SMALL, _BATCH, epochs, table.X.shape[1])
+
+    def ours() -> Call:
+        model = partial(gg.MLPClassifier, **chosen().settings, device="cpu")
+        return peers.cut_short()(lambda: model().fit(table.X, table.y))
+
+    def answer(fitted: Any) -> Answer:
+        losses = fitted.loss_curve_
+        return Answer({"losses": losses}, len(losses), quality=table.score(fitted))
+
+    contenders = [
+        Contender(CPU, "ours", "host", ours),
+        Contender(SKLEARN, "peer", "host", lambda: peers.sklearn_fit(table.X, table.y, chosen())),
+    ]
+    title, tolerances = f"MLP 64-64; {table.title}", {"losses": _TOLERANCES["losses"], "AUC": 0.03}
+    return Case(name, title, table, contenders, answer, tolerances, epochs)
+
+
 def _cases(setting: Setting) -> Iterator[Case | tuple[Case, ...]]:
+    yield table_case("flights", real_tables.flights(setting, "one-hot", standardised=True), 1)
+    yield table_case("adult", real_tables.adult(setting, "one-hot", standardised=True), 5)
     usual, small = job(setting, setting.rows(_HOST_ROWS)), partial(plan, _SMALL, _BATCH)
     rivals = [CPU, RESIDENT, TORCH, PLAIN_CUPY]
     yield fit_case("fit", usual, small(5), [CPU, FOUR_PARTITIONS, SKLEARN])
@@ -204,6 +229,7 @@ def _ahead_of(peer: str, case: str, results: Results) -> float:
 WORKLOAD = Workload(
     _cases,
     [
+        *(over_fastest_peer(case, case, 2) for case in ("flights", "adult")),
         fits.speed_target("CPU", "fit", SKLEARN, 2),
         *fits.host_targets("fit"),
         *(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,27 @@ from sklearn.model_selection import GridSearchCV, StratifiedKFold
 
 import gpugnok as gg
 from bench import linear_fits as fits
+from bench import real_tables, tree_tables
+from bench.peers import trees as peers
 from bench.results import Results
 from bench.rows import Rows
 from bench.setting import NotRun, Setting, require
-from bench.spec import CPU, TRANSFER, Answer, Call, Case, Contender, Target, Workload
+from bench.spec import (
+    CPU,
+    TRANSFER,
+    Answer,
+    Call,
+    Case,
+    Contender,
+    Target,
+    Workload,
+    over_fastest_peer,
+)
 from bench.workloads.trees import label
 
 SEQUENTIAL, XGBOOST = "gpugnok CPU, one at a time", "GridSearchCV, XGBoost"
+LIGHTGBM = "GridSearchCV, LightGBM"
 
-_AIRLINES = Path(__file__).resolve().parents[3] / "shared" / "data" / "airlines.parquet"
 _AIRLINE_ROWS, _FOLDS = 43_978, 3
 
 
@@ -46,9 +57,7 @@ def _airlines_case(setting: Setting) -> Case:
     def table() -> tuple[Any, Any]:
         if setting.emulated or setting.quick:
             raise NotRun("it has only its full size")
-        if not _AIRLINES.is_file():
-            raise NotRun(f"{_AIRLINES.name} is not in ../shared/data")
-        frame = require("pandas").read_parquet(_AIRLINES)
+        frame = require("pandas").read_parquet(real_tables.optional_file("airlines.parquet"))
         return frame.iloc[:, :4], np.unique(frame["IsDepDelayed"], return_inverse=True)[1]
 
     def ours(**placement: Any) -> Call:
@@ -72,6 +81,37 @@ def _airlines_case(setting: Setting) -> Case:
     return Case("airlines", title, rows, contenders, _answer, {"best": 0.005})
 
 
+def _table_case(name: str, table: real_tables.Table) -> Case:
+    trees, depth, threads = 30, 6, table.setting.threads
+    grid = {"max_depth": [4, depth], "learning_rate": [0.1, 0.3]}
+    folds = StratifiedKFold(_FOLDS, shuffle=True, random_state=0)
+    shared: dict[str, Any] = {"param_grid": grid, "scoring": "roc_auc", "cv": folds}
+
+    def ours() -> Call:
+        model = tree_tables.BOOSTING.ours(table.task, trees, depth)
+        return partial(gg.GridSearch(model, **shared, device="cpu").fit, table.X, table.y)
+
+    def peer(name: str, jobs: int) -> Call:
+        X, y = table.X, table.y
+        make = partial(peers.xgboost_model, y) if name == XGBOOST else peers.lightgbm_model
+        search = GridSearchCV(make(trees, depth, threads // jobs), **shared, n_jobs=jobs)
+        return partial(search.fit, X, y)
+
+    def answer(found: Any) -> Answer:
+        return Answer({"best": found.best_score_}, quality=table.score(found.best_estimator_))
+
+    contenders = [
+        Contender(CPU, "ours", "host", ours),
+        *(
+            Contender(library + suffix, "peer", "host", partial(peer, library, jobs))
+            for library in (XGBOOST, LIGHTGBM)
+            for suffix, jobs in (("", 1), (", jobs", threads))
+        ),
+    ]
+    title = f"4 boosted models, {_FOLDS} folds; {table.title}"
+    return Case(name, title, table, contenders, answer, {"best": 0.01, "AUC": 0.02})
+
+
 def _case(name: str, job: fits.Job, model: Any, grid: dict[str, Any], scoring: str) -> Case:
     setting = job.rows.setting
     if setting.emulated:
@@ -87,6 +127,7 @@ def _case(name: str, job: fits.Job, model: Any, grid: dict[str, Any], scoring: s
 
 
 def _cases(setting: Setting) -> Iterator[Case]:
+    yield _table_case("adult", real_tables.adult(setting, "frame"))
     yield _airlines_case(setting)
     small = fits.Job(Rows(setting, setting.rows(30_000), 8, fits.round_cloud), label)
     grid = {
@@ -110,6 +151,7 @@ def _over_sequential(case: str, results: Results) -> float:
 WORKLOAD = Workload(
     _cases,
     [
+        over_fastest_peer("CPU adult", "adult", 2),
         Target(
             f"CPU airlines, × {XGBOOST}",
             *("≥", 2, lambda r: r.speedup("airlines", CPU, XGBOOST, f"{XGBOOST}, jobs")),

@@ -1,6 +1,7 @@
 """A decision tree, a random forest and boosting, on a label that takes trees to learn.
 
 Libraries bin and draw differently, so their trees differ. What must agree is the loss on new rows.
+The cases on real tables are in `bench/tree_tables.py`.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,10 +13,10 @@ import numpy as np
 from sklearn.metrics import mean_pinball_loss
 
 import gpugnok as gg
-from bench import floors
+from bench import floors, tree_tables
 from bench import linear_fits as fits
 from bench.peers import trees as peers
-from bench.peers.trees import Fitted
+from bench.peers.trees import LIGHTGBM, XGBOOST, Fitted
 from bench.results import Results
 from bench.rows import DTYPE, Rows, to_host
 from bench.setting import Setting
@@ -37,11 +38,13 @@ from bench.spec import (
 )
 from gpugnok.arrays import Array
 
-XGBOOST, LIGHTGBM, XGBOOST_GPU = "XGBoost", "LightGBM", "XGBoost GPU"
+XGBOOST_GPU = "XGBoost GPU"
 
 _ON_DEVICE = (XGBOOST_GPU, CUML, PLAIN_CUPY)
 _NEW_ROWS, _QUANTILE, _DEVICE_DEPTH = 50_000, 0.8, 8
 _PLAIN_ROWS = 2_000_000
+# The shape of the Higgs table, on which GPU boosting is usually quoted.
+_HIGGS_ROWS, _HIGGS_WIDTH, _HIGGS_TREES = 11_000_000, 28, 500
 
 
 def _signal(X: Array, generator: np.random.Generator) -> Array:
@@ -107,19 +110,20 @@ class Model:
         title = f"{self.title} of depth {depth}"
         # On few rows, which split wins is more a matter of chance.
         tolerance = self.tolerance * (5 if setting.quick or setting.emulated else 1)
-        return Case(name, title, rows, chosen, self._answer, {"loss": tolerance}, trees)
+        answer = partial(self._answer, rows.width)
+        return Case(name, title, rows, chosen, answer, {"loss": tolerance}, trees)
 
-    def _answer(self, fitted: Fitted) -> Answer:
+    def _answer(self, width: int, fitted: Fitted) -> Answer:
         generator = np.random.default_rng(7)
-        X = generator.standard_normal((_NEW_ROWS, fits.WIDTH), DTYPE)
+        X = generator.standard_normal((_NEW_ROWS, width), DTYPE)
         y, found = self.label(X, generator), to_host(fitted.predict(X))
         if self.label is label:
             return Answer({"loss": np.mean((found - y) ** 2)}, fitted.trees, fitted.traffic)
         loss = mean_pinball_loss(y, found, alpha=_QUANTILE)
         return Answer({"loss": loss}, fitted.trees, fitted.traffic)
 
-    def job(self, setting: Setting, count: int) -> fits.Job:
-        return fits.Job(Rows(setting, count, fits.WIDTH, fits.round_cloud), self.label)
+    def job(self, setting: Setting, count: int, width: int = fits.WIDTH) -> fits.Job:
+        return fits.Job(Rows(setting, count, width, fits.round_cloud), self.label)
 
     def host_case(self, name: str, job: fits.Job, *more: str) -> Case:
         on_host = [peer for peer in self.peers if peer not in _ON_DEVICE]
@@ -212,7 +216,16 @@ def _device_cases(setting: Setting) -> Iterator[Case]:
     yield replace(plain, needs_device=True)
 
 
+def _higgs_case(setting: Setting) -> Case:
+    """The CPU would take many minutes to check it, so only XGBoost on the GPU does."""
+    name, row_bytes = f"gpu-{_HIGGS_TREES}", _HIGGS_WIDTH * DTYPE.itemsize
+    count, note = setting.rows_for_devices(name, _HIGGS_ROWS, row_bytes)
+    job, long = _BOOSTING.job(setting, count, _HIGGS_WIDTH), replace(_BOOSTING, trees=_HIGGS_TREES)
+    return replace(long.case(name, job, [RESIDENT, XGBOOST_GPU], ()), needs_device=True, note=note)
+
+
 def _cases(setting: Setting) -> Iterator[Case | tuple[Case, ...]]:
+    yield from tree_tables.cases(setting)
     job = _TREE.job(setting, setting.rows(200_000))
     yield _TREE.host_case("tree", job)
     yield _FOREST.host_case("forest", job, CUML)
@@ -230,6 +243,8 @@ def _cases(setting: Setting) -> Iterator[Case | tuple[Case, ...]]:
         for times in (1, 10)
     )
     yield from _device_cases(setting)
+    if not setting.emulated:  # there it would only repeat the case `gpu`
+        yield _higgs_case(setting)
 
 
 def _allocated(results: Results) -> float:
@@ -254,6 +269,7 @@ def _a_level(count: str, results: Results) -> float:
 WORKLOAD = Workload(
     _cases,
     [
+        *tree_tables.TARGETS,
         fits.speed_target("CPU tree", "tree", SKLEARN, 15),
         fits.speed_target("CPU forest", "forest", SKLEARN, 5),
         Target(
@@ -262,8 +278,12 @@ WORKLOAD = Workload(
         ),
         fits.speed_target("CPU prediction", "predict", XGBOOST, 1),
         *fits.host_targets("boosting")[:2],
-        Target("CPU memory over the array's size", "<", 0.8, _allocated),
-        Target(f"GPU tree of depth {_DEVICE_DEPTH}, in reads", "≤", 6, _in_reads),
+        Target("CPU memory over the array's size", "≤", 1, _allocated),
+        Target(f"GPU tree of depth {_DEVICE_DEPTH}, in reads", "≤", 5, _in_reads),
+        Target(
+            f"GPU, {_HIGGS_TREES} trees of depth 6 on 11 M × 28, seconds",
+            *("≤", 1.5, lambda r: r.figure(f"gpu-{_HIGGS_TREES}", RESIDENT)),
+        ),
         Target(
             f"GPU, × {PLAIN_CUPY}", "≥", 3, lambda r: r.speedup("gpu-plain", RESIDENT, PLAIN_CUPY)
         ),

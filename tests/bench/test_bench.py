@@ -17,7 +17,7 @@ from sklearn.cluster import KMeans
 from typer.testing import CliRunner
 
 import gpugnok as gg
-from bench import floors, memory, runner, tables, workloads
+from bench import floors, memory, real_tables, runner, tables, tree_tables, workloads
 from bench.__main__ import app
 from bench.peers import arima as arima_peers
 from bench.peers import kmeans as peers
@@ -167,6 +167,72 @@ def test_a_headline_run_judges_only_what_it_ran():
     assert (judged.target, judged.verdict) == ("ran", "met")
     with pytest.raises(LookupError, match="b in fit"):
         list(evaluate_targets("test", targets, timed(us=1.0, a=4.0), HOST))
+
+
+@pytest.mark.parametrize(
+    ("choice", "expected"),
+    [
+        ({"real": True}, ["fit-table"]),
+        ({"patterns": ("fit*",)}, ["fit", "fit-table"]),
+        ({"patterns": ("test/wide", "fit")}, ["fit", "wide"]),
+        ({"patterns": ("other/*",)}, []),
+    ],
+)
+def test_cases_are_chosen_by_name_and_by_table(choice, expected):
+    table, case = real_tables.Table(HOST, 0, 0), partial(toy, giving("us"))
+    cases = [
+        (case(name="fit"), replace(case(name="fit-table"), rows=table)),
+        replace(case(name="wide"), rows=replace(table, real=False)),
+    ]
+    found = runner.run("test", Workload(lambda _: iter(cases)), replace(HOST, **choice))
+    assert [result.case for result in found] == expected
+
+
+def test_a_pattern_that_matches_nothing_is_refused(monkeypatch):
+    monkeypatch.setattr(workloads, "load", lambda _: Workload(lambda _: iter([toy()])))
+    done = CliRunner().invoke(app, ["kmeans", "--device", "cpu", "--case", "tyo"])
+    assert done.exit_code == 2 and "no case matches" in done.output
+
+
+def test_a_real_run_times_a_slow_peer_once_and_compares_with_the_fastest():
+    def taking(name, seconds, role="peer"):
+        return Contender(name, role, "host", lambda: lambda: Clocked(seconds))
+
+    case = toy(taking("us", 8, "ours"), taking("slow", 5), taking("near", 3), taking("fast", 2))
+    table, answer = real_tables.Table(HOST, 0, 0), Answer({"x": 1.0}, 5)
+    workload = Workload(lambda _: iter([replace(case, rows=table, answer=lambda _: answer)]))
+    (result,) = runner.run("test", workload, replace(HOST, real=True))
+    assert [len(entry.seconds) for entry in result.entries] == [3, 1, 3, 3]
+    assert Results([result], 0).over_fastest("toy", "us") == 0.25
+
+
+def test_held_out_quality_is_shown_and_checked(command):
+    def scoring(name, auc):
+        return Contender(name, "peer", "host", lambda: lambda: Answer({}, 5, None, {"AUC": auc}))
+
+    case = toy(scoring("us", 0.9312), scoring("near", 0.9287), scoring("poor", 0.8))
+    done, results = command(replace(case, tolerances={"AUC": 0.01}))
+    assert re.search(r"AUC.*us .* 0\.9312 .*near .* 0\.9287 ", done.output, re.DOTALL)
+    _, near, poor = results["cases"][0]["entries"]
+    assert (near["quality"], near["status"], poor["status"]) == ({"AUC": 0.9287}, "ok", "disagrees")
+
+
+def test_a_table_is_filled_and_scaled_from_its_training_rows_alone(monkeypatch, tmp_path):
+    pandas = pytest.importorskip("pandas")
+    monkeypatch.setattr(real_tables, "DATA_FOLDER", tmp_path)
+    monkeypatch.setattr(real_tables, "_labelled_file", real_tables._labelled_file.__wrapped__)
+    absent = entries(tree_tables.BOOSTING.case("fit", real_tables.adult(HOST, "frame")))
+    assert {e.reason for e in absent.values()} == {"adult.parquet is not in ../shared/data"}
+
+    columns = {"job": ["a", "b", None, "a", "c"], "age": [1, 3, None, 100, None]}
+    labels = {"income": list("nynyn"), "is_test": [False] * 3 + [True] * 2}
+    pandas.DataFrame(columns | labels).to_parquet(tmp_path / "adult.parquet")
+    table = real_tables.adult(HOST, "one-hot")
+    np.testing.assert_array_equal(table.X, [[1, 1, 0, 0], [3, 0, 1, 0], [2, 0, 0, 0]])
+    np.testing.assert_array_equal(table.X_test, [[100, 1, 0, 0], [2, 0, 0, 1]])
+    assert table.quality([0.9, 0.1]) == {"AUC": 1} and list(table.y) == [0, 1, 0]
+    scaled = real_tables.adult(HOST, "numbers", standardised=True)
+    np.testing.assert_allclose(scaled.X_test[:, 0], [98 / np.std([1, 3, 2]), 0], rtol=1e-6)
 
 
 def test_a_resident_fit_is_shown_in_reads():
@@ -379,9 +445,10 @@ def test_an_emulated_run_reaches_every_kernel_and_claims_no_speed(tmp_path, monk
     results = json.loads((tmp_path / "out.json").read_text())
     assert {t["verdict"] for t in results["targets"]} == {"not measured", "not judged"}
     cases = [CaseResult.from_json(case) for case in results["cases"]]
-    # The airlines' grid has only its full size, and a cluster's cases measure only speed.
+    # The airlines' grid has only its full size, and a cluster's cases measure only speed. A real
+    # table has no rows here.
     shrunk = [case for case in cases if case.case != "airlines" and case.workload != "cluster"]
-    for entry in (entry for case in shrunk for entry in case.entries):
+    for entry in (entry for case in shrunk if case.rows for entry in case.entries):
         assert entry.speed_ratio is None and entry.gb_per_second is None
         assert entry.status == "ok" or (entry.role, entry.status) == ("peer", "not run")
 
@@ -392,6 +459,6 @@ def test_an_emulated_run_reaches_every_kernel_and_claims_no_speed(tmp_path, monk
         try:
             measured = target.measure(figures)
         except NotMeasured as reason:
-            assert "real GPU" in str(reason) or "host peak" in str(reason)
+            assert re.search("real GPU|host peak|real tables", str(reason))
         else:
             assert 0 <= measured <= (target.limit if target.counted else np.inf), target.name

@@ -196,7 +196,7 @@ def _one_row_case(name: str, table: Table, fitters: dict[str, Callable[[], Any]]
 
 
 def _table_cases(setting: Setting) -> Iterator[Case]:
-    def few(*form: Any, **more: bool) -> Table:
+    def few(*form: Any, **more: Any) -> Table:
         return real_tables.flights(setting, *form, **more).sampled(_FEW_ROWS)
 
     table, delays = (few("one-hot", task, standardised=True) for task in ("classes", "regression"))

@@ -11,6 +11,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from gpugnok.ops.common.columns import ColumnRanges
+from gpugnok.ops.linear.sparse import SparseGram
 from gpugnok.arrays import BLOCK_ROWS, Array, DType, all_finite, round_up
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions
@@ -30,6 +32,8 @@ _HEADROOM = 1024.0
 _SAMPLE_ROWS_A_COLUMN, _SAMPLE_RUNS = 3500, 32
 # Past this width a device would stage each run apart, for cuBLAS.
 _WIDEST_SAMPLED = 64
+# A product of two entries costs about the square of this many products in expanded rows.
+_SPARSE_GRAM_RATIO = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +95,10 @@ def gram_matrix(
 ) -> Array:
     """Σ w·u·uᵀ, where u is a row less the shift, and then a 1."""
     scale = Scale.for_term(max_weight, rows.count)
-    sums = rows.reduce(Gram(*basis, scale, pair=pair, sample=sample)).fetch()
+    op: Gram | SparseGram = (dense := Gram(*basis, scale, pair=pair, sample=sample))
+    if sample is None and rows.sparse and _SPARSE_GRAM_RATIO * (rows.row_entries + 2) < rows.width:
+        op = SparseGram.of(dense, rows.reduce(ColumnRanges(rows.width)).fetch())
+    sums = rows.reduce(op).fetch()
     shrink = np.concatenate((basis.shrink, _ONE))
     sums /= shrink
     sums /= shrink[:, None]

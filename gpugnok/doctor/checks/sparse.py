@@ -6,6 +6,10 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
+from gpugnok.fixedpoint import Scale
+from gpugnok.ops.linear.gram import ClassPair, Gram
+from gpugnok.ops.linear.logistic import LossAndGradient, probabilities_row_buffer
+from gpugnok.ops.linear.sparse import SparseGram, SparseLossAndGradient
 from gpugnok.arrays import Array
 from gpugnok.data.tables.host import HostTable
 from gpugnok.data.tables.sparse import SparseTable
@@ -36,11 +40,19 @@ def every_op(values: Array, k: int) -> list[Op]:
     origin = values.mean(axis=0, dtype=np.float64)
     coefficients = affine(origin, slopes, generator.normal(size=scored), values.dtype)
     low, high = (ends.astype(np.float64) for ends in (values.min(axis=0), values.max(axis=0)))
+    ranges, dtype = Ranges(low, high, np.isfinite(low)), values.dtype
+    scale = Scale.for_terms(np.full(width + 1, 7 * 32), n)
+    loss = LossAndGradient(coefficients, generator.uniform(0.5, 1, k).astype(dtype), scale, True)
+    shift, shrink = np.append(origin, 1.0), np.full(width + 1, 1 / 32)
+    scale, pair = Scale.for_term(7.0, n), ClassPair(probabilities_row_buffer(k), 0, k - 1)
     return [
         ColumnRanges(width),
-        ColumnSpread.within(Ranges(low, high, np.isfinite(low)), n, 7.0),
+        ColumnSpread.within(ranges, n, 7.0),
         Score(coefficients, flat=scored == 1),
         TakeRows(np.arange(0, n, 97), width),
+        SparseLossAndGradient.of(loss),
+        SparseGram.of(Gram(shift, shrink, scale), ranges),
+        SparseGram.of(Gram(shift[:-1], shrink[:-1], scale, pair=pair), ranges),
     ]
 
 

@@ -33,7 +33,17 @@ DEVICE double score_row(SparseRow own, const i32* columns, const real* values, c
   return offsets[c] + sum;
 }
 
-// Scaled sums in `planes` runs of `pitch`, one for each column. Atomics on a column that most rows
+// Where a kernel's scaled sums lie. Each column has one in each of `planes`.
+struct SumLayout {
+  u64* sums;
+  // The accumulators from a sum's high part to its low part, to the next plane and to the next column.
+  i64 low, plane_step, column_step;
+  int planes;
+
+  DEVICE i64 cell(int plane, i64 column) const { return plane * plane_step + column * column_step; }
+};
+
+// Atomics on a column that most rows
 // have would queue in global memory, so each thread block gives a slot in shared memory to the
 // columns of its first tile, which the common ones are likely to be among. The sums are integers,
 // so where they are gathered cannot change them.
@@ -43,33 +53,34 @@ struct ColumnSums {
   u64 owners[SUMS];
   SharedSums<SUMS> shared;
 
-  static DEVICE int slots(int planes) { return SUMS / planes; }
-
-  DEVICE void begin(const i64* starts, const i32* columns, i64 n, int planes) {
+  DEVICE void begin(const i64* starts, const i32* columns, i64 n, SumLayout layout) {
     clear_accumulators(owners, SUMS);
     shared.clear();
     __syncthreads();
     const SparseRow own(starts, first_tile(), n);
-    for (i64 at = own.first; at < own.stop && slots(planes); at += GROUP) {
-      atomicMax(&owners[columns[at] % slots(planes)], u64(columns[at]) + 1);
+    const int slots = SUMS / layout.planes;
+    for (i64 at = own.first; at < own.stop && slots; at += GROUP) {
+      atomicMax(&owners[columns[at] % slots], u64(columns[at]) + 1);
     }
     __syncthreads();
   }
 
-  DEVICE void add(u64* sums, i64 count, i64 pitch, int planes, int plane, int column, Fixed term) {
-    const int slot = slots(planes) ? column % slots(planes) : 0;
+  DEVICE void add(SumLayout layout, int plane, int column, Fixed term) {
+    const int slots = SUMS / layout.planes, slot = slots ? column % slots : 0;
     if (owners[slot] == u64(column) + 1) {
-      shared.add(plane * slots(planes) + slot, term);
+      shared.add(plane * slots + slot, term);
     } else {
-      add_fixed(sums, count, plane * pitch + column, term);
+      add_fixed(layout.sums, layout.low, layout.cell(plane, column), term);
     }
   }
 
-  DEVICE void publish(u64* sums, i64 count, i64 pitch, int planes) {
+  DEVICE void publish(SumLayout layout) {
     __syncthreads();
-    for (int i = threadIdx.x; i < planes * slots(planes); i += THREADS) {
-      const i64 column = i64(owners[i % slots(planes)]) - 1;
-      if (column >= 0) add_fixed(sums, count, i / slots(planes) * pitch + column, shared.get(i));
+    const int slots = SUMS / layout.planes;
+    for (int i = threadIdx.x; i < layout.planes * slots; i += THREADS) {
+      const i64 column = i64(owners[i % slots]) - 1;
+      if (column < 0) continue;
+      add_fixed(layout.sums, layout.low, layout.cell(i / slots, column), shared.get(i));
     }
   }
 };

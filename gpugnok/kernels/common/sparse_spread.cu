@@ -11,9 +11,8 @@ KERNEL sparse_spread(const i64* __restrict__ starts, const i32* __restrict__ col
                      i64 width, const double* __restrict__ shift, const double* __restrict__ shrink,
                      double factor, double row_limit, u64* accumulators) {
   ColumnSums& gathered = shared_memory<ColumnSums>();
-  gathered.begin(starts, columns, n, 2);
-  u64* sums = accumulators + 1;
-  const i64 count = 2 * width + 1;
+  const SumLayout layout = {accumulators + 1, 2 * width + 1, width, 1, 2};
+  gathered.begin(starts, columns, n, layout);
   Fixed total = {};
   for (i64 top = first_tile(); top < n; top += tile_stride()) {
     const SparseRow own(starts, top, n);
@@ -23,10 +22,10 @@ KERNEL sparse_spread(const i64* __restrict__ starts, const i32* __restrict__ col
     for (i64 at = own.first; at < own.stop; at += GROUP) {
       const int column = columns[at];
       const double z = (values[at] - shift[column]) * shrink[column], term = weight * z;
-      gathered.add(sums, count, width, 2, 0, column, to_fixed(term, row_limit, accumulators));
-      gathered.add(sums, count, width, 2, 1, column, to_fixed(term * z, row_limit, accumulators));
+      gathered.add(layout, 0, column, to_fixed(term, row_limit, accumulators));
+      gathered.add(layout, 1, column, to_fixed(term * z, row_limit, accumulators));
     }
   }
-  add_from_warp(sums, count, 2 * width, total);
-  gathered.publish(sums, count, width, 2);
+  add_from_warp(layout.sums, layout.low, 2 * width, total);
+  gathered.publish(layout);
 }

@@ -3,8 +3,11 @@
 import numpy as np
 
 from gpugnok.kernels.common.sparse import sparse_kernel
+from gpugnok.kernels.linear.sparse import gradient_kernel
 
-_NAMES = [f"sparse_{name}" for name in ("expand", "ranges", "zeros", "spread", "score")]
+_NAMES = [f"sparse_{name}" for name in ("expand", "ranges", "zeros", "spread", "score", "gram")]
 
-BENCHMARKED = [sparse_kernel(name, np.dtype("float32")) for name in _NAMES]
-AWKWARD = [sparse_kernel(name, np.dtype("float64")) for name in _NAMES]
+BENCHMARKED, AWKWARD = (
+    [gradient_kernel(dtype), *(sparse_kernel(name, dtype) for name in _NAMES)]
+    for dtype in map(np.dtype, ("float32", "float64"))
+)

@@ -1,10 +1,13 @@
 """A table seen through a model's encoding. Levels are looked up, and spread, as rows are read."""
 
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
+from gpugnok.data.tables.sparse import compressed
+from gpugnok.engine.memory.sparse_rows import SparseRows
 from gpugnok.arrays import Array
 from gpugnok.data.columns import is_text
 from gpugnok.data.encoding.profile import profile_columns
@@ -45,6 +48,17 @@ class CodedTable(Table):
     @property
     def in_place(self) -> None:
         return None
+
+    @property
+    def sparse(self) -> SparseRows | None:
+        """Sparse rows stay so, unless the encoding shifts a column and so leaves it no zeros."""
+        return self._entries
+
+    @cached_property
+    def _entries(self) -> SparseRows | None:
+        if self.source.sparse is None or self.rules[:, 1].any():
+            return None
+        return SparseRows.whole(compressed(self), self.width)
 
     def on_host(self, traffic: Traffic) -> Self:
         return self

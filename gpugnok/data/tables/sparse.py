@@ -126,10 +126,13 @@ class SparseTable(Table):
 
 def entries_of(table: Table) -> Csr:
     """Any table of numbers as sparse rows."""
+    return compressed(table) if table.sparse is None else table.sparse[0 : table.count]
+
+
+def compressed(table: Table) -> Csr:
+    """The non-zeros of a table, which is read some megabytes at a time."""
     from scipy import sparse
 
-    if table.sparse is not None:
-        return table.sparse[0 : table.count]
     steps = in_steps(table.on_host(Traffic()), table, 0, table.count)
     parts = (sparse.csr_array(rows) for _, rows in steps)
     return Csr.stacked([Csr.of(part.indptr, part.indices, part.data) for part in parts])

@@ -9,6 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 import gpugnok as gg
+from gpugnok.testing import inject_fault
 from gpugnok.data.inputs import as_table
 from gpugnok.engine.executors.contexts import DeviceContext
 from gpugnok.engine.memory.sparse_rows import SparseRows
@@ -137,6 +138,22 @@ def test_devices_give_the_same_bits_resident_or_streamed(name, monkeypatch):
     streamed = fitted(name, rows, y, weights, **where)
     assert all(partitions(streamed, "streamed"))
     assert bits(streamed) == bits(whole)
+
+
+@pytest.mark.parametrize("name", ["logistic", "linear", "kmeans"])
+def test_a_fault_at_every_launch_leaves_the_model_right(name):
+    X, y, _ = table(300)
+    rows = sparse.csr_array(X.astype("float64"))
+    expected = fitted(name, rows, y, device="emulated")
+    for after in range(expected.report_.to_dict()["traffic"]["launches"]):
+        with (
+            pytest.warns(gg.FallbackWarning),
+            gg.config_context(on_fault="fallback"),
+            inject_fault(("oom", "lost")[after % 2], after),
+        ):
+            model = fitted(name, rows, y, device="emulated")
+        model.set_params(device="cpu")
+        np.testing.assert_allclose(outputs(model, rows), outputs(expected, rows), atol=1e-9)
 
 
 def frame(rows=600):

@@ -20,6 +20,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from scipy import sparse
 
 import gpugnok as gg
 from gpugnok import cli
@@ -134,6 +135,22 @@ def test_every_algorithm_has_the_same_bits_as_locally(cluster, device):
             model = fitted(name, X, Y, WEIGHTS, device=device, partitions=6)
         assert set(partitions(model, "worker")) == set(cluster.workers), name
         assert bits(model) == expected, name
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulated"])
+def test_workers_keep_sparse_rows_and_rebuild_those_that_are_lost(cluster, device):
+    rows, victim = sparse.csr_array(X * (X > 0.5)), sorted(cluster.workers)[1]
+    with on(cluster):
+        data = gg.Dataset(rows, Y > 0, sample_weight=WEIGHTS, device=device, partitions=6)
+    for name in ("logistic", "kmeans", "mlp"):
+        expected = fitted(name, rows, Y > 0, WEIGHTS, device=device, partitions=6)
+        if name == "kmeans" and device == "cpu":
+            with one_fallback(f"{victim} was lost"), at_iteration(1, lambda: cluster.kill(victim)):
+                model = fitted(name, data)
+        else:
+            model = fitted(name, data)
+        assert bits(model) == bits(expected)
+        assert "local" not in partitions(model, "worker")
 
 
 def test_everything_listens_on_loopback_alone(cluster):

@@ -201,3 +201,26 @@ def test_cudf_columns_of_any_type_are_targets_and_weights():
     for model in (gg.LinearRegression(), gg.LogisticRegression()):
         with pytest.raises(gg.InputError, match="row 17"):
             model.fit(rows, gapped)
+
+
+@isolated
+def test_cupys_sparse_matrices_are_checked_and_scored_on_their_card():
+    plug_in(Card())
+    import cupy
+    from cupyx.scipy import sparse as cupy_sparse
+    from scipy import sparse
+
+    rows = sparse.csr_matrix(X * (X > 0.5))
+    expected = gg.LogisticRegression().fit(rows, LABELS)
+    for host in (rows, rows.tocsc()):
+        # CuPy's constructor loads cuSPARSE, which the software driver does not stand in for.
+        given = object.__new__(getattr(cupy_sparse, f"{host.format}_matrix"))
+        arrays = map(cupy.asarray, (host.data, host.indices, host.indptr))
+        given.data, given.indices, given.indptr, given._shape = *arrays, host.shape
+        model = gg.LogisticRegression().fit(given, LABELS)
+        assert bits(model) == bits(expected)
+        assert isinstance(found := model.predict_proba(given), cupy.ndarray)
+        assert np.array_equal(found.get(), expected.predict_proba(rows))
+        given.indices = cupy.asarray(given.indices.get() + 10**6)
+        with pytest.raises(gg.InputError, match="corrupt sparse matrix"):
+            model.predict(given)

@@ -9,11 +9,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 import gpugnok as gg
-from gpugnok.testing import inject_fault
 from gpugnok.data.inputs import as_table
 from gpugnok.engine.executors.contexts import DeviceContext
 from gpugnok.engine.memory.sparse_rows import SparseRows
 from gpugnok.kernels.runtime.stream import Traffic
+from gpugnok.testing import inject_fault
 from tests.support import every_model
 from tests.support.every_model import MODELS, bits, fitted, partitions
 

@@ -11,13 +11,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from gpugnok.ops.common.columns import ColumnRanges
-from gpugnok.ops.linear.sparse import SparseGram
 from gpugnok.arrays import BLOCK_ROWS, Array, DType, all_finite, round_up
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions
 from gpugnok.fixedpoint import AccumulatorOverflow, Scale
+from gpugnok.ops.common.columns import ColumnRanges
 from gpugnok.ops.linear.gram import ClassPair, Gram
+from gpugnok.ops.linear.sparse import SparseGram
 
 DOUBLE = np.dtype(np.float64)
 _ONE = np.ones(1)

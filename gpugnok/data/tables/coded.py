@@ -6,13 +6,13 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from gpugnok.data.tables.sparse import compressed
-from gpugnok.engine.memory.sparse_rows import SparseRows
 from gpugnok.arrays import Array
 from gpugnok.data.columns import is_text
 from gpugnok.data.encoding.profile import profile_columns
 from gpugnok.data.encoding.schema import Category, Encoding
 from gpugnok.data.tables.base import Table
+from gpugnok.data.tables.sparse import compressed
+from gpugnok.engine.memory.sparse_rows import SparseRows
 from gpugnok.errors import InputError, warn
 from gpugnok.fallback.common.packing import expand_rows
 from gpugnok.kernels.runtime.stream import Traffic

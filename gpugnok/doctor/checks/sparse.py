@@ -6,19 +6,19 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
-from gpugnok.fixedpoint import Scale
-from gpugnok.ops.linear.gram import ClassPair, Gram
-from gpugnok.ops.linear.logistic import LossAndGradient, probabilities_row_buffer
-from gpugnok.ops.linear.sparse import SparseGram, SparseLossAndGradient
 from gpugnok.arrays import Array
 from gpugnok.data.tables.host import HostTable
 from gpugnok.data.tables.sparse import SparseTable
 from gpugnok.doctor.parity import Shape, Verdict, classes_for, difference, run_ops, sample
 from gpugnok.engine.placement import Placement
+from gpugnok.fixedpoint import Scale
 from gpugnok.ops.base import Op
 from gpugnok.ops.common.columns import ColumnRanges, ColumnSpread, Ranges
 from gpugnok.ops.common.sampling import TakeRows
 from gpugnok.ops.common.scores import Score, affine
+from gpugnok.ops.linear.gram import ClassPair, Gram
+from gpugnok.ops.linear.logistic import LossAndGradient, probabilities_row_buffer
+from gpugnok.ops.linear.sparse import SparseGram, SparseLossAndGradient
 
 # Sparse kernels sum in float64, so they differ by little more than the rounding of their results.
 _ROUNDING_UNITS = 64

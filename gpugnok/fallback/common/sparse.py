@@ -49,11 +49,10 @@ def add_term(sums: Pointer, high: int, low: int, scaled: float, limit: float) ->
 
 @inner
 def score_row(
-    columns: Pointer, values: Pointer, start: int, stop: int, slopes: Pointer, offsets: Array,
-    scores: Pointer,
+    columns: Pointer, values: Pointer, start: int, stop: int, slopes: Pointer, offsets: Pointer,
+    count: int, scores: Pointer,
 ) -> None:  # fmt: skip
     """A row's scores in float64, from the coefficients that `uncentred` gives."""
-    count = offsets.size
     if count == 1:
         score = offsets[0]
         for at in range(start, stop):
@@ -167,7 +166,8 @@ def _score(
     scores: Array,
 ) -> None:  # fmt: skip
     indices, entries, own = pointer_to(columns), pointer_to(values), pointer_to(room)
+    lines, at_zero, count = pointer_to(slopes), pointer_to(offsets), offsets.size
     for row in range(len(scores)):
-        score_row(indices, entries, starts[row], starts[row + 1], pointer_to(slopes), offsets, own)
-        for c in range(offsets.size):
+        score_row(indices, entries, starts[row], starts[row + 1], lines, at_zero, count, own)
+        for c in range(count):
             scores[row, c] = own[c]

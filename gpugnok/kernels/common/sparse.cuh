@@ -36,7 +36,8 @@ DEVICE double score_row(SparseRow own, const i32* columns, const real* values, c
 // Where a kernel's scaled sums lie. Each column has one in each of `planes`.
 struct SumLayout {
   u64* sums;
-  // The accumulators from a sum's high part to its low part, to the next plane and to the next column.
+  // The accumulators from a sum's high part to its low part, to the next plane and to the next
+  // column.
   i64 low, plane_step, column_step;
   int planes;
 

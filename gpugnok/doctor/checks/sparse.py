@@ -50,6 +50,7 @@ def every_op(values: Array, k: int) -> list[Op]:
         ColumnSpread.within(ranges, n, 7.0),
         Score(coefficients, flat=scored == 1),
         TakeRows(np.arange(0, n, 97), width),
+        Gram(shift.astype(dtype), shrink.astype(dtype), scale),  # on expanded rows
         SparseLossAndGradient.of(loss),
         SparseGram.of(Gram(shift, shrink, scale), ranges),
         SparseGram.of(Gram(shift[:-1], shrink[:-1], scale, pair=pair), ranges),
@@ -72,6 +73,6 @@ def _check(shape: Shape, device: str) -> Iterator[Verdict]:
         yield name, next(filter(None, problems), None)
 
 
-# The second has more columns than a thread block has slots for.
-SHAPES = [Shape(1100, 40, 2, "float32", False), Shape(1100, 700, 5, "float64", True)]
+# The second has more sums than a thread block has slots for.
+SHAPES = [Shape(1100, 40, 2, "float32", False), Shape(1100, 230, 5, "float64", True)]
 CHECKS = [partial(_check, shape) for shape in SHAPES]

@@ -125,7 +125,9 @@ class ResidentContext(DeviceContext):
                 self.row_buffers[written] = self.stream.device.allocate(size, dtype)
 
     def paged(self) -> list[Paged]:
-        return [(r, r.sparse and partial(expanded_blocks, self.stream, r)) for r in self._rows]
+        return [
+            (r, partial(expanded_blocks, self.stream, r) if r.sparse else None) for r in self._rows
+        ]
 
     def fetch_row_buffer(self, row_buffer: RowBuffer, into: HostRows) -> None:
         for at, run in enumerate(self.runs):

@@ -1,4 +1,4 @@
-"""CPU kernels on sparse rows: expansion, column statistics and linear scores.
+"""CPU kernels on sparse rows: expansion, column statistics, linear scores and taking rows.
 
 Each entry's term becomes an integer by itself, so no work is done for an absent entry, and the
 order of the rows cannot change a sum.
@@ -18,6 +18,7 @@ from gpugnok.fallback.runtime.simd import pointer_to
 from gpugnok.fixedpoint import LOW_BITS, OVERFLOW_OFFSET
 from gpugnok.ops.base import Op
 from gpugnok.ops.common.columns import ColumnRanges, ColumnSpread
+from gpugnok.ops.common.sampling import TakeRows
 from gpugnok.ops.common.scores import Score
 from gpugnok.ops.common.sparse import Csr, import_sparse_backend, uncentred
 
@@ -96,13 +97,12 @@ def _ranges(
 ) -> None:
     """`state` has each column's least value, its greatest, and its count of entries."""
     width, counted, own = len(state), 0, pointer_to(state)
-    for j in range(width):
-        own[3 * j], own[3 * j + 1], own[3 * j + 2] = np.inf, -np.inf, 0
+    state[:, 0], state[:, 1], state[:, 2] = np.inf, -np.inf, 0
     for row in range(len(starts) - 1):
         counts = weights.size == 0 or weights[row] > 0
         counted += counts
         for at in range(starts[row], starts[row + 1]):
-            j, x = int64(columns[at]), float64(values[at])
+            j, x = columns[at], float64(values[at])
             if x - x != 0:
                 out[2 * width + j] = 1
             elif counts:
@@ -171,3 +171,18 @@ def _score(
         score_row(indices, entries, starts[row], starts[row + 1], lines, at_zero, count, own)
         for c in range(count):
             scores[row, c] = own[c]
+
+
+@sparse_kernel.register
+def _(op: TakeRows) -> SparseKernel:
+    def run(chunk: Chunk, rows: Csr) -> int:
+        table = chunk.accumulators.view(np.float64).reshape(-1, op.width + 1)
+        places = op.numbers - chunk.first_row
+        for wanted in np.flatnonzero((places >= 0) & (places < chunk.count)).tolist():
+            row = places[wanted]
+            own = slice(rows.starts[row], rows.starts[row + 1])
+            table[wanted, rows.columns[own]] = rows.values[own]
+            table[wanted, -1] = chunk.weights[row] if chunk.weights.size else 1
+        return 0
+
+    return run

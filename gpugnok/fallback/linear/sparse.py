@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy import float64, int64, uint64
+from numpy import float64, uint64
 
 from gpugnok.arrays import BLOCK_ROWS, Array
 from gpugnok.fallback.common.accumulators import Pointer, add_exact
@@ -112,7 +112,7 @@ def _add_gathered(gradient: _Gradient, sums: Pointer, limit: float) -> int:
         places[count] = place
         count += gathered[place] != 0
     for at in range(count):
-        place = int64(places[at])
+        place = places[at]
         term = gathered[place] * factors[place if scored == 1 else place // scored]
         overflows += add_term(sums, 2 * place, 2 * place + 1, term, limit)
         gathered[place] = 0

@@ -1,4 +1,4 @@
-"""Launchers on sparse rows: expansion, column statistics and linear scores."""
+"""Launchers on sparse rows: expansion, column statistics, linear scores and taking rows."""
 
 from functools import cache, singledispatch
 
@@ -12,6 +12,7 @@ from gpugnok.kernels.runtime.launching import DeviceCsr, DevicePass
 from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.base import Op
 from gpugnok.ops.common.columns import ColumnRanges, ColumnSpread
+from gpugnok.ops.common.sampling import TakeRows
 from gpugnok.ops.common.scores import Score
 from gpugnok.ops.common.sparse import import_sparse_backend, uncentred
 
@@ -81,3 +82,13 @@ def _(op: Score, on: DevicePass) -> int:
         *(slopes, offsets, offsets.size, on.row_buffers[op.output], on.accumulators),
     )
     return 1
+
+
+@launch_sparse.register
+def _(op: TakeRows, on: DevicePass) -> int:
+    rows, numbers = on.rows, on.stream.send(op.numbers)
+    launch_on_rows(
+        *(sparse_kernel("sparse_take", rows.dtype), on.stream, rows.sparse, rows.weights),
+        *(rows.count, rows.first_row, op.width, numbers, numbers.size, on.accumulators),
+    )
+    return 0

@@ -29,7 +29,7 @@ class Csr(NamedTuple):
     @classmethod
     def of(cls, starts: Array, columns: Array, values: Array) -> "Csr":
         typed = (starts, np.int64), (columns, np.int32), (values, values.dtype)
-        views = [np.require(array, dtype, "CA").view() for array, dtype in typed]
+        views = [np.require(array, dtype, ["C", "A"]).view() for array, dtype in typed]
         for view in views:
             view.flags.writeable = False
         return cls(*views)

@@ -1,49 +1,95 @@
 """Other libraries' seasonal ARIMA. Each call fits every series, and gives their forecasts."""
 
+import json
+import os
+import subprocess
+import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from bench.setting import NotRun, Setting, require
-from bench.spec import Call
+from bench.spec import Call, Clocked
 from gpugnok.arrays import Array
 
 SEASON, HORIZON = 12, 24
 #: Box and Jenkins's airline model.
 ORDER, SEASONAL_ORDER = (0, 1, 1), (0, 1, 1, SEASON)
 
+#: Names the interpreter of an environment that has StatsForecast, which needs pandas below 3.
+STATSFORECAST_PYTHON = "GPUGNOK_STATSFORECAST_PYTHON"
+
 _CUML_WITHOUT_ARIMA = (26, 12)
 
 
-def _in_turn(forecast: Callable[[Array], Array], series: Sequence[Array]) -> Call:
-    doubles = [y.astype(np.float64) for y in series]
+class Series(NamedTuple):
+    y: Array
+    #: Any regressors, and their values over the horizon.
+    X: Array | None = None
+    future: Array | None = None
+
+
+class Timed(Clocked):
+    forecasts: Array
+
+
+def statsmodels(series: Sequence[Series]) -> Call:
+    """Without the standard errors and the diagnostics, which our fit includes."""
+    sarimax = require("statsmodels.tsa.statespace.sarimax").SARIMAX
+    doubles = [[part if part is None else part.astype(np.float64) for part in s] for s in series]
+
+    def forecast(y: Array | None, X: Array | None, future: Array | None) -> Array:
+        model = sarimax(y, X, order=ORDER, seasonal_order=SEASONAL_ORDER)
+        fitted = model.fit(disp=False, cov_type="none", low_memory=True)
+        return fitted.forecast(HORIZON, exog=future)
 
     def call() -> Array:
         with warnings.catch_warnings(action="ignore"):
-            return np.array([forecast(y) for y in doubles])
+            return np.array([forecast(*own) for own in doubles])
 
     return call
 
 
-def statsmodels(series: Sequence[Array]) -> Call:
-    """Without the coefficients' standard errors, which ours does not give."""
-    sarimax = require("statsmodels.tsa.statespace.sarimax").SARIMAX
+class StatsForecast(ExitStack):
+    """One process serves all the cases. It clocks itself, so the pipe's time is not counted."""
 
-    def forecast(y: Array) -> Array:
-        model = sarimax(y, order=ORDER, seasonal_order=SEASONAL_ORDER)
-        return model.fit(disp=False, cov_type="none", low_memory=True).forecast(HORIZON)
+    def prepare(self, series: Sequence[Series], search: bool) -> Call:
+        process = self._process
+        request = {
+            "season": SEASON,
+            "steps": HORIZON,
+            "orders": None if search else (ORDER, SEASONAL_ORDER),
+            "series": series,
+        }
+        text = json.dumps(request, default=np.ndarray.tolist)
 
-    return _in_turn(forecast, series)
+        def call() -> Timed:
+            assert process.stdin is not None
+            assert process.stdout is not None
+            print(text, file=process.stdin, flush=True)
+            if not (line := process.stdout.readline()):
+                raise RuntimeError(f"StatsForecast's process ended with status {process.wait()}")
+            reply = json.loads(line)
+            timed = Timed(reply["seconds"])
+            timed.forecasts = np.array(reply["forecasts"])
+            return timed
 
+        return call
 
-def statsforecast(series: Sequence[Array], search: bool) -> Call:
-    models = require("statsforecast.models")
-    if search:
-        model = models.AutoARIMA(season_length=SEASON)
-    else:
-        model = models.ARIMA(ORDER, SEASON, SEASONAL_ORDER[:3])
-    return _in_turn(lambda y: model.forecast(y, HORIZON)["mean"], series)
+    @cached_property
+    def _process(self) -> "subprocess.Popen[str]":
+        python = os.environ.get(STATSFORECAST_PYTHON)
+        if python is None and find_spec("statsforecast") is None:
+            raise NotRun(f"statsforecast is not installed, and {STATSFORECAST_PYTHON} is not set")
+        script, pipe = Path(__file__).with_name("statsforecast_process.py"), subprocess.PIPE
+        command = [python or sys.executable, "-I", str(script)]
+        return self.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
 
 
 def cuml(series: Sequence[Array], setting: Setting) -> Call:

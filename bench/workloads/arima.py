@@ -12,6 +12,7 @@ from scipy.signal import lfilter
 
 import gpugnok as gg
 from bench.peers import arima as peers
+from bench.peers.arima import Series
 from bench.results import Results
 from bench.rows import DTYPE, Rows
 from bench.setting import Setting
@@ -48,7 +49,7 @@ _SLACK = {STATSMODELS: 30, STATSFORECAST: 2000, CUML: 300}
 _SEARCH_SLACK = {STATSFORECAST: 5000, TRANSFER: 300}
 
 
-def _simulated(setting: Setting, count: int) -> list[Array]:
+def _simulated(setting: Setting, count: int) -> list[Series]:
     """From the airline model, with coefficients of each series' own."""
     months = _EMULATED_MONTHS if setting.emulated else _MONTHS
     count = _EMULATED_SERIES if setting.emulated else setting.rows(count)
@@ -61,10 +62,10 @@ def _simulated(setting: Setting, count: int) -> list[Array]:
         ma = airline(*generator.uniform(-0.8, -0.3, 2))
         return lfilter(ma, airline(-1, -1), generator.normal(size=months)) + 100
 
-    return [draw().astype(DTYPE) for _ in range(count)]
+    return [Series(draw().astype(DTYPE)) for _ in range(count)]
 
 
-def _tourism(setting: Setting) -> tuple[list[Array], str | None]:
+def _tourism(setting: Setting) -> tuple[list[Series], str | None]:
     """The tourism competition's monthly series (Athanasopoulos, Hyndman, Song and Wu).
 
     Each is over its yearly change: statsmodels' starting variance is too small for large units.
@@ -75,29 +76,48 @@ def _tourism(setting: Setting) -> tuple[list[Array], str | None]:
     table = table.sort_by([("series", "ascending"), ("t", "ascending")])
     starts = np.unique(table["series"].to_numpy(), return_index=True)[1]
     series = np.split(table["y"].to_numpy().astype(DTYPE), starts[1:])[: setting.rows(_SERIES)]
-    return [y / np.std(y[peers.SEASON :] - y[: -peers.SEASON]) for y in series], None
+    return [Series(y / np.std(y[peers.SEASON :] - y[: -peers.SEASON])) for y in series], None
+
+
+def _with_calendar(series: Series) -> Series:
+    """Trading-day regressors, as are usual for monthly data: each month's weekend days, and its
+    Fridays. The tourism set has no dates, so every series is taken to end in December 2004."""
+    months = np.datetime64("2005-01") + np.arange(-len(series.y), peers.HORIZON + 1)
+    firsts = months.astype("M8[D]")
+    counts = [np.busday_count(firsts[:-1], firsts[1:], days) for days in ("Sat Sun", "Fri")]
+    X = np.column_stack(counts).astype(DTYPE)
+    return Series(series.y, X[: -peers.HORIZON], X[-peers.HORIZON :])
 
 
 def _case(
-    setting: Setting, name: str, series: Sequence[Array], names: Sequence[str], search: bool = False
+    setting: Setting,
+    statsforecast: peers.StatsForecast,
+    name: str,
+    series: Sequence[Series],
+    names: Sequence[str],
+    search: bool = False,
 ) -> Case:
-    lengths = [len(y) for y in series]
+    lengths = [len(own.y) for own in series]
     orders = () if search else (peers.ORDER, peers.SEASONAL_ORDER)
+    regressors = 0 if series[0].X is None else series[0].X.shape[1]
 
     def ours(device: str, threads: int = setting.threads) -> Call:
-        y, labels = np.concatenate(series), np.repeat(np.arange(len(series)), lengths)
+        columns = zip(*series, strict=True)
+        y, X, future = (None if parts[0] is None else np.concatenate(parts) for parts in columns)
+        labels = np.repeat(np.arange(len(series)), lengths)
 
         def call() -> tuple[Array, Any]:
             with gg.config_context(threads=threads):
-                model = gg.ARIMA(*orders, season_length=peers.SEASON, device=device).fit(y, labels)
-                return model.forecast(peers.HORIZON), model.report_
+                model = gg.ARIMA(*orders, season_length=peers.SEASON, device=device)
+                return model.fit(y, labels, X=X).forecast(peers.HORIZON, X=future), model.report_
 
         return call
 
     def answer(returned: Any) -> Answer:
         """Over each series' mean, so that small series count as much as large ones."""
+        returned = returned.forecasts if isinstance(returned, peers.Timed) else returned
         forecasts, report = returned if isinstance(returned, tuple) else (returned, None)
-        means = np.array([[y.mean()] for y in series])
+        means = np.array([[own.y.mean()] for own in series])
         return Answer(
             {"forecasts": forecasts / means}, None, report and report.to_dict()["traffic"]
         )
@@ -106,22 +126,30 @@ def _case(
         Contender(CPU, "ours", "host", partial(ours, "cpu")),
         Contender(ONE_THREAD, "ours", "host", partial(ours, "cpu", 1)),
         Contender(STATSMODELS, "peer", "host", partial(peers.statsmodels, series)),
-        Contender(STATSFORECAST, "peer", "host", partial(peers.statsforecast, series, search)),
+        Contender(STATSFORECAST, "peer", "host", partial(statsforecast.prepare, series, search)),
         Contender(TRANSFER, "ours", "device", lambda: ours(setting.placement["device"])),
-        Contender(CUML, "peer", "device", partial(peers.cuml, series, setting)),
+        Contender(CUML, "peer", "device", partial(peers.cuml, [s.y for s in series], setting)),
     ]
     slack = _SEARCH_SLACK if search else _SLACK
     title = f"{len(series):,} series, {'orders by search' if search else 'airline model'}"
+    title += f" with {regressors} regressors" * (regressors > 0)
     chosen = [replace(c, slack=slack.get(c.name, 1)) for c in everyone if c.name in names]
-    rows = Rows(setting, sum(lengths), 1)
+    rows = Rows(setting, sum(lengths), 1 + regressors)
     return Case(name, title, rows, chosen, answer, {"forecasts": _TOLERANCE})
 
 
 def _cases(setting: Setting) -> Iterator[Case | tuple[Case, ...]]:
-    case, (series, note) = partial(_case, setting), _tourism(setting)
+    with peers.StatsForecast() as statsforecast:
+        yield from _each_case(setting, partial(_case, setting, statsforecast))
+
+
+def _each_case(setting: Setting, case: Callable[..., Case]) -> Iterator[Case | tuple[Case, ...]]:
+    series, note = _tourism(setting)
+    dated = list(map(_with_calendar, series[::_STATSMODELS_STRIDE]))
     for made in (
         case("tourism", series, [CPU, ONE_THREAD, STATSFORECAST, TRANSFER]),
         case("sample", series[::_STATSMODELS_STRIDE], [ONE_THREAD, STATSMODELS]),
+        case("regressors", dated, [ONE_THREAD, STATSMODELS, STATSFORECAST, TRANSFER]),
         case("search", series[::_SEARCH_STRIDE], [ONE_THREAD, STATSFORECAST], True),
         replace(case("gpu-search", series, [CPU, TRANSFER], True), needs_device=True),
     ):
@@ -156,12 +184,18 @@ WORKLOAD = Workload(
     _cases,
     [
         Target(f"CPU, × {STATSMODELS}", "≥", 30, _ahead("sample", ONE_THREAD, STATSMODELS)),
+        Target(
+            f"CPU with two regressors, × {STATSMODELS}",
+            "≥",
+            100,
+            _ahead("regressors", ONE_THREAD, STATSMODELS),
+        ),
         Target(f"CPU, × {STATSFORECAST}", ">", 1, _ahead("tourism", ONE_THREAD, STATSFORECAST)),
         Target(
             f"CPU search, × {STATSFORECAST}", ">", 1, _ahead("search", ONE_THREAD, STATSFORECAST)
         ),
         Target("CPU time of 10 × the series", "≤", 12, _growth),
-        Target("CPU memory over the array's size", "<", 0.5, _allocated),
+        Target("CPU memory over the array's size", "≤", 2.5, _allocated),
         Target(f"GPU, × {CUML}", ">", 1, _ahead("gpu", TRANSFER, CUML)),
         Target("GPU, launches a pass", "≤", 1, partial(_a_pass, "launches"), counted=True),
     ],

@@ -5,9 +5,10 @@ sums, whose order is the same for one column as for many.
 """
 
 import numpy as np
+from scipy.special import fdtri
 
+from gpugnok.algos.arima.batch import Batch
 from gpugnok.arrays import Array
-from gpugnok.data.series import Series
 
 #: The most differences of both kinds together that the tests lead to.
 _MOST_DIFFERENCES = 2
@@ -17,23 +18,29 @@ _KPSS_LIMIT = 0.463
 _STRONG_SEASON = 0.64
 # A season's shape may drift: it is averaged over this many cycles on either side.
 _CYCLES = 5
+# With two cycles or fewer, a season must show in so many pairs of values, at this significance.
+_LEAST_PAIRS, _SIGNIFICANCE = 3, 0.01
 # Series are scaled to about 1, so variation below this is rounding.
 _ROUNDING = 1e-13
 _BATCH_CELLS = 1 << 16
 
 
 def choose(
-    series: Series, owners: Array, season: int, plain: int | None, seasonal: int | None
+    batch: Batch, owners: Array, slopes: Array, season: int, plain: int | None, seasonal: int | None
 ) -> tuple[Array, Array]:
-    """The plain and the seasonal differences of these series. Those that are given stay."""
+    """The plain and the seasonal differences of these series, less their regressors' part.
+
+    Those that are given stay. `slopes` has a row for every series of the batch.
+    """
     chosen = np.zeros((2, len(owners)), np.int64)
-    spans = series.spans[owners]
+    spans = batch.spans[owners]
     by_span = np.argsort(spans, kind="stable")
     for alike in np.split(by_span, np.flatnonzero(np.diff(spans[by_span])) + 1):
         span = spans[alike[0]]
-        for top in range(0, len(alike), batch := max(_BATCH_CELLS // span, 1)):
-            part = alike[top : top + batch]
-            values = series.values[np.arange(span)[:, None] + series.starts[owners[part]]]
+        for top in range(0, len(alike), step := max(_BATCH_CELLS // span, 1)):
+            part = alike[top : top + step]
+            rows = np.arange(span)[:, None] + batch.starts[owners[part]]
+            values = batch.adjusted(rows, owners[part], slopes[owners[part]])
             with np.errstate(invalid="ignore", divide="ignore"):
                 chosen[:, part] = _choose(values, season, plain, seasonal)
     return chosen[0], chosen[1]
@@ -42,9 +49,12 @@ def choose(
 def _choose(values: Array, season: int, plain: int | None, seasonal: int | None) -> Array:
     chosen = np.zeros((2, values.shape[1]), np.int64)
     chosen[0], chosen[1] = plain or 0, seasonal or 0
-    if seasonal is None and len(values) > 2 * season:
+    if seasonal is None and len(values) > season:
         enough = _sum(~np.isnan(values)) > 2 * season
-        chosen[1] = enough & (seasonal_strength(values, season) > _STRONG_SEASON)
+        if enough.any():
+            chosen[1] = enough & (seasonal_strength(values, season) > _STRONG_SEASON)
+        if not enough.all():
+            chosen[1] |= ~enough & _repeats(values, season)
     if plain is None:
         for done in range(chosen[1].max()):
             values = np.where(chosen[1] > done, _differenced(values, season), values)
@@ -92,6 +102,21 @@ def seasonal_strength(values: Array, season: int) -> Array:
         nearby[:-lag] += weight * parts[lag:]
     left, whole = _mean((detrended - nearby[:, 0] / nearby[:, 1]) ** 2), _mean(detrended**2)
     return np.where(whole > _ROUNDING**2, 1 - left / whole, 0)
+
+
+def _repeats(values: Array, season: int) -> Array:
+    """Whether values a season apart are far more alike than any two, about the trend.
+
+    With two cycles or fewer, a fitted season would explain much of any noise. So this is an F test,
+    which also asks for the strength that longer series must have.
+    """
+    changes = _differenced(values, season)
+    pairs, count, rise = _sum(~np.isnan(changes)), _sum(~np.isnan(values)), _mean(changes)
+    detrended = values - rise / season * np.arange(len(values))[:, None]
+    within = _mean((changes - rise) ** 2) * pairs / (2 * (pairs - 1))
+    whole = _mean((detrended - _mean(detrended)) ** 2) * count / (count - 2)
+    limit = np.fmin(fdtri(pairs - 1, count - 2, _SIGNIFICANCE), 1 - _STRONG_SEASON)
+    return (pairs >= _LEAST_PAIRS) & (whole > _ROUNDING**2) & (within < limit * whole)
 
 
 def _differenced(values: Array, lag: int) -> Array:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpugnok.algos.arima.batch import Batch
 from gpugnok.algos.arima.batched_bfgs import BatchedBfgs, total
 from gpugnok.arrays import Array
-from gpugnok.data.series import Series
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.ops.arima import kalman as ops
@@ -63,12 +63,16 @@ class Candidates:
 @dataclass(frozen=True)
 class ArimaProblem:
     rows: Partitions
-    series: Series
+    batch: Batch
     season: int
     max_iter: int
     tol: float
     #: A model for every series to start from. One without terms is ignored.
     earlier: Candidates
+    #: For each series and regressor: whether it is in the model, and its least-squares slope, in
+    #: scaled units.
+    used: Array
+    slopes: Array
 
 
 def count_terms(orders: Array) -> Array:
@@ -79,18 +83,17 @@ def reflections(angles: Array) -> Array:
     return np.sin(np.ascontiguousarray(angles)) * _EDGE
 
 
-def factors(orders: Array, angles: Array) -> list[Array]:
-    """The four polynomials, by Levinson's recursion: each (terms, models), without its first 1."""
-    points, first, models = reflections(angles), np.zeros(len(orders), int), np.arange(len(orders))
-    polynomials = []
+def polynomials(orders: Array, points: Array) -> list[Array]:
+    """The four factors, by Levinson's recursion: each (terms, models), without its first 1."""
+    first, models, factors = np.zeros(len(orders), int), np.arange(len(orders)), []
     for degrees in orders[:, : ops.DIFFERENCES].T:
         terms = np.zeros((degrees.max(initial=0), len(orders)))
         for k in range(len(terms)):
             terms[k] = np.where(k < degrees, points[(first + k) % len(points), models], 0)
             terms[:k] += terms[k] * terms[:k][::-1]
-        polynomials.append(terms)
+        factors.append(terms)
         first = first + degrees
-    return polynomials
+    return factors
 
 
 def reflections_of(terms: Array) -> Array:
@@ -108,35 +111,47 @@ def least_of_each(owners: Array, scores: Array) -> Array:
     return ranked[np.diff(owners[ranked], prepend=-1) > 0]
 
 
-def jobs_for(series: Series, season: int, models: Candidates, to_end: bool = False) -> ops.Jobs:
-    """Missing values at a series' end add nothing to its likelihood, but do move its state."""
-    owners, orders = models.owners, models.orders
-    starts, spans = series.starts[owners], series.spans[owners]
-    lengths = series.lengths[owners] if to_end else spans
-    table = np.column_stack([orders, starts, lengths, series.present[owners] < lengths])
+def jobs_for(problem: ArimaProblem, models: Candidates) -> ops.Jobs:
+    """Missing values at a series' end add nothing to its likelihood, so they are left out."""
+    batch, season, owners, orders = problem.batch, problem.season, models.owners, models.orders
+    starts, spans, lost = batch.starts[owners], batch.spans[owners], ops.rows_lost(orders, season)
+    table, gaps = np.zeros((len(owners), ops.COLUMNS), np.int64), spans - batch.present[owners]
+    table[:, : ops.FIRST_ROW], table[:, ops.FIRST_ROW], table[:, ops.LENGTH] = orders, starts, spans
+    # Pulses are quicker than the full filter while they number less than half the state. The two
+    # likelihoods differ by a constant if a gap is among the values that differencing loses, so all
+    # the models that a search compares must then take the same filter.
+    state = np.where(lost > 1, np.maximum(lost, season), ops.state_sizes(orders, season))
+    table[:, ops.FULL_FILTER] = full = gaps > state // 2
+    table[:, ops.PULSES] = gaps * ~full
 
-    lost, intercept = ops.rows_lost(orders, season), orders[:, ops.INTERCEPT] > 0
-    first, run = series.values[starts], spans - 1 - (spans - 1) % np.maximum(lost, 1)
-    run = np.where(np.isnan(series.values[starts + run]), spans - 1, run)
-    slopes = (series.values[starts + run] - first) / np.maximum(run, 1)
-    lines = [first * (intercept | (lost > 0)), slopes * (intercept & (lost > 0))]
-    return ops.Jobs(np.ascontiguousarray(table, np.int64), np.column_stack(lines), season)
+    intercept, slopes = orders[:, ops.INTERCEPT] > 0, problem.slopes[owners]
+    baselines = np.zeros((len(owners), 1 + batch.n_regressors, 3))
+    factors = baselines[:, :, ops.FACTOR]
+    factors[:] = batch.factors[owners]
+    factors[:, 1:] *= problem.used[owners]
+    baselines[:, :, ops.HEIGHT] = batch.table[starts] * factors * (intercept | (lost > 0))[:, None]
+    baselines[:, 1:, ops.SLOPE] = slopes
+    run = spans - 1 - (spans - 1) % np.maximum(lost, 1)
+    run = np.where(np.isnan(batch.table[starts + run, 0]), spans - 1, run)
+    rise = batch.adjusted(starts + run, owners, slopes) - batch.adjusted(starts, owners, slopes)
+    baselines[:, 0, ops.SLOPE] = rise / np.maximum(run, 1) * (intercept & (lost > 0))
+    return ops.Jobs(table, baselines, season)
 
 
-def losses_of(nlls: Array, counts: Array, scales: Array) -> Array:
-    return counts * (nlls + _GAUSSIAN + (np.frexp(scales)[1] - 1) * np.log(2))
+def losses_of(nlls: Array, counts: Array, factors: Array) -> Array:
+    return counts * (nlls + _GAUSSIAN - (np.frexp(factors)[1] - 1) * np.log(2))
 
 
-def aicc(losses: Array, orders: Array, counts: Array) -> Array:
+def aicc(losses: Array, orders: Array, used: Array, counts: Array) -> Array:
     """Akaike's criterion, corrected for short series; infinite where too few values are spare."""
-    unknowns = count_terms(orders) + orders[:, ops.INTERCEPT] + 1
+    unknowns = count_terms(orders) + orders[:, ops.INTERCEPT] + used.sum(axis=1) + 1
     spare = counts - unknowns - 1
     return np.where(spare > 0, 2 * losses + 2 * unknowns * counts / np.maximum(spare, 1), np.inf)
 
 
 def counts_of(problem: ArimaProblem, owners: Array, orders: Array) -> Array:
     """The values that are left to estimate from, after differencing."""
-    return problem.series.present[owners] - ops.rows_lost(orders, problem.season)
+    return problem.batch.present[owners] - ops.rows_lost(orders, problem.season)
 
 
 class Estimation:
@@ -144,9 +159,9 @@ class Estimation:
 
     def __init__(self, problem: ArimaProblem, models: Candidates) -> None:
         self._rows, self._models = problem.rows, models
-        self._jobs = jobs_for(problem.series, problem.season, models)
+        self._jobs = jobs_for(problem, models)
         self._counts = counts_of(problem, models.owners, models.orders)
-        self._scales = problem.series.scales[models.owners]
+        self._factors = problem.batch.factors[models.owners, 0]
         self._axes = count_terms(models.orders)
         self._bfgs = BatchedBfgs(self._nlls, models.angles, problem.tol, _MAX_STEP)
 
@@ -155,7 +170,7 @@ class Estimation:
         bfgs, models = self._bfgs, self._models
         bfgs.advance()
         models.angles = bfgs.points
-        models.losses = losses_of(bfgs.values, self._counts, self._scales)
+        models.losses = losses_of(bfgs.values, self._counts, self._factors)
         models.converged[:] = True
         models.converged[bfgs.live] = False
         return len(bfgs.live) == 0
@@ -170,7 +185,8 @@ class Estimation:
         axes = self._axes[live]
         deltas = _DELTA * (np.arange(len(angles))[:, None] < axes)
         points = reflections(np.stack([angles - deltas, angles + deltas, angles]))
-        below, above = self._rows.reduce(ops.Likelihoods(self._jobs.take(live), points)).fetch()
+        jobs = self._jobs if len(live) == len(self._jobs) else self._jobs.take(live)
+        below, above = self._rows.reduce(ops.Likelihoods(jobs, points)).fetch().nll
         with np.errstate(invalid="ignore"):
             return total(below + above) / (2 * np.maximum(axes, 1)), (above - below) / (2 * _DELTA)
 

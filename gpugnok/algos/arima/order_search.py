@@ -88,8 +88,9 @@ def _score(problem: ArimaProblem, models: Candidates, free: Array) -> Array:
     coarse = replace(problem, tol=max(problem.tol, _RANKING_TOL))
     arima.Estimation(coarse, models).run(min(problem.max_iter, _RANKING_ITERATIONS))
     counts = arima.counts_of(problem, models.owners, models.orders)
-    scores = arima.aicc(models.losses, models.orders, counts)
-    for kind, terms in enumerate(arima.factors(models.orders, models.angles)):
+    scores = arima.aicc(models.losses, models.orders, problem.used[models.owners], counts)
+    points = arima.reflections(models.angles)
+    for kind, terms in enumerate(arima.polynomials(models.orders, points)):
         radius = _LEAST_ROOT ** min(problem.season if kind >= ops.SEASONAL_AR else 1, _MARGIN_STEPS)
         scores[free[:, kind] & ~_roots_beyond(terms, radius)] = np.inf
     return scores

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpugnok.algos.arima import differencing
+from gpugnok.algos.arima import differencing, regressors
 from gpugnok.algos.arima import fitting as arima
+from gpugnok.algos.arima.batch import Batch
 from gpugnok.algos.arima.forecasts import FittedSeries, finish
 from gpugnok.algos.arima.order_search import stepwise_search
 from gpugnok.arrays import Array
-from gpugnok.data.series import Series
 from gpugnok.engine.report import History
 from gpugnok.ops.arima import kalman as ops
 
@@ -49,18 +49,19 @@ class Request:
         return orders
 
 
-def refusals(series: Series, request: Request) -> dict[int, str]:
+def refusals(batch: Batch, request: Request) -> dict[int, str]:
     """The reason for each series that cannot be fitted, by its number."""
     order = request.simplest
     unknowns = arima.count_terms(order) + order[:, ops.INTERCEPT] + 1
-    needed = max(int((ops.rows_lost(order, request.season) + unknowns)[0]), _VALUES_A_LAG)
+    unknowns = unknowns + batch.varies[:, 1:].sum(axis=1)
+    needed = np.maximum(ops.rows_lost(order, request.season) + unknowns, _VALUES_A_LAG)
     reasons = {
-        at: f"is too short: it has {series.present[at]} values, and the model needs {needed}"
-        for at in np.flatnonzero(series.present < needed).tolist()
+        at: f"is too short: it has {batch.present[at]} values, and the model needs {needed[at]}"
+        for at in np.flatnonzero(batch.present < needed).tolist()
     }
     return reasons | {
-        at: f"has an infinite value at position {series.infinite[at]}; mark it missing or drop it"
-        for at in np.flatnonzero(series.infinite >= 0).tolist()
+        at: f"has an infinite value at position {batch.infinite[at]}; mark it missing or drop it"
+        for at in np.flatnonzero(batch.infinite >= 0).tolist()
     }
 
 
@@ -71,13 +72,9 @@ def starts_from(last: FittedSeries | None, places: Array) -> arima.Candidates:
     if last is not None:
         orders[found] = last.orders[places[found]]
     starts = arima.Candidates.untried(np.arange(len(places)), orders)
-    for kind, terms in enumerate(() if last is None else last.terms):
-        is_ma = kind in (ops.MA, ops.SEASONAL_MA)
-        points = arima.reflections_of(terms[places[found]].T * (1 if is_ma else -1))
-        edge = _WARM_MA_EDGE if is_ma else 1
-        lags, at = np.nonzero(np.arange(len(points))[:, None] < orders[found, kind])
-        axes = orders[found[at], :kind].sum(axis=1) + lags
-        starts.angles[axes, found[at]] = np.arcsin(np.clip(points[lags, at], -edge, edge))
+    for kind, axes, at, points in () if last is None else last.reflections(places[found]):
+        edge = _WARM_MA_EDGE if kind in (ops.MA, ops.SEASONAL_MA) else 1
+        starts.angles[axes, found[at]] = np.arcsin(np.clip(points, -edge, edge))
     return starts
 
 
@@ -85,15 +82,16 @@ def fit(
     problem: arima.ArimaProblem, request: Request, owners: Array, history: History
 ) -> FittedSeries:
     """Models for the series numbered in `owners`. A constant one gets its mean and nothing else."""
-    varies = ~problem.series.constant[owners]
+    varies = problem.batch.varies[owners, 0]
     models = arima.Candidates.untried(owners, np.zeros((len(owners), ops.FIRST_ROW), np.int64))
     models.orders[:, ops.INTERCEPT] = models.converged[:] = True
     if varies.any():
         low = np.repeat(request.simplest, np.count_nonzero(varies), axis=0)
         if request.searches:
-            high = _order_bounds(problem.series, request, owners[varies], low)
+            problem, high = _order_bounds(problem, request, owners[varies], low)
             found = stepwise_search(problem, owners[varies], low, high, history)
         else:
+            problem = regressors.screen(problem, owners[varies], low)
             found = arima.estimate(problem, owners[varies], low, history)
         models.angles = np.zeros((len(found.angles), len(owners)))
         models.orders[varies], models.angles[:, varies] = found.orders, found.angles
@@ -103,11 +101,17 @@ def fit(
     return finished
 
 
-def _order_bounds(series: Series, request: Request, owners: Array, low: Array) -> Array:
-    """Choose the differencing in `low`, and give the highest orders to try."""
-    season, present = request.season, series.present[owners]
+def _order_bounds(
+    problem: arima.ArimaProblem, request: Request, owners: Array, low: Array
+) -> tuple[arima.ArimaProblem, Array]:
+    """Choose the differencing in `low`, from the residuals of a regression in levels. Gives the
+    problem with the regressors that this leaves, and the highest orders to try."""
+    levels = np.zeros_like(low)
+    levels[:, ops.INTERCEPT] = True
+    problem, season = regressors.screen(problem, owners, levels), request.season
+    present = problem.batch.present[owners] - problem.used[owners].sum(axis=1)
     given = (None if part is None else part[1] for part in (request.plain, request.seasonal))
-    plain, seasonal = differencing.choose(series, owners, season, *given)
+    plain, seasonal = differencing.choose(problem.batch, owners, problem.slopes, season, *given)
     chosen = low.copy()
     chosen[:, ops.DIFFERENCES], chosen[:, ops.SEASONAL_DIFFERENCES] = plain, seasonal
     enough = present - ops.rows_lost(chosen, season) > arima.count_terms(low) + 1
@@ -127,4 +131,4 @@ def _order_bounds(series: Series, request: Request, owners: Array, low: Array) -
         most = _MOST_SEASONAL if season <= _LONG_SEASON else 1
         cycles = present // (_VALUES_A_LAG * season)
         high[:, ops.SEASONAL_AR] = high[:, ops.SEASONAL_MA] = np.minimum(cycles, most)
-    return high
+    return regressors.screen(problem, owners, high), high

@@ -15,9 +15,19 @@ _MOST_DIFFERENCES = 2
 _MOST_STATE = 2048
 
 
+def chooses_season(seasonal_order: Any, season_length: Any) -> bool:
+    """A season in `seasonal_order` settles `season_length="auto"`."""
+    is_listed = isinstance(seasonal_order, tuple | list | np.ndarray)
+    return _is_auto(season_length) and not (is_listed and len(seasonal_order) == 4)
+
+
 def as_request(order: Any, seasonal_order: Any, season_length: Any, fit_intercept: Any) -> Request:
     plain = None if _is_auto(order) else _counts("order", order, "'auto' or (p, d, q)", 3)
-    season = None if season_length is None else parameters.count("season_length", season_length)
+    season = None
+    if isinstance(season_length, str) and not _is_auto(season_length):
+        raise InputError(f"season_length must be a count of steps or 'auto', not {season_length!r}")
+    if season_length is not None and not _is_auto(season_length):
+        season = parameters.count("season_length", season_length)
     seasonal = None
     if seasonal_order is not None:
         expected = "(P, D, Q, s), or (P, D, Q) beside season_length"

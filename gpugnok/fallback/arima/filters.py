@@ -10,26 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpugnok.arrays import Array
+from gpugnok.fallback.arima.regression import LANES, Regression, add_errors, clear_gram, get, put
 from gpugnok.fallback.runtime.jit import inner
 from gpugnok.fallback.runtime.simd import (
-    REGISTER_BYTES,
     add,
     advance,
     divide,
     fma,
     if_less,
-    load,
     multiply,
     splat,
-    store,
     subtract,
 )
 from gpugnok.ops.arima import kalman as ops
 
-LANES = REGISTER_BYTES // 8
-
 # The lines. Those from GAIN on are borrowed while a model is set up. After the last come one for
-# each unknown starting value, and then the covariance's rows.
+# each unknown starting value and the covariance's rows, in the full filter, and then a state for
+# each pulse and regressor.
 AR, MA, COLUMN, GAIN, CHANGE, STATE, TREND, INTEGRATED = range(ops.LINES)
 
 #: The product of the variances is kept below this, by taking it out and counting how often.
@@ -39,6 +36,10 @@ _NEGLIGIBLE = 1e-60
 # A value tells of the unknown start if its variance from there is above this. That variance is a
 # ratio of whole numbers, or else rounding.
 _INFORMATIVE = 1e-10
+
+
+#: What `filter_any` leaves in place of the series' values. Those that it does not count are NaN.
+VALUES, ERRORS, STANDARDISED = range(3)
 
 
 class FilterModel(NamedTuple):
@@ -61,16 +62,6 @@ class Sums(NamedTuple):
     product: Any
     carries: Any
     least: Any
-
-
-@inner
-def get(values: Any, at: int) -> Any:
-    return load(values, at * LANES)
-
-
-@inner
-def put(values: Any, at: int, register: Any) -> None:
-    store(values, at * LANES, register)
 
 
 @inner
@@ -212,9 +203,34 @@ def _advance(state: Any, size: int, ar: Any, value: Any, gain: Any, by: Any) -> 
 
 
 @inner
-def filter_whole(model: FilterModel, differenced: Any, count: int, intercept: bool) -> Sums:
-    """For a series without gaps. The covariance then changes by rank one a step, so a vector
-    stands in for it (the Chandrasekhar recursions), and a step is linear in the state's size."""
+def _signed_binomial(times: int, power: int) -> float:
+    """A term of (1 − B) to the power of `times`, which is at most 2."""
+    if power < 0 or power > times:
+        return 0.0
+    return -float(times) if power == 1 else 1.0
+
+
+@inner
+def _pulse(job: Array, season: int, since: int) -> float:
+    """The differences of a pulse, so many steps after it."""
+    total = 0.0
+    for j in range(job[ops.SEASONAL_DIFFERENCES] + 1):
+        plain = _signed_binomial(job[ops.DIFFERENCES], since - season * j)
+        total += plain * _signed_binomial(job[ops.SEASONAL_DIFFERENCES], j)
+    return total
+
+
+@inner
+def filter_whole(
+    model: FilterModel, job: Array, season: int, differenced: Any, terms: Regression
+) -> Sums:
+    """For a series whose gaps, if any, have pulses. The covariance then changes by rank one a step,
+    so a vector stands in for it (the Chandrasekhar recursions), and a step is linear in the state's
+    size. `differenced` has the series and then each regressor, the job's length apart."""
+    length, intercept = job[ops.LENGTH], job[ops.INTERCEPT] != 0
+    others = terms.pulses + terms.regressors
+    _clear(line(model, ops.LINES), others * (model.size + 1))
+    clear_gram(terms)
     ar, column, size = line(model, AR), line(model, COLUMN), max(model.ar, model.ma + 1)
     gain, change = line(model, GAIN), line(model, CHANGE)
     state, trend = line(model, STATE), line(model, TREND)
@@ -226,12 +242,25 @@ def filter_whole(model: FilterModel, differenced: Any, count: int, intercept: bo
 
     zero, one = _all(model, 0.0), _all(model, 1.0)
     unit = _all(model, float(max(model.lost, 1)) if intercept else 0.0)
-    for t in range(count):
+    for t in range(length - model.lost):
         value, inverse = splat(differenced[t], one), divide(one, variance)
         error, trend_error = subtract(value, get(state, 0)), subtract(unit, get(trend, 0))
         sums = _added(sums, error, trend_error, variance, inverse)
         if intercept:
             _advance(trend, size, ar, _minus(unit), gain, multiply(trend_error, inverse))
+        for k in range(others):
+            own_state, since = line(model, ops.LINES + k), 0
+            if k < terms.pulses:
+                since = t + model.lost - int(terms.gaps[k])
+                given = splat(_pulse(job, season, since), one)
+            else:
+                given = splat(differenced[(1 + k - terms.pulses) * length + t], one)
+            own_error = subtract(given, get(own_state, 0))
+            put(terms.errors, k + (k >= terms.pulses), own_error)
+            if since >= 0:  # a pulse's state is zero before it
+                _advance(own_state, size, ar, _minus(given), gain, multiply(own_error, inverse))
+        if others:
+            add_errors(terms, error, trend_error, inverse)
         turn = multiply(_minus(get(change, 0)), inverse)
         turn = if_less(multiply(turn, turn), splat(_NEGLIGIBLE, one), zero, turn)
         variance = fma(turn, get(change, 0), variance)
@@ -264,7 +293,7 @@ def _advance_covariance(model: FilterModel, start: bool) -> None:
 
 
 @inner
-def _start_any(model: FilterModel, job: Array, season: int) -> None:
+def start_any(model: FilterModel, job: Array, season: int) -> None:
     size, lost, ar, integrated = model.size, model.lost, line(model, AR), line(model, INTEGRATED)
     _clear(line(model, GAIN), (ops.LINES - GAIN + lost + size + 1) * (size + 1))
     for i in range(size):
@@ -281,32 +310,38 @@ def _start_any(model: FilterModel, job: Array, season: int) -> None:
 
 @inner
 def filter_any(
-    model: FilterModel, job: Array, season: int, series: Any, height: float, slope: float
-) -> tuple[Sums, int, int]:
+    model: FilterModel, job: Array, columns: Any, terms: Regression, unknown: int, resumed: bool,
+    leave: int,
+) -> tuple[Sums, int, int]:  # fmt: skip
     """For any series, with the differencing inside the state and its start exactly diffuse.
 
-    Also gives the count of values in the sums, and of starting values that are still unknown.
+    `columns` has the series and then each regressor, the job's length apart. `unknown` counts the
+    starting values. Also gives the count of values in the sums, and of those still unknown.
     """
-    _start_any(model, job, season)
     size, lost, zero, one = model.size, model.lost, _all(model, 0.0), _all(model, 1.0)
     ar, column, gain = line(model, INTEGRATED), line(model, COLUMN), line(model, GAIN)
-    state, trend = line(model, STATE), line(model, TREND)
+    state, trend, spare = line(model, STATE), line(model, TREND), line(model, CHANGE)
     starts, covariance = line(model, ops.LINES), line(model, ops.LINES + lost)
-    sums, count, unknown = _no_sums(model), 0, lost
-    for t in range(job[ops.LENGTH]):
+    first_other, length = ops.LINES + lost + size + 1, job[ops.LENGTH]
+    _clear(line(model, first_other), terms.regressors * (size + 1))
+    clear_gram(terms)
+    sums, count, solves_trend = _no_sums(model), 0, job[ops.INTERCEPT] and leave == VALUES
+    for t in range(length):
         _copy(column, covariance, size)
-        present = not np.isnan(series[t])
-        value = splat(series[t] - height - slope * t if present else 0.0, one)
-        unit = splat((float(t) if lost else 1.0) if present and job[ops.INTERCEPT] else 0.0, one)
-        error, trend_error = subtract(value, get(state, 0)), subtract(unit, get(trend, 0))
         spread = zero
         for k in range(lost if unknown else 0):
             spread = fma(get(starts, k * (size + 1)), get(starts, k * (size + 1)), spread)
         put(gain, 0, spread)
+        informative = gain[0] > _INFORMATIVE  # the gaps decide this, not the coefficients
+        present = not np.isnan(columns[t]) and not (resumed and informative)
+        value = splat(columns[t] if present else 0.0, one)
+        unit = splat((float(t) if lost else 1.0) if present and solves_trend else 0.0, one)
+        error, trend_error = subtract(value, get(state, 0)), subtract(unit, get(trend, 0))
+        inverse, counted = divide(one, get(column, 0)), present and not informative
         if not present:
             for i in range(size):
                 put(gain, i, _minus(get(ar, i + 1)))
-        elif gain[0] > _INFORMATIVE:  # the gaps decide this, not the coefficients
+        elif informative:
             unknown -= 1
             _clear(gain, size)
             for k in range(lost):
@@ -315,13 +350,24 @@ def filter_any(
                 for i in range(size):
                     put(gain, i, fma(get(start, i + 1), by, get(gain, i)))
         else:
-            inverse = divide(one, get(column, 0))
             sums, count = _added(sums, error, trend_error, get(column, 0), inverse), count + 1
             for i in range(size):
                 put(gain, i, multiply(get(column, i + 1), _minus(inverse)))
+        if leave != VALUES:
+            put(spare, 0, error)
+            scale = np.sqrt(column[0]) if leave == STANDARDISED else 1.0
+            columns[t] = spare[0] / scale if counted else np.nan
         _advance(state, size, ar, _minus(value), gain, _minus(error))
-        if job[ops.INTERCEPT]:
+        if solves_trend:
             _advance(trend, size, ar, _minus(unit), gain, _minus(trend_error))
+        for k in range(terms.regressors):
+            own_state = line(model, first_other + k)
+            given = splat(columns[(1 + k) * length + t] if present else 0.0, one)
+            own_error = subtract(given, get(own_state, 0))
+            put(terms.errors, 1 + k, own_error)
+            _advance(own_state, size, ar, _minus(given), gain, _minus(own_error))
+        if terms.regressors and counted:
+            add_errors(terms, error, trend_error, inverse)
         for k in range(lost if unknown else 0):
             start = line(model, ops.LINES + k)
             _advance(start, size, ar, zero, gain, get(start, 0))

@@ -5,15 +5,12 @@
 // lie in global memory, interleaved with those of its block: a warp's accesses coalesce. Every
 // operation matches one in fallback/arima/filters.py, in the same order.
 #pragma once
-#include "common/common.cuh"
-
-// For loops outside the filters' steps, where unrolling would only cost registers and build time.
-#define ROLLED UNROLL_BY(1)
+#include "arima/regression.cuh"
 
 // A row of the job table.
 struct Job {
   i64 terms[2], seasonal_terms[2];  // AR, then MA
-  i64 differences, seasonal_differences, intercept, first_row, length, has_gaps;
+  i64 differences, seasonal_differences, intercept, first_row, length, full_filter, pulses, lags;
 
   DEVICE int axes() const {
     return int(terms[0] + terms[1] + seasonal_terms[0] + seasonal_terms[1]);
@@ -21,7 +18,8 @@ struct Job {
 };
 
 // Those from GAIN on are borrowed while a model is set up. After the last come one for each
-// unknown starting value, and then the covariance's rows.
+// unknown starting value and the covariance's rows, in the full filter, and then a state for each
+// pulse and regressor.
 enum { AR, MA, COLUMN, GAIN, CHANGE, STATE, TREND, INTEGRATED, LINES };
 
 // The product of the variances is kept below this, by taking it out and counting how often.
@@ -33,12 +31,28 @@ constexpr double LEAST_VARIANCE = 1e-28;
 // No prediction's variance is below the shocks' own. One that is shows that rounding has won.
 constexpr double LEAST_SOUND = 0.999;
 
-struct Line {
-  double* first;
+struct Baseline {
+  double factor, height, slope;
+};
 
-  DEVICE double& operator[](int at) const { return first[at * THREADS]; }
+// A job's rows: the series, and then its regressors.
+struct Columns {
+  const real* rows;
+  const Baseline* baselines;
+  int width;
 
-  DEVICE void clear(int count) const { ROLLED for (int at = 0; at < count; ++at)(*this)[at] = 0; }
+  DEVICE bool has(i64 t) const { return rows[t * width] == rows[t * width]; }
+
+  DEVICE double scaled(i64 t, int k) const {
+    return double(rows[t * width + k]) * baselines[k].factor - baselines[k].height;
+  }
+
+  // Less its regressors' part.
+  DEVICE double series(i64 t) const {
+    double value = scaled(t, 0);
+    ROLLED for (int k = 1; k < width; ++k) value -= baselines[k].slope * scaled(t, k);
+    return value;
+  }
 };
 
 // A thread's working memory.
@@ -67,7 +81,7 @@ struct Model {
 };
 
 struct Solution {
-  double variance, nll, trend;
+  double variance, nll;
 };
 
 // Over the predictions: products of the series' and the trend's errors, over their variance F.
@@ -86,12 +100,21 @@ struct Sums {
     ++count;
   }
 
-  DEVICE Solution solve() const {
-    const double slope = trend > 0 ? mixed / trend : 0;
-    double variance = (series - slope * mixed) / count;
+  // Each pulse takes the place of a value, and of its variance. With no terms but the trend, the
+  // Gram matrix is among these sums.
+  DEVICE Solution solve(Regression terms, double collinear, double rounding) const {
+    const int last = terms.last();
+    if (last == 1) terms.gram(0)[0] = trend, terms.gram(1)[0] = mixed, terms.gram(1)[1] = series;
+    terms.eliminate(collinear, rounding * count);
+    double logs = log(product) + carries * LOG_CARRY;
+    int left = count;
+    ROLLED for (int k = 0; k < terms.pulses; ++k) {
+      if (terms.gram(k)[k] > 0) logs -= log(terms.gram(k)[k]), --left;
+    }
+    double variance = terms.gram(last)[last] / left;
     if (variance < LEAST_VARIANCE) variance = LEAST_VARIANCE;
-    const double nll = (log(variance) + (log(product) + carries * LOG_CARRY) / count) / 2;
-    return {variance, least > LEAST_SOUND && nll < infinity() ? nll : infinity(), slope};
+    const double nll = (log(variance) + logs / left) / 2, never = infinity();
+    return {variance, least > LEAST_SOUND && nll < never ? nll : never};
   }
 };
 
@@ -212,28 +235,32 @@ DEVICE void start_any(const Job& job, int season, Model model, Room room) {
   }
 }
 
-// For any series, with the differencing inside the state and its start exactly diffuse.
-// Gives the count of starting values that are still unknown.
-DEVICE int filter_any(const Job& job, int season, Model model, Room room, const double* series,
-                      double height, double slope, Sums& sums) {
-  start_any(job, season, model, room);
-  const int size = model.size, lost = model.lost;
+// For any series, with the differencing inside the state and its start exactly diffuse. `unknown`
+// counts the starting values; the count of those that are still unknown is returned.
+// `observe(t, counted, error, variance)` is told of each step.
+template <class Observer>
+DEVICE int filter_any(i64 length, Model model, Room room, Columns columns, bool solves_trend,
+                      Regression terms, int unknown, bool resumed, Sums& sums, Observer observe) {
+  const int size = model.size, lost = model.lost, first_other = LINES + lost + size + 1;
   const Line ar = room[INTEGRATED], column = room[COLUMN], gain = room[GAIN];
   const Line state = room[STATE], trend = room[TREND];
-  const bool intercept = job.intercept;
-  int unknown = lost;
-  for (i64 t = 0, length = job.length; t < length; ++t) {
+  ROLLED for (int k = 0; k < terms.regressors; ++k) room[first_other + k].clear(size + 1);
+  terms.clear_gram();
+  const double slope = columns.baselines[0].slope;
+  for (i64 t = 0; t < length; ++t) {
     for (int i = 0; i < size; ++i) column[i] = room[LINES + lost][i];
-    const bool present = series[t] == series[t];
-    const double value = present ? series[t] - height - slope * double(t) : 0;
-    const double unit = present && intercept ? (lost ? double(t) : 1) : 0;
-    const double error = value - state[0], trend_error = unit - trend[0];
     double spread = 0;
     for (int k = 0; unknown && k < lost; ++k)
       spread = fma(room[LINES + k][0], room[LINES + k][0], spread);
+    const bool informative = spread > INFORMATIVE;
+    const bool present = columns.has(t) && !(resumed && informative);
+    const bool counted = present && !informative;
+    const double value = present ? columns.series(t) - slope * double(t) : 0;
+    const double unit = present && solves_trend ? (lost ? double(t) : 1) : 0;
+    const double error = value - state[0], trend_error = unit - trend[0], inverse = 1 / column[0];
     if (!present) {
       for (int i = 0; i < size; ++i) gain[i] = -ar[i + 1];
-    } else if (spread > INFORMATIVE) {
+    } else if (informative) {
       --unknown;
       gain.clear(size);
       for (int k = 0; k < lost; ++k) {
@@ -242,12 +269,19 @@ DEVICE int filter_any(const Job& job, int season, Model model, Room room, const 
         for (int i = 0; i < size; ++i) gain[i] = fma(start[i + 1], by, gain[i]);
       }
     } else {
-      const double inverse = 1 / column[0];
       sums.add(error, trend_error, column[0], inverse);
       for (int i = 0; i < size; ++i) gain[i] = column[i + 1] * -inverse;
     }
+    observe(t, counted, error, column[0]);
     advance(state, size, ar, -value, gain, -error);
-    if (intercept) advance(trend, size, ar, -unit, gain, -trend_error);
+    if (solves_trend) advance(trend, size, ar, -unit, gain, -trend_error);
+    ROLLED for (int k = 0; k < terms.regressors; ++k) {
+      const Line own = room[first_other + k];
+      const double given = present ? columns.scaled(t, 1 + k) : 0, own_error = given - own[0];
+      terms.errors()[1 + k] = own_error;
+      advance(own, size, ar, -given, gain, -own_error);
+    }
+    if (terms.regressors && counted) terms.add_errors(error, trend_error, inverse);
     for (int k = 0; unknown && k < lost; ++k)
       advance(room[LINES + k], size, ar, 0, gain, room[LINES + k][0]);
     advance_covariance(model, room, false);

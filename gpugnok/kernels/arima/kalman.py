@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from gpugnok.arrays import Array
+from gpugnok.arrays import DType, ceil_div
 from gpugnok.kernels.runtime.kernel import Kernel, specialise
 from gpugnok.kernels.runtime.launching import DevicePass, launch
 from gpugnok.kernels.runtime.stream import Argument
@@ -20,48 +20,51 @@ _SMALL_SCRATCH_BYTES = 16 << 20
 
 
 @cache
-def likelihoods_kernel() -> Kernel:
+def likelihoods_kernel(dtype: DType) -> Kernel:
     return specialise(
-        "arima_likelihoods", _DOUBLE, threads=_THREADS, resident_blocks=_RESIDENT_BLOCKS
+        "arima_likelihoods", dtype, threads=_THREADS, resident_blocks=_RESIDENT_BLOCKS
     )
 
 
 @cache
-def states_kernel() -> Kernel:
-    return specialise("arima_states", _DOUBLE, threads=_THREADS, resident_blocks=_RESIDENT_BLOCKS)
+def states_kernel(dtype: DType) -> Kernel:
+    return specialise("arima_states", dtype, threads=_THREADS, resident_blocks=_RESIDENT_BLOCKS)
 
 
 @launch.register
 def _(op: ops.Likelihoods, on: DevicePass) -> int:
-    points, gaps = (on.stream.send(op.points), op.points.shape[1]), op.jobs.table[:, ops.HAS_GAPS]
-    return _launch(likelihoods_kernel(), on, op.jobs, op.n_accumulators, gaps, *points)
+    axes = op.points.shape[1]
+    own = on.stream.send(op.points), axes, int(op.with_solution), op.collinear, op.rounding
+    return _launch(likelihoods_kernel(on.rows.dtype), on, op.jobs, 2 * axes, *own)
 
 
 @launch.register
 def _(op: ops.FinalStates, on: DevicePass) -> int:
-    sent = on.stream.send(op.points), on.stream.send(op.offsets)
-    return _launch(states_kernel(), on, op.jobs, len(op.jobs), True, *sent)
+    send = on.stream.send
+    own = send(op.points), send(op.offsets), None if op.initial is None else send(op.initial)
+    return _launch(states_kernel(on.rows.dtype), on, op.jobs, 1, *own)
 
 
 def _launch(
-    kernel: Kernel,
-    on: DevicePass,
-    jobs: ops.Jobs,
-    threads: int,
-    with_covariance: Array | bool,
-    *own: Argument,
+    kernel: Kernel, on: DevicePass, jobs: ops.Jobs, threads_a_job: int, *own: Argument
 ) -> int:
-    stream, (lines, length) = on.stream, jobs.scratch_shape(with_covariance)
+    stream, rows, (cells_line, length, cells) = on.stream, on.rows, jobs.scratch_shape
+    first, stop = jobs.within(rows.first_row, rows.count)
+    if first == stop:
+        return 0
     sent = stream.send(jobs.table), stream.send(jobs.baselines)
+    lines = cells_line + ceil_div(cells, length)
     block_cells = lines * length * kernel.threads
-    blocks = stream.grid(kernel, threads, kernel.threads)
+    blocks = stream.grid(kernel, (stop - first) * threads_a_job, kernel.threads)
     if blocks * block_cells * _DOUBLE.itemsize > _SMALL_SCRATCH_BYTES:
         budget = min(_MOST_SCRATCH_BYTES, stream.device.free_bytes() // 2)
         blocks = max(min(blocks, budget // (block_cells * _DOUBLE.itemsize)), 1)
     stream.launch(
         kernel,
         blocks,
-        *(on.rows.values, *sent, len(jobs), jobs.season, *own),
-        *(stream.scratch(blocks * block_cells, _DOUBLE), lines, length, on.accumulators),
+        *(rows.values, rows.first_row, rows.width, *sent, len(jobs), first, stop, jobs.season),
+        *own,
+        *(stream.scratch(blocks * block_cells, _DOUBLE), lines, cells_line, length),
+        on.accumulators,
     )
     return 1

@@ -10,8 +10,10 @@ from scipy.stats import norm
 
 import gpugnok as gg
 from gpugnok.algos.arima import differencing, order_search
-from gpugnok.algos.arima.batched_bfgs import Descent
+from gpugnok.algos.arima.batched_bfgs import BatchedBfgs
 from gpugnok.doctor.parity import quick_checks
+from gpugnok.engine.partitions import Partitions
+from gpugnok.ops.arima import kalman as ops
 from tests.support.arima_oracle import dense, simulate
 
 pytestmark = pytest.mark.filterwarnings("error:.* encountered in :RuntimeWarning")
@@ -37,10 +39,8 @@ def statsmodels_fit(y, order, seasonal_order=(0, 0, 0, 0), **options):
 
 
 def test_kernels_agree_with_their_cpu_kernels(accelerator):
-    assert list(quick_checks(accelerator, "arima")) == [
-        ("Likelihoods", None),
-        ("FinalStates", None),
-    ]
+    verdicts = list(quick_checks(accelerator, "arima"))
+    assert [problem for _, problem in verdicts] == [None] * 4, verdicts
 
 
 def test_air_passengers(device, shared_file):
@@ -104,6 +104,8 @@ GAPS = {
     "whole": (),
     "inside": (20, 21, 22, 40, 70),
     "at both ends": (0, 1, 3, 5, 77, 78, 79),
+    "one": (33,),
+    "two together": (50, 51),
     "every third": range(2, 80, 3),
 }
 
@@ -271,6 +273,33 @@ def test_the_search_keeps_a_strong_seasonal_term_in_a_long_season(season):
     assert model.seasonal_ma_ == pytest.approx([-0.7], abs=0.1)
 
 
+@pytest.mark.parametrize("months", [20, 24])
+def test_a_strong_season_is_found_in_two_cycles_and_noise_is_not_taken_for_one(months):
+    t, noise = np.arange(months + 12), np.random.default_rng(0).normal(0, 3, (200, months + 12))
+    strong = 100 + t / 2 + 28 * np.sin(t * np.pi / 6) + noise
+    model = gg.ARIMA(season_length=12, device="cpu").fit(*stacked(strong[:, :months]))
+    assert np.all(model.seasonal_order_[:, 1] == 1)
+    assert np.abs(model.forecast(12) - strong[:, months:]).mean() < 7
+    for plain in (noise, noise.cumsum(axis=1)):
+        assert model.fit(*stacked(plain[:, :months])).seasonal_order_[:, 1].mean() < 0.1
+
+
+def test_a_few_gaps_in_a_long_season_keep_the_linear_filter(monkeypatch):
+    y = simulate(9, 1680, ma=[-0.4], seasonal_ma=[-0.6], d=1, seasonal_d=1, season=168)
+    filters, run = set(), Partitions.reduce
+
+    def noting(rows, op):
+        if isinstance(op, ops.Likelihoods):
+            filters.add(tuple(op.jobs.table[0, [ops.FULL_FILTER, ops.PULSES]]))
+        return run(rows, op)
+
+    monkeypatch.setattr(Partitions, "reduce", noting)
+    model = gg.ARIMA((0, 1, 1), (0, 1, 1, 168), device="cpu").fit(with_gaps(y, 30, 900, 901))
+    assert filters == {(False, 3)}
+    # The reported likelihood comes from the full filter, and the optimiser's from the other.
+    assert model.report_.to_dict()["loss"][-1] == pytest.approx(-model.loglik_, abs=1e-4)
+
+
 def test_the_root_test_agrees_with_the_roots():
     terms = np.random.default_rng(0).normal(0, 0.5, (3, 300))
     expected = [np.abs(np.roots([*column[::-1], 1])).min() > 1.2 for column in terms.T]
@@ -286,7 +315,7 @@ def test_the_optimiser_crosses_curved_valleys_and_backs_off_from_walls():
         walls.extend(np.isinf(values))
         return values, np.transpose([rosen_der(point) for point in points.T])
 
-    descent = Descent(objective, starts, 1e-8, 2.0)
+    descent = BatchedBfgs(objective, starts, 1e-8, 2.0)
     for _ in range(150):
         if len(descent.live):
             descent.advance()

@@ -1,37 +1,22 @@
 """`gpugnok.LinearRegression`."""
 
+from numbers import Integral
 from typing import Any, Self
 
-import numpy as np
-from scipy.linalg import LinAlgWarning
-from sklearn.base import MultiOutputMixin
-
-from gpugnok.algos.linear import least_squares
-from gpugnok.algos.linear.few_rows import FewRows
-from gpugnok.algos.linear.moments import Summary
 from gpugnok.arrays import Array
-from gpugnok.data.encoding.learning import Recipe
-from gpugnok.engine.partitions import Partitions
-from gpugnok.errors import warn
-from gpugnok.estimators.moments import (
-    MomentColumns,
-    MomentsEstimator,
-    SummarisedRows,
-    in_source_units,
-)
+from gpugnok.config import config_context
+from gpugnok.errors import InputError
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
-from gpugnok.estimators.shared.predicting import Regressor
-from gpugnok.estimators.shared.supervised import check_shapes, linear_recipe, linear_scores
+from gpugnok.estimators.shared.least_squares_model import Fitted, LinearModel, Objective
 from gpugnok.estimators.shared.tasks import REGRESSION
-from gpugnok.ops.base import RowBuffer
 
 
-class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
+class LinearRegression(LinearModel):
     """Ordinary least squares, or ridge regression.
 
-    A fit takes one pass over the rows. Where that would lose more than three digits, as with
-    strongly correlated columns, up to three more passes in float64 refine the solution.
+    A fit takes one pass over the rows. Where rounding would change the answer, as with strongly
+    correlated columns, further passes in float64 refine it.
 
     Parameters
     ----------
@@ -40,6 +25,15 @@ class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
     alpha : float, default=0.0
         The strength of the ridge penalty on the sum of squared coefficients, as in scikit-learn's
         `Ridge`. 0 gives ordinary least squares.
+    positive : bool, default=False
+        Whether to keep every coefficient at or above zero.
+    copy_X : bool, default=True
+        Accepted for scikit-learn's sake. `X` is never changed.
+    tol : float, default=1e-6
+        Accepted for scikit-learn's sake. The solution is exact.
+    n_jobs : int or None, default=None
+        The CPU threads of a fit. None or a negative number takes the `threads` setting, which by
+        default is all cores.
     partitions : int or "auto", default=1
         How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
         many devices. The number does not change the model.
@@ -58,11 +52,11 @@ class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
         The intercept; 0 if `fit_intercept` is false.
     coef_stderr_ : ndarray of shape (n_features,) or (n_targets, n_features)
         The standard errors of `coef_`. They assume independent residuals whose variance is inverse
-        to their weight, and are NaN if no degrees of freedom are left.
+        to their weight, and are NaN with `positive`, or if no degrees of freedom are left.
     intercept_stderr_ : float or ndarray of shape (n_targets,)
         The standard error of `intercept_`.
     rank_ : int
-        The rank of the features. With a ridge penalty, it is their number.
+        The rank of the features. With a ridge penalty or `positive`, it is their number.
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -87,139 +81,63 @@ class LinearRegression(MultiOutputMixin, Regressor, MomentsEstimator):
 
     _algorithm = "linear_regression"
     _sql = SqlType(("linear_regression",), REGRESSION, weights="coefficients")
-    _stored = (
-        "coef_",
-        "intercept_",
-        "coef_stderr_",
-        "intercept_stderr_",
-        "rank_",
-        "_origin",
-        "_summary",
-        "_target_names",
-    )
+    _stored = (*LinearModel._stored, "coef_stderr_", "intercept_stderr_", "rank_")
+    _is_ordinary = True
 
-    coef_: Array
-    intercept_: Any
-    _origin: Array
+    coef_stderr_: Array
+    intercept_stderr_: Any
+    rank_: int
 
     def __init__(
         self,
         *,
         fit_intercept: bool = True,
         alpha: float = 0.0,
+        positive: bool = False,
+        copy_X: bool = True,
+        tol: float = 1e-6,
+        n_jobs: int | None = None,
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
     ) -> None:
         self.fit_intercept = fit_intercept
         self.alpha = alpha
+        self.positive = positive
+        self.copy_X = copy_X
+        self.tol = tol
+        self.n_jobs = n_jobs
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit the coefficients, to rows or to their `Moments`.
+    def _objective(self) -> Objective:
+        parameters.non_negative("tol", self.tol)
+        return Objective(*self._flags(), 0.0, parameters.non_negative("alpha", self.alpha))
 
-        Parameters
-        ----------
-        X : array-like, DataFrame, Source, Dataset or Moments
-            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Values must be
-            finite numbers. To use text or categorical columns, pass a `Dataset`, which encodes
-            them. `Moments` carry their own targets and weights.
-        y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
-            Target values, which are read in the float type of `X`. Omit them if `X` is `Moments`,
-            or a `Dataset` with a label.
-        sample_weight : array-like of shape (n_samples,), default=None
-            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
-            its own weights.
+    def _fit(self, X: Any, y: Any, sample_weight: Any, more: bool) -> Self:
+        if self.n_jobs is None or (isinstance(self.n_jobs, Integral) and self.n_jobs < 0):
+            return super()._fit(X, y, sample_weight, more)
+        with config_context(threads=parameters.count("n_jobs", self.n_jobs)):
+            return super()._fit(X, y, sample_weight, more)
 
-        Returns
-        -------
-        self : object
-            The fitted estimator.
+    def _own_attributes(self, fitted: Fitted, objective: Objective) -> dict[str, Any]:
+        errors = {"coef_stderr_": fitted.coef_errors, "intercept_stderr_": fitted.intercept_errors}
+        return {**errors, "rank_": fitted.rank}
 
-        Warns
-        -----
-        LinAlgWarning
-            If the features lack full rank.
-        """
-        self._problem(0)
-        return self._fit_moments(self._solve, X, y, sample_weight, partial=False)
+    def _standard_errors(self) -> tuple[Array, Any]:
+        return self.coef_stderr_, self.intercept_stderr_
 
-    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Add a batch of rows to all those fitted so far, and solve again.
-
-        The model keeps only the rows' moments, so its memory does not grow. It cannot follow a
-        `fit` that kept none: one on encoded columns, or on more than 128 columns with no more rows
-        than columns.
-
-        Parameters
-        ----------
-        X : array-like, DataFrame, Source, Dataset or Moments
-            A batch of rows of any size, with columns of numbers only; or its `Moments`.
-        y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
-            The batch's target values. Omit them if `X` is `Moments`, or a `Dataset` with a label.
-        sample_weight : array-like of shape (n_samples,), default=None
-            A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
-            its own weights.
-
-        Returns
-        -------
-        self : object
-            The fitted estimator.
-        """
-        self._problem(0)
-        return self._fit_moments(self._solve, X, y, sample_weight, partial=True)
-
-    def _recipe(self) -> Recipe:
-        return linear_recipe(self.fit_intercept, penalised=self.alpha != 0)
-
-    def _target_count(self) -> int:
-        return np.size(self.intercept_)
-
-    def _raw_scores(self, rows: Partitions) -> RowBuffer:
-        return linear_scores(self, rows, flat=np.ndim(self.coef_) == 1)
-
-    def _problem(self, features: int) -> least_squares.LeastSquaresProblem:
-        alpha = parameters.non_negative("alpha", self.alpha)
-        return least_squares.LeastSquaresProblem(
-            features, alpha, parameters.flag("fit_intercept", self.fit_intercept)
-        )
-
-    def _solve(
-        self, summary: Summary | FewRows, schema: MomentColumns, source: SummarisedRows
-    ) -> tuple[dict[str, Any], float]:
-        solution = least_squares.least_squares(self._problem(schema.width), summary, source)
-        if solution.rank < schema.width:
-            warn(
-                f"the {schema.width} features have rank {solution.rank}: some are constant or "
-                "follow from others, or there are too few rows; the coefficients of least norm "
-                "were chosen",
-                LinAlgWarning,
+    def _inference(self) -> tuple[bool, int | None]:
+        """A model from release 0.1.0 has its number of rows only if it kept its moments."""
+        if hasattr(self, "_has_intercept"):
+            return super()._inference()
+        intercept = bool(self.fit_intercept)
+        if self.alpha:
+            return intercept, None
+        if not hasattr(self, "_summary"):
+            raise InputError(
+                "this model was fitted by gpugnok 0.1.0, which did not keep its degrees of "
+                "freedom, so it has no p-values; fit it again, or read coef_ and coef_stderr_"
             )
-        loss = float(solution.residual.mean() / summary.weight)
-        return attributes(solution, summary.mean[: schema.width], schema), loss
-
-    def _check_restored(self) -> None:
-        super()._check_restored()
-        check_shapes(self)
-
-
-def attributes(
-    solution: least_squares.Solution, mean: Array, schema: MomentColumns
-) -> dict[str, Any]:
-    coef, intercepts, coef_errors, intercept_errors = solution[:4]
-    if (encoding := schema.encoding) is not None:
-        zero = encoding.encode(np.zeros(schema.width))
-        if zero.any():  # its error is known only at the encoded zero
-            intercepts, intercept_errors = intercepts + coef @ zero, intercept_errors * np.nan
-        coef, coef_errors = coef * encoding.factors, coef_errors * encoding.factors
-    at = 0 if schema.flat else slice(None)
-    return {
-        "coef_": coef[at],
-        "intercept_": intercepts[at],
-        "coef_stderr_": coef_errors[at],
-        "intercept_stderr_": intercept_errors[at],
-        "rank_": solution.rank,
-        "_origin": in_source_units(mean, schema),
-    }
+        return intercept, self._summary.rows - self.rank_ - intercept

@@ -28,10 +28,13 @@ from gpugnok.engine.devices import check_partitions, parse_device
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.errors import DeviceError, InputError, TrainingCancelled, warn
-from gpugnok.estimators.linear import LinearRegression, attributes
+from gpugnok.estimators.linear import LinearRegression
 from gpugnok.estimators.moments import MomentColumns
+from gpugnok.estimators.ridge import Ridge
 from gpugnok.estimators.shared.base import Estimator
 from gpugnok.fallback.runtime.pool import share_out
+
+_BATCHED = (LinearRegression, Ridge)
 
 
 class Models(Mapping[Any, Any]):
@@ -75,8 +78,8 @@ class Models(Mapping[Any, Any]):
 def fit_many(estimator: Any, X: Any, y: Any = None, *, groups: Any) -> Models:
     """Fit a copy of an estimator to each group of rows.
 
-    `LinearRegression` with up to 63 features and targets sums all groups in one pass. Any other
-    estimator is fitted group by group on a pool of threads.
+    `LinearRegression` and `Ridge`, with up to 63 features and targets, sum all groups together. Any
+    other estimator is fitted group by group on a pool of threads.
 
     Parameters
     ----------
@@ -120,7 +123,7 @@ def fit_many(estimator: Any, X: Any, y: Any = None, *, groups: Any) -> Models:
         parse_device(estimator.device)
         check_partitions(estimator.partitions)
     rows = _GroupedRows(X, y, groups)
-    outcomes = _fit_together(estimator, rows) if type(estimator) is LinearRegression else {}
+    outcomes = _fit_together(estimator, rows) if type(estimator) in _BATCHED else {}
     outcomes |= _fit_apart(estimator, rows, [g for g in range(len(rows.keys)) if g not in outcomes])
 
     by_key = {key: outcomes[group] for group, key in enumerate(rows.keys)}
@@ -215,15 +218,19 @@ def _fit_apart(estimator: Any, rows: _GroupedRows, groups: list[int]) -> dict[in
     return outcomes
 
 
-def _fit_together(estimator: LinearRegression, rows: _GroupedRows) -> dict[int, Any]:
+def _fit_together(estimator: LinearRegression | Ridge, rows: _GroupedRows) -> dict[int, Any]:
     """The groups whose answer the batched pass can vouch for."""
     table = as_table(rows.X)
     rows.check_length("X", table.count)
     if rows.y is None:
-        raise InputError("LinearRegression requires y to be passed, but the target y is None")
-    problem, targets = estimator._problem(table.width), as_numbers(rows.y, table)
-    if table.width + targets.table.width > MOST_COLUMNS:
+        name = type(estimator).__name__
+        raise InputError(f"{name} requires y to be passed, but the target y is None")
+    objective, targets = estimator._objective(), as_numbers(rows.y, table)
+    too_wide = table.width + targets.table.width > MOST_COLUMNS
+    if too_wide or objective.positive or np.ndim(objective.l2):
         return {}
+    schema = MomentColumns(table.width, table.names, targets.flat)
+    problem = estimator._problem(objective, schema)
     beside = np.empty((table.count, targets.table.width + 1), table.dtype)
     with np.errstate(over="ignore"):
         for column in range(targets.table.width):
@@ -237,7 +244,7 @@ def _fit_together(estimator: LinearRegression, rows: _GroupedRows) -> dict[int, 
         batches = list(least_squares_by_group(placed, problem, first_rows, beside[first_rows, :-1]))
         report = placed.report(History([], True))
 
-    schema, models = MomentColumns(table.width, table.names, targets.flat), {}
+    models, progress = {}, (np.ones(targets.table.width, int), np.zeros(targets.table.width))
     target_names = targets.table.names if targets.table.width > 1 else None
     estimator._adopt(schema, _target_names=target_names, report_=report)
     epsilons = float(np.finfo(np.float64).eps), float(np.finfo(table.dtype).eps)
@@ -247,10 +254,11 @@ def _fit_together(estimator: LinearRegression, rows: _GroupedRows) -> dict[int, 
         for group, (reliable, solution, count, mean, products) in enumerate(each, batch.first):
             if reliable:
                 # Thousands of calls to `clone` would take longer than all the fitting.
-                model = models[group] = object.__new__(LinearRegression)
+                model = models[group] = object.__new__(type(estimator))
+                found = Solution(*solution, table.width)
                 model.__dict__.update(
                     estimator.__dict__,
-                    **attributes(Solution(*solution, table.width), mean[: table.width], schema),
+                    **estimator._attributes(objective, found, round(count), mean, schema, progress),
                     _summary=Summary(round(count), count, mean, products, *epsilons),
                 )
     return models

@@ -12,7 +12,7 @@ from sklearn.exceptions import DataConversionWarning
 
 from gpugnok.algos.linear import few_rows
 from gpugnok.algos.linear.few_rows import FewRows
-from gpugnok.algos.linear.moments import DOUBLE, Summary, summarise
+from gpugnok.algos.linear.moments import DOUBLE, Summary, indicators, summarise
 from gpugnok.arrays import Array
 from gpugnok.data.dataset import Dataset, contents
 from gpugnok.data.encoding.schema import Encoding
@@ -31,6 +31,9 @@ _LEAST_SPREAD = 1e-150
 
 # The share of a target's deviation that may be lost to its float type, unremarked.
 _MOST_ROUNDING = 0.05
+
+# With fewer indicators than this share of the columns, a pass in float32 is likely to do.
+_INDICATOR_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,9 @@ class Moments:
     """A mergeable summary of rows: their weight, means and centred products, in float64.
 
     Make one with `Moments.of`, add summaries with `+` or `sum` in any order, and pass the total to
-    the `fit` of `LinearRegression` or `PCA`. Named columns are matched by name. `Moments()` is the
-    summary of no rows. It adds nothing, and neither does `None`, which may stand for a missing
-    shard.
+    the `fit` of `LinearRegression`, `Ridge`, `Lasso`, `ElasticNet` or `PCA`. Named columns are
+    matched by name. `Moments()` is the summary of no rows. It adds nothing, and neither does
+    `None`, which may stand for a missing shard.
 
     Attributes
     ----------
@@ -98,7 +101,7 @@ class Moments:
         X : array-like, DataFrame, Source or Dataset
             Rows, of shape (n_samples, n_features), with columns of finite numbers only.
         y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
-            Target values, which `LinearRegression` needs and `PCA` ignores. If omitted, the label
+            Target values, which a regression needs and `PCA` ignores. If omitted, the label
             of a `Dataset` is used.
         sample_weight : array-like of shape (n_samples,), default=None
             A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
@@ -225,7 +228,14 @@ def _read(run: Training, columns: Statistics, partial: bool) -> Summary | FewRow
     if not partial and few_rows.suits(run.columns):
         return FewRows.take(run.rows, run.targets.table if run.targets else None)
     # Rows that will not come again cannot be refined, so are summed in float64.
-    return summarise(run.rows, columns, DOUBLE if partial else run.rows.dtype)
+    precise = partial or (run.targets is not None and _has_categories(run.columns))
+    return summarise(run.rows, columns, DOUBLE if precise else run.rows.dtype)
+
+
+def _has_categories(columns: Statistics) -> bool:
+    """A regression on these would be too ill conditioned for sums in float32."""
+    count = int(np.count_nonzero(indicators(columns)))
+    return count >= max(2, _INDICATOR_SHARE * len(columns.mean))
 
 
 def _schema(run: Training) -> MomentColumns:
@@ -275,8 +285,8 @@ def _restored_summary(stored: dict[str, Any], schema: MomentColumns) -> Summary:
 
 #: The rows behind a summary, for further passes.
 SummarisedRows = tuple[Partitions, Statistics] | None
-#: Gives the fitted attributes, and the loss.
-Solve = Callable[[Summary | FewRows, MomentColumns, SummarisedRows], tuple[dict[str, Any], float]]
+#: Gives the fitted attributes, and the loss and whether the solve converged.
+Solve = Callable[[Summary | FewRows, MomentColumns, SummarisedRows], tuple[dict[str, Any], History]]
 
 
 class MomentsEstimator(Estimator):
@@ -299,9 +309,9 @@ class MomentsEstimator(Estimator):
             if more:
                 assert isinstance(summary, Summary)
                 summary, schema = _merged((self._summary, self._fitted_schema()), (summary, schema))
-            fitted, loss = solve(summary, schema, None if more else source)
+            fitted, history = solve(summary, schema, None if more else source)
             kept = {"_summary": summary} if isinstance(summary, Summary) else {}
-            return schema, fitted | kept, History([loss], True)
+            return schema, fitted | kept, history
 
         if isinstance(X, Moments):
             if y is not None or sample_weight is not None:

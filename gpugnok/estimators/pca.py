@@ -13,6 +13,7 @@ from gpugnok.algos.linear.moments import DOUBLE, Summary, summarise
 from gpugnok.algos.linear.pca import principal_components
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
+from gpugnok.engine.report import History
 from gpugnok.errors import InputError
 from gpugnok.estimators.moments import (
     MomentColumns,
@@ -24,6 +25,8 @@ from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.tasks import PROJECTION
 from gpugnok.ops.common.scores import Score
+
+_SOLVERS = ("auto", "full", "covariance_eigh", "arpack", "randomized")
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MomentsEstimator):
@@ -39,6 +42,20 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MomentsEstimator):
         than that share of the variance. None keeps min(n_samples, n_features).
     whiten : bool, default=False
         Whether `transform` scales each component to unit variance.
+    copy : bool, default=True
+        Accepted for scikit-learn's sake. `X` is never changed.
+    svd_solver : str, default="auto"
+        Any of scikit-learn's solvers is accepted. The decomposition is exact with all of them.
+    tol : float, default=0.0
+        Accepted for scikit-learn's sake, and unused.
+    iterated_power : int or "auto", default="auto"
+        Accepted for scikit-learn's sake, and unused.
+    n_oversamples : int, default=10
+        Accepted for scikit-learn's sake, and unused.
+    power_iteration_normalizer : str, default="auto"
+        Accepted for scikit-learn's sake, and unused.
+    random_state : int, RandomState instance or None, default=None
+        Accepted for scikit-learn's sake. The fit draws nothing.
     partitions : int or "auto", default=1
         How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
         many devices. The number does not change the model.
@@ -106,12 +123,26 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MomentsEstimator):
         n_components: int | float | None = None,
         *,
         whiten: bool = False,
+        copy: bool = True,
+        svd_solver: str = "auto",
+        tol: float = 0.0,
+        iterated_power: int | str = "auto",
+        n_oversamples: int = 10,
+        power_iteration_normalizer: str = "auto",
+        random_state: Any = None,
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
     ) -> None:
         self.n_components = n_components
         self.whiten = whiten
+        self.copy = copy
+        self.svd_solver = svd_solver
+        self.tol = tol
+        self.iterated_power = iterated_power
+        self.n_oversamples = n_oversamples
+        self.power_iteration_normalizer = power_iteration_normalizer
+        self.random_state = random_state
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
@@ -266,6 +297,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MomentsEstimator):
 
     def _wanted(self) -> int | float | None:
         parameters.flag("whiten", self.whiten)
+        parameters.choice("svd_solver", self.svd_solver, _SOLVERS)
         wanted = self.n_components
         if wanted is None or is_count(wanted):
             return wanted and int(wanted)
@@ -282,7 +314,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MomentsEstimator):
         summary: Summary | FewRows,
         schema: MomentColumns,
         source: SummarisedRows,
-    ) -> tuple[dict[str, Any], float]:
+    ) -> tuple[dict[str, Any], History]:
         rows, width = summary.rows, schema.width
         most = min(rows, width)
         if wanted is not None and wanted > (most if final else width):
@@ -304,7 +336,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MomentsEstimator):
             "n_components_": kept,
             "n_samples_": rows,
         }
-        return fitted, rest / summary.weight
+        return fitted, History([rest / summary.weight], True)
 
     def _check_restored(self) -> None:
         super()._check_restored()

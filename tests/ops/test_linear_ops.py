@@ -15,7 +15,7 @@ from gpugnok.fallback.runtime import simd
 from gpugnok.fixedpoint import AccumulatorOverflow, Scale
 from gpugnok.kernels.linear import batches, gram, logistic
 from gpugnok.ops.common.scores import ChooseClass, Score, Softmax, affine
-from gpugnok.ops.linear.gram import Gram, GroupGram
+from gpugnok.ops.linear.gram import Gram, GroupGram, GroupReach
 from gpugnok.ops.linear.logistic import LossAndGradient
 from tests.support.linear_samples import gap
 
@@ -83,10 +83,14 @@ def in_numpy(ops, X, weights, labels):
                 # Some BLAS kernels add in one long chain, which in float64 loses more than we do.
                 z = z.astype(np.longdouble if op.dtype == np.float64 else float)
                 yield op, [(z.T * w @ z).astype(float)]
+            case GroupReach():
+                numbered = enumerate(op.shifts, op.first_group)
+                gaps = [np.abs(X[labels == group] - shift) for group, shift in numbered]
+                yield op, [np.array([each.max(axis=0, initial=0) for each in gaps])]
             case GroupGram():
-                sums = []
-                for group, shift in enumerate(op.shifts, op.first_group):
-                    z = np.hstack([(X - shift) * op.shrink, ones])[labels == group]
+                sums, bases = [], zip(op.shifts, op.shrinks, strict=True)
+                for group, (shift, shrink) in enumerate(bases, op.first_group):
+                    z = np.hstack([(X - shift) * shrink, ones])[labels == group]
                     sums.append(z.T @ z)
                 yield op, [np.array(sums), np.ones(len(sums))]
 

@@ -1,6 +1,7 @@
 """Record a model of each type, a catalog, and what they answer: `python record.py NEW_FOLDER`.
 
-Run it once for each format that is released. The folders that it has written never change.
+Run it once for each format that is released. The folders that it has written never change, so
+types that join a format later get their own, with no catalog: `python record.py 1-NAME TYPE...`.
 """
 
 import datetime as dt
@@ -78,6 +79,9 @@ def _models(rows):
         gg.PCA(2, whiten=True).fit(numbers),
         gg.Moments.of(numbers, y),
         gg.LinearRegression(alpha=1).fit(numbers, y),
+        gg.Ridge(2.0).fit(numbers, y),
+        gg.Lasso(0.1).fit(numbers, y),
+        gg.ElasticNet(0.1, positive=True).fit(numbers, np.column_stack([y, y * y])),
         gg.LogisticRegression(class_weight={"low": 2}).fit(numbers, labels),
         gg.DecisionTreeClassifier(**trees).fit(mixed, labels),
         gg.DecisionTreeRegressor(**trees).fit(mixed, y),
@@ -91,26 +95,33 @@ def _models(rows):
     ]
 
 
-def record(folder):
-    folder.mkdir()
-    rows, expected = _rows(), {}
-    pq.write_table(rows, folder / "rows.parquet")
-    for model in _models(rows):
-        model.save(folder / f"{model._algorithm}.safetensors")
-        expected[model._algorithm] = answer(model, rows)
+def _record_catalog(folder, rows):
     database = folder / "catalog.duckdb"
     with gg.connect(database) as gate:
         gate.register("t", rows)
         gate.sql(_TRAINING)
-        expected["catalog"] = results(gate, rows)
+        expected = results(gate, rows)
         gate.sql("ALTER MODEL groups RESTORE VERSION 2")
     database.unlink()  # it has no tables, and its format is DuckDB's own
     with closing(sqlite3.connect(f"{database}.models")) as catalog:
         catalog.execute("VACUUM")
+    return expected
+
+
+def record(folder, only):
+    folder.mkdir()
+    rows, expected = _rows(), {}
+    pq.write_table(rows, folder / "rows.parquet")
+    for model in _models(rows):
+        if not only or model._algorithm in only:
+            model.save(folder / f"{model._algorithm}.safetensors")
+            expected[model._algorithm] = answer(model, rows)
+    if not only:
+        expected["catalog"] = _record_catalog(folder, rows)
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in expected.items())
     (folder / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
     gg.set_config(threads=1)
-    record(Path(sys.argv[1]))
+    record(Path(sys.argv[1]), sys.argv[2:])

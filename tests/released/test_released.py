@@ -33,7 +33,8 @@ def recorded(folder):
 
 
 def test_the_present_format_has_a_model_of_each_type():
-    stored = {file.stem for file in RELEASED.glob(f"{model_file.FORMAT_VERSION}/*.safetensors")}
+    folders = (f"{model_file.FORMAT_VERSION}{added}" for added in ("", "-*"))
+    stored = {file.stem for name in folders for file in RELEASED.glob(f"{name}/*.safetensors")}
     assert stored == {*loading._CLASSES, "moments"}
 
 

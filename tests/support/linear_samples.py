@@ -22,6 +22,16 @@ def classification(classes, rows=2500, width=WIDTH, dtype="float64", seed=0):
     return X, (scores + generator.gumbel(size=scores.shape)).argmax(axis=1)
 
 
+def one_hot(rows=3000, dtype="float64", seed=0):
+    """Skewed numbers on three scales, and a column for every level of three uneven categories."""
+    generator = np.random.default_rng(seed)
+    numbers = generator.lognormal(size=(rows, 3)) * [1, 1000, 0.01]
+    codes = [np.minimum(generator.geometric(2 / k, rows), k) - 1 for k in (3, 12, 30)]
+    X = np.hstack([numbers, *(code[:, None] == np.unique(code) for code in codes)])
+    effects = generator.normal(size=X.shape[1]) / np.maximum(X.std(axis=0), 0.3)
+    return X.astype(dtype), (X @ effects + generator.standard_t(4, rows)).astype(dtype)
+
+
 def uneven_weights(rows):
     return np.random.default_rng(1).choice([0, 0.25, 1, 6], rows)
 

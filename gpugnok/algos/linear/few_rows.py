@@ -56,6 +56,10 @@ class FewRows:
         epsilon = float(np.finfo(rows.dtype).eps)
         return cls(len(numbers), weight, first + offset, roots, values, epsilon)
 
+    def weighted(self, centred: bool) -> Array:
+        """The rows times √w, about their mean or about zero."""
+        return self.deviations if centred else self.deviations + np.outer(self.roots, self.mean)
+
 
 class Singular(NamedTuple):
     """`left * values @ right` is the matrix, as far as the vectors go."""

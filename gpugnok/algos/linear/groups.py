@@ -10,9 +10,8 @@ from gpugnok.algos.linear.least_squares import LeastSquaresProblem, Solution, no
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions
 from gpugnok.fixedpoint import LOW_BITS, Scale
-from gpugnok.ops.common.columns import ColumnRanges
 from gpugnok.ops.common.sampling import TakeRows
-from gpugnok.ops.linear.gram import GroupGram, triangle
+from gpugnok.ops.linear.gram import GroupGram, GroupReach, triangle
 
 #: The most features and targets that the batched pass takes.
 MOST_COLUMNS = 63
@@ -36,26 +35,26 @@ class GroupSolutions(NamedTuple):
 def least_squares_by_group(
     rows: Partitions, problem: LeastSquaresProblem, first_rows: Array, first_targets: Array
 ) -> Iterator[GroupSolutions]:
-    """A row's last target is its group's number. Each group is summed about its own first row."""
-    epsilon = float(np.finfo(np.float64).eps)
-    of_targets = ColumnRanges(first_targets.shape[1] + 1, of_targets=True)
-    ranges = [rows.reduce(op) for op in (ColumnRanges(rows.width), of_targets)]
-    half_spans = np.concatenate([r.high / 2 - r.low / 2 for r in (p.fetch() for p in ranges)])[:-1]
-    exponents = np.frexp(np.where(np.isfinite(half_spans), half_spans, 0))[1]
-    shrink = np.ldexp(1.0, np.minimum(-exponents - 1, 1000))
-    scale, lengths = Scale.for_terms(np.ones(1), rows.count), np.append(shrink, 1.0)
+    """A row's last target is its group's number.
 
-    step = _MOST_SUMS // triangle(len(lengths))
+    Each group is summed about its own first row and on its own scale, so that one group's wild
+    values cost the others no digits.
+    """
+    scale, epsilon = Scale.for_terms(np.ones(1), rows.count), moments.EPSILON
+    step = _MOST_SUMS // triangle(rows.width + first_targets.shape[1] + 1)
     for first in range(0, len(first_rows), step):
         taken = rows.reduce(TakeRows(first_rows[first : first + step], rows.width)).fetch()
         shifts = np.hstack([taken.values, first_targets[first : first + step]])
-        sums, usable = rows.reduce(GroupGram(first, shifts, shrink, scale)).fetch()
+        reach = rows.reduce(GroupReach(first, shifts)).fetch()
+        shrinks = np.ldexp(1.0, np.minimum(-np.frexp(reach)[1], 1000))
+        sums, usable = rows.reduce(GroupGram(first, shifts, shrinks, scale)).fetch()
+        lengths = np.column_stack([shrinks, np.ones(len(shrinks))])
         with np.errstate(all="ignore"):  # a group that goes wrong is not reliable
-            # Another group's wild values may have made the integers too coarse for this one.
+            # In a very long group, one wild value may leave the integers too coarse.
             squares = np.diagonal(sums, axis1=1, axis2=2)
             rounding = squares[:, -1:] * 2.0**-LOW_BITS / scale.factors
-            usable &= np.all(rounding <= 100 * epsilon * squares, axis=1)
-            count, mean, gram = moments.centre(sums / lengths / lengths[:, None])
+            usable &= np.all((rounding <= 100 * epsilon * squares[:, :-1]) | (reach == 0), axis=1)
+            count, mean, gram = moments.centre(sums / lengths[:, None] / lengths[:, :, None])
             mean += shifts
             usable &= np.isfinite(gram).all(axis=(1, 2))
         solutions, reliable = normal_equations(problem, count, count, mean, gram, epsilon=epsilon)

@@ -20,6 +20,9 @@ from gpugnok.engine.partitions import Partitions
 # The normal equations lose about as many digits as their inverse is large. Three are tolerated.
 _MOST_AMPLIFICATION = 1e3
 
+# The standard errors of a ridge regression lose twice as many.
+_MOST_FOR_ERRORS = 1e6
+
 _MOST_REFINEMENTS = 3
 
 
@@ -28,6 +31,10 @@ class LeastSquaresProblem:
     features: int
     alpha: float
     intercept: bool
+    #: Whether a ridge regression needs standard errors. Without a penalty they come free.
+    errors: bool = True
+    #: The features' values at which the intercept's standard error is wanted.
+    origin: Array | float = 0.0
 
 
 class Solution(NamedTuple):
@@ -52,7 +59,32 @@ def least_squares(
         return _of_few_rows(problem, summary)
     sums = map(np.asarray, (summary.rows, summary.weight, summary.mean, summary.products))
     solution, reliable = normal_equations(problem, *sums, epsilon=summary.sum_epsilon)
-    return solution if reliable else _orthogonal(problem, summary, source)
+    if reliable:
+        return solution
+    if source and summary.sum_epsilon > moments.EPSILON:
+        return least_squares(problem, moments.summarise(*source, moments.DOUBLE), source)
+    return _orthogonal(problem, summary, source)
+
+
+def is_well_conditioned(gram: Array, alpha: float) -> bool:
+    """Whether a solve with this matrix, and `alpha` on its diagonal, loses at most three digits."""
+    return not gram.size or bool(_scaled_inverse(gram, alpha)[2] <= _MOST_AMPLIFICATION)
+
+
+@np.errstate(all="ignore")
+def _scaled_inverse(gram: Array, alpha: float) -> tuple[Array, Array, Array]:
+    """The inverse of gram + alpha·I, the columns' lengths, and its norm if those were all one."""
+    lengths = column_lengths(_diagonal(gram) + alpha)
+    scaling = lengths[..., :, None] * lengths[..., None, :]
+    inverse = _inverse((gram + alpha * np.eye(gram.shape[-1]) if alpha else gram) / scaling)
+    amplification = np.abs(inverse).sum(axis=-1).max(axis=-1)
+    inverse /= scaling
+    return inverse, lengths, amplification
+
+
+def _keeps_residual(residual: Array, cancelled: Array, epsilon: float) -> Array:
+    """A residual is a difference of terms as large as `cancelled`, so a tiny one has few digits."""
+    return np.asarray((30 * residual >= math.sqrt(epsilon) * cancelled).all(axis=-1))
 
 
 def normal_equations(
@@ -66,37 +98,38 @@ def normal_equations(
 ) -> tuple[Solution, Array]:
     """Solve a problem, or a stack of them, and say of each whether its answer can be trusted."""
     p = problem.features
-    sums = _second_moments(problem, weight, mean, gram)
+    sums = second_moments(problem.intercept, weight, mean, gram)
     xx, yx, yy = sums[..., :p, :p], sums[..., p:, :p], _diagonal(sums)[..., p:]
-    lengths = column_lengths(_diagonal(xx) + problem.alpha)
-    scaling = lengths[..., :, None] * lengths[..., None, :]
+    inverse, lengths, amplification = _scaled_inverse(xx, problem.alpha)
+    limit = _MOST_AMPLIFICATION
+    if problem.alpha:  # no rank is at stake, and one-hot columns amplify by about rows / alpha
+        limit = max(limit, moments.HALF_THE_DIGITS / epsilon)
+        limit = min(limit, _MOST_FOR_ERRORS) if problem.errors else limit
     with np.errstate(all="ignore"):  # what goes wrong is not trusted
-        inverse = _inverse((xx + problem.alpha * np.eye(p)) / scaling)
-        amplification = np.abs(inverse).sum(axis=-1).max(axis=-1)
-        inverse /= scaling
         coefficients = yx @ inverse
+        if problem.alpha:  # multiplying by a large inverse is not backward stable by itself
+            coefficients += (yx - coefficients @ xx - problem.alpha * coefficients) @ inverse
         residual = yy - ((2 * yx - coefficients @ xx) * coefficients).sum(axis=-1)
         cancelled = yy + np.square(coefficients * lengths[..., None, :]).sum(axis=-1)
-        reliable = (amplification <= _MOST_AMPLIFICATION) & np.all(
-            30 * residual >= math.sqrt(epsilon) * cancelled, axis=-1
-        )
+        reliable = amplification <= limit
+        if problem.errors or not problem.alpha:
+            reliable &= _keeps_residual(residual, cancelled, epsilon)
 
         x_mean, y_mean = mean[..., None, :p], mean[..., p:]
         intercepts = y_mean - (coefficients * x_mean).sum(axis=-1)
         fitted, spread = np.asarray(p), inverse
-        if problem.alpha:
+        if problem.alpha and problem.errors:
             hat = inverse @ xx
             fitted, spread = _diagonal(hat).sum(axis=-1), hat @ inverse
-        at_mean = (x_mean @ spread * x_mean).sum(axis=(-2, -1))
+        away = x_mean - problem.origin
+        at_mean = (away @ spread * away).sum(axis=(-2, -1))
         errors = _errors(problem, rows - fitted, weight, residual, _diagonal(spread), at_mean)
     intercepts = intercepts if problem.intercept else np.zeros_like(intercepts)
     return Solution(coefficients, intercepts, *errors, residual, p), reliable
 
 
-def _second_moments(
-    problem: LeastSquaresProblem, weight: Array | float, mean: Array, gram: Array
-) -> Array:
-    if problem.intercept:
+def second_moments(centred: bool, weight: Array | float, mean: Array, gram: Array) -> Array:
+    if centred:
         return gram
     return gram + np.asarray(weight)[..., None, None] * mean[..., :, None] * mean[..., None, :]
 
@@ -144,7 +177,7 @@ def _variances(factor: Array, x_mean: Array) -> tuple[Array, Array]:
 
 def _of_few_rows(problem: LeastSquaresProblem, few: FewRows) -> Solution:
     p, x_mean = problem.features, few.mean[: problem.features]
-    whole = few.deviations + np.outer(few.roots, few.mean)
+    whole = few.weighted(centred=False)
     x, y = np.hsplit(few.deviations if problem.intercept else whole, [p])
     left, values, right = singular(x, few.rows - problem.intercept)
     values = values[: len(right)]
@@ -157,7 +190,8 @@ def _of_few_rows(problem: LeastSquaresProblem, few: FewRows) -> Solution:
     coefficients = spread @ (left[:, kept].T @ y)
     residual = np.square(y - x @ coefficients).sum(axis=0)
     spare = few.rows - gains @ values[kept]
-    errors = _errors(problem, spare, few.weight, residual, *_variances(spread, x_mean))
+    variances = _variances(spread, x_mean - problem.origin)
+    errors = _errors(problem, spare, few.weight, residual, *variances)
     intercepts = few.mean[p:] - x_mean @ coefficients if problem.intercept else 0 * residual
     rank = p if problem.alpha else int(kept.sum())
     return Solution(coefficients.T, intercepts, *errors, residual, rank)
@@ -178,7 +212,7 @@ def _orthogonal(
 ) -> Solution:
     """Solve through a factor of the features. Each pass measures that factor and the residuals."""
     p, targets = problem.features, len(summary.mean) - problem.features
-    sums = _second_moments(problem, summary.weight, summary.mean, summary.products)
+    sums = second_moments(problem.intercept, summary.weight, summary.mean, summary.products)
     spectrum = Spectrum.of(sums[:p, :p], summary.sum_epsilon)
     squares, x_mean = np.diag(sums), summary.mean[:p]
     lengths = column_lengths(squares[:p] + problem.alpha)
@@ -195,16 +229,23 @@ def _orthogonal(
     step = solve(spectrum.factor(), sums, np.zeros((p, targets)))
     coefficients = step.change
     intercepts = summary.mean[p:] - x_mean @ coefficients
-    back, whiten = spectrum.whitening()
-    for _ in range(_MOST_REFINEMENTS if source else 0):
+
+    def cancelled() -> Array:
+        return squares[p:] + np.square(coefficients * lengths[:, None]).sum(axis=0)
+
+    settled = source is None or (
+        _keeps_residual(step.residual, cancelled(), summary.sum_epsilon)
+        and moments.is_resolved(summary, sums[:p, :p], spectrum, source[1])
+    )
+    for _ in range(0 if settled else _MOST_REFINEMENTS):
         assert source is not None
+        back, whiten = spectrum.whitening()
         mapping = np.block([[whiten, np.zeros((p, targets))], [-coefficients.T, np.eye(targets)]])
-        cancelled = squares[p:] + np.square(coefficients * lengths[:, None]).sum(axis=0)
-        doubt = np.maximum(step.residual, 0) + 8 * (p + 1) * summary.sum_epsilon * cancelled
+        doubt = np.maximum(step.residual, 0) + 8 * (p + 1) * summary.sum_epsilon * cancelled()
         found = moments.remeasure(*source, mapping, np.append(np.ones(p), column_lengths(doubt)))
         outputs = zip(mapping, *found.mean, strict=True)
         mean = np.array([_exact_dot(line, found.shift, *parts) for line, *parts in outputs])
-        sums = _second_moments(problem, summary.weight, mean, found.gram)
+        sums = second_moments(problem.intercept, summary.weight, mean, found.gram)
         step = solve(moments.refined_factor(sums[:p, :p], back), sums, coefficients)
         coefficients, intercepts = coefficients + step.change, mean[p:] - x_mean @ step.change
         # A step is right to several digits of its own size, so a small one leaves nothing to mend.
@@ -215,7 +256,7 @@ def _orthogonal(
             break
 
     coefficients[squares[:p] <= 0] = 0
-    variances = _variances(step.spread, x_mean)
+    variances = _variances(step.spread, x_mean - problem.origin)
     errors = _errors(problem, summary.rows - step.fitted, summary.weight, step.residual, *variances)
     intercepts = intercepts if problem.intercept else np.zeros(targets)
     return Solution(coefficients.T, intercepts, *errors, np.maximum(step.residual, 0), step.rank)

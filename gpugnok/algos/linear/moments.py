@@ -20,13 +20,21 @@ from gpugnok.ops.linear.gram import ClassPair, Gram
 from gpugnok.ops.linear.sparse import SparseGram
 
 DOUBLE = np.dtype(np.float64)
+EPSILON = float(np.finfo(DOUBLE).eps)
 _ONE = np.ones(1)
 
 #: An eigenvalue of a Gram matrix may be this share of the largest: three digits may be lost.
 LEAST_SHARE = 1e-3
 
+#: The relative error that one pass may leave in a ridge regression, or a fit to indicators.
+HALF_THE_DIGITS = 1e-8
+
 # How far a whitened column's sum of squares may exceed its estimate before that is an overflow.
 _HEADROOM = 1024.0
+
+# An indicator is sparse if at most this share of the weight has its rarer value. Skipping the
+# commoner value pays if at least `_SPARSE_COLUMNS` of the columns are so, and `_FEWEST_SPARSE`.
+_RARE, _SPARSE_COLUMNS, _FEWEST_SPARSE = 0.1, 0.5, 8
 
 # With r rows a column, a sample's eigenvalues are right to about 2 / √r.
 _SAMPLE_ROWS_A_COLUMN, _SAMPLE_RUNS = 3500, 32
@@ -79,10 +87,22 @@ class Basis(NamedTuple):
         unit = np.ldexp(1.0, np.maximum(np.frexp(columns.deviation)[1] - 5, -1000))
         with np.errstate(over="ignore"):
             rounded = np.clip(np.rint(columns.mean / unit) * unit, columns.low, columns.high)
-            shift = rounded.astype(dtype)
-            reach = np.maximum(columns.high - shift, shift - columns.low)
-        limit = np.finfo(dtype).maxexp - 4
-        return cls(shift, np.ldexp(1.0, np.clip(-np.frexp(reach)[1], -limit, limit)).astype(dtype))
+            return cls._about(rounded.astype(dtype), columns)
+
+    @classmethod
+    @np.errstate(over="ignore")
+    def about_commoner(cls, columns: Statistics, chosen: Array) -> Self:
+        """In float64. For the chosen indicators, z is zero at their commoner value."""
+        is_low = columns.mean - columns.low <= columns.high - columns.mean
+        commoner = np.where(is_low, columns.low, columns.high)
+        return cls._about(np.where(chosen, commoner, cls.of(columns, DOUBLE).shift), columns)
+
+    @classmethod
+    def _about(cls, shift: Array, columns: Statistics) -> Self:
+        reach = np.maximum(columns.high - shift, shift - columns.low)
+        limit = np.finfo(shift.dtype).maxexp - 4
+        powers = np.minimum(np.maximum(-np.frexp(reach)[1], -limit), limit)
+        return cls(shift, np.ldexp(1.0, powers).astype(shift.dtype))
 
 
 @np.errstate(over="ignore")
@@ -92,10 +112,11 @@ def gram_matrix(
     max_weight: float,
     pair: ClassPair | None = None,
     sample: tuple[range, ...] | None = None,
+    sparse: Array | None = None,
 ) -> Array:
     """Σ w·u·uᵀ, where u is a row less the shift, and then a 1."""
     scale = Scale.for_term(max_weight, rows.count)
-    op: Gram | SparseGram = (dense := Gram(*basis, scale, pair=pair, sample=sample))
+    op: Gram | SparseGram = (dense := Gram(*basis, scale, pair=pair, sample=sample, sparse=sparse))
     if sample is None and rows.sparse and _SPARSE_GRAM_RATIO * (rows.row_entries + 2) < rows.width:
         op = SparseGram.of(dense, rows.reduce(ColumnRanges(rows.width)).fetch())
     sums = rows.reduce(op).fetch()
@@ -136,13 +157,44 @@ def centre(sums: Array) -> tuple[Array, Array, Array]:
     return weight, mean, sums[..., :-1, :-1] - weight[..., None, None] * outer
 
 
+@np.errstate(all="ignore")
+def indicators(columns: Statistics) -> Array:
+    """Which columns have at most two values, as 0/1 columns do even when they are standardised.
+
+    Only such a column reaches the greatest variance that its range and mean allow.
+    """
+    most = np.sqrt(columns.mean - columns.low) * np.sqrt(columns.high - columns.mean)
+    return (columns.low == columns.high) | (np.abs(columns.deviation - most) < 1e-9 * most)
+
+
+def _sparse_columns(columns: Statistics, width: int) -> Array | None:
+    """The features that nearly always have one value, if there are enough of them to matter."""
+    if width < _FEWEST_SPARSE or not (sparse := indicators(columns)).any():
+        return None
+    above, below = columns.mean / 2 - columns.low / 2, columns.high / 2 - columns.mean / 2
+    sparse &= np.minimum(above, below) <= _RARE * (above + below)
+    sparse[width:] = False
+    return sparse if sparse.sum() >= max(_SPARSE_COLUMNS * width, _FEWEST_SPARSE) else None
+
+
 def summarise(rows: Partitions, columns: Statistics, dtype: DType) -> Summary:
-    """One pass, computed in `dtype`, over as many columns and targets as `columns` describes."""
-    basis = Basis.of(columns, dtype)
-    key = Summary, id(rows.placement.weights), dtype  # a search keeps its folds' weights alive
-    _, mean, gram = centre(rows.once(key, lambda: gram_matrix(rows, basis, columns.max_weight)))
-    epsilons = float(np.finfo(dtype).eps), float(np.finfo(rows.dtype).eps)
-    return Summary(columns.rows, columns.weight, basis.shift + mean, gram, *epsilons)
+    """One pass over as many columns and targets as `columns` describes, in at least `dtype`.
+
+    A one-hot table is summed in float64, about each rare indicator's commoner value.
+    """
+    sparse = _sparse_columns(columns, rows.width)
+    dtype = dtype if sparse is None else DOUBLE
+
+    def measure() -> Summary:
+        basis = (
+            Basis.of(columns, dtype) if sparse is None else Basis.about_commoner(columns, sparse)
+        )
+        _, mean, gram = centre(gram_matrix(rows, basis, columns.max_weight, sparse=sparse))
+        epsilons = float(np.finfo(dtype).eps), float(np.finfo(rows.dtype).eps)
+        return Summary(columns.rows, columns.weight, basis.shift + mean, gram, *epsilons)
+
+    # A search keeps its folds' weights alive, so their identity names the fold.
+    return rows.once((Summary, id(rows.placement.weights), dtype, len(columns.mean)), measure)
 
 
 class Remeasured(NamedTuple):
@@ -180,8 +232,15 @@ class Spectrum:
         return cls(gram, column_lengths(np.diag(gram)), epsilon)
 
     @property
-    def least_share(self) -> float:
-        return float(self._values[0] / max(self._values[-1], 1.0))
+    def nullity(self) -> int:
+        """The number of eigenvalues that noise could account for."""
+        return int(np.count_nonzero(self._values <= self._noise))
+
+    @property
+    def least_clear_share(self) -> float:
+        """The least of the other eigenvalues, as a share of the largest."""
+        clear = self._values[self.nullity :]
+        return float(clear[0] / max(clear[-1], 1.0)) if len(clear) else 1.0
 
     def factor(self) -> tuple[Array, Array]:
         """R with RᵀR = gram, and a pseudo-inverse of Rᵀ. Noise becomes rows of zeros."""
@@ -198,9 +257,29 @@ class Spectrum:
         return lines * roots[:, None] * self._lengths, lines / roots[:, None] / self._lengths
 
 
+def is_resolved(summary: Summary, gram: Array, spectrum: Spectrum, columns: Statistics) -> bool:
+    """Whether measuring the rows again would leave what follows from `gram` as it is.
+
+    The sums' rounding, times the condition number, may cost three of the rows' own digits; or with
+    indicators, whose rare levels make any table ill conditioned, half of float64's. Lost rank needs
+    no second look if it lies among the indicators, or if the sums are finer than the rows.
+    """
+    among = np.flatnonzero(indicators(columns)[: len(gram)])
+    tolerance = summary.row_epsilon / LEAST_SHARE
+    if np.any(columns.deviation[among]):
+        tolerance = max(tolerance, HALF_THE_DIGITS)
+    if summary.sum_epsilon > tolerance * spectrum.least_clear_share:
+        return False
+    if not spectrum.nullity or summary.sum_epsilon < summary.row_epsilon:
+        return True
+    if summary.sum_epsilon > EPSILON or not len(among):
+        return False
+    return Spectrum.of(gram[np.ix_(among, among)], EPSILON).nullity == spectrum.nullity
+
+
 def refined_factor(whitened: Array, back: Array) -> tuple[Array, Array]:
     """`Spectrum.factor` of the first columns, from the Gram matrix of their whitened form."""
-    factor, inverse = Spectrum(whitened, np.ones(len(back)), float(np.finfo(DOUBLE).eps)).factor()
+    factor, inverse = Spectrum(whitened, np.ones(len(back)), EPSILON).factor()
     return factor @ back, inverse
 
 

@@ -40,7 +40,7 @@ def principal_components(
         # Small components drown in an eigendecomposition's rounding, but not in a factor's.
         spectrum = Spectrum.of(summary.products, summary.sum_epsilon)
         factor, _ = spectrum.factor()
-        if source is not None and spectrum.least_share < LEAST_SHARE:
+        if source and not moments.is_resolved(summary, summary.products, spectrum, source[1]):
             back, whiten = spectrum.whitening()
             found = moments.remeasure(*source, whiten, np.ones(len(whiten)))
             factor, _ = moments.refined_factor(found.gram, back)

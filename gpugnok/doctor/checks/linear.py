@@ -8,7 +8,7 @@ from gpugnok.fixedpoint import Scale
 from gpugnok.ops.base import Op
 from gpugnok.ops.common.columns import ColumnRanges
 from gpugnok.ops.common.scores import ChooseClass, Score, Softmax, affine
-from gpugnok.ops.linear.gram import ClassPair, Gram, GroupGram
+from gpugnok.ops.linear.gram import ClassPair, Gram, GroupGram, GroupReach
 from gpugnok.ops.linear.logistic import LossAndGradient, probabilities_row_buffer
 
 # Past this width the Gram matrix is too large to check quickly.
@@ -47,10 +47,12 @@ def every_op(values: Array, k: int) -> list[Op]:
         Gram(shift[:-1].astype(dtype), shrink[:-1].astype(dtype), scale, pair=pair),
         Gram(shift, shrink, scale),
         Gram(shift, shrink, scale, transform),
+        Gram(shift, shrink, scale, sparse=np.append(np.arange(width) % 3 > 0, False)),
     ]
     if width < 40:
         shifts = generator.normal(3, 1, (classes - 1, width))
-        ops.append(GroupGram(1, shifts, shrink[:-1], scale))
+        shrinks = np.ldexp(shrink[:-1], -generator.integers(0, 3, shifts.shape))
+        ops += [GroupReach(1, shifts), GroupGram(1, shifts, shrinks, scale)]
     return ops
 
 

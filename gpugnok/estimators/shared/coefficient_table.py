@@ -31,8 +31,8 @@ def linear_coefficients(estimator: Any, classes: list[Any]) -> list[Coefficient]
     terms = [*estimator._model_columns(), ("(intercept)", None)]
     table = np.column_stack([np.atleast_2d(estimator.coef_), np.atleast_1d(estimator.intercept_)])
     errors = [None] * len(terms)
-    if not classes:
-        errors = np.append(estimator.coef_stderr_, estimator.intercept_stderr_).tolist()
+    if not classes and (known := estimator._standard_errors()) is not None:
+        errors = np.append(*known).tolist()
     return [
         Coefficient(label, name, level, weight, error)
         for label, weights in zip(classes[-len(table) :] or [None], table.tolist(), strict=True)

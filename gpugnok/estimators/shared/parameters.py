@@ -60,6 +60,12 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}; not {value!r}")
+    return value
+
+
 def verbosity(value: Any) -> bool:
     if not isinstance(value, int | np.integer | np.bool_) or value < 0:
         raise InputError(f"verbose must be true, false or a whole number, not {value!r}")

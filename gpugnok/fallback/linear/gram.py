@@ -5,7 +5,7 @@ Lanes hold different rows, so none is wasted on a narrow table, and each adds fe
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import uint64
@@ -14,13 +14,13 @@ from gpugnok.arrays import BLOCK_ROWS, Array, DType
 from gpugnok.fallback.common.accumulators import Pointer, add_scaled
 from gpugnok.fallback.common.scores import Scoring
 from gpugnok.fallback.common.strips import turn
-from gpugnok.fallback.linear import wide_gram
+from gpugnok.fallback.linear import one_hot_gram, wide_gram
 from gpugnok.fallback.runtime import simd
 from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.scratch import aligned_zeros, padded, padded_width
 from gpugnok.ops.common.scores import affine
-from gpugnok.ops.linear.gram import Gram, GroupGram, triangle
+from gpugnok.ops.linear.gram import Gram, GroupGram, GroupReach, triangle
 
 # The lines of a square must fit the first cache together, so float64 is summed by half blocks.
 _LINE_BYTES = 4 * BLOCK_ROWS
@@ -67,13 +67,18 @@ def _(op: Gram, width: int, dtype: DType) -> CpuKernel:
     factor, columns = op.scale.factors[0], op.size - 1
     wide = op.size >= _WIDE
     prepare, multiply = (wide_gram.prepare, wide_gram.add_gram) if wide else (_prepare, _add_gram)
-    if op.transform is None:
+    skips = op.sparse is not None and op.transform is None and op.dtype == np.float64
+    scratch: Any
+    if skips:
+        scratch, multiply = one_hot_gram.prepare(op, width, dtype), one_hot_gram.add_gram
+    elif op.transform is None:
         scratch = prepare(op.shift, op.shrink, factor)
     else:
         scratch = prepare(np.zeros_like(op.shift), np.ones_like(op.shift), factor)
         coefficients = op.transform[:-1, :-1] * op.shrink
         transform = Scoring(affine(op.shift, coefficients, op.transform[:-1, -1], op.dtype))
-    plain = op.transform is None and op.dtype == dtype
+    read_as = dtype if skips else op.dtype
+    plain = op.transform is None and read_as == dtype
 
     def run(chunk: Chunk) -> int:
         if op.sample is None:
@@ -101,7 +106,7 @@ def _(op: Gram, width: int, dtype: DType) -> CpuKernel:
                 joined = _read_only(np.hstack([x, y]), op.dtype)
                 x, y = np.empty_like(joined), y[:, :0]
                 transform(joined, x)
-            x, y = _read_only(x, op.dtype), _read_only(y, op.dtype)
+            x, y = _read_only(x, read_as), _read_only(y, read_as)
             multiply(x, y, roots[part], scratch, op.scale.row_limit, chunk.accumulators)
 
     return run
@@ -173,13 +178,38 @@ def _add_gram(
 
 
 @cpu_kernel.register
+def _(op: GroupReach, width: int, dtype: DType) -> CpuKernel:
+    def run(chunk: Chunk) -> int:
+        reach = chunk.accumulators.view(np.float64).reshape(op.shifts.shape)
+        _group_reach(chunk.values, chunk.targets, op.first_group, op.shifts, reach)
+        return 1
+
+    return run
+
+
+@compiled
+def _group_reach(
+    values: Array, targets: Array, first_group: int, shifts: Array, reach: Array
+) -> None:
+    width, last = values.shape[1], targets.shape[1] - 1
+    for row in range(len(values)):
+        group = np.int64(targets[row, last]) - first_group
+        if 0 <= group < len(shifts):
+            at = uint64(group)
+            for j in range(width + last):
+                value = values[row, j] if j < width else targets[row, j - width]
+                distance = abs(value - shifts[at, j])
+                reach[at, j] = distance if reach[at, j] < distance < np.inf else reach[at, j]
+
+
+@cpu_kernel.register
 def _(op: GroupGram, width: int, dtype: DType) -> CpuKernel:
     z, sums = np.ones(op.size), np.zeros(triangle(op.size))
     factors = np.repeat(op.scale.factors, len(sums))
 
     def run(chunk: Chunk) -> int:
         _group_gram(
-            *(chunk.values, chunk.targets, op.first_group, op.shifts, op.shrink),
+            *(chunk.values, chunk.targets, op.first_group, op.shifts, op.shrinks),
             *(z, sums, factors, op.scale.row_limit, chunk.accumulators),
         )
         return 1
@@ -197,7 +227,7 @@ def _add_triangle(sums: Pointer, z: Pointer, size: int) -> None:
 
 @compiled
 def _group_gram(
-    values: Array, targets: Array, first_group: int, shifts: Array, shrink: Array, z: Array,
+    values: Array, targets: Array, first_group: int, shifts: Array, shrinks: Array, z: Array,
     sums: Array, factors: Array, row_limit: float, result: Array,
 ) -> None:  # fmt: skip
     (n, width), groups, last = values.shape, len(shifts), targets.shape[1] - 1
@@ -208,9 +238,9 @@ def _group_gram(
             continue
         at = uint64(group)
         for j in range(width):
-            z[j] = (values[row, j] - shifts[at, j]) * shrink[j]
+            z[j] = (values[row, j] - shifts[at, j]) * shrinks[at, j]
         for j in range(width, width + last):
-            z[j] = (targets[row, j - width] - shifts[at, j]) * shrink[j]
+            z[j] = (targets[row, j - width] - shifts[at, j]) * shrinks[at, j]
         _add_triangle(simd.pointer_to(sums), simd.pointer_to(z), z.size)
         run += 1
         if (

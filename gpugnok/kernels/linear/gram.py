@@ -8,9 +8,9 @@ from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div, round_up
 from gpugnok.kernels.linear.batches import BlasBatches
 from gpugnok.kernels.runtime.device import Matrices
 from gpugnok.kernels.runtime.kernel import C_TYPES, WARP, Kernel, shared_size, specialise
-from gpugnok.kernels.runtime.launching import DevicePass, launch
+from gpugnok.kernels.runtime.launching import DevicePass, DeviceRows, Parameters, launch, parameters
 from gpugnok.kernels.runtime.stream import Argument
-from gpugnok.ops.linear.gram import Gram, GroupGram, triangle
+from gpugnok.ops.linear.gram import Gram, GroupGram, GroupReach, triangle
 
 _THREADS = 128
 
@@ -73,11 +73,32 @@ def group_kernel(width: int, targets: int, source: DType, dtype: DType) -> Kerne
     return specialise("group_gram", dtype, threads=_THREADS, shared_bytes=shared, **shape)
 
 
+@cache
+def reach_kernel(width: int, targets: int, source: DType, dtype: DType) -> Kernel:
+    return specialise(
+        "group_reach", dtype, WIDTH=width, TARGETS=targets, SOURCE=C_TYPES[source.name]
+    )
+
+
+def _fused(op: Gram, rows: DeviceRows) -> Kernel | None:
+    if op.transform is not None:
+        return None
+    return fused_kernel(rows.width, op.size - 1 - rows.width, rows.dtype, op.dtype)
+
+
+@parameters.register
+def _(op: Gram, rows: DeviceRows) -> Parameters:
+    # A Hessian of many classes has too many pairs to keep a recording for each.
+    is_replayed = _fused(op, rows) is not None and (op.pair is None or op.pair.second <= 1)
+    scale = op.scale.factors.item(0), op.scale.row_limit
+    key = op.size, op.dtype, op.pair, op.sample, scale
+    return key if is_replayed else None, (op.shift, op.shrink)
+
+
 @launch.register
 def _(op: Gram, on: DevicePass) -> int:
-    basis = on.stream.send(op.shift), on.stream.send(op.shrink)
     for part in op.parts(on.rows.first_row, on.rows.count):
-        _sum_gram(op, _narrowed(on, part), basis)
+        _sum_gram(op, _narrowed(on, part))
     return int(op.sample is None)
 
 
@@ -94,17 +115,17 @@ def _narrowed(on: DevicePass, part: range) -> DevicePass:
     return replace(on, rows=fewer, row_buffers={k: cut(v) for k, v in on.row_buffers.items()})
 
 
-def _sum_gram(op: Gram, on: DevicePass, basis: tuple[Argument, ...]) -> None:
+def _sum_gram(op: Gram, on: DevicePass) -> None:
     rows, stream = on.rows, on.stream
     weights: tuple[Argument, ...] = (rows.weights, None, 1)
     if op.pair is not None:
         row_buffer = on.row_buffers[op.pair.row_buffer]
         parts = (row_buffer.part(at, row_buffer.size) for at in (op.pair.first, op.pair.second))
         weights = (*parts, *op.pair.row_buffer.shape)
-    sources = (rows.values, rows.targets, rows.count, *weights, *basis)
+    sources = (rows.values, rows.targets, rows.count, *weights, *on.parameters)
 
-    kernel = fused_kernel(rows.width, op.size - 1 - rows.width, rows.dtype, op.dtype)
-    if kernel is None or op.transform is not None:
+    kernel = _fused(op, rows)
+    if kernel is None:
         _through_blas(op, on, sources)
     else:
         scale = float(op.scale.factors[0]), op.scale.row_limit
@@ -138,6 +159,19 @@ def _through_blas(op: Gram, on: DevicePass, sources: tuple[Argument, ...]) -> No
 
 
 @launch.register
+def _(op: GroupReach, on: DevicePass) -> int:
+    rows, stream, (groups, columns) = on.rows, on.stream, op.shifts.shape
+    kernel = reach_kernel(rows.width, columns - rows.width, rows.dtype, op.shifts.dtype)
+    stream.launch(
+        kernel,
+        stream.grid(kernel, rows.count * columns, kernel.threads),
+        *(rows.values, rows.targets, rows.count, op.first_group, groups),
+        *(stream.send(op.shifts), on.accumulators),
+    )
+    return 1
+
+
+@launch.register
 def _(op: GroupGram, on: DevicePass) -> int:
     rows, stream = on.rows, on.stream
     kernel = group_kernel(rows.width, op.size - 1 - rows.width, rows.dtype, op.shifts.dtype)
@@ -145,7 +179,7 @@ def _(op: GroupGram, on: DevicePass) -> int:
         kernel,
         stream.grid(kernel, rows.count, kernel.threads),
         *(rows.values, rows.targets, rows.count, op.first_group, len(op.shifts)),
-        *(stream.send(op.shifts), stream.send(op.shrink)),
+        *(stream.send(op.shifts), stream.send(op.shrinks)),
         *(float(op.scale.factors[0]), op.scale.row_limit, on.accumulators),
     )
     return 1

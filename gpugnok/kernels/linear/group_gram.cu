@@ -17,7 +17,7 @@ struct Shared {
 
 KERNEL group_gram(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targets, i64 n,
                   i64 first_group, i64 groups, const real* __restrict__ shifts,
-                  const real* __restrict__ shrink, double factor, double row_limit,
+                  const real* __restrict__ shrinks, double factor, double row_limit,
                   u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
   for (int at = threadIdx.x; at < SIZE * SIZE; at += THREADS) {
@@ -43,7 +43,8 @@ KERNEL group_gram(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ ta
       for (int j = lane; j < SIZE - 1; j += WARP) {
         const real value =
             j < WIDTH ? rows[row * WIDTH + j] : targets[row * (TARGETS + 1) + j - WIDTH];
-        z[j] = (value - shifts[group * (SIZE - 1) + j]) * shrink[j];
+        const i64 at = group * (SIZE - 1) + j;
+        z[j] = (value - shifts[at]) * shrinks[at];
       }
       if (lane == 0) z[SIZE - 1] = 1;
       __syncwarp();

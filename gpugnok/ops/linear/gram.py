@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from gpugnok.arrays import Array, DType
 from gpugnok.fixedpoint import Scale, check_overflow
-from gpugnok.ops.base import Reduction, RowBuffer
+from gpugnok.ops.base import Merge, Reduction, RowBuffer
 
 #: Up to this size a matrix is unfolded through a table, which is kept.
 _SMALL_SIZE = 72
@@ -65,6 +65,9 @@ class Gram(Reduction[Array]):
     pair: ClassPair | None = None
     #: Sum only these runs of whole blocks, given by their global rows. It then counts as no pass.
     sample: tuple[range, ...] | None = None
+    #: Marks the row's own columns that nearly always equal their shift, so that a kernel may skip
+    #: those cells. It changes no sum, and serves only in float64 and without a transform.
+    sparse: Array | None = None
 
     def parts(self, first_row: int, count: int) -> list[range]:
         """What is to be summed of some consecutive rows, counted from their first."""
@@ -104,22 +107,42 @@ class GroupSums(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class GroupReach(Reduction[Array]):
+    """For each group and column of `GroupGram`, the greatest finite distance from the shift.
+
+    Accumulators: the distances' float64 bits, which sort as the distances do.
+    """
+
+    first_group: int
+    #: A row for each group.
+    shifts: Array
+    merge: ClassVar[Merge] = "max"
+
+    @property
+    def n_accumulators(self) -> int:
+        return self.shifts.size
+
+    def decode(self, accumulators: Array) -> Array:
+        return accumulators.view(np.float64).reshape(self.shifts.shape).copy()
+
+
+@dataclass(frozen=True, eq=False)
 class GroupGram(Reduction[GroupSums]):
-    """`Gram` in float64 for each of several groups, about its own shift, without weights.
+    """`Gram` in float64 for each of several groups, in its own basis, without weights.
 
     A row's last target is its group's number; rows of other groups are passed over.
     Accumulators: an overflow count for each group, then the scaled sums of all their triangles.
     """
 
     first_group: int
-    #: A row for each group.
+    #: Both have a row for each group.
     shifts: Array
-    shrink: Array
+    shrinks: Array
     scale: Scale
 
     @property
     def size(self) -> int:
-        return len(self.shrink) + 1
+        return self.shifts.shape[1] + 1
 
     @property
     def n_accumulators(self) -> int:

@@ -23,15 +23,22 @@ y = y + SHUFFLED * X[:, 0] / 10
 
 
 @pytest.mark.parametrize("groups", [SHUFFLED, np.sort(SHUFFLED)], ids=["shuffled", "in runs"])
-@pytest.mark.parametrize("settings", [{}, {"alpha": 5.0, "fit_intercept": False}], ids=str)
-def test_batched_fits_equal_fits_alone(groups, settings, device):
-    models = gg.fit_many(gg.LinearRegression(device=device, **settings), X, y, groups=groups)
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (gg.LinearRegression, {}),
+        (gg.LinearRegression, {"alpha": 5.0, "fit_intercept": False}),
+        (gg.Ridge, {}),
+    ],
+)
+def test_batched_fits_equal_fits_alone(groups, kind, settings, device):
+    models = gg.fit_many(kind(device=device, **settings), X, y, groups=groups)
     assert list(models) == list(range(30)) and not models.failures
     assert len({model.report_.to_dict()["run_id"] for model in models.values()}) == 1
     assert traffic(models[0])["passes"] == 2  # the ranges, and the products
     for group, model in models.items():
         rows = groups == group
-        alone = gg.LinearRegression(device="cpu", **settings).fit(X[rows], y[rows])
+        alone = kind(device="cpu", **settings).fit(X[rows], y[rows])
         assert_alike(model, alone, 1e-11)
         assert gap(model.set_params(device="cpu").predict(X), alone.predict(X)) < 1e-11
 
@@ -80,6 +87,19 @@ def test_one_groups_units_cost_nobody_digits(size):
     for group in (0, 1):
         alone = gg.LinearRegression(device="cpu").fit(rows[group == SHUFFLED], y[group == SHUFFLED])
         assert_alike(models[group], alone, 1e-11)
+
+
+@pytest.mark.parametrize("size", [1e6, 1e30])
+@pytest.mark.parametrize("in_target", [False, True])
+def test_one_wild_cell_sends_no_other_group_out_of_the_batch(size, in_target, device):
+    rows, targets, wild = X.copy(), y.copy(), np.flatnonzero(SHUFFLED == 1)[9]
+    (targets if in_target else rows[:, 2])[wild] = size
+    estimator = gg.LinearRegression(device=device)
+    models, clean = (gg.fit_many(estimator, *t, groups=SHUFFLED) for t in [(rows, targets), (X, y)])
+    others = [group for group in models if group != 1]
+    assert len({models[group].report_.to_dict()["run_id"] for group in others}) == 1
+    assert all(fitted_bits(models[group]) == fitted_bits(clean[group]) for group in others)
+    assert_alike(models[1], estimator.fit(rows[SHUFFLED == 1], targets[SHUFFLED == 1]), 1e-10)
 
 
 @pytest.mark.parametrize("library", ["pyarrow", "pandas", "polars"])

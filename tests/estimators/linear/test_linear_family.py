@@ -21,6 +21,9 @@ X, CLASSES = classification(3, 3300)
 KINDS = {
     "linear": (gg.LinearRegression, {}, X[:, 0] + CLASSES),
     "refined linear": (gg.LinearRegression, {}, X[:, 0] + 1e-6 * CLASSES),
+    "ridge": (gg.Ridge, {"alpha": 30.0}, X[:, 0] + CLASSES),
+    "lasso": (gg.Lasso, {"alpha": 0.05}, X[:, 0] + CLASSES),
+    "elastic net": (gg.ElasticNet, {"alpha": 0.05, "positive": True}, X[:, 0] + CLASSES),
     "binary": (gg.LogisticRegression, {"tol": 1e-9}, CLASSES == 1),
     "multinomial": (gg.LogisticRegression, {"tol": 1e-9}, CLASSES),
     "pca": (gg.PCA, {"n_components": 3, "whiten": True}, CLASSES),
@@ -58,6 +61,9 @@ def frame(values, names="abcde"):
     # PCA's default count follows the number of rows, which repeats change and weights do not.
     [
         gg.LinearRegression(device="cpu"),
+        gg.Ridge(device="cpu"),
+        gg.Lasso(device="cpu"),
+        gg.ElasticNet(device="cpu"),
         gg.LogisticRegression(device="cpu"),
         gg.PCA(2, device="cpu"),
     ]
@@ -184,6 +190,12 @@ def test_a_fault_at_any_launch_changes_only_rounding(job, kind, several, acceler
     [
         (gg.LinearRegression, "alpha", -1),
         (gg.LinearRegression, "fit_intercept", "no"),
+        (gg.LinearRegression, "n_jobs", 0),
+        (gg.Ridge, "alpha", [1, -1]),
+        (gg.Ridge, "solver", "newton"),
+        (gg.Lasso, "alpha", np.inf),
+        (gg.Lasso, "max_iter", 0),
+        (gg.ElasticNet, "l1_ratio", 1.5),
         (gg.LogisticRegression, "C", 0),
         (gg.LogisticRegression, "max_iter", 0),
         (gg.LogisticRegression, "tol", np.nan),

@@ -11,6 +11,7 @@ BENCHMARKED = [
     gram.fused_kernel(32, 0, SINGLE, SINGLE),
     gram.fused_kernel(32, 1, SINGLE, SINGLE),
     gram.group_kernel(8, 1, SINGLE, DOUBLE),
+    gram.reach_kernel(8, 1, SINGLE, DOUBLE),
     logistic.fused_kernel(2, 32, SINGLE, False),
     logistic.fused_kernel(10, 32, SINGLE, False),
     logistic.residuals_kernel(10, SINGLE),

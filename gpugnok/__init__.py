@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gpugnok.errors import DeviceError, FallbackWarning, InputError, TrainingCancelled
     from gpugnok.estimators.arima import ARIMA
     from gpugnok.estimators.boosting import GradientBoostingClassifier, GradientBoostingRegressor
+    from gpugnok.estimators.elastic_net import ElasticNet, Lasso
     from gpugnok.estimators.forests import (
         DecisionTreeClassifier,
         DecisionTreeRegressor,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from gpugnok.estimators.mlp import MLPClassifier, MLPRegressor
     from gpugnok.estimators.moments import Moments
     from gpugnok.estimators.pca import PCA
+    from gpugnok.estimators.ridge import Ridge
     from gpugnok.search.grid import GridSearch
     from gpugnok.sqlgate import connect
 
@@ -40,12 +42,14 @@ __all__ = [
     "DecisionTreeClassifier",
     "DecisionTreeRegressor",
     "DeviceError",
+    "ElasticNet",
     "FallbackWarning",
     "GradientBoostingClassifier",
     "GradientBoostingRegressor",
     "GridSearch",
     "InputError",
     "KMeans",
+    "Lasso",
     "LinearRegression",
     "LogisticRegression",
     "MLPClassifier",
@@ -53,6 +57,7 @@ __all__ = [
     "Moments",
     "RandomForestClassifier",
     "RandomForestRegressor",
+    "Ridge",
     "Source",
     "TrainingCancelled",
     "config_context",
@@ -85,6 +90,9 @@ _HOMES = {
     "InputError": "errors",
     "KMeans": "estimators.kmeans",
     "LinearRegression": "estimators.linear",
+    "Ridge": "estimators.ridge",
+    "Lasso": "estimators.elastic_net",
+    "ElasticNet": "estimators.elastic_net",
     "LogisticRegression": "estimators.logistic",
     "Moments": "estimators.moments",
     "PCA": "estimators.pca",

@@ -153,6 +153,26 @@ def test_workers_keep_sparse_rows_and_rebuild_those_that_are_lost(cluster, devic
         assert "local" not in partitions(model, "worker")
 
 
+def test_whole_series_spread_over_workers_and_outlive_one(cluster, device):
+    def run():
+        labels = np.arange(280) // 35
+        model = gg.ARIMA((1, 0, 1), device=device).fit(Y[:280], labels, X=X[:280, :2])
+        model.update(Y[280:288], np.arange(8), X=X[280:288, :2])
+        return model, model.forecast_interval(2, X=X[:16, :2])
+
+    _, expected = run()
+    with on(cluster):
+        model, found = run()
+    np.testing.assert_array_equal(found, expected)
+    assert partitions(model, "rows") == [105, 70, 105]
+    assert set(partitions(model, "worker")) == set(cluster.workers)
+    if device == "cpu":
+        victim = sorted(cluster.workers)[1]
+        killing = at_iteration(1, lambda: cluster.kill(victim))
+        with on(cluster), one_fallback(f"{victim} was lost"), killing:
+            np.testing.assert_array_equal(run()[1], expected)
+
+
 def test_everything_listens_on_loopback_alone(cluster):
     import psutil
 

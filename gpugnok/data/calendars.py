@@ -113,11 +113,12 @@ class Calendar:
         return cycles * len(self.slots) + slots
 
 
-def candidates(ticks: Array, zone: str) -> Iterator[Calendar]:
-    """The calendars that distinct, sorted dates or time stamps may follow, likeliest first."""
-    yield from _of_days(ticks, zone)
-    if zone:
-        yield from _of_days(ticks, "")
+def candidates(ticks: Array, zone: str, closest: int) -> Iterator[Calendar]:
+    """The calendars that distinct, sorted dates or time stamps may follow, likeliest first.
+    `closest` is the shortest time between two rows of a series."""
+    if closest > DAY // 2:
+        for clock in dict.fromkeys((zone, "")):
+            yield from _of_days(ticks, clock)
     yield Calendar("duration")
     if zone:
         yield Calendar("duration", zone)

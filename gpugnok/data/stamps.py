@@ -3,7 +3,7 @@
 A tick is a microsecond, for dates and time stamps since 1970 in UTC. Integers are their own ticks.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -179,7 +179,7 @@ def from_local(ticks: Array, zone: str) -> Array:
     return instants.cast(pa.int64()).to_numpy()
 
 
-def column_zones(frame: Any) -> dict[str, str]:
+def _column_zones(frame: Any) -> dict[str, str]:
     """The zone of each of a frame's columns that has one. DuckDB does not keep them."""
     if nw.dependencies.is_pandas_dataframe(frame):
         zones = {name: getattr(kind, "tz", None) for name, kind in frame.dtypes.items()}
@@ -190,13 +190,14 @@ def column_zones(frame: Any) -> dict[str, str]:
     return {name: zone for name, zone in zones.items() if zone}
 
 
-def in_own_zone(stamps: Stamps, zones: Mapping[str, str]) -> Stamps:
-    """Stamps from DuckDB, back in the zone of the frame's column of that name; or, as the column
-    may have been renamed, in that of another column in which they all are midnights."""
-    if not stamps.zone or not zones:
+def in_own_zone(stamps: Stamps, frames: Iterable[Any]) -> Stamps:
+    """Stamps from DuckDB, back in the zone of a frame's column. As columns may be renamed, a zone
+    in which they all are midnights goes before that of a column with their name."""
+    zones = [pair for frame in frames if stamps.zone for pair in _column_zones(frame).items()]
+    if not zones:
         return stamps
-    ticks = stamps.encoded()[0]
-    fitting = (z for z in (stamps.zone, *zones.values()) if not (to_local(ticks, z) % DAY).any())
-    zone = zones.get(stamps.name) or next(fitting, stamps.zone)
+    likely = [*(zone for name, zone in zones if name.lower() == stamps.name.lower()), stamps.zone]
+    ticks, every = stamps.encoded()[0], dict.fromkeys([*likely, *(zone for _, zone in zones)])
+    zone = next((own for own in every if not (to_local(ticks, own) % DAY).any()), likely[0])
     column = stamps.column.cast(pa.timestamp(stamps.column.type.unit, zone))
     return Stamps(column, stamps.name, stamps.origin)

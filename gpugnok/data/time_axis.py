@@ -48,7 +48,8 @@ class TimeAxis:
     def restored(cls, stored: Mapping[str, Any]) -> Self:
         """From `entries`. The first release stored a unit, a step, a zone, ends and offsets."""
         own = {item.name: stored[item.name] for item in fields(Calendar) if item.name in stored}
-        calendar = Calendar(**own | {"slots": tuple(map(int, own.get("slots", ())))})
+        own["slots"] = tuple(map(int, own.get("slots", ())))
+        calendar = Calendar(**own)
         kind = "int64" if calendar.unit == "number" else "timestamp[us]"
         column = {"name": "time", "kind": kind, "shown_zone": calendar.zone}
         column |= {name: stored[name] for name in column if name in stored}
@@ -162,11 +163,13 @@ class SortedStamps:
 
     def _best_grid(self, season: int) -> _Grid:
         def best(zone: str) -> _Grid:
-            found = calendars.candidates(self.ticks, zone)
+            found = calendars.candidates(self.ticks, zone, closest)
             return self._smallest(each for each in found if not each.scrambles(season))
 
         if not self._is_dated:
             return self._smallest([Calendar("number")])
+        earlier, later, _ = self._pairs
+        closest = int(np.min(self.ticks[later] - self.ticks[earlier], initial=DAY))
         grid = best(self.stamps.zone)
         is_sparse = self.stamps.zone and grid.size > _USUAL_STEPS_A_ROW * len(self.codes)
         if is_sparse and (zone := calendars.zone_of_days(self.ticks)):

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from sklearn import metrics
 
-from gpugnok.arrays import Array
-from gpugnok.data.series import as_values
-from gpugnok.data.targets import encode_labels
 from gpugnok.errors import InputError
+from gpugnok.estimators.arima import ARIMA
+from gpugnok.search.rolling import RollingOrigins
 from gpugnok.search.splits import held_share
-from gpugnok.search.trials import Capacity
+from gpugnok.search.trials import Capacity, SearchData
 
 _METRICS = {
     "neg_mean_absolute_error": metrics.mean_absolute_error,
@@ -28,21 +27,19 @@ _MODELS = 2
 class ForecastTrials:
     on_cluster = False
 
-    def __init__(self, y: Any, series: Any, scoring: Any, cv: Any) -> None:
+    def __init__(self, first: ARIMA, data: SearchData, scoring: Any, cv: Any) -> None:
         if scoring is not None and scoring not in list(_METRICS):
             raise InputError(f"scoring for series must be one of {', '.join(_METRICS)}")
         self._metric = _METRICS[scoring or next(iter(_METRICS))]
-        self._values = as_values(y)
-        self.count, self._names = len(self._values), None
-        self._owners = np.zeros(self.count, np.intp)
-        if series is not None:
-            self._names, self._owners = encode_labels(series, "series")
-        if len(self._owners) != self.count:
-            raise InputError(f"series has {len(self._owners)} rows, but y has {self.count}")
-        lengths, order = np.bincount(self._owners), np.argsort(self._owners, kind="stable")
-        #: Each row's place in its own series.
-        self._steps = np.empty(self.count, np.intp)
-        self._steps[order] = np.arange(self.count) - np.repeat(lengths.cumsum() - lengths, lengths)
+        labels = [given for given in (data.y, data.series) if given is not None] or [None]
+        if data.sample_weight is not None or data.groups is not None or len(labels) > 1:
+            raise InputError(
+                "a search of ARIMA takes the values, `series`, `time` and `regressors` only"
+            )
+        self._given = {"y": data.X, "series": labels[0], "X": data.regressors, "time": data.time}
+        self._rolling = rolling = RollingOrigins(first, **self._given)
+        lengths, places = rolling.lengths, rolling.arranged.places
+        self.count = len(rolling.values if places is None else places)
 
         share = held_share(cv)
         if share is None and not isinstance(cv, Integral):
@@ -60,21 +57,25 @@ class ForecastTrials:
         return 0
 
     def train(self, model: Any, fold: int | None) -> None:
-        kept: Array | slice = slice(None) if fold is None else self._ahead(fold) < 0
-        series = None if self._names is None else self._names[self._owners[kept]]
-        model.fit(self._values[kept], series)
+        if fold is None:
+            model.fit(**self._given)
+        else:
+            self._rolling.fit(model, self._origins[fold])
 
     def evaluate(self, model: Any, fold: int, stops: Sequence[int]) -> list[float]:
         """A series that the model could not fit is forecast as its last value."""
-        ahead, known = self._ahead(fold), np.isfinite(self._values)
-        held = known & (ahead >= 0) & (ahead < self._horizons[self._owners])
-        forecasts = np.atleast_2d(model.forecast(int(self._horizons.max())))
-        last = np.zeros(len(forecasts))
-        before = known & (ahead < 0)
-        last[self._owners[before]] = self._values[before]
-        found = forecasts[self._owners[held], ahead[held]]
-        found = np.where(np.isnan(found), last[self._owners[held]], found)
-        return [-float(self._metric(self._values[held], found))]
-
-    def _ahead(self, fold: int) -> Array:
-        return self._steps - self._origins[fold][self._owners]
+        rolling, origins = self._rolling, self._origins[fold]
+        truth, forecasts, errors = rolling.forecast(model, origins, self._horizons)
+        held = ~np.isnan(truth)
+        scored = [errors[at] for at in np.flatnonzero(held.any(axis=1))]
+        if not scored:
+            raise InputError(f"fold {fold} holds out only missing values")
+        if all(scored):
+            raise InputError(f"no series could be fitted in fold {fold}: {scored[0]}")
+        known = np.flatnonzero(rolling.before(origins) & np.isfinite(rolling.values))
+        ends = np.cumsum(rolling.lengths)
+        latest = known[np.searchsorted(known, ends) - 1]
+        is_own = (ends - rolling.lengths <= latest) & (latest < ends)
+        last = np.where(is_own, rolling.values[latest], 0)
+        found = np.where(np.isnan(forecasts.mean), last[:, None], forecasts.mean)
+        return [-float(self._metric(truth[held], found[held]))]

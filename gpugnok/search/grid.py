@@ -184,6 +184,8 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         *,
         groups: Any = None,
         series: Any = None,
+        time: Any = None,
+        regressors: Any = None,
     ) -> Self:
         """Train and score the candidates, and refit the best.
 
@@ -201,7 +203,11 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         groups : array-like of shape (n_samples,), default=None
             Each row's group, for a splitter that reads groups, such as `GroupKFold`.
         series : array-like of shape (n_samples,), default=None
-            For `ARIMA` only: the label of the series that each value belongs to.
+            For `ARIMA` only: the key of the series that each value belongs to.
+        time : array-like of shape (n_samples,), default=None
+            For `ARIMA` only: each value's time. By default, the values' pandas index of dates.
+        regressors : array-like or DataFrame of shape (n_samples, n_regressors), default=None
+            For `ARIMA` only: what its `fit` takes as `X`.
 
         Returns
         -------
@@ -218,7 +224,7 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         FitFailedWarning
             Once, if some candidates failed. They are ranked last in `cv_results_`.
         """
-        return self._fit(SearchData(X, y, sample_weight, groups, series))
+        return self._fit(SearchData(X, y, sample_weight, groups, series, time, regressors))
 
     def _fit(self, data: SearchData) -> Self:
         if isinstance(self.estimator, type) or not hasattr(self.estimator, "get_params"):
@@ -401,6 +407,26 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         """
         return self._best().forecast_interval(*arguments, **options)
 
+    @_if_best_has("forecast_frame")
+    def forecast_frame(self, *arguments: Any, **options: Any) -> Any:
+        """Call `forecast_frame` of the best model.
+
+        Available only if `refit` is true and the model has this method.
+
+        Parameters
+        ----------
+        *arguments : tuple
+            That method's positional arguments: the number of steps, `h`.
+        **options : dict
+            Its keyword arguments.
+
+        Returns
+        -------
+        forecasts : pyarrow.Table
+            The best model's forecasts, with their keys and times.
+        """
+        return self._best().forecast_frame(*arguments, **options)
+
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Score the best model on `X`, by the search's own `scoring`.
 
@@ -524,12 +550,10 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
 
     def _trials(self, first: Any, data: SearchData, seed: int) -> Trials:
         if isinstance(first, ARIMA):
-            labels = [given for given in (data.y, data.series) if given is not None] or [None]
-            if data.sample_weight is not None or data.groups is not None or len(labels) > 1:
-                raise InputError("a search of ARIMA takes the values, and `series`; nothing more")
-            return ForecastTrials(data.X, labels[0], self.scoring, self.cv)
-        if data.series is not None:
-            raise InputError("`series` is only for a search of ARIMA")
+            return ForecastTrials(first, data, self.scoring, self.cv)
+        for name in ("series", "time", "regressors"):
+            if getattr(data, name) is not None:
+                raise InputError(f"`{name}` is only for a search of ARIMA")
         kind = PlacedTrials if isinstance(first, Estimator) else CopiedTrials
         return kind(first, data, CrossValidation(self.scoring, self.cv, seed))
 

@@ -17,6 +17,8 @@ class SearchData(NamedTuple):
     sample_weight: Any
     groups: Any = None
     series: Any = None
+    time: Any = None
+    regressors: Any = None
     #: For a search in SQL, the columns of `X` to encode as each candidate needs them.
     features: FrameFeatures | None = None
 

@@ -36,6 +36,8 @@ def alone(values, h):
         "(TIMESTAMP '2024-02-01' + to_days(n))::TIMESTAMPTZ",  # the clocks change in March
         "TIMESTAMPTZ '2024-11-01 00:00+00' + to_hours(n)",
         "timezone('UTC', TIMESTAMP '2019-01-01' + to_months(n))",
+        "timezone('Europe/Berlin', TIMESTAMP '2019-01-01' + to_months(n))",
+        "DATE '2024-01-01' + (n // 5 * 7 + n % 5)::INT",
     ],
 )
 def test_time_stamps_go_on_from_rows_in_any_order_and_a_gap_is_missing(gate, stamp):
@@ -97,6 +99,119 @@ def test_a_stray_stamp_that_shortens_every_series_step_is_named(gate):
         gate.sql(f"CREATE MODEL m TYPE 'arima' OPTIONS ({ORDER}, series = s) AS {rows}")
 
 
+def test_a_frame_s_midnights_go_on_in_its_own_zone(gate):
+    pd = pytest.importorskip("pandas")
+    days = pd.date_range("2024-01-20", periods=80, tz="Europe/Berlin")
+    for frame in (
+        pd.DataFrame({"t": days[:60], "y": VALUES}),
+        pa.table({"t": days[:60], "y": VALUES}),
+    ):
+        gate.register("f", frame)
+        gate.sql(
+            f"CREATE OR REPLACE MODEL m TYPE 'arima' OPTIONS ({ORDER}) AS SELECT t d, y FROM f"
+        )
+        assert column(gate, "SELECT d FROM forecast('m', 20)") == list(days[60:])
+
+
+def test_a_series_without_any_label_is_reported(gate):
+    rows = "SELECT s, n, CASE WHEN s = 1 AND n < 58 THEN y END AS y FROM v, range(2) r(s)"
+    with pytest.warns(match="1 of 2 series have no model"):
+        created = row(
+            gate, f"CREATE MODEL m TYPE 'arima' OPTIONS ({ORDER}, time = n, series = s) AS {rows}"
+        )
+    assert (created["rows"], created["dropped_rows"]) == (58, 62)
+    found = gate.sql("SELECT s, n, forecast, error IS NULL FROM forecast('m', 1)").to_pylist()
+    expected = [[0, 60, None, False], [1, 58, *alone(VALUES[:58], 1), True]]
+    assert [list(line.values()) for line in found] == expected
+
+
+def test_sarima_finds_the_week_in_daily_flights(gate, shared_file):
+    gate.sql(
+        "CREATE TABLE d AS SELECT make_date(year, month, day) AS t, count(*) AS y"
+        f" FROM '{shared_file('flights.parquet')}' WHERE month BETWEEN 3 AND 6 GROUP BY ALL"
+    )
+    for kind, options, is_weekly in [
+        ("sarima", "", True),
+        ("arima", "", False),
+        ("sarima", ORDER, False),
+    ]:
+        gate.sql(f"CREATE OR REPLACE MODEL m TYPE '{kind}' OPTIONS ({options}) AS FROM d")
+        assert gate.model("m").seasonal_order_[3] == 7 * is_weekly
+
+
+@pytest.fixture
+def promoted(gate):
+    gate.sql(
+        "CREATE TABLE p AS SELECT s, 'x' AS k, DATE '2024-01-01' + n::INT AS t, n,"
+        " (hash(n, s) % 3 = 0) AS promo, y + 5 * promo::INT AS y FROM v, range(2) r(s);"
+        f"CREATE MODEL m TYPE 'arima' OPTIONS ({ORDER}, series = [s, k], regressors = promo)"
+        " AS SELECT * EXCLUDE n FROM p WHERE n < 55"
+    )
+    return gate.sql("FROM p ORDER BY s, n")
+
+
+def test_future_regressors_are_matched_by_series_and_time(gate, promoted):
+    y, promo = (promoted[name].to_numpy().reshape(2, 60) for name in ("y", "promo"))
+    expected = [
+        gg.ARIMA((0, 1, 1)).fit(y[s, :55], X=promo[s, :55]).forecast(3, X=promo[s, 55:58])
+        for s in range(2)
+    ]
+    for arguments in (
+        "3, future := p",
+        "1 + 2, future := (FROM p ORDER BY y), level := 0.5",
+        "future => SELECT promo, t, k, s FROM p, h := 3",
+    ):
+        found = column(gate, f"SELECT forecast FROM forecast('m', {arguments})")
+        assert found == np.ravel(expected).tolist()
+    found = metrics(gate, "'m', FROM p WHERE n IN (55, 57)")
+    assert found["mae"] == pytest.approx(np.abs(y[:, 55:58] - expected)[:, ::2].mean())
+    assert "promo" in column(gate, "SELECT term FROM weights('m')")
+    for arguments, cause in [
+        ("", "needs the future values of promo"),
+        (
+            ", future := FROM p WHERE n <> 56 OR s = 0",
+            r"missing for series .*1.*x.* at t = 2024-02-26",
+        ),
+        (", future := (FROM p UNION ALL FROM p)", "two rows for series .* at t = 2024-02-25"),
+        (", future := SELECT s, k, t FROM p", "no column 'promo'"),
+        (", future := p, levels := 1", "h, future := rows"),
+    ]:
+        with pytest.raises(gg.InputError, match=cause):
+            gate.sql(f"FROM forecast('m', 3{arguments})")
+
+
+def test_a_backtest_is_that_of_python_and_its_name_is_not_reserved(gate, promoted):
+    found = gate.sql("FROM backtest('m', p, horizon := 4, windows := 2)")
+    given = {"X": promoted.select(["promo"]), "time": promoted["t"], "horizon": 4, "windows": 2}
+    expected = gg.backtest(gg.ARIMA((0, 1, 1)), promoted["y"], promoted.select(["s", "k"]), **given)
+    assert found.to_pydict() == expected.to_pydict()
+    assert len(gate.sql("WITH c AS (FROM p) FROM backtest('m', c, horizon := 4)")) == 6
+    gate.sql("CREATE MACRO backtest(a, b) AS TABLE SELECT a || b")
+    assert column(gate, "FROM backtest('m', 'ine')") == ["mine"]
+    gate.sql("DROP MACRO TABLE backtest")
+    gate.sql("CREATE MODEL backtest TYPE 'kmeans' OPTIONS (k = 1) AS SELECT k, n FROM p")
+    assert column(gate, "SELECT backtest('x', 3)") == [0]
+
+
+def test_a_model_from_python_keeps_its_keys_times_and_regressors(gate, promoted, tmp_path):
+    keys, rows = ["s", "k"], gate.sql("FROM p WHERE n < 55")
+    model = gg.ARIMA((0, 1, 1))
+    model.fit(rows["y"], rows.select(keys), X=rows.select(["promo"]), time=rows.select(["t"]))
+    model.save(tmp_path / "m")
+    gate.sql(f"IMPORT MODEL own FROM '{tmp_path}/m'")
+    ours, theirs = (gate.sql(f"FROM forecast('{name}', 2, future := p)") for name in ("m", "own"))
+    assert ours == theirs
+    later = gate.sql("FROM p WHERE n = 55")
+    trained = gate.model("m").update(
+        later["y"], later.select(keys), X=later["promo"], time=later["t"]
+    )
+    frame = trained.forecast_frame(1, X=[0, 0])
+    assert (
+        frame.select([*keys, "t"]).to_pydict()
+        == gate.sql("SELECT s, k, t FROM p WHERE n = 56").to_pydict()
+    )
+
+
 def test_air_passengers_after_a_restart(shared_file, tmp_path):
     with connect(tmp_path / "a.duckdb") as gate:
         count = gate.sql(f"FROM '{shared_file('airpassengers.csv')}'").column_names[-1]
@@ -139,6 +254,10 @@ def test_the_tourism_series_reach_their_mase(gate, shared_file):
         ("^FROM forecast('m', 0)", "h must be"),
         ("^FROM forecast('m', 1_000_000_000)", "the limit is"),
         ("^FROM forecast('m', 3, level := 95)", "between 0 and 1"),
+        ("FROM ^forecast('m', 3, future := v)", "has no regressors"),
+        ("FROM ^backtest('m', v)", "horizon := h"),
+        ("FROM ^backtest('m', v, horizon := 20)", "leave nothing to fit"),
+        ("# (time = n, regressors = x) AS ^SELECT *, 'a' x FROM v", "regressors that are numbers"),
         ("FROM ^predict('m', v)", "use forecast"),
         ("^SELECT m()", "use forecast"),
         ("FROM ^evaluate('m', v)", "no row lies after the end"),

@@ -1,21 +1,25 @@
 """Forecasting from the named columns of a table: fits, hold-outs, forecasts and their metrics."""
 
 import json
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gpugnok.algos.metrics import evaluation
 from gpugnok.algos.metrics.evaluation import Evaluation
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
-from gpugnok.data.series import arrange, row_numbers
-from gpugnok.data.series_keys import find, key_values
-from gpugnok.data.stamps import Stamps
+from gpugnok.data.series import arrange_known, row_numbers, series_title, stamp_title
+from gpugnok.data.series_keys import find, key_names, key_values
+from gpugnok.data.stamps import Stamps, in_own_zone
 from gpugnok.data.targets import encode_labels
 from gpugnok.data.time_axis import TimeAxis
 from gpugnok.errors import InputError, warn
+from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared.base import Estimator
 from gpugnok.estimators.shared.table_model import with_label
 
 MOST_FORECASTS = 5_000_000
@@ -28,6 +32,7 @@ class SeriesColumns(NamedTuple):
     label: str | None
     #: Without one, the order of the rows is their order in time.
     time: str | None
+    regressors: Sequence[str] = ()
 
 
 class Forecasts(NamedTuple):
@@ -48,34 +53,55 @@ def last_rows(rows: pa.Table, columns: SeriesColumns, fraction: float) -> Array:
     return held
 
 
-def fit(estimator: Any, rows: pa.Table, columns: SeriesColumns) -> int:
-    """Fit an ARIMA or a search of one, which keeps the time axis. Gives the number of gaps."""
+def fit_arguments(
+    rows: pa.Table, unlabelled: pa.Table, columns: SeriesColumns, frames: Iterable[Any]
+) -> tuple[list[list[Any]], dict[str, Any]]:
+    """The series' keys in the order of their labels, and the arguments of `ARIMA.fit`.
+
+    A series that has only `unlabelled` rows keeps its last one, so that it is reported rather than
+    lost. The time column takes its zone from the `frames` that the rows may have come from.
+    """
+    if columns.keys and len(unlabelled):
+        rows = pa.concat_tables([rows, _unknown_series(rows, unlabelled, columns)])
     keys, series = _labelled(rows, columns.keys)
-    y = rows[columns.label].to_numpy().astype(np.float64)
-    values, lengths, labels, _, axis = arrange(y, series, _stamps(rows, columns))
-    estimator.fit(values, series=None if labels is None else np.repeat(labels, lengths))
+    stamps = _stamps(rows, columns)
+    return keys, {
+        "y": _numbers(rows, [columns.label])[:, 0],
+        "series": series,
+        "X": rows.select(columns.regressors) if columns.regressors else None,
+        "time": stamps and in_own_zone(stamps, frames),
+    }
+
+
+def fit(
+    estimator: Any,
+    rows: pa.Table,
+    unlabelled: pa.Table,
+    columns: SeriesColumns,
+    frames: Iterable[Any],
+) -> int:
+    """Fit an ARIMA or a search of one, as `fit_arguments` has it. Gives the number of gaps."""
+    keys, given = fit_arguments(rows, unlabelled, columns, frames)
+    y, series, time = given["y"], given["series"], given["time"]
+    regressors = {"X" if isinstance(estimator, Estimator) else "regressors": given["X"]}
+    estimator.fit(y, series=series, time=time, **regressors)
     estimator = getattr(estimator, "best_estimator_", estimator)
     if all(estimator.errors_):
         raise InputError(f"the series cannot be fitted: {estimator.errors_[0]}")
-    season = max(int(np.atleast_2d(estimator.seasonal_order_)[0, 3]), 1)
+    axis = estimator._time_axis
+    values, lengths, *_ = arrange_known(y, series, time, estimator.series_, axis, after=False)
     named = {"keys": json.dumps(keys, default=str), "key_names": json.dumps(columns.keys)}
-    estimator._time_axis = axis | _naive(values, lengths, season) | named
-    return len(values) - len(rows)
+    estimator._time_axis = axis | seasonal_naive(values, lengths, fitted_season(estimator)) | named
+    return len(values) - len(y)
 
 
 def evaluate(estimator: Any, rows: pa.Table, columns: SeriesColumns) -> Evaluation:
     """Forecasts against later rows. The baseline repeats the last season. It needs a time axis."""
     stored, rows = estimator._time_axis, with_label(rows, columns.label)
-    axis = time_axis(estimator)
-    assert axis is not None
-    keys, series = _keys(rows, columns.keys)
-    series = find(keys, series_keys(estimator))[series]
-    if (stamps := _stamps(rows, columns)) is None:
-        steps, usable = row_numbers(series) + 1, series >= 0
-    else:
-        steps, usable = axis.steps(stamps, series)
-    fitted = np.array([error is None for error in estimator.errors_])
-    usable &= (series >= 0) & (steps > 0) & fitted[series]
+    series, steps, usable = _located(estimator, rows, columns)
+    regressors = _numbers(rows, columns.regressors)
+    usable &= np.array([error is None for error in estimator.errors_])[series]
+    usable &= np.isfinite(regressors).all(axis=1)
     if not usable.any():
         raise InputError("no row lies after the end of a series that the model forecasts")
     if skipped := len(rows) - np.count_nonzero(usable):
@@ -84,12 +110,18 @@ def evaluate(estimator: Any, rows: pa.Table, columns: SeriesColumns) -> Evaluati
             UserWarning,
         )
 
-    truth = rows[columns.label].to_numpy().astype(np.float64)[usable]
+    truth = _numbers(rows, [columns.label])[usable, 0]
     series, ahead = series[usable], steps[usable] - 1
-    means, lower, upper = (f[series, ahead] for f in forecast(estimator, ahead.max() + 1, _LEVEL))
-    repeated = stored["recent"][series, ahead % stored["recent"].shape[1]]
+    # A forecast depends on no other step's regressors, so the steps without a row may have any.
+    future = np.zeros((*_checked_shape(estimator, h := int(ahead.max()) + 1), regressors.shape[1]))
+    future[series, ahead] = regressors[usable]
+    means, lower, upper = (f[series, ahead] for f in _forecast(estimator, h, _LEVEL, future))
+    # A model that was fitted in Python has kept nothing for the baseline.
+    unknown = np.full((len(future), 1), np.nan)
+    recent, scales = stored.get("recent", unknown), stored.get("scales", unknown[:, 0])
     own, naive = (
-        evaluation.forecasting(truth, f, series, stored["scales"]) for f in (means, repeated)
+        evaluation.forecasting(truth, f, series, scales)
+        for f in (means, recent[series, ahead % recent.shape[1]])
     )
     own["coverage_95"] = float(np.mean((lower <= truth) & (truth <= upper)))
     return Evaluation(own, naive, len(truth))
@@ -109,11 +141,35 @@ def evaluate_in_sample(estimator: Any, rows: int) -> Evaluation:
     return Evaluation(own | {"aicc": mean(estimator.aicc_)}, baseline, rows)
 
 
-def forecast(estimator: Any, h: Any, level: Any) -> Forecasts:
-    if is_count(h) and (count := int(h) * len(estimator.errors_)) > MOST_FORECASTS:
-        raise InputError(f"{h:,} steps make {count:,} forecasts; the limit is {MOST_FORECASTS:,}")
-    parts = estimator.forecast(h), *estimator.forecast_interval(h, level)
-    return Forecasts(*map(np.atleast_2d, parts))
+def forecast(
+    estimator: Any, h: Any, level: Any, future: pa.Table | None, columns: SeriesColumns
+) -> Forecasts:
+    """`future` has the regressors, by key and time. Its rows outside the `h` steps are skipped."""
+    shape = _checked_shape(estimator, h := parameters.count("h", h))
+    values = np.full((*shape, len(columns.regressors)), np.nan)
+    if future is not None:
+        series, steps, usable = _located(estimator, future, columns)
+        usable &= steps <= h
+        cells = series[usable] * h + steps[usable] - 1
+        if (repeats := np.bincount(cells) > 1).any():
+            at, ahead = divmod(int(np.argmax(repeats)), h)
+            when = stamp_title(estimator._time_axis, at, ahead + 1)
+            raise InputError(
+                f"future has two rows for {series_title(estimator.series_, at)} at {when}"
+            )
+        values[series[usable], steps[usable] - 1] = _numbers(future, columns.regressors)[usable]
+    return _forecast(estimator, h, level, values)
+
+
+def given_season(estimator: Any) -> int:
+    """The season that an ARIMA's parameters state, valid or not; else 1."""
+    order = estimator.seasonal_order
+    stated = [*order[3:4]] if isinstance(order, tuple | list | np.ndarray) else []
+    return next((int(n) for n in (*stated, estimator.season_length) if is_count(n)), 1)
+
+
+def fitted_season(estimator: Any) -> int:
+    return max(int(np.atleast_2d(estimator.seasonal_order_)[0, 3]), 1)
 
 
 def time_axis(estimator: Any) -> TimeAxis | None:
@@ -121,10 +177,56 @@ def time_axis(estimator: Any) -> TimeAxis | None:
     return TimeAxis.restored(estimator._time_axis) if estimator._time_axis else None
 
 
+def columns_of(estimator: Any) -> tuple[list[str], str | None]:
+    """The names of the key's columns and of the time, for a model that was fitted in Python."""
+    keys, axis = key_names(estimator.series_, estimator._time_axis), time_axis(estimator)
+    is_timed = axis is not None and axis.name and not axis.kind.startswith("duration")
+    return ["series"] if len(keys) == 1 else keys, axis.name if axis and is_timed else None
+
+
 def series_keys(estimator: Any) -> list[list[Any]]:
     """For each of a model's series, the values of its key columns."""
     labels = estimator.series_
     return [[]] if labels is None else key_values(labels, estimator._time_axis)
+
+
+def _checked_shape(estimator: Any, h: int) -> tuple[int, int]:
+    if (count := h * len(estimator.errors_)) > MOST_FORECASTS:
+        raise InputError(f"{h:,} steps make {count:,} forecasts; the limit is {MOST_FORECASTS:,}")
+    return len(estimator.errors_), h
+
+
+def _forecast(estimator: Any, h: int, level: Any, future: Array) -> Forecasts:
+    X = future.reshape(-1, future.shape[2]) if future.size else None
+    parts = estimator.forecast(h, X=X), *estimator.forecast_interval(h, level, X=X)
+    return Forecasts(*map(np.atleast_2d, parts))
+
+
+def _located(estimator: Any, rows: pa.Table, columns: SeriesColumns) -> tuple[Array, Array, Array]:
+    """Each row's series and its steps after that series' end, and whether it has such a place."""
+    keys, series = _keys(rows, columns.keys)
+    series = find(keys, series_keys(estimator))[series]
+    if (stamps := _stamps(rows, columns)) is None:
+        return series, row_numbers(series) + 1, series >= 0
+    steps, on_grid = TimeAxis.restored(estimator._time_axis).steps(stamps, series)
+    return series, steps, on_grid & (series >= 0) & (steps > 0)
+
+
+def _unknown_series(rows: pa.Table, others: pa.Table, columns: SeriesColumns) -> pa.Table:
+    """The last of the other rows in each series that `rows` lack."""
+    others = others.select(rows.column_names)
+    if columns.time is not None:
+        times = others[columns.time].fill_null(pc.max(rows[columns.time]))
+        others = others.set_column(rows.column_names.index(columns.time), columns.time, times)
+        others = others.sort_by([(columns.time, "descending")])
+    keys, series = _keys(others, columns.keys)
+    lasts = np.unique(series, return_index=True)[1]
+    return others.take(lasts[find(keys, _keys(rows, columns.keys)[0]) < 0]).cast(rows.schema)
+
+
+def _numbers(rows: pa.Table, names: Sequence[Any]) -> Array:
+    columns = [rows[name].cast(pa.float64(), safe=False).to_numpy() for name in names]
+    return np.column_stack(columns) if columns else np.empty((len(rows), 0))
 
 
 def _stamps(rows: pa.Table, columns: SeriesColumns) -> Stamps | None:
@@ -157,8 +259,9 @@ def _keys(rows: pa.Table, names: list[str]) -> tuple[list[list[Any]], Array]:
     return [[column[at] for column in columns] for at in range(len(firsts))], series
 
 
-def _naive(values: Array, lengths: Array, season: int) -> dict[str, Array]:
+def seasonal_naive(values: Array, lengths: Array, season: int) -> dict[str, Array]:
     """For each series: its last season, and the errors of repeating a season in training."""
+    values = np.where(np.isfinite(values), values, np.nan).astype(np.float64, copy=False)
     ends, series = np.cumsum(lengths), np.repeat(np.arange(len(lengths)), lengths)
     errors = np.abs(values[season:] - values[:-season])
     usable = (series[season:] == series[:-season]) & np.isfinite(errors)

@@ -43,6 +43,7 @@ class Roles:
     weight: str | None
     split_by: str | None
     time: str | None
+    regressors: list[str]
 
     def stored_type(self, name: str) -> str:
         return "VARCHAR" if family(self.types[name]) == "text" else str(self.types[name])
@@ -51,7 +52,8 @@ class Roles:
         """SQL for the columns that training reads."""
         return [
             f"{as_trained(identifier(name), self.stored_type(name))} AS {identifier(name)}"
-            for name in filter(None, (*self.features, self.label, self.weight, self.time))
+            for name in (*self.features, self.label, self.weight, self.time, *self.regressors)
+            if name
         ]
 
 
@@ -87,7 +89,7 @@ def assign_roles(rows: DuckDBPyRelation, statement: CreateModel, options: Option
     label, weight, time, split_by = (
         next(iter(named(key)), None) for key in ("label", "sample_weight", "time", "split_by")
     )
-    series = named("series")
+    series, regressors = named("series"), named("regressors")
     free = [name for name in types if name not in taken]
     is_series = FORECASTING in options.kind.classes
     if is_series and time is None:
@@ -103,9 +105,8 @@ def assign_roles(rows: DuckDBPyRelation, statement: CreateModel, options: Option
     if not is_series and not free:
         raise InputError("the query has no column left to learn from")
 
-    roles = Roles(
-        types, series if is_series else free, named("categorical"), label, weight, split_by, time
-    )
+    features, categorical = series if is_series else free, named("categorical")
+    roles = Roles(types, features, categorical, label, weight, split_by, time, regressors)
     _check_types(roles, is_series)
     return roles
 
@@ -180,7 +181,7 @@ def _refuse_or_skip(spare: list[str], time: str | None) -> None:
         raise InputError(
             f"no column is named as the time; write OPTIONS (time = …) for one of {names}"
         )
-    warn(f"a forecast goes by its label's past alone, so it does not use {names}", UserWarning)
+    warn(f"the forecast does not use {names}; OPTIONS (regressors = […]) would", UserWarning)
 
 
 def _check_types(roles: Roles, is_series: bool) -> None:
@@ -192,6 +193,7 @@ def _check_types(roles: Roles, is_series: bool) -> None:
             NUMBERS if is_series else (*NUMBERS, "text"),
             f"a label of numbers{'' if is_series else ', booleans or text'}",
         ),
+        *((name, NUMBERS, "regressors that are numbers or booleans") for name in roles.regressors),
         (roles.weight, NUMBERS, "weights that are numbers"),
         (roles.time, ("whole", "date", "time"), "times that are integers, dates or time stamps"),
     ]

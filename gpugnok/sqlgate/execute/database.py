@@ -38,6 +38,7 @@ class Database:
     def __init__(self, path: Path | None, scratch: Path) -> None:
         self._functions: list[str] = []
         self._function_error: BaseException | None = None
+        self.frames: dict[str, object] = {}
         with self._translated():
             self._connection = duckdb.connect(path or ":memory:")
             # The plain form of an error has no position that a program can read.
@@ -119,8 +120,10 @@ class Database:
     def register(self, name: str, frame: object) -> None:
         with self._translated():
             self._connection.register(name, frame)
+        self.frames[name] = frame
 
     def unregister(self, name: str) -> None:
+        self.frames.pop(name, None)
         with suppress(duckdb.Error):  # a failed transaction drops it by its rollback
             self._connection.unregister(name)
 

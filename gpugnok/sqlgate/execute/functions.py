@@ -9,7 +9,6 @@ user's macro calls it. The model itself loads at its first call.
 import secrets
 import threading
 from collections.abc import Callable, Iterable
-from decimal import Decimal
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -112,6 +111,10 @@ class ModelFunctions:
                 cause = f"{taken!r} is already a SQL function or keyword; choose another name"
                 raise StatementError(cause, name.offset)
 
+    def is_users(self, name: str) -> bool:
+        """Whether a model or a macro has this name, and so goes before a function of the gate."""
+        return bool(self._catalog.current_ids([name]) or self._reserved(name))
+
     def _reserved(self, key: str) -> list[str]:
         found = self._database.execute(
             "SELECT lower(function_name) AS name FROM duckdb_functions() WHERE name IN ($1, $2)"
@@ -191,10 +194,6 @@ class ModelFunctions:
     def _forecast(self, version: Version, h: Any, level: Any) -> str:
         from gpugnok.sqlgate.execute.series import forecast
 
-        if version.definition.task != FORECASTING:
-            cause = f"model {version.definition.name!r} is of type {version.definition.type!r}"
-            raise InputError(f"{cause}, which does not forecast; use predict('name', rows)")
-        level = float(level) if isinstance(level, Decimal) else level
         return listings.select(forecast(self._model(version), h, level))
 
     def _misused_predict(self, version: Version, rows: Any) -> str:

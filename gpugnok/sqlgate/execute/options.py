@@ -30,7 +30,7 @@ _FLAG: Rule = (lambda value: isinstance(value, bool), "must be TRUE or FALSE")
 #: The options that the gate checks itself. An estimator checks the rest.
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("label", "sample_weight", "split_by", "time"), _COLUMN),
-    **dict.fromkeys(("categorical", "series"), _COLUMNS),
+    **dict.fromkeys(("categorical", "series", "regressors"), _COLUMNS),
     **dict.fromkeys(("standardize", "verbose"), _FLAG),
     "dtype": _one_of("float32", "float64"),
     "task": _one_of(*SUPERVISED),
@@ -63,7 +63,7 @@ class Options:
     def refusal(self, key: str, cause: str) -> StatementError:
         return StatementError(cause, self.given[key].key.offset)
 
-    def estimator(self, task: str, device: str) -> Any:
+    def estimator(self, type_name: str, task: str, device: str) -> Any:
         estimator = self.kind.new_estimator(task)
         parameters = estimator.get_params()
         own = _own(self.kind)
@@ -71,6 +71,8 @@ class Options:
             if key not in parameters and key not in own:
                 raise self.refusal(key, f"option {key!r} does not apply to {task}")
         values: dict[str, Any] = {"device": device, "random_state": 0}
+        if type_name == "sarima" and not {"order", "seasonal_order"} & self.given.keys():
+            values["season_length"] = "auto"
         values |= {key: _parameter(key, self.get(key)) for key in self.given}
         values |= {key: tried[0] for key, tried in self.grid().items()}
         values.pop("verbose", None)  # the gate draws the bar, and a stored model stays quiet
@@ -130,6 +132,6 @@ def _parameter(key: str, value: Any) -> Any:
 
 def _own(kind: ModelType) -> tuple[str, ...]:
     if FORECASTING in kind.classes:
-        return (*_OF_EVERY_TYPE, "label", "series", "time")
+        return (*_OF_EVERY_TYPE, "label", "series", "time", "regressors")
     is_supervised = any(task in SUPERVISED for task in kind.classes)
     return (*_OF_EVERY_TYPE, *_OF_TABLES, *(("label", "task") if is_supervised else ()))

@@ -37,8 +37,11 @@ class StoredModel(TableModel):
         if forecasting.time_axis(self.estimator) is None:
             cause = f"model {definition.name!r} was fitted in Python, and has no time stamps"
             raise InputError(cause)
-        columns = forecasting.SeriesColumns(self.features, self.label, definition.time)
-        return forecasting.evaluate(self.estimator, rows, columns)
+        return forecasting.evaluate(self.estimator, rows, self.series_columns())
+
+    def series_columns(self) -> forecasting.SeriesColumns:
+        named = self.features, self.label, self.definition.time, self.estimator.regressor_names_
+        return forecasting.SeriesColumns(*named)
 
 
 def metric_rows(evaluation: Evaluation, evaluated_on: str) -> list[list[Any]]:

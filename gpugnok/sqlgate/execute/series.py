@@ -1,41 +1,95 @@
 """Forecasting models' results as SQL columns."""
 
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from gpugnok.data.sql_text import literal
+from gpugnok.errors import InputError
 from gpugnok.estimators.shared import forecasting
-from gpugnok.sqlgate.catalog.listings import Column
+from gpugnok.estimators.shared.table_model import with_label
+from gpugnok.estimators.shared.tasks import FORECASTING
+from gpugnok.search.backtesting import METRICS, backtest
+from gpugnok.sqlgate.catalog.listings import Column, select
+from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.scoring import StoredModel
+from gpugnok.sqlgate.execute.streaming import model_rows
+from gpugnok.sqlgate.parse.calls import Call
 
 
-def forecast(model: StoredModel, h: Any, level: Any) -> list[Column]:
-    definition, errors = model.definition, model.estimator.errors_
-    forecasts = forecasting.forecast(model.estimator, h, level)
+def query(database: Database, model: StoredModel, call: Call) -> str:
+    """For `forecast('name', h, future := rows)` and `backtest('name', rows, …)`."""
+    _require_forecasts(model)
+    given = {name: database.execute(f"SELECT {sql}")[0][0] for name, sql in call.arguments.items()}
+    is_backtest, columns = call.function == "backtest", model.series_columns()
+    if not is_backtest and not columns.regressors:
+        raise InputError(f"model {model.definition.name!r} has no regressors; leave future out")
+    rows = pa.concat_tables(model_rows(database, model, call, labelled=is_backtest))
+    if not is_backtest:
+        return select(forecast(model, future=rows, **given))
+    if not len(labelled := with_label(rows, columns.label)):
+        raise InputError(f"none of the rows has a value in column {columns.label!r}")
+    unlabelled = rows.filter(rows[columns.label].is_null(nan_is_null=True))
+    keys, arguments = forecasting.fit_arguments(
+        labelled, unlabelled, columns, database.frames.values()
+    )
+    results = backtest(model.estimator, **arguments, **given).to_pydict()
+    each = [key for key in keys for _ in range(max(results["window"]))]
+    typed = {"window": "BIGINT", **dict.fromkeys(METRICS, "DOUBLE"), "error": "VARCHAR"}
+    return select([*_keyed(model, each), *((n, kind, results[n]) for n, kind in typed.items())])
+
+
+def forecast(
+    model: StoredModel, h: Any, level: Any = 0.95, future: pa.Table | None = None
+) -> list[Column]:
+    _require_forecasts(model)
+    definition, errors, named = model.definition, model.estimator.errors_, model.series_columns()
+    if named.regressors and future is None:
+        raise InputError(
+            f"model {definition.name!r} needs the future values of {', '.join(named.regressors)}:"
+            f" forecast({literal(definition.name)}, h, future := rows)"
+        )
+    level = float(level) if isinstance(level, Decimal) else level
+    forecasts = forecasting.forecast(model.estimator, h, level, future, named)
     series, steps = np.divmod(np.arange(forecasts.mean.size), h)
     columns = key_columns(model, series.tolist())
     if definition.time is not None and (axis := forecasting.time_axis(model.estimator)):
         times = axis.times(steps + 1, series)
         columns.append(_time_column(definition.time, definition.time_type, times))
-    named = zip(("forecast", "lower", "upper"), forecasts, strict=True)
+    parts = zip(("forecast", "lower", "upper"), forecasts, strict=True)
     return [
         *columns,
         ("step", "BIGINT", (steps + 1).tolist()),
-        *((name, "DOUBLE", values.reshape(-1).tolist()) for name, values in named),
+        *((name, "DOUBLE", values.reshape(-1).tolist()) for name, values in parts),
         ("error", "VARCHAR", [errors[at] for at in series.tolist()]),
     ]
 
 
 def key_columns(model: StoredModel, series: list[int]) -> list[Column]:
     """The columns that name these series."""
-    if model.estimator.series_ is None:
-        return []
     keys = forecasting.series_keys(model.estimator)
-    return [
-        (name, sql_type, [keys[number][at] for number in series])
-        for at, (name, sql_type) in enumerate(model.definition.features.items())
-    ]
+    return _keyed(model, [keys[number] for number in series])
+
+
+def time_type(estimator: Any) -> str:
+    """For a model that was fitted in Python."""
+    axis = forecasting.time_axis(estimator)
+    assert axis is not None
+    stamp = "TIMESTAMP WITH TIME ZONE" if axis.shown_zone else "TIMESTAMP"
+    return {"int64": "BIGINT", "date32": "DATE"}.get(axis.kind, stamp)
+
+
+def _keyed(model: StoredModel, keys: list[list[Any]]) -> list[Column]:
+    features = enumerate(model.definition.features.items())
+    return [(name, sql_type, [key[at] for key in keys]) for at, (name, sql_type) in features]
+
+
+def _require_forecasts(model: StoredModel) -> None:
+    if model.task != FORECASTING:
+        cause = f"model {model.definition.name!r} is of type {model.definition.type!r}"
+        raise InputError(f"{cause}, which does not forecast; use predict('name', rows)")
 
 
 def _time_column(name: str, sql_type: str, times: pa.Array) -> Column:

@@ -6,6 +6,7 @@ transaction. So the rows are scored first, into a spool, which the statement the
 
 import re
 import secrets
+from collections.abc import Generator
 from contextlib import ExitStack, closing
 from contextvars import copy_context
 from itertools import chain
@@ -80,19 +81,26 @@ def predict(database: Database, model: StoredModel, call: Call, cleanup: ExitSta
 
 
 def evaluate(database: Database, model: StoredModel, call: Call) -> str:
+    with closing(model_rows(database, model, call)) as batches, without_row_numbers():
+        return Listing(METRICS, metric_rows(model.evaluate(batches), "given rows")).to_sql()
+
+
+def model_rows(
+    database: Database, model: StoredModel, call: Call, *, labelled: bool = True
+) -> Generator[pa.Table, None, None]:
+    """The columns that the model was trained on, under its names."""
     definition, source = model.definition, database.bind(call.rows)
     if definition.task == FORECASTING:
         # Keys are matched by value, so they get the very types that they had.
-        typed = definition.features | (
-            {definition.time: definition.time_type} if definition.time else {}
-        )
+        typed = definition.features | dict.fromkeys(model.series_columns().regressors, "DOUBLE")
+        typed |= {definition.time: definition.time_type} if definition.time else {}
         read = {
             name: expressions.as_trained(_column(source, name), kind)
             for name, kind in typed.items()
         }
     else:
         read = dict(zip(definition.features, _features(definition, source), strict=True))
-    if (label := definition.label) is not None:
+    if labelled and (label := definition.label) is not None:
         exact = definition.task == CLASSIFICATION
         read[label] = expressions.reading(
             _column(source, label), definition.label_type, exact=exact
@@ -100,9 +108,7 @@ def evaluate(database: Database, model: StoredModel, call: Call) -> str:
     if definition.weight is not None and fold(definition.weight) in map(fold, source.columns):
         read[definition.weight] = expressions.reading(_column(source, definition.weight), "DOUBLE")
     relation = source.project(", ".join(f"{sql} AS {identifier(n)}" for n, sql in read.items()))
-    batches = database.batches(relation, call.rows, model.batch_rows())
-    with closing(batches), without_row_numbers():
-        return Listing(METRICS, metric_rows(model.evaluate(batches), "given rows")).to_sql()
+    return database.batches(relation, call.rows, model.batch_rows())
 
 
 def _scored(model: StoredModel, kept: int, rows: pa.Table) -> pa.Table:

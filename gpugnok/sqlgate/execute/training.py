@@ -73,10 +73,11 @@ def train(
         selected = roles.selected() + key
         relation, size = source.project(", ".join(selected)), batch_rows(len(selected))
         with closing(database.batches(relation, query, size)) as batches:
-            rows, test, dropped = _split(batches, roles, holdout)
+            unlabelled: list[pa.Table] | None = [] if FORECASTING in kind.classes else None
+            rows, test, dropped = _split(batches, roles, holdout, unlabelled)
 
         task = _task(options, roles, rows)
-        estimator = options.estimator(task, device)
+        estimator = options.estimator(type_name, task, device)
         label_type = "DOUBLE" if roles.label is None else roles.stored_type(roles.label)
         own = own_return_type(task, label_type)
         probes = _predictions(task, estimator, rows, roles, options) if statement.returns else []
@@ -85,9 +86,13 @@ def train(
         bar = progress_bar(type_name) if options.get("verbose", progress) else nullcontext()
         numbering = without_row_numbers() if dropped or holdout else nullcontext()
         with bar, numbering, _naming(roles.label):
-            imputed = _fit(
-                fitted := searching.search(estimator, options), task, rows, roles, options
-            )
+            stop_if_cancelled()
+            fitted = searching.search(estimator, options)
+            if unlabelled is None:
+                imputed = _fit(fitted, rows, roles, options)
+            else:
+                parts = rows.to_arrow(), pa.concat_tables(unlabelled), _series_columns(roles)
+                imputed = forecasting.fit(fitted, *parts, database.frames.values())
         estimator, trials = searching.outcome(fitted, options)
         report = estimator.report_.to_dict() | {"run_id": run_id, "rows": count_rows(rows)}
         estimator.report_ = Report(report)
@@ -144,13 +149,18 @@ def _naming(label: str | None) -> Iterator[None]:
 
 
 def _split(
-    batches: Iterator[pa.Table], roles: Roles, holdout: Holdout | None
+    batches: Iterator[pa.Table],
+    roles: Roles,
+    holdout: Holdout | None,
+    unlabelled: list[pa.Table] | None,
 ) -> tuple[Source, Source | None, int]:
-    """The training rows, the held-out rows, and how many had no label."""
+    """The training rows, the held-out rows, and how many had no label, which a list collects."""
     first, counts = next(batches), []
 
     def labelled(part: pa.Table) -> pa.Table:
         counts.append(len(part))
+        if unlabelled is not None:
+            unlabelled.append(part.filter(part[roles.label].is_null(nan_is_null=True)))
         return with_label(part, roles.label)
 
     rows = spool(first.schema, map(labelled, chain([first], batches)))
@@ -204,14 +214,11 @@ def _predictions(
 
 
 def _series_columns(roles: Roles) -> forecasting.SeriesColumns:
-    return forecasting.SeriesColumns(roles.features, roles.label, roles.time)
+    return forecasting.SeriesColumns(roles.features, roles.label, roles.time, roles.regressors)
 
 
-def _fit(estimator: Any, task: str, rows: Source, roles: Roles, options: Options) -> int:
+def _fit(estimator: Any, rows: Source, roles: Roles, options: Options) -> int:
     """Gives the number of missing cells."""
-    stop_if_cancelled()
-    if task == FORECASTING:
-        return forecasting.fit(estimator, rows.to_arrow(), _series_columns(roles))
     return fit_encoded(
         estimator,
         rows,

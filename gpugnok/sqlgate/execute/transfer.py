@@ -10,6 +10,7 @@ from gpugnok.errors import InputError
 from gpugnok.estimators.interface import binding, model_columns, target_count
 from gpugnok.estimators.loading import from_bytes
 from gpugnok.estimators.registry import sql_type
+from gpugnok.estimators.shared import forecasting
 from gpugnok.estimators.shared.tasks import (
     CLASSIFICATION,
     FORECASTING,
@@ -23,6 +24,7 @@ from gpugnok.sqlgate.catalog.definition import Definition, now
 from gpugnok.sqlgate.catalog.store import Catalog, Version
 from gpugnok.sqlgate.execute.model_types import own_return_type
 from gpugnok.sqlgate.execute.scoring import StoredModel
+from gpugnok.sqlgate.execute.series import time_type
 from gpugnok.sqlgate.parse.lexer import fold
 
 _SQL_TYPES = {"b": "BOOLEAN", "i": "BIGINT", "u": "UBIGINT", "f": "DOUBLE"}
@@ -91,7 +93,8 @@ def _of_estimator(name: str, estimator: Any, origin: str) -> Definition:
     if len(set(map(fold, features))) < len(features) or "" in features:
         raise InputError(f"{origin} has column names that SQL cannot tell apart")
     label_type = _sql_type(estimator.classes_) if task == CLASSIFICATION else "DOUBLE"
-    label = "label" if task in SUPERVISED else None
+    label = "label" if task in (*SUPERVISED, FORECASTING) else None
+    time = forecasting.columns_of(estimator)[1] if task == FORECASTING else None
     return Definition(
         name=name,
         type=type_name,
@@ -103,13 +106,18 @@ def _of_estimator(name: str, estimator: Any, origin: str) -> Definition:
         categorical=categorical,
         label=label and label + "_" * (label in map(fold, features)),
         label_type=label_type,
+        time=time,
+        time_type=time_type(estimator) if time else "BIGINT",
         **learnt_facts(estimator, task),
     )
 
 
 def _columns(estimator: Any, task: str) -> tuple[dict[str, str], list[str]]:
     if task == FORECASTING:
-        return {} if estimator.series_ is None else {"series": _sql_type(estimator.series_)}, []
+        pairs = zip(
+            forecasting.columns_of(estimator)[0], forecasting.series_keys(estimator)[0], strict=True
+        )
+        return {name: _sql_type(np.array([value])) for name, value in pairs}, []
     names = list(dict.fromkeys(name for name, _ in model_columns(estimator)))
     types, encoding = dict.fromkeys(names, "DOUBLE"), binding(estimator).encoding
     if encoding is None:

@@ -47,8 +47,8 @@ class QueryContext:
         """The statement as DuckDB can run it, while the block lasts."""
         self.functions.prepare(statement)
         with ExitStack() as cleanup:
-            while call := first_call(statement):
-                from gpugnok.sqlgate.execute import streaming, transfer
+            while call := first_call(statement, self.functions.is_users):
+                from gpugnok.sqlgate.execute import series, streaming, transfer
 
                 with placed(call.model.offset):
                     version = self._catalog.require(call.model.text)
@@ -56,8 +56,10 @@ class QueryContext:
                 with placed(statement.place(call.start)):
                     if call.function == "predict":
                         query = streaming.predict(self.database, model, call, cleanup)
-                    else:
+                    elif call.function == "evaluate":
                         query = streaming.evaluate(self.database, model, call)
+                    else:
+                        query = series.query(self.database, model, call)
                 parts = slice(call.start), f"({query})", slice(call.end, None)
                 statement = statement.spliced(*parts, at=call.start)
             yield statement

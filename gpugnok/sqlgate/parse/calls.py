@@ -1,16 +1,38 @@
-"""Finding `predict('name', rows)` and `evaluate('name', rows)` in a statement.
+"""Finding the functions that take rows, such as `predict('name', rows)`, in a statement.
 
 No macro can stand for them, since a macro's argument cannot be a table.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
 
 from gpugnok.sqlgate.parse.lexer import Token, tokenize, unquote
 from gpugnok.sqlgate.parse.positions import StatementError
 from gpugnok.sqlgate.parse.statements import QUERY_VERBS, Forwarded, Span
 
-_MAYBE = re.compile("predict|evaluate", re.IGNORECASE)
+
+class _Signature(NamedTuple):
+    #: After the model's name, in order. The first `required` of them have no default.
+    parameters: tuple[str, ...]
+    required: int
+    #: The parameter that takes rows.
+    rows: str
+    usage: str
+
+
+_ROWS_ALONE = _Signature(("rows",), 1, "rows", "table or (query)")
+_SIGNATURES = {
+    "predict": _ROWS_ALONE,
+    "evaluate": _ROWS_ALONE,
+    "forecast": _Signature(("h", "level", "future"), 1, "future", "h, future := rows"),
+    "backtest": _Signature(
+        ("rows", "horizon", "windows"), 2, "rows", "rows, horizon := h, windows := 3"
+    ),
+}
+_MAYBE = re.compile("predict|evaluate|future|backtest", re.IGNORECASE)
 # Their text is kept and run later, when the rows that were scored now would be gone.
 _KEPT = re.compile(
     r"PREPARE |CREATE (OR REPLACE )?(TEMP |TEMPORARY )?(RECURSIVE )?(VIEW|MACRO|FUNCTION) "
@@ -26,6 +48,8 @@ class Call:
     #: The call's place in the statement's text.
     start: int
     end: int
+    #: SQL for each of the other arguments, by its name.
+    arguments: dict[str, str]
 
 
 @dataclass
@@ -42,8 +66,11 @@ class _Level:
     commas: list[int] = field(default_factory=list)
 
 
-def first_call(statement: Forwarded) -> Call | None:
-    """The call that ends first, whose rows therefore depend on no other call."""
+def first_call(
+    statement: Forwarded, is_users: Callable[[str], bool] = lambda name: False
+) -> Call | None:
+    """The call that ends first, whose rows therefore depend on no other call. `is_users` tells
+    whether the user has a function of some name, which goes before one that is not reserved."""
     if not _MAYBE.search(statement.text):
         return None
     tokens, levels = list(tokenize(statement.text)), [_Level(-1)]
@@ -60,7 +87,7 @@ def first_call(statement: Forwarded) -> Call | None:
         elif token.nesting < 0 and len(levels) > 1:
             inner, level = levels.pop(), levels[-1]
             opened = inner.opened
-            if _is_call(tokens, words, opened):
+            if _is_call(tokens, words, inner, is_users):
                 return _call(statement, tokens, words, inner, at, levels)
             if level.with_start is not None and words[opened - 1] in ("AS", "MATERIALIZED"):
                 level.visible = slice(level.with_start, token.end)
@@ -74,13 +101,47 @@ def _starts_expressions(words: list[str]) -> bool:
     )
 
 
-def _is_call(tokens: list[Token], words: list[str], opened: int) -> bool:
-    function = words[opened - 1]
-    return (
-        (function == "PREDICT" or (function == "EVALUATE" and words[opened + 2] == ","))
-        and (words[opened], tokens[opened + 1].text[0]) == ("(", "'")
-        and words[opened - 2] != "."
-    )
+def _is_call(
+    tokens: list[Token], words: list[str], inner: _Level, is_users: Callable[[str], bool]
+) -> bool:
+    opened = inner.opened
+    function = words[opened - 1].lower()
+    if (words[opened], tokens[opened + 1].text[0]) != ("(", "'") or words[opened - 2] == ".":
+        return False
+    if function == "forecast":
+        return any(_keyword(words, comma + 1) == "future" for comma in inner.commas)
+    if function == "backtest":
+        return not is_users(function)
+    return function == "predict" or (function == "evaluate" and words[opened + 2] == ",")
+
+
+def _keyword(words: list[str], at: int) -> str:
+    """The name of an argument that starts here, as in `level := 0.9`; else empty."""
+    return words[at].lower() if words[at + 1 : at + 3] in ([":", "="], ["=", ">"]) else ""
+
+
+def _arguments(
+    signature: _Signature, words: list[str], inner: _Level, closed: int
+) -> dict[str, range] | None:
+    """Each argument's tokens, or None if they do not fit the signature."""
+    found: dict[str, range] = {}
+    name, is_bare = "", False
+    for comma, stop in pairwise([*inner.commas, closed]):
+        keyword = _keyword(words, comma + 1)
+        if is_bare and not keyword:  # a query without brackets may have commas of its own
+            found[name] = range(found[name].start, stop)
+            continue
+        name = keyword or (*signature.parameters, "")[len(found)]
+        start = comma + (4 if keyword else 1)
+        if name in found or name not in signature.parameters or start >= stop:
+            return None
+        found[name], is_bare = range(start, stop), _is_bare(words[start])
+    is_whole = found.keys() >= {*signature.parameters[: signature.required]}
+    return found if is_whole and words[inner.opened + 2] == "," else None
+
+
+def _is_bare(word: str) -> bool:
+    return word in QUERY_VERBS and word != "("
 
 
 def _call(
@@ -92,24 +153,24 @@ def _call(
     levels: list[_Level],
 ) -> Call:
     opened = inner.opened
-    head, name, first = tokens[opened - 1], tokens[opened + 1], opened + 3
-    function = head.text.lower()
-    is_bare = words[first] in QUERY_VERBS and words[first] != "("
-    # A third argument would be read as one more table, and joined to the rows.
-    has_more = len(inner.commas) > 1 and not is_bare
-    if words[opened + 2] != "," or first == closed or has_more:
-        cause = f"{function} takes a model's name and rows: {function}('name', table or (query))"
+    head, name = tokens[opened - 1], tokens[opened + 1]
+    signature = _SIGNATURES[function := head.text.lower()]
+    if (given := _arguments(signature, words, inner, closed)) is None:
+        cause = f"{function} takes a model's name and rows: {function}('name', {signature.usage})"
         raise StatementError(cause, statement.place(head.start))
     if levels[-1].is_selecting and words[opened - 2] in ("SELECT", ","):
         cause = f"{function}(…) gives a table, so it goes after FROM; name(…) scores one row"
         raise StatementError(cause, statement.place(head.start))
     if _KEPT.match(" ".join(words[:7])):
+        scalar = "call the model as name(…) there, or " * (signature is _ROWS_ALONE)
         raise StatementError(
             f"{function}('name', rows) runs at once, so a view, a macro or a prepared statement"
-            " cannot hold it; call the model as name(…) there, or use CREATE TABLE AS",
+            f" cannot hold it; {scalar}use CREATE TABLE AS",
             statement.place(head.start),
         )
-    source = slice(tokens[first].start, tokens[closed - 1].end)
+    is_bare = _is_bare(words[given[signature.rows].start])
+    spans = {key: slice(tokens[own[0]].start, tokens[own[-1]].end) for key, own in given.items()}
+    source = spans.pop(signature.rows)
     parts: list[str | slice] = ["SELECT * FROM ", *(("(", source, ")") if is_bare else [source])]
     # To look at a few predictions, only those need be made.
     before, after = words[: opened - 1], words[closed + 1 : len(tokens)]
@@ -121,4 +182,5 @@ def _call(
             parts = [level.visible, " SELECT * FROM (", *parts, ")"]
     rows = statement.spliced(*parts, at=source.start, verb="SELECT")
     model = Span(unquote(name), statement.place(name.start))
-    return Call(function, model, rows, head.start, tokens[closed].end)
+    arguments = {key: statement.text[span] for key, span in spans.items()}
+    return Call(function, model, rows, head.start, tokens[closed].end, arguments)

@@ -21,7 +21,7 @@ _WORDS = """
     ALTER AS CANCEL COPY CREATE DESCRIBE DISTINCT DROP EXISTS EXPORT FROM GRID GROUP HAVING IMPORT
     INSERT JOIN LIMIT MODEL MODELS OPTIONS ORDER REPLACE RESTORE RETURNS SELECT SHOW SUMMARIZE TABLE
     TRAINING TYPE USING VERSION VIEW WHERE WITH
-    evaluate( forecast( predict( training_runs() trials( weights(
+    backtest( evaluate( forecast( predict( training_runs() trials( weights(
 """
 
 
@@ -56,7 +56,7 @@ def completions(session: Session, before: str, word: str) -> list[str]:
     if re.search(r"(?i)\bTYPE\s*'$", before):
         known = list(model_types())
     elif re.search(
-        r"(?i)\bMODEL\s+$|\b(evaluate|forecast|predict|trials|weights)\s*\(\s*'$", before
+        r"(?i)\bMODEL\s+$|\b(backtest|evaluate|forecast|predict|trials|weights)\s*\(\s*'$", before
     ):
         known = session.catalog.names()
     elif typed and typed[1].lower() in model_types() and re.search(r"[(,]\s*$", before):

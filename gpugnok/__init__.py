@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from gpugnok.estimators.moments import Moments
     from gpugnok.estimators.pca import PCA
     from gpugnok.estimators.ridge import Ridge
+    from gpugnok.search.backtesting import backtest
     from gpugnok.search.grid import GridSearch
     from gpugnok.sqlgate import connect
 
@@ -60,6 +61,7 @@ __all__ = [
     "Ridge",
     "Source",
     "TrainingCancelled",
+    "backtest",
     "config_context",
     "connect",
     "fit_many",
@@ -97,6 +99,7 @@ _HOMES = {
     "Moments": "estimators.moments",
     "PCA": "estimators.pca",
     "TrainingCancelled": "errors",
+    "backtest": "search.backtesting",
     "config_context": "config",
     "connect": "sqlgate",
     "fit_many": "estimators.many",

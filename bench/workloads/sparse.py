@@ -66,7 +66,7 @@ def _flights(setting: Setting) -> Case:
 
     def answer(model: Any) -> Answer:
         predict = getattr(model, "predict_proba", model.predict)
-        return Answer({}, int(np.max(model.n_iter_)), quality=table.quality(predict(table.X_test)))
+        return Answer({}, quality=table.quality(predict(table.X_test)))
 
     contenders = [
         _ours(CPU, setting, data),
@@ -90,7 +90,7 @@ def _drawn(setting: Setting) -> Case:
 
     def answer(model: Any) -> Answer:
         traffic = model.report_.to_dict()["traffic"] if hasattr(model, "report_") else None
-        return Answer({"coefficients": model.coef_}, int(np.max(model.n_iter_)), traffic)
+        return Answer({"coefficients": model.coef_}, None, traffic)
 
     contenders = [
         _ours(CPU, setting, data),

@@ -242,6 +242,7 @@ class ARIMA(Estimator):
 
         arranged, request = self._arranged(y, series, time)
         labels, (regressors, columns) = arranged.labels, inputs.training_regressors(X)
+        inputs.check_aligned(X, y)
         batch = inputs.as_batch(arranged, regressors, columns.names)
         reasons, history = plan.refusals(batch, request), History()
         owners = np.delete(np.arange(len(batch)), list(reasons))
@@ -524,6 +525,8 @@ class ARIMA(Estimator):
             return arrange(y, series, time, request.season), request
         arranged = arrange(y, series, time)
         season = choose_season(arranged.values, arranged.lengths, arranged.axis)
+        if season < 2 and self.seasonal_order is not None and np.any(self.seasonal_order):
+            raise InputError("season_length='auto' found no season for seasonal_order; give one")
         return arranged, as_request(*orders, season, self.fit_intercept)
 
     def _known_rows(
@@ -532,6 +535,7 @@ class ARIMA(Estimator):
         """Rows of the model's series. Among several series, an infinite value counts as missing."""
         arranged = arrange_known(y, series, time, self.series_, self._time_axis, after=after)
         regressors = inputs.bound_regressors(X, self._regressors)
+        inputs.check_aligned(X, y)
         batch = inputs.as_batch(arranged, regressors, self._regressors.names)
         if (batch.infinite >= 0).any():
             at = int(np.argmax(batch.infinite >= 0))
@@ -553,6 +557,7 @@ class ARIMA(Estimator):
             )
         regressors = inputs.bound_regressors(X, self._regressors)
         future = inputs.future_values(regressors, len(models), steps)
+        inputs.check_future_order(X, steps)
         lacking = ~np.isfinite(future) & models.used[:, None]
         if lacking.any():
             at, step, k = map(int, np.unravel_index(np.argmax(lacking), lacking.shape))

@@ -36,7 +36,12 @@ class Regressors(NamedTuple):
 def training_regressors(X: Any) -> tuple[Table | None, Regressors]:
     if X is None:
         return None, Regressors()
-    table = as_table(_as_matrix(X))
+    table = as_table(_as_matrix(X), None, [])
+    if others := sorted({*table.dictionaries, *table.times}):
+        raise InputError(
+            f"{table.title(others[0])} holds text, categories or dates, but regressors are numbers;"
+            " make an indicator for each level, as pandas.get_dummies does, or pass dates as time="
+        )
     if table.width > MOST_REGRESSORS:
         raise InputError(f"X has {table.width:,} columns; ARIMA takes at most {MOST_REGRESSORS}")
     names = table.names or [f"x{at}" for at in range(table.width)]
@@ -58,6 +63,30 @@ def bound_regressors(X: Any, known: Regressors) -> Table | None:
     if table.width != len(known.names):
         raise InputError(f"X has {table.width} columns, but the model's regressors are {listed}")
     return table
+
+
+def check_aligned(X: Any, y: Any) -> None:
+    """Rows are paired by position, which cannot be meant if the same dates come in two orders."""
+    ours, theirs = _dates(X), _dates(y)
+    if ours is None or theirs is None or np.array_equal(ours, theirs):
+        return
+    if np.array_equal(np.sort(ours), np.sort(theirs)):
+        raise InputError("X has the dates of y in another order; sort both alike")
+
+
+def check_future_order(X: Any, steps: int) -> None:
+    """`X` is known to have so many rows for each series."""
+    dates = _dates(X)
+    if dates is not None and (np.diff(dates.reshape(-1, steps)) <= 0).any():
+        raise InputError(
+            f"the dates in the index of X do not rise within each run of h = {steps:,} rows; sort "
+            "its rows by series, and then by time"
+        )
+
+
+def _dates(data: Any) -> Array | None:
+    """A pandas index of dates or periods, as integers."""
+    return getattr(getattr(data, "index", None), "asi8", None)
 
 
 def _as_matrix(X: Any) -> Any:

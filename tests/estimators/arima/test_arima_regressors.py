@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -301,6 +302,8 @@ def test_future_regressors_are_bound_by_name_and_checked(tmp_path):
             model.forecast(AHEAD, X=wrong)
     with pytest.raises(gg.InputError, match="X has 158 rows, but y has 159"):
         model.fit(y, labels, X=X[1:])
+    with pytest.raises(gg.InputError, match=r"'kind' holds text.*make an indicator"):
+        model.fit(y, labels, X=X.assign(kind="a"))
     with pytest.raises(gg.InputError, match="fitted without regressors"):
         model.fit(y, labels).forecast(AHEAD, X=future)
     with pytest.raises(gg.InputError, match="the limit is"):
@@ -335,6 +338,31 @@ def test_dates_keys_and_an_automatic_season(tmp_path):
         model.forecast(6, X=np.where(np.arange(12) == 7, np.nan, 0))
     with pytest.raises(gg.InputError, match="is not after the series' end"):
         model.update(**given(rows.day == days[99]))
+
+
+def test_regressors_whose_dates_contradict_their_order_are_refused():
+    y, X, future = sales(0, 40, ar=[0.5])
+    days, model = pd.date_range("2024-01-01", periods=46), gg.ARIMA((1, 0, 0), device="cpu")
+    y, X, future = pd.Series(y, days[:40]), X.set_axis(days[:40]), future.set_axis(days[40:])
+    with pytest.raises(gg.InputError, match="the dates of y in another order"):
+        model.fit(y, X=X[::-1])
+    expected = model.fit(y, X=X).forecast(AHEAD, X=future)
+    np.testing.assert_array_equal(model.fit(y[::-1], X=X[::-1]).forecast(AHEAD, X=future), expected)
+    with pytest.raises(gg.InputError, match="do not rise"):
+        model.forecast(AHEAD, X=future[::-1])
+
+
+@pytest.mark.parametrize("name", ["0.1.0/ARIMA.pickle", "1/arima.safetensors"])
+def test_a_released_model_updates_and_has_a_summary_without_errors(name):
+    path = Path(__file__).parents[2] / "released" / name
+    model = pickle.loads(path.read_bytes()) if path.suffix == ".pickle" else gg.load(path)
+    model.set_params(device="cpu")
+    expected, summary = np.atleast_2d(model.forecast(3)), model.summary()
+    assert summary["std_error"].null_count == len(summary) > 0 == summary["coefficient"].null_count
+    assert np.isnan(model.ljung_box_p_).all() and model.regressor_names_ == []
+    # A value that is just as forecast changes no later forecast.
+    frame = model.update(expected[:, 0], model.series_).forecast_frame(2)
+    np.testing.assert_allclose(frame["forecast"], expected[:, 1:].ravel(), rtol=1e-12)
 
 
 def test_an_update_passes_over_steps_of_the_season_that_the_fit_never_had():

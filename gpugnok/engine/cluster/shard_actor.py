@@ -15,6 +15,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+
 import gpugnok
 from gpugnok.arrays import Array, DType
 from gpugnok.config import config_context
@@ -74,6 +76,17 @@ class Round(NamedTuple):
 class _Table(ArraySource):
     def on_host(self, traffic: Traffic) -> Any:
         return self.values
+
+
+def _with_weights_in_one_array(placement: Placement) -> Placement:
+    """The CPU executor needs a real array. Other workers' rows are never touched, so the system
+    gives them no memory."""
+    if placement.weights is None:
+        return placement
+    weights = np.zeros(placement.source.count, placement.weights.dtype)
+    for start, stop in placement.spans:
+        weights[start:stop] = placement.weights[start:stop]
+    return placement.reweighted(weights)
 
 
 def _table(rows: Any, count: int) -> _Table:
@@ -222,18 +235,18 @@ class ShardActor:
         holdings = ResidentTables(
             **{name: self._tables[table][1] for name, table in tables.items()}
         )
-        weights = cast(Array | None, rows.get("weights"))  # executors only ever slice them
+        weights = cast(Array | None, rows.get("weights"))  # devices only ever slice them
         placement = Placement(
             sources["rows"], weights, shards, devices, sources.get("targets"), holdings
         )
-        counters, executor = RunCounters.of(len(shards)), None
+        counters = RunCounters.of(len(shards))
+        executor: LocalExecutor
         if devices:
             executor = DeviceExecutor(placement, counters, memory_mode, rank)
         else:
             placement.evict()
-        self._fits[fit] = _Fit(
-            executor or HostExecutor(placement, counters, rank), placement, counters
-        )
+            executor = HostExecutor(_with_weights_in_one_array(placement), counters, rank)
+        self._fits[fit] = _Fit(executor, placement, counters)
 
     def run(self, fit: str, op: Op, given: Sequence[Array]) -> Reply | None:
         """The accumulators of this worker's shards, merged over its devices."""

@@ -271,7 +271,7 @@ def test_any_table_comes_back_from_any_dialect(read, seed):
 def test_reading_loads_neither_numba_nor_scikit_learn(tmp_path):
     (tmp_path / "a.csv").write_text(CLEAN)
     program = (
-        "import sys, pathlib; from gpugnok.data import csv_files\n"
+        "import sys, pathlib; from gpugnok.data.sources import csv_files\n"
         "folder = pathlib.Path(sys.argv[1])\n"
         "csv_files.select_sql(folder / 'a.csv', folder)\n"
         "sys.exit(bool({'numba', 'sklearn'} & set(sys.modules)))"

@@ -69,14 +69,17 @@ def test_converting_columns_reaches_the_end():
 
 @pytest.fixture
 def last_block_only(monkeypatch):
-    """An emulated device with a thread block for every piece of work, which runs only the last."""
+    """An emulated device with a thread block for every piece of work, which runs only the last 16.
+
+    That many thread blocks of kmeans_sum share the last rows of a table of 512 columns.
+    """
     card, execute = emulator.EmulatedDevice(0), execution.execute
     monkeypatch.setattr(emulator, "CAPACITY_BYTES", 1 << 40)
     monkeypatch.setattr(emulator, "_devices", [card])
     monkeypatch.setattr(emulator, "device_holding", lambda address: card)
     monkeypatch.setattr(card, "resident_blocks", lambda kernel: 2**29)
     monkeypatch.setattr(
-        execution, "execute", lambda k, blocks, *a: execute(k, blocks, *a, max(blocks - 8, 0))
+        execution, "execute", lambda k, blocks, *a: execute(k, blocks, *a, max(blocks - 16, 0))
     )
 
     def allocate(nbytes):

@@ -38,7 +38,7 @@ from gpugnok.kernels.runtime.launching import (
 )
 from gpugnok.ops.kmeans import lloyd as ops
 
-_CELLS: dict[str, Any] = {
+_OFFSETS: dict[str, Any] = {
     "FINGERPRINT_OFFSET": ops.FINGERPRINT_OFFSET,
     "INERTIA_OFFSET": ops.INERTIA_OFFSET,
     "SUMS_OFFSET": ops.SUMS_OFFSET,
@@ -49,7 +49,7 @@ _SUM_SPAN = 32
 
 
 def _specialise(source: str, dtype: DType, **settings: Any) -> Kernel:
-    return specialise(source, dtype, **_CELLS, **settings)
+    return specialise(source, dtype, **_OFFSETS, **settings)
 
 
 @cache
@@ -80,12 +80,12 @@ def fused_kernel(k: int, width: int, dtype: DType, weighted: bool) -> Kernel | N
 
 def nearest_kernel(k: int, width: int, dtype: DType, labelled: bool = False) -> Kernel:
     """A `labelled` one is given each row's centre, and only measures the distance."""
-    k, shape = 1 if labelled else k, {**_CELLS, "LABELLED": int(labelled)}
+    k, shape = 1 if labelled else k, {**_OFFSETS, "LABELLED": int(labelled)}
     return tiled_kernel("kmeans_nearest", k, width, dtype, 8 * ops.SUMS_OFFSET, **shape)
 
 
 def distances_kernel(k: int, width: int, dtype: DType) -> Kernel:
-    return tiled_kernel("kmeans_distances", k, width, dtype, **_CELLS)
+    return tiled_kernel("kmeans_distances", k, width, dtype, **_OFFSETS)
 
 
 def _sum_range(dtype: DType) -> int:

@@ -71,9 +71,9 @@ class WideLayers:
             calls.append(product(own, replace(self.layers[at], transposed=True), above))
             if at:
                 inputs, outputs = self._network.sizes[at : at + 2]
-                slopes = replace(self._matrices[at], shape=(inputs, outputs))
+                matrix = replace(self._matrices[at], shape=(inputs, outputs))
                 out = replace(self._units[at], buffer=sums)
-                calls.append(product(out, above, replace(slopes, transposed=True)))
+                calls.append(product(out, above, replace(matrix, transposed=True)))
                 calls.append(self._activate(at, sums))
         return calls
 

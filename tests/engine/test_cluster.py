@@ -472,7 +472,7 @@ def test_a_frozen_workers_shards_are_rebuilt_within_the_deadline(cluster, monkey
     assert bits(later) == bits(fitted("pca", X))
     assert set(partitions(later, "worker")) == set(cluster.workers) - {victim}
 
-    monkeypatch.setattr(link, "_SECOND_CHANCE", 30)  # a busy machine may be slow to wake it
+    monkeypatch.setattr(link, "_RETRY_SECONDS", 30)  # a busy machine may be slow to wake it
     monkeypatch.setattr(link, "_POLL_SECONDS", 30)  # so it answers every call before any ping
     with on(cluster):
         assert victim in partitions(fitted("pca", X), "worker")

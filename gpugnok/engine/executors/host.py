@@ -69,9 +69,11 @@ class HostExecutor:
         count = sum(shard.rows for shard in placement.shard_map)
         self._shares = [shard.rows / count for shard in placement.shard_map]
         self._weights = (
-            np.empty(0, source.dtype) if placement.weights is None else placement.weights.view()
+            np.empty(0, source.dtype) if placement.weights is None else placement.weights
         )
-        self._weights.flags.writeable = False
+        if isinstance(self._weights, np.ndarray):  # a worker's are in runs, and read-only already
+            self._weights = self._weights.view()
+            self._weights.flags.writeable = False
         self._row_buffers: dict[RowBuffer, HostRows] = {}
 
         self._shard_map, self._count = placement.shard_map, count

@@ -152,7 +152,7 @@ def zone_of_days(ticks: Array) -> str:
 def rare_weekdays(ticks: Array, zone: str) -> Array:
     """Which of these distinct times fall on a weekday that has few others."""
     days, places = np.unique(to_local(ticks, zone) // DAY, return_inverse=True)
-    counts = np.bincount(weekdays := _weekdays(days))
+    counts = np.bincount(weekdays := weekdays_of(days))
     return (counts[weekdays] * _RARE < counts.max())[places]
 
 
@@ -184,7 +184,7 @@ def _of_days(ticks: Array, zone: str) -> Iterator[Calendar]:
     months = _months(days)
     if np.diff(months).all():
         first, start = days[0].astype("M8[D]"), _first_days(months[:1])[0].astype("M8[D]")
-        own = "".join(str(int(day == _weekdays(days[0]))) for day in range(7))
+        own = "".join(str(int(day == weekdays_of(days[0]))) for day in range(7))
         for weekmask in (_WORKING_DAYS, own):
             for nth in (-1, int(np.busday_count(start, first, weekmask))):
                 yield Calendar("month_weekday", zone, weekmask, nth=nth)
@@ -195,7 +195,7 @@ def _of_days(ticks: Array, zone: str) -> Iterator[Calendar]:
 
 def _weekmask(days: Array) -> str:
     """The weekdays of these distinct days, unless the others may be absent by chance."""
-    counts = np.bincount(_weekdays(days), minlength=7)
+    counts = np.bincount(weekdays_of(days), minlength=7)
     weekmask = "".join(str(int(count > 0)) for count in counts)
     first, stop = days[0].astype("M8[D]"), (days[-1] + 1).astype("M8[D]")
     kept = int(np.busday_count(first, stop, weekmask))
@@ -211,7 +211,7 @@ def _pattern(values: Array) -> tuple[int, ...]:
     return tuple(distinct.tolist()) if counts.min() >= max(2, counts.max() / _RARE) else ()
 
 
-def _weekdays(days: Array) -> Array:
+def weekdays_of(days: Array) -> Array:
     return (days + 3) % 7  # 1970 began on a Thursday
 
 

@@ -19,6 +19,8 @@ from gpugnok.errors import InputError, NoRows, warn
 
 __all__ = ["Arranged", "arrange", "arrange_known", "series_title", "stamp_title"]
 
+# One long series' stamps are all distinct. If they rise evenly, so many show its calendar.
+_TAIL_ROWS = 1 << 11
 # Later rows may lie this many steps out, however few they are.
 _FREE_STEPS = 1 << 20
 # What a stored axis says of the keys. Its other extras describe the training values.
@@ -123,6 +125,10 @@ def row_numbers(series: Array) -> Array:
 def _by_time(stamps: Stamps, groups: Groups, season: int) -> tuple[TimeAxis, Array, Array | None]:
     """The axis, the series' lengths on it, and the rows' places."""
     _check_length(stamps, int(groups.counts.sum()))
+    if len(groups.counts) == 1 and groups.counts[0] > _TAIL_ROWS and stamps.rise_evenly():
+        tail = replace(stamps, column=stamps.column[-_TAIL_ROWS:])
+        axis = _by_time(tail, groups._replace(counts=np.array([_TAIL_ROWS])), season)[0]
+        return axis, groups.counts, None
     ticks, codes = stamps.encoded()
     order, ends = None, np.cumsum(groups.counts)
     falls = codes[1:] < codes[:-1]

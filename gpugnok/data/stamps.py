@@ -21,6 +21,7 @@ from gpugnok.errors import InputError
 
 DAY = 86_400_000_000
 _MOST_TICKS = 1 << 61
+_CHUNK_ROWS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,16 @@ class Stamps:
         ticks, merged = np.unique(self._ticks(distinct), return_inverse=True)
         return ticks, codes if len(ticks) == len(distinct) else merged[codes]
 
-    def _ticks(self, times: pa.Array) -> Array:
+    def rise_evenly(self) -> bool:
+        """Whether each tick lies the same distance after the one before it."""
+        if self.column.null_count:
+            return False
+        step = np.diff(self._ticks(self.column[:2]))[0]
+        tops = range(0, len(self.column), _CHUNK_ROWS)
+        parts = (self._ticks(self.column[top : top + _CHUNK_ROWS + 1]) for top in tops)
+        return step > 0 and all((np.diff(ticks) == step).all() for ticks in parts)
+
+    def _ticks(self, times: pa.Array | pa.ChunkedArray) -> Array:
         with suppress(pa.ArrowInvalid):
             if pa.types.is_temporal(times.type):
                 is_span = pa.types.is_duration(times.type)

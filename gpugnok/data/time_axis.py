@@ -142,7 +142,7 @@ class SortedStamps:
             raise InputError(f"the series has two rows at {at}; {advice}")
         grid = self._best_grid(season)
         positions, offsets = grid.calendar.split(self.ticks)
-        self._check(grid, positions)
+        self._check(grid, positions, season)
         begins = self._ends - self.counts
         rows = np.maximum(self._ends[:, None] - 1 - np.arange(_OFFSET_ROWS), begins[:, None])
         # A short month brings the day forward, and a skipped hour puts the time of day back.
@@ -192,7 +192,7 @@ class SortedStamps:
                     break
         return min(grids, key=lambda grid: grid.size)
 
-    def _check(self, grid: _Grid, positions: Array) -> None:
+    def _check(self, grid: _Grid, positions: Array, season: int) -> None:
         (earlier, later, repeats), rows = self._pairs, len(self.codes)
         title, is_sql = self.stamps.title, self.stamps.origin == "sql"
         if grid.size > _USUAL_STEPS_A_ROW * rows:
@@ -214,15 +214,23 @@ class SortedStamps:
                 how = "with date_trunc or time_bucket" if is_sql else "by a regular step"
                 raise InputError(f"{uneven}; correct the times, or group them {how}")
             warn(f"{uneven}. Seasons and forecasts count in the steps of that grid", UserWarning)
-        elif grid.size > rows and grid.calendar == Calendar("day", grid.calendar.zone):
-            rare = calendars.rare_weekdays(self.ticks, grid.calendar.zone)
-            if grid.step == 1 and rare.any():
-                warn(
-                    f"{title} has a few rows on weekdays that are otherwise absent:"
-                    f" {self._listed(rare)}. So a week counts 7 steps; drop those rows if it"
-                    " should count only the usual days",
-                    UserWarning,
-                )
+        elif grid.size > rows and grid[:2] == (Calendar("day", zone := grid.calendar.zone), 1):
+            self._check_week(zone, positions, season)
+
+    def _check_week(self, zone: str, days: Array, season: int) -> None:
+        """Warn where a daily calendar with gaps was likely meant to be one of working days."""
+        (earlier, later, repeats), weekdays = self._pairs, calendars.weekdays_of(days)
+        gaps = days[later] - days[earlier] > 1
+        weekends = repeats[gaps & (weekdays[later] == 0) & (weekdays[earlier] == season - 1)].sum()
+        if (rare := calendars.rare_weekdays(self.ticks, zone)).any():
+            cause = f"has a few rows on weekdays that are otherwise absent: {self._listed(rare)}"
+            advice = "drop those rows if it should count only the usual days"
+        elif 2 * weekends > max(repeats[gaps].sum(), 2) and (weekdays >= season).any():
+            cause = f"skips some weekends but not others: {self._listed(weekdays >= season)}"
+            advice = f"a season of {season} needs series that all skip them"
+        else:
+            return
+        warn(f"{self.stamps.title} {cause}. So a week counts 7 steps; {advice}", UserWarning)
 
     def _text(self, code: int) -> str:
         return spelt(as_column(self.ticks[[code]], self.stamps.kind, self.stamps.zone)[0])

@@ -134,6 +134,21 @@ def test_chance_gaps_make_no_calendar_and_a_season_of_seven_keeps_the_weekends()
     assert [arrange(working, season=s).lengths[0] for s in (1, 5, 7)] == [30, 30, 40]
     with pytest.warns(match="otherwise absent: time = 2024-01-13"):
         arrange(pd.concat([working, pd.Series(1.0, pd.to_datetime(["2024-01-13"]))]))
+    daily = pd.Series(1.0, pd.date_range("2024-01-01", periods=40))
+    both, labels = pd.concat([working, daily]), np.repeat(["a", "b"], [30, 40])
+    with pytest.warns(match="2024-01-06 of series 'b'.* a season of 5 needs"):
+        arrange(both, labels, season=5)
+
+
+def test_air_passengers_are_read_by_their_dates(shared_file):
+    values = pd.read_csv(shared_file("airpassengers.csv")).iloc[:, -1].to_numpy(float)
+    dated = pd.Series(values, pd.date_range("1949", periods=144, freq="MS"))
+    model = gg.ARIMA((0, 1, 1), (0, 1, 1, 12))
+    first = model.fit(dated[::-1]).forecast_frame(1).to_pylist()[0]
+    assert (first["time"], round(first["forecast"])) == (datetime.datetime(1961, 1, 1), 447)
+    gapped = model.fit(np.where(np.isin(np.arange(144), (50, 90)), np.nan, values)).forecast(12)
+    found = model.fit(dated.drop(dated.index[[50, 90]])).forecast(12)
+    np.testing.assert_array_equal(found, gapped)
 
 
 MONTHS = pd.date_range("2020-01-01", periods=30, freq="MS")
@@ -185,9 +200,11 @@ def test_sorted_rows_are_not_copied():
     y, series = np.ones(400_000, np.float32), np.repeat(np.arange(2000), 200)
     time = np.tile(np.busday_offset("2024-01-01", np.arange(200)), 2000).astype("M8[us]")
     arrange(y[:400], series[:400], time[:400])
-    for stamps, most in ((None, 1), (time, 2)):
+    hours = np.arange(len(y)).astype("M8[h]").astype("M8[us]")
+    assert next_times(arrange(y, None, hours), 1) == [np.datetime64(len(y), "h").item()]
+    for labels, stamps, most in ((series, None, 1), (series, time, 2), (None, hours, 1)):
         tracemalloc.start()
-        found = arrange(y, series, stamps)
+        found = arrange(y, labels, stamps)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert np.shares_memory(found.values, y) and found.places is None

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         RandomForestClassifier,
         RandomForestRegressor,
     )
+    from gpugnok.estimators.glm import GammaRegressor, PoissonRegressor, TweedieRegressor
     from gpugnok.estimators.kmeans import KMeans
     from gpugnok.estimators.linear import LinearRegression
     from gpugnok.estimators.loading import load
@@ -45,6 +46,7 @@ __all__ = [
     "DeviceError",
     "ElasticNet",
     "FallbackWarning",
+    "GammaRegressor",
     "GradientBoostingClassifier",
     "GradientBoostingRegressor",
     "GridSearch",
@@ -56,11 +58,13 @@ __all__ = [
     "MLPClassifier",
     "MLPRegressor",
     "Moments",
+    "PoissonRegressor",
     "RandomForestClassifier",
     "RandomForestRegressor",
     "Ridge",
     "Source",
     "TrainingCancelled",
+    "TweedieRegressor",
     "backtest",
     "config_context",
     "connect",
@@ -88,6 +92,9 @@ _HOMES = {
     "Dataset": "data.dataset",
     "DeviceError": "errors",
     "FallbackWarning": "errors",
+    "GammaRegressor": "estimators.glm",
+    "PoissonRegressor": "estimators.glm",
+    "TweedieRegressor": "estimators.glm",
     "GridSearch": "search.grid",
     "InputError": "errors",
     "KMeans": "estimators.kmeans",

@@ -13,6 +13,7 @@ from gpugnok.data.binding import Binding, for_training, listed
 from gpugnok.data.encoding.learning import CategoryEncoding
 from gpugnok.data.frames import Frame, as_frame, positions
 from gpugnok.data.inputs import as_host_array, as_table, as_weights, joined
+from gpugnok.data.offsets import Offsets, as_offsets, column_offsets
 from gpugnok.data.sources import Source
 from gpugnok.data.sparse_input import is_sparse
 from gpugnok.data.statistics import Statistics, measure, refuse_non_finite
@@ -67,6 +68,9 @@ class Dataset:
         Features, by name or position, whose numbers are categories. Text needs no listing.
     sample_weight : array-like of shape (n_samples,) or str, default=None
         A weight for each row, or the name of the column that holds them.
+    offset : array-like of shape (n_samples,) or str, default=None
+        A known part of each row's raw score, for the models that take one. If it names a column,
+        that is no feature, and a model reads the same column of the rows that it predicts.
     partitions : int or str, default=1
         The number of parts that the rows are cut into, as for an estimator.
     device : str, default="auto"
@@ -99,11 +103,15 @@ class Dataset:
         features: Sequence[str] | None = None,
         categorical: Sequence[str | int] | None = None,
         sample_weight: Any = None,
+        offset: Any = None,
         partitions: int | str = 1,
         device: str = "auto",
     ) -> None:
         self._input = X = _whole(X)
-        self._table, weights = select(X, label, features, sample_weight, listed(categorical))
+        self._table, weights = select(
+            X, label, features, sample_weight, listed(categorical), offset
+        )
+        self._offsets = _offsets_of(X, offset, self._table.count)
         self._y = _targets_of(X, y, label, self._table.count)
         self._label = label
         self._weight_column = sample_weight if isinstance(sample_weight, str) else None
@@ -125,7 +133,9 @@ class Dataset:
         #: By encoding, and by each request that has led to one.
         self._prepared = prepared
 
-    def append(self, X: Any, y: Any = None, *, sample_weight: Any = None) -> Self:
+    def append(
+        self, X: Any, y: Any = None, *, sample_weight: Any = None, offset: Any = None
+    ) -> Self:
         """Add rows after the last, in new shards. Earlier rows stay on their devices.
 
         Fits that are running keep the rows that they began with.
@@ -138,6 +148,8 @@ class Dataset:
             Their targets, if the earlier rows have targets that no `label` column supplies.
         sample_weight : array-like of shape (n_samples,) or str, default=None
             Their weights, or the column that holds them. Rows with no weight given weigh one.
+        offset : array-like of shape (n_samples,), default=None
+            Their offsets, if the earlier rows have offsets that no column supplies.
 
         Returns
         -------
@@ -154,6 +166,7 @@ class Dataset:
                 raise InputError(f"the {which} rows have no y, but the others have")
             targets = None if given is None else joined_targets(self._y, given)
             weights = self._joined_weights(X, sample_weight, table, new)
+            offsets = self._joined_offsets(X, offset, new.count)
 
             placement = old.like(table, weights, old.appended_map(table.count))
             if table.dtype == self._table.dtype and not table.dictionaries:
@@ -165,6 +178,7 @@ class Dataset:
                 raise
             earlier = self._input.parts if isinstance(self._input, Joined) else (self._input,)
             self._input, self._y = Joined((*earlier, X)), targets
+            self._offsets = offsets
             self._sources.append((count, _title(X)))
         return self
 
@@ -181,6 +195,16 @@ class Dataset:
             )
         earlier = np.ones(self._table.count) if earlier is None else earlier
         return as_weights(np.concatenate([earlier, np.broadcast_to(added, new.count)]), table)
+
+    def _joined_offsets(self, X: Any, given: Any, count: int) -> Offsets | None:
+        earlier = self._offsets
+        new = _offsets_of(X, earlier.column if earlier and given is None else given, count)
+        if earlier and new:
+            return earlier._replace(values=np.concatenate([earlier.values, new.values]))
+        if earlier or new:
+            which = "new" if earlier else "earlier"
+            raise InputError(f"the {which} rows have no offset, but the others have")
+        return None
 
     def rebalance(self) -> Self:
         """Cut the shards anew, so that each device's share follows its speed in the last fit.
@@ -288,7 +312,7 @@ class PreparedDataset(Dataset):
 
     def __init__(self, table: Table, prepare: Callable[[], PreparedData]) -> None:
         self._input = self._table = table
-        self._y, self._prepare = None, prepare
+        self._y, self._offsets, self._prepare = None, None, prepare
         self._sources, self._lock = [(0, _title(table))], threading.RLock()
 
     @property
@@ -318,6 +342,21 @@ def contents(dataset: Dataset) -> DatasetContents:
 
 def weights_of(dataset: Dataset) -> Array | None:
     return dataset._placement.weights
+
+
+def has_offsets(X: Any) -> bool:
+    return isinstance(X, Dataset) and X._offsets is not None
+
+
+def offsets_for(X: Any, given: Any, count: int, column: str | None = None) -> Offsets | None:
+    """Those given, or a Dataset's own, or else those in a column."""
+    if isinstance(X, Dataset) and X._offsets is not None:
+        if given is not None:
+            raise InputError("this Dataset carries its own offset, so pass none beside it")
+        return X._offsets
+    if given is None and column is not None:
+        return column_offsets(X._input if isinstance(X, Dataset) else X, column)
+    return as_offsets(given, count)
 
 
 def prepared_for_fit(
@@ -356,6 +395,10 @@ def _targets_of(X: Any, y: Any, label: str | None, count: int) -> Any:
     return y if label is None else _frame(X).column(label)
 
 
+def _offsets_of(X: Any, offset: Any, count: int) -> Offsets | None:
+    return column_offsets(X, offset) if isinstance(offset, str) else as_offsets(offset, count)
+
+
 def _key(table: Table) -> Hashable:
     return table.encoding and table.encoding.key
 
@@ -379,10 +422,12 @@ def select(
     features: Sequence[str] | None,
     sample_weight: Any,
     categorical: Sequence[Any],
+    offset: Any = None,
 ) -> tuple[Table, Array | None]:
     """The features and the weights, where the arguments may name columns of `X`."""
     weight_column = sample_weight if isinstance(sample_weight, str) else None
     reserved = [name for name in (label, weight_column) if name is not None]
+    reserved += [offset] if isinstance(offset, str) else []
     if features is None and not reserved:
         table = as_table(X, None, categorical)
         return table, as_weights(sample_weight, table)
@@ -397,7 +442,8 @@ def select(
         raise InputError(f"features lists {max(names, key=names.count)!r} twice")
     for name in reserved:
         if name in names:
-            raise InputError(f"column {name!r} is the label or the weight, so it is not a feature")
+            role = "label or the weight" if name in (label, weight_column) else "offset"
+            raise InputError(f"column {name!r} is the {role}, so it is not a feature")
     table = frame.table(names, categorical)
     if weight_column is None:
         return table, as_weights(sample_weight, table)

@@ -14,8 +14,9 @@ from gpugnok.data.columns import plain_values
 from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.frames import as_frame, is_cudf
 from gpugnok.data.inputs import as_host_array, is_on_device, unwrapped
+from gpugnok.data.offsets import Offsets
 from gpugnok.data.sources import Source, count_rows, pieces_of
-from gpugnok.data.statistics import Statistics
+from gpugnok.data.statistics import Statistics, refuse_non_finite
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.device import DeviceArray, DeviceTable
 from gpugnok.data.tables.host import HostTable
@@ -41,6 +42,8 @@ class Targets:
     class_totals: Array | None = None
     #: For numbers; filled by the first fit.
     statistics: Statistics | None = None
+    #: If there are any, they are also the table's last column.
+    offsets: Offsets | None = None
 
 
 def as_numbers(y: Any, features: Table) -> Targets:
@@ -61,6 +64,14 @@ def as_numbers(y: Any, features: Table) -> Targets:
     if table.dtype != features.dtype:
         table = table.encoded(Encoding.identity(table.width, features.dtype))
     return Targets(table, flat)
+
+
+def with_offsets(targets: Targets, offsets: Offsets) -> Targets:
+    table = targets.table
+    if table.width > 1:
+        raise InputError(f"y should be a 1d array, but it has {table.width} columns")
+    refuse_non_finite("y", y := table.column(0), imputed=False)
+    return Targets(offsets.table(table.dtype, y), True, offsets=offsets)
 
 
 def as_classes(y: Any, features: Table, weights: Array | None) -> Targets:

@@ -35,6 +35,22 @@ def target_count(model: Estimator) -> int:
     return model._target_count() if isinstance(model, Regressor) else 1
 
 
+def takes_offset(model: Any) -> bool:
+    return isinstance(model, Estimator) and model._takes_offset
+
+
+def offset_column(model: Estimator) -> str | None:
+    """A column that a fitted model reads beside its features."""
+    return model._offset_column
+
+
+def default_metric(model: Estimator) -> str | None:
+    """The name of what `score` gives, if `evaluate` can compute it."""
+    if isinstance(model, Regressor):
+        return model._default_metric
+    return "accuracy" if isinstance(model, Classifier) else None
+
+
 def encoding_key(model: Estimator) -> tuple[Hashable, Hashable]:
     """The columns that a model calls categorical, and how it encodes categories."""
     return tuple(model._categorical_columns()), model._recipe().categories
@@ -45,9 +61,11 @@ def prepare(model: Estimator, X: Any, sample_weight: Any) -> PreparedData:
     return model._prepare(X, sample_weight, bind=False, categorical=model._categorical_columns())
 
 
-def with_targets(model: Estimator, X: Any, data: PreparedData, y: Any) -> tuple[Placement, Targets]:
+def with_targets(
+    model: Estimator, X: Any, data: PreparedData, y: Any, offset: Any = None
+) -> tuple[Placement, Targets]:
     """The placement of rows that were prepared from `X`, with the targets beside them."""
-    return model._with_targets(X, data, y)
+    return model._with_targets(X, data, y, offset)
 
 
 def fit_bytes(model: Estimator, size: FitSize) -> int:

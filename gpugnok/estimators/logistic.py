@@ -3,25 +3,28 @@
 from typing import Any, Self
 
 import numpy as np
-from scipy.linalg import LinAlgWarning
-from sklearn.exceptions import ConvergenceWarning
+import pyarrow as pa
+from sklearn.utils.validation import check_is_fitted
 
-from gpugnok.algos.linear import logistic
-from gpugnok.algos.linear.log_loss import LogisticProblem
+from gpugnok.algos.linear.objective import NullModel
 from gpugnok.arrays import Array
 from gpugnok.data.encoding.learning import Recipe
 from gpugnok.engine.partitions import Partitions
-from gpugnok.errors import warn
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared.glm_model import Settings, solve, warn_of
 from gpugnok.estimators.shared.predicting import Classifier, taken
+from gpugnok.estimators.shared.summary_table import linear_summary
 from gpugnok.estimators.shared.supervised import check_shapes, linear_recipe, linear_scores
 from gpugnok.estimators.shared.tasks import CLASSIFICATION
 from gpugnok.ops.base import RowBuffer
 
+# Those of scikit-learn that have our objective. Its "liblinear" also penalises the intercept.
+_SOLVERS = ("lbfgs", "newton-cg", "newton-cholesky", "sag", "saga")
+
 
 class LogisticRegression(Classifier):
-    """Logistic regression with an L2 penalty, multinomial for more than two classes.
+    """Logistic regression with an elastic-net penalty, multinomial for more than two classes.
 
     The optimiser is a preconditioned L-BFGS. Columns need no scaling for it to converge, though the
     penalty still depends on their units.
@@ -29,13 +32,18 @@ class LogisticRegression(Classifier):
     Parameters
     ----------
     C : float, default=1.0
-        The inverse of the strength of the L2 penalty, as in scikit-learn. Smaller values penalise
+        The inverse of the strength of the penalty, as in scikit-learn. Smaller values penalise
         more, and `numpy.inf` means no penalty.
+    l1_ratio : float, default=0.0
+        The share of the penalty that is L1, from 0 to 1; the rest is L2. Above 0, coefficients can
+        be exactly zero.
     fit_intercept : bool, default=True
         Whether to fit an intercept. It is not penalised.
     class_weight : dict, "balanced" or None, default=None
         A weight for each class label, which multiplies `sample_weight`. "balanced" gives every
         class the same total weight. None, or a label that is left out, means a weight of 1.
+    solver : str, default="lbfgs"
+        Any of scikit-learn's but "liblinear". It has no effect, as they all have one optimum.
     max_iter : int, default=100
         The maximum number of iterations.
     tol : float, default=1e-4
@@ -94,17 +102,21 @@ class LogisticRegression(Classifier):
         standardize=True,
         weights="coefficients",
     )
-    _stored = ("classes_", "coef_", "intercept_", "n_iter_", "_origin")
+    _stored = ("classes_", "coef_", "intercept_", "n_iter_", "_origin", "_std_errors")
 
     coef_: Array
     intercept_: Array
+    #: A row for each of `coef_`, with the intercept's last. Earlier releases stored none.
+    _std_errors: Array | None = None
 
     def __init__(
         self,
         *,
         C: float = 1.0,
+        l1_ratio: float = 0.0,
         fit_intercept: bool = True,
         class_weight: Any = None,
+        solver: str = "lbfgs",
         max_iter: int = 100,
         tol: float = 1e-4,
         warm_start: bool = False,
@@ -113,8 +125,10 @@ class LogisticRegression(Classifier):
         verbose: bool | int = False,
     ) -> None:
         self.C = C
+        self.l1_ratio = l1_ratio
         self.fit_intercept = fit_intercept
         self.class_weight = class_weight
+        self.solver = solver
         self.max_iter = max_iter
         self.tol = tol
         self.warm_start = warm_start
@@ -150,36 +164,51 @@ class LogisticRegression(Classifier):
         LinAlgWarning
             If the features lack full rank and there is no penalty.
         """
-        penalty = 1 / parameters.positive("C", self.C)
-        intercept = parameters.flag("fit_intercept", self.fit_intercept)
-        max_iter = parameters.count("max_iter", self.max_iter)
-        tol = parameters.non_negative("tol", self.tol)
-        warm = parameters.flag("warm_start", self.warm_start) and hasattr(self, "coef_")
+        penalty, settings = 1 / parameters.positive("C", self.C), Settings.of(self, _SOLVERS)
+        with self._training(X, sample_weight, y, resume=settings.warm) as run:
+            classes, weights, totals = self._weigh_classes(run.targets, settings.warm)
+            null = NullModel.of_classes(weights, totals, run.columns.rows)
+            found = solve(self, run, null, penalty / null.weight, settings)
+            report = run.rows.report(found.fit.history)
 
-        with self._training(X, sample_weight, y, resume=warm) as run:
-            table, (classes, weights, totals) = run.table, self._weigh_classes(run.targets, warm)
-            zero, factors = table.rules[:, 1], table.rules[:, 2]
-            start = None
-            if warm:
-                start = self.coef_ / factors, self.intercept_ + self.coef_ @ zero
-            problem = LogisticProblem(penalty, intercept, weights, totals)
-            fit = logistic.logistic_regression(
-                run.rows, run.columns, problem, start, max_iter=max_iter, tol=tol
-            )
-            report = run.rows.report(fit.history)
-
-        _warn_of(fit, table.width, max_iter)
-        coef = fit.coefficients * factors
+        separation = "the classes are separable, at least in part"
+        warn_of(found.fit, run, settings.max_iter, separation, "set a finite C")
         self._adopt(
-            table,
+            run.table,
             classes_=classes,
-            coef_=coef,
-            intercept_=fit.intercepts - coef @ zero,
-            n_iter_=np.array([len(fit.history.loss)], np.int32),
-            _origin=run.columns.mean / factors + zero,
+            coef_=found.coef,
+            intercept_=found.intercept,
+            n_iter_=np.array([len(found.fit.history.loss)], np.int32),
+            _std_errors=None if found.fit.inference is None else found.std_errors,
+            _origin=found.origin,
             report_=report,
         )
         return self
+
+    def summary(self, level: float = 0.95) -> pa.Table:
+        """Tabulate the coefficients, with Wald tests and confidence intervals.
+
+        Parameters
+        ----------
+        level : float, default=0.95
+            The confidence level of the intervals, between 0 and 1.
+
+        Returns
+        -------
+        table : pyarrow.Table
+            The columns `term`, `coefficient`, `std_error`, `statistic`, `p_value`, `lower` and
+            `upper`, after `class` if there are more than two. The intercept's term is "intercept".
+            All but the coefficients are null under a penalty, or without a unique optimum.
+        """
+        check_is_fitted(self)
+        errors = self._std_errors
+        return linear_summary(
+            self,
+            *((None, None) if errors is None else (errors[:, :-1], errors[:, -1])),
+            level,
+            intercept=bool(self.fit_intercept),
+            key=("class", self.classes_),
+        )
 
     def decision_function(self, X: Any) -> Any:
         """Compute each row's raw scores.
@@ -209,22 +238,5 @@ class LogisticRegression(Classifier):
         (classes,) = self.classes_.shape
         if classes < 2 or self.intercept_.shape != (1 if classes == 2 else classes,):
             raise ValueError("classes_ does not fit coef_")
-
-
-def _warn_of(fit: logistic.LogisticFit, width: int, max_iter: int) -> None:
-    if fit.separable:
-        warn(
-            "the classes are separable, at least in part, so without a penalty no best "
-            "coefficients exist and these are arbitrarily large; set a finite C",
-            ConvergenceWarning,
-        )
-    elif not fit.history.converged:
-        stuck = len(fit.history.loss) < max_iter
-        remedy = "rounding hides any better point; use float64" if stuck else "raise max_iter"
-        warn(f"no convergence in {len(fit.history.loss)} iterations: {remedy}", ConvergenceWarning)
-    if fit.rank < width:
-        warn(
-            f"the {width} features have rank {fit.rank}, so without a penalty the coefficients "
-            "are not unique; set a finite C",
-            LinAlgWarning,
-        )
+        if self._std_errors is not None and self._std_errors[:, 1:].shape != self.coef_.shape:
+            raise ValueError("the standard errors do not fit coef_")

@@ -58,5 +58,6 @@ class PreparedFolds:
     def _shared(self, data: PreparedData, model: Estimator) -> tuple[Placement, Targets | None]:
         placement, targets = data.placement, None
         if self._classes is not None:
-            placement, targets = interface.with_targets(model, self._given.X, data, self._given.y)
+            given = self._given
+            placement, targets = interface.with_targets(model, given.X, data, given.y, given.offset)
         return replace(placement, shared_cache=SharedCache(placement.weights)), targets

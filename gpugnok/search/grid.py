@@ -24,6 +24,7 @@ from gpugnok.engine import progress
 from gpugnok.engine.report import Report, new_run_id
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators.arima import ARIMA
+from gpugnok.estimators.interface import takes_offset
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import CompatibleEstimator, Estimator
 from gpugnok.estimators.shared.encoded import FrameFeatures, categorical_columns, fit_features
@@ -186,6 +187,7 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         series: Any = None,
         time: Any = None,
         regressors: Any = None,
+        offset: Any = None,
     ) -> Self:
         """Train and score the candidates, and refit the best.
 
@@ -208,6 +210,9 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
             For `ARIMA` only: each value's time. By default, the values' pandas index of dates.
         regressors : array-like or DataFrame of shape (n_samples, n_regressors), default=None
             For `ARIMA` only: what its `fit` takes as `X`.
+        offset : array-like of shape (n_samples,), default=None
+            For a model that takes one: a known part of each row's raw score. It applies to training
+            and to scoring.
 
         Returns
         -------
@@ -224,7 +229,7 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         FitFailedWarning
             Once, if some candidates failed. They are ranked last in `cv_results_`.
         """
-        return self._fit(SearchData(X, y, sample_weight, groups, series, time, regressors))
+        return self._fit(SearchData(X, y, sample_weight, groups, series, time, regressors, offset=offset))
 
     def _fit(self, data: SearchData) -> Self:
         if isinstance(self.estimator, type) or not hasattr(self.estimator, "get_params"):
@@ -549,6 +554,8 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         return model.set_params(**changes)
 
     def _trials(self, first: Any, data: SearchData, seed: int) -> Trials:
+        if data.offset is not None and not takes_offset(first):
+            raise InputError(f"a search of {type(first).__name__} takes no offset")
         if isinstance(first, ARIMA):
             return ForecastTrials(first, data, self.scoring, self.cv)
         for name in ("series", "time", "regressors"):
@@ -567,7 +574,9 @@ def _(search: GridSearch) -> Sequence[Any]:
 
 @fit_features.register
 def _(search: GridSearch, features: FrameFeatures, y: Any) -> Any:
-    search._fit(SearchData(features.frame, y, features.weights, features=features))
+    search._fit(
+        SearchData(features.frame, y, features.weights, features=features, offset=features.offsets)
+    )
     return search.best_estimator_ if search.refit else search
 
 

@@ -1,15 +1,24 @@
 """Trials of our own models, on rows that are placed once."""
 
 from collections.abc import Sequence
+from functools import partial, wraps
 from typing import Any, cast
 
 import numpy as np
 from sklearn.base import is_classifier, is_regressor
 
 from gpugnok.algos.metrics import scoring as metrics
-from gpugnok.arrays import ceil_div
+from gpugnok.arrays import Array, ceil_div
 from gpugnok.config import current_config
-from gpugnok.data.dataset import Dataset, DatasetContents, PreparedData, PreparedDataset, contents
+from gpugnok.data.dataset import (
+    Dataset,
+    DatasetContents,
+    PreparedData,
+    PreparedDataset,
+    contents,
+    has_offsets,
+)
+from gpugnok.data.offsets import Offsets
 from gpugnok.data.selection import rereadable, take, take_joined
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.joined import Joined
@@ -36,8 +45,10 @@ class PlacedTrials:
         X, y, (scoring, cv, seed) = data.X, data.y, validation
         self._classes = True if is_classifier(first) else False if is_regressor(first) else None
         names = metrics.OF_CLASSES if self._classes else metrics.OF_NUMBERS
-        self._metric = scoring or names[0]
+        self._metric = scoring or interface.default_metric(first)
         on_rows = scoring is None if self._classes is None else self._metric in names
+        on_rows &= data.offset is None and not has_offsets(X)
+        self._offsets: Offsets | None = None
         self._scorer = None if on_rows else scorer_for(first, scoring)
         X = X if on_rows else rereadable(X)
         given = contents(X) if isinstance(X, Dataset) else DatasetContents(X, y, [0])
@@ -48,7 +59,7 @@ class PlacedTrials:
         self._placement, self._outputs, numbers = whole.placement, 1, None
         if self._classes is not None:
             self._placement, targets = whole.supervised[self._classes]
-            self._outputs = targets.table.width
+            self._outputs, self._offsets = targets.table.width, targets.offsets
             if targets.classes is not None:
                 self._outputs, numbers = len(targets.classes), targets.table.column(0).astype(int)
         self.count = self._placement.source.count
@@ -100,8 +111,23 @@ class PlacedTrials:
         X, y, starts = self._given
         X = take_joined(X, starts, numbers) if isinstance(X, Joined) else take(X, numbers)
         y, weights = take(y, numbers), take(self._placement.weights, numbers)
-        models = [interface.first_rounds(model, stop) for stop in stops] or [model]
+        models: list[Any] = [interface.first_rounds(model, stop) for stop in stops] or [model]
+        if self._offsets is not None:
+            models = [_WithOffset(each, self._offsets.values[numbers]) for each in models]
         return [self._scorer(each, X, y, weights) for each in models]
+
+
+class _WithOffset:
+    """A model that knows the offsets of the rows that a scorer will give it."""
+
+    def __init__(self, model: Any, offset: Array) -> None:
+        self._model, self._offset = model, offset
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._model, name)
+        if name not in ("predict", "score"):
+            return found
+        return wraps(found)(partial(found, offset=self._offset))
 
 
 def _as_dataset(data: PreparedData) -> Dataset:

@@ -21,6 +21,7 @@ class SearchData(NamedTuple):
     regressors: Any = None
     #: For a search in SQL, the columns of `X` to encode as each candidate needs them.
     features: FrameFeatures | None = None
+    offset: Any = None
 
 
 class CrossValidation(NamedTuple):

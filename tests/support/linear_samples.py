@@ -55,4 +55,6 @@ def gap(found, expected):
 def assert_alike(model, expected, tolerance):
     assert fitted(model).keys() == fitted(expected).keys()
     for name, value in fitted(expected).items():
-        assert gap(fitted(model)[name], value) <= tolerance, name
+        found = fitted(model)[name]
+        assert np.array_equal(np.isnan(found), np.isnan(value)), name
+        assert gap(np.nan_to_num(found), np.nan_to_num(value)) <= tolerance, name

@@ -1,187 +1,225 @@
-"""Preconditioners for logistic regression: estimates of the inverse Hessian of `LogLoss`.
+"""Estimates of the Hessian of an `Objective`, and when each is worth its cost.
 
-From the cheapest to the best, they come from the columns' variances, from their Gram matrix, and
-from the exact Hessian. A fit starts with a cheap one, and pays for better ones only if it is slow.
+From the cheapest to the best, they come from the columns' variances, from their Gram matrix, from
+a sample of the rows, and from all the rows. A fit starts with a cheap one, and pays for better ones
+only if it is slow.
 """
 
-import math
-from functools import cache, cached_property, partial
-from itertools import combinations
+from functools import cached_property
 
 import numpy as np
+from scipy import linalg
 from scipy.linalg import lapack
 
-from gpugnok.algos.linear import moments, normal_logit
-from gpugnok.algos.linear.lbfgs import Point, Preconditioner
-from gpugnok.algos.linear.log_loss import LogLoss
+from gpugnok.algos.linear import hessians, moments
+from gpugnok.algos.linear.directions import Preconditioner
+from gpugnok.algos.linear.objective import Objective
+from gpugnok.algos.linear.outliers import sample_rows
 from gpugnok.arrays import Array, all_finite
-from gpugnok.ops.linear.gram import ClassPair
-from gpugnok.ops.linear.logistic import probabilities_row_buffer
 
-# Past this many unknowns a matrix costs more to hold and factor than it saves.
-_LARGEST_MATRIX = 2500
 # A first preconditioner may cost this many passes; wider tables start from their variances alone.
 _FIRST_BUDGET = 8
 # Most well-conditioned problems end within this many iterations, and need no Hessian.
 _PLAIN_ITERATIONS = 8
-
-_ONLY_PAIR = ClassPair(probabilities_row_buffer(2), 0, 1)
+# From this many classes on, Hessians come from a sample before they come from all the rows.
+_SAMPLED_CLASSES = 6
+_SAMPLE_ROWS_AN_UNKNOWN, _SAMPLE_CELLS = 5, 1 << 23
+# Where the whole matrix is too large, each class's own block is used, up to this many cells.
+_BLOCK_CELLS = 1 << 20
+# The null model's Hessian is added with the weight of this many rows, for what the sample missed.
+_UNSEEN_ROWS = 4
 
 
 class HessianEstimates:
-    def __init__(self, loss: LogLoss, max_iter: int) -> None:
-        self._loss, size = loss, len(loss.ridge)
+    def __init__(self, objective: Objective, max_iter: int) -> None:
+        self._objective, size, third = objective, objective.size, max(max_iter // 3, 1)
         # Costs are in passes for a gradient. Paying for a Hessian once as much has gone on
         # gradients never takes more than twice the better choice's time.
-        cost = 1 + size / (32 + 8 * len(loss.scored))
-        self.exact = len(loss.ridges) <= _LARGEST_MATRIX
-        self._gram_first = cost <= _FIRST_BUDGET and size <= _LARGEST_MATRIX
-        self._gram_later = not self._gram_first and size <= _LARGEST_MATRIX
-        cost *= math.comb(loss.classes, 2) if self.exact else 1
-        self.renewal_cost = max(min(round(cost), max_iter // 3), 1)
-        first = max(self.renewal_cost, min(_PLAIN_ITERATIONS, max_iter // 3))
-        self.renewals = range(first, first + self._gram_later)
-        if self.exact:
-            self.renewals = range(first, max_iter + 1, self.renewal_cost)
+        gram_cost = 1 + (objective.rows.row_entries + 1) / (32 + 8 * len(objective.scored))
+        self._passes = hessians.exact_passes(objective)
+        self._cost = min(round(gram_cost * (self._passes or 1)), third)
+        first = max(self._cost, min(_PLAIN_ITERATIONS, third))
+        self._exact = self._sampled = range(0)
+        self._gram_at = None
+        if size <= hessians.LARGEST_MATRIX:
+            self._gram_at = 0 if gram_cost <= _FIRST_BUDGET else first
+        self._whole = hessians.fits_matrix(objective)
+        by_blocks = objective.rotated and len(objective.ridges) * size <= _BLOCK_CELLS
+        if objective.classes >= _SAMPLED_CLASSES and (self._whole or by_blocks):
+            self._sampled = range(_PLAIN_ITERATIONS, max_iter, _PLAIN_ITERATIONS)
+            first = max(first, max_iter // 2)
+        if self._passes:
+            self._exact = range(first, max_iter + 1, self._cost if not self._sampled else 8)
         self._gram: Array | None = None
-        self._guess: normal_logit.Guess | None = None
+        self._typical = np.zeros(size, bool)
 
-    def at(self, iteration: int) -> Preconditioner:
-        if iteration and self.exact:
-            return self._inverse_hessian()
-        if self._guess is not None:
-            return self._guess.precondition
-        if self._gram is None and (iteration or self._gram_first):
-            self._gram = self._by_unknowns(self._mean_gram(self._loss.basis))
-        return self._inverse_at_priors()
+    def ignore_outliers(self, column: int) -> None:
+        """They are now fitted so well that they add no curvature, unless a step undoes that."""
+        self._typical[column], self._sampled = True, range(0)
+        if self._passes:
+            self._exact, self._cost = range(1 << 62), 1
 
-    def start_from_moments(self) -> Point | None:
-        """A start for two classes, from the pass that the first preconditioner needs anyway."""
-        loss, weights = self._loss, self._loss.problem.class_weights
-        if not self._gram_first or len(weights) > 2 or weights[0] != weights[1]:
-            return None
-        (shift, shrink), width, dtype = loss.basis, loss.rows.width, loss.rows.dtype
-        basis = moments.Basis(np.append(shift, dtype.type(0)), np.append(shrink, dtype.type(1)))
-        sums = loss.by_unknowns(np.delete(self._mean_gram(basis), width, axis=1))
-        with_label, mean = sums[width:]
-        self._gram = loss.by_unknowns(np.delete(sums, width, axis=0).T)
+    def renewal_cost(self, iteration: int) -> int | None:
+        if iteration in self._exact or iteration == self._gram_at:
+            return self._cost
+        return _PLAIN_ITERATIONS if iteration in self._sampled else None
 
-        covariance, at_priors = self._gram - np.outer(mean, mean), loss.position_of(None)
-        solver = partial(_solver, epsilon=loss.epsilon)
-        guess = normal_logit.guess(mean, covariance, with_label, loss.ridge, at_priors, solver)
-        if guess is None:
-            return None
-        point, score = loss.evaluate(guess.position), float(at_priors @ mean)
-        if not point.value <= np.logaddexp(0, score) - score * loss.priors[1]:
-            return None  # worse than predicting the priors: the rows are far from normal
-        self._guess = guess
-        return point
+    def is_exact(self, iteration: int) -> bool:
+        return iteration in self._exact
 
-    def curvature_at_priors(self, step: Array) -> float:
-        """stepᵀ·H·step, where every row has the classes' prior probabilities."""
-        step = step.reshape(-1, len(self._loss.ridge))
-        spread = step * self._mean_squares() if self._gram is None else step @ self._gram
-        return float(np.vdot(self._class_covariance() @ step, spread))
+    def at(self, iteration: int, position: Array) -> Preconditioner:
+        objective = self._objective
+        if iteration in self._exact:
+            return self._of_matrix(hessians.exact_hessian(objective, objective.rows.dtype))
+        if iteration == self._gram_at:
+            self._gram = self._mean_gram()
+        elif iteration in self._sampled and not self._whole:
+            return self._of_blocks(hessians.sampled_blocks(objective, position, *self._sample))
+        elif iteration in self._sampled:
+            hessian = hessians.sampled_hessian(objective, position, *self._sample)
+            share = _UNSEEN_ROWS / len(self._sample[0])
+            return self._of_matrix(hessian + share * self._null_hessian())
+        return self._at_null_model()
+
+    def curvature_at_null_model(self, step: Array) -> float:
+        """stepᵀ·H·step there, outliers aside."""
+        step, typical = step.reshape(-1, self._objective.size), self._typical.copy()
+        typical[self._objective.outliers.columns] = True
+        moment = self._second_moments(typical)
+        spread = step * moment if moment.ndim == 1 else step @ moment
+        return float(np.vdot(self._by_scores @ step, spread))
 
     def rank(self) -> int:
         """The rank of the features, as far as their Gram matrix can tell."""
-        loss = self._loss
-        if self._gram is None and len(loss.ridge) > _LARGEST_MATRIX:
-            return int(np.count_nonzero(self._mean_squares())) - loss.problem.intercept
-        gram = self._weighted_gram(None) if self._gram is None else self._gram
-        factor, _ = moments.Spectrum.of(gram, loss.epsilon).factor()
-        return int(factor.any(axis=1).sum()) - loss.problem.intercept
-
-    def _inverse_hessian(self) -> Preconditioner:
-        """The Hessian is a sum of Gram matrices, one for each pair of classes: nothing cancels."""
-        loss = self._loss
-        if loss.classes == 2:
-            hessian = self._weighted_gram(_ONLY_PAIR) / loss.weight
-        else:
-            (pairs, mixing), size = self._class_pairs, len(loss.ridge)
-            grams = np.array([self._weighted_gram(pair) for pair in pairs])
-            blocks = mixing.dot(grams.reshape(len(pairs), -1)) / loss.weight
-            blocks = blocks.reshape(loss.classes - 1, -1, size, size)
-            hessian = blocks.transpose(0, 2, 1, 3).reshape(len(loss.ridges), -1)
-        _add_to_diagonal(hessian, loss.ridges)
-        return _solver(hessian, loss.epsilon)
+        objective = self._objective
+        if self._gram_at is None:
+            squares = self._second_moments(self._typical)
+            return int(np.count_nonzero(squares)) - objective.problem.intercept
+        gram = self._mean_gram() if self._gram is None else self._gram
+        factor, _ = moments.Spectrum.of(gram, objective.epsilon).factor()
+        return int(factor.any(axis=1).sum()) - objective.problem.intercept
 
     @cached_property
-    def _class_pairs(self) -> tuple[list[ClassPair], Array]:
-        """The pairs, and a column for each with its factor in every block of the Hessian."""
-        classes, contrasts = self._loss.classes, self._loss.contrasts
-        row_buffer = probabilities_row_buffer(classes)
-        pairs = [ClassPair(row_buffer, *pair) for pair in combinations(range(classes), 2)]
-        gaps = np.array([contrasts[a] - contrasts[b] for _, a, b in pairs])
-        mixing = (gaps[:, :, None] * gaps[:, None, :]).transpose(1, 2, 0)
-        return pairs, mixing.reshape(-1, len(pairs))
+    def _sample(self) -> tuple[Array, Array]:
+        unknowns = len(self._objective.ridges)
+        cells = _SAMPLE_CELLS // unknowns if self._whole else _BLOCK_CELLS // self._objective.classes
+        count = min(max(_SAMPLE_ROWS_AN_UNKNOWN * unknowns, 1024), cells)
+        return sample_rows(self._objective.rows, count)
 
-    def _inverse_at_priors(self) -> Preconditioner:
-        """Where all rows have the same probabilities, the Hessian is a Kronecker product."""
-        eigenvalues, axes = np.linalg.eigh(self._class_covariance())
-        gram, squares, ridge = self._gram, self._mean_squares(), self._loss.ridge
+    @cached_property
+    def _by_scores(self) -> Array:
+        """The null model's hessian by the contrasts."""
+        objective = self._objective
+        return objective.contrasts.T @ objective.null.hessian @ objective.contrasts
 
-        @cache
-        def solver(eigenvalue: float) -> Preconditioner:
-            if gram is not None:
-                return _solver(eigenvalue * gram + np.diag(ridge), self._loss.epsilon)
-            diagonal = np.square(moments.column_lengths(eigenvalue * squares + ridge))
-            return lambda gradient: gradient / diagonal
+    def _null_hessian(self) -> Array:
+        """Where all rows have the same scores, the Hessian is a Kronecker product."""
+        moment = self._second_moments(self._typical)
+        return np.kron(self._by_scores, np.diag(moment) if moment.ndim == 1 else moment)
 
-        # Eigenvalues are rounded, so that close ones share a factorisation.
-        solvers = [solver(2 ** (round(4 * math.log2(value)) / 4)) for value in eigenvalues]
+    def _at_null_model(self) -> Preconditioner:
+        objective, moment = self._objective, self._second_moments(self._typical)
+        by_scores, ridge = self._by_scores, objective.ridge
+        if moment.ndim == 2 and len(by_scores) == 1:
+            return self._of_matrix(by_scores * moment)
+        if moment.ndim == 2 and objective.l1 is not None and self._whole:
+            return self._of_matrix(self._null_hessian())
+        if objective.l1 is not None or len(by_scores) == 1:
+            moment = moment if moment.ndim == 1 else moment.diagonal()
+            diagonal = _positive(np.outer(by_scores.diagonal(), moment) + ridge).ravel()
+            return Preconditioner(lambda gradient: gradient / diagonal, diagonal=True)
 
-        def solve_each(gradient: Array) -> Array:
-            parts = zip(solvers, axes.T @ gradient.reshape(-1, len(ridge)), strict=True)
-            return (axes @ np.array([solve(part) for solve, part in parts])).ravel()
+        eigenvalues, axes = np.linalg.eigh(by_scores)
+        eigenvalues = np.maximum(eigenvalues, 1e-12 * eigenvalues[-1])[:, None]
+        if moment.ndim == 1:
+            diagonal = _positive(eigenvalues * moment + ridge)
+            return Preconditioner(
+                lambda g: (axes @ (axes.T @ g.reshape(diagonal.shape) / diagonal)).ravel(),
+                diagonal=True,
+            )
+        # One set of vectors makes both the Gram matrix and the penalty diagonal.
+        whole = eigenvalues[-1] * moment + np.diag(ridge)
+        damped, _, lengths = _factored(whole, objective.epsilon)
+        penalties, vectors = linalg.eigh(np.diag(ridge / lengths**2), damped, check_finite=False)
+        penalties, vectors = np.clip(penalties, 0, 1), vectors / lengths[:, None]
+        diagonal = eigenvalues / eigenvalues[-1] * (1 - penalties) + penalties
 
-        return solvers[0] if len(solvers) == 1 else solve_each
+        def solve(gradient: Array) -> Array:
+            rotated = axes.T @ gradient.reshape(diagonal.shape) @ vectors
+            return (axes @ (rotated / diagonal) @ vectors.T).ravel()
 
-    def _class_covariance(self) -> Array:
-        priors, contrasts = self._loss.priors, self._loss.contrasts
-        return contrasts.T @ (np.diag(priors) - np.outer(priors, priors) / priors.sum()) @ contrasts
+        return Preconditioner(solve)
 
-    def _mean_squares(self) -> Array:
-        deviation, mean = self._loss.columns.deviation, self._loss.columns.mean
-        if self._loss.problem.intercept:
-            return np.append(np.square(deviation), 1.0)
-        return np.square(np.hypot(deviation, mean))
+    def _of_blocks(self, blocks: Array) -> Preconditioner:
+        objective, moment = self._objective, self._second_moments(self._typical)
+        unseen = objective.null.hessian.diagonal() * _UNSEEN_ROWS / len(self._sample[0])
+        blocks += unseen[:, None, None] * (np.diag(moment) if moment.ndim == 1 else moment)
+        blocks += np.diag(objective.ridge)
+        at, contrasts = np.arange(objective.size), objective.contrasts
+        blocks[:, at, at] = _positive(blocks[:, at, at]) * (1 + 1e-6)  # against lost rank
+        inverses = np.linalg.inv(blocks)
+        # The classes' steps must sum to zero, which a Lagrange multiplier sees to.
+        balance = np.linalg.inv(inverses.sum(axis=0))
 
-    def _mean_gram(self, basis: moments.Basis) -> Array:
+        def solve(gradient: Array) -> Array:
+            steps = np.einsum("kij,kj->ki", inverses, contrasts @ gradient.reshape(-1, len(at)))
+            return (contrasts.T @ (steps - inverses @ (balance @ steps.sum(axis=0)))).ravel()
+
+        return Preconditioner(solve)
+
+    def _of_matrix(self, hessian: Array) -> Preconditioner:
+        objective = self._objective
+        hessian[np.diag_indices(len(hessian))] += objective.ridges
+        damped, factor, lengths = _factored(hessian, objective.epsilon)
+        return Preconditioner(
+            lambda gradient: lapack.dpotrs(factor, gradient / lengths)[0] / lengths,
+            None if objective.l1 is None else damped * lengths * lengths[:, None],
+        )
+
+    def _second_moments(self, typical: Array) -> Array:
+        """The mean Gram matrix if there is one, or else its diagonal. The `typical` columns count
+        as uncorrelated, and as spread like their typical values."""
+        objective, outliers = self._objective, self._objective.outliers
+        if self._gram is not None and not typical.any():
+            return self._gram
+        squares = np.square(objective.columns.deviation)
+        squares[outliers.columns] = np.where(
+            typical[outliers.columns], np.square(outliers.scales), squares[outliers.columns]
+        )
+        if objective.problem.intercept:
+            squares = np.append(squares, 1.0)
+        else:
+            squares += np.square(objective.origin)
+        if self._gram is None:
+            return squares
+        return self._gram * np.outer(~typical, ~typical) + np.diag(squares * typical)
+
+    def _mean_gram(self) -> Array:
         """An estimate will do, unless there is no penalty: then it also decides the rank."""
-        rows, columns = self._loss.rows, self._loss.columns
-        if self._loss.problem.penalty:
-            return moments.approximate_mean_gram(rows, basis, columns)
-        return moments.gram_matrix(rows, basis, columns.max_weight) / columns.weight
-
-    def _weighted_gram(self, pair: ClassPair | None) -> Array:
-        loss = self._loss
-        largest = loss.columns.max_weight if pair is None else loss.max_weight
-        return self._by_unknowns(moments.gram_matrix(loss.rows, loss.basis, largest, pair))
-
-    def _by_unknowns(self, gram: Array) -> Array:
-        return self._loss.by_unknowns(self._loss.by_unknowns(gram).T)
+        objective = self._objective
+        rows, columns, basis = objective.rows, objective.columns, objective.bases[-1]
+        if objective.problem.alpha:
+            gram = moments.approximate_mean_gram(rows, basis, columns)
+        else:
+            gram = moments.gram_matrix(rows, basis, columns.max_weight) / columns.weight
+        return objective.by_unknowns(objective.by_unknowns(gram).T)
 
 
-def _add_to_diagonal(matrix: Array, amounts: Array | float) -> None:
-    """The matrix must be square, and contiguous in either order."""
-    assert matrix.flags.forc
-    diagonal = matrix.ravel("K")[:: len(matrix) + 1]
-    diagonal += amounts
+def _positive(diagonal: Array) -> Array:
+    return np.where(diagonal > 0, diagonal, 1.0)
 
 
-def _solver(matrix: Array, epsilon: float) -> Preconditioner:
-    """Solves with a matrix of sums, damped by as little as outweighs their rounding."""
+def _factored(matrix: Array, epsilon: float) -> tuple[Array, Array, Array]:
+    """A matrix of sums with a unit diagonal, damped by as little as outweighs their rounding; its
+    Cholesky factor; and the lengths by which its rows and columns were divided."""
     lengths = moments.column_lengths(matrix.diagonal())
-    scaled, damping = matrix / lengths / lengths[:, None], max(4 * epsilon, 1e-13)
-    if not all_finite(scaled):
+    damped, damping = matrix / lengths / lengths[:, None], max(4 * epsilon, 1e-13)
+    if not all_finite(damped):
         raise ValueError("a matrix of sums is not finite")
-    # LAPACK is called directly: SciPy's checks take ten times as long as a small solve.
     while True:
-        damped = scaled.copy("F")
-        _add_to_diagonal(damped, damping)
-        factor, failed = lapack.dpotrf(damped, clean=False, overwrite_a=True)
+        np.fill_diagonal(damped, 1 + damping)
+        # LAPACK is called directly: SciPy's checks take ten times as long as a small solve.
+        factor, failed = lapack.dpotrf(damped, clean=False)
         if not failed:
-            break
+            return damped, factor, lengths
         damping *= 10
-    return lambda gradient: lapack.dpotrs(factor, gradient / lengths)[0] / lengths

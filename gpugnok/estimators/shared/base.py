@@ -21,6 +21,7 @@ from gpugnok.data.dataset import (
     Dataset,
     PreparedData,
     contents,
+    offsets_for,
     prepared_for_fit,
     prepared_for_model,
 )
@@ -31,7 +32,7 @@ from gpugnok.data.inputs import as_table, as_weights
 from gpugnok.data.statistics import Statistics, finite_ranges, measure, refuse_infinite
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.remote import RemoteTable
-from gpugnok.data.targets import Targets, as_classes, as_numbers
+from gpugnok.data.targets import Targets, as_classes, as_numbers, with_offsets
 from gpugnok.engine.cluster.placement import place
 from gpugnok.engine.interrupts import keeping_interrupts
 from gpugnok.engine.partitions import Partitions
@@ -122,10 +123,13 @@ class Estimator(CompatibleEstimator):
     #: Whether it takes NaN as missing and categories as codes, with no statistics and no scaling.
     _native: ClassVar[bool] = False
     _numbers_only: ClassVar[bool] = False
+    #: Whether it adds an offset to each row's raw score. They are placed as the last target.
+    _takes_offset: ClassVar[bool] = False
     #: How it reads `y`.
     _task: Task = None
 
     _encoding: Encoding | None = None
+    _offset_column: str | None = None
 
     partitions: int | str
     device: str
@@ -192,7 +196,7 @@ class Estimator(CompatibleEstimator):
 
     @contextmanager
     def _training(
-        self, X: Any, sample_weight: Any, y: Any = None, *, resume: bool = False
+        self, X: Any, sample_weight: Any, y: Any = None, *, resume: bool = False, offset: Any = None
     ) -> Iterator[Training]:
         """The rows of a fit, placed and measured. To `resume`, they are read as the last were.
 
@@ -202,7 +206,7 @@ class Estimator(CompatibleEstimator):
         data = self._prepare(X, sample_weight, resume, categorical=self._categorical_columns())
         columns, faults, trial = data.statistics, data.faults, data.trial
         placement, targets = (
-            self._with_targets(X, data, y) if self._task else (data.placement, None)
+            self._with_targets(X, data, y, offset) if self._task else (data.placement, None)
         )
         rows, kept = Partitions(placement, self._algorithm), weakref.ref(data)
         del placement, data  # a traceback keeps this frame, which must not keep the devices' memory
@@ -226,10 +230,15 @@ class Estimator(CompatibleEstimator):
                     "or the rows changed after they were placed"
                 ) from None
 
-    def _with_targets(self, X: Any, data: PreparedData, y: Any) -> tuple[Placement, Targets]:
+    def _with_targets(
+        self, X: Any, data: PreparedData, y: Any, offset: Any = None
+    ) -> tuple[Placement, Targets]:
         placement, kept, classes = data.placement, {}, self._task == "classes"
         if isinstance(X, Dataset) and y is None:
-            y, kept = contents(X).y, data.supervised
+            y, kept = contents(X).y, data.supervised if offset is None else {}
+        offsets = offsets_for(X, offset, placement.source.count)
+        if offsets is not None and not self._takes_offset:
+            raise InputError(f"{type(self).__name__} takes no offset")
         if y is None and classes not in kept:
             name = type(self).__name__
             raise InputError(f"{name} requires y to be passed, but the target y is None")
@@ -237,6 +246,7 @@ class Estimator(CompatibleEstimator):
         with data.lock:
             if classes not in kept:
                 targets = as_classes(y, table, weights) if classes else as_numbers(y, table)
+                targets = targets if offsets is None else with_offsets(targets, offsets)
                 kept[classes] = placement.with_targets(targets.table), targets
         return kept[classes]
 
@@ -253,11 +263,11 @@ class Estimator(CompatibleEstimator):
 
     @contextmanager
     def _scoring(
-        self, X: Any, sample_weight: Any = None, bind: bool = True
+        self, X: Any, sample_weight: Any = None, bind: bool = True, offset: Any = None
     ) -> Iterator[tuple[Partitions, Table]]:
         """New rows, bound to the model's columns and encoded as its training rows were."""
         check_is_fitted(self)
-        with Partitions(self._prepare(X, sample_weight, bind, scoring=True).placement) as rows:
+        with Partitions(self._scored_rows(X, sample_weight, bind, offset)) as rows:
             table = cast(Table, rows.placement.source)
             try:
                 yield rows, table
@@ -268,9 +278,20 @@ class Estimator(CompatibleEstimator):
                     raise InputError("the rows changed while they were read") from None
                 ranges = finite_ranges(rows, table)
                 column = table.title(int(np.argmax(np.maximum(ranges.high, -ranges.low))))
+                column += ", or the offset," * (self._takes_offset and bool(rows.placement.targets))
                 raise InputError(
                     f"{column} has values too far from the model's for {table.dtype}"
                 ) from None
+
+    def _scored_rows(self, X: Any, sample_weight: Any, bind: bool, offset: Any) -> Placement:
+        """Any offsets are their only targets."""
+        placement = self._prepare(X, sample_weight, bind, scoring=True).placement
+        source = placement.source
+        if self._takes_offset and (
+            found := offsets_for(X, offset, source.count, self._offset_column)
+        ):
+            return placement.with_targets(found.table(source.dtype))
+        return placement
 
     def _transformed(self, X: Any, rows: Partitions, row_buffer: RowBuffer) -> Any:
         """The result of `transform`. The frames that `set_output` asks for are on the host."""

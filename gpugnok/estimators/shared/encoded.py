@@ -13,6 +13,7 @@ from gpugnok.data.dataset import PreparedDataset, select
 from gpugnok.data.encoding.learning import Recipe, encoded_statistics, learn
 from gpugnok.data.encoding.profile import profile_columns
 from gpugnok.data.frames import Frame, as_frame
+from gpugnok.data.offsets import Offsets, column_offsets
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.coded import through
 from gpugnok.engine.shared_cache import SharedCache
@@ -30,6 +31,7 @@ class FrameFeatures:
         self._standardize, self._dtype, self._made = standardize, dtype, SharedCache()
         #: The number of missing cells, once an encoding has been learnt.
         self.missing = 0
+        self.offsets: Offsets | None = None
 
     def table_for(self, model: Estimator) -> Table:
         """The same table for all models that lead to the same encoding."""
@@ -57,6 +59,7 @@ def fit_encoded(
     standardize: bool,
     dtype: str | None,
     categorical: Sequence[str] = (),
+    offset: str | None = None,
 ) -> int:
     """Learn an encoding from a frame or a Source, and fit through it. Gives the number of missing
     cells, which are imputed or, by a native estimator, routed.
@@ -69,6 +72,7 @@ def fit_encoded(
     declared = [*listed(categorical), *categorical_columns(estimator)]
     rows, weights = select(table, label, features, sample_weight, declared)
     found = FrameFeatures(table, rows, weights, standardize, np.dtype(dtype) if dtype else None)
+    found.offsets = None if offset is None else column_offsets(table, offset)
     y = None if label is None else cast(Frame, as_frame(table)).column(label)
     vars(fit_features(estimator, found, y)).pop("labels_", None)
     return found.missing
@@ -85,6 +89,5 @@ def categorical_columns(model: Any) -> Sequence[Any]:
 def fit_features(model: Any, features: FrameFeatures, y: Any) -> Any:
     """Fit, and give the model that results."""
     table = features.table_for(model)
-    return model.fit(
-        PreparedDataset(table, lambda: model._prepare(table, features.weights, False)), y
-    )
+    rows = PreparedDataset(table, lambda: model._prepare(table, features.weights, False))
+    return model.fit(rows, y, **({"offset": features.offsets} if features.offsets else {}))

@@ -166,6 +166,8 @@ class Classifier(ClassifierMixin, Predictor):
 
 class Regressor(RegressorMixin, Predictor):
     _task: Task = "numbers"
+    #: The metric that `score` gives, if a search can compute that where the rows are.
+    _default_metric: ClassVar[str | None] = "r2"
 
     def _target_count(self) -> int:
         return 1

@@ -44,6 +44,8 @@ class Roles:
     split_by: str | None
     time: str | None
     regressors: list[str]
+    #: It is also the last of the `features`, as every call of the model needs it.
+    offset: str | None = None
 
     def stored_type(self, name: str) -> str:
         return "VARCHAR" if family(self.types[name]) == "text" else str(self.types[name])
@@ -89,14 +91,14 @@ def assign_roles(rows: DuckDBPyRelation, statement: CreateModel, options: Option
     label, weight, time, split_by = (
         next(iter(named(key)), None) for key in ("label", "sample_weight", "time", "split_by")
     )
-    series, regressors = named("series"), named("regressors")
+    series, regressors, offset = named("series"), named("regressors"), named("offset")
     free = [name for name in types if name not in taken]
     is_series = FORECASTING in options.kind.classes
     if is_series and time is None:
         dated = [name for name in free if family(types[name]) in ("date", "time")]
         time = free.pop(free.index(dated[0])) if len(dated) == 1 else None
     if label is None and (is_series or any(task in SUPERVISED for task in options.kind.classes)):
-        others = 0 if is_series else len(statement.signature or ()) or None
+        others = 0 if is_series else len((statement.signature or ())[len(offset) :]) or None
         label = _label(free, others)
         free.remove(label)
         taken[label] = "label"
@@ -105,8 +107,8 @@ def assign_roles(rows: DuckDBPyRelation, statement: CreateModel, options: Option
     if not is_series and not free:
         raise InputError("the query has no column left to learn from")
 
-    features, categorical = series if is_series else free, named("categorical")
-    roles = Roles(types, features, categorical, label, weight, split_by, time, regressors)
+    features, categorical = series if is_series else free + offset, named("categorical")
+    roles = Roles(types, features, categorical, label, weight, split_by, time, regressors, *offset)
     _check_types(roles, is_series)
     return roles
 
@@ -195,6 +197,7 @@ def _check_types(roles: Roles, is_series: bool) -> None:
         ),
         *((name, NUMBERS, "regressors that are numbers or booleans") for name in roles.regressors),
         (roles.weight, NUMBERS, "weights that are numbers"),
+        (roles.offset, NUMBERS, "offsets that are numbers"),
         (roles.time, ("whole", "date", "time"), "times that are integers, dates or time stamps"),
     ]
     for name, families, what in wanted:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from gpugnok.estimators.interface import takes_offset
 from gpugnok.estimators.registry import ModelType
 from gpugnok.estimators.shared.tasks import (
     FORECASTING,
@@ -29,7 +30,7 @@ _COLUMNS: Rule = (_is_names, "must name columns of the query, as in ['a', 'b']")
 _FLAG: Rule = (lambda value: isinstance(value, bool), "must be TRUE or FALSE")
 #: The options that the gate checks itself. An estimator checks the rest.
 _RULES: dict[str, Rule] = {
-    **dict.fromkeys(("label", "sample_weight", "split_by", "time"), _COLUMN),
+    **dict.fromkeys(("label", "offset", "sample_weight", "split_by", "time"), _COLUMN),
     **dict.fromkeys(("categorical", "series", "regressors"), _COLUMNS),
     **dict.fromkeys(("standardize", "verbose"), _FLAG),
     "dtype": _one_of("float32", "float64"),
@@ -134,4 +135,5 @@ def _own(kind: ModelType) -> tuple[str, ...]:
     if FORECASTING in kind.classes:
         return (*_OF_EVERY_TYPE, "label", "series", "time", "regressors")
     is_supervised = any(task in SUPERVISED for task in kind.classes)
-    return (*_OF_EVERY_TYPE, *_OF_TABLES, *(("label", "task") if is_supervised else ()))
+    offset = any(takes_offset(kind.new_estimator(task)) for task in kind.classes)
+    return (*_OF_EVERY_TYPE, *_OF_TABLES, *("label", "task") * is_supervised, *("offset",) * offset)

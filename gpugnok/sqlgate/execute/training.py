@@ -222,7 +222,8 @@ def _fit(estimator: Any, rows: Source, roles: Roles, options: Options) -> int:
     return fit_encoded(
         estimator,
         rows,
-        features=roles.features,
+        features=[name for name in roles.features if name != roles.offset],
+        offset=roles.offset,
         label=roles.label,
         sample_weight=roles.weight,
         standardize=options.get("standardize", options.kind.standardize),

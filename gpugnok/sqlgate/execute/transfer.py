@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpugnok.errors import InputError
-from gpugnok.estimators.interface import binding, model_columns, target_count
+from gpugnok.estimators.interface import binding, model_columns, offset_column, target_count
 from gpugnok.estimators.loading import from_bytes
 from gpugnok.estimators.registry import sql_type
 from gpugnok.estimators.shared import forecasting
@@ -90,6 +90,8 @@ def _of_estimator(name: str, estimator: Any, origin: str) -> Definition:
     if (outputs := target_count(estimator)) > 1:
         raise InputError(f"{origin} predicts {outputs} columns, and a model in SQL predicts one")
     features, categorical = _columns(estimator, task)
+    if (offset := offset_column(estimator)) is not None:
+        features[offset] = "DOUBLE"
     if len(set(map(fold, features))) < len(features) or "" in features:
         raise InputError(f"{origin} has column names that SQL cannot tell apart")
     label_type = _sql_type(estimator.classes_) if task == CLASSIFICATION else "DOUBLE"

@@ -26,6 +26,7 @@ KINDS = {
     "elastic net": (gg.ElasticNet, {"alpha": 0.05, "positive": True}, X[:, 0] + CLASSES),
     "binary": (gg.LogisticRegression, {"tol": 1e-9}, CLASSES == 1),
     "multinomial": (gg.LogisticRegression, {"tol": 1e-9}, CLASSES),
+    "poisson": (gg.PoissonRegressor, {"alpha": 0.01, "l1_ratio": 0.5, "tol": 1e-9}, CLASSES * 1.0),
     "pca": (gg.PCA, {"n_components": 3, "whiten": True}, CLASSES),
 }
 
@@ -65,6 +66,9 @@ def frame(values, names="abcde"):
         gg.Lasso(device="cpu"),
         gg.ElasticNet(device="cpu"),
         gg.LogisticRegression(device="cpu"),
+        gg.PoissonRegressor(device="cpu"),
+        gg.GammaRegressor(l1_ratio=0.1, device="cpu"),
+        gg.TweedieRegressor(device="cpu"),
         gg.PCA(2, device="cpu"),
     ]
 )
@@ -199,6 +203,11 @@ def test_a_fault_at_any_launch_changes_only_rounding(job, kind, several, acceler
         (gg.LogisticRegression, "C", 0),
         (gg.LogisticRegression, "max_iter", 0),
         (gg.LogisticRegression, "tol", np.nan),
+        (gg.LogisticRegression, "l1_ratio", 2),
+        (gg.LogisticRegression, "solver", "liblinear"),
+        (gg.GammaRegressor, "alpha", -1),
+        (gg.TweedieRegressor, "power", 0.5),
+        (gg.TweedieRegressor, "link", "logit"),
         (gg.PCA, "whiten", None),
     ],
 )

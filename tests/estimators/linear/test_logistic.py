@@ -1,5 +1,7 @@
 """Logistic regression against scikit-learn and statsmodels, and on data that is hard for both."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from scipy.linalg import LinAlgWarning
@@ -8,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import gpugnok as gg
 from bench.peers.linear import sklearn_penalty
-from gpugnok.algos.linear import moments, preconditioners
+from gpugnok.algos.linear import hessians, moments, preconditioners
 from tests.support.linear_samples import classification, gap, uneven_weights
 from tests.support.samples import from_device, on_device, traffic
 
@@ -182,21 +184,12 @@ def test_predictions_on_device_rows_stay_there(accelerator):
 @pytest.mark.parametrize("classes", [2, 4])
 @pytest.mark.parametrize(("largest", "budget"), [(2500, 0), (8, 0), (0, 8)])
 def test_the_methods_for_wide_tables_reach_the_same_optimum(classes, largest, budget, monkeypatch):
-    monkeypatch.setattr(preconditioners, "_LARGEST_MATRIX", largest)
+    monkeypatch.setattr(hessians, "LARGEST_MATRIX", largest)
     monkeypatch.setattr(preconditioners, "_FIRST_BUDGET", budget)
     X, y = classification(classes)
     X *= [1e-3, 1, 1e4, 1, 30]
     model = gg.LogisticRegression(device="cpu").fit(X, y)
     assert abs(excess_loss(model, exact().fit(X, y), X, y)) < 1e-8
-
-
-@pytest.mark.parametrize("intercept", [True, False])
-def test_normal_rows_start_so_near_the_optimum_that_few_passes_follow(intercept):
-    X, y = classification(2, 50_000)
-    X -= 0 if intercept else X.mean(axis=0)
-    model = gg.LogisticRegression(fit_intercept=intercept).fit(gg.Dataset(X, y, device="cpu"))
-    assert traffic(model)["passes"] <= 3
-    assert abs(excess_loss(model, exact(fit_intercept=intercept).fit(X, y), X, y)) < 1e-8
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -294,3 +287,108 @@ def test_a_fit_that_is_about_to_end_pays_for_no_hessian(monkeypatch):
     monkeypatch.setattr("gpugnok.algos.linear.lbfgs._RATE_STEPS", 10**9)
     paid = gg.LogisticRegression(device="cpu").fit(X, y)
     assert skipped.n_iter_ > paid.n_iter_ and gap(skipped.coef_, paid.coef_) < 1e-3
+
+
+def with_a_far_cell(dtype, label, size, cells=1, classes=2):
+    """The second column's slope is 2, so a far cell agrees with the others on a positive row."""
+    generator = np.random.default_rng(0)
+    X = generator.normal(size=(20_000, 4))
+    noisy = X @ [1, 2, -1, 0.5] + generator.logistic(size=len(X))
+    y = np.digitize(noisy, [0] if classes == 2 else [-1, 1])
+    far = np.flatnonzero(y == label)[:cells]
+    X[far, 1] = size
+    return X.astype(dtype), y, np.setdiff1d(np.arange(len(X)), far)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("label", "size", "cells", "classes"),
+    [(1, 1e9, 1, 2), (1, 1e5, 1, 2), (1, 1e30, 1, 2), (0, -1e12, 1, 2), (1, 1e9, 300, 2),
+     (2, 1e9, 1, 3)],
+)  # fmt: skip
+@pytest.mark.parametrize("settings", [{}, {"C": np.inf}, {"l1_ratio": 1}], ids=str)
+def test_far_cells_that_agree_change_nothing(dtype, label, size, cells, classes, settings):
+    X, y, rest = with_a_far_cell(dtype, label, size, cells, classes)
+    found = gg.LogisticRegression(**settings, device="cpu").fit(X, y)
+    without = gg.LogisticRegression(**settings, device="cpu").fit(X[rest], y[rest])
+    assert found.report_.to_dict()["converged"] and gap(found.coef_, without.coef_) < 1e-3
+    assert gap(found.predict_proba(X[rest]), without.predict_proba(X[rest])) < 1e-3
+
+
+def test_a_far_cell_is_passed_with_a_diagonal_preconditioner_too(monkeypatch):
+    monkeypatch.setattr(hessians, "LARGEST_MATRIX", 0)
+    X, y, rest = with_a_far_cell("float32", 1, 1e9)
+    found = gg.LogisticRegression(device="cpu").fit(X, y)
+    assert gap(found.coef_, exact().fit(X[rest].astype(float), y[rest]).coef_) < 1e-3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_far_cell_that_disagrees_holds_its_coefficient_at_zero(dtype):
+    X, y, rest = with_a_far_cell(dtype, 0, 1e9)
+    found = gg.LogisticRegression(device="cpu").fit(X, y).coef_[0]
+    expected = exact().fit(X[rest][:, [0, 2, 3]].astype(float), y[rest]).coef_[0]
+    assert -1e-7 < found[1] < 0 and gap(found[[0, 2, 3]], expected) < 1e-3
+
+
+def test_an_optimum_that_a_far_row_hides_is_not_called_converged():
+    X, y, _ = with_a_far_cell("float32", 0, 1e9)
+    X[X[:, 1].argmax()] = 1e9
+    with pytest.warns(ConvergenceWarning, match=r"column \d has values so far"):
+        assert not gg.LogisticRegression(device="cpu").fit(X, y).report_.to_dict()["converged"]
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize(("classes", "width"), [(500, 4), (200, 10), (30, 6)])
+def test_many_classes_take_megabytes(classes, width):
+    generator = np.random.default_rng(0)
+    y = np.arange(2500) % classes
+    X = generator.normal(0, 2, (classes, width))[y] + generator.normal(size=(len(y), width))
+    tracemalloc.start()
+    try:
+        model = gg.LogisticRegression(device="cpu").fit(X, y)
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
+    # The penalty makes the objective strongly convex, so its gradient bounds the excess loss.
+    residuals = model.predict_proba(X) - np.eye(classes)[y]
+    assert np.square(residuals.T @ X + model.coef_).sum() / 2 / len(y) < 1e-6
+    assert np.abs(residuals.mean(axis=0)).max() < 1e-6
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("l1_ratio", [0.5, 1.0])
+@pytest.mark.parametrize("largest", [2500, 0], ids=["matrix", "diagonal"])
+def test_the_elastic_net_matches_scikit_learn(classes, l1_ratio, largest, monkeypatch):
+    monkeypatch.setattr(hessians, "LARGEST_MATRIX", largest)
+    X, y = classification(classes, 400, 9)
+    X = np.column_stack([X - X.mean(axis=0), np.eye(3)[np.digitize(X[:, 0], [-2, 1])]])
+    settings = {"C": 0.05, "l1_ratio": l1_ratio, "tol": 1e-9, "max_iter": 10_000}
+    ours = gg.LogisticRegression(**settings, device="cpu").fit(X, y)
+    old = {"penalty": "elasticnet"} if linear_model.LogisticRegression().l1_ratio is None else {}
+    theirs = linear_model.LogisticRegression(**settings, **old, solver="saga").fit(X, y)
+    assert gap(ours.coef_, theirs.coef_) < 1e-6 and gap(ours.intercept_, theirs.intercept_) < 1e-5
+    assert np.array_equal(ours.coef_ == 0, theirs.coef_ == 0) and (ours.coef_ == 0).any()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_summary_matches_statsmodels(dtype, tmp_path):
+    api = pytest.importorskip("statsmodels.discrete.discrete_model")
+    X, y = datasets.load_diabetes(return_X_y=True, scaled=False)
+    X, model = X.astype(dtype), gg.LogisticRegression(C=np.inf, tol=1e-6, device="cpu")
+    design = np.column_stack([np.ones(len(X)), X])
+
+    theirs = api.Logit(y > 140, design).fit(disp=False)
+    model.fit(X, y > 140).save(tmp_path / "model")
+    table = gg.load(tmp_path / "model").summary(0.9)
+    assert table.equals(model.summary(0.9)) and table["term"][0].as_py() == "intercept"
+    assert gap(table["std_error"].to_numpy() / theirs.bse, np.ones(11)) < 1e-4
+    assert gap(table["p_value"], theirs.pvalues) < 1e-3
+    assert gap(table["lower"], theirs.conf_int(0.1)[:, 0]) < 1e-4
+
+    # statsmodels scores the first class as zero, and our classes' scores sum to zero.
+    labels, centring = np.digitize(y, [90, 200]), np.kron((np.eye(3) - 1 / 3)[:, 1:], np.eye(11))
+    covariance = centring @ api.MNLogit(labels, design).fit(disp=False).cov_params() @ centring.T
+    table = model.fit(X, labels).summary()
+    assert table["class"].to_pylist() == np.repeat([0, 1, 2], 11).tolist()
+    assert gap(table["std_error"].to_numpy() / np.sqrt(np.diag(covariance)), np.ones(33)) < 1e-4
+    assert model.set_params(C=1.0).fit(X, labels).summary()["p_value"].null_count == 33

@@ -19,7 +19,6 @@ from gpugnok.data.offsets import Offsets
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators.registry import SqlType
-from gpugnok.estimators.shared.tasks import REGRESSION
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Training
 from gpugnok.estimators.shared.glm_model import Settings, solve, warn_of
@@ -31,6 +30,7 @@ from gpugnok.estimators.shared.supervised import (
     linear_scores,
     truth_and_weights,
 )
+from gpugnok.estimators.shared.tasks import REGRESSION
 from gpugnok.fixedpoint import AccumulatorOverflow
 from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.linear.families import GAMMA, POISSON, Family, Link, tweedie

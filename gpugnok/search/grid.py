@@ -229,7 +229,9 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         FitFailedWarning
             Once, if some candidates failed. They are ranked last in `cv_results_`.
         """
-        return self._fit(SearchData(X, y, sample_weight, groups, series, time, regressors, offset=offset))
+        return self._fit(
+            SearchData(X, y, sample_weight, groups, series, time, regressors, offset=offset)
+        )
 
     def _fit(self, data: SearchData) -> Self:
         if isinstance(self.estimator, type) or not hasattr(self.estimator, "get_params"):

@@ -102,7 +102,9 @@ class HessianEstimates:
     @cached_property
     def _sample(self) -> tuple[Array, Array]:
         unknowns = len(self._objective.ridges)
-        cells = _SAMPLE_CELLS // unknowns if self._whole else _BLOCK_CELLS // self._objective.classes
+        cells = (
+            _SAMPLE_CELLS // unknowns if self._whole else _BLOCK_CELLS // self._objective.classes
+        )
         count = min(max(_SAMPLE_ROWS_AN_UNKNOWN * unknowns, 1024), cells)
         return sample_rows(self._objective.rows, count)
 

@@ -273,10 +273,12 @@ DEVICE void close_block(Shared& shared, const Sums& sums, int top, int left, dou
                [&](int at, real sum) { add(WIDTH + at / TAIL, WIDTH + at % TAIL, sum); });
 }
 
+// If `block_starts` is given, the `n` rows are those of the blocks that it lists, end to end.
 KERNEL gram(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targets, i64 n,
             const SOURCE* __restrict__ weights, const SOURCE* __restrict__ partners,
             i64 weight_pitch, const real* __restrict__ shift, const real* __restrict__ shrink,
-            double factor, double row_limit, u64* accumulators) {
+            const i64* __restrict__ block_starts, double factor, double row_limit,
+            u64* accumulators) {
   Shared& shared = shared_memory<Shared>();
   if (LOCAL_ACCUMULATORS) clear_accumulators(shared.accumulators, 2 * CELLS);
   for (int j = threadIdx.x; j < SIZE - 1; j += THREADS) {
@@ -289,9 +291,12 @@ KERNEL gram(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targets,
 
   const i64 stride = i64(gridDim.x) * BLOCK_ROWS;
   const auto rows_from = [&](i64 row, int most) { return int(lesser<i64>(most, n - row)); };
+  const auto stored = [&](i64 row) {
+    return block_starts ? block_starts[u64(row) / BLOCK_ROWS] + i64(u64(row) % BLOCK_ROWS) : row;
+  };
   i64 start = i64(blockIdx.x) * BLOCK_ROWS;
   Fetched next = {};
-  if (start < n) fetch_stage(next, from, start, rows_from(start, STAGE_ROWS));
+  if (start < n) fetch_stage(next, from, stored(start), rows_from(start, STAGE_ROWS));
   for (; start < n; start += stride) {
     const int length = rows_from(start, BLOCK_ROWS);
     Sums sums = {};
@@ -306,12 +311,12 @@ KERNEL gram(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targets,
       } else {
         write_stage<false, true>(shared, sums, next, count);
       }
-      if (BORDER == 0) write_inner_tails(shared, from, start + done, count);
+      if (BORDER == 0) write_inner_tails(shared, from, stored(start + done), count);
 
       const int rest = length - done - count;
       const i64 first = rest ? start + done + count : start + stride;
       const int most = rest ? lesser(STAGE_ROWS, rest) : STAGE_ROWS;
-      if (first < n) fetch_stage(next, from, first, rows_from(first, most));
+      if (first < n) fetch_stage(next, from, stored(first), rows_from(first, most));
       __syncthreads();
       multiply_stage(sums, shared.z, top, left, count);
     }

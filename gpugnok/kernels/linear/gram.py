@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from gpugnok.arrays import BLOCK_ROWS, DType, ceil_div, round_up
 from gpugnok.kernels.linear.batches import BlasBatches
 from gpugnok.kernels.runtime.device import Matrices
@@ -92,13 +94,22 @@ def _(op: Gram, rows: DeviceRows) -> Parameters:
     is_replayed = _fused(op, rows) is not None and (op.pair is None or op.pair.second <= 1)
     scale = op.scale.factors.item(0), op.scale.row_limit
     key = op.size, op.dtype, op.pair, op.sample, scale
-    return key if is_replayed else None, (op.shift, op.shrink)
+    arrays = [op.shift, op.shrink]
+    if op.sample is not None and _fused(op, rows) is not None:
+        parts = op.parts(rows.first_row, rows.count)
+        starts = [start for part in parts for start in part[::BLOCK_ROWS]]
+        arrays.append(np.array(starts or [0], np.int64))
+    return key if is_replayed else None, arrays
 
 
 @launch.register
 def _(op: Gram, on: DevicePass) -> int:
-    for part in op.parts(on.rows.first_row, on.rows.count):
-        _sum_gram(op, _narrowed(on, part))
+    parts = op.parts(on.rows.first_row, on.rows.count)
+    if _fused(op, on.rows) is None:
+        for part in parts:
+            _sum_gram(op, _narrowed(on, part), len(part))
+    elif parts:  # one launch takes all the blocks of a sample
+        _sum_gram(op, on, sum(map(len, parts)))
     return int(op.sample is None)
 
 
@@ -115,22 +126,23 @@ def _narrowed(on: DevicePass, part: range) -> DevicePass:
     return replace(on, rows=fewer, row_buffers={k: cut(v) for k, v in on.row_buffers.items()})
 
 
-def _sum_gram(op: Gram, on: DevicePass) -> None:
+def _sum_gram(op: Gram, on: DevicePass, count: int) -> None:
     rows, stream = on.rows, on.stream
     weights: tuple[Argument, ...] = (rows.weights, None, 1)
     if op.pair is not None:
         row_buffer = on.row_buffers[op.pair.row_buffer]
         parts = (row_buffer.part(at, row_buffer.size) for at in (op.pair.first, op.pair.second))
         weights = (*parts, *op.pair.row_buffer.shape)
-    sources = (rows.values, rows.targets, rows.count, *weights, *on.parameters)
+    sources = (rows.values, rows.targets, count, *weights, *on.parameters[:2])
 
     kernel = _fused(op, rows)
     if kernel is None:
         _through_blas(op, on, sources)
     else:
         scale = float(op.scale.factors[0]), op.scale.row_limit
-        blocks = stream.grid(kernel, rows.count, BLOCK_ROWS)
-        stream.launch(kernel, blocks, *sources, *scale, on.accumulators)
+        blocks = stream.grid(kernel, count, BLOCK_ROWS)
+        starts = None if op.sample is None else on.parameters[2]
+        stream.launch(kernel, blocks, *sources, starts, *scale, on.accumulators)
 
 
 def _through_blas(op: Gram, on: DevicePass, sources: tuple[Argument, ...]) -> None:

@@ -230,6 +230,10 @@ class _GeneralisedLinear(Regressor):
         tags.target_tags.positive_only = isinstance(power, Real) and float(power) > 0
         return tags
 
+    def _standard_errors(self) -> tuple[Array, float] | None:
+        known = not np.isnan(self.coef_stderr_).all()
+        return (self.coef_stderr_, self.intercept_stderr_) if known else None
+
     def _recipe(self) -> Recipe:
         return linear_recipe(self.fit_intercept, penalised=self.alpha != 0)
 

@@ -115,7 +115,9 @@ def test_rows_on_a_device_give_the_same_bits_and_results_there(job, accelerator)
     rows = on_device(X, accelerator)
     model = job.model("auto").fit(rows, on_device(job.y, accelerator))
     assert fitted_bits(model) == fitted_bits(job.fit(accelerator))
-    np.testing.assert_array_equal(from_device(apply(model, rows)), apply(model, X))
+    found = from_device(apply(model, rows))
+    # The same device scores the host's rows, as back ends may round an exponential differently.
+    np.testing.assert_array_equal(found, apply(model.set_params(device=accelerator), X))
 
 
 def test_columns_bind_by_name(job):

@@ -46,7 +46,12 @@ def statsmodels(series: Sequence[Series]) -> Call:
 
     def forecast(y: Array | None, X: Array | None, future: Array | None) -> Array:
         model = sarimax(y, X, order=ORDER, seasonal_order=SEASONAL_ORDER)
-        fitted = model.fit(disp=False, cov_type="none", low_memory=True)
+        start = model.start_params
+        if X is not None:
+            # From its own start it stalls at a unit root on one tourism series, 7 below the peak
+            # of the log-likelihood. So it starts from white noise, as ours does.
+            start[X.shape[1] : -1] = 0
+        fitted = model.fit(start, disp=False, cov_type="none", low_memory=True)
         return fitted.forecast(HORIZON, exog=future)
 
     def call() -> Array:

@@ -62,7 +62,7 @@ class FittedSeries:
         """Release 0.1.0 stored no regressors and no diagnostics."""
         orders = stored["orders"]
         count, terms = len(orders), int(arima.count_terms(orders).max(initial=1))
-        absent = {
+        absent: dict[str, Any] = {
             "coef": np.zeros((count, 0)),
             "used": np.zeros((count, 0), bool),
             "std_errors": np.full((count, 1 + terms), np.nan),

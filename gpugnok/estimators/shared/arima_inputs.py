@@ -105,7 +105,7 @@ def as_batch(arranged: Arranged, regressors: Table | None, names: Sequence[str])
     """Without regressors, the values are not copied."""
     values, places = arranged.values, arranged.places
     if regressors is None:
-        return measure(np.require(values, requirements="CA")[:, None], arranged.lengths)
+        return measure(np.require(values, requirements=("C", "A"))[:, None], arranged.lengths)
     count = len(values if places is None else places)
     if regressors.count != count:
         raise InputError(f"X has {regressors.count:,} rows, but y has {count:,}")
@@ -119,7 +119,7 @@ def as_batch(arranged: Arranged, regressors: Table | None, names: Sequence[str])
     lacking &= ~missing
     if lacking.any():
         row = int(np.argmax(lacking))
-        name = names[np.argmax(np.isnan(table[row, 1:]))]
+        name = names[int(np.argmax(np.isnan(table[row, 1:])))]
         at = int(np.searchsorted(np.cumsum(arranged.lengths), row, "right"))
         warn(
             f"{np.count_nonzero(lacking):,} of {count:,} rows lack a regressor, such as {name!r} "

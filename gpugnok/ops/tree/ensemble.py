@@ -106,10 +106,6 @@ class Trees:
             raise ValueError("a tree's node points outside the model")
 
 
-#: Twice the number of the node that a row has reached, plus one if it is left out of this tree.
-NODES = RowBuffer("nodes", "int32")
-
-
 @cache
 def sums_row_buffer(outputs: int) -> RowBuffer:
     """Each row's sums of leaf values. They leave out the model's base, which would blur them."""
@@ -124,19 +120,18 @@ class AddTrees(OnRowBuffers):
     """
 
     trees: Trees
-    width: int
+    #: The rows' bins must be those of each feature alone, with no bundles.
+    n_features: int
     outputs: int
     #: Start from zero, rather than from the sums so far.
     fresh: bool
     #: Rows of no weight may be passed over.
     weighted_only: bool = False
-    #: Rows may start from `NODES`: growing the one tree left its own at most a step from a leaf.
-    from_nodes: bool = False
 
     @property
     def reads(self) -> tuple[RowBuffer, ...]:
         earlier = () if self.fresh else self.writes
-        return bins_row_buffer(self.width), *earlier, *((NODES,) if self.from_nodes else ())
+        return bins_row_buffer(self.n_features), *earlier
 
     @property
     def writes(self) -> tuple[RowBuffer, ...]:

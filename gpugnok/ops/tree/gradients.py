@@ -1,4 +1,5 @@
-"""Each row's gradient pair for the next tree, as integers, and the loss so far."""
+"""The one pass of a boosting round over the rows: add the last trees, and take the loss and the
+gradient pairs for the next."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -9,27 +10,27 @@ import numpy as np
 from gpugnok.arrays import Array
 from gpugnok.fixedpoint import EXACT_DIGITS, check_overflow, decode_exact
 from gpugnok.ops.base import OnRowBuffers, Reduction, RowBuffer
-from gpugnok.ops.tree.ensemble import NODES, sums_row_buffer
-
-#: A row's negative gradient, then its hessian packed above a count of one; zeros for a row that is
-#: left out. In a classification forest the two are the row's class and its weight.
-GRADIENT_PAIRS = RowBuffer("gradient_pairs", "int64", (2,))
-#: Past two classes, the logarithm of the softmax's denominator.
-NORMALISERS = RowBuffer("normalisers")
-
-# Gradients and hessians are below these powers of two. That lets 2^13 rows add up in 32-bit limbs
-# in a GPU's shared memory, and 2^19 rows in one word of hessian and count on the CPU.
-GRADIENT_BITS, HESSIAN_BITS, COUNT_BITS = 37, 24, 20
+from gpugnok.ops.tree.binning import BinLayout
+from gpugnok.ops.tree.ensemble import sums_row_buffer
+from gpugnok.ops.tree.growth import GrownTrees, pairs_row_buffer
 
 # A probability's hessian is rounded to this many bits before it is weighted, so that a small
 # whole weight gives exactly what repeats of its row would.
-ROUNDED_BITS = 21
+PROBABILITY_BITS = 21
 
-LOSS_SUMS = 5
-DIGITS = 256
+#: The exact sums of `ComputeGradients`, over weighted rows. The last two are of the training rows
+#: and all outputs: each weighted gradient's square, and each weighted hessian.
+LOSS, WEIGHT, HELD_LOSS, HELD_WEIGHT, SQUARED_GRADIENTS, HESSIANS = range(6)
+EXACT_SUMS = 6
+#: A size of at least 2^e, and less than twice that, has magnitude e + `MAGNITUDE_OF_ONE`, clipped
+#: to the `MAGNITUDES` that there are.
+MAGNITUDES, MAGNITUDE_OF_ONE = 256, 224
+FIRST_MAGNITUDE = 1 + EXACT_SUMS * EXACT_DIGITS
 
 
-class Kind(IntEnum):
+class LossKind(IntEnum):
+    """Selects a row's loss, gradient and hessian in the kernels."""
+
     CLASSES = 0
     SQUARED = 1
     QUANTILE = 2
@@ -40,7 +41,7 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class TreeObjective:
-    kind: Kind
+    kind: LossKind
     #: What a row's sums are added to, for each output.
     base: Array
     #: A power of two near the inverse of the targets' spread, which keeps powers of them in range.
@@ -50,95 +51,81 @@ class TreeObjective:
     class_weights: Array = field(default_factory=lambda: np.empty(0))
     #: A row is held out if the upper half of its hash is below the threshold.
     held_key: int = 0
-    held_below: int = 0
+    held_threshold: int = 0
 
     @property
     def sums(self) -> RowBuffer:
         return sums_row_buffer(len(self.base))
 
-
-class Losses(NamedTuple):
-    """Weighted means, which are NaN over no rows. Residuals are taken in the objective's unit."""
-
-    trained: float
-    held: float
-    #: At least the largest residual, or Poisson mean, and at most rows^(1/8) times that.
-    peak: float
-
-
-@dataclass(frozen=True, eq=False)
-class TreeLoss(OnRowBuffers, Reduction[Losses]):
-    """Accumulators: the overflow count and five exact sums: loss and weight of the training rows,
-    the same of those held out, and the eighth powers of what `peak` bounds."""
-
-    objective: TreeObjective
-
     @property
-    def reads(self) -> tuple[RowBuffer, ...]:
-        return (self.objective.sums,)
-
-    @property
-    def writes(self) -> tuple[RowBuffer, ...]:
-        return (NORMALISERS,) if self.objective.kind == Kind.SOFTMAX else ()
-
-    @property
-    def n_accumulators(self) -> int:
-        return 1 + LOSS_SUMS * EXACT_DIGITS
-
-    def decode(self, accumulators: Array) -> Losses:
-        check_overflow(accumulators)
-        *sums, powers = map(decode_exact, accumulators[1:].reshape(LOSS_SUMS, -1))
-        trained, held = (
-            loss / weight if weight else np.nan for loss, weight in (sums[:2], sums[2:])
-        )
-        return Losses(trained, held, max(powers, 1e-300) ** 0.125)
+    def pairs(self) -> RowBuffer:
+        return pairs_row_buffer(1 if self.kind == LossKind.CLASSES else len(self.base))
 
 
-@dataclass(frozen=True, eq=False)
-class GradientPairs(OnRowBuffers):
-    """Begin a tree: put every row at its root, with its gradient pair."""
+class Quantization(NamedTuple):
+    """The integer units in a weighted gradient or hessian of one, and where they are clipped."""
 
-    objective: TreeObjective
-    #: The output that the tree serves; None where there are no sums, as in a forest.
-    output: int | None
     gradient_scale: float
     hessian_scale: float
-    #: A row is drawn for each threshold that its hash's upper half reaches; with none, once.
-    thresholds: Array
-    key: int
+    max_gradient: float
+    max_hessian: float
 
-    @property
-    def reads(self) -> tuple[RowBuffer, ...]:
-        return (
-            () if self.output is None else (self.objective.sums, *TreeLoss(self.objective).writes)
-        )
 
-    @property
-    def writes(self) -> tuple[RowBuffer, ...]:
-        return GRADIENT_PAIRS, NODES
+class ScoreUpdate(NamedTuple):
+    """A tree for each output, to be added to the rows on which they were grown."""
+
+    layout: BinLayout
+    trees: GrownTrees
+    #: For each node, in the rows' type.
+    values: Array
+
+
+class Evaluation(NamedTuple):
+    """Residuals are taken in the objective's unit."""
+
+    #: Weighted means, which are NaN over no rows.
+    loss: float
+    held_loss: float
+    #: The gain that a split which is chosen blindly finds in noise, on average.
+    dispersion: float
+    #: The number of training rows of each magnitude.
+    magnitudes: Array
 
 
 @dataclass(frozen=True, eq=False)
-class ResidualDigits(OnRowBuffers, Reduction[Array]):
-    """One step of finding a quantile of each leaf's residuals, a byte at a time.
+class ComputeGradients(OnRowBuffers, Reduction[Evaluation]):
+    """The accumulators are the overflow cell, the exact sums and the counts of magnitudes.
 
-    A residual's key is its float32 bit pattern, made to sort as an integer. Among the keys that
-    begin with a leaf's prefix, this sums the weight of each value of the byte at `shift`.
+    Those count the sizes that have no bound, if they are not zero: a residual of the squared error,
+    or the greater of a Poisson mean and its target. For classes, only the pairs are written.
     """
 
     objective: TreeObjective
-    #: Each node's leaf number.
-    leaves: Array
-    prefixes: Array
-    shift: int
+    update: ScoreUpdate | None = None
+    #: With None, no pairs are written.
+    quantization: Quantization | None = None
 
     @property
     def reads(self) -> tuple[RowBuffer, ...]:
-        return self.objective.sums, GRADIENT_PAIRS, NODES
+        if self.objective.kind == LossKind.CLASSES:
+            return ()
+        return self.objective.sums, *((self.update.layout.tiles,) if self.update else ())
+
+    @property
+    def writes(self) -> tuple[RowBuffer, ...]:
+        sums = (self.objective.sums,) if self.update else ()
+        return (*sums, self.objective.pairs) if self.quantization else sums
 
     @property
     def n_accumulators(self) -> int:
-        return len(self.prefixes) * DIGITS
+        return FIRST_MAGNITUDE + MAGNITUDES
 
-    def decode(self, accumulators: Array) -> Array:
-        return accumulators.view(np.int64).reshape(-1, DIGITS)
+    def decode(self, accumulators: Array) -> Evaluation:
+        check_overflow(accumulators)
+        sums = [*map(decode_exact, accumulators[1:FIRST_MAGNITUDE].reshape(EXACT_SUMS, -1))]
+        return Evaluation(
+            sums[LOSS] / sums[WEIGHT] if sums[WEIGHT] else np.nan,
+            sums[HELD_LOSS] / sums[HELD_WEIGHT] if sums[HELD_WEIGHT] else np.nan,
+            sums[SQUARED_GRADIENTS] / sums[HESSIANS] if sums[HESSIANS] else 0.0,
+            accumulators[FIRST_MAGNITUDE:].view(np.int64),
+        )

@@ -1,62 +1,126 @@
-"""Choosing each column's bins, from a sample that no partitioning changes."""
+"""Choosing each column's bins, from a sample that no partitioning changes, and binning the rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from gpugnok.algos.tree.bundling import Usage, bundle, usage_of
+from gpugnok.algos.tree.cuts import find_cuts, level_cuts
 from gpugnok.arrays import Array, ceil_div
+from gpugnok.config import current_config
 from gpugnok.draws import host_generator
 from gpugnok.engine.partitions import Partitions
-from gpugnok.ops.common.sampling import TakeRows
-from gpugnok.ops.tree.binning import BINS, Bin
+from gpugnok.ops.tree.binning import BINS, Bin, BinLayout
 
-# The sample is an eighth of the rows, within these bounds. It is fetched a few cells at a time.
+# The sample is an eighth of the rows, within these bounds. A wide table's has fewer rows, so that
+# it stays within these cells.
 _LEAST_SAMPLE, _MOST_SAMPLE = 50_000, 200_000
-_FETCHED_CELLS = 1 << 17
+_MOST_SAMPLE_CELLS, _FEWEST_SAMPLE = 1 << 26, 2_000
+# A thread cuts about this many of the sample's cells at a time.
+_CHUNK_CELLS = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
 class Binning:
+    """A line for each feature: a column of the table, or a part of a large category."""
+
     #: As `Bin` takes them.
     cuts: Array
     categorical: Array
+    #: Each feature's column, in ascending order.
+    columns: Array
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(self.restored(**state)))
+
+    @classmethod
+    def restored(
+        cls, cuts: Array, categorical: Array, columns: Array | None = None, **derived: Any
+    ) -> "Binning":
+        """From the stored fields. In format 1, every feature is a whole column."""
+        return cls(cuts, categorical, np.arange(len(cuts)) if columns is None else columns)
 
     @cached_property
-    def bins(self) -> int:
-        """The most bins of any column, with that for missing values."""
-        return int(np.count_nonzero(self.cuts < np.inf, axis=1).max()) + 2
+    def n_bins(self) -> Array:
+        """Of each feature, with that for missing values."""
+        return np.count_nonzero(self.cuts < np.inf, axis=1) + 2
+
+    @cached_property
+    def _op(self) -> Bin:
+        return Bin(self.cuts, BinLayout.of(self.columns, self.n_bins, self.categorical))
 
     def apply(self, rows: Partitions) -> None:
-        """Give every row its bins. Raises `AccumulatorOverflow` at an infinity."""
-        rows.share(self, Bin(self.cuts))
+        """Give every row its bins, for prediction. Raises `AccumulatorOverflow` at an infinity."""
+        rows.share((self, self._op.layout.digest), self._op)
+
+    def apply_for_training(self, rows: Partitions, usage: Usage | None) -> BinLayout:
+        """Give every row its bins and tiles, with exclusive features in bundles.
+
+        The sample only suggests bundles. Features that the other rows show to conflict are taken
+        out, so a bundle never changes a tree.
+        """
+        features = self.columns, self.n_bins, self.categorical
+        conflicts: list[Array] = []
+        while True:
+            layout = self._op.layout
+            if usage is not None:
+                layout = BinLayout.of(*features, *bundle(usage, self.n_bins, conflicts))
+            op = Bin(self.cuts, layout, tiled=True)
+            if not len(found := rows.share((self, layout.digest), op)):
+                return layout
+            rows.forget(*op.writes)
+            conflicts.append(found)
 
     def check(self, width: int) -> None:
-        fits = self.cuts.shape == (width, BINS) and self.cuts.dtype == np.float64
-        if not fits or self.categorical.shape != (width,) or self.categorical.dtype != bool:
+        count, columns = len(self.cuts), self.columns
+        fits = self.cuts.shape == (count, BINS) and self.cuts.dtype == np.float64
+        fits &= self.categorical.shape == columns.shape == (count,) and columns.dtype.kind == "i"
+        if not fits or self.categorical.dtype != bool or {*columns.tolist()} != {*range(width)}:
             raise ValueError("the bins do not fit the columns")
         if np.any(self.cuts[:, -2:] != np.inf) or not np.all(self.cuts[:, 1:] >= self.cuts[:, :-1]):
             raise ValueError("a column's cuts are not in order")
 
 
-def learn(rows: Partitions, levels: Sequence[int], max_bins: int) -> Binning:
-    """A column with levels holds their numbers, commonest first, so the rarest share a bin.
+def learn(rows: Partitions, levels: Sequence[int], max_bins: int) -> tuple[Binning, Usage]:
+    """A column with levels holds their numbers, commonest first.
 
     All the folds of a search have the same bins: those of all its rows.
     """
     return rows.once((Binning, max_bins), lambda: _learn(rows, levels, max_bins))
 
 
-def _learn(rows: Partitions, levels: Sequence[int], max_bins: int) -> Binning:
+def _learn(rows: Partitions, levels: Sequence[int], max_bins: int) -> tuple[Binning, Usage]:
     sample, weights = _sample(rows)
-    cuts = np.full((rows.width, BINS), np.inf)
-    for own, values, count in zip(cuts, sample, levels, strict=True):
-        found = (
-            np.arange(min(count, max_bins) - 1) + 0.5 if count else _cuts(values, weights, max_bins)
-        )
-        own[: len(found)] = found
-    return Binning(cuts, np.array(levels) > 0)
+    parts = {column: level_cuts(count) for column, count in enumerate(levels) if count}
+    repeats = np.ones(rows.width, np.int64)
+    repeats[list(parts)] = [len(own) for own in parts.values()]
+    columns, firsts = np.repeat(np.arange(rows.width), repeats), np.cumsum(repeats) - repeats
+    cuts = np.empty((len(columns), BINS))
+    for column, own in parts.items():
+        cuts[firsts[column] : firsts[column] + len(own)] = own
+
+    def cut(chunk: Array) -> Usage:
+        values = sample[chunk]
+        own, commonest = find_cuts(values, weights, max_bins)
+        cuts[firsts[chunk]] = own
+        return usage_of(firsts[chunk], values, own, commonest)
+
+    numeric = np.flatnonzero(np.asarray(levels) == 0)
+    chunks = np.array_split(numeric, ceil_div(len(numeric) * sample.shape[1], _CHUNK_CELLS) or 1)
+    chunks = [chunk for chunk in chunks if len(chunk)]
+    if (threads := min(current_config().thread_count, len(chunks))) > 1:
+        with ThreadPoolExecutor(threads) as pool:  # NumPy sorts without the GIL
+            usages = list(pool.map(cut, chunks))
+    else:
+        usages = [cut(chunk) for chunk in chunks]
+    return Binning(cuts, np.asarray(levels)[columns] > 0, columns), Usage.joined(usages)
 
 
 def _sample(rows: Partitions) -> tuple[Array, Array | None]:
@@ -64,39 +128,10 @@ def _sample(rows: Partitions) -> tuple[Array, Array | None]:
     weights = (rows.placement.shared_cache or rows.placement).weights
     eligible = None if weights is None else np.flatnonzero(weights)
     count = rows.count if eligible is None else len(eligible)
-    size = min(count, max(count // 8, _LEAST_SAMPLE), _MOST_SAMPLE)
+    most = min(_MOST_SAMPLE, max(_MOST_SAMPLE_CELLS // rows.width, _FEWEST_SAMPLE))
+    size = min(count, max(count // 8, _LEAST_SAMPLE), most)
     ends = np.arange(size + 1) * count // size
-    numbers = host_generator(0, "bins").integers(ends[:-1], ends[1:])
+    numbers = ends[:-1] if size == count else host_generator(0, "bins").integers(ends[:-1], ends[1:])
     numbers = numbers if eligible is None else eligible[numbers]
-
-    sample, step = np.empty((rows.width, size), rows.dtype), ceil_div(_FETCHED_CELLS, rows.width)
-    for top in range(0, size, step):
-        taken = rows.reduce(TakeRows(numbers[top : top + step], rows.width)).fetch()
-        sample[:, top : top + step] = taken.values.T
-    return sample, None if weights is None else weights[numbers].astype(np.float64)
-
-
-def _cuts(values: Array, weights: Array | None, max_bins: int) -> Array:
-    """Midway between neighbouring values: all of them, or those that even out the bins' weight."""
-    known = np.isfinite(values)
-    if weights is None:
-        distinct, masses = np.unique(values[known], return_counts=True)
-    else:
-        distinct, places = np.unique(values[known], return_inverse=True)
-        masses = np.bincount(places, weights[known])
-    after = np.arange(len(distinct) - 1) if len(distinct) <= max_bins else _even(masses, max_bins)
-    below, above = (distinct[after + side].astype(np.float64) for side in (0, 1))
-    middle = below / 2 + above / 2
-    return np.where((below <= middle) & (middle < above), middle, below)
-
-
-def _even(masses: Array, bins: int) -> Array:
-    """The values after which to cut. One that outweighs a bin fills just one, so none is wasted."""
-    heaviest = -np.sort(-np.partition(masses, -bins)[-bins:])
-    rest = masses.sum() - np.cumsum(heaviest) + heaviest
-    shares = rest / np.arange(bins, 0, -1)
-    share = shares[np.argmax(heaviest <= shares)]
-    capped = np.minimum(masses, share)
-    middles = np.cumsum(capped) - capped / 2
-    after = np.searchsorted(middles, np.arange(1, bins) * (capped.sum() / bins)) - 1
-    return np.unique(np.clip(after, 0, len(masses) - 2))
+    masses = None if weights is None else weights[numbers].astype(np.float64)
+    return rows.take_columns(numbers), None if masses is None or not np.ptp(masses) else masses

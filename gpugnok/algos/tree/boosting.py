@@ -1,182 +1,219 @@
 """Gradient boosting: each round adds a tree for every output, fitted to the loss's gradient."""
 
+import math
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from gpugnok.algos.early_stopping import EarlyStopping
-from gpugnok.algos.tree import builder
-from gpugnok.algos.tree.builder import EVERY_ROW, Bounds, BuiltTree, Plan, build_tree
+from gpugnok.algos.tree import leaves
+from gpugnok.algos.tree.binning import Binning
+from gpugnok.algos.tree.grower import EVERY_ROW, Grower
+from gpugnok.algos.tree.losses import LOSSES
+from gpugnok.algos.tree.quantization import Quantizer, peak_and_bulk
 from gpugnok.arrays import Array
-from gpugnok.engine.partitions import Partitions
+from gpugnok.engine.partitions import Partitions, Pending
 from gpugnok.engine.report import History
-from gpugnok.ops.tree.ensemble import LEAF, AddTrees, Trees
+from gpugnok.ops.tree.ensemble import AddTrees, Trees
 from gpugnok.ops.tree.gradients import (
-    DIGITS,
-    GradientPairs,
-    Kind,
-    Losses,
-    ResidualDigits,
-    TreeLoss,
+    ComputeGradients,
+    Evaluation,
+    Quantization,
+    ScoreUpdate,
     TreeObjective,
 )
-from gpugnok.ops.tree.histograms import GRADIENTS, HESSIAN
+from gpugnok.ops.tree.growth import COUNT, GRADIENT, HESSIAN, GrownTrees, node_dtype
 
-# Where the loss is nearly flat, a Newton step is far too long. So a leaf needs this much hessian,
-# for each unit of a row's mean weight, and a step in log-odds has a limit.
-_MIN_HESSIAN = 1e-3
-_LONGEST_LOG_ODDS = 30.0
+# Ordering levels of pure noise by their own means finds a gain of 2/π dispersions for each.
+_LEVEL_COST = 2 / math.pi
 
 
 @dataclass(frozen=True)
 class BoostingSchedule:
     rounds: range
     learning_rate: float
-    penalty: float
+    l2_regularization: float
     #: Rounds to wait for a validation loss that is lower by `tol`. None never stops early.
     patience: int | None = None
     tol: float = 0.0
-    #: Whether anybody reads the training loss of each round.
-    curve: bool = True
 
 
 @dataclass
 class Boosted:
-    #: The trees of each round that is kept, and its columns' gains.
-    rounds: list[Trees] = field(default_factory=list)
-    gains: list[Array] = field(default_factory=list)
-    history: History = field(default_factory=History)
+    #: The trees of the rounds that are kept, and each feature's gain in them.
+    trees: Trees
+    gains: Array
+    history: History
     validation: list[float] = field(default_factory=list)
-
-
-def boost(
-    rows: Partitions,
-    plan: Plan,
-    objective: TreeObjective,
-    schedule: BoostingSchedule,
-    earlier: Trees,
-    validation: Partitions | None,
-) -> Boosted:
-    """Go on from the `earlier` trees. Early stopping uses `validation`, or held-out rows."""
-    fit, outputs = Boosted(), len(objective.base)
-    heaviest, weights = builder.max_row_weight(rows, objective), rows.placement.weights
-    typical = 1.0
-    if weights is not None:
-        typical = float(weights.sum(dtype=float) / np.count_nonzero(weights))
-    typical *= min(objective.class_weights[objective.class_weights > 0], default=1.0)
-
-    # Other losses' passes also give the next round its units, or its normalisers.
-    skip_loss = objective.kind == Kind.LOGISTIC and not schedule.curve and schedule.patience is None
-
-    def add(trees: Trees, fresh: bool, from_nodes: bool = False) -> Losses:
-        op = AddTrees(trees, rows.width, outputs, fresh, weighted_only=True)
-        rows.map(replace(op, from_nodes=True) if from_nodes else op)
-        if skip_loss and not fresh:
-            return Losses(np.nan, np.nan, np.nan)
-        losses = rows.reduce(TreeLoss(objective)).fetch()
-        if validation is None:
-            return losses
-        validation.map(op)
-        return losses._replace(held=validation.reduce(TreeLoss(objective)).fetch().trained)
-
-    losses = add(earlier, fresh=True)
-    if np.isnan(losses.trained) or (schedule.patience is not None and np.isnan(losses.held)):
-        raise TooFewRows
-    # Losses are compared in the objective's unit, as in the source's they may be out of range.
-    tol = _rescaled(objective.kind, schedule.tol, objective.unit)
-    stopping, kept = EarlyStopping(schedule.patience or 0, tol), 0
-    turns = rows.iterations(len(schedule.rounds), fit.history)
-    for done, (record, number) in enumerate(zip(turns, schedule.rounds, strict=False), 1):
-        bounds, trees, gains = _bounds(objective.kind, heaviest, losses.peak), [], []
-        unit = objective.unit if objective.kind == Kind.POISSON else 1.0
-        penalty = schedule.penalty * unit
-        least = _MIN_HESSIAN * typical * (objective.kind >= Kind.LOGISTIC)
-        for output in range(outputs):
-            built = build_tree(
-                rows, plan, objective, bounds, number, output, penalty=penalty, min_hessian=least
-            )
-            values = _leaf_values(rows, built, objective, penalty) * schedule.learning_rate
-            with np.errstate(over="ignore"):  # the next loss finds that, and raises
-                trees.append(built.tree.with_values(values.astype(rows.dtype)[:, None]))
-            gains.append(built.gains)
-        fit.rounds.append(Trees.joined(trees))
-        fit.gains.append(sum(gains[1:], gains[0]))
-        losses = add(fit.rounds[-1], fresh=False, from_nodes=outputs == 1 and built.tree.from_nodes)
-
-        if schedule.patience is None:
-            kept, finished = done, done == len(schedule.rounds)
-        else:
-            fit.validation.append(_in_source_units(objective, losses.held))
-            stopping.update(losses.held)
-            kept, finished = stopping.best_iteration, stopping.should_stop
-        record.done(loss=_in_source_units(objective, losses.trained), converged=finished)
-    del fit.rounds[kept:], fit.gains[kept:]
-    return fit
 
 
 class TooFewRows(Exception):
     """Holding rows out left none to train on, or none to validate on."""
 
 
-def _bounds(kind: Kind, heaviest: float, peak: float) -> Bounds:
-    if kind >= Kind.LOGISTIC:
-        return Bounds(heaviest, 1.0, 0.25)
-    if kind == Kind.QUANTILE:
-        return Bounds(heaviest, 1.0)
-    return Bounds(heaviest, peak, peak if kind == Kind.POISSON else 1.0)
+class _Round(NamedTuple):
+    """A round that has been started: the pass before it, and its trees."""
+
+    units: Quantization
+    seeds: Array
+    evaluation: Pending[Evaluation]
+    trees: Pending[GrownTrees]
 
 
-def _in_source_units(objective: TreeObjective, loss: float) -> float:
-    return _rescaled(objective.kind, loss, 1 / objective.unit)
+def start_scores(
+    rows: Partitions, binning: Binning, objective: TreeObjective, earlier: Trees
+) -> Evaluation:
+    """Give the rows the sums of the `earlier` trees. For those, they must have their plain bins.
+
+    A round's units come from the evaluation before the last round's trees, which is returned. So
+    a warm start grows the trees that one fit would have.
+    """
+    outputs, n_features = len(objective.base), len(binning.cuts)
+    last = max(len(earlier) - outputs, 0)
+    rows.map(AddTrees(earlier[:last], n_features, outputs, fresh=True))
+    evaluation = rows.reduce(ComputeGradients(objective)).fetch()
+    if len(earlier):
+        rows.map(AddTrees(earlier[last:], n_features, outputs, fresh=False))
+    return evaluation
 
 
-def _rescaled(kind: Kind, loss: float, factor: float) -> float:
-    """A loss, had its residuals been so many times larger."""
-    for _ in range({Kind.SQUARED: 2, Kind.QUANTILE: 1}.get(kind, 0)):
-        loss *= factor
-    return loss
+def boost(
+    rows: Partitions,
+    grower: Grower,
+    objective: TreeObjective,
+    schedule: BoostingSchedule,
+    evaluation: Evaluation,
+    validation: Partitions | None,
+) -> Boosted:
+    """Go on from `start_scores`. Early stopping watches `validation`, or else the held-out rows."""
+    booster, history, watched = _Booster(rows, grower, objective, schedule), History(), []
+    stopping = EarlyStopping(schedule.patience or 0, booster.rescaled(schedule.tol, objective.unit))
+    if np.isnan(evaluation.loss) or (
+        schedule.patience and np.isnan(booster.watched_loss(evaluation, validation))
+    ):
+        raise TooFewRows
+
+    updates: list[ScoreUpdate] = []
+    units: list[Quantization] = []
+    if schedule.rounds:
+        started = booster.start(schedule.rounds[0], None, evaluation)
+        evaluation, grown = rows.fetch_all(started.evaluation, started.trees)
+    for record, number in zip(rows.iterations(len(schedule.rounds), history), schedule.rounds, strict=False):
+        updates.append(booster.give_values(leaves.without_gaps(grown), started, evaluation))
+        units.append(started.units)
+        # The next trees start before this round's loss is known, so that a round has one wait.
+        if number == schedule.rounds[-1]:
+            evaluation = rows.reduce(ComputeGradients(objective, updates[-1])).fetch()
+        else:
+            started = booster.start(number + 1, updates[-1], evaluation)
+            evaluation, grown = rows.fetch_all(started.evaluation, started.trees)
+
+        if schedule.patience:
+            if validation is not None:
+                trees = booster.stored(updates[-1:], units[-1:])[0]
+                validation.map(AddTrees(trees, len(grower.binning.cuts), len(trees), fresh=False))
+            stopping.update(held := booster.watched_loss(evaluation, validation))
+            watched.append(booster.rescaled(held, 1 / objective.unit))
+        loss = booster.rescaled(evaluation.loss, 1 / objective.unit)
+        record.done(loss=loss, converged=bool(schedule.patience) and stopping.should_stop)
+
+    kept = stopping.best_iteration if schedule.patience else len(updates)
+    return Boosted(*booster.stored(updates[:kept], units[:kept]), history, watched)
 
 
-def _leaf_values(
-    rows: Partitions, built: BuiltTree, objective: TreeObjective, penalty: float
-) -> Array:
-    """What each leaf would add at a learning rate of one."""
-    tree = built.tree
-    if objective.kind == Kind.QUANTILE:
-        return _quantiles(rows, objective, tree.nodes[:, LEAF].copy(), len(tree.sums))
-    hessians = np.maximum(tree.sums[:, HESSIAN], 1) / built.hessian_scale + penalty
-    steps = tree.sums[:, GRADIENTS] / built.gradient_scale / hessians
-    if objective.kind == Kind.SQUARED:
-        return steps / objective.unit
-    if objective.kind == Kind.POISSON:  # upwards Newton overshoots, and the exact step is known
-        return np.where(steps > 0, np.log1p(np.abs(steps)), steps)
-    outputs = len(objective.base)
-    # Every class steps at once, and only their differences count (Friedman, 2001).
-    steps *= (outputs - 1) / outputs if outputs > 1 else 1
-    return steps.clip(-_LONGEST_LOG_ODDS, _LONGEST_LOG_ODDS)
+class _Booster:
+    """The arithmetic of a round, between the source's units and the pairs' integers."""
+
+    def __init__(
+        self, rows: Partitions, grower: Grower, objective: TreeObjective, schedule: BoostingSchedule
+    ) -> None:
+        self._rows, self._grower, self._objective = rows, grower, objective
+        self._loss, self._learning_rate = LOSSES[objective.kind], schedule.learning_rate
+        self._quantizer = Quantizer.of(rows, objective, max_draws=1, boosts=True)
+        self._l2 = schedule.l2_regularization * objective.unit**self._loss.hessian_power
+        self._has_levels = bool(grower.binning.categorical.any() and grower.parameters.cat_smooth)
+
+    def start(self, number: int, update: ScoreUpdate | None, before: Evaluation) -> _Round:
+        """Add the last round's trees, and begin this round's."""
+        rows, grower, loss, quantizer = self._rows, self._grower, self._loss, self._quantizer
+        peak, bulk = peak_and_bulk(before.magnitudes) if loss.is_unbounded else (1.0, 1.0)
+        hessian = loss.max_hessian(peak) if loss.max_hessian else None
+        units = quantizer.units(peak, bulk if loss.clips else peak, hessian)
+        # Back ends may differ in the dispersion's last bits, which must not change a tree.
+        mantissa, exponent = math.frexp(before.dispersion * self._has_levels)
+        dispersion = math.ldexp(round(mantissa * 256), exponent - 8)
+        parameters = grower.parameters._replace(
+            min_child_hessian=loss.min_hessian * quantizer.typical * units.hessian_scale,
+            l2=self._l2 * units.hessian_scale,
+            level_cost=_LEVEL_COST * dispersion / _gain_unit(units),
+        )
+        seeds = grower.seeds(number, range(len(self._objective.base)))
+        evaluation = rows.reduce(ComputeGradients(self._objective, update, units))
+        return _Round(units, seeds, evaluation, grower.grow(rows, seeds, parameters))
+
+    def give_values(self, grown: GrownTrees, started: _Round, evaluation: Evaluation) -> ScoreUpdate:
+        """Take a Newton step in every leaf, or else a quantile of its residuals."""
+        rows, objective, loss, units = self._rows, self._objective, self._loss, started.units
+        sums = grown.nodes["sums"]
+        values = sums[:, GRADIENT].astype(np.float64)
+        clipped = loss.clips and self._quantizer.clips(units, peak_and_bulk(evaluation.magnitudes)[0])
+        if clipped or loss.step is None:
+            row_key = started.seeds["row_key"][0]
+            is_leaf, numbers = leaves.assign_leaves(rows, self._grower, objective, grown.nodes, row_key)
+        if clipped:
+            values[is_leaf] += leaves.clipped_gradients(rows, objective, units, numbers)
+        if loss.step is None:
+            values = leaves.residual_quantiles(rows, objective, numbers)[numbers]
+        else:
+            hessians = np.maximum(sums[:, HESSIAN], 1) / units.hessian_scale + self._l2
+            values = loss.step(values / units.gradient_scale / hessians, objective)
+        with np.errstate(over="ignore"):  # the next loss finds that, and raises
+            values = (values * self._learning_rate).astype(rows.dtype)
+        return ScoreUpdate(self._grower.growth.layout, grown, values)
+
+    def stored(self, updates: list[ScoreUpdate], units: list[Quantization]) -> tuple[Trees, Array]:
+        """The trees of some rounds, and each feature's gain."""
+        n_features, unit, loss = len(self._grower.binning.cuts), self._objective.unit, self._loss
+        if not updates:
+            return Trees.none(), np.zeros(n_features)
+        grown = leaves.joined([update.trees for update in updates])
+        nodes, sizes = grown.nodes, [len(update.values) for update in updates]
+        values = np.concatenate([update.values for update in updates])[nodes["left_child"] == 0]
+        gains = nodes["gain"] * np.repeat([_gain_unit(own) for own in units], sizes)
+        # A hessian that is not constant is no measure of the rows, so then their number serves.
+        covers = nodes["sums"][:, COUNT if loss.max_hessian else HESSIAN].astype(np.float64)
+        if not loss.max_hessian:
+            covers /= np.repeat([own.hessian_scale for own in units], sizes)
+        with np.errstate(over="ignore"):
+            in_source = gains / unit / unit if loss.loss_power == 2 else gains / unit**loss.hessian_power
+        trees = leaves.stored(grown, values[:, None], covers, in_source)
+        return trees, np.bincount(nodes["feature"], gains, n_features)
+
+    def watched_loss(self, evaluation: Evaluation, validation: Partitions | None) -> float:
+        if validation is None:
+            return evaluation.held_loss
+        return validation.reduce(ComputeGradients(self._objective)).fetch().loss
+
+    def rescaled(self, loss: float, factor: float) -> float:
+        """A loss, had its residuals been so many times larger. Losses are compared in the
+        objective's unit, as in the source's they may be out of range."""
+        for _ in range(self._loss.loss_power):
+            loss *= factor
+        return loss
 
 
-def _quantiles(rows: Partitions, objective: TreeObjective, leaves: Array, count: int) -> Array:
-    """In each leaf, the least residual at or below which the quantile's share of weight lies."""
-    prefixes, wanted, each = np.zeros(count, np.int64), None, np.arange(count)
-    for shift in (24, 16, 8, 0):
-        weights = rows.reduce(ResidualDigits(objective, leaves, prefixes, shift)).fetch()
-        below = weights.cumsum(axis=1)
-        if wanted is None:
-            filled = below[:, -1] > 0
-            totals = below[:, -1]
-            wanted = np.minimum(np.ceil(totals * objective.quantile).astype(int), totals)
-        digits = np.argmax(below >= wanted[:, None], axis=1)
-        wanted = wanted - (below - weights)[each, digits]
-        prefixes = prefixes * DIGITS + digits
-    bits = (prefixes ^ np.where(prefixes >> 31, 0x80000000, 0xFFFFFFFF)) * filled
-    return bits.astype(np.uint32).view(np.float32).astype(np.float64) / objective.unit
+def _gain_unit(units: Quantization) -> float:
+    """What a gain of one in the pairs' integers is worth."""
+    return units.hessian_scale / units.gradient_scale / units.gradient_scale
 
 
-def centred_on_quantile(rows: Partitions, objective: TreeObjective) -> TreeObjective:
+def centred_on_quantile(rows: Partitions, grower: Grower, objective: TreeObjective) -> TreeObjective:
     """The objective with its base moved to the targets' quantile."""
-    rows.map(AddTrees(Trees.none(), rows.width, 1, fresh=True))
-    units = builder.scales(rows, Bounds(builder.max_row_weight(rows, objective), 1.0))
-    rows.map(GradientPairs(objective, 0, *units, EVERY_ROW, 0))
-    found = _quantiles(rows, objective, np.zeros(1, np.int32), 1)
-    return replace(objective, base=objective.base + found)
+    rows.map(AddTrees(Trees.none(), len(grower.binning.cuts), 1, fresh=True))
+    units = Quantizer.of(rows, objective, max_draws=1, boosts=False).units(1.0, 1.0, None)
+    rows.reduce(ComputeGradients(objective, None, units)).fetch()
+    on_all_rows = replace(grower, growth=replace(grower.growth, draw_thresholds=EVERY_ROW))
+    lone_leaf = np.zeros(1, node_dtype(grower.growth.channels))
+    _, numbers = leaves.assign_leaves(rows, on_all_rows, objective, lone_leaf, 0)
+    return replace(objective, base=objective.base + leaves.residual_quantiles(rows, objective, numbers))

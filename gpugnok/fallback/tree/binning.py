@@ -1,32 +1,47 @@
 """The CPU kernel that turns values into bins."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 
-from gpugnok.arrays import Array, DType
+from gpugnok.arrays import BLOCK_ROWS, Array, DType
 from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled
-from gpugnok.fallback.runtime.scratch import padded
+from gpugnok.fallback.runtime.scratch import aligned_zeros
 from gpugnok.fallback.runtime.simd import advance, broadcast, pointer_to, prefetch, typed_intrinsic
-from gpugnok.ops.tree.binning import BINS, Bin
+from gpugnok.fallback.runtime.structs import clear_words
+from gpugnok.ops.tree.binning import BINS, FEATURE_INFO, Bin
 
-# A column's cuts are this many groups of this many. Two vector comparisons find a value's place:
-# one with the last cut of each group, and one within its group. No gather is needed.
-_GROUP = 16
-# The cuts of this many columns stay in the first cache while a tile of rows passes.
-_PANEL_COLUMNS, _TILE_ROWS = 16, 256
+# A feature's cuts are this many runs of this many. Two vector comparisons find a value's place:
+# one with the last cut of each run, and one within its run. No gather is needed.
+_RUN = 16
+# The values of this many rows stay in the first cache while one feature after another reads them.
+_STRIP_ROWS = 128
+_COLUMN, _N_BINS, _GROUP, _FIRST_BYTE, _DEFAULT_BIN = map(
+    (FEATURE_INFO.names or ()).index, ("column", "n_bins", "group", "first_byte", "default_bin")
+)
+_NO_TILES = np.empty((0, 0), np.uint8)
+
+#: A model uses one op for all its predictions, and every thread of a pass needs the same table.
+_tables: WeakKeyDictionary[Bin, dict[DType, Array]] = WeakKeyDictionary()
 
 
 @cpu_kernel.register
 def _(op: Bin, width: int, dtype: DType) -> CpuKernel:
-    cuts, (row_buffer,) = op.cuts_for(dtype), op.writes
-    table = padded(np.hstack([cuts[:, _GROUP - 1 :: _GROUP], cuts]), (width, _GROUP + BINS))
+    tables, layout = _tables.setdefault(op, {}), op.layout
+    if dtype not in tables:
+        table = aligned_zeros((len(op.cuts), _RUN + BINS), dtype)
+        table[:, _RUN:] = op.cuts_for(dtype)
+        table[:, :_RUN] = table[:, 2 * _RUN - 1 :: _RUN]
+        tables[dtype] = table
+    features = layout.features.view(np.int32).reshape(len(op.cuts), -1)
 
     def run(chunk: Chunk) -> int:
-        _bin(chunk.values, table, chunk.row_buffers[row_buffer], chunk.accumulators)
+        out = chunk.row_buffers[layout.bins], chunk.row_buffers.get(layout.tiles, _NO_TILES)
+        _bin(chunk.values, tables[dtype], features, *out, chunk.accumulators)
         return 1
 
     return run
@@ -35,35 +50,49 @@ def _(op: Bin, width: int, dtype: DType) -> CpuKernel:
 @typed_intrinsic
 def _count_below(_: Any, cuts: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = ir.VectorType(values[1].type, _GROUP)
+        vector = ir.VectorType(values[1].type, _RUN)
         group = builder.load(builder.bitcast(values[0], vector.as_pointer()), align=1, typ=vector)
-        below = builder.fcmp_ordered("<", group, broadcast(builder, values[1], _GROUP))
+        below = builder.fcmp_ordered("<", group, broadcast(builder, values[1], _RUN))
         return builder.ctpop(
-            builder.zext(builder.bitcast(below, ir.IntType(_GROUP)), ir.IntType(64))
+            builder.zext(builder.bitcast(below, ir.IntType(_RUN)), ir.IntType(64))
         )
 
     return types.int64(cuts, cuts.dtype), emit
 
 
 @compiled
-def _bin(rows: Array, table: Array, bins: Array, accumulators: Array) -> None:
-    (count, width), pitch, infinite = rows.shape, bins.shape[1], 0
-    for top in range(0, count, _TILE_ROWS):
-        stop = min(top + _TILE_ROWS, count)
-        for first in range(0, width, _PANEL_COLUMNS):
-            for row in range(top, stop):
-                values = advance(pointer_to(rows), row * width)
-                out = advance(pointer_to(bins), row * pitch)
-                prefetch(values, 16 * width + first)
-                for j in range(first, min(first + _PANEL_COLUMNS, width)):
-                    value, cuts = values[j], advance(pointer_to(table), j * (_GROUP + BINS))
-                    before = _GROUP * _count_below(cuts, value)
-                    within = _count_below(advance(cuts, _GROUP + before), value)
-                    out[j] = before + within + (value == value)
-        cells = advance(pointer_to(rows), top * width)
-        for i in range((stop - top) * width):
+def _bin(
+    rows: Array, table: Array, features: Array, bins: Array, tiles: Array, accumulators: Array
+) -> None:
+    (count, width), pitch, n_groups = rows.shape, bins.shape[1], tiles.shape[1]
+    for top in range(0, count, _STRIP_ROWS):
+        strip, infinite = min(_STRIP_ROWS, count - top), 0
+        cells, own_bins = advance(pointer_to(rows), top * width), advance(pointer_to(bins), top * pitch)
+        clear_words(own_bins, strip * pitch // 8)
+        for i in range(strip * width):
             infinite += abs(cells[i]) == np.inf
-        for j in range(width, pitch):
-            for row in range(top, stop):
-                bins[row, j] = 0
-    accumulators[0] += np.uint64(infinite)
+        accumulators[0] += np.uint64(infinite)
+        for number in range(len(features)):
+            info, cuts = features[number], advance(pointer_to(table), number * (_RUN + BINS))
+            values, out = advance(cells, info[_COLUMN]), advance(own_bins, info[_GROUP])
+            first_byte, default, conflicts = info[_FIRST_BYTE], info[_DEFAULT_BIN], 0
+            few, coming = info[_N_BINS] <= _RUN + 2, advance(cells, strip * (width + info[_COLUMN]))
+            for i in range(0, strip, 8):
+                prefetch(coming, i)
+            for i in range(strip):
+                value = values[i * width]
+                before = 0 if few else _RUN * _count_below(cuts, value)
+                found = before + _count_below(advance(cuts, _RUN + before), value) + (value == value)
+                if default < 0:
+                    out[i * pitch] = found
+                else:
+                    taken, outside = out[i * pitch], found != default
+                    conflicts += outside & (taken != 0)
+                    out[i * pitch] = taken | (first_byte + found) * (outside & (taken == 0))
+            accumulators[1 + number] += np.uint64(conflicts)
+        block = top - top % BLOCK_ROWS
+        for group in range(n_groups):
+            at = block * n_groups + group * min(BLOCK_ROWS, count - block) + top - block
+            column = advance(pointer_to(tiles), at)
+            for i in range(strip):
+                column[i] = own_bins[i * pitch + group]

@@ -16,7 +16,6 @@ from gpugnok.ops.tree.ensemble import (
     LEAF,
     LEAF_RULE,
     MASK_WORDS,
-    NODES,
     RULE,
     THRESHOLD_RULES,
     AddTrees,
@@ -36,7 +35,6 @@ _LOCKSTEP_DEPTH = 8
 # are at it, a byte to a row. That needs the tile's bins by column, which this many trees repay for
 # each column.
 _MOST_SWEPT_NODES, _SWEPT_ROWS, _TREES_A_COLUMN = 255, 128, 0.1
-_NO_TAGS = np.empty(0, np.int32)
 
 
 @cpu_kernel.register
@@ -51,8 +49,7 @@ def _(op: AddTrees, width: int, dtype: DType) -> CpuKernel:
         if op.fresh:
             chunk.row_buffers[sums].fill(0)
         weights = chunk.weights if op.weighted_only else chunk.weights[:0]
-        tags = chunk.row_buffers[NODES] if op.from_nodes else _NO_TAGS
-        _add_trees(chunk.row_buffers[bins], weights, tags, *model, swept, chunk.row_buffers[sums])
+        _add_trees(chunk.row_buffers[bins], weights, *model, swept, chunk.row_buffers[sums])
         return int(len(trees) > 0)
 
     return run
@@ -98,7 +95,7 @@ def _step(table: Pointer, rules: Pointer, row: Pointer, at: int) -> int:
 
 @compiled
 def _add_trees(
-    bins: Array, weights: Array, tags: Array, nodes: Array, masks: Array, values: Array,
+    bins: Array, weights: Array, nodes: Array, masks: Array, values: Array,
     starts: Array, depths: Array, swept: Array, sums: Array,
 ) -> None:  # fmt: skip
     """A tile's rows take each step together, so no walk waits for its own loads."""
@@ -135,13 +132,6 @@ def _add_trees(
                         _sweep(advance(reached, i), advance(column, i), k, child, rule)
                 for i in range(tile):
                     at[i] = reached[i]
-            elif tags.size:
-                for i in range(tile):
-                    row = numbers[i]
-                    prefetch(rows, (row + _TILE_ROWS) * pitch)
-                    at[i] = _step(table, rules, advance(rows, row * pitch), tags[row] >> 1)
-                    walking[left] = i
-                    left += tags[row] & 1
             else:
                 for i in range(tile):
                     prefetch(rows, (numbers[i] + _TILE_ROWS) * pitch)
@@ -152,7 +142,7 @@ def _add_trees(
                 left = tile * (depths[tree] > _LOCKSTEP_DEPTH)
                 for i in range(left):
                     walking[i] = i
-            for _ in range(1 if tags.size else _LOCKSTEP_DEPTH, depths[tree]):
+            for _ in range(_LOCKSTEP_DEPTH, depths[tree]):
                 before, left = left, 0
                 for k in range(before):
                     i = walking[k]

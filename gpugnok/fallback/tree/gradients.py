@@ -1,211 +1,206 @@
-"""CPU kernels for the trees' losses and gradient pairs, in several short vector loops a block."""
+"""The CPU kernel of a boosting round's pass. It takes a block in several short vector loops, in
+float64 whatever the rows' type, so that it is compiled once."""
 
+import struct
+import threading
 from typing import Any
 
 import numpy as np
-from numpy import float64, int64, uint64
+from numba import types
+from numpy import float32, float64, int64, uint64
 
-from gpugnok.arrays import BLOCK_ROWS, Array, DType
+from gpugnok.arrays import BLOCK_ROWS, Array, DType, ceil_div, round_up
+from gpugnok.config import current_config
 from gpugnok.fallback.common.accumulators import add_exact
 from gpugnok.fallback.common.exponentials import exp, log1p
 from gpugnok.fallback.common.hashing import mix
-from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
+from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, Whole, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.scratch import aligned_zeros
 from gpugnok.fallback.runtime.simd import (
     add,
     advance,
     bits_of,
-    load_strip,
-    multiply,
+    fma,
+    lanes,
+    load,
     pointer_to,
     splat,
     store,
-    strip_rows,
     total,
+    typed_intrinsic,
 )
+from gpugnok.fallback.runtime.structs import (
+    Bytes,
+    Doubles,
+    Indices,
+    Words,
+    address_of,
+    as_bytes,
+    as_doubles,
+    as_floats,
+    as_indices,
+    as_unsigned,
+    as_words,
+    clear_words,
+)
+from gpugnok.fallback.runtime.team import PLAN, StepState, team_of
+from gpugnok.fallback.tree.routing import sweep_block
+from gpugnok.fallback.tree.state import GOES_RIGHT, GROUP, LEFT_CHILD, sharing_threads
 from gpugnok.fixedpoint import EXACT_DIGITS
-from gpugnok.ops.tree.ensemble import NODES
 from gpugnok.ops.tree.gradients import (
-    COUNT_BITS,
-    DIGITS,
-    GRADIENT_BITS,
-    GRADIENT_PAIRS,
-    HESSIAN_BITS,
-    NORMALISERS,
-    ROUNDED_BITS,
-    GradientPairs,
-    Kind,
-    ResidualDigits,
-    TreeLoss,
-    TreeObjective,
+    EXACT_SUMS,
+    FIRST_MAGNITUDE,
+    MAGNITUDE_OF_ONE,
+    MAGNITUDES,
+    PROBABILITY_BITS,
+    SQUARED_GRADIENTS,
+    ComputeGradients,
+    LossKind,
 )
+from gpugnok.ops.tree.growth import GRADIENT, HESSIAN_BITS, SPLIT_WORDS
 
-Pointer = Any
-
-_CLASSES, _SQUARED, _QUANTILE, _POISSON, _LOGISTIC, _SOFTMAX = map(int, Kind)
+_CLASSES, _SQUARED, _QUANTILE, _POISSON, _LOGISTIC, _SOFTMAX = map(int, LossKind)
 # Adding this to a number below 2^51 leaves its nearest integer in the low bits.
 _ROUNDER = 1.5 * 2.0**52
+_NODE_WORDS = SPLIT_WORDS + GRADIENT + 1
+# A thread's scratch is its accumulators, and then these lines of a value for each row of a block.
+_ACCUMULATOR_WORDS = round_up(FIRST_MAGNITUDE + MAGNITUDES, 8)
+_TARGETS, _WEIGHTS, _HELD, _SUMS, _LOSSES, _GRADIENTS, _HESSIANS, _NORMALISERS, _SPARE = range(9)
+_LINE_WORDS = BLOCK_ROWS + 8
+_SCRATCH_WORDS = _ACCUMULATOR_WORDS + (_SPARE + 1) * _LINE_WORDS
+_TASK_BLOCKS = 2
 
 
-def _settings(objective: TreeObjective) -> tuple[Any, ...]:
+class _Pass(StepState):
+    """Addresses are 0 where there is no such array. Those typed `int` are of the rows' type."""
+
+    first_row: int
+    n_rows: int
+    is_double: int
+    targets: int
+    weights: int
+    sums: int
+    pairs: int
+    scratch: Words
+    kind: int
+    n_outputs: int
+    base: Doubles
+    class_weights: int
+    held_threshold: int
+    n_groups: int
+    tiles: int
+    extents: Words
+    nodes: Words
+    values: int
+    held_key: int
+    unit: float
+    quantile: float
+    gradient_scale: float
+    hessian_scale: float
+    max_gradient: float
+    max_hessian: float
+
+
+_as_pass, _FIELDS = _Pass.caster(), struct.Struct("19q Q 6d")
+_own = threading.local()
+
+
+@cpu_kernel.register
+def _(op: ComputeGradients, width: int, dtype: DType) -> CpuKernel:
+    objective, update = op.objective, op.update
     base, class_weights = (np.array(a, float64) for a in (objective.base, objective.class_weights))
-    held = uint64(objective.held_key), uint64(objective.held_below)
-    return int(objective.kind), base, objective.unit, objective.quantile, class_weights, *held
-
-
-def _inputs(chunk: Chunk, objective: TreeObjective, dtype: DType) -> tuple[Any, ...]:
-    sums = chunk.row_buffers.get(objective.sums, np.empty((0, 1), dtype))
-    normalisers = chunk.row_buffers.get(NORMALISERS, np.empty(0, dtype))
-    return chunk.targets, chunk.weights, sums, normalisers, chunk.first_row
-
-
-def _scratch(dtype: DType) -> tuple[Array, Array]:
-    return aligned_zeros((2, BLOCK_ROWS), dtype), aligned_zeros((4, BLOCK_ROWS), float64)
-
-
-@cpu_kernel.register
-def _(op: TreeLoss, width: int, dtype: DType) -> CpuKernel:
-    settings, scratch = _settings(op.objective), _scratch(dtype)
+    n_groups = update.layout.n_groups if update else 0
+    trees = (*update.trees, update.values) if update else (None,) * 3
 
     def run(chunk: Chunk) -> int:
-        _loss(*settings, *_inputs(chunk, op.objective, dtype), *scratch, chunk.accumulators)
-        return 0
-
-    return run
-
-
-@cpu_kernel.register
-def _(op: GradientPairs, width: int, dtype: DType) -> CpuKernel:
-    settings, scratch = _settings(op.objective), _scratch(dtype)
-    own = op.output or 0, op.gradient_scale, op.hessian_scale, op.thresholds, uint64(op.key)
-
-    def run(chunk: Chunk) -> int:
-        outputs = chunk.row_buffers[GRADIENT_PAIRS], chunk.row_buffers[NODES]
-        _pairs(*settings, *_inputs(chunk, op.objective, dtype), *own, *scratch, *outputs)
-        return 0
-
-    return run
-
-
-@cpu_kernel.register
-def _(op: ResidualDigits, width: int, dtype: DType) -> CpuKernel:
-    objective = op.objective
-    own = float(objective.base[0]), objective.unit, op.leaves, op.prefixes, op.shift
-
-    def run(chunk: Chunk) -> int:
-        _digits(
-            chunk.targets,
-            *(chunk.row_buffers[row_buffer] for row_buffer in op.reads),
-            *own,
-            chunk.accumulators,
+        threads = sharing_threads(current_config().thread_count, chunk.count * (n_groups or 8))
+        if len(scratch := getattr(_own, "scratch", ())) != threads:
+            scratch = _own.scratch = aligned_zeros((threads, _SCRATCH_WORDS), np.uint64)
+        accumulators, find = scratch[:, : op.n_accumulators], chunk.row_buffers.get
+        accumulators.fill(0)
+        rows = chunk.targets, chunk.weights, find(objective.sums), find(objective.pairs), scratch
+        fields = _FIELDS.pack(
+            *(0, chunk.first_row, chunk.count, dtype.itemsize == 8, *map(_address, rows)),
+            *(objective.kind, len(base), _address(base), _address(class_weights)),
+            *(objective.held_threshold, n_groups),
+            *map(_address, (find(update.layout.tiles) if update else None, *trees)),
+            *(objective.held_key, objective.unit, objective.quantile),
+            *(op.quantization or (0.0,) * 4),
         )
-        return 0
+        state = np.frombuffer(bytearray(fields), np.int64)
+        team_of(threads).run(_compute_gradients, address_of(state))
+        for own in accumulators:
+            chunk.accumulators += own
+        return int(update is not None)
 
-    return run
-
-
-@inner
-def _exponentiate(values: Pointer, count: int) -> None:
-    for i in range(0, count, strip_rows(values)):
-        store(values, i, exp(load_strip(values, i)))
+    return Whole(run)
 
 
-@inner
-def _log_of_one_more(values: Pointer, count: int) -> None:
-    for i in range(0, count, strip_rows(values)):
-        store(values, i, log1p(load_strip(values, i)))
-
-
-@inner
-def _dot(a: Pointer, b: Pointer) -> float:
-    sums = splat(0.0, load_strip(a, 0))
-    for i in range(0, BLOCK_ROWS, strip_rows(a)):
-        sums = add(sums, multiply(load_strip(a, i), load_strip(b, i)))
-    return total(sums)
-
-
-@inner
-def _weigh(
-    out: Pointer, count: int, top: int, y: Pointer, weights: Array, class_weights: Array
-) -> None:
-    given = advance(pointer_to(weights), top)
-    for i in range(count):
-        out[i] = given[i] if weights.size else 1.0
-    if class_weights.size:
-        for i in range(count):
-            out[i] *= class_weights[int64(y[i])]
+def _address(array: Array | None) -> int:
+    return 0 if array is None or not array.size else address_of(array)
 
 
 @compiled
-def _loss(
-    kind: int, base: Array, unit: float, quantile: float, class_weights: Array, held_key: uint64,
-    held_below: uint64, targets: Array, weights: Array, sums: Array, normalisers: Array,
-    first_row: int, narrow: Array, wide: Array, accumulators: Array,
-) -> None:  # fmt: skip
-    outputs, cells, origin = len(base), pointer_to(accumulators), base[0]
-    powers, rest = pointer_to(narrow), advance(pointer_to(narrow), BLOCK_ROWS)
-    losses, sizes, trained, held = (
-        pointer_to(wide[0]), pointer_to(wide[1]), pointer_to(wide[2]), pointer_to(wide[3])
-    )  # fmt: skip
-    for top in range(0, len(targets), BLOCK_ROWS):
-        count = min(BLOCK_ROWS, len(targets) - top)
-        y, own = advance(pointer_to(targets), top), advance(pointer_to(sums), top * outputs)
-        if kind == _LOGISTIC:
-            for i in range(count):
-                powers[i] = -abs(origin + own[i])
-            _exponentiate(powers, count)
-            _log_of_one_more(powers, count)
-            for i in range(count):
-                losses[i] = max((origin + own[i]) * (1 - 2 * y[i]), 0.0) + powers[i]
-        elif kind == _SOFTMAX:
-            for i in range(count):
-                best = -np.inf
-                for c in range(outputs):
-                    best = max(best, base[c] + own[i * outputs + c])
-                sizes[i], rest[i] = best, -1
-            for c in range(outputs):
-                for i in range(count):
-                    powers[i] = base[c] + own[i * outputs + c] - sizes[i]
-                _exponentiate(powers, count)
-                for i in range(count):
-                    rest[i] += powers[i]
-            _log_of_one_more(rest, count)
-            for i in range(count):
-                normalisers[top + i] = sizes[i] + rest[i]
-                losses[i] = (
-                    sizes[i] + rest[i] - (base[int64(y[i])] + own[i * outputs + int64(y[i])])
-                )
-        elif kind == _POISSON:
-            for i in range(count):
-                mean = np.exp(origin + own[i])
-                losses[i] = mean - y[i] * (origin + own[i])
-                sizes[i] = max(mean, y[i]) * unit
-        else:
-            for i in range(count):
-                r = sizes[i] = (y[i] - origin - own[i]) * unit
-                losses[i] = r * r / 2 if kind == _SQUARED else r * (quantile - (r < 0))
+def _compute_gradients(state: int, task: int, thread: int) -> int:
+    job, step = _as_pass(state), _TASK_BLOCKS * BLOCK_ROWS
+    if task == PLAN:
+        job.cycles = 15 * job.n_rows * job.n_outputs
+        return -(-job.n_rows // step)  # type: ignore[no-any-return]
+    scratch = advance(job.scratch, thread * _SCRATCH_WORDS)
+    for top in range(task * step, min((task + 1) * step, job.n_rows), BLOCK_ROWS):
+        _take_block(job, scratch, top, min(BLOCK_ROWS, job.n_rows - top))
+    return 0
 
-        _weigh(trained, count, top, y, weights, class_weights)
-        for i in range(count, BLOCK_ROWS):
-            losses[i] = sizes[i] = trained[i] = held[i] = 0
-        if held_below:
-            for i in range(count):
-                out = mix(held_key, uint64(first_row + top + i)) >> uint64(32) < held_below
-                held[i], trained[i] = trained[i] * out, trained[i] * (not out)
-        for i in range(count):  # a row of no weight may hold anything
-            losses[i] = losses[i] if trained[i] + held[i] > 0 else 0.0
-        if kind < _LOGISTIC:
-            for i in range(count):
-                square = sizes[i] * sizes[i] if trained[i] > 0 else 0.0
-                sizes[i] = square * square
-            add_exact(cells, 1 + 4 * EXACT_DIGITS, _dot(sizes, sizes))
+
+@typed_intrinsic
+def _line(_: Any, scratch: Any, number: Any) -> Any:
+    """An intrinsic, as Numba would compile a function anew for each constant number."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        word = values[1].type
+        at = builder.add(builder.mul(values[1], word(_LINE_WORDS)), word(_ACCUMULATOR_WORDS))
+        line = builder.gep(values[0], [at])
+        return builder.bitcast(line, context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.float64)(scratch, types.int64), emit
+
+
+@inner
+def _read(job: _Pass, source: int, first: int, pitch: int, count: int, out: Doubles) -> None:
+    """Values of the rows' type that are `pitch` apart, with zeros to fill the block."""
+    if job.is_double:
         for i in range(count):
-            sizes[i] = 1
-        for group in range(2 if held_below else 1):
-            weighed = held if group else trained
-            add_exact(cells, 1 + 2 * group * EXACT_DIGITS, _dot(losses, weighed))
-            add_exact(cells, 1 + (2 * group + 1) * EXACT_DIGITS, _dot(sizes, weighed))
+            out[i] = as_doubles(source)[first + i * pitch]
+    else:
+        for i in range(count):
+            out[i] = as_floats(source)[first + i * pitch]
+    clear_words(advance(out, count), BLOCK_ROWS - count)
+
+
+@inner
+def _dot(a: Doubles, b: Doubles, count: int) -> float:
+    """Over whole runs of four vectors. Both must be zero or finite past the count."""
+    first = second = third = fourth = splat(0.0, load(a, 0))
+    step = lanes(a)
+    for i in range(0, count, 4 * step):
+        first = fma(load(a, i), load(b, i), first)
+        second = fma(load(a, i + step), load(b, i + step), second)
+        third = fma(load(a, i + 2 * step), load(b, i + 2 * step), third)
+        fourth = fma(load(a, i + 3 * step), load(b, i + 3 * step), fourth)
+    return total(add(add(first, second), add(third, fourth)))
+
+
+@inner
+def _exponentiate(values: Doubles, count: int) -> None:
+    for i in range(0, count, lanes(values)):
+        store(values, i, exp(load(values, i)))
+
+
+@inner
+def _log_of_one_more(values: Doubles, out: Doubles, count: int) -> None:
+    for i in range(0, count, lanes(values)):
+        store(out, i, log1p(load(values, i)))
 
 
 @inner
@@ -214,91 +209,190 @@ def _nearest(value: float) -> int64:
     return int64(bits_of(value + _ROUNDER)) - int64(bits_of(_ROUNDER))
 
 
-@compiled
-def _pairs(
-    kind: int, base: Array, unit: float, quantile: float, class_weights: Array, held_key: uint64,
-    held_below: uint64, targets: Array, weights: Array, sums: Array, normalisers: Array,
-    first_row: int, output: int, gradient_scale: float, hessian_scale: float, thresholds: Array,
-    key: uint64, narrow: Array, wide: Array, pairs: Array, nodes: Array,
-) -> None:  # fmt: skip
-    outputs, origin, powers = len(base), base[output], pointer_to(narrow)
-    values, hessians, weighed = pointer_to(wide[0]), pointer_to(wide[1]), pointer_to(wide[2])
-    most_gradient, most_hessian = 2.0**GRADIENT_BITS - 1, 2.0**HESSIAN_BITS - 1
-    for top in range(0, len(targets), BLOCK_ROWS):
-        count = min(BLOCK_ROWS, len(targets) - top)
-        y = advance(pointer_to(targets), top)
-        own = advance(pointer_to(sums), top * outputs + output)
-        if kind == _LOGISTIC:
-            for i in range(count):
-                powers[i] = -abs(origin + own[i])
-            _exponentiate(powers, count)
-            for i in range(count):
-                more = 1 / (1.0 + powers[i])
-                values[i], hessians[i] = more, powers[i] * more
-            for i in range(count):
-                more, less, sign = values[i], hessians[i], 2.0 * y[i] - 1
-                values[i] = sign * (less if sign * (origin + own[i]) > 0 else more)
-                hessians[i] = less * more
-        elif kind == _SOFTMAX:
-            for i in range(count):
-                powers[i] = min(origin + own[i * outputs] - normalisers[top + i], 0.0)
-            _exponentiate(powers, count)
-            for i in range(count):
-                p = float64(powers[i])
-                values[i], hessians[i] = (y[i] == output) - p, p * (1 - p)
-        elif kind == _POISSON:
-            for i in range(count):
-                mean = np.exp(origin + own[i])
-                values[i], hessians[i] = (y[i] - mean) * unit, mean * unit
+@inner
+def _take_block(job: _Pass, scratch: Words, top: int, count: int) -> None:
+    y, weights, held = _line(scratch, _TARGETS), _line(scratch, _WEIGHTS), _line(scratch, _HELD)
+    losses, spare, outputs = _line(scratch, _LOSSES), _line(scratch, _SPARE), job.n_outputs
+    gradients, hessians = _line(scratch, _GRADIENTS), _line(scratch, _HESSIANS)
+    for line in range(_SPARE + 1 if count < BLOCK_ROWS else 0):
+        clear_words(_line(scratch, line), BLOCK_ROWS)
+    _weigh(job, top, count, y, weights, held)
+    if job.kind == _CLASSES:
+        pairs, scale, most = advance(as_words(job.pairs), top), job.hessian_scale, job.max_hessian
+        for i in range(count):
+            weight = _nearest(min(max(weights[i] * scale, 1.0), most))
+            pairs[i] = (_nearest(y[i]) << HESSIAN_BITS | weight) & -int64(weights[i] > 0)
+        return
+
+    for output in range(outputs if job.tiles else 0):
+        _add_tree(job, output, top, count, as_bytes(spare), as_indices(losses))
+    if job.kind == _SOFTMAX:
+        _normalise(job, scratch, top, count)
+    squares = curvature = 0.0
+    for output in range(outputs):
+        _read(job, job.sums, top * outputs + output, outputs, count, _line(scratch, _SUMS))
+        _differentiate(job, scratch, output, count)
+        if job.pairs:
+            _quantize(job, scratch, advance(as_words(job.pairs), top * outputs + output), count)
+        for i in range(count):  # a row of no weight may hold anything
+            gradients[i] = gradients[i] * weights[i] if weights[i] > 0 else 0.0
+            hessians[i] = hessians[i] if weights[i] > 0 else 0.0
+        squares += _dot(gradients, gradients, count)
+        curvature += _dot(hessians, weights, count)
+
+    for i in range(count):
+        losses[i], spare[i] = losses[i] if weights[i] + held[i] > 0 else 0.0, 1.0
+    for which in range(EXACT_SUMS):
+        if which >= SQUARED_GRADIENTS:
+            value = squares if which == SQUARED_GRADIENTS else curvature
+        elif which < 2 or job.held_threshold:
+            value = _dot(spare if which & 1 else losses, held if which & 2 else weights, count)
         else:
-            for i in range(count):
-                r = (y[i] - origin - (own[i] if sums.size else 0)) * unit
-                values[i], hessians[i] = quantile - (r < 0) if kind == _QUANTILE else r, 1.0
-        for i in range(count if kind >= _LOGISTIC else 0):
-            hessians[i] = max(np.rint(hessians[i] * 2.0**ROUNDED_BITS), 1.0) * 2.0**-ROUNDED_BITS
-
-        _weigh(weighed, count, top, y, weights, class_weights)
-        if held_below:
-            for i in range(count):
-                weighed[i] *= mix(held_key, uint64(first_row + top + i)) >> uint64(32) >= held_below
-        if thresholds.size:
-            for i in range(count):
-                drawn, times = mix(key, uint64(first_row + top + i)) >> uint64(32), 0
-                for k in range(thresholds.size):
-                    times += drawn >= thresholds[k]
-                weighed[i] *= times
-
-        out, tags = advance(pointer_to(pairs), 2 * top), advance(pointer_to(nodes), top)
-        ratio = gradient_scale / hessian_scale
-        for i in range(count):
-            hessians[i] = np.rint(
-                min(max(weighed[i] * hessians[i] * hessian_scale, 1.0), most_hessian)
-            )
-        # Scaled by the rounded hessian, a leaf's value stays a true mean over its rows.
-        factors, factor = (hessians, ratio) if kind < _POISSON else (weighed, gradient_scale)
-        for i in range(count):
-            values[i] = min(max(values[i] * (factors[i] * factor), -most_gradient), most_gradient)
-        for i in range(count if kind == _CLASSES else 0):
-            values[i] = y[i]
-        for i in range(count):
-            gradient, hessian, used = values[i], hessians[i], -int64(weighed[i] > 0)
-            out[2 * i] = _nearest(gradient) & used
-            out[2 * i + 1] = (_nearest(hessian) << COUNT_BITS | 1) & used
-        for i in range(count):
-            tags[i] = not weighed[i] > 0
-
-
-@compiled
-def _digits(
-    targets: Array, sums: Array, pairs: Array, nodes: Array, origin: float, unit: float,
-    leaves: Array, prefixes: Array, shift: int, accumulators: Array,
-) -> None:  # fmt: skip
-    for i in range(len(nodes)):
-        if nodes[i] & 1:
             continue
-        residual = np.float32((targets[i, 0] - origin - sums[i, 0]) * unit)
-        bits = int64(np.float32(residual).view(np.uint32))
-        key = bits ^ (0xFFFFFFFF if bits >> 31 else 0x80000000)
-        leaf = leaves[nodes[i] >> 1]
-        if key >> shift + 8 == prefixes[leaf]:
-            accumulators[leaf * DIGITS + (key >> shift & 255)] += uint64(pairs[i, 1] >> COUNT_BITS)
+        add_exact(as_unsigned(scratch), 1 + which * EXACT_DIGITS, value)
+
+
+@inner
+def _weigh(job: _Pass, top: int, count: int, y: Doubles, weights: Doubles, held: Doubles) -> None:
+    """Read a block's targets, and its rows' weights for training and for validation."""
+    _read(job, job.targets, top, int64(1), count, y)
+    if job.weights:
+        _read(job, job.weights, top, int64(1), count, weights)
+    for i in range(0 if job.weights else count):
+        weights[i] = 1.0
+    for i in range(count if job.class_weights else 0):
+        weights[i] *= as_doubles(job.class_weights)[int64(y[i])]
+    key, first, threshold = uint64(job.held_key), job.first_row + top, job.held_threshold
+    clear_words(held, count)
+    for i in range(count if threshold else 0):
+        is_held = int64(mix(key, uint64(first + i)) >> uint64(32)) < threshold
+        held[i], weights[i] = weights[i] * is_held, weights[i] * (not is_held)
+
+
+@inner
+def _add_tree(job: _Pass, output: int, top: int, count: int, near: Bytes, places: Indices) -> None:
+    """The first nodes each move the block's rows with vector instructions, while a row's place fits
+    a byte. From there on the rows take each step together, so none waits for its own loads."""
+    first, n_nodes, depth = job.extents[3 * output], job.extents[3 * output + 1], job.extents[3 * output + 2]
+    nodes, tile = advance(job.nodes, first * _NODE_WORDS), as_bytes(job.tiles + top * job.n_groups)
+    clear_words(near, BLOCK_ROWS // 8)
+    number, level_end = 0, 1
+    last_child = 0
+    while count == BLOCK_ROWS and number < n_nodes:
+        node = advance(nodes, number * _NODE_WORDS)
+        child, group = int64(as_indices(node)[LEFT_CHILD]), as_indices(node)[GROUP]
+        if child >= 255:
+            break
+        if child:
+            mask, last_child = as_bytes(advance(node, GOES_RIGHT)), child + 1
+            sweep_block(near, advance(tile, group * BLOCK_ROWS), mask, number, child)
+        number += 1
+        if number == level_end:
+            depth, level_end = depth - 1, last_child + 1
+    for i in range(count):
+        places[i] = near[i]
+    for _ in range(depth):
+        for i in range(count):
+            split = as_indices(advance(nodes, int64(places[i]) * _NODE_WORDS))
+            found = tile[split[GROUP] * count + i]
+            right = split[2 * GOES_RIGHT + (found >> 5)] >> (found & 31) & 1
+            places[i] = split[LEFT_CHILD] + right + places[i] * (split[LEFT_CHILD] == 0)
+    at, outputs = top * job.n_outputs + output, job.n_outputs
+    if job.is_double:
+        wide_sums, wide = advance(as_doubles(job.sums), at), advance(as_doubles(job.values), first)
+        for i in range(count):
+            wide_sums[i * outputs] += wide[places[i]]
+    else:
+        sums, values = advance(as_floats(job.sums), at), advance(as_floats(job.values), first)
+        for i in range(count):
+            sums[i * outputs] += values[places[i]]
+
+
+@inner
+def _normalise(job: _Pass, scratch: Words, top: int, count: int) -> None:
+    """The logarithm of each row's softmax denominator."""
+    sums, best, rest = _line(scratch, _SUMS), _line(scratch, _NORMALISERS), _line(scratch, _SPARE)
+    outputs = job.n_outputs
+    for i in range(count):
+        best[i], rest[i] = -np.inf, -1.0
+    for turn in range(2 * outputs):
+        output, origin = turn % outputs, job.base[turn % outputs]
+        _read(job, job.sums, top * outputs + output, outputs, count, sums)
+        if turn < outputs:
+            for i in range(count):
+                best[i] = max(best[i], origin + sums[i])
+            continue
+        for i in range(count):
+            sums[i] += origin - best[i]
+        _exponentiate(sums, count)
+        for i in range(count):
+            rest[i] += sums[i]
+    _log_of_one_more(rest, rest, count)
+    for i in range(count):
+        best[i] += rest[i]
+
+
+@inner
+def _differentiate(job: _Pass, scratch: Words, output: int, count: int) -> None:
+    """The table of losses: each row's loss, negative gradient and hessian, for a weight of one."""
+    y, sums, losses = _line(scratch, _TARGETS), _line(scratch, _SUMS), _line(scratch, _LOSSES)
+    gradients, hessians = _line(scratch, _GRADIENTS), _line(scratch, _HESSIANS)
+    spare, normalisers = _line(scratch, _SPARE), _line(scratch, _NORMALISERS)
+    kind, origin, unit, quantile = job.kind, job.base[output], job.unit, job.quantile
+    if kind == _LOGISTIC:
+        for i in range(count):
+            sums[i] = (origin + sums[i]) * (2 * y[i] - 1)  # the margin
+            spare[i] = -abs(sums[i])
+        _exponentiate(spare, count)
+        _log_of_one_more(spare, losses, count)
+        for i in range(count):
+            more = 1 / (1.0 + spare[i])
+            less = spare[i] * more
+            losses[i] += max(-sums[i], 0.0)
+            gradients[i], hessians[i] = (2 * y[i] - 1) * (less if sums[i] > 0 else more), less * more
+    elif kind == _SOFTMAX:
+        for i in range(count):
+            spare[i] = min(origin + sums[i] - normalisers[i], 0.0)
+            losses[i] = -spare[i] if y[i] == output else losses[i]
+        _exponentiate(spare, count)
+        for i in range(count):
+            gradients[i], hessians[i] = (y[i] == output) - spare[i], spare[i] * (1 - spare[i])
+    elif kind == _POISSON:
+        for i in range(count):
+            mean = np.exp(origin + sums[i])
+            losses[i], spare[i] = mean - y[i] * (origin + sums[i]), max(mean, y[i]) * unit
+            gradients[i], hessians[i] = (y[i] - mean) * unit, mean * unit
+    elif kind == _QUANTILE:
+        for i in range(count):
+            residual = (y[i] - origin - sums[i]) * unit
+            gradients[i] = (quantile - (residual < 0)) * (residual != 0)
+            losses[i], hessians[i] = residual * gradients[i], 1.0
+    else:
+        for i in range(count):
+            residual = spare[i] = (y[i] - origin - sums[i]) * unit
+            losses[i], gradients[i], hessians[i] = residual * residual / 2, residual, 1.0
+
+    for i in range(count if kind >= _LOGISTIC else 0):
+        hessians[i] = max(np.rint(hessians[i] * 2.0**PROBABILITY_BITS), 1.0) * 2.0**-PROBABILITY_BITS
+    weights, counts = _line(scratch, _WEIGHTS), advance(scratch, FIRST_MAGNITUDE)
+    for i in range(count if kind in (_SQUARED, _POISSON) else 0):
+        magnitude = (int64(bits_of(spare[i])) >> 52 & 0x7FF) - 1023 + MAGNITUDE_OF_ONE
+        counts[min(max(magnitude, 0), MAGNITUDES - 1)] += (weights[i] > 0) & (spare[i] != 0)
+
+
+@inner
+def _quantize(job: _Pass, scratch: Words, out: Words, count: int) -> None:
+    gradients, hessians = _line(scratch, _GRADIENTS), _line(scratch, _HESSIANS)
+    weights, outputs = _line(scratch, _WEIGHTS), job.n_outputs
+    pairs = out if outputs == 1 else as_words(_line(scratch, _SPARE))
+    gradient_scale, hessian_scale = job.gradient_scale, job.hessian_scale
+    most, most_hessian, ratio = job.max_gradient, job.max_hessian, gradient_scale / hessian_scale
+    # Against the rounded weight, a leaf's value stays a true mean of its rows'.
+    is_mean = job.kind < _POISSON
+    for i in range(count):
+        hessian = np.rint(min(max(weights[i] * hessians[i] * hessian_scale, 1.0), most_hessian))
+        gradient = gradients[i] * (hessian * ratio if is_mean else weights[i] * gradient_scale)
+        pair = _nearest(min(max(gradient, -most), most)) << HESSIAN_BITS | _nearest(hessian)
+        pairs[i] = pair & -int64(weights[i] > 0)
+    for i in range(count if outputs > 1 else 0):
+        out[i * outputs] = pairs[i]

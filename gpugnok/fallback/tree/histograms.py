@@ -1,283 +1,206 @@
-"""CPU kernels for a level's histograms: add up each node's list of rows."""
+"""The steps that give each open node its histogram: by adding up its rows, or by subtraction."""
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from gpugnok.arrays import Array, DType
-from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, Whole, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled, inner
-from gpugnok.fallback.runtime.shares import cut, each
-from gpugnok.fallback.runtime.simd import advance, pointer_at, pointer_to, prefetch, typed_intrinsic
-from gpugnok.fallback.tree.row_lists import AHEAD, list_rows
-from gpugnok.ops.tree.binning import BINS, WORD_BINS
-from gpugnok.ops.tree.gradients import COUNT_BITS
-from gpugnok.ops.tree.histograms import COUNT, GRADIENTS, HESSIAN, Histograms, Siblings
+from gpugnok.fallback.runtime.simd import advance, typed_intrinsic
+from gpugnok.fallback.runtime.structs import Words, as_words, clear_words, copy_words
+from gpugnok.fallback.runtime.team import PLAN, exchange, relax
+from gpugnok.fallback.tree.routing import call, constant, load_vector, store_vector
+from gpugnok.fallback.tree.state import (
+    AHEAD,
+    BUILT,
+    COUNT_BITS,
+    DERIVED,
+    GROUP_PITCH,
+    HESSIAN_MASK,
+    SMALL,
+    OpenNode,
+    Panel,
+    Tree,
+    as_tree,
+    node_sums,
+    open_node,
+    row_order,
+    row_range,
+)
+from gpugnok.ops.tree.growth import COUNT, GRADIENT, HESSIAN, HESSIAN_BITS
 
-Pointer = Any
-
-# Rows are gathered a run at a time, for a panel of columns. Then one word of bins after another is
-# added up, so that its cells stay in the first cache.
-_RUN_ROWS, _PANEL_WORDS = 2048, 4
-# While a run is added up, the next is fetched: some of it after each of these steps.
-_STEP_ROWS = 16
-# A count shares its word with a hessian for this many rows.
-_PACKED_ROWS = 1 << COUNT_BITS - 1
+#: The most groups that one pass over a run of rows adds to.
+MOST_PASS_GROUPS = 16
+# A run's bins and pairs stay in the second cache for all the passes of a panel.
+_RUN_ROWS = 2048
+# The states of a panel of a node's histogram.
+_EMPTY, _LOCKED, _FILLED = range(3)
 _COUNT_MASK = (1 << COUNT_BITS) - 1
-
-
-@cpu_kernel.register
-def _(op: Histograms, width: int, dtype: DType) -> CpuKernel:
-    def run(chunk: Chunk) -> int:
-        bins, pairs, nodes = (chunk.row_buffers[row_buffer] for row_buffer in op.reads)
-        order, ends = list_rows(op, bins, nodes)
-        words, accumulators = bins.view(np.int64), chunk.accumulators.view(np.int64)
-        if op.full:
-            _build_full(op, words, pairs, order, ends, accumulators)
-        if sparse := len(op.rows) - op.full:
-            made = accumulators[op.starts[-1] + chunk.rank * sparse - op.full :]
-
-            def copy(_: int, first: int, stop: int) -> None:
-                slots = op.full + first, op.full + stop
-                copy_entries(
-                    words,
-                    pairs,
-                    order,
-                    ends,
-                    *slots,
-                    op.starts,
-                    op.rows,
-                    chunk.rank,
-                    made,
-                    accumulators,
-                )
-
-            each(cut(sparse, (ends[-1] - ends[op.full]) * (8 + width / 8)), copy)
-        return 1
-
-    return Whole(run)
-
-
-@compiled
-def copy_entries(
-    words: Array, pairs: Array, order: Array, ends: Array, first: int, stop: int, starts: Array,
-    room: Array, rank: int, made: Array, accumulators: Array,
-) -> None:  # fmt: skip
-    size, source, paired = words.shape[1], pointer_to(words), pointer_to(pairs)
-    for slot in range(first, stop):
-        out = advance(pointer_to(accumulators), starts[slot] + rank * room[slot] * (2 + size))
-        out = advance(out, made[slot] * (2 + size))  # by this rank's earlier rows
-        made[slot] += ends[slot + 1] - ends[slot]
-        for at in range(ends[slot], ends[slot + 1]):
-            row, coming = np.int64(order[at]), np.int64(order[at + AHEAD])
-            prefetch(source, coming * size)
-            prefetch(paired, 2 * coming)
-            out[0], out[1] = paired[2 * row], paired[2 * row + 1]
-            for word in range(size):
-                out[2 + word] = source[row * size + word]
-            out = advance(out, 2 + size)
-
-
-def _build_full(
-    op: Histograms, words: Array, pairs: Array, order: Array, ends: Array, accumulators: Array
-) -> None:
-    """Threads share the list evenly. One that begins inside a node builds that part aside."""
-    layout, listed = op.layout, int(ends[op.full])
-    pieces = cut(listed, listed * (5 + layout.width / 2))
-    histograms = accumulators[: op.full * layout.full_cells].reshape(op.full, -1)
-    shape, asides = (layout.width, layout.bins, layout.classes), []
-
-    def build(_: int, start: int, stop: int) -> None:
-        slot = int(ends.searchsorted(start, "right")) - 1 if start else 0
-        aside = np.zeros(layout.full_cells * (start > ends[slot]), np.int64)
-        accumulate(words, pairs, order, ends, slot, start, stop, *shape, aside, histograms)
-        if aside.size:
-            asides.append((slot, aside))
-
-    each(pieces, build)
-    for slot, aside in asides:
-        histograms[slot] += aside
-
-
-@compiled
-def accumulate(
-    words: Array, pairs: Array, order: Array, ends: Array, slot: int, start: int, stop: int,
-    width: int, bins: int, classes: int, aside: Array, histograms: Array,
-) -> None:  # fmt: skip
-    size, channels = words.shape[1], GRADIENTS + max(classes, 1)
-    # A scratch cell is a pair, or a packed hessian for each class.
-    cell, stride = (classes, bins) if classes else (2, BINS)
-    panel_words = min(size, _PANEL_WORDS)
-    scratch = np.zeros(panel_words * WORD_BINS * stride * cell, np.int64)
-    gathered = np.empty((2 + panel_words) * _RUN_ROWS, np.int64)
-    cells, run_pairs = pointer_to(scratch), pointer_to(gathered)
-    run_words, like = advance(run_pairs, 2 * _RUN_ROWS), np.empty(0, np.uint8)
-
-    while start < stop:
-        end = min(ends[slot + 1], stop, start + _PACKED_ROWS)
-        out = pointer_to(aside) if aside.size else pointer_to(histograms[slot])
-        for panel in range(0, size, _PANEL_WORDS):
-            count = min(_PANEL_WORDS, size - panel)
-            share = -(-_STEP_ROWS // count)
-            for top in range(start, end, _RUN_ROWS):
-                rows = min(_RUN_ROWS, end - top)
-                source, listed = advance(pointer_to(words), panel), advance(pointer_to(order), top)
-                _gather(source, size, count, pointer_to(pairs), listed, rows, run_words, run_pairs)
-                fetched, last = top + rows, min(top + rows + _RUN_ROWS, stop)
-                for word in range(count):
-                    found = pointer_at(gathered.ctypes.data + 8 * (2 + word) * _RUN_ROWS, like)
-                    own = advance(cells, word * WORD_BINS * stride * cell)
-                    columns = min(width - (panel + word) * WORD_BINS, WORD_BINS)
-                    for i in range(0, rows, _STEP_ROWS):
-                        until = min(fetched + share, last)
-                        for at in range(fetched, until):
-                            _fetch(source, size, count, pointer_to(pairs), pointer_to(order)[at])
-                        fetched, step = until, min(_STEP_ROWS, rows - i)
-                        own_bins, paired = advance(found, WORD_BINS * i), advance(run_pairs, 2 * i)
-                        if classes:
-                            _add_classes(own_bins, paired, step, columns, bins, classes, own)
-                        else:
-                            _add_pairs(own_bins, paired, step, columns, own)
-            for j in range(min(width - panel * WORD_BINS, count * WORD_BINS)):
-                column = advance(out, (panel * WORD_BINS + j) * bins * channels)
-                _unpack(advance(cells, j * stride * cell), bins, classes, column)
-        start = end
-        if end == ends[slot + 1]:
-            slot, aside = slot + 1, aside[:0]
-    gathered[0] = scratch[0]  # keeps both alive until here
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
 @typed_intrinsic
-def _prefetch_far(_: Any, pointer: Any, at: Any) -> Any:
-    """Into the second cache, which leaves the first to the cells."""
+def _add_rows(
+    _: Any, cells: Any, class_pitch: Any, groups: Any, bins: Any, pitch: Any, pairs: Any,
+    rows: Any, count: Any,
+) -> Any:  # fmt: skip
+    """Add the listed rows' pairs to their cells in this many groups, with a loop for each number.
+
+    A cell is two words, which one instruction adds to: the gradient, and the hessian above the
+    count. With a `class_pitch`, the pair's class chooses among several sets of cells.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        word, address = ir.IntType(32), builder.gep(values[0], [values[1]])
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.bitcast(address, kind.args[0]), word(0), word(2), word(1)])
+        cells, class_pitch, groups, bins, pitch, pairs, rows, count = values
+        vector, end = ir.VectorType(_I64, 2), builder.append_basic_block()
+        switch = builder.switch(groups, end)
 
-    return types.void(pointer, types.int64), emit
+        def listed(at: Any) -> tuple[Any, Any]:
+            row = builder.zext(builder.load(builder.gep(rows, [at])), _I64)
+            return builder.gep(bins, [builder.mul(row, pitch)]), builder.gep(pairs, [row])
 
+        for width in range(1, MOST_PASS_GROUPS + 1):
+            switch.add_case(_I64(width), block := builder.append_basic_block())
+            builder.position_at_end(block)
+            with cgutils.for_range(builder, count) as loop:
+                for coming in listed(builder.add(loop.index, _I64(AHEAD))):
+                    raw = builder.bitcast(coming, cgutils.voidptr_t)
+                    call(builder, "llvm.prefetch.p0", ir.VoidType(), raw, _I32(0), _I32(3), _I32(1))
+                own, place = listed(loop.index)
+                pair = builder.load(place)
+                gradient = builder.ashr(pair, _I64(HESSIAN_BITS))
+                hessian = builder.shl(builder.and_(pair, _I64(HESSIAN_MASK)), _I64(COUNT_BITS))
+                addend = builder.insert_element(constant(_I64, [0, 0]), gradient, _I32(0))
+                addend = builder.insert_element(addend, builder.or_(hessian, _I64(1)), _I32(1))
+                first = builder.gep(cells, [builder.mul(gradient, class_pitch)])
+                table = builder.bitcast(first, vector.as_pointer())
+                # Several loads go before their stores, so that none waits to learn of an alias.
+                for start in range(0, width, 4):
+                    chosen = []
+                    for group in range(start, min(start + 4, width)):
+                        found = builder.zext(builder.load(builder.gep(own, [_I64(group)])), _I64)
+                        chosen += [builder.gep(table, [builder.add(found, _I64(group * GROUP_PITCH))])]
+                    sums = [builder.add(builder.load(cell, align=16), addend) for cell in chosen]
+                    for cell, total in zip(chosen, sums, strict=True):
+                        builder.store(total, cell, align=16)
+            builder.branch(end)
+        builder.position_at_end(end)
 
-@inner
-def _fetch(source: Pointer, size: int, count: int, pairs: Pointer, row: int) -> None:
-    _prefetch_far(source, np.int64(row) * size)
-    _prefetch_far(source, np.int64(row) * size + count - 1)
-    _prefetch_far(pairs, 2 * np.int64(row))
-
-
-@inner
-def _gather(
-    source: Pointer, size: int, count: int, pairs: Pointer, listed: Pointer, rows: int,
-    run_words: Pointer, run_pairs: Pointer,
-) -> None:  # fmt: skip
-    for i in range(rows):
-        row = np.int64(listed[i])
-        prefetch(source, np.int64(listed[i + AHEAD]) * size)
-        prefetch(pairs, 2 * np.int64(listed[i + AHEAD]))
-        run_pairs[2 * i], run_pairs[2 * i + 1] = pairs[2 * row], pairs[2 * row + 1]
-        for word in range(_PANEL_WORDS):
-            if word < count:
-                run_words[word * _RUN_ROWS + i] = source[row * size + word]
-
-
-@typed_intrinsic
-def _add_to_columns(_: Any, cells: Any, found: Any, pair: Any, columns: Any) -> Any:
-    """Add a pair, as one vector, to its bin in each of the first `columns` columns, or in all."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        first, bins, source, wanted = values
-        index, vector = ir.IntType(64), ir.VectorType(ir.IntType(64), 2)
-        addend = builder.load(builder.bitcast(source, vector.as_pointer()), align=8, typ=vector)
-        table = builder.bitcast(first, vector.as_pointer())
-
-        def cell(j: int) -> Any:
-            at = builder.zext(builder.load(builder.gep(bins, [index(j)])), index)
-            return builder.gep(table, [builder.add(at, index(j * BINS))])
-
-        if isinstance(columns, types.NoneType):  # all loads first, so none waits on a store
-            every = [cell(j) for j in range(WORD_BINS)]
-            sums = [builder.add(builder.load(own, align=8), addend) for own in every]
-            for own, total in zip(every, sums, strict=True):
-                builder.store(total, own, align=8)
-            return
-        for j in range(WORD_BINS):
-            with builder.if_then(builder.icmp_signed("<", index(j), wanted)):
-                own = cell(j)
-                builder.store(builder.add(builder.load(own, align=8), addend), own, align=8)
-
-    return types.void(cells, found, pair, columns), emit
+    number = types.int64
+    return types.void(cells, number, number, bins, number, pairs, rows, number), emit
 
 
-@inner
-def _add_pairs(found: Pointer, pairs: Pointer, rows: int, columns: int, cells: Pointer) -> None:
-    if columns == WORD_BINS:
-        for i in range(rows):
-            _add_to_columns(cells, advance(found, WORD_BINS * i), advance(pairs, 2 * i), None)
-    else:
-        for i in range(rows):
-            _add_to_columns(cells, advance(found, WORD_BINS * i), advance(pairs, 2 * i), columns)
+@compiled
+def build_histograms(state: int, task: int, thread: int) -> int:
+    """A task adds one slice's rows of one node to one panel, in its thread's scratch cells."""
+    tree = as_tree(state)
+    if task == PLAN:
+        if tree.shared:
+            clear_words(tree.exchange, tree.exchange_words)
+        for at in range(tree.n_open):
+            node = open_node(tree, tree.open, at)
+            if node.kind == BUILT:
+                tree.cycles += node_sums(tree, node.number)[COUNT] * (4 + tree.n_groups)
+                tree.cycles += tree.n_cells * tree.channels
+            elif node.kind == SMALL and tree.shared:
+                _copy_entries(tree, node)
+        return tree.n_slices * tree.n_panels * tree.n_open if tree.cycles else 0
 
-
-@inner
-def _add_classes(
-    found: Pointer, pairs: Pointer, rows: int, columns: int, bins: int, classes: int, cells: Pointer
-) -> None:
-    for i in range(rows):
-        own, hessian = advance(cells, pairs[2 * i]), pairs[2 * i + 1]
-        for j in range(WORD_BINS):
-            if j < columns:
-                own[(j * bins + found[WORD_BINS * i + j]) * classes] += hessian
-
-
-@inner
-def _unpack(cells: Pointer, bins: int, classes: int, out: Pointer) -> None:
-    """Add one column's scratch cells to its histogram, and clear them."""
-    if not classes:
-        for b in range(bins):
-            out[3 * b + COUNT] += cells[2 * b + 1] & _COUNT_MASK
-            out[3 * b + HESSIAN] += cells[2 * b + 1] >> COUNT_BITS
-            out[3 * b + GRADIENTS] += cells[2 * b]
-            cells[2 * b] = cells[2 * b + 1] = 0
-        return
-    for b in range(bins):
-        own, packed = advance(out, b * (GRADIENTS + classes)), 0
-        for c in range(classes):
-            packed += cells[b * classes + c]
-            own[GRADIENTS + c] += cells[b * classes + c] >> COUNT_BITS
-            cells[b * classes + c] = 0
-        own[COUNT] += packed & _COUNT_MASK
-        own[HESSIAN] += packed >> COUNT_BITS
-
-
-@cpu_kernel.register
-def _(op: Siblings, width: int, dtype: DType) -> CpuKernel:
-    def run(chunk: Chunk) -> int:
-        out = chunk.accumulators.view(np.int64).reshape(len(op.parents), -1)
-        given = [accumulators.view(np.int64) for accumulators in chunk.given]
-
-        def work(_: int, first: int, stop: int) -> None:
-            subtract(*given, op.parents, op.others, first, stop, out)
-
-        each(cut(len(out), out.size), work)
+    node, rest = open_node(tree, tree.open, task % tree.n_open), task // tree.n_open
+    at, panel_number = rest // tree.n_panels, rest % tree.n_panels
+    piece, panel, cells = tree.slices[at], tree.panels[panel_number], tree.scratch[thread].build_cells
+    start, stop = row_range(node, at)[0], row_range(node, at)[1]
+    if node.kind != BUILT or (at and start == stop):
         return 0
+    rows = row_order(piece, node.depth)
+    for top in range(start, stop, _RUN_ROWS):
+        for group in range(panel.first_group, panel.stop_group, panel.pass_groups):
+            own = advance(cells, 2 * GROUP_PITCH * (group - panel.first_group))
+            groups, bins = min(panel.pass_groups, panel.stop_group - group), advance(piece.bins, group)
+            run = advance(rows, top), min(_RUN_ROWS, stop - top)
+            _add_rows(own, tree.class_pitch, groups, bins, tree.row_bytes, piece.drawn, *run)
 
-    return Whole(run)
+    lock, looks = advance(row_range(node, tree.n_slices), panel_number), 0
+    while (before := exchange(lock, _LOCKED)) == _LOCKED:
+        looks += 1
+        relax(looks)
+    _unpack(tree, panel, cells, as_words(node.histogram), before == _EMPTY)
+    exchange(lock, _FILLED)
+    return 0
+
+
+@inner
+def _unpack(tree: Tree, panel: Panel, cells: Words, histogram: Words, fresh: bool) -> None:
+    """Add a panel's scratch cells to a histogram, and clear them."""
+    n_cells, starts = tree.n_cells, tree.group_cells
+    for channel in range(tree.channels if fresh else 0):
+        first = starts[panel.first_group]
+        clear_words(advance(histogram, channel * n_cells + first), starts[panel.stop_group] - first)
+    for channel in range(GRADIENT, tree.channels):
+        of_class = advance(cells, (channel - GRADIENT) * tree.class_pitch)
+        for group in range(panel.first_group, panel.stop_group):
+            own = advance(of_class, 2 * GROUP_PITCH * (group - panel.first_group))
+            counts, size = advance(histogram, starts[group]), starts[group + 1] - starts[group]
+            hessians, out = advance(counts, HESSIAN * n_cells), advance(counts, channel * n_cells)
+            _unpack_group(own, size, counts, hessians, out, tree.n_classes)
+
+
+@typed_intrinsic
+def _unpack_group(
+    _: Any, cells: Any, size: Any, counts: Any, hessians: Any, out: Any, classes: Any
+) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        cells, size, counts, hessians, out, classes = values
+        by_class, whole = builder.icmp_signed("!=", classes, _I64(0)), builder.and_(size, _I64(-4))
+        for start, stop, lanes in ((_I64(0), whole, 4), (whole, size, 1)):
+            with cgutils.for_range_slice(builder, start, stop, _I64(lanes)) as (at, _):
+                twice = builder.shl(at, _I64(1))
+                both = load_vector(builder, cells, twice, _I64, 2 * lanes)
+                store_vector(builder, cells, twice, both.type(None))
+                gradient, packed = (
+                    builder.shuffle_vector(both, both, constant(_I32, range(side, 2 * lanes, 2)))
+                    for side in (0, 1)
+                )
+                hessian = builder.lshr(packed, constant(_I64, [COUNT_BITS] * lanes))
+                count = builder.and_(packed, constant(_I64, [_COUNT_MASK] * lanes))
+                own = builder.select(by_class, hessian, gradient)
+                for target, addend in ((counts, count), (hessians, hessian), (out, own)):
+                    before = load_vector(builder, target, at, _I64, lanes)
+                    store_vector(builder, target, at, builder.add(before, addend))
+
+    return types.void(cells, types.int64, counts, hessians, out, types.int64), emit
+
+
+@inner
+def _copy_entries(tree: Tree, node: OpenNode) -> None:
+    words = tree.row_bytes // 8
+    out = advance(as_words(node.histogram), tree.rank * node.room * (1 + words))
+    for at in range(tree.n_slices):
+        piece = tree.slices[at]
+        rows = row_order(piece, node.depth)
+        for k in range(row_range(node, at)[0], row_range(node, at)[1]):
+            out[0] = piece.drawn[rows[k]]
+            copy_words(advance(out, 1), advance(piece.bins, rows[k] * tree.row_bytes), words)
+            out = advance(out, 1 + words)
 
 
 @compiled
-def subtract(
-    built: Array, above: Array, derived_above: Array, parents: Array, others: Array, first: int,
-    stop: int, out: Array,
-) -> None:  # fmt: skip
-    for k in range(first, stop):
-        start, other, own = parents[k], pointer_to(built[others[k] :]), pointer_to(out[k])
-        parent = pointer_to(
-            above[start:] if start < len(above) else derived_above[start - len(above) :]
-        )
-        for i in range(out.shape[1]):
-            own[i] = parent[i] - other[i]
+def subtract_histograms(state: int, task: int, thread: int) -> int:
+    """A derived node has inherited its parent's histogram, which is changed in place."""
+    tree = as_tree(state)
+    n_cells = tree.n_cells
+    if task == PLAN:
+        for at in range(tree.n_open):
+            tree.cycles += (open_node(tree, tree.open, at).kind == DERIVED) * n_cells * tree.channels
+        return tree.n_parts * tree.n_open if tree.cycles else 0
+
+    at, part = task % tree.n_open, task // tree.n_open
+    node = open_node(tree, tree.open, at)
+    if node.kind == DERIVED:
+        first, stop = n_cells * part // tree.n_parts, n_cells * (part + 1) // tree.n_parts
+        larger, smaller = as_words(node.histogram), as_words(open_node(tree, tree.open, at ^ 1).histogram)
+        for channel in range(tree.channels):
+            for cell in range(channel * n_cells + first, channel * n_cells + stop):
+                larger[cell] -= smaller[cell]
+    return 0

@@ -1,135 +1,108 @@
-"""Moving rows down a level of a tree, and listing them by the histogram that wants them."""
+"""The steps that keep each slice's rows in order of their nodes."""
 
-from typing import Any
+from numpy import int64, uint64
 
-import numpy as np
-from llvmlite import ir
-from numba import types
-
-from gpugnok.arrays import Array
+from gpugnok.arrays import BLOCK_ROWS
+from gpugnok.fallback.common.hashing import mix
 from gpugnok.fallback.runtime.jit import compiled, inner
-from gpugnok.fallback.runtime.shares import cut, each
-from gpugnok.fallback.runtime.simd import advance, pointer_to, prefetch, typed_intrinsic
-from gpugnok.ops.tree.histograms import NO_MOVES, Histograms
-
-#: A list ends with this many zeros, so that its readers may look ahead.
-AHEAD = 24
-
-_TILE_ROWS = 1024
-_MOVE_WORDS = NO_MOVES.table.shape[1]
-# The pieces' counters lie a cache line apart.
-_GAP = 8
-
-
-def list_rows(op: Histograms, bins: Array, nodes: Array) -> tuple[Array, Array]:
-    """Row numbers grouped by histogram, and where each group ends, after a zero."""
-    pieces = cut(len(nodes), 2 * len(nodes))
-    counts = np.zeros((len(pieces) - 1, len(op.rows) + _GAP), np.int64)
-    picked = np.empty(len(nodes), np.uint32 if len(nodes) < 2**32 else np.int64)
-    steps, slots = _tables(op.moves.first, op.moves.table, op.slots)
-
-    def pick(piece: int, start: int, stop: int) -> None:
-        moves = op.moves.first, steps
-        _pick(bins, nodes, start, stop, *moves, op.first, slots, picked, counts[piece])
-
-    def scatter(piece: int, start: int, _: int) -> None:
-        own = picked[start : start + sizes[piece]]
-        _scatter(nodes, own, op.first, slots, counts[piece], order)
-
-    each(pieces, pick)
-    sizes, ends = _to_cursors(counts, len(op.rows))
-    order = np.empty(ends[-1] + AHEAD, picked.dtype)
-    order[ends[-1] :] = 0
-    each(pieces, scatter)
-    return order, ends
-
-
-@compiled
-def _tables(first: int, moves: Array, slots: Array) -> tuple[Array, Array]:
-    """The moves, with what each adds to a tag in place of its child, and each tag's histogram.
-
-    Both begin with an entry for rows that they do not concern.
-    """
-    steps = np.zeros((len(moves) + 1, _MOVE_WORDS), np.uint32)
-    for k in range(len(moves)):
-        for word in range(_MOVE_WORDS):
-            steps[k + 1, word] = moves[k, word]
-        steps[k + 1, 1] = 2 * (moves[k, 1] - first - k)
-    by_tag = np.full(2 * len(slots) + 1, -1, np.int32)
-    for node in range(len(slots)):
-        by_tag[2 * node + 1] = slots[node]
-    return steps, by_tag
-
-
-@typed_intrinsic
-def _opaque(_: Any, value: Any) -> Any:
-    """The value, of which LLVM then knows nothing."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        same = ir.InlineAsm(ir.FunctionType(values[0].type, [values[0].type]), "", "=r,0")
-        return builder.call(same, values)
-
-    return types.int64(types.int64), emit
+from gpugnok.fallback.runtime.simd import advance
+from gpugnok.fallback.runtime.structs import Words, address, as_indices, as_words, clear_words
+from gpugnok.fallback.runtime.team import PLAN
+from gpugnok.fallback.tree.routing import partition_vectors
+from gpugnok.fallback.tree.state import (
+    BUILT,
+    GOES_RIGHT,
+    GROUP,
+    HESSIAN_MASK,
+    OPEN_FIELDS,
+    SMALL,
+    as_open_node,
+    as_tree,
+    node_sums,
+    open_node,
+    record,
+    row_order,
+    row_range,
+)
+from gpugnok.ops.tree.growth import COUNT, SPLIT_WORDS
 
 
 @inner
-def _entry(number: int, count: int) -> int:
-    """One more than a number from 0 below `count`, else 0. A select would become a branch, and
-    no processor could predict it."""
-    return (number + 1) & _opaque(-np.int64(np.uint64(number) < np.uint64(count)))
+def times_drawn(key: int, row: int, thresholds: Words, count: int) -> int:
+    hashed, times = int64(mix(uint64(key), uint64(row)) >> uint64(32)), int64(count == 0)
+    for at in range(count):
+        times += hashed >= thresholds[at]
+    return times  # type: ignore[return-value]
 
 
 @compiled
-def _pick(
-    bins: Array, nodes: Array, start: int, stop: int, first_moved: int, steps: Array, first: int,
-    slots: Array, picked: Array, counts: Array,
-) -> None:  # fmt: skip
-    """Move the rows, and put those that are wanted at the start of their own part of `picked`."""
-    rows, tags, table = pointer_to(bins), pointer_to(nodes), pointer_to(steps)
-    lookup, out, tally = pointer_to(slots), pointer_to(picked), pointer_to(counts)
-    pitch, moved, known, at = bins.shape[1], len(steps) - 1, len(slots) - 1, start
-    for top in range(start, stop, _TILE_ROWS):
-        end, before = min(top + _TILE_ROWS, stop), at
-        for i in range(top, end if moved else top):
-            tag = np.int64(tags[i])
-            step = advance(table, _entry((tag >> 1) - first_moved, moved) * _MOVE_WORDS)
-            prefetch(rows, (i + 4 * AHEAD) * pitch + step[0])
-            found = np.int64(rows[i * pitch + step[0]])
-            tags[i] = tag + step[1] + 2 * (step[2 + (found >> 5)] >> (found & 31) & 1)
-        for i in range(top, end):
-            out[at] = i
-            at += lookup[_entry(tags[i] - 2 * first, known)] >= 0
-        if known == 2:
-            tally[0] += at - before
-            continue
-        for k in range(before, at):
-            tally[lookup[tags[out[k]] - 2 * first + 1]] += 1
+def start_at_root(state: int, task: int, thread: int) -> int:
+    tree = as_tree(state)
+    root = as_open_node(tree.open)
+    if task == PLAN:
+        clear_words(tree.nodes, SPLIT_WORDS + tree.channels)
+        clear_words(root, OPEN_FIELDS + 2 * tree.n_slices + tree.n_panels)
+        tree.n_nodes = tree.n_open = root.searched = 1
+        tree.depth = tree.queue_head = tree.queue_tail = 0
+        root.key, root.room, root.histogram = tree.feature_key, tree.n_rows, address(tree.exchange)
+        if tree.n_rows <= tree.small_rows:
+            root.kind = SMALL
+            tree.exchange_words = tree.ranks * tree.n_rows * (1 + tree.row_bytes // 8)
+        else:
+            root.kind, tree.exchange_words = BUILT, tree.channels * tree.n_cells
+            if not tree.shared:
+                tree.n_free -= 1
+                root.histogram, root.pooled = tree.free[tree.n_free], 1
+        node_sums(tree, tree.depth)[COUNT] = tree.n_rows  # a bound, until the root is searched
+        tree.cycles = 2 * tree.n_rows
+        return tree.n_slices  # type: ignore[no-any-return]
+
+    piece, outputs, count = tree.slices[task], tree.n_outputs, 0
+    pairs, drawn, order = advance(piece.pairs, tree.output), piece.drawn, piece.order
+    if tree.n_thresholds:
+        key, first, thresholds = tree.row_key, piece.first_row, tree.draw_thresholds
+        n_thresholds, multiplied = tree.n_thresholds, HESSIAN_MASK if tree.n_classes else -1
+        for row in range(piece.n_rows):
+            times, pair = times_drawn(key, first + row, thresholds, n_thresholds), pairs[row * outputs]
+            drawn[row] = (pair & ~multiplied) * (times > 0) + (pair & multiplied) * times
+    elif outputs > 1:
+        for row in range(piece.n_rows):
+            drawn[row] = pairs[row * outputs]
+    for row in range(piece.n_rows):
+        order[count] = row
+        count += drawn[row] != 0
+    row_range(root, task)[1] = count
+    return 0
 
 
 @compiled
-def _to_cursors(counts: Array, slots: int) -> tuple[Array, Array]:
-    sizes, ends, at = np.zeros(len(counts), np.int64), np.zeros(slots + 1, np.int64), 0
-    for slot in range(slots):
-        for piece in range(len(counts)):
-            sizes[piece] += counts[piece, slot]
-            counts[piece, slot], at = at, at + counts[piece, slot]
-        ends[slot + 1] = at
-    return sizes, ends
+def partition_rows(state: int, task: int, thread: int) -> int:
+    """Left rows fill the parent's range from its start, and right ones from its stop. So every
+    list stays in ascending or descending order, and nothing is copied back."""
+    tree = as_tree(state)
+    n_pairs = tree.n_open // 2
+    if task == PLAN:
+        for pair in range(n_pairs):
+            tree.cycles += 3 * node_sums(tree, open_node(tree, tree.parents, pair).number)[COUNT]
+        return n_pairs * tree.n_slices  # type: ignore[no-any-return]
 
+    at, pair = task // n_pairs, task % n_pairs
+    piece, parent = tree.slices[at], open_node(tree, tree.parents, pair)
+    split, start, stop = record(tree, parent.number), row_range(parent, at)[0], row_range(parent, at)[1]
+    mask, group = as_indices(advance(as_words(split), GOES_RIGHT)), int64(split[GROUP])
+    rows, out = row_order(piece, parent.depth), row_order(piece, parent.depth + 1)
+    tiles, others, whole = piece.tiles, tree.n_groups - 1, piece.n_rows & -BLOCK_ROWS
+    column, last_column = group * BLOCK_ROWS, group * (piece.n_rows - whole)
 
-@compiled
-def _scatter(
-    nodes: Array, picked: Array, first: int, slots: Array, cursors: Array, order: Array
-) -> None:
-    tags, lookup = pointer_to(nodes), advance(pointer_to(slots), 1 - 2 * first)
-    rows, at, out = pointer_to(picked), pointer_to(cursors), pointer_to(order)
-    if len(cursors) == 1 + _GAP:
-        out = advance(out, at[0])
-        for k in range(len(picked)):
-            out[k] = rows[k]
-        return
-    for k in range(len(picked)):
-        row = rows[k]
-        slot = lookup[tags[row]]
-        place = at[slot]
-        out[place], at[slot] = row, place + 1
+    tiling = tiles, others, whole, column, last_column
+    done, left, right = partition_vectors(rows, out, start, stop, mask, tiling)
+    for k in range(done, stop):
+        row = int64(rows[k])
+        found = tiles[row + (row & -BLOCK_ROWS) * others + (column if row < whole else last_column)]
+        goes_right = int64(mask[found >> 5] >> (found & 31) & 1)
+        out[left] = out[right - 1] = row
+        left, right = left + 1 - goes_right, right - goes_right
+    for side in range(2):
+        own = row_range(open_node(tree, tree.open, 2 * pair + side), at)
+        own[0], own[1] = left if side else start, stop if side else left
+    return 0

@@ -1,242 +1,310 @@
-"""The CPU kernel that finds splits. It visits only occupied bins, so a small node costs little."""
+"""The step that finds each open node's best split.
+
+A small node has no histogram. The cells of one feature at a time are added up from its rows, so it
+costs nothing for the features that are not drawn, and little for the bins that are empty.
+"""
 
 from typing import Any
 
-import numpy as np
-from numpy import float64, int64, uint64
+from numpy import float64, int64
 
-from gpugnok.arrays import Array, DType
-from gpugnok.fallback.common.hashing import mix
-from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, Whole, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled, inner
-from gpugnok.fallback.runtime.shares import cut, each
-from gpugnok.fallback.runtime.simd import advance, pointer_at, pointer_to
-from gpugnok.ops.tree.binning import BINS
-from gpugnok.ops.tree.gradients import COUNT_BITS
-from gpugnok.ops.tree.histograms import COUNT, GRADIENTS, HESSIAN
-from gpugnok.ops.tree.splits import (
-    MASK_CELL,
-    SMOOTHING_ROWS,
-    SUMS_OFFSET,
-    FindSplits,
-    SplitParameters,
+from gpugnok.fallback.runtime.simd import advance
+from gpugnok.fallback.runtime.structs import Words, address, as_bytes, as_words, clear_words
+from gpugnok.fallback.runtime.team import PLAN
+from gpugnok.fallback.tree.screening import list_occupied, may_beat, rank_among
+from gpugnok.fallback.tree.state import (
+    CANDIDATE_FIELDS,
+    CANDIDATE_MASK,
+    HESSIAN_MASK,
+    SMALL,
+    Candidate,
+    Feature,
+    OpenNode,
+    Scratch,
+    Tree,
+    as_tree,
+    candidate,
+    node_sums,
+    open_node,
+    row_order,
+    row_range,
 )
+from gpugnok.ops.tree.binning import BINS
+from gpugnok.ops.tree.growth import CATEGORY_RULE, COUNT, GRADIENT, HESSIAN, HESSIAN_BITS
 
-Pointer = Any
-
-# Up to this many occupied bins, sorting them is quicker than looking through all.
-_FEW = 16
-
-
-def arguments_of(split: SplitParameters) -> tuple[Any, ...]:
-    """The last arguments of `find`."""
-    shape = split.layout.bins, split.layout.classes, split.layout.entry_cells, split.categorical
-    limits = split.min_rows, float(split.min_hessian), float(split.penalty)
-    return *shape, *limits, split.features, split.key is not None, uint64(split.key or 0)
-
-
-@cpu_kernel.register
-def _(op: FindSplits, width: int, dtype: DType) -> CpuKernel:
-    parameters, layout, settings = op.parameters, op.parameters.layout, arguments_of(op.parameters)
-
-    def run(chunk: Chunk) -> int:
-        given = [accumulators.view(np.int64) for accumulators in chunk.given]
-        out = chunk.accumulators.view(np.int64).reshape(len(op.jobs), -1)
-        cells = int(np.where(op.jobs[:, 2], op.jobs[:, 2], layout.bins).sum()) * parameters.features
-
-        def work(_: int, first: int, stop: int) -> None:
-            find(*given, op.jobs[first:stop], out[first:stop], *settings)
-
-        each(cut(len(out), cells * (1 + layout.channels)), work)
-        return 0
-
-    return Whole(run)
+# Screening all of a feature's bins is quicker than scoring the occupied ones from this share on.
+_SCREENED_BINS_A_ROW = 6
 
 
 @compiled
-def find(
-    built: Array, derived: Array, jobs: Array, out: Array, bins: int, classes: int,
-    entry_cells: int, categorical: Array, min_rows: int, min_hessian: float, penalty: float,
-    features: int, shuffle: bool, key: uint64,
-) -> None:  # fmt: skip
-    width, channels = len(categorical), GRADIENTS + max(classes, 1)
-    integers = np.zeros((bins + 1) * channels + BINS + 1, np.int64)
-    means, like = np.empty(BINS), np.empty(0, np.uint8)
-    scratch, limits = pointer_to(integers), (min_rows, min_hessian, penalty)
-    running, occupied = advance(scratch, bins * channels), advance(scratch, (bins + 1) * channels)
+def find_splits(state: int, task: int, thread: int) -> int:
+    """A task searches one part of one node's features, and leaves a candidate."""
+    tree = as_tree(state)
+    own = tree.scratch[thread]
+    if task == PLAN:
+        for at in range(tree.n_open):
+            node = open_node(tree, tree.open, at)
+            if node.depth == 0:
+                _sum_root(tree, node, own)
+            rows = node_sums(tree, node.number)[COUNT] if node.kind == SMALL else 0
+            each = 100 + 4 * rows + tree.channels * tree.n_cells // tree.n_features
+            tree.cycles += node.searched * tree.max_features * each
+        return tree.n_parts * tree.n_open  # type: ignore[no-any-return]
 
-    for job in range(len(jobs)):
-        start, entries, result = jobs[job, 1], jobs[job, 2], pointer_to(out[job])
-        source = built[start:] if start < len(built) else derived[start - len(built) :]
-        data, whole = pointer_to(source), advance(result, SUMS_OFFSET + channels)
-        for e in range(entries):
-            _add_entry(advance(data, e * entry_cells), classes, whole)
-        for b in range(0 if entries else bins):
-            for c in range(channels):
-                whole[c] += data[b * channels + c]
-        heaviest = GRADIENTS
-        for c in range(GRADIENTS + 1, channels):
-            heaviest = c if whole[c] > whole[heaviest] else heaviest
+    at, part = task % tree.n_open, task // tree.n_open
+    node, best, n_features = open_node(tree, tree.open, at), candidate(tree, at, part), tree.n_features
+    best.score = -1.0
+    if not node.searched:
+        return 0
+    sums, small = node_sums(tree, node.number), node.kind == SMALL
+    n_rows = _gather_rows(tree, node, own) if small else 0
+    pitch = tree.small_pitch if small else tree.n_cells
+    channels, n_channels = own.channels, 0
+    for channel in range(GRADIENT, tree.channels):  # a class that is absent adds nothing to a score
+        channels[n_channels] = channel
+        n_channels += sums[channel] != 0 or not tree.n_classes
 
-        best, tried, node_key = -1.0, 0, mix(key, uint64(jobs[job, 0]))
-        for turn in range(width):
-            j = _shuffled(turn, width, node_key) if shuffle else turn
-            cells, count = scratch if entries else advance(data, j * bins * channels), 0
-            if entries:
-                found = pointer_at(source.ctypes.data + 16 + j, like)
-                count = _spread(data, found, entries, entry_cells, classes, cells, occupied)
-            if entries and count <= _FEW:
-                _sort(occupied, count)
-            else:
-                count = 0
-                for b in range(bins):
-                    occupied[count] = b
-                    count += cells[b * channels + COUNT] != 0
-
-            if count > 1:
-                tried += 1
-                if categorical[j]:
-                    _order(cells, channels, whole, heaviest, occupied, count, pointer_to(means))
-                missing = not categorical[j] and occupied[0] == 0
-                for skipped in range(1 + missing):
-                    own = cells, whole, occupied, running, skipped, int(missing), count
-                    if channels == GRADIENTS + 1:  # a constant lets the loops over classes unroll
-                        score, last = _scan(GRADIENTS + 1, own, limits)
-                    elif channels == GRADIENTS + 2:
-                        score, last = _scan(GRADIENTS + 2, own, limits)
-                    else:
-                        score, last = _scan(channels, own, limits)
-                    if score > best:
-                        best, result[0] = score, j + 1
-                        _record(
-                            cells, channels, occupied, skipped, last, count, categorical[j], result
-                        )
-            for k in range(count if entries else 0):
-                for c in range(channels):
-                    cells[occupied[k] * channels + c] = 0
-            if tried == features:
-                break
-    means[0] = integers[0]  # keeps both alive until here
+    tried = n_filled = 0
+    for turn in range(n_features * part // tree.n_parts, n_features * (part + 1) // tree.n_parts):
+        number = _shuffled(turn, n_features, node.key) if tree.shuffle else turn
+        feature = tree.features[number]
+        bundled = feature.default_bin >= 0
+        if small:
+            cells = advance(own.small_cells, feature.scratch_cell + feature.first_byte)
+            if not own.is_filled[feature.group]:
+                _add_small(tree, feature, own, n_rows)
+                own.filled[n_filled], own.is_filled[feature.group] = number, bundled
+                n_filled += bundled
+        else:
+            cells = advance(as_words(node.histogram), feature.first_cell)
+        column = cells, pitch, sums, n_channels
+        if bundled and not _fill_default_bin(feature, column, channels):
+            continue
+        tried += _search_feature(tree, number, column, own, best)
+        if small and bundled:
+            _clear_cell(advance(cells, feature.default_bin), pitch, channels, n_channels)
+        elif small:
+            _clear_small(tree, feature, own, n_rows, n_channels)
+        if tried == tree.max_features:
+            break
+    for k in range(n_filled):
+        feature = tree.features[own.filled[k]]
+        own.is_filled[feature.group] = 0
+        _clear_small(tree, feature, own, n_rows, n_channels)
+    return 0
 
 
 @inner
-def _shuffled(turn: int, width: int, key: uint64) -> int:
-    """A permutation of the columns: scramble a few bits, again until they name one."""
-    bits = 1
-    while 1 << bits < width:
-        bits += 1
-    mask, x = (1 << bits) - 1, turn
-    while True:
-        for step in range(4):
-            part: Any = int64(key >> uint64(16 * step) & uint64(0xFFFF))
-            x = (x * (part >> 7 | 1) + part) & mask
-            x ^= x >> (bits + 1) // 2
-        if x < width:
-            return x
-
-
-@inner
-def _add_entry(entry: Pointer, classes: int, cell: Pointer) -> None:
-    hessian = entry[1] >> COUNT_BITS
-    cell[COUNT] += entry[1] & 1
-    cell[HESSIAN] += hessian
-    cell[GRADIENTS + (entry[0] if classes else 0)] += hessian if classes else entry[0]
-
-
-@inner
-def _spread(
-    data: Pointer, found: Pointer, entries: int, entry_cells: int, classes: int, cells: Pointer,
-    occupied: Pointer,
-) -> int:  # fmt: skip
-    """Add a column of entries to its bins. Gives how many are occupied, and lists them."""
-    count, channels = 0, GRADIENTS + max(classes, 1)
-    for e in range(entries):
-        entry, b = advance(data, e * entry_cells), int64(found[8 * e * entry_cells])
-        occupied[count] = b
-        count += (cells[b * channels + COUNT] == 0) & entry[1]
-        _add_entry(entry, classes, advance(cells, b * channels))
+def _gather_rows(tree: Tree, node: OpenNode, own: Scratch) -> int:
+    """List a small node's pairs and the addresses of its bins, and return its number of rows."""
+    pairs, bins, pitch, count = own.small_pairs, own.small_bins, tree.row_bytes, 0
+    for at in range(tree.ranks * node.room if tree.shared else 0):
+        entry = node.histogram + at * (8 + pitch)
+        pairs[count], bins[count] = as_words(entry)[0], entry + 8
+        count += pairs[count] != 0
+    for at in range(0 if tree.shared else tree.n_slices):
+        piece = tree.slices[at]
+        rows, drawn, first = row_order(piece, node.depth), piece.drawn, address(piece.bins)
+        for k in range(row_range(node, at)[0], row_range(node, at)[1]):
+            pairs[count], bins[count] = drawn[rows[k]], first + int64(rows[k]) * pitch
+            count += 1
     return count
 
 
 @inner
-def _sort(occupied: Pointer, count: int) -> None:
-    for k in range(1, count):
-        b, at = occupied[k], k
-        while at and occupied[at - 1] > b:
-            occupied[at], at = occupied[at - 1], at - 1
-        occupied[at] = b
+def _sum_root(tree: Tree, root: OpenNode, own: Scratch) -> None:
+    """Every other node has its sums from its parent's split."""
+    sums = node_sums(tree, root.number)
+    sums[COUNT] = _gather_rows(tree, root, own) if root.kind == SMALL else 0
+    for k in range(sums[COUNT]):
+        gradient, hessian = own.small_pairs[k] >> HESSIAN_BITS, own.small_pairs[k] & HESSIAN_MASK
+        sums[HESSIAN] += hessian
+        sums[GRADIENT + gradient * (tree.n_classes > 0)] += hessian if tree.n_classes else gradient
+    for channel in range(0 if root.kind == SMALL else tree.channels):
+        for cell in range(tree.group_cells[1]):
+            sums[channel] += as_words(root.histogram)[channel * tree.n_cells + cell]
 
 
 @inner
-def _order(
-    cells: Pointer, channels: int, whole: Pointer, channel: int, occupied: Pointer, count: int,
-    means: Pointer,
-) -> None:  # fmt: skip
-    """Sort categories by their smoothed mean, and equal ones by number."""
-    centre = float64(whole[channel]) / float64(whole[HESSIAN])
-    prior = SMOOTHING_ROWS * float64(whole[HESSIAN]) / float64(whole[COUNT])
+def _add_small(tree: Tree, feature: Feature, own: Scratch, n_rows: int) -> None:
+    """Add a small node's rows to the cells of a feature's group."""
+    pairs, bins, pitch, group = own.small_pairs, own.small_bins, tree.small_pitch, feature.group
+    cells, by_class = advance(own.small_cells, feature.scratch_cell), tree.n_classes > 0
+    for k in range(n_rows):
+        cell = advance(cells, as_bytes(bins[k])[group])
+        gradient, hessian = pairs[k] >> HESSIAN_BITS, pairs[k] & HESSIAN_MASK
+        cell[COUNT] += 1
+        cell[HESSIAN * pitch] += hessian
+        if by_class:
+            cell[(GRADIENT + gradient) * pitch] += hessian
+        else:
+            cell[GRADIENT * pitch] += gradient
+
+
+@inner
+def _clear_small(tree: Tree, feature: Feature, own: Scratch, n_rows: int, n_channels: int) -> None:
+    """By channels or by rows, whichever is less work."""
+    cells, pitch, group = advance(own.small_cells, feature.scratch_cell), tree.small_pitch, feature.group
+    size = tree.group_cells[group + 1] - tree.group_cells[group]
+    if (size + 32) * (GRADIENT + n_channels) < 16 * n_rows:
+        for k in range(-GRADIENT, n_channels):
+            clear_words(advance(cells, (own.channels[k] if k >= 0 else k + GRADIENT) * pitch), size)
+        return
+    pairs, bins, class_pitch = own.small_pairs, own.small_bins, pitch * (tree.n_classes > 0)
+    for k in range(n_rows):
+        cell = advance(cells, as_bytes(bins[k])[group])
+        cell[COUNT] = cell[HESSIAN * pitch] = 0
+        cell[GRADIENT * pitch + (pairs[k] >> HESSIAN_BITS) * class_pitch] = 0
+
+
+@inner
+def _clear_cell(cell: Words, pitch: int, channels: Words, n_channels: int) -> None:
+    cell[COUNT] = cell[HESSIAN * pitch] = 0
+    for k in range(n_channels):
+        cell[channels[k] * pitch] = 0
+
+
+@inner
+def _fill_default_bin(feature: Feature, column: tuple[Any, ...], channels: Words) -> bool:
+    """Give a bundled feature's default bin what the others leave, unless that is every row."""
+    (cells, pitch, sums, n_channels), default = column, feature.default_bin
+    for k in range(-GRADIENT, n_channels):
+        channel = channels[k] if k >= 0 else k + GRADIENT
+        own = advance(cells, channel * pitch)
+        others, b = -own[default], feature.n_bins
+        while b:
+            others, b = others + own[b - 1], b - 1
+        if channel == COUNT and not others:
+            return False
+        own[default] = sums[channel] - others
+    return True
+
+
+@inner
+def _shuffled(turn: int, count: int, key: int) -> int:
+    """A permutation of the features: scramble a few bits, again until they name one."""
+    bits = 1
+    while 1 << bits < count:
+        bits += 1
+    mask, x = (1 << bits) - 1, turn
+    while True:
+        for step in range(4):
+            part = key >> 16 * step & 0xFFFF
+            x = (x * (part >> 7 | 1) + part) & mask
+            x ^= x >> (bits + 1) // 2
+        if x < count:
+            return x
+
+
+@inner
+def _search_feature(
+    tree: Tree, number: int, column: tuple[Any, ...], own: Scratch, best: Candidate
+) -> bool:
+    """Improve on the best candidate if this feature can. Returns whether it varies in the node."""
+    (cells, pitch, sums, _), feature = column, tree.features[number]
+    n_bins, has_missing = feature.n_bins, cells[0] != 0 and not feature.categorical
+    screened = not (tree.n_classes or feature.categorical) and best.score > 0
+    screened &= n_bins < _SCREENED_BINS_A_ROW * sums[COUNT]
+    # Bit 0 is for missing values on the left, and bit 1 for the right.
+    sides = 3 if has_missing else 1
+    for skipped in range(1 + has_missing if screened else 0):
+        limits = tree.min_samples_leaf, tree.l2, best.score
+        if not may_beat(advance(cells, skipped), pitch, n_bins - skipped, sums, *limits):
+            sides ^= 1 << skipped
+    if not sides and tree.max_features == tree.n_features:
+        return False  # where every feature is searched, none need be counted
+
+    order, n_occupied = own.occupied, list_occupied(cells, n_bins, own.occupied)
+    if n_occupied < 2:
+        return False
+    handicap = 0.0
+    if feature.categorical:
+        _order_levels(tree, column, own, n_occupied)
+        order = own.ordered
+        handicap = tree.level_cost * float64(n_occupied - 2) * (float64(sums[HESSIAN]) + 2 * tree.l2)
+    for skipped in range(2):
+        if sides >> skipped & 1:
+            bins = order, skipped, int64(has_missing), n_occupied
+            score, last = _best_cut(tree, column, bins, own)
+            if score - handicap > best.score and (score > handicap or not handicap):
+                best.score, best.feature = score - handicap, number
+                _record(tree, feature, column, bins, last, own, best)
+    return True
+
+
+@inner
+def _order_levels(tree: Tree, column: tuple[Any, ...], own: Scratch, count: int) -> None:
+    """Order the occupied levels by their smoothed mean, and equal ones by number."""
+    (cells, pitch, sums, n_channels), means, heaviest = column, own.means, own.channels[0]
+    for k in range(1, n_channels):
+        heaviest = own.channels[k] if sums[own.channels[k]] > sums[heaviest] else heaviest
+    centre = float64(sums[heaviest]) / float64(sums[HESSIAN])
+    prior = tree.cat_smooth * float64(sums[HESSIAN]) / float64(sums[COUNT])
     for k in range(count):
-        b, at = occupied[k], k
-        hessian = float64(cells[b * channels + HESSIAN])
-        mean = (float64(cells[b * channels + channel]) - hessian * centre) / (hessian + prior)
-        while at and means[at - 1] > mean:
-            occupied[at], means[at], at = occupied[at - 1], means[at - 1], at - 1
-        occupied[at], means[at] = b, mean
+        cell = advance(cells, own.occupied[k])
+        hessian = float64(cell[HESSIAN * pitch])
+        means[k] = (float64(cell[heaviest * pitch]) - hessian * centre) / (hessian + prior)
+    for k in range(count):
+        own.ordered[rank_among(means, count, k)] = own.occupied[k]
 
 
 @inner
-def _scan(
-    channels: int, column: tuple[Any, ...], limits: tuple[int, float, float]
+def _best_cut(
+    tree: Tree, column: tuple[Any, ...], bins: tuple[Any, ...], own: Scratch
 ) -> tuple[float, int]:
-    """The best score with the occupied bins from `first` to some last one on the left, and that
-    last one, which is not before `earliest`."""
-    cells, whole, occupied, running, first, earliest, count = column
-    min_rows, min_hessian, penalty = limits
-    best, last, rows, hessian, value = -1.0, 0, 0, 0, 0
-    all_rows, all_hessian, all_value = whole[COUNT], whole[HESSIAN], whole[GRADIENTS]
-    for c in range(GRADIENTS + 1, channels):
-        running[c] = 0
+    """The best score with the ordered bins from `first` to some last one on the left, and that last
+    one, which is not before `earliest`."""
+    (cells, pitch, sums, n_channels), (order, first, earliest, count) = column, bins
+    min_rows, min_hessian, l2 = tree.min_samples_leaf, tree.min_child_hessian, tree.l2
+    channels, running = own.channels, own.running
+    best, last, rows, hessian, gradient = -1.0, 0, 0, 0, 0
+    all_rows, all_hessian, all_gradient = sums[COUNT], sums[HESSIAN], sums[channels[0]]
+    gradients = advance(cells, channels[0] * pitch)
+    clear_words(running, 8)
+    if n_channels > 8:
+        clear_words(running, n_channels)
     for k in range(first, count):
-        cell = advance(cells, occupied[k] * channels)
-        rows, hessian, value = rows + cell[COUNT], hessian + cell[HESSIAN], value + cell[GRADIENTS]
+        at = order[k]
+        rows, hessian = rows + cells[at], hessian + cells[HESSIAN * pitch + at]
+        gradient += gradients[at]
         if all_rows - rows < min_rows:
             break
         left, right = float64(hessian), float64(all_hessian - hessian)
-        a, b = left + penalty, right + penalty
-        gap = float64(value) * b - float64(all_value - value) * a
-        square = gap * gap
-        for c in range(GRADIENTS + 1, channels):
-            running[c] += cell[c]
-            gap = float64(running[c]) * b - float64(whole[c] - running[c]) * a
-            square += gap * gap
+        a, b = left + l2, right + l2
+        gap = float64(gradient) * b - float64(all_gradient - gradient) * a
+        square, c = gap * gap, 1
+        while c < n_channels:
+            running[c] += cells[channels[c] * pitch + at]
+            gap = float64(running[c]) * b - float64(sums[channels[c]] - running[c]) * a
+            square, c = square + gap * gap, c + 1
         score = square / (a * b)
         allowed = (k >= earliest) & (rows >= min_rows) & (min(left, right) >= min_hessian)
-        if allowed & (score > best):
-            best, last = score, k
+        better = allowed & (score > best)
+        best, last = score if better else best, k if better else last
     return best, last
 
 
 @inner
 def _record(
-    cells: Pointer, channels: int, occupied: Pointer, first: int, last: int, count: int,
-    categorical: bool, result: Pointer,
+    tree: Tree, feature: Feature, column: tuple[Any, ...], bins: tuple[Any, ...], last: int,
+    own: Scratch, best: Candidate,
 ) -> None:  # fmt: skip
-    mask, left = advance(result, MASK_CELL), advance(result, SUMS_OFFSET)
-    for c in range(channels):
-        left[c] = 0
-        for k in range(first, last + 1):
-            left[c] += cells[occupied[k] * channels + c]
-    unseen_right = 2 * left[HESSIAN] < left[channels + HESSIAN]
-
-    if categorical:
-        for word in range(BINS // 64):
-            mask[word] = -1 if unseen_right else 0
-        for k in range(count):
-            if (k > last) != unseen_right:
-                mask[occupied[k] >> 6] ^= 1 << (occupied[k] & 63)
+    """Note a cut's left sums, of the channels that the node has, and its rule."""
+    (cells, pitch, sums, n_channels), (order, first, has_missing, count) = column, bins
+    mask, left = advance(as_words(best), CANDIDATE_MASK), advance(as_words(best), CANDIDATE_FIELDS)
+    for c in range(-GRADIENT, n_channels):
+        channel, total, k = own.channels[c] if c >= 0 else c + GRADIENT, 0, first
+        while k <= last:
+            total, k = total + cells[channel * pitch + order[k]], k + 1
+        left[channel] = total
+    unseen_right = 2 * left[HESSIAN] < sums[HESSIAN]
+    if not feature.categorical:
+        threshold = (order[last] + order[last + 1] - 1) // 2 if last + 1 < count else BINS - 1
+        best.rule = 2 * threshold + (first if has_missing else unseen_right)
         return
-    threshold = (occupied[last] + occupied[last + 1] - 1) // 2 if last + 1 < count else BINS - 1
+    best.rule = CATEGORY_RULE
     for word in range(BINS // 64):
-        below = threshold + 1 - 64 * word
-        mask[word] = 0 if below >= 64 else -1 << max(below, 0)
-    mask[0] |= first if occupied[0] == 0 else unseen_right
+        mask[word] = -int64(unseen_right)
+    for k in range(count):
+        mask[order[k] >> 6] ^= int64((k > last) != unseen_right) << (order[k] & 63)

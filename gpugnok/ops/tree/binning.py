@@ -5,6 +5,7 @@ category that has more. A *group* is a stored byte: one feature, or a bundle of 
 row has more than one outside its commonest bin.
 """
 
+import hashlib
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Self
@@ -102,6 +103,11 @@ class BinLayout:
         groups = self.features["group"]
         starts = np.concatenate([[0], np.cumsum(np.bincount(groups))])
         return np.argsort(groups, kind="stable").astype(np.int32), starts.astype(np.int32)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Equal for equal layouts, as a worker unpickles one anew with every op."""
+        return hashlib.blake2b(self.features.tobytes(), digest_size=16).digest()
 
     @property
     def bins(self) -> RowBuffer:

@@ -4,9 +4,13 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-from gpugnok.arrays import Array
+import numpy as np
+
+from gpugnok.ops.common.sampling import TakeRows
+from gpugnok.arrays import Array, ceil_div
 from gpugnok.config import current_config
 from gpugnok.engine import progress
 from gpugnok.engine.cluster.executor import ClusterExecutor
@@ -22,6 +26,10 @@ from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.base import Derivation, Known, Op, Reduction, Rounds, RowBuffer
 
 Result = TypeVar("Result")
+Other = TypeVar("Other")
+
+# Rows come from a device this many cells at a time.
+_TAKEN_CELLS = 1 << 18
 
 
 @dataclass(slots=True)
@@ -128,43 +136,56 @@ class Partitions:
             with suppress(DeviceFault):  # the next op meets it too
                 self._executor.expect(example())
 
-    def host_arrays(self, *row_buffers: RowBuffer) -> list[Array] | None:
-        """The row buffers as host arrays, if this process holds them whole in memory.
+    def fetch_all(self, first: Pending[Result], second: Pending[Other]) -> tuple[Result, Other]:
+        """Fetch two results with one wait."""
+        found = self._guard(lambda on: on.fetch_all([own.held.accumulators for own in (first, second)]))
+        return first.decode(found[0]), second.decode(found[1])
 
-        No device fault can occur there, so compiled code may use them instead of many small ops.
-        """
+    def take_columns(self, numbers: Array) -> Array:
+        """The rows with these ascending numbers, on the host, with a line for each column."""
         progress.stop_if_cancelled()
-        if not isinstance(self._executor, HostExecutor):
-            return None
-        buffers = [self._executor.fetch_row_buffer(buffer) for buffer in row_buffers]
-        return None if any(b.spilled for b in buffers) else [b[0 : self.count] for b in buffers]
+        columns: Array | None = self._guard(
+            lambda on: on.take_columns(numbers) if isinstance(on, HostExecutor) else None
+        )
+        if columns is None:
+            columns = np.empty((self.width, len(numbers)), self.dtype)
+            for top in range(0, len(numbers), step := ceil_div(_TAKEN_CELLS, self.width)):
+                taken = self.reduce(TakeRows(numbers[top : top + step], self.width)).fetch()
+                columns[:, top : top + step] = taken.values.T
+        return columns
 
     def once(self, key: Hashable, make: Callable[[], Result]) -> Result:
         """Call `make`, or reuse what another fit of the same search has cached under this key."""
         shared_cache = self.placement.shared_cache
         return make() if shared_cache is None else shared_cache.once(key, make)
 
-    def share(self, key: Hashable, op: Reduction[None]) -> None:
-        """Run an op for its one row buffer, or reuse the one that another fit of the same search
-        has cached under this key. Nothing may write that row buffer afterwards."""
-        (row_buffer,) = op.writes
-        made: list[None] = []
+    def share(self, key: Hashable, op: Reduction[Result]) -> Result:
+        """Run an op for its row buffers and its result, or reuse those that another fit of the same
+        search has cached under this key. Nothing may write those row buffers afterwards."""
+        self.forget(*op.writes)  # they may be another fit's
+        made: list[Result] = []
 
-        def lend(on: Executor) -> Any:
+        def lend(on: Executor, row_buffer: RowBuffer) -> Any:
             return on.lend(row_buffer) if isinstance(on, DeviceExecutor | HostExecutor) else None
 
         def borrow(on: Executor) -> bool:
-            return isinstance(on, DeviceExecutor | HostExecutor) and on.borrow(row_buffer, lent)
+            local = isinstance(on, DeviceExecutor | HostExecutor)
+            return local and all(on.borrow(own, lent) for own, (_, lent) in cached.items())  # type: ignore[attr-defined]
 
-        def make() -> Any:
-            made.append(self.reduce(op).fetch())
-            return self._guard(lend)
+        def make(row_buffer: RowBuffer) -> tuple[Result, Any]:
+            if not made:
+                made.append(self.reduce(op).fetch())
+            return made[0], self._guard(lend, row_buffer)
 
-        lent = self.once((key, self._guard(type)), make)
-        if not made and self._guard(borrow):
+        kind = self._guard(type)
+        cached = {own: self.once((key, own, kind), partial(make, own)) for own in op.writes}
+        if made:
+            return made[0]
+        if self._guard(borrow):
             self._lineage.add(op, (), None)
-        elif not made:
-            self.reduce(op).fetch()
+            return cached[op.writes[0]][0]
+        self.forget(*op.writes)
+        return self.reduce(op).fetch()
 
     def chain(self, op: Rounds[Result], *given: Pending[Any]) -> Pending[Result]:
         """Run an op's rounds, and merge the sums of each. With one device it never waits."""

@@ -9,11 +9,12 @@ from typing import Any, Self
 import numpy as np
 
 from gpugnok.algos.tree import boosting
-from gpugnok.algos.tree.builder import EVERY_ROW, power_of_two_under
+from gpugnok.algos.tree.grower import EVERY_ROW
+from gpugnok.algos.tree.quantization import power_of_two_under
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
 from gpugnok.draws import derive_key
-from gpugnok.errors import InputError
+from gpugnok.errors import InputError, warn
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Rounds, Training
@@ -23,16 +24,17 @@ from gpugnok.estimators.shared.trees import TreeClassifier, TreeModel, TreeRegre
 from gpugnok.estimators.shared.validation_rows import ValidationData, validation_rows
 from gpugnok.fixedpoint import AccumulatorOverflow
 from gpugnok.ops.tree.ensemble import ScaleSums, Trees
-from gpugnok.ops.tree.gradients import Kind, TreeObjective
+from gpugnok.ops.tree.gradients import LossKind, TreeObjective
 
 _REGRESSION_KINDS = {
-    "squared_error": Kind.SQUARED,
-    "absolute_error": Kind.QUANTILE,
-    "quantile": Kind.QUANTILE,
-    "poisson": Kind.POISSON,
+    "squared_error": LossKind.SQUARED,
+    "absolute_error": LossKind.QUANTILE,
+    "quantile": LossKind.QUANTILE,
+    "poisson": LossKind.POISSON,
 }
 # A class of no weight still needs finite log-odds.
 _LEAST_SHARE = 1e-15
+_PATIENCE = 10
 _SQL = SqlType(
     ("gradient_boosting",),
     CLASSIFICATION,
@@ -51,6 +53,7 @@ class _Boosting(TreeModel):
     learning_rate: float
     n_estimators: int
     l2_regularization: float
+    cat_smooth: float
     subsample: float
     early_stopping: bool
     validation_fraction: float
@@ -98,27 +101,27 @@ class _Boosting(TreeModel):
         schedule = self._schedule(resume)
         stopping, before = schedule.patience is not None, schedule.rounds.start
         left_out = round((1 - parameters.share("subsample", self.subsample, whole=True)) * 2**32)
-        planner = self._planner(np.array([left_out], np.uint64) if left_out else EVERY_ROW)
+        cat_smooth = parameters.non_negative("cat_smooth", self.cat_smooth)
+        planner = self._planner(np.array([left_out], np.uint64) if left_out else EVERY_ROW, cat_smooth)
         given = ValidationData(X_val, y_val, sample_weight_val).checked(stopping)
         holding = stopping and not given
         held = parameters.share("validation_fraction", self.validation_fraction) if holding else 0.0
 
         earlier = self._trees if resume else Trees.none()
         with self._training(X, sample_weight, y, resume=resume) as run:
-            schedule = replace(schedule, curve=not run.trial)
             objective, fitted = self._objective(run, resume)
-            plan = planner(run, resume)
+            grower = planner(run, objective, resume)
             # Only a seed that repeats may choose: a warm start must hold the same rows out.
-            seed = plan.seed if isinstance(self.random_state, Integral) else 0
-            key, bar = derive_key(seed, "held out"), round(held * 2**32)
-            objective = replace(objective, held_key=key, held_below=bar)
+            seed = grower.seed if isinstance(self.random_state, Integral) else 0
+            key, threshold = derive_key(seed, "held out"), round(held * 2**32)
+            objective = replace(objective, held_key=key, held_threshold=threshold)
             if resume:
                 objective = replace(objective, base=self._base)
-            elif objective.kind == Kind.QUANTILE:
-                objective = boosting.centred_on_quantile(run.rows, objective)
+            elif objective.kind == LossKind.QUANTILE:
+                objective = boosting.centred_on_quantile(run.rows, grower, objective)
             try:
-                with validation_rows(run, given, plan.binning.apply) as validation:
-                    fit = boosting.boost(run.rows, plan, objective, schedule, earlier, validation)
+                with validation_rows(run, given, grower.binning.apply) as validation:
+                    fit = boosting.boost(run.rows, grower, objective, schedule, earlier, validation)
             except boosting.TooFewRows:
                 if given:
                     raise InputError("class_weight leaves X_val's rows no weight") from None
@@ -133,20 +136,30 @@ class _Boosting(TreeModel):
             factor = 2 if self.loss == "absolute_error" else 1  # the median's loss is half of it
             fit.history.loss[:] = [factor * loss for loss in fit.history.loss]
             fitted["report_"] = run.rows.report(fit.history)
+            if len(fit.trees) and not fit.trees.depths.any() and not run.trial:
+                self._warn_if_too_few_rows(run, grower.parameters.min_samples_leaf)
 
         self._adopt(
             run.table,
-            _trees=Trees.joined([earlier, *fit.rounds]),
-            _binning=plan.binning,
+            _trees=Trees.joined([earlier, fit.trees]),
+            _binning=grower.binning,
             _base=objective.base,
-            _gains=sum(fit.gains, self._gains if resume else np.zeros(run.table.width)),
+            _gains=self._gains_by_column(grower.binning, fit.gains, resume),
             _loss=self.loss,
             n_iter_=before + len(fit.history.loss),
-            best_iteration_=before + len(fit.rounds) if stopping else None,
+            best_iteration_=before + len(fit.trees) // len(objective.base) if stopping else None,
             validation_loss_=factor * np.array(fit.validation) if stopping else None,
             **fitted,
         )
         return self
+
+    def _warn_if_too_few_rows(self, run: Training, leaf_rows: int) -> None:
+        if leaf_rows > 1 and (count := run.rows.count) > 1:
+            warn(
+                f"no tree found a split, so the model is a constant; min_samples_leaf asks for "
+                f"{leaf_rows:,} of the {count:,} rows in each leaf, so lower it or give more rows",
+                UserWarning,
+            )
 
     def _planned_rounds(self) -> Rounds:
         nested = is_count(self.n_estimators) and self.early_stopping is False
@@ -168,6 +181,10 @@ class _Boosting(TreeModel):
         rate = parameters.finite_positive("learning_rate", self.learning_rate)
         stopping = parameters.flag("early_stopping", self.early_stopping)
         patience = parameters.count("n_iter_no_change", self.n_iter_no_change)
+        if not stopping and patience != _PATIENCE:
+            warn(
+                f"n_iter_no_change={patience} has no effect unless early_stopping=True", UserWarning
+            )
         return boosting.BoostingSchedule(
             range(self._rounds if resume else 0, rounds),
             rate,
@@ -232,6 +249,10 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
     l2_regularization : float, default=0.0
         The L2 penalty on leaf values, which is added to each leaf's sum of hessians. XGBoost and
         LightGBM call it `reg_lambda`.
+    cat_smooth : float, default=10.0
+        Before a category's levels are ordered for a split, each level's mean gradient is drawn
+        towards its node's, as if by this many rows. A split on a category must also gain more than
+        one on noise with as many levels would. 0 turns both off.
     subsample : float, default=1.0
         The probability that a row is used in a round, above 0 and at most 1. Rows are drawn anew
         for each round.
@@ -318,10 +339,11 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         max_bins: int = 255,
         categorical_features: Any = None,
         l2_regularization: float = 0.0,
+        cat_smooth: float = 10.0,
         subsample: float = 1.0,
         early_stopping: bool = False,
         validation_fraction: float = 0.1,
-        n_iter_no_change: int = 10,
+        n_iter_no_change: int = _PATIENCE,
         tol: float = 1e-7,
         warm_start: bool = False,
         class_weight: Any = None,
@@ -340,6 +362,7 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         self.max_bins = max_bins
         self.categorical_features = categorical_features
         self.l2_regularization = l2_regularization
+        self.cat_smooth = cat_smooth
         self.subsample = subsample
         self.early_stopping = early_stopping
         self.validation_fraction = validation_fraction
@@ -421,7 +444,7 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         classes = self._weigh_classes(run.targets, resume)
         totals, weights = classes.totals * classes.weights, self._class_weights(classes)
         logs = np.log(np.maximum(totals / totals.sum(), _LEAST_SHARE))
-        kind, base = (Kind.LOGISTIC, np.diff(logs)) if len(totals) == 2 else (Kind.SOFTMAX, logs)
+        kind, base = (LossKind.LOGISTIC, np.diff(logs)) if len(totals) == 2 else (LossKind.SOFTMAX, logs)
         return TreeObjective(kind, base, class_weights=weights), {"classes_": classes.labels}
 
     def _outputs(self) -> tuple[int, int]:
@@ -472,6 +495,10 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         The L2 penalty on leaf values, which is added to each leaf's sum of hessians. XGBoost and
         LightGBM call it `reg_lambda`. With the absolute error or the quantile loss, a leaf's value
         is a quantile of its residuals, and is not penalised.
+    cat_smooth : float, default=10.0
+        Before a category's levels are ordered for a split, each level's mean gradient is drawn
+        towards its node's, as if by this many rows. A split on a category must also gain more than
+        one on noise with as many levels would. 0 turns both off.
     subsample : float, default=1.0
         The probability that a row is used in a round, above 0 and at most 1. Rows are drawn anew
         for each round.
@@ -552,10 +579,11 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         max_bins: int = 255,
         categorical_features: Any = None,
         l2_regularization: float = 0.0,
+        cat_smooth: float = 10.0,
         subsample: float = 1.0,
         early_stopping: bool = False,
         validation_fraction: float = 0.1,
-        n_iter_no_change: int = 10,
+        n_iter_no_change: int = _PATIENCE,
         tol: float = 1e-7,
         warm_start: bool = False,
         random_state: Any = None,
@@ -574,6 +602,7 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         self.max_bins = max_bins
         self.categorical_features = categorical_features
         self.l2_regularization = l2_regularization
+        self.cat_smooth = cat_smooth
         self.subsample = subsample
         self.early_stopping = early_stopping
         self.validation_fraction = validation_fraction
@@ -604,7 +633,7 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
     def _objective(self, run: Training, resume: bool) -> tuple[TreeObjective, dict[str, Any]]:
         kind, target = _REGRESSION_KINDS[self.loss], self._target(run)
         low, high, mean = (float(each[0]) for each in (target.low, target.high, target.mean))
-        if kind == Kind.POISSON:
+        if kind == LossKind.POISSON:
             if low < 0 or high == 0:
                 raise InputError(
                     "the Poisson loss needs y of at least 0, and not all 0; "
@@ -612,7 +641,7 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
                 )
             return TreeObjective(kind, np.array([math.log(mean)]), unit_for(high)), {}
         unit = unit_for(high - low)
-        if kind == Kind.SQUARED:
+        if kind == LossKind.SQUARED:
             return TreeObjective(kind, _shortened(mean, float(target.deviation[0])), unit), {}
         quantile = parameters.share("quantile", self.quantile) if self.loss == "quantile" else 0.5
         return TreeObjective(kind, np.clip([0.0], low, high), unit, quantile), {}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from gpugnok.algos.tree.builder import EVERY_ROW
+from gpugnok.algos.tree.grower import EVERY_ROW
 from gpugnok.algos.tree.forests import BOOTSTRAP, forest
 from gpugnok.config import is_count
 from gpugnok.engine.report import History
@@ -16,7 +16,7 @@ from gpugnok.estimators.shared.base import Rounds, Training
 from gpugnok.estimators.shared.tasks import CLASSIFICATION, REGRESSION
 from gpugnok.estimators.shared.trees import TreeClassifier, TreeModel, TreeRegressor, unit_for
 from gpugnok.ops.tree.ensemble import ScaleSums, Trees
-from gpugnok.ops.tree.gradients import Kind, TreeObjective
+from gpugnok.ops.tree.gradients import LossKind, TreeObjective
 
 _TREE = SqlType(("decision_tree",), CLASSIFICATION, weights="importances")
 _FOREST = _TREE._replace(names=("random_forest",), spellings={"max_iters": "n_estimators"})
@@ -30,8 +30,6 @@ class _Settings(NamedTuple):
 
 class _Objective(NamedTuple):
     objective: TreeObjective
-    #: How far a target may be from the base.
-    reach: float
     #: Attributes of this kind of model alone.
     fitted: dict[str, Any]
 
@@ -70,18 +68,15 @@ class _Averaged(TreeModel):
 
         history = History()
         with self._training(X, sample_weight, y, resume=resume) as run:
-            objective, reach, fitted = self._objective(run, resume)
-            plan = planner(run, resume)
-            trees = [self._trees] if resume else []
-            gains = self._gains.copy() if resume else np.zeros(run.rows.width)
+            objective, fitted = self._objective(run, resume)
+            grower = planner(run, objective, resume)
             numbers = range(self._rounds if resume else 0, count)
             least = share * _total_weight(run, objective)
-            for tree, own in forest(run.rows, plan, objective, reach, least, numbers, history):
-                trees.append(tree)
-                gains += own / (own.sum() or 1)
+            trees, gains = forest(run.rows, grower, objective, least, numbers, history)
             fitted["report_"] = run.rows.report(history)
-        fitted.update(_trees=Trees.joined(trees), _binning=plan.binning, _gains=gains)
-        self._adopt(run.table, _base=objective.base, **fitted)
+        fitted["_trees"] = Trees.joined([self._trees, *trees] if resume else trees)
+        fitted["_gains"] = self._gains_by_column(grower.binning, gains, resume)
+        self._adopt(run.table, _base=objective.base, _binning=grower.binning, **fitted)
         return self
 
     def _settings(self) -> _Settings:
@@ -107,14 +102,14 @@ class _Classifier(TreeClassifier, _Averaged):
     _logits = False
 
     def _objective(self, run: Training, resume: bool) -> _Objective:
-        classes = self._weigh_classes(run.targets, resume)
+        classes = self._weigh_classes(run.targets, resume, least=1)
         base, weights = np.zeros(len(classes.labels)), self._class_weights(classes)
-        objective = TreeObjective(Kind.CLASSES, base, class_weights=weights)
-        return _Objective(objective, 1.0, {"classes_": classes.labels})
+        objective = TreeObjective(LossKind.CLASSES, base, class_weights=weights)
+        return _Objective(objective, {"classes_": classes.labels})
 
     def _outputs(self) -> tuple[int, int]:
         (classes,) = self.classes_.shape
-        return max(classes, 2), classes
+        return classes, classes
 
 
 class _Regressor(TreeRegressor, _Averaged):
@@ -123,7 +118,7 @@ class _Regressor(TreeRegressor, _Averaged):
         # No target is further from this than from zero, so none loses digits to it.
         base = self._base if resume else np.clip(0.0, target.low, target.high)
         reach = float(np.maximum(target.high - base, base - target.low)[0])
-        return _Objective(TreeObjective(Kind.SQUARED, base, unit_for(reach)), reach, {})
+        return _Objective(TreeObjective(LossKind.SQUARED, base, unit_for(reach)), {})
 
 
 class _Single(_Averaged):

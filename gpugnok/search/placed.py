@@ -82,7 +82,7 @@ class PlacedTrials:
             models = max(current_config().thread_count // (1 + nbytes // _THREAD_BYTES), 1)
         # The folds' masks, and the bins if there are any, serve all the fits.
         source = placement.source
-        row_bytes = 2 * self.folds * source.dtype.itemsize + source.width + WORD_BINS
+        row_bytes = 2 * self.folds * source.dtype.itemsize + 2 * source.width + WORD_BINS
         shared = self.count * row_bytes // len(placement.shard_map.owners)
         return Capacity(models, placement.free_bytes() - shared)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpugnok.algos.metrics.evaluation import accuracy, area_under_curve, f1, precision, r2, recall
-from gpugnok.algos.tree.builder import power_of_two_under
+from gpugnok.algos.tree.quantization import power_of_two_under
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import Statistics
 from gpugnok.engine.partitions import Partitions

@@ -61,7 +61,7 @@ class _Round(NamedTuple):
     trees: Pending[GrownTrees]
 
 
-def start_scores(
+def _start_scores(
     rows: Partitions, binning: Binning, objective: TreeObjective, earlier: Trees
 ) -> Evaluation:
     """Give the rows the sums of the `earlier` trees. For those, they must have their plain bins.
@@ -83,12 +83,15 @@ def boost(
     grower: Grower,
     objective: TreeObjective,
     schedule: BoostingSchedule,
-    evaluation: Evaluation,
+    earlier: Trees,
     validation: Partitions | None,
 ) -> Boosted:
-    """Go on from `start_scores`. Early stopping watches `validation`, or else the held-out rows."""
+    """Go on from the `earlier` trees. Early stopping watches `validation`, or else the held-out rows."""
     booster, history, watched = _Booster(rows, grower, objective, schedule), History(), []
     stopping = EarlyStopping(schedule.patience or 0, booster.rescaled(schedule.tol, objective.unit))
+    evaluation = _start_scores(rows, grower.binning, objective, earlier)
+    if validation is not None:
+        validation.map(AddTrees(earlier, len(grower.binning.cuts), len(objective.base), fresh=True))
     if np.isnan(evaluation.loss) or (
         schedule.patience and np.isnan(booster.watched_loss(evaluation, validation))
     ):

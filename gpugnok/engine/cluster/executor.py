@@ -62,6 +62,9 @@ class ClusterExecutor:
     def fetch_accumulators(self, started: Array) -> Array:
         return started
 
+    def fetch_all(self, started: Sequence[Array]) -> Sequence[Array]:
+        return started
+
     def fetch_row_buffer(self, row_buffer: RowBuffer) -> HostRows:
         dtype = row_buffer.dtype_beside(self._source.dtype)
         values = HostRows(row_buffer.shape, dtype, [(0, self._source.count)])

@@ -32,6 +32,9 @@ class Executor(Protocol):
 
     def fetch_accumulators(self, started: Any) -> Array: ...
 
+    def fetch_all(self, started: Sequence[Any]) -> Sequence[Array]:
+        """The accumulators of several ops, after one wait."""
+
     def fetch_row_buffer(self, row_buffer: RowBuffer) -> HostRows:
         """A row buffer on the host, with one run for each of the placement's spans."""
 

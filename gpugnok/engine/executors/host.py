@@ -14,6 +14,10 @@ from gpugnok.engine.executors.host_reader import PIECE_BYTES, HostReader
 from gpugnok.engine.memory.capacity import host_room
 from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.placement import Placement
+from gpugnok.engine.progress import stop_if_cancelled
+from gpugnok.engine.memory.capacity import HostArray
+from gpugnok.fallback.runtime.programs import ProgramRunner, Site, Span
+from gpugnok.ops.common.programs import Program
 from gpugnok.engine.report import RunCounters
 from gpugnok.engine.source import RowSource
 from gpugnok.errors import InputError
@@ -42,6 +46,8 @@ _LEAST_THREAD_SECONDS = 500e-6
 _BYTES_A_SECOND = 3e9
 # What a row counts for in a pass that reads only its row buffers.
 _BUFFER_ROW_BYTES = 32
+# Rows that are turned into columns fill a cache line of each.
+_LEAST_TAKEN_ROWS = 16
 
 
 class _Range(NamedTuple):
@@ -79,6 +85,7 @@ class HostExecutor:
         self._shard_map, self._count = placement.shard_map, count
         self._row_bytes, self._sparse = source.width * source.dtype.itemsize, source.sparse
         self._threads = current_config().thread_count
+        self._programs = ProgramRunner(self._threads, stop_if_cancelled)
         #: The table's chunks, by the number of rows in each.
         self._chunks: dict[int, list[_Range]] = {}
         self._shards = [_Range(i, s.start, s.stop) for i, s in enumerate(self._shard_map) if s.rows]
@@ -185,6 +192,8 @@ class HostExecutor:
         self, op: Rounds[Any], given: Sequence[Array], shared: bool
     ) -> Generator[Array, None, Array]:
         """Each span runs its own chain of rounds, and all end with the same accumulators."""
+        if isinstance(op, Program):
+            return (yield from self._run_program(op, shared))
         import_backend(type(op), "gpugnok.fallback", cpu_rounds.registry)
         chunks = [self._chunk(*span, {}, _zeros(op), given) for span in self._spans]
         began, seconds = time.perf_counter(), 0.0
@@ -198,6 +207,40 @@ class HostExecutor:
                 other[:] = sums
         self._record(1, seconds + time.perf_counter() - began)
         return chunks[0].accumulators
+
+    def _run_program(self, op: Program[Any], shared: bool) -> Generator[Array, None, Array]:
+        inputs = {row_buffer: self._row_buffers[row_buffer] for row_buffer in op.reads}
+        spans = [
+            Span(start, stop - start, {name: own[start:stop] for name, own in inputs.items()})
+            for start, stop in self._spans
+        ]
+        began, site = time.perf_counter(), Site(spans, self._rank, shared, HostArray)
+        accumulators = yield from self._programs.run(op, site)
+        self._record(op.n_runs, time.perf_counter() - began)
+        for values in inputs.values():
+            for span in self._spans:
+                values.page_out(*span)
+        return accumulators
+
+    def take_columns(self, numbers: Array) -> Array | None:
+        """Read them directly, unless the rows are sparse."""
+        if self._sparse is not None:
+            return None
+        self._read.before_scan()
+        columns = np.empty((self._source.width, len(numbers)), self._source.dtype)
+        step = max(PIECE_BYTES // self._row_bytes, _LEAST_TAKEN_ROWS)
+
+        def take(starts: Iterator[int]) -> None:
+            for start in starts:
+                first, stop = numbers.searchsorted((start, start + step))
+                if first < stop:
+                    rows = self._read(start, min(start + step, self._source.count))
+                    taken = rows if stop - first == len(rows) else rows[numbers[first:stop] - start]
+                    columns[:, first:stop] = taken.T
+            self._read.release()
+
+        share_out(range(0, self._source.count, step), take, self._threads)
+        return columns
 
     def _cpu_kernel(self, op: Op) -> CpuKernel:
         if (rows := self._sparse) is not None and self._reads_entries(op):
@@ -252,6 +295,9 @@ class HostExecutor:
     def fetch_accumulators(self, started: Array) -> Array:
         return started
 
+    def fetch_all(self, started: Sequence[Array]) -> Sequence[Array]:
+        return started
+
     def fetch_row_buffer(self, row_buffer: RowBuffer) -> HostRows:
         return self._row_buffers[row_buffer]
 
@@ -268,6 +314,7 @@ class HostExecutor:
 
     def close(self) -> None:
         self._row_buffers.clear()
+        self._programs.close()
         self._read.close()
 
 

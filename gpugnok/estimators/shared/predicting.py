@@ -140,11 +140,11 @@ class Classifier(ClassifierMixin, Predictor):
         labels = as_labels(truth, "y"), as_labels(self.predict(X), "the predictions")
         return float(accuracy_score(*labels, sample_weight=weights))
 
-    def _weigh_classes(self, targets: Targets | None, warm: bool) -> Classes:
+    def _weigh_classes(self, targets: Targets | None, warm: bool, least: int = 2) -> Classes:
         assert targets and targets.classes is not None and targets.class_totals is not None
         classes, totals = targets.classes, targets.class_totals
         weights = class_weights(self.class_weight, classes, totals)
-        check_classes(classes, totals * weights)
+        check_classes(classes, totals * weights, least)
         if warm and not np.array_equal(classes, self.classes_):
             raise InputError(f"a warm start needs the same classes: {self.classes_}")
         return Classes(classes.copy(), weights, totals)

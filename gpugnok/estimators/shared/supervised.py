@@ -35,9 +35,11 @@ def class_weights(given: Any, classes: Array, totals: Array) -> Array:
     )
 
 
-def check_classes(classes: Array, totals: Array) -> None:
+def check_classes(classes: Array, totals: Array, least: int = 2) -> None:
     """Refuse too few classes or too many. `totals` already includes the class weights."""
-    if np.count_nonzero(totals) < 2:
+    if not totals.any() and least == 1:
+        raise InputError("class_weight leaves the rows no weight")
+    if np.count_nonzero(totals) < least:
         only = classes[np.argmax(totals)]
         raise InputError(
             f"y needs at least 2 classes of positive weight, but has one class: {only}"

@@ -11,9 +11,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.algos.tree import binning
 from gpugnok.algos.tree.binning import Binning
-from gpugnok.algos.tree.builder import Plan, power_of_two_under
-from gpugnok.algos.tree.grower import Limits, batch_cells
-from gpugnok.arrays import Array
+from gpugnok.algos.tree.quantization import power_of_two_under
+from gpugnok.algos.tree.grower import Grower, turn_words
+from gpugnok.arrays import Array, ceil_div
 from gpugnok.config import is_count
 from gpugnok.data.binding import listed
 from gpugnok.data.statistics import Statistics
@@ -24,14 +24,15 @@ from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import FitSize, Training
 from gpugnok.estimators.shared.predicting import Classes, Classifier, Predictor, Regressor
 from gpugnok.ops.base import RowBuffer
-from gpugnok.ops.tree.binning import BINS
+from gpugnok.ops.tree.binning import BINS, WORD_BINS
 from gpugnok.ops.tree.ensemble import AddTrees, ScaleSums, Trees
-from gpugnok.ops.tree.histograms import HistogramLayout
+from gpugnok.ops.tree.growth import GRADIENT, Growth, SplitParameters
+from gpugnok.ops.tree.gradients import LossKind, TreeObjective
 
-# A row's gradient pair, its node and two places in lists.
-_ROW_BYTES = 16 + 4 + 8
-# A level's histograms live beside those above them, each with their derived siblings.
-_LEVELS_KEPT = 3
+# A row's drawn pair, its node and two places in lists; and then a pair for each output.
+_ROW_BYTES, _PAIR_BYTES = 8 + 4 + 8, 8
+# A turn's histograms live beside those that are kept for subtraction, which may take twice as much.
+_TURNS_KEPT = 3
 
 
 class TreeModel(Predictor):
@@ -80,14 +81,18 @@ class TreeModel(Predictor):
 
     def _bytes(self, size: FitSize) -> int:
         bins = min(parameters.count_or_one(self.max_bins) + 1, BINS)
-        layout = HistogramLayout(size.width, bins, size.outputs if self._by_class else 0)
+        channels, outputs = (size.outputs, 1) if self._by_class else (1, size.outputs)
+        histogram = size.width * bins * (GRADIENT + channels)
         nodes = 2 ** min(parameters.count_or_one(self.max_depth or 30) - 1, 30)
-        cells = min(nodes * layout.full_cells, batch_cells(size.rows, layout) + layout.full_cells)
-        return size.device_rows * _ROW_BYTES + _LEVELS_KEPT * 8 * cells
+        turn = turn_words(size.rows, 1 + ceil_div(size.width, WORD_BINS)) + histogram
+        row_bytes = _ROW_BYTES + _PAIR_BYTES * outputs
+        return size.device_rows * row_bytes + _TURNS_KEPT * 8 * min(nodes * histogram, turn)
 
-    def _planner(self, bars: Array) -> Callable[[Training, bool], Plan]:
+    def _planner(
+        self, draw_thresholds: Array, cat_smooth: float = 10.0
+    ) -> Callable[[Training, TreeObjective, bool], Grower]:
         """Check the settings at once. What it gives bins the rows, anew or as the last were."""
-        depth = None if self.max_depth is None else parameters.count("max_depth", self.max_depth)
+        depth = -1 if self.max_depth is None else parameters.count("max_depth", self.max_depth)
         least = {name: getattr(self, name) for name in ("min_samples_split", "min_samples_leaf")}
         for name, given in least.items():
             if not is_count(given) and not (_is_share(given) and given < 1):
@@ -97,16 +102,33 @@ class TreeModel(Predictor):
         _columns_searched(self.max_features, 1)
         seed = parameters.seed(self.random_state)
 
-        def plan(run: Training, resume: bool) -> Plan:
+        def plan(run: Training, objective: TreeObjective, resume: bool) -> Grower:
             rows = run.rows
-            bins = self._binning if resume else binning.learn(rows, run.table.levels, self.max_bins)
-            bins.apply(rows)
-            features = _columns_searched(self.max_features, rows.width)
+            # A warm start adds the earlier trees to the rows, which takes bins with no bundles.
+            bins, usage = (
+                (self._binning, None) if resume else binning.learn(rows, run.table.levels, self.max_bins)
+            )
+            n_classes = len(objective.base) * (objective.kind == LossKind.CLASSES)
+            (n_outputs,), layout = objective.pairs.shape, bins.apply_for_training(rows, usage)
             split_rows, leaf_rows = (_rows_meant(given, rows) for given in least.values())
-            limits = Limits(depth, split_rows)
-            return Plan(bins, limits, min(leaf_rows, rows.count), features, bars, seed)
+            max_features = _columns_searched(self.max_features, len(bins.cuts))
+            splits = SplitParameters(
+                max_depth=min(depth, rows.count),
+                min_samples_split=min(max(split_rows, 2 * leaf_rows), rows.count + 1),
+                min_samples_leaf=min(leaf_rows, rows.count),
+                max_features=max_features,
+                # Shuffling also settles ties by chance, which keeps trees on drawn rows apart.
+                shuffle=max_features < len(bins.cuts) or len(draw_thresholds) > 0,
+                cat_smooth=cat_smooth,
+            )
+            growth = Growth(layout, rows.count, n_outputs, n_classes, draw_thresholds)
+            return Grower(bins, growth, splits, seed)
 
         return plan
+
+    def _gains_by_column(self, bins: Binning, gains: Array, resume: bool) -> Array:
+        """From those of the features, with the last fit's if it is resumed."""
+        return np.bincount(bins.columns, gains) + (self._gains if resume else 0.0)
 
     def _scale(self, rounds: int) -> ScaleSums:
         """What makes scores of the sums of this many rounds."""
@@ -120,7 +142,7 @@ class TreeModel(Predictor):
         done, step = 0, self._round_trees
         for stop in stops:
             trees = self._trees[done * step : stop * step]
-            rows.map(AddTrees(trees, rows.width, len(self._base), not done, weighted_only))
+            rows.map(AddTrees(trees, len(self._binning.cuts), len(self._base), not done, weighted_only))
             rows.map(op := self._scale(stop))
             yield op.output
             done = stop
@@ -138,9 +160,9 @@ class TreeModel(Predictor):
 
     def _check_restored(self) -> None:
         self._trees = Trees(**self._trees)  # type: ignore[arg-type]
-        self._binning = Binning(**self._binning)  # type: ignore[arg-type]
-        self._trees.check(self.n_features_in_)
+        self._binning = Binning.restored(**self._binning)  # type: ignore[arg-type]
         self._binning.check(self.n_features_in_)
+        self._trees.check(len(self._binning.cuts))
         outputs, leaf_size = self._outputs()
         if self._base.shape != (outputs,) or self._base.dtype != np.float64:
             raise ValueError("the base does not fit the outputs")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from gpugnok.arrays import Array
+from gpugnok.arrays import Array, DType
 from gpugnok.fallback.runtime.jit import compiled
 from gpugnok.fallback.runtime.pool import share_out
 from gpugnok.fallback.runtime.structs import address_of, as_words
@@ -43,6 +43,10 @@ class Span(NamedTuple):
     row_buffers: Mapping[RowBuffer, Array]
 
 
+class Room(Protocol):
+    values: Array
+
+
 class Site(NamedTuple):
     """Where a program runs."""
 
@@ -50,8 +54,8 @@ class Site(NamedTuple):
     rank: int
     #: Whether other processes have rows too.
     shared: bool
-    #: Makes an uninitialised array of a shape and a type, in a file if memory is short.
-    allocate: Callable[[tuple[int, ...], Any], Array]
+    #: Makes room of a shape and a type, in a file if memory is short.
+    allocate: Callable[[tuple[int, ...], DType], Room]
 
 
 class Workspace(Protocol):

@@ -10,6 +10,7 @@ from gpugnok.arrays import Array, DType
 from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.simd import advance, broadcast, pointer_to, prefetch, typed_intrinsic
+from gpugnok.ops.tree.binning import bins_row_buffer
 from gpugnok.ops.tree.ensemble import (
     CHILD,
     FEATURE,
@@ -39,18 +40,20 @@ _MOST_SWEPT_NODES, _SWEPT_ROWS, _TREES_A_COLUMN = 255, 128, 0.1
 
 @cpu_kernel.register
 def _(op: AddTrees, width: int, dtype: DType) -> CpuKernel:
-    trees, (sums,), bins = op.trees, op.writes, op.reads[0]
+    trees, (sums,), bins = op.trees, op.writes, bins_row_buffer(op.n_features)
     # Arrays from a file may be read-only, for which Numba would compile another copy.
     arrays = trees.nodes, trees.every_mask(), trees.values.astype(dtype, copy=False)
-    swept = _swept(trees, width)
+    swept = _swept(trees, op.n_features)
     model = [a if a.flags.carray else a.copy() for a in (*arrays, trees.starts, trees.depths)]
 
     def run(chunk: Chunk) -> int:
         if op.fresh:
             chunk.row_buffers[sums].fill(0)
+        if not len(trees):
+            return 0
         weights = chunk.weights if op.weighted_only else chunk.weights[:0]
         _add_trees(chunk.row_buffers[bins], weights, *model, swept, chunk.row_buffers[sums])
-        return int(len(trees) > 0)
+        return 1
 
     return run
 

@@ -108,7 +108,7 @@ class _Workspace:
         self.address = address_of(self._state)
         #: The arrays that the state points to, by their fields.
         self._arrays: dict[str, Array] = {}
-        self._kept: list[Array] = []
+        self._kept: list[object] = []
         self._inputs: list[Array] = []
         self._node_words = SPLIT_WORDS + growth.channels
 
@@ -157,14 +157,18 @@ class _Workspace:
         self._kept.append(array)
         return address_of(array)
 
+    def _allocate(self, site: Site, size: int, kind: type) -> int:
+        self._kept.append(room := site.allocate((size,), np.dtype(kind)))
+        return address_of(room.values)
+
     def _make_row_lists(self, growth: Growth, site: Site) -> None:
         slices = np.zeros(len(self._slices), Slice.dtype)
         self._draws = growth.n_outputs > 1 or len(growth.draw_thresholds) > 0
         for own, (span, start, stop) in zip(slices, self._slices, strict=True):
             own["first_row"], own["n_rows"] = site.spans[span].first_row + start, stop - start
-            own["order"] = self._keep(site.allocate((2 * (stop - start) + AHEAD,), np.uint32))
+            own["order"] = self._allocate(site, 2 * (stop - start) + AHEAD, np.uint32)
             if self._draws:
-                own["drawn"] = self._keep(site.allocate((stop - start,), np.int64))
+                own["drawn"] = self._allocate(site, stop - start, np.int64)
         self._set(slices=slices, n_slices=len(slices))
 
     def _make_histograms(self, growth: Growth, plan: ExchangePlan, site: Site) -> None:

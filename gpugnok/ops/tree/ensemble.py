@@ -1,9 +1,9 @@
 """GrownTree trees, and the passes that send rows down them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,6 +21,7 @@ THRESHOLD_RULES = 2 * BINS
 LEAF_RULE = 2 * (BINS - 1)
 #: A rule's mask has a bit for each bin that goes right, in this many 32-bit words.
 MASK_WORDS = BINS // 32
+_NOTHING = np.empty(0, np.float32)
 
 
 @cache
@@ -43,6 +44,14 @@ class Trees:
     #: Each tree's first node and first leaf, and then the ends.
     starts: Array
     depths: Array
+    #: For each node, in float32: the weight of the training rows that reached it, or in boosting by
+    #: a loss whose hessian varies, their number; and the gain of its split. Trees of format 1 have
+    #: neither, and then both are empty.
+    covers: Array = field(default_factory=lambda: _NOTHING)
+    gains: Array = field(default_factory=lambda: _NOTHING)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"covers": _NOTHING, "gains": _NOTHING} | state)
 
     def __len__(self) -> int:
         return len(self.depths)
@@ -53,7 +62,8 @@ class Trees:
         (node, leaf), (node_stop, leaf_stop) = starts[0], starts[-1]
         nodes, values = self.nodes[node:node_stop], self.values[leaf:leaf_stop]
         masks = self.masks[: max(nodes[:, RULE].max(initial=0) + 1 - THRESHOLD_RULES, 0)]
-        return type(self)(nodes, masks, values, starts - starts[0], self.depths[first:stop])
+        statistics = self.covers[node:node_stop], self.gains[node:node_stop]
+        return type(self)(nodes, masks, values, starts - starts[0], self.depths[first:stop], *statistics)
 
     @classmethod
     def none(cls) -> Self:
@@ -73,19 +83,22 @@ class Trees:
         shifts = np.repeat(masks_before, [len(part.nodes) for part in parts])
         nodes[:, RULE] += shifts * (nodes[:, RULE] >= THRESHOLD_RULES)
         sizes = np.concatenate([[[0, 0]], *(np.diff(part.starts, axis=0) for part in parts)])
+        known = parts if all(len(part.covers) for part in parts) else []
         return cls(
             nodes,
             np.concatenate([part.masks for part in parts]),
             np.concatenate([part.values for part in parts]),
             np.cumsum(sizes, axis=0),
             np.concatenate([part.depths for part in parts]),
+            np.concatenate([_NOTHING, *(part.covers for part in known)]),
+            np.concatenate([_NOTHING, *(part.gains for part in known)]),
         )
 
     def every_mask(self) -> Array:
         plain = _threshold_masks()
         return np.concatenate([plain, self.masks]) if len(self.masks) else plain
 
-    def check(self, width: int) -> None:
+    def check(self, n_features: int) -> None:
         """Raise ValueError unless every walk stays in bounds. The passes do not check."""
         nodes, sizes = self.nodes, np.diff(self.starts, axis=0)
         kinds = [array.dtype.name for array in (nodes, self.masks, self.starts, self.depths)]
@@ -96,12 +109,13 @@ class Trees:
             or sizes.shape != (*self.depths.shape, 2)
             or self.starts[[0, -1]].tolist() != [[0, 0], [len(nodes), len(self.values)]]
             or sizes.min() < 1
+            or {self.covers.shape, self.gains.shape} not in ({(0,)}, {(len(nodes),)})
             or np.any(self.depths > sizes[:, 0])
         ):
             raise ValueError("the trees' arrays do not fit one another")
         own_nodes, own_leaves = np.repeat(sizes, sizes[:, 0], axis=0).T
         rules = THRESHOLD_RULES + len(self.masks)
-        limits = width, rules, own_nodes - (nodes[:, RULE] != LEAF_RULE), own_leaves
+        limits = n_features, rules, own_nodes - (nodes[:, RULE] != LEAF_RULE), own_leaves
         if nodes.min() < 0 or any(np.any(c >= top) for c, top in zip(nodes.T, limits, strict=True)):
             raise ValueError("a tree's node points outside the model")
 
@@ -117,6 +131,7 @@ class AddTrees(OnRowBuffers):
     """Add each row's leaves to its sums, tree by tree.
 
     Where leaves have one value and there are more outputs, the trees take the outputs in turn.
+    With no trees it reads no bins.
     """
 
     trees: Trees
@@ -131,7 +146,7 @@ class AddTrees(OnRowBuffers):
     @property
     def reads(self) -> tuple[RowBuffer, ...]:
         earlier = () if self.fresh else self.writes
-        return bins_row_buffer(self.n_features), *earlier
+        return (bins_row_buffer(self.n_features), *earlier) if len(self.trees) else earlier
 
     @property
     def writes(self) -> tuple[RowBuffer, ...]:

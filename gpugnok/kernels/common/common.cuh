@@ -84,11 +84,12 @@ DEVICE T warp_sum(T value) {
 }
 
 // The sum over this lane and those below it.
-DEVICE int warp_prefix_sum(int value) {
+template <class T>
+DEVICE T warp_prefix_sum(T value) {
   const int lane = threadIdx.x % WARP;
   UNROLL
   for (int step = 1; step < WARP; step *= 2) {
-    const int below = __shfl_sync(ALL_LANES, value, (lane + WARP - step) % WARP);
+    const T below = __shfl_sync(ALL_LANES, value, (lane + WARP - step) % WARP);
     if (lane >= step) value += below;
   }
   return value;

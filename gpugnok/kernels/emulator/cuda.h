@@ -135,6 +135,12 @@ __forceinline__ double fabs(double a) { return __builtin_fabs(a); }
 __forceinline__ double sqrt(double a) { return __builtin_sqrt(a); }
 __forceinline__ double rint(double a) { return __builtin_rint(a); }
 
+__forceinline__ unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const emulator::Word bytes = emulator::Word(high) << 32 | low;
+  unsigned chosen = 0;
+  for (int at = 0; at < 4; ++at) chosen |= (bytes >> 8 * (selector >> 4 * at & 7) & 255) << 8 * at;
+  return chosen;
+}
 __forceinline__ int __popc(unsigned a) { return __builtin_popcount(a); }
 __forceinline__ unsigned __float_as_uint(float a) { return emulator::to_word(a); }
 __forceinline__ float __uint_as_float(unsigned a) { return emulator::from_word<float>(a); }

@@ -1,4 +1,4 @@
-// One warp's view of one column of a node's histogram, full or sparse.
+// One warp's view of one feature of a node's histogram, or of its entries.
 //
 // The warp takes a channel at a time, so any number of classes fits. A lane has SPAN neighbouring
 // places. A bin's place is its number, until `order_by` ranks the bins.
@@ -10,9 +10,11 @@ constexpr int SPAN = BINS / WARP;
 
 struct Histogram {
   const i64* data;
-  // Zero for a full histogram.
+  // The rows for which there is room, or zero for a full histogram.
   i64 entries;
-  int entry_cells, used_bins, classes, channels;
+  // The node's sums.
+  const i64* whole;
+  int entry_words, n_cells, classes, channels;
 };
 
 struct WarpRoom {
@@ -25,7 +27,8 @@ struct WarpRoom {
 struct Column {
   const Histogram& histogram;
   WarpRoom& room;
-  int column, lane;
+  Feature feature;
+  int lane;
   bool ordered;
 
   DEVICE u64* cell_of(int bin) const {
@@ -40,17 +43,34 @@ struct Column {
     __syncwarp();
     UNROLL_BY(1)
     for (i64 e = lane; e < h.entries; e += WARP) {
-      const i64* entry = h.data + e * h.entry_cells;
-      const i64 hessian = entry[1] >> COUNT_BITS;
-      const i64 value = channel == COUNT     ? entry[1] & 1
+      const i64* entry = h.data + e * h.entry_words;
+      const i64 hessian = hessian_of(entry[0]), gradient = gradient_of(entry[0]);
+      const i64 value = channel == COUNT     ? entry[0] != 0
                         : channel == HESSIAN ? hessian
-                        : h.classes          ? hessian * (entry[0] == channel - GRADIENTS)
-                                             : entry[0];
-      if (value)
-        atomicAdd(cell_of(reinterpret_cast<const unsigned char*>(entry + 2)[column]), u64(value));
+                        : h.classes          ? hessian * (gradient == channel - GRADIENT)
+                                             : gradient;
+      if (!value) continue;
+      const u32 bin = reinterpret_cast<const unsigned char*>(entry + 1)[feature.group] -
+                      feature.first_byte;
+      atomicAdd(cell_of(bin < u32(feature.n_bins) ? bin : feature.default_bin), u64(value));
     }
-    for (int bin = lane; !h.entries && bin < h.used_bins; bin += WARP) {
-      *cell_of(bin) = h.data[(i64(column) * h.used_bins + bin) * h.channels + channel];
+    if (!h.entries) {
+      i64 found[SPAN], others = 0;
+      UNROLL
+      for (int s = 0; s < SPAN; ++s) {
+        const int bin = s * WARP + lane;
+        const bool stored = bin < feature.n_bins && bin != feature.default_bin;
+        found[s] = stored ? h.data[i64(channel) * h.n_cells + feature.first_cell + bin] : 0;
+      }
+      UNROLL
+      for (int s = 0; s < SPAN; ++s) {
+        if (found[s]) *cell_of(s * WARP + lane) = found[s];
+        others += found[s];
+      }
+      if (feature.default_bin >= 0) {
+        others = warp_sum(others);
+        if (lane == 0) *cell_of(feature.default_bin) = h.whole[channel] - others;
+      }
     }
     __syncwarp();
     UNROLL
@@ -61,13 +81,7 @@ struct Column {
   DEVICE i64 accumulate(i64 (&values)[SPAN]) const {
     UNROLL
     for (int s = 1; s < SPAN; ++s) values[s] += values[s - 1];
-    i64 through = values[SPAN - 1];
-    UNROLL
-    for (int step = 1; step < WARP; step *= 2) {
-      const i64 other = __shfl_sync(ALL_LANES, through, (lane + WARP - step) % WARP);
-      through += lane >= step ? other : 0;
-    }
-    const i64 before = through - values[SPAN - 1];
+    const i64 before = warp_prefix_sum(values[SPAN - 1]) - values[SPAN - 1];
     UNROLL
     for (int s = 0; s < SPAN; ++s) values[s] += before;
     return __shfl_sync(ALL_LANES, values[0], 0);
@@ -89,10 +103,10 @@ struct Column {
     __syncwarp();
     for (int bin = lane; bin < BINS; bin += WARP) {
       int rank = bin;
-      if (bin < histogram.used_bins) {
+      if (bin < feature.n_bins) {
         const double key = room.keys[bin];
         rank = 0;
-        for (int other = 0; other < histogram.used_bins; ++other) {
+        for (int other = 0; other < feature.n_bins; ++other) {
           rank += room.keys[other] < key || (room.keys[other] == key && other < bin);
         }
       }

@@ -8,12 +8,10 @@ import numpy as np
 from gpugnok.arrays import DType
 from gpugnok.kernels.runtime.kernel import Kernel, specialise
 from gpugnok.kernels.runtime.launching import DevicePass, launch
-from gpugnok.ops.tree import gradients
 from gpugnok.ops.tree.binning import WORD_BINS
 from gpugnok.ops.tree.ensemble import AddTrees, ScaleSums
+from gpugnok.ops.tree.growth import HESSIAN_BITS
 
-#: The most rows that a thread block adds up in shared memory before it empties it.
-ITEM_ROWS = 8192
 #: For kernels that read no floats, so that one build serves both types.
 ANY_TYPE = np.dtype(np.float32)
 
@@ -22,9 +20,7 @@ _MOST_STAGED_WORDS = 16
 
 
 def tree_kernel(source: str, dtype: DType, **settings: Any) -> Kernel:
-    names = "GRADIENT_BITS", "HESSIAN_BITS", "COUNT_BITS", "ROUNDED_BITS"
-    bits = {name: getattr(gradients, name) for name in names}
-    return specialise(source, dtype, ITEM_ROWS=ITEM_ROWS, **bits, **settings)
+    return specialise(source, dtype, HESSIAN_BITS=HESSIAN_BITS, **settings)
 
 
 @cache

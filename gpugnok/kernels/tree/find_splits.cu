@@ -1,26 +1,24 @@
-// The best split of each node. gpugnok/ops/tree/splits.py gives the score and the rules.
+// The best split of each open node. gpugnok/ops/tree/growth.py gives the score and the rules.
 //
-// Block:  one node. Its warps take the next few columns, until enough have been searched.
-// Warp:   one column, as column_scan.cuh describes.
+// Block:  one part of one node's features. Its warps take the next few, until enough have been
+//         searched. Where nodes are few, they are cut into more parts, to fill the device.
+// Warp:   one feature, as column_scan.cuh describes.
 // Thread: the splits after each of its places, with missing values left and right.
-// Moves:  no rows; the node's histogram in, and one split out.
-#include "common/hashing.cuh"
+// Moves:  no rows; the node's histogram in, and one candidate out.
 #include "tree/column_scan.cuh"
+#include "tree/growth.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 
 struct Shared {
   WarpRoom rooms[WARPS];
   double scores[WARPS];
+  // The feature's bins that the best split so far sends right.
+  u32 mask[MASK_WORDS];
 };
 
-// The scores of a column that is constant in the node, and of one with no allowed split.
+// The scores of a feature that is constant in the node, and of one with no allowed split.
 constexpr double CONSTANT = -2, NO_SPLIT = -1;
-
-struct Limits {
-  i64 min_rows;
-  double min_hessian, penalty;
-};
 
 struct Choice {
   double score;
@@ -31,7 +29,7 @@ struct Choice {
   u32 occupied;
 };
 
-// A permutation of the columns: scramble a few bits, again until they name one.
+// A permutation of the features: scramble a few bits, again until they name one.
 DEVICE int shuffled(int turn, int width, u64 key) {
   int bits = 1;
   while (1ll << bits < width) ++bits;
@@ -54,13 +52,14 @@ DEVICE u32 filled(const i64 (&counts)[SPAN]) {
   return bits;
 }
 
-DEVICE void order_categories(Column& column, const i64* whole, u32 occupied) {
-  int heaviest = GRADIENTS;
-  for (int c = GRADIENTS + 1; c < column.histogram.channels; ++c) {
+DEVICE void order_categories(Column& column, double smoothing, u32 occupied) {
+  const i64* whole = column.histogram.whole;
+  int heaviest = GRADIENT;
+  for (int c = GRADIENT + 1; c < column.histogram.channels; ++c) {
     if (whole[c] > whole[heaviest]) heaviest = c;
   }
   const double centre = double(whole[heaviest]) / double(whole[HESSIAN]);
-  const double prior = SMOOTHING_ROWS * double(whole[HESSIAN]) / double(whole[COUNT]);
+  const double prior = smoothing * double(whole[HESSIAN]) / double(whole[COUNT]);
   i64 hessians[SPAN], values[SPAN];
   column.load(HESSIAN, hessians), column.load(heaviest, values);
   double keys[SPAN];
@@ -73,13 +72,16 @@ DEVICE void order_categories(Column& column, const i64* whole, u32 occupied) {
   column.order_by(keys);
 }
 
-DEVICE Choice search(Column& column, bool categorical, const i64* whole, Limits limits) {
+DEVICE Choice search(Column& column, const Settings& limits) {
+  const i64* whole = column.histogram.whole;
+  const bool categorical = column.feature.categorical;
   i64 values[SPAN], hessians[SPAN];
   column.load(COUNT, values);
   Choice best = {NO_SPLIT, 0, 0, filled(values)};
-  if (warp_sum(__popc(best.occupied)) < 2) return {CONSTANT, 0, 0, 0};
+  const int levels = warp_sum(__popc(best.occupied));
+  if (levels < 2) return {CONSTANT, 0, 0, 0};
   if (categorical) {
-    order_categories(column, whole, best.occupied);
+    order_categories(column, limits.cat_smooth, best.occupied);
     column.load(COUNT, values);
     best.occupied = filled(values);
   }
@@ -90,7 +92,7 @@ DEVICE Choice search(Column& column, bool categorical, const i64* whole, Limits 
   UNROLL
   for (int k = 0; k < 2 * SPAN; ++k) {
     const i64 rows = values[k % SPAN] - k / SPAN * missing_rows;
-    allowed |= u32(ends >> k % SPAN & (lesser(rows, whole[COUNT] - rows) >= limits.min_rows)) << k;
+    allowed |= u32(ends >> k % SPAN & (lesser(rows, whole[COUNT] - rows) >= limits.min_samples_leaf)) << k;
   }
   column.load(HESSIAN, hessians);
   const i64 missing_hessian = column.accumulate(hessians), all_hessian = whole[HESSIAN];
@@ -99,7 +101,7 @@ DEVICE Choice search(Column& column, bool categorical, const i64* whole, Limits 
   for (int side = 0; side < sides; ++side) {
     double squares[SPAN] = {};
     UNROLL_BY(1)
-    for (int c = GRADIENTS; c < column.histogram.channels; ++c) {
+    for (int c = GRADIENT; c < column.histogram.channels; ++c) {
       const i64 all = whole[c];
       if (column.histogram.classes && !all) continue;
       column.load(c, values);
@@ -108,8 +110,8 @@ DEVICE Choice search(Column& column, bool categorical, const i64* whole, Limits 
       for (int s = 0; s < SPAN; ++s) {
         const i64 hessian = hessians[s] - side * missing_hessian,
                   value = values[s] - side * missing;
-        const double a = double(hessian) + limits.penalty;
-        const double b = double(all_hessian - hessian) + limits.penalty;
+        const double a = double(hessian) + limits.l2;
+        const double b = double(all_hessian - hessian) + limits.l2;
         const double gap = double(value) * b - double(all - value) * a;
         squares[s] += gap * gap;
       }
@@ -118,8 +120,8 @@ DEVICE Choice search(Column& column, bool categorical, const i64* whole, Limits 
     for (int s = 0; s < SPAN; ++s) {
       const i64 hessian = hessians[s] - side * missing_hessian;
       const double left = double(hessian), right = double(all_hessian - hessian);
-      if (!(allowed >> (side * SPAN + s) & 1) || fmin(left, right) < limits.min_hessian) continue;
-      const double score = squares[s] / ((left + limits.penalty) * (right + limits.penalty));
+      if (!(allowed >> (side * SPAN + s) & 1) || fmin(left, right) < limits.min_child_hessian) continue;
+      const double score = squares[s] / ((left + limits.l2) * (right + limits.l2));
       if (score > best.score)
         best = {score, side * BINS + column.lane * SPAN + s, hessian, best.occupied};
     }
@@ -131,6 +133,10 @@ DEVICE Choice search(Column& column, bool categorical, const i64* whole, Limits 
                           __shfl_xor_sync(ALL_LANES, best.left_hessian, step), best.occupied};
     const bool tied = other.score == best.score && other.candidate < best.candidate;
     if (other.score > best.score || tied) best = other;
+  }
+  if (categorical && levels > 2 && limits.level_cost > 0) {
+    best.score -= limits.level_cost * double(levels - 2) * (double(all_hessian) + 2 * limits.l2);
+    if (!(best.score > 0)) best.score = NO_SPLIT;
   }
   return best;
 }
@@ -161,59 +167,107 @@ DEVICE u32 mask_bits(const Column& column, Choice choice, i64 all_hessian) {
   return bits;
 }
 
-KERNEL find_splits(const i64* __restrict__ built, i64 built_cells, const i64* __restrict__ derived,
-                   const i64* __restrict__ jobs, i64 job_count, i32 width, i32 used_bins,
-                   i32 classes, const bool* __restrict__ categorical, i64 min_rows,
-                   double min_hessian, double penalty, i32 features, i32 shuffle, u64 key,
-                   i64* results) {
+// Negative where a split is not worth making. Mixed classes are split even for no gain, as a pattern
+// such as exclusive-or shows none until the second split.
+DEVICE double gain_of(const i64* left, const i64* whole, const Settings& s) {
+  const auto penalised = [&](i64 hessian) { return double(hessian < 1 ? 1 : hessian) + s.l2; };
+  const double a = penalised(left[HESSIAN]), b = penalised(whole[HESSIAN] - left[HESSIAN]);
+  double squares = 0, gap = 0;
+  for (int c = GRADIENT; c < s.channels; ++c) {
+    gap = double(left[c]) / a - double(whole[c] - left[c]) / b;
+    squares += gap * gap;
+  }
+  const double gain = squares * (a * b / (a + b)), sum = double(whole[GRADIENT]);
+  if (s.n_classes) return gain;
+  // Each row's gradient was rounded by up to a half, which must not pass for a difference.
+  if (!(fabs(gap) > double(left[COUNT]) / a + double(whole[COUNT] - left[COUNT]) / b)) return -1;
+  return gain - sum * sum * (s.l2 / ((a + b) * (a + b - s.l2)));
+}
+
+// One warp writes a split's rule, and its mask in the group's bytes.
+DEVICE void describe(Split& split, int at, const Feature& feature, const u32* mask) {
+  const int lane = threadIdx.x % WARP;
+  u32 bits = 0;
+  for (int s = 0; s < SPAN; ++s) {
+    const u32 bin = lane * SPAN + s - feature.first_byte;
+    const bool own = feature.default_bin < 0 || bin < u32(feature.n_bins);
+    bits |= goes_right(mask, own ? bin : feature.default_bin) << s;
+  }
+  reinterpret_cast<unsigned char*>(split.goes_right)[lane] = bits;
+  if (lane) return;
+  const int missing_right = goes_right(mask, 0);
+  int threshold = BINS - 1 + missing_right;
+  for (int w = 0; w < MASK_WORDS; ++w) threshold -= __popc(mask[w]);
+  split.feature = at, split.group = feature.group;
+  split.rule = feature.categorical ? CATEGORY_RULE : 2 * threshold + missing_right;
+}
+
+// With several `parts` every feature must be searched. `first_cells` is the size of group 0.
+KERNEL find_splits(const i64* __restrict__ settings, i64* status, const i64* __restrict__ jobs,
+                   const i64* __restrict__ exchange, const i64* __restrict__ kept,
+                   const i64* __restrict__ nodes, const i64* __restrict__ states,
+                   const i32* __restrict__ feature_words, i32 first_cells, i32 parts,
+                   i64* candidates) {
   Shared& shared = shared_memory<Shared>();
+  const Settings& s = *as<Settings>(settings);
+  const Feature* features = reinterpret_cast<const Feature*>(feature_words);
+  Status& now = *as<Status>(status);
+  if (blockIdx.x == 0 && threadIdx.x == 0) now.spent_words = now.words;
   const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-  const int channels = GRADIENTS + (classes ? classes : 1),
-            entry_cells = 2 + ceil_div(width, WORD_BINS);
-  for (i64 job = blockIdx.x; job < job_count; job += gridDim.x) {
-    const i64 start = jobs[3 * job + 1];
-    const i64* data = start < built_cells ? built + start : derived + (start - built_cells);
-    const Histogram histogram = {data,      jobs[3 * job + 2], entry_cells,
-                                 used_bins, classes,           channels};
-    i64* result = results + job * (SUMS_OFFSET + 2 * channels);
-    i64* whole = result + SUMS_OFFSET + channels;
-    unsigned char* mask = reinterpret_cast<unsigned char*>(result + MASK_CELL);
-    const auto sum_channels = [&](int j, u32 chosen, i64* sums) {
+  const int channels = int(s.channels), width = int(s.n_features), span = ceil_div(width, parts);
+  for (i64 work = blockIdx.x; work < now.n_jobs * parts; work += gridDim.x) {
+    const Job job = as<Job>(jobs)[work / parts];
+    i64* words = candidates + work * (CANDIDATE_WORDS + 2 * channels);
+    i64 *left = words + CANDIDATE_WORDS, *root_sums = left + channels;
+    const i64* whole = job.node ? nodes + job.node * (SPLIT_WORDS + channels) + SPLIT_WORDS : root_sums;
+    const Histogram histogram = {(job.derived ? kept : exchange) + job.offset,
+                                 job.entries * s.ranks,
+                                 whole,
+                                 int(s.entry_words),
+                                 int(s.n_cells),
+                                 int(s.n_classes),
+                                 channels};
+    const auto sum_channels = [&](const Feature& feature, u32 chosen, i64* sums) {
       for (int c = warp; c < channels; c += WARPS) {
-        const i64 sum = Column{histogram, shared.rooms[warp], j, lane, false}.sum(c, chosen);
+        const bool absent = sums == left && c >= GRADIENT && s.n_classes && !whole[c];
+        const Column column = {histogram, shared.rooms[warp], feature, lane, false};
+        const i64 sum = absent ? 0 : column.sum(c, chosen);
         if (lane == 0) sums[c] = sum;
       }
     };
-    sum_channels(0, ~0u, whole);
+    if (job.node == 0) sum_channels({0, first_cells, false, 0, 0, NONE, 0, 0}, ~0u, root_sums);
     __syncthreads();
 
-    const u64 node_key = mix(key, jobs[3 * job]);
-    const auto column_at = [&](int turn) {
-      return shuffle ? shuffled(turn, width, node_key) : turn;
-    };
+    const u64 key = as<NodeState>(states)[job.node].key;
+    const auto feature_at = [&](int turn) { return s.shuffle ? shuffled(turn, width, key) : turn; };
+    unsigned char* mask = reinterpret_cast<unsigned char*>(shared.mask);
+    const int first = int(work % parts) * span, end = lesser(first + span, width);
     double best = NO_SPLIT;
-    int best_turn = -1;
-    for (int top = 0, tried = 0; top < width && tried < features; top += WARPS) {
-      Column column = {histogram, shared.rooms[warp], 0, lane, false};
+    int best_turn = NONE;
+    for (int top = first, tried = 0; top < end && tried < s.max_features; top += WARPS) {
+      Column column = {histogram, shared.rooms[warp], {}, lane, false};
       Choice choice = {CONSTANT, 0, 0, 0};
-      if (top + warp < width) {
-        column.column = column_at(top + warp);
-        choice =
-            search(column, categorical[column.column], whole, {min_rows, min_hessian, penalty});
+      if (top + warp < end) {
+        column.feature = features[feature_at(top + warp)];
+        choice = search(column, s);
       }
       if (lane == 0) shared.scores[warp] = choice.score;
       __syncthreads();
-      for (int w = 0; w < WARPS && tried < features; ++w) {
+      for (int w = 0; w < WARPS && tried < s.max_features; ++w) {
         tried += shared.scores[w] != CONSTANT;
         if (shared.scores[w] > best) best = shared.scores[w], best_turn = top + w;
       }
       if (best_turn == top + warp) mask[lane] = mask_bits(column, choice, whole[HESSIAN]);
       __syncthreads();
     }
-    if (best_turn >= 0) {
-      const int j = column_at(best_turn);
-      sum_channels(j, ~u32(mask[lane]), result + SUMS_OFFSET);
-      if (threadIdx.x == 0) result[0] = j + 1;
-    }
+
+    Candidate& candidate = *as<Candidate>(words);
+    if (threadIdx.x == 0) candidate.score = best;
+    if (best_turn == NONE) continue;
+    const int at = feature_at(best_turn);
+    sum_channels(features[at], ~u32(mask[lane]), left);
+    if (warp == WARPS - 1) describe(candidate.split, at, features[at], shared.mask);
+    __syncthreads();
+    if (threadIdx.x == 0) candidate.split.gain = gain_of(left, whole, s);
   }
 }

@@ -1,107 +1,104 @@
-"""Launchers for the trees' losses and pairs."""
+"""The launcher of a boosting round's pass over the rows."""
 
+import struct
 from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
 
-from gpugnok.arrays import BLOCK_ROWS, DType
+from gpugnok.arrays import BLOCK_ROWS, Array, DType, power_of_two
 from gpugnok.fixedpoint import EXACT_DIGITS
-from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.kernel import WARP, Kernel
-from gpugnok.kernels.runtime.launching import DevicePass, DeviceRows, launch, upcoming
-from gpugnok.kernels.tree.ensemble import tree_kernel
-from gpugnok.kernels.tree.histograms import list_kernel, siblings_kernel
-from gpugnok.kernels.tree.splits import splits_kernel
-from gpugnok.ops.tree.ensemble import NODES
-from gpugnok.ops.tree.gradients import (
-    GRADIENT_PAIRS,
-    LOSS_SUMS,
-    NORMALISERS,
-    GradientPairs,
-    ResidualDigits,
-    TreeLoss,
-    TreeObjective,
+from gpugnok.kernels.runtime.launching import (
+    DevicePass,
+    DeviceRows,
+    Parameters,
+    launch,
+    parameters,
+    upcoming,
 )
+from gpugnok.kernels.tree.ensemble import tree_kernel
+from gpugnok.kernels.tree.growth import growth_kernels
+from gpugnok.ops.tree import gradients
+from gpugnok.ops.tree.gradients import ComputeGradients, LossKind, Quantization, TreeObjective
+
+_THREADS = 256
+#: Nodes whose splits wait in shared memory.
+_STAGED = 2048
+#: Larger updates are not replayed, which spares pinning memory for them.
+_MOST_REPLAYED_NODES = 1 << 14
+
+_OBJECTIVE = struct.Struct("3q2Q6d")
+_UNSCALED = Quantization(1.0, 1.0, 0.0, 0.0)
 
 
 @cache
-def loss_kernel(dtype: DType) -> Kernel:
+def gradients_kernel(dtype: DType) -> Kernel:
+    names = "EXACT_SUMS", "MAGNITUDES", "MAGNITUDE_OF_ONE", "PROBABILITY_BITS"
+    words = _STAGED + gradients.FIRST_MAGNITUDE + _THREADS // WARP * gradients.EXACT_SUMS
     return tree_kernel(
-        "tree_loss", dtype, resident_blocks=3, LOSS_SUMS=LOSS_SUMS, EXACT_DIGITS=EXACT_DIGITS
+        "compute_gradients",
+        dtype,
+        threads=_THREADS,
+        shared_bytes=8 * words + 4 * gradients.MAGNITUDES,
+        resident_blocks=3,
+        STAGED=_STAGED,
+        EXACT_DIGITS=EXACT_DIGITS,
+        **{name: getattr(gradients, name) for name in names},
     )
 
 
-@cache
-def pairs_kernel(dtype: DType) -> Kernel:
-    return tree_kernel("tree_pairs", dtype, resident_blocks=3)
-
-
-@cache
-def digits_kernel(dtype: DType) -> Kernel:
-    return tree_kernel("residual_digits", dtype, resident_blocks=4)
-
-
-def _inputs(objective: TreeObjective, on: DevicePass) -> tuple[Buffer | None, ...]:
-    """The objective as objective.cuh reads it, the targets and the weights."""
-    head = [objective.kind, len(objective.base), objective.unit, objective.quantile]
-    head += [*divmod(objective.held_key, 2**32), objective.held_below]
-    head.append(len(objective.class_weights))
-    packed = np.concatenate([head, objective.base, objective.class_weights], dtype=np.float64)
-    return on.stream.send(packed), on.rows.targets, on.rows.weights
-
-
-@launch.register
-def _(op: TreeLoss, on: DevicePass) -> int:
-    rows, kernel = on.rows, loss_kernel(on.rows.dtype)
-    on.stream.launch(
-        kernel,
-        on.stream.grid(kernel, rows.count, kernel.threads // WARP * BLOCK_ROWS),
-        *(
-            *_inputs(op.objective, on),
-            on.row_buffers[op.objective.sums],
-            rows.count,
-            rows.first_row,
-        ),
-        *(on.row_buffers.get(NORMALISERS), on.accumulators),
+def packed_objective(objective: TreeObjective, quantization: Quantization | None) -> Array:
+    """As objective.cuh reads it."""
+    head = _OBJECTIVE.pack(
+        *(objective.kind, len(objective.base), len(objective.class_weights)),
+        *(objective.held_key, objective.held_threshold, objective.unit, objective.quantile),
+        *(quantization or _UNSCALED),
     )
-    return 0
+    tail = np.concatenate([objective.base, objective.class_weights], dtype=np.float64)
+    return np.frombuffer(head + tail.tobytes(), np.int64)
+
+
+def _padded(array: Array, length: int) -> Array:
+    padded = np.zeros(length, array.dtype)
+    padded[: len(array)] = array
+    return padded
+
+
+@parameters.register
+def _(op: ComputeGradients, rows: DeviceRows) -> Parameters:
+    """Trees are padded to a few lengths, so that the rounds share their recorded launches."""
+    arrays, room = [packed_objective(op.objective, op.quantization)], 0
+    if op.update is not None:
+        extents, nodes = op.update.trees
+        room, words = power_of_two(len(nodes)), nodes.view(np.int64)
+        arrays += [extents.view(np.int64), _padded(words, room * nodes.itemsize // 8)]
+        arrays.append(_padded(op.update.values, room))
+    key = op.reads, op.writes, len(arrays[0]), room
+    return key if room <= _MOST_REPLAYED_NODES else None, arrays
 
 
 @launch.register
-def _(op: GradientPairs, on: DevicePass) -> int:
-    rows, kernel = on.rows, pairs_kernel(on.rows.dtype)
-    read = [on.row_buffers[f] if f in op.reads else None for f in (op.objective.sums, NORMALISERS)]
+def _(op: ComputeGradients, on: DevicePass) -> int:
+    rows, kernel, objective = on.rows, gradients_kernel(on.rows.dtype), op.objective
+    packed, *trees = on.parameters
+    update = None, 0, None, None, 0, None
+    if op.update is not None:
+        (extents, nodes, values), layout = trees, op.update.layout
+        tiles = on.row_buffers[layout.tiles]
+        update = tiles, layout.n_groups, extents, nodes, values.size, values  # type: ignore[assignment]
     on.stream.launch(
         kernel,
-        on.stream.grid(kernel, rows.count, kernel.threads),
-        *(*_inputs(op.objective, on), *read, rows.count, rows.first_row),
-        *(op.output or 0, op.gradient_scale, op.hessian_scale),
-        on.stream.send(op.thresholds) if len(op.thresholds) else None,
-        *(len(op.thresholds), op.key),
-        *(on.row_buffers[GRADIENT_PAIRS], on.row_buffers[NODES]),
-    )
-    return 0
-
-
-@launch.register
-def _(op: ResidualDigits, on: DevicePass) -> int:
-    rows, kernel, objective = on.rows, digits_kernel(on.rows.dtype), op.objective
-    on.stream.launch(
-        kernel,
-        on.stream.grid(kernel, rows.count, kernel.threads),
-        *(rows.targets, *(on.row_buffers[row_buffer] for row_buffer in op.reads), rows.count),
-        *(float(objective.base[0]), objective.unit),
-        *(on.stream.send(op.leaves), on.stream.send(op.prefixes), op.shift, on.accumulators),
+        on.stream.grid(kernel, rows.count, BLOCK_ROWS),
+        *(packed, rows.targets, rows.weights),
+        on.row_buffers[objective.sums] if op.reads else None,
+        *(rows.count, rows.first_row, *update),
+        on.row_buffers[objective.pairs] if op.quantization else None,
+        on.accumulators,
     )
     return 0
 
 
 @upcoming.register
-def _(op: TreeLoss, rows: DeviceRows) -> Iterator[Kernel]:
-    yield from (pairs_kernel(rows.dtype), list_kernel(), splits_kernel(), siblings_kernel())
-
-
-@upcoming.register
-def _(op: GradientPairs, rows: DeviceRows) -> Iterator[Kernel]:
-    yield from (list_kernel(), splits_kernel(), siblings_kernel())
+def _(op: ComputeGradients, rows: DeviceRows) -> Iterator[Kernel]:
+    yield from growth_kernels(op.objective.kind == LossKind.CLASSES)

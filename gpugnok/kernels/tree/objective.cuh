@@ -1,34 +1,40 @@
-// The trees' objective, as gpugnok/ops/tree/gradients.py declares it and kernels/tree/gradients.py
-// packs it.
+// The trees' objective and quantization, as gpugnok/ops/tree/gradients.py declares them and
+// kernels/tree/gradients.py packs them.
 #pragma once
 
-#include "common/hashing.cuh"
 #include "tree/trees.cuh"
 
 enum Kind { CLASSES, SQUARED, QUANTILE, POISSON, LOGISTIC, SOFTMAX };
 
+// The base of each output follows it, and then the classes' weights.
 struct Objective {
-  int kind, outputs;
+  i64 kind, outputs, n_class_weights;
+  u64 held_key, held_threshold;
   double unit, quantile;
-  u64 held_key, held_below;
-  const double *base, *class_weights;
+  double gradient_scale, hessian_scale, max_gradient, max_hessian;
 
-  DEVICE explicit Objective(const double* packed)
-      : kind(int(packed[0])),
-        outputs(int(packed[1])),
-        unit(packed[2]),
-        quantile(packed[3]),
-        held_key(u64(packed[4]) << 32 | u64(packed[5])),
-        held_below(u64(packed[6])),
-        base(packed + 8),
-        class_weights(packed[7] ? packed + 8 + outputs : nullptr) {}
+  DEVICE double base(int output) const { return reinterpret_cast<const double*>(this + 1)[output]; }
 
   DEVICE double weight(const real* weights, i64 row, real target) const {
     const double given = weights ? weights[row] : 1;
-    return class_weights ? given * class_weights[int(target)] : given;
+    return n_class_weights ? given * base(int(outputs) + int(target)) : given;
   }
 
   DEVICE bool holds_out(u64 global_row) const {
-    return held_below && mix(held_key, global_row) >> 32 < held_below;
+    return held_threshold && mix(held_key, global_row) >> 32 < held_threshold;
+  }
+
+  DEVICE double residual(real target, real sum) const { return (target - base(0) - sum) * unit; }
+
+  // Scaled by the rounded hessian, a leaf's value stays a true mean over its rows.
+  DEVICE double by_hessian(double gradient, double hessian) const {
+    return gradient * (hessian * (gradient_scale / hessian_scale));
   }
 };
+
+DEVICE const Objective& objective_at(const i64* words) {
+  return *reinterpret_cast<const Objective*>(words);
+}
+
+// A size of at least 2^e, and less than twice that, has exponent e.
+DEVICE int exponent_of(double size) { return int(__double_as_longlong(size) >> 52 & 0x7ff) - 1023; }

@@ -14,12 +14,10 @@ from gpugnok.engine.placement import Placement
 from gpugnok.engine.shards import Shard
 from gpugnok.kernels.common.sparse import has_sparse_launcher
 from gpugnok.kernels.runtime.device import Buffer, Event
-from gpugnok.kernels.runtime.launching import DeviceCsr, DeviceRows, Stored
+from gpugnok.kernels.runtime.launching import DeviceCsr, DeviceRows, Piece, Stored
 from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.base import Op, RowBuffer
 
-#: Rows and their row buffers, ready for one launch.
-Piece = tuple[DeviceRows, Mapping[RowBuffer, Buffer]]
 #: A run's rows, and what brings a window of them if they are not resident.
 Paged = tuple[DeviceRows, Callable[[Array], DeviceRows] | None]
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from gpugnok.arrays import Array
 from gpugnok.engine.executors import allreduce
 from gpugnok.engine.executors.base import MINIMAL, RESIDENT, OutOfMemory, run_alone
 from gpugnok.engine.executors.contexts import DeviceContext, ResidentContext
+from gpugnok.engine.executors.device_programs import ProgramRunner
 from gpugnok.engine.executors.streaming import StreamedContext
 from gpugnok.engine.memory.capacity import device_room
 from gpugnok.engine.memory.host_rows import HostRows
@@ -44,6 +45,7 @@ from gpugnok.ops.base import (
     RowBuffer,
     import_backend,
 )
+from gpugnok.ops.common.programs import Program
 
 # Streaming cannot help a device whose rows and row buffers take less than this share of its room.
 _WORTH_STREAMING = 1 / 8
@@ -85,6 +87,7 @@ class DeviceExecutor:
         #: with, so it is timed by the host's clock, from the first launch after a wait.
         self._single: ResidentContext | None = None
         self._shares: list[float] = []
+        self._programs: ProgramRunner | None = None
         self._busy_since: float | None = None
         try:
             self._open()
@@ -227,6 +230,8 @@ class DeviceExecutor:
     def rounds(
         self, op: Rounds[Any], given: Sequence[Copies], shared: bool
     ) -> Generator[Array, None, Copies]:
+        if isinstance(op, Program):
+            return (yield from self._program(op, shared))
         try:
             timed = self._contexts if self._single is None else []
             starts = [context.stream.timestamp() for context in timed]
@@ -238,12 +243,7 @@ class DeviceExecutor:
             for number, sums in enumerate(zip(*chains, strict=True)):
                 if len(sums) > 1:
                     self._reducer().start_round(sums, number)
-                if not shared:
-                    yield _NO_SUMS
-                    continue
-                yield (merged := self._fetch(sums))
-                for stream, own in zip(self._streams, sums, strict=True):
-                    stream.copy(own, stream.send(merged))
+                yield from self._share(sums, shared)
         except DeviceFault as fault:
             self._raise_if_streaming_helps(fault)
             raise
@@ -251,6 +251,32 @@ class DeviceExecutor:
             context.spans.append((began, context.stream.timestamp()))
         self._counters.traffic.passes += 1
         return accumulators
+
+    def _share(self, sums: Sequence[Buffer], shared: bool) -> Iterator[Array]:
+        """Pause after a round. The caller adds other processes' sums to those that are `shared`."""
+        if not shared:
+            yield _NO_SUMS
+            return
+        yield (merged := self._fetch(sums))
+        for stream, own in zip(self._streams, sums, strict=True):
+            stream.copy(own, stream.send(merged))
+
+    def _program(self, op: Program[Any], shared: bool) -> Generator[Array, None, Copies]:
+        def merge(sums: Sequence[Buffer]) -> Iterator[Array]:
+            if len(sums) > 1:
+                self._reducer().start(sums, "sum")
+            return self._share(sums, shared)
+
+        if self._programs is None:
+            self._programs = ProgramRunner(self._contexts, self._single, self._first_rank)
+        self._busy_since = self._busy_since or time.perf_counter()
+        try:
+            result = yield from self._programs.run(op, shared, merge, self._fetch)
+        except DeviceFault as fault:
+            self._raise_if_streaming_helps(fault)
+            raise
+        self._counters.traffic.passes += op.n_runs
+        return [result]
 
     def _chain(
         self, op: Rounds[Any], at: int, accumulators: Buffer, given: Sequence[Copies]
@@ -280,6 +306,16 @@ class DeviceExecutor:
         accumulators = self._fetch(started) if single is None else single.stream.fetch(started[0])
         self._record_time()
         return accumulators
+
+    def fetch_all(self, started: Sequence[Copies]) -> list[Array]:
+        parts = [copies[0] for copies in started]
+        try:
+            joined = self.fetch_accumulators([self._streams[0].concatenate(parts)])
+        except DeviceFault as fault:
+            self._raise_if_streaming_helps(fault)
+            raise
+        ends = accumulate(part.size for part in parts)
+        return [joined[end - part.size : end] for part, end in zip(parts, ends, strict=True)]
 
     def _fetch(self, copies: Sequence[Buffer]) -> Array:
         deadline = None if self._all_reduce is None else allreduce.DEADLINE
@@ -332,7 +368,7 @@ class DeviceExecutor:
         for context in self._contexts:
             context.close()
         self._contexts.clear()
-        self._single = None
+        self._single = self._programs = None
         for stream in self._streams:
             stream.close()
         if self._deselect is not None:

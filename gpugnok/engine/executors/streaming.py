@@ -12,7 +12,7 @@ from functools import partial
 from itertools import pairwise
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType, round_up
-from gpugnok.engine.executors.contexts import DeviceContext, Paged, Piece
+from gpugnok.engine.executors.contexts import DeviceContext, Paged
 from gpugnok.engine.memory.capacity import device_room
 from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.memory.sparse_rows import SparseRows
@@ -23,7 +23,7 @@ from gpugnok.engine.shards import Shard
 from gpugnok.engine.source import HostSource
 from gpugnok.errors import DeviceFault
 from gpugnok.kernels.runtime.device import Buffer, Event
-from gpugnok.kernels.runtime.launching import DeviceRows, Stored
+from gpugnok.kernels.runtime.launching import DeviceRows, Piece, Stored
 from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.base import Op, RowBuffer
 

@@ -54,6 +54,10 @@ class DeviceRows:
         return replace(self, values=self.targets, width=self.targets.size // self.count)
 
 
+#: Rows and their row buffers, ready for one launch.
+Piece = tuple[DeviceRows, Mapping[RowBuffer, Buffer]]
+
+
 @dataclass(slots=True)
 class DevicePass:
     stream: Stream

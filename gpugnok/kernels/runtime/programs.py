@@ -1,21 +1,18 @@
 """How a program finds its workspace on a device, and what the executor may ask of that."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from functools import singledispatch
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from gpugnok.arrays import Array
 from gpugnok.kernels.runtime.device import Buffer
-from gpugnok.kernels.runtime.launching import DeviceRows
+from gpugnok.kernels.runtime.launching import Piece
 from gpugnok.kernels.runtime.stream import Stream
-from gpugnok.ops.base import Op, RowBuffer
+from gpugnok.ops.base import Op
 from gpugnok.ops.common.programs import Program, Step
 
 Kind = TypeVar("Kind", bound=Program[Any])
-
-#: Rows and their row buffers, ready for one launch.
-Piece = tuple[DeviceRows, Mapping[RowBuffer, Buffer]]
 
 
 class Replay(NamedTuple):

@@ -87,7 +87,9 @@ class Stream:
         return self._workspace.take(size, dtype)
 
     def zeros(self, size: int, dtype: DType | type) -> Buffer:
-        buffer = self._workspace.take(size, dtype)
+        return self.zero(self._workspace.take(size, dtype))
+
+    def zero(self, buffer: Buffer) -> Buffer:
         self._in_use[id(buffer.owner)] = buffer.owner
         self._queue.zero(buffer)
         if self._recording is not None:
@@ -170,6 +172,13 @@ class Stream:
         if (target.size, target.dtype) != (source.size, source.dtype):
             raise ValueError(f"cannot copy {source} into {target}")
         self.queue.copy(self.hold(target), self.hold(source))
+
+    def concatenate(self, parts: Sequence[Buffer]) -> Buffer:
+        """A new buffer with these end to end."""
+        joined, start = self.scratch(sum(part.size for part in parts), parts[0].dtype), 0
+        for part in parts:
+            self.copy(joined.part(start, start := start + part.size), part)
+        return joined
 
     def grid(self, kernel: Kernel, work: int, per_block: int = 1, multiple: int = 1) -> int:
         """Thread blocks for a persistent grid: all that run at once, or fewer for little work."""

@@ -76,8 +76,10 @@ DEVICE void plan_pair(const Tree& tree, i64 left, Sibling& first, Sibling& secon
     larger.source = DERIVED, larger.words = 0;
     smaller.source = BUILT, smaller.words = s.histogram_words();
   };
-  if (second.rows > first.rows) subtract(second, first);
-  else subtract(first, second);
+  if (second.rows > first.rows)
+    subtract(second, first);
+  else
+    subtract(first, second);
 }
 
 // Each job has `parts` candidates. `extent` gets the tree's place in the result.
@@ -89,7 +91,8 @@ KERNEL apply_splits(const i64* __restrict__ settings, i64* status, const i64* ca
   const Settings& s = *as<Settings>(settings);
   Status& now = *as<Status>(status);
   const i64 spent = now.spent_words;
-  for (i64 at = i64(blockIdx.x) * THREADS + threadIdx.x; at < spent; at += i64(gridDim.x) * THREADS) {
+  for (i64 at = i64(blockIdx.x) * THREADS + threadIdx.x; at < spent;
+       at += i64(gridDim.x) * THREADS) {
     exchange[at] = 0;
   }
   const i64 n_jobs = blockIdx.x ? 0 : now.n_jobs;
@@ -158,7 +161,8 @@ KERNEL apply_splits(const i64* __restrict__ settings, i64* status, const i64* ca
         }
         if (one.searched) {
           const bool derived = one.source == DERIVED;
-          as<Job>(jobs)[job++] = {node, derived, derived ? state.slot * s.histogram_words() : offset,
+          as<Job>(jobs)[job++] = {node, derived,
+                                  derived ? state.slot * s.histogram_words() : offset,
                                   one.source == ENTRIES ? one.rows : 0, 0};
         }
         offset += one.words;

@@ -58,15 +58,19 @@ KERNEL bin_rows(const real* __restrict__ rows, i64 n, i32 width, i32 n_groups, i
           UNROLL_BY(1)
           for (int above = feature.n_bins - 2; below < above;) {
             const int middle = (below + above) / 2;
-            if (cuts[i64(at) * BINS + middle] < values[k]) below = middle + 1;
-            else above = middle;
+            if (cuts[i64(at) * BINS + middle] < values[k])
+              below = middle + 1;
+            else
+              above = middle;
           }
         }
         infinite |= fabs(values[k]) == infinity();
         const int bin = below + (values[k] == values[k]);
         if (bin == feature.default_bin || top + k >= n) continue;
-        if (bytes >> 8 * k & 255) atomicAdd(accumulators + 1 + at, 1ull);
-        else bytes |= u64(feature.first_byte + bin) << 8 * k;
+        if (bytes >> 8 * k & 255)
+          atomicAdd(accumulators + 1 + at, 1ull);
+        else
+          bytes |= u64(feature.first_byte + bin) << 8 * k;
       }
     }
     UNROLL

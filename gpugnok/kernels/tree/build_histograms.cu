@@ -90,10 +90,11 @@ KERNEL build_histograms(const i64* __restrict__ settings, const i64* __restrict_
   if (!n_built) return;
   const int words = ceil_div(int(s.n_groups), WORD_BINS), lanes_a_row = words > 2 ? 4 : words;
   const int planes = CLASSES ? lesser(2 * BINS / used_bins, n_classes) : 1;
-  const int tiles = ceil_div(words, 4), slices = tiles * (CLASSES ? ceil_div(n_classes, planes) : 1);
+  const int tiles = ceil_div(words, 4),
+            slices = tiles * (CLASSES ? ceil_div(n_classes, planes) : 1);
   const i64 total = order ? starts[n_built] : n;
-  const int shares = int(lesser<i64>(gridDim.x > u32(slices) ? gridDim.x / slices : 1,
-                                     total / LEAST_ROWS + n_built));
+  const int shares = int(
+      lesser<i64>(gridDim.x > u32(slices) ? gridDim.x / slices : 1, total / LEAST_ROWS + n_built));
   const int quads = planes * used_bins * WARP / 4, rows_at_once = THREADS / lanes_a_row;
   const Draws draws = {thresholds, int(s.n_thresholds), as<Seed>(seed)->row_key};
   const u32 n_outputs = u32(s.n_outputs);
@@ -116,14 +117,20 @@ KERNEL build_histograms(const i64* __restrict__ settings, const i64* __restrict_
     int list = 0;
     for (int after = n_built; order && after - list > 1;) {
       const int middle = (list + after) / 2;
-      if (starts[middle] <= begin) list = middle;
-      else after = middle;
+      if (starts[middle] <= begin)
+        list = middle;
+      else
+        after = middle;
     }
     for (; begin < end; ++list) {
       const u32 count = (order ? lesser(starts[list + 1], end) : end) - begin;
       if (!count) continue;
-      const Output out = {as<u64>(exchange) + as<Built>(built)[list].offset, group_cells,
-                          int(s.n_cells), int(s.n_groups), tile * WARP, lanes_a_row * WORD_BINS};
+      const Output out = {as<u64>(exchange) + as<Built>(built)[list].offset,
+                          group_cells,
+                          int(s.n_cells),
+                          int(s.n_groups),
+                          tile * WARP,
+                          lanes_a_row * WORD_BINS};
       __syncthreads();
       for (u32 top = threadIdx.x / lanes_a_row; word < words && top < count;
            top += BATCH * rows_at_once) {

@@ -50,8 +50,8 @@ struct Column {
                         : h.classes          ? hessian * (gradient == channel - GRADIENT)
                                              : gradient;
       if (!value) continue;
-      const u32 bin = reinterpret_cast<const unsigned char*>(entry + 1)[feature.group] -
-                      feature.first_byte;
+      const u32 bin =
+          reinterpret_cast<const unsigned char*>(entry + 1)[feature.group] - feature.first_byte;
       atomicAdd(cell_of(bin < u32(feature.n_bins) ? bin : feature.default_bin), u64(value));
     }
     if (!h.entries) {

@@ -58,8 +58,8 @@ DEVICE double log_sum_exp(const Objective& objective, const real* sums) {
 
 DEVICE i64 quantize(const Objective& objective, int kind, double weight, Terms terms) {
   if (!(weight > 0)) return 0;
-  const double hessian =
-      rint(fmin(fmax(weight * terms.hessian * objective.hessian_scale, 1.0), objective.max_hessian));
+  const double hessian = rint(
+      fmin(fmax(weight * terms.hessian * objective.hessian_scale, 1.0), objective.max_hessian));
   double gradient = terms.gradient;
   if (kind != CLASSES) {
     gradient = kind < POISSON ? objective.by_hessian(gradient, hessian)
@@ -137,8 +137,10 @@ KERNEL compute_gradients(const i64* __restrict__ packed, const real* __restrict_
                         ? Terms{normaliser - (objective.base(int(y)) + own[int(y)]), 0, 0, 0}
                         : row_terms(objective, kind, y, own[0]);
       if (given > 0) {
-        if (held) parts[HELD_LOSS] += given * terms.loss, parts[HELD_WEIGHT] += given;
-        else parts[LOSS] += given * terms.loss, parts[WEIGHT] += given;
+        if (held)
+          parts[HELD_LOSS] += given * terms.loss, parts[HELD_WEIGHT] += given;
+        else
+          parts[LOSS] += given * terms.loss, parts[WEIGHT] += given;
       }
       if (weight > 0 && terms.size != 0) {
         const int magnitude = exponent_of(terms.size) + MAGNITUDE_OF_ONE;
@@ -179,6 +181,7 @@ KERNEL compute_gradients(const i64* __restrict__ packed, const real* __restrict_
   }
   publish_accumulators(accumulators, shared.accumulators, FIRST_MAGNITUDE);
   for (int i = threadIdx.x; i < MAGNITUDES; i += THREADS) {
-    if (shared.magnitudes[i]) atomicAdd(accumulators + FIRST_MAGNITUDE + i, u64(shared.magnitudes[i]));
+    if (shared.magnitudes[i])
+      atomicAdd(accumulators + FIRST_MAGNITUDE + i, u64(shared.magnitudes[i]));
   }
 }

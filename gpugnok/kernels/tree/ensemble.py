@@ -39,6 +39,10 @@ def scale_kernel(dtype: DType) -> Kernel:
 
 @launch.register
 def _(op: AddTrees, on: DevicePass) -> int:
+    if not len(op.trees):
+        if op.fresh:
+            on.stream.zero(on.row_buffers[op.writes[0]])
+        return 0
     rows, trees, bins = on.rows, op.trees, op.reads[0]
     kernel, values = (
         add_kernel(bins.shape[0], rows.dtype),
@@ -52,7 +56,7 @@ def _(op: AddTrees, on: DevicePass) -> int:
         *(on.stream.send(array) if array.size else None for array in arrays),
         *(len(trees), values.shape[1], op.outputs, op.fresh, on.row_buffers[op.writes[0]]),
     )
-    return int(len(trees) > 0)
+    return 1
 
 
 @launch.register

@@ -92,7 +92,8 @@ DEVICE Choice search(Column& column, const Settings& limits) {
   UNROLL
   for (int k = 0; k < 2 * SPAN; ++k) {
     const i64 rows = values[k % SPAN] - k / SPAN * missing_rows;
-    allowed |= u32(ends >> k % SPAN & (lesser(rows, whole[COUNT] - rows) >= limits.min_samples_leaf)) << k;
+    allowed |=
+        u32(ends >> k % SPAN & (lesser(rows, whole[COUNT] - rows) >= limits.min_samples_leaf)) << k;
   }
   column.load(HESSIAN, hessians);
   const i64 missing_hessian = column.accumulate(hessians), all_hessian = whole[HESSIAN];
@@ -120,7 +121,8 @@ DEVICE Choice search(Column& column, const Settings& limits) {
     for (int s = 0; s < SPAN; ++s) {
       const i64 hessian = hessians[s] - side * missing_hessian;
       const double left = double(hessian), right = double(all_hessian - hessian);
-      if (!(allowed >> (side * SPAN + s) & 1) || fmin(left, right) < limits.min_child_hessian) continue;
+      if (!(allowed >> (side * SPAN + s) & 1) || fmin(left, right) < limits.min_child_hessian)
+        continue;
       const double score = squares[s] / ((left + limits.l2) * (right + limits.l2));
       if (score > best.score)
         best = {score, side * BINS + column.lane * SPAN + s, hessian, best.occupied};
@@ -167,8 +169,8 @@ DEVICE u32 mask_bits(const Column& column, Choice choice, i64 all_hessian) {
   return bits;
 }
 
-// Negative where a split is not worth making. Mixed classes are split even for no gain, as a pattern
-// such as exclusive-or shows none until the second split.
+// Negative where a split is not worth making. Mixed classes are split even for no gain, as a
+// pattern such as exclusive-or shows none until the second split.
 DEVICE double gain_of(const i64* left, const i64* whole, const Settings& s) {
   const auto penalised = [&](i64 hessian) { return double(hessian < 1 ? 1 : hessian) + s.l2; };
   const double a = penalised(left[HESSIAN]), b = penalised(whole[HESSIAN] - left[HESSIAN]);
@@ -219,7 +221,8 @@ KERNEL find_splits(const i64* __restrict__ settings, i64* status, const i64* __r
     const Job job = as<Job>(jobs)[work / parts];
     i64* words = candidates + work * (CANDIDATE_WORDS + 2 * channels);
     i64 *left = words + CANDIDATE_WORDS, *root_sums = left + channels;
-    const i64* whole = job.node ? nodes + job.node * (SPLIT_WORDS + channels) + SPLIT_WORDS : root_sums;
+    const i64* whole =
+        job.node ? nodes + job.node * (SPLIT_WORDS + channels) + SPLIT_WORDS : root_sums;
     const Histogram histogram = {(job.derived ? kept : exchange) + job.offset,
                                  job.entries * s.ranks,
                                  whole,

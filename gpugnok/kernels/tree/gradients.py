@@ -96,7 +96,7 @@ def _(op: ComputeGradients, on: DevicePass) -> int:
         on.row_buffers[objective.pairs] if op.quantization else None,
         on.accumulators,
     )
-    return 0
+    return int(op.update is not None)
 
 
 @upcoming.register

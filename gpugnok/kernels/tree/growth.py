@@ -14,7 +14,8 @@ import numpy as np
 from gpugnok.arrays import Array, ceil_div
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.kernel import C_TYPES, WARP, Kernel
-from gpugnok.kernels.runtime.programs import DeviceProgram, Piece, Replay, device_program
+from gpugnok.kernels.runtime.launching import Piece
+from gpugnok.kernels.runtime.programs import DeviceProgram, Replay, device_program
 from gpugnok.kernels.runtime.stream import Argument, Stream
 from gpugnok.kernels.tree.ensemble import ANY_TYPE, tree_kernel
 from gpugnok.kernels.tree.workspace import Bounds, NodeTables, Status, Workspace
@@ -108,7 +109,8 @@ def _shape(op: GrowTrees) -> Hashable:
     """All that the workspace and the launches depend on. A worker gets new objects with each op."""
     growth, split = op.growth, op.parameters
     sizes = growth.n_rows, growth.n_outputs, growth.n_classes, len(growth.draw_thresholds)
-    return sizes, op.exchange, split.max_depth, split.min_samples_leaf, split.max_features
+    limits = split.max_depth, split.min_samples_leaf, split.max_features
+    return growth.layout.digest, sizes, limits, op.exchange
 
 
 @device_program.register
@@ -136,9 +138,7 @@ class _Grower(DeviceProgram[GrowTrees]):
         self._record_words = SPLIT_WORDS + op.growth.channels
 
     def serves(self, op: GrowTrees) -> bool:
-        layout, own = op.growth.layout, self._op.growth.layout
-        same = layout is own or layout.features.tobytes() == own.features.tobytes()
-        return same and _shape(op) == _shape(self._op)
+        return _shape(op) == _shape(self._op)
 
     def parameters(self, op: GrowTrees) -> Sequence[Array]:
         growth, layout, thresholds = op.growth, op.growth.layout, op.growth.draw_thresholds
@@ -301,7 +301,9 @@ class _Grower(DeviceProgram[GrowTrees]):
         else:
             self._stream.zero(space.cursors)
             route(True, None)
-            self._queue(small_kernel("start_lists"), 1, 1, space.status, space.starts, space.cursors)
+            self._queue(
+                small_kernel("start_lists"), 1, 1, space.status, space.starts, space.cursors
+            )
             route(False, self._order)
         return self._order
 

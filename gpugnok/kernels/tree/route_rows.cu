@@ -67,7 +67,8 @@ KERNEL route_rows(const i64* __restrict__ settings, const i64* __restrict__ seed
       }
       UNROLL
       for (int k = 0; k < BATCH; ++k) {
-        if (move[k].left_child) node[k] = move[k].child(byte[k], split_of(nodes, node[k], channels));
+        if (move[k].left_child)
+          node[k] = move[k].child(byte[k], split_of(nodes, node[k], channels));
         if (move[k].left_child || (fresh && mine + k * THREADS < n)) {
           row_nodes[mine + k * THREADS] = (SOURCE)node[k];
         }

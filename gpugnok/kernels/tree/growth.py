@@ -35,7 +35,7 @@ from gpugnok.ops.tree.growth import (
 )
 
 _ROUTED_ROWS, _SHARED_LISTS = 2048, 2048
-_HISTOGRAM_ROWS = 4096
+_HISTOGRAM_ROWS, _HISTOGRAM_BATCH, _HISTOGRAM_GROUPS = 4096, 4, 16
 _SEARCH_WARPS = 4
 # `WarpRoom` in column_scan.cuh, and a score.
 _WARP_BYTES = 8 * (BINS + WARP) + 12 * BINS + 8
@@ -71,9 +71,10 @@ def histograms_kernel(classes: bool) -> Kernel:
     return tree_kernel(
         "build_histograms",
         ANY_TYPE,
-        threads=1024,
+        threads=512,
         shared_bytes=2 * 4 * BINS * WARP,
-        resident_blocks=1,
+        resident_blocks=2,
+        BATCH=_HISTOGRAM_BATCH,
         CLASSES=int(classes),
     )
 
@@ -271,13 +272,14 @@ class _Grower(DeviceProgram[GrowTrees]):
         if growth.n_rows <= self._op.exchange.small_rows:
             return
         bins, _, pairs = self._op.reads
-        slices = ceil_div(growth.layout.n_groups, WARP)
-        slices *= ceil_div(max(growth.n_classes, 1), 2 * BINS // self._used_bins)
+        slices = ceil_div(growth.layout.n_groups, _HISTOGRAM_GROUPS)
+        slices *= ceil_div(max(growth.n_classes, 1), 2 * (BINS // self._used_bins))
         shares = rows.count // _HISTOGRAM_ROWS + self._open_nodes
         self._queue(
             *(histograms_kernel(growth.n_classes > 0), slices * shares, 1),
             *(self._settings, self._seed, self._thresholds, space.status),
             *(buffers[bins], buffers[pairs], rows.count, rows.first_row),
+            *(growth.entry_words - 1, growth.n_outputs, len(growth.draw_thresholds)),
             *(space.group_cells, self._used_bins, space.built, space.starts, order, space.exchange),
         )
 

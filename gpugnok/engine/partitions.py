@@ -138,7 +138,7 @@ class Partitions:
 
     def fetch_all(self, first: Pending[Result], second: Pending[Other]) -> tuple[Result, Other]:
         """Fetch two results with one wait."""
-        found = self._guard(lambda on: on.fetch_all([own.held.accumulators for own in (first, second)]))
+        found = self._guard(lambda on: on.fetch_all([own.result.accumulators for own in (first, second)]))
         return first.decode(found[0]), second.decode(found[1])
 
     def take_columns(self, numbers: Array) -> Array:

@@ -118,13 +118,15 @@ def build_histograms(state: int, task: int, thread: int) -> int:
         for group in range(panel.first_group, panel.stop_group, panel.pass_groups):
             own = advance(cells, 2 * GROUP_PITCH * (group - panel.first_group))
             groups, bins = min(panel.pass_groups, panel.stop_group - group), advance(piece.bins, group)
-            run = advance(rows, top), min(_RUN_ROWS, stop - top)
-            _add_rows(own, tree.class_pitch, groups, bins, tree.row_bytes, piece.drawn, *run)
+            run, count = advance(rows, top), min(_RUN_ROWS, stop - top)
+            _add_rows(own, tree.class_pitch, groups, bins, tree.row_bytes, piece.drawn, run, count)
 
     lock, looks = advance(row_range(node, tree.n_slices), panel_number), 0
-    while (before := exchange(lock, _LOCKED)) == _LOCKED:
-        looks += 1
-        relax(looks)
+    before = _LOCKED
+    while before == _LOCKED:
+        before, looks = exchange(lock, _LOCKED), looks + 1
+        if before == _LOCKED:
+            relax(looks)
     _unpack(tree, panel, cells, as_words(node.histogram), before == _EMPTY)
     exchange(lock, _FILLED)
     return 0

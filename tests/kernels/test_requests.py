@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+import gpugnok as gg
+from gpugnok.algos.tree import quantization
 from gpugnok.fixedpoint import Scale
 from gpugnok.kernels.emulator.device import EmulatedDevice
 from gpugnok.kernels.emulator.requests import RequestTotals, counting
@@ -157,3 +159,35 @@ def test_only_launches_inside_are_counted(stream):
     assert len(counts.launches) == 1
     with pytest.raises(LookupError, match="no launch of gram"):
         counts.totals("gram")
+
+
+def count_tree(estimator, rows, monkeypatch):
+    """One tree of depth 6 on 32 columns, with the narrow pairs that a large table gets."""
+    monkeypatch.setattr(quantization, "NARROW_ROWS", 0)
+    generator = np.random.default_rng(0)
+    X = generator.normal(size=(rows, 32)).astype(FLOAT)
+    y = X[:, :8] @ np.linspace(1, 0.3, 8) + X[:, 8] * X[:, 9] + generator.normal(size=rows) > 0
+    # Few bins keep every node's rows in a list, as on a large table.
+    model = estimator(n_estimators=1, max_depth=6, max_bins=4, random_state=0, device="emulated")
+    with counting() as counts:
+        model.fit(X, y)
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("estimator", "atomics"), [(gg.GradientBoostingClassifier, 2), (gg.RandomForestClassifier, 1)]
+)
+def test_trees_keep_to_their_budgets(estimator, atomics, monkeypatch):
+    short, long = (count_tree(estimator, rows, monkeypatch) for rows in (ROWS, 2 * ROWS))
+    histograms, routing = (
+        RequestTotals(*(np.subtract(long.totals(name), short.totals(name)) / ROWS).tolist())
+        for name in ("build_histograms", "route_rows")
+    )
+    report = f"{histograms}\n{routing}\n{long.table(2 * ROWS)}"
+    print(report)
+    # The root takes every row, and each later level at most half.
+    cells = 32 * (1 + 5 / 2)
+    assert 32 * 0.6 < histograms.shared_atomics <= atomics * cells, report
+    assert histograms.wavefronts <= (SLACK if atomics == 2 else 2) * histograms.least_wavefronts
+    assert histograms.global_atomics < 1, report
+    assert 32 * routing.sectors / 5 <= 16, report

@@ -79,7 +79,7 @@ def test_the_doctors_checks_run_every_op_on_both_sides_and_launch_every_kernel(
 
     for module in pkgutil.walk_packages(ops_package.__path__, "gpugnok.ops."):
         import_module(module.name)
-    declared = {kind for kind in concrete(Op) if kind.__module__.startswith("gpugnok.")}
+    declared = {kind for kind in concrete(Op) if kind.__module__.startswith("gpugnok.ops.")}
     declared = {kind for kind in declared if not inspect.isabstract(kind)}
     assert seen[DeviceExecutor] == seen[HostExecutor] == declared
 

@@ -2,48 +2,62 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.base import clone
 
-from gpugnok.algos.tree.grower import op_by_op
 from gpugnok.config import config_context
 from gpugnok.doctor.parity import Verdict, difference
 from gpugnok.estimators.boosting import GradientBoostingClassifier, GradientBoostingRegressor
-from gpugnok.estimators.forests import RandomForestClassifier
+from gpugnok.estimators.forests import RandomForestClassifier, RandomForestRegressor
 
-_ROWS, _WIDTH = 2300, 19
-# Each side has its own exponential, so float32 gradients may differ in their last digit.
-_EXPONENTIAL_TOLERANCE = 1e-5
+_ROWS, _WIDTH = 2300, 25
+
+
+class _Fit(NamedTuple):
+    estimator: Any
+    settings: dict[str, Any]
+    target: str
+    tolerance: float = 0.0
+    #: A limit makes the rows pass through the device in pieces.
+    memory_limit: int | None = None
+
+
+_FITS = {
+    "forest": _Fit(RandomForestClassifier, {"max_depth": 6}, "classes"),
+    "forest with an outlier": _Fit(RandomForestRegressor, {"max_depth": 2}, "outlier"),
+    "quantile boosting": _Fit(
+        GradientBoostingRegressor, {"loss": "quantile", "quantile": 0.7, "max_depth": 4}, "numbers"
+    ),
+    # Each side has its own exponential, so float32 gradients may differ in their last digit.
+    "softmax boosting": _Fit(GradientBoostingClassifier, {"max_depth": 2}, "classes", 1e-5),
+    "streamed boosting": _Fit(GradientBoostingRegressor, {"max_depth": 2}, "numbers", 0, 400_000),
+}
 
 
 def _check(name: str, device: str) -> Iterator[Verdict]:
-    generator = np.random.default_rng(0)
+    generator, fit = np.random.default_rng(0), _FITS[name]
     X = generator.normal(size=(_ROWS, _WIDTH)).astype(np.float32)
     X[:, 2] = generator.integers(0, 12, _ROWS)
-    y = X[:, 0] + X[:, 1] * X[:, -1] + X[:, 2] % 3 + generator.normal(0, 0.3, _ROWS)
+    X[:, 3:9] = np.eye(6)[generator.integers(0, 6, _ROWS)]  # these are bundled
+    y = X[:, 0] + X[:, 1] * X[:, -1] + X[:, 2] % 3 + 2 * X[:, 5] + generator.normal(0, 0.3, _ROWS)
     X[::7, 0] = np.nan
-    classes, weights = np.digitize(y, [0, 2]), generator.choice([0, 0.5, 1, 3], _ROWS)
+    weights = generator.choice([0, 0.5, 1, 3], _ROWS)
+    outlier = np.where(np.arange(_ROWS) == weights.argmax(), 1e12, y)
+    target = {"numbers": y, "classes": np.digitize(y, [0, 2]), "outlier": outlier}[fit.target]
 
-    # With so few bins the first levels have full histograms, and the last have sparse ones.
-    shared: dict[str, Any] = {"n_estimators": 2, "max_bins": 31, "categorical_features": [2]}
-    fits = {
-        "forest": (RandomForestClassifier(max_depth=5, **shared), classes, 0.0),
-        "quantile boosting": (
-            GradientBoostingRegressor(loss="quantile", quantile=0.7, max_depth=4, **shared), y, 0.0
-        ),
-        "softmax boosting": (
-            GradientBoostingClassifier(max_depth=2, **shared), classes, _EXPONENTIAL_TOLERANCE
-        ),
-    }  # fmt: skip
-    (model, target, tolerance), results = fits[name], []
-    for where in (device, "cpu"):
-        own = clone(model).set_params(device=where, partitions="auto", random_state=0)
-        with config_context(on_fault="raise"), op_by_op():
-            own.fit(X, target, weights)
-            results.append(getattr(own, "predict_proba", own.predict)(X))
-    yield name, difference(results[0], results[1], tolerance)
+    if fit.memory_limit:  # longer and narrower, so that the row buffers do not fit either
+        X, target, weights = np.tile(X[:, :3], (5, 1)), np.tile(target, 5), np.tile(weights, 5)
+
+    # With so few bins the first levels have histograms, and the last have entries.
+    settings = {"n_estimators": 2, "max_bins": 31, "categorical_features": [2], **fit.settings}
+    results = []
+    for where, limit in ((device, fit.memory_limit), ("cpu", None)):
+        model = fit.estimator(**settings, device=where, partitions="auto", random_state=0)
+        with config_context(on_fault="raise", memory_limit=limit):
+            model.fit(X, target, weights)
+            results.append(getattr(model, "predict_proba", model.predict)(X))
+    yield name, difference(results[0], results[1], fit.tolerance)
 
 
-CHECKS = [partial(_check, name) for name in ("forest", "quantile boosting", "softmax boosting")]
+CHECKS = [partial(_check, name) for name in _FITS]

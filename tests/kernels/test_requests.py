@@ -185,9 +185,11 @@ def test_trees_keep_to_their_budgets(estimator, atomics, monkeypatch):
     )
     report = f"{histograms}\n{routing}\n{long.table(2 * ROWS)}"
     print(report)
-    # The root takes every row, and each later level at most half.
-    cells = 32 * (1 + 5 / 2)
-    assert 32 * 0.6 < histograms.shared_atomics <= atomics * cells, report
+    # The root takes every row, and later levels those that were listed, with an atomic each.
+    assert 1 < routing.shared_atomics <= 5 / 2, report
+    cells = 32 * (1 + routing.shared_atomics)
+    # A count carries once in 256 additions, and so may a narrow hessian.
+    assert cells / 2 < histograms.shared_atomics <= (atomics + 2 / 256) * cells, report
     assert histograms.wavefronts <= (SLACK if atomics == 2 else 2) * histograms.least_wavefronts
     assert histograms.global_atomics < 1, report
     assert 32 * routing.sectors / 5 <= 16, report

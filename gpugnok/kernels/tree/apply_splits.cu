@@ -116,7 +116,7 @@ KERNEL apply_splits(const i64* __restrict__ settings, i64* status, const i64* ca
     }
     const bool splits =
         own && best->score >= 0 && best->split.gain >= 0 && (job.node || tree.may_split(0));
-    const i64 through = block_prefix_sum(splits, shared.totals, total);
+    const i64 through = block_prefix_sum<i64>(splits, shared.totals, total);
     if (!splits) continue;
     tree.split(job, *best, n_nodes + 2 * (through - 1));
     // Nodes are in order of depth.
@@ -142,7 +142,7 @@ KERNEL apply_splits(const i64* __restrict__ settings, i64* status, const i64* ca
     through.rows += block_prefix_sum(own.rows, shared.totals, total);
     const bool fits = through.pairs <= s.max_pairs && through.words <= s.max_words;
     const bool takes = left < n_nodes && (fits || through.pairs <= 1);
-    block_prefix_sum(takes, shared.totals, taken);
+    block_prefix_sum<i64>(takes, shared.totals, taken);
     if (takes) {
       if (threadIdx.x == taken - 1) shared.demand = through;
       i64 job = through.jobs - own.jobs, list = through.built - own.built;

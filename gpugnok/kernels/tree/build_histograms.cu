@@ -33,6 +33,10 @@ struct Shared {
   alignas(16) u32 carries[BINS * WARP];
 };
 
+DEVICE u32 add(u32* words, u32 offset, u32 value) {
+  return atomicAdd(reinterpret_cast<u32*>(reinterpret_cast<unsigned char*>(words) + offset), value);
+}
+
 // For classes, `first_line` and `word` are those of the row's class.
 DEVICE void add_row(Shared& shared, u32 first_line, u32 word, i64 pair, u64 bytes) {
   const u32 lane = threadIdx.x % WARP, order = lane / 2 % WORD_BINS;
@@ -44,30 +48,27 @@ DEVICE void add_row(Shared& shared, u32 first_line, u32 word, i64 pair, u64 byte
   const bool swapped = !CLASSES && lane >= GROUPS;
   // Offsets are in bytes, so that each is one logical operation away from its bin.
   const u32 own = 4 * ((CLASSES ? word : swapped) * GROUPS + lane % 2 * WORD_BINS + order);
-  const auto add = [&](u32* words, u32 offset, u32 value) {
-    auto* start = reinterpret_cast<unsigned char*>(words + first_line * WARP);
-    return atomicAdd(reinterpret_cast<u32*>(start + offset), value);
-  };
+  u32 *words = shared.words + first_line * WARP, *carries = shared.carries + first_line * WARP;
   UNROLL
   for (int half = 0; half < 2; ++half) {
     u32 offset[4], first[4], second[4];
     UNROLL
     for (int t = 0; t < 4; ++t) {
       offset[t] = (bins[half] >> 8 * t & 255) * 4 * WARP | (own ^ 4 * (4 * half + t));
-      first[t] = add(shared.words, offset[t], swapped ? u32(gradient) : counted);
+      first[t] = add(words, offset[t], swapped ? u32(gradient) : counted);
       second[t] =
-          CLASSES ? 0 : add(shared.words, offset[t] ^ 4 * GROUPS, swapped ? counted : u32(gradient));
+          CLASSES ? 0 : add(words, offset[t] ^ 4 * GROUPS, swapped ? counted : u32(gradient));
     }
     UNROLL
     for (int t = 0; t < 4; ++t) {
       const u32 before = swapped ? second[t] : first[t];
       const bool count_carry = !(~before & MOST_COUNT), hessian_carry = before > ~counted;
       if (count_carry | hessian_carry) {
-        add(shared.carries, CLASSES ? offset[t] : offset[t] & ~(4 * GROUPS),
+        add(carries, CLASSES ? offset[t] : offset[t] & ~(4 * GROUPS),
             u32(hessian_carry) << COUNT_CARRY_BITS | count_carry);
       }
       const u32 carry = CLASSES ? 0 : u32((gradient + (swapped ? first[t] : second[t])) >> 32);
-      if (carry) add(shared.carries, offset[t] | 4 * GROUPS, carry);
+      if (carry) add(carries, offset[t] | 4 * GROUPS, carry);
     }
   }
 }
@@ -75,8 +76,8 @@ DEVICE void add_row(Shared& shared, u32 first_line, u32 word, i64 pair, u64 byte
 // With no `order`, all the rows are the root's.
 KERNEL build_histograms(const i64* __restrict__ settings, const i64* __restrict__ seed,
                         const u64* __restrict__ thresholds, const i64* __restrict__ status,
-                        const unsigned char* __restrict__ bins, const i64* __restrict__ pairs, u32 n,
-                        i64 first_row, i32 words, i32 n_outputs, i32 n_thresholds,
+                        const unsigned char* __restrict__ bins, const i64* __restrict__ pairs,
+                        u32 n, i64 first_row, i32 words, i32 n_outputs, i32 n_thresholds,
                         const i32* __restrict__ group_cells, i32 used_bins,
                         const i64* __restrict__ built, const u32* __restrict__ starts,
                         const u32* __restrict__ order, i64* exchange) {
@@ -90,7 +91,8 @@ KERNEL build_histograms(const i64* __restrict__ settings, const i64* __restrict_
   const int pairs_held = CLASSES ? lesser(BINS / used_bins, class_pairs) : 1;
   const u32 tiles = ceil_div(words, 2), slices = tiles * ceil_div(class_pairs, pairs_held);
   const u32 total = order ? starts[n_built] : n;
-  const u32 shares = lesser(gridDim.x > slices ? gridDim.x / slices : 1, total / LEAST_ROWS + n_built);
+  const u32 shares =
+      lesser(gridDim.x > slices ? gridDim.x / slices : 1, total / LEAST_ROWS + n_built);
   if (blockIdx.x >= shares * slices) return;
 
   // A thread empties four neighbouring groups' words of one kind.
@@ -109,8 +111,10 @@ KERNEL build_histograms(const i64* __restrict__ settings, const i64* __restrict_
     const u32 end = begin + lesser(share, total - begin);
     for (u32 after = n_built; order && after - list > 1;) {
       const u32 middle = (list + after) / 2;
-      if (starts[middle] <= begin) list = middle;
-      else after = middle;
+      if (starts[middle] <= begin)
+        list = middle;
+      else
+        after = middle;
     }
     while (begin < end) {
       while (order && starts[list + 1] <= begin) ++list;
@@ -164,10 +168,12 @@ KERNEL build_histograms(const i64* __restrict__ settings, const i64* __restrict_
           }
           // The count's carries went into the hessians, so they are taken from them again.
           const u64 wraps = carry % (1 << COUNT_CARRY_BITS);
-          const u64 hessian = (carry >> COUNT_CARRY_BITS << HESSIAN_BITS) + (sum >> COUNT_BITS) - wraps;
+          const u64 hessian =
+              (carry >> COUNT_CARRY_BITS << HESSIAN_BITS) + (sum >> COUNT_BITS) - wraps;
           atomicAdd(cell + COUNT * s.n_cells, wraps << COUNT_BITS | (sum & MOST_COUNT));
           atomicAdd(cell + HESSIAN * s.n_cells, hessian);
-          if (CLASSES) atomicAdd(cell + (GRADIENT + first_class + 2 * held + own_word) * s.n_cells, hessian);
+          if (CLASSES)
+            atomicAdd(cell + (GRADIENT + first_class + 2 * held + own_word) * s.n_cells, hessian);
         }
       }
       begin += count;

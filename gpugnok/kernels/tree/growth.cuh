@@ -70,7 +70,8 @@ DEVICE const T* as(const i64* words) {
 }
 
 // The sum over this thread and those before it. `totals` has room for each warp's.
-DEVICE i64 block_prefix_sum(i64 value, i64* totals, i64& total) {
+template <class T>
+DEVICE T block_prefix_sum(T value, T* totals, T& total) {
   const int warp = threadIdx.x / WARP;
   value = warp_prefix_sum(value);
   if (threadIdx.x % WARP == WARP - 1) totals[warp] = value;

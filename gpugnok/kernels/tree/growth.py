@@ -34,7 +34,7 @@ from gpugnok.ops.tree.growth import (
     SubtractHistograms,
 )
 
-_ROUTED_ROWS, _SHARED_LISTS = 2048, 2048
+_ROUTED_ROWS = 2048
 _HISTOGRAM_ROWS, _HISTOGRAM_BATCH, _HISTOGRAM_GROUPS = 4096, 4, 16
 _SEARCH_WARPS = 4
 # `WarpRoom` in column_scan.cuh, and a score.
@@ -59,9 +59,8 @@ def route_kernel(node_type: str) -> Kernel:
     return tree_kernel(
         "route_rows",
         ANY_TYPE,
-        shared_bytes=4 * _SHARED_LISTS,
+        shared_bytes=4 * (_ROUTED_ROWS + 3 * 256 + 8),
         resident_blocks=4,
-        SHARED_LISTS=_SHARED_LISTS,
         SOURCE=C_TYPES[node_type],
     )
 

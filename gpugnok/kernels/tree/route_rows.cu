@@ -1,8 +1,8 @@
 // Move rows to their nodes' children, list them by the histogram that they add to, and write the
 // entries of small nodes.
 //
-// Block:  BATCH × THREADS rows. It counts them by list in shared memory, and then claims room in
-//         each list with one atomic.
+// Block:  BATCH × THREADS rows. It sorts them by list in shared memory, claims room in each list
+//         with one atomic, and writes them in runs. Past THREADS lists, each row claims its own.
 // Thread: BATCH of those rows, whose loads overlap.
 // Moves:  a row's node in and out, one byte of the column-major bins, and for a listed row its
 //         number. The first pass of a tree reads the row's pair in place of its node.
@@ -14,7 +14,11 @@ static_assert(BATCH % ROWS_A_TILE == 0, "a thread block takes whole blocks of ro
 constexpr u32 LEFT_OUT = (SOURCE)~0u;
 
 struct Shared {
-  u32 counts[SHARED_LISTS];
+  // For each list: its rows here, where they begin in `sorted`, and how far on in `order`.
+  u32 counts[THREADS], firsts[THREADS], shifts[THREADS];
+  // A row's number within the thread block, above its list.
+  u32 sorted[BATCH * THREADS];
+  u32 totals[THREADS / WARP];
 };
 
 // With no `order`, rows are only counted, in `cursors`. Without `moving`, they are only listed.
@@ -30,7 +34,7 @@ KERNEL route_rows(const i64* __restrict__ settings, const i64* __restrict__ seed
   const Status& now = *as<Status>(status);
   if (!now.n_jobs) return;
   const u32 first_open = now.first_open, n_open = now.end_open - now.first_open;
-  const int lists = int(lesser<i64>(now.n_built, SHARED_LISTS)), channels = int(s.channels);
+  const int channels = int(s.channels);
   const auto drawn_pair = [&](i64 row) {
     const Draws draws = {thresholds, int(s.n_thresholds), as<Seed>(seed)->row_key};
     const i64 pair = pairs[row * s.n_outputs + as<Seed>(seed)->output];
@@ -39,7 +43,7 @@ KERNEL route_rows(const i64* __restrict__ settings, const i64* __restrict__ seed
 
   for (i64 top = i64(blockIdx.x) * THREADS * BATCH; top < n;
        top += i64(gridDim.x) * THREADS * BATCH) {
-    for (int list = threadIdx.x; list < lists; list += THREADS) shared.counts[list] = 0;
+    shared.counts[threadIdx.x] = 0;
     __syncthreads();
 
     const i64 mine = top + threadIdx.x;
@@ -80,21 +84,25 @@ KERNEL route_rows(const i64* __restrict__ settings, const i64* __restrict__ seed
     UNROLL
     for (int k = 0; k < BATCH; ++k) {
       target[k] = node[k] - first_open < n_open ? targets[node[k]] : NONE;
-      place[k] = target[k] < 0       ? 0
-                 : target[k] < lists ? atomicAdd(shared.counts + target[k], 1u)
-                                     : atomicAdd(cursors + target[k], 1u);
+      place[k] = target[k] < 0         ? 0
+                 : target[k] < THREADS ? atomicAdd(shared.counts + target[k], 1u)
+                                       : atomicAdd(cursors + target[k], 1u);
     }
     __syncthreads();
-    for (int list = threadIdx.x; list < lists; list += THREADS) {
-      if (shared.counts[list]) shared.counts[list] = atomicAdd(cursors + list, shared.counts[list]);
-    }
+    const u32 count = shared.counts[threadIdx.x];
+    const u32 claimed = count ? atomicAdd(cursors + threadIdx.x, count) : 0;
+    u32 listed;
+    const u32 first = block_prefix_sum(count, shared.totals, listed) - count;
+    shared.firsts[threadIdx.x] = first, shared.shifts[threadIdx.x] = claimed - first;
     __syncthreads();
 
     UNROLL
     for (int k = 0; k < BATCH; ++k) {
       const i64 row = mine + k * THREADS;
-      if (target[k] >= 0) {
-        if (order) order[place[k] + (target[k] < lists ? shared.counts[target[k]] : 0)] = u32(row);
+      if (target[k] >= THREADS) {
+        if (order) order[place[k]] = u32(row);
+      } else if (target[k] >= 0) {
+        shared.sorted[shared.firsts[target[k]] + place[k]] = u32(row - top) * THREADS + target[k];
       } else if (target[k] != NONE && moving) {
         Job& job = as<Job>(jobs)[entries_target(target[k])];
         const i64 at = rank * job.entries + i64(atomicAdd(&job.written, 1ull));
@@ -108,5 +116,9 @@ KERNEL route_rows(const i64* __restrict__ settings, const i64* __restrict__ seed
       }
     }
     __syncthreads();
+    for (u32 at = threadIdx.x; order && at < listed; at += THREADS) {
+      order[shared.shifts[shared.sorted[at] % THREADS] + at] =
+          u32(top) + shared.sorted[at] / THREADS;
+    }
   }
 }

@@ -184,7 +184,6 @@ def test_trees_keep_to_their_budgets(estimator, atomics, monkeypatch):
         for name in ("build_histograms", "route_rows")
     )
     report = f"{histograms}\n{routing}\n{long.table(2 * ROWS)}"
-    print(report)
     # The root takes every row, and later levels those that were listed, with an atomic each.
     assert 1 < routing.shared_atomics <= 5 / 2, report
     cells = 32 * (1 + routing.shared_atomics)
@@ -192,4 +191,5 @@ def test_trees_keep_to_their_budgets(estimator, atomics, monkeypatch):
     assert cells / 2 < histograms.shared_atomics <= (atomics + 2 / 256) * cells, report
     assert histograms.wavefronts <= (SLACK if atomics == 2 else 2) * histograms.least_wavefronts
     assert histograms.global_atomics < 1, report
-    assert 32 * routing.sectors / 5 <= 16, report
+    if estimator is gg.GradientBoostingClassifier:  # a forest's pass also copies small nodes' rows
+        assert 32 * routing.sectors / 5 <= 16, report

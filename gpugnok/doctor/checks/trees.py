@@ -30,8 +30,9 @@ _FITS = {
         GradientBoostingRegressor, {"loss": "quantile", "quantile": 0.7, "max_depth": 4}, "numbers"
     ),
     # Each side has its own exponential, so float32 gradients may differ in their last digit.
-    "softmax boosting": _Fit(GradientBoostingClassifier, {"max_depth": 2}, "classes", 1e-5),
-    "streamed boosting": _Fit(GradientBoostingRegressor, {"max_depth": 2}, "numbers", 0, 400_000),
+    "streamed softmax": _Fit(
+        GradientBoostingClassifier, {"max_depth": 2}, "classes", 1e-5, 650_000
+    ),
 }
 
 

@@ -86,7 +86,7 @@ def splits_kernel() -> Kernel:
 
 def growth_kernels(classes: bool) -> Iterator[Kernel]:
     yield from map(small_kernel, ("start_tree", "subtract_histograms", "apply_splits"))
-    yield from (histograms_kernel(classes), route_kernel("uint16"), splits_kernel())
+    yield from (histograms_kernel(classes), route_kernel("uint8"), splits_kernel())
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +133,11 @@ class _Grower(DeviceProgram[GrowTrees]):
         self._space = Workspace.allocate(stream, op, bounds, max(bounds.open_nodes, self._searches))
         self._capacity = min(bounds.nodes, _MOST_FIXED_NODES)
         self._tables = NodeTables.allocate(stream, self._capacity, op.growth.channels)
-        self._row_nodes = RowBuffer("nodes", "uint16" if bounds.nodes < 0xFFFF else "uint32")
+        # Where levels take a turn each, rows never move to the last. One number means "not drawn".
+        reached = bounds.nodes
+        if bounds.level_a_turn:
+            reached = min(reached, (1 << min(op.parameters.max_depth, 32)) - 1)
+        self._row_nodes = RowBuffer("nodes", np.min_scalar_type(reached).name)
         self._order: Buffer | None = None
         self._record_words = SPLIT_WORDS + op.growth.channels
 

@@ -22,6 +22,7 @@ BENCHMARKED = [
 AWKWARD = [
     binning.bin_kernel(3, DOUBLE),
     gradients.gradients_kernel(DOUBLE),
+    growth.route_kernel("uint16"),
     growth.route_kernel("uint32"),
     ensemble.add_kernel(1000, DOUBLE),
 ]

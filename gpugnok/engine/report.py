@@ -185,6 +185,8 @@ class Report:
     def __repr__(self) -> str:
         facts = self._facts
         ending = "converged" if facts["converged"] else "not converged"
+        if not facts["converged"] and str(facts["algorithm"]).startswith("gradient_boosting"):
+            ending = "ran all its rounds"  # only early stopping tests for convergence
         summary = [
             ("run", f"{facts['algorithm']} {facts['run_id']}"),
             ("rows", f"{facts['rows']:,}"),

@@ -74,7 +74,7 @@ def test_append_uploads_only_the_new_rows(monkeypatch):
 
 
 def test_appended_rows_stream(accelerator, monkeypatch):
-    monkeypatch.setattr("gpugnok.algos.tree.binning._FETCHED_CELLS", 4096)
+    monkeypatch.setattr("gpugnok.engine.partitions._TAKEN_CELLS", 4096)
     gc.collect()
     with gg.config_context(memory_limit=200_000):
         data = gg.Dataset(X[OLD], Y[OLD], device=accelerator).append(X[NEW], Y[NEW])

@@ -17,7 +17,7 @@ def table(rows, width=6, dtype="float32", seed=0):
 
 def tree_bits(model):
     trees = model._trees
-    arrays = trees.nodes, trees.masks, trees.values, model._base, model._binning.cuts
+    arrays = trees.nodes, trees.masks, trees.values, trees.covers, model._base, model._binning.cuts
     return [array.tobytes() for array in arrays]
 
 

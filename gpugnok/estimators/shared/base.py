@@ -120,6 +120,8 @@ class Estimator(CompatibleEstimator):
     _sql: ClassVar[SqlType | None] = None
     #: The fitted attributes that a model file holds, besides those of every model.
     _stored: ClassVar[tuple[str, ...]]
+    #: The version of its model file, if the first cannot hold it.
+    _format_version: ClassVar[int | None] = None
     #: Whether it takes NaN as missing and categories as codes, with no statistics and no scaling.
     _native: ClassVar[bool] = False
     _numbers_only: ClassVar[bool] = False

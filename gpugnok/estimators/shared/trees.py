@@ -39,6 +39,7 @@ class TreeModel(Predictor):
     """A *round* is one tree, or in boosting past two classes one for each class."""
 
     _native = True
+    _format_version = 2
     _stored: ClassVar[tuple[str, ...]] = ("classes_", "_trees", "_binning", "_base", "_gains")
     #: Whether a histogram has a sum for each class, rather than one of gradients.
     _by_class: ClassVar[bool] = False

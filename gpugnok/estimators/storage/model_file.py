@@ -19,7 +19,8 @@ from gpugnok.data.inputs import as_host_array
 from gpugnok.errors import InputError
 
 FORMAT = "gpugnok-model"
-FORMAT_VERSION = 1
+#: A file has the first version that can hold its model, so that more releases can read it.
+FORMAT_VERSION, NEWEST_VERSION = 1, 2
 
 #: Values that are stored as their text, and what reads each back. A datetime is also a date.
 _AS_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
@@ -51,13 +52,14 @@ def to_bytes(estimator: Any) -> bytes:
         estimator._algorithm,
         getattr(estimator, "feature_names_in_", None),
         estimator.report_.to_dict(),
+        estimator._format_version,
         parameters=settings,
         fitted={name: getattr(estimator, name) for name in stored if hasattr(estimator, name)},
         encoding=encoding.stored() if encoding else {},
     )
 
 
-def encode(algorithm: str, names: Any, report: Any, **sections: dict[str, Any]) -> bytes:
+def encode(algorithm: str, names: Any, report: Any, version: int | None = None, /, **sections: dict[str, Any]) -> bytes:
     tensors: dict[str, Array] = {}
     description = {
         "algorithm": algorithm,
@@ -66,12 +68,12 @@ def encode(algorithm: str, names: Any, report: Any, **sections: dict[str, Any]) 
         "report": report,
         **{name: _fields(entries, name, tensors) for name, entries in sections.items()},
     }
-    return assembled(description, tensors)
+    return assembled(description, tensors, version)
 
 
-def assembled(description: Mapping[str, Any], tensors: Mapping[str, Array]) -> bytes:
+def assembled(description: Mapping[str, Any], tensors: Mapping[str, Array], version: int | None = None) -> bytes:
     text = json.dumps(description)
-    header = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "model": text}
+    header = {"format": FORMAT, "format_version": str(version or FORMAT_VERSION), "model": text}
     return safetensors.numpy.save(dict(tensors), {**header, "sha256": _checksum(text, tensors)})
 
 
@@ -140,10 +142,10 @@ def parse(data: bytes, origin: str) -> Contents:
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
     if header.get("format") != FORMAT:
         raise InputError(f"{origin} is a safetensors file, but not a gpugnok model")
-    if header.get("format_version") != str(FORMAT_VERSION):
+    if header.get("format_version") not in map(str, range(1, NEWEST_VERSION + 1)):
         raise InputError(
             f"{origin} has format version {header.get('format_version')}, and gpugnok "
-            f"{__version__} reads version {FORMAT_VERSION}; upgrade gpugnok"
+            f"{__version__} reads up to version {NEWEST_VERSION}; upgrade gpugnok"
         )
     text = header.get("model", "")
     if header.get("sha256") != _checksum(text, tensors):

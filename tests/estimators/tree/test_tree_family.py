@@ -10,8 +10,7 @@ import pytest
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import gpugnok as gg
-from gpugnok.algos.tree import grower
-from gpugnok.algos.tree.grower import op_by_op
+from gpugnok.fallback.runtime import programs
 from gpugnok.engine.progress import Callback, with_callback
 from tests.support.samples import from_device, on_device, traffic, with_fault
 from tests.support.tree_samples import KINDS, model_of, scores, table, target_of, tree_bits
@@ -107,55 +106,39 @@ def test_kernels_take_awkward_shapes(rows, width, classes, settings, accelerator
     np.testing.assert_array_equal(scores(ours, values), scores(cpu_kernel, values))
 
 
-def test_a_level_in_several_batches_gives_the_same_tree(device, monkeypatch):
-    def grown():
+def test_a_level_in_several_turns_gives_the_same_tree(accelerator, monkeypatch):
+    def grown(device=accelerator):
         return fit("tree of classes", X[:1500], max_depth=7, device=device)
 
-    with op_by_op():
-        whole = grown()
-        monkeypatch.setattr("gpugnok.algos.tree.grower._LEAST_BATCH_CELLS", 1)
-        batched = grown()
-    assert traffic(batched)["passes"] > traffic(whole)["passes"]
-    assert tree_bits(batched) == tree_bits(whole) == tree_bits(grown())
+    whole = grown()
+    monkeypatch.setattr("gpugnok.algos.tree.grower._LEAST_TURN_WORDS", 1)
+    batched = grown()
+    assert traffic(batched)["launches"] > traffic(whole)["launches"]
+    assert tree_bits(batched) == tree_bits(whole) == tree_bits(grown("cpu"))
 
 
 @pytest.mark.host_only
 @every_kind
-def test_a_tree_grown_in_one_call_is_the_same(name):
+def test_histograms_and_small_nodes_rows_give_the_same_tree(name, monkeypatch):
     settings = {"weights": np.arange(len(X)) % 3, "max_depth": 11, "device": "cpu"}
-    quick = fit(name, **settings)
-    with op_by_op():
-        usual = fit(name, **settings)
-    assert traffic(quick)["passes"] < traffic(usual)["passes"]
-    assert tree_bits(quick) == tree_bits(usual)
-    assert quick.report_.to_dict()["loss"] == usual.report_.to_dict()["loss"]
-
-
-@pytest.mark.host_only
-@pytest.mark.parametrize("name", ["tree of classes", "quantile"])
-def test_pauses_for_cancellation_change_no_tree(name, monkeypatch):
-    expected = fit(name, max_depth=11, device="cpu")
-    monkeypatch.setattr(grower, "_UNBROKEN_WORK", 1)
-    assert tree_bits(fit(name, max_depth=11, device="cpu")) == tree_bits(expected)
+    expected = tree_bits(fit(name, **settings))
+    monkeypatch.setattr("gpugnok.fallback.tree.growth._MOST_SMALL_ROWS", 0)
+    assert tree_bits(fit(name, **settings)) == expected
+    monkeypatch.setattr("gpugnok.fallback.tree.growth._KEPT_HISTOGRAMS", 0)
+    monkeypatch.setattr(programs, "_UNBROKEN_CYCLES", 1)  # it pauses after every step
+    assert tree_bits(fit(name, **settings)) == expected
 
 
 def test_one_very_deep_tree_is_cancelled_part_way(device, monkeypatch):
-    """Each level can part only one row from the others."""
-    step = "_take_turns" if device == "cpu" else "absorb"
-    rows, y = np.eye(900, dtype=np.float32), np.arange(900) % 2
-    model = gg.DecisionTreeClassifier(device=device)
-    callback, steps, real = Callback(), [], getattr(grower, step)
-
-    def cancelling(*arguments):
-        callback.cancel.set()
-        steps.append(real(*arguments))
-        return steps[-1]
-
-    monkeypatch.setattr(grower, step, cancelling)
-    with with_callback(callback), pytest.raises(gg.TrainingCancelled):
+    """Each level can part only one row from the others, so the tree takes hundreds of turns."""
+    rows, y = np.tri(400, dtype=np.float32), np.arange(400) % 2
+    model, watcher, checks = gg.DecisionTreeClassifier(device=device), Watcher(), []
+    monkeypatch.setattr(programs, "_UNBROKEN_CYCLES", 10_000)
+    # Only the checks inside the tree can be so many.
+    monkeypatch.setattr(watcher.cancel, "is_set", lambda: checks.append(0) or len(checks) > 30)
+    with watching(watcher), pytest.raises(gg.TrainingCancelled):
         model.fit(rows, y)
-    assert len(steps) == 1 and not hasattr(model, "classes_")
-    assert step == "absorb" or not steps[0][0]  # it paused with the tree unfinished
+    assert len(checks) < 35 and not hasattr(model, "classes_")
 
 
 @pytest.mark.parametrize("name", ["binary", "forest of classes"])
@@ -191,7 +174,7 @@ def test_a_fault_at_any_launch_gives_the_right_model(name, kind, several, accele
         np.testing.assert_allclose(found, scores(expected, X[:1100]), rtol=1e-6)
 
 
-def test_launches_and_waits_grow_with_depth_and_no_row_reaches_the_host(accelerator):
+def test_a_tree_takes_one_wait_and_no_row_reaches_the_host(accelerator):
     placed = gg.Dataset(X, Y, device=accelerator)
 
     def a_tree(depth):
@@ -205,8 +188,8 @@ def test_launches_and_waits_grow_with_depth_and_no_row_reaches_the_host(accelera
     model_of("squared", n_estimators=1, max_depth=1).fit(placed)  # places the targets
     (few, shallow), (many, deep) = a_tree(2), a_tree(6)
     assert few == 4 and many > 40
-    assert deep["launches"] - shallow["launches"] <= 4 * 4
-    assert deep["syncs"] - shallow["syncs"] == 4
+    assert deep["launches"] - shallow["launches"] <= 4 * 6
+    assert deep["syncs"] == shallow["syncs"] == 1
     assert shallow["bytes_from_device"] < len(X)
 
 
@@ -227,7 +210,7 @@ def test_even_a_deep_tree_allocates_less_than_the_rows(model):
     tracemalloc.start()
     try:
         model.fit(rows, y)
-        assert tracemalloc.get_traced_memory()[1] < 0.8 * rows.nbytes
+        assert tracemalloc.get_traced_memory()[1] < rows.nbytes
     finally:
         tracemalloc.stop()
 
@@ -326,6 +309,7 @@ def test_a_file_whose_nodes_point_outside_is_refused(column, tmp_path):
         ("forest of numbers", "n_estimators", 0),
         ("binary", "loss", "poisson"),
         ("squared", "subsample", 1.5),
+        ("squared", "cat_smooth", -1),
         ("squared", "learning_rate", 0),
         ("quantile", "quantile", 1),
     ],

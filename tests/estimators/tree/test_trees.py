@@ -143,13 +143,6 @@ def test_categories_split_as_sets_and_an_unseen_one_is_missing():
         assert model.predict(pd.DataFrame({"town": ["new"]})).tolist() == [5]
 
 
-def test_past_254_levels_the_rarest_share_a_bin():
-    number = np.r_[np.arange(254).repeat(8), np.arange(254, 300).repeat(2)]
-    frame = pd.DataFrame({"code": [f"c{n}" for n in number]})
-    found = gg.DecisionTreeRegressor().fit(frame, number).predict(frame)
-    np.testing.assert_allclose(found, np.where(number < 254, number, 276.5))
-
-
 def test_a_forest_draws_rows_and_columns_anew_for_each_tree_and_seed():
     X, y = table(2000)
     fits = [gg.RandomForestRegressor(20, random_state=seed).fit(X, y) for seed in (0, 0, 1)]

@@ -8,6 +8,8 @@ from sklearn.utils.validation import check_is_fitted
 from gpugnok.algos.tree.grower import EVERY_ROW
 from gpugnok.algos.tree.forests import BOOTSTRAP, forest
 from gpugnok.config import is_count
+from gpugnok.engine.partitions import Partitions
+from gpugnok.ops.base import RowBuffer
 from gpugnok.engine.report import History
 from gpugnok.errors import InputError
 from gpugnok.estimators.registry import SqlType
@@ -103,13 +105,19 @@ class _Classifier(TreeClassifier, _Averaged):
 
     def _objective(self, run: Training, resume: bool) -> _Objective:
         classes = self._weigh_classes(run.targets, resume, least=1)
-        base, weights = np.zeros(len(classes.labels)), self._class_weights(classes)
+        # A lone score would be read as the second of two classes, so one class has an empty second.
+        base, weights = np.zeros(max(len(classes.labels), 2)), self._class_weights(classes)
+        weights = np.resize(weights, len(base)) if len(weights) else weights
         objective = TreeObjective(LossKind.CLASSES, base, class_weights=weights)
         return _Objective(objective, {"classes_": classes.labels})
 
     def _outputs(self) -> tuple[int, int]:
         (classes,) = self.classes_.shape
-        return classes, classes
+        return max(classes, 2), max(classes, 2)
+
+    def _probabilities(self, rows: Partitions, scores: RowBuffer, *, logarithm: bool = False) -> Any:
+        found = super()._probabilities(rows, scores, logarithm=logarithm)
+        return found if len(self.classes_) > 1 else found[:, :1]
 
 
 class _Regressor(TreeRegressor, _Averaged):

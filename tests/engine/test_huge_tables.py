@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import gpugnok as gg
-from gpugnok.algos.tree.builder import EVERY_ROW
+from gpugnok.algos.tree.binning import Binning
+from gpugnok.algos.tree.grower import EVERY_ROW, Grower
 from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.inputs import as_table
 from gpugnok.engine.partitions import Partitions
@@ -24,16 +25,9 @@ from gpugnok.ops.kmeans import lloyd as kmeans
 from gpugnok.ops.mlp.batching import MiniBatches, ValidationSplit
 from gpugnok.ops.mlp.network import Adam, Epoch, Network, NetworkLoss, first_state
 from gpugnok.ops.tree import gradients
-from gpugnok.ops.tree.binning import BINS, Bin
+from gpugnok.ops.tree.binning import BINS
 from gpugnok.ops.tree.ensemble import LEAF_RULE, AddTrees, ScaleSums, Trees
-from gpugnok.ops.tree.histograms import (
-    COUNT,
-    GRADIENTS,
-    HESSIAN,
-    HistogramLayout,
-    Histograms,
-    Moves,
-)
+from gpugnok.ops.tree.growth import COUNT, GRADIENT, HESSIAN, Growth, SplitParameters
 from tests.support.mlp_samples import through_blas
 
 FLOAT = np.dtype("float32")
@@ -146,37 +140,31 @@ def test_the_trees_kernels_reach_the_end(last_block_only):
     leaves[1, last] = np.log(last)  # which gives that class a chance of a half
     starts, depths = np.array([[0, 0], [3, 2]]), np.array([1], np.int32)
     stump = Trees(nodes, Trees.none().masks, leaves, starts, depths)
-    moves = Moves(0, np.array([[last, 1, *stump.every_mask()[2]]], np.uint32))
+    binning = Binning(cuts, np.zeros(width, bool), np.arange(width))
     table, targets = (as_table(as_device_array(last_block_only, own)) for own in (values, labels))
 
     with Partitions(Placement.plan(table, None, 1, "auto").with_targets(targets)) as rows:
 
-        def of_the_fives(objective, output, classes, full):
-            layout = HistogramLayout(width, 3, classes)
-            cells = layout.full_cells if full else 32 * layout.entry_cells
-            rows.map(gradients.GradientPairs(objective, output, 1024.0, 1024.0, EVERY_ROW, 0))
-            wanted = np.array([-1, 0]), np.array([32]), int(full), np.array([0, cells])
-            built = rows.reduce(Histograms(layout, 1, moves, 1, *wanted))
-            accumulators = replace(built, decode=np.asarray).fetch().view(np.int64)[:cells]
-            return (
-                accumulators.reshape(width, 3, -1)[last, 2]
-                if full
-                else accumulators.reshape(32, -1)
-            )
+        def of_the_fives(objective, output, classes):
+            units = gradients.Quantization(1024.0, 1024.0, 2.0**20, 2.0**20)
+            rows.reduce(gradients.ComputeGradients(objective, None, units)).fetch()
+            growth = Growth(layout, rows.count, *objective.pairs.shape, classes, EVERY_ROW)
+            grower = Grower(binning, growth, SplitParameters(2, 2, 1, width, False), 0)
+            grown = grower.grow(rows, grower.seeds(0, [output]), grower.parameters).fetch()
+            return grown.nodes["sums"][grown.extents["first_node"][0] + 2]
 
-        rows.reduce(Bin(cuts)).fetch()
+        layout = binning.apply_for_training(rows, None)
         rows.map(AddTrees(stump, width, width, fresh=True))
         rows.map(scaling := ScaleSums(np.zeros(width)))
         assert rows.reduce(ClassTallies(scaling.output, True, 1.0)).fetch().right[last] == 32
 
-        softmax = gradients.TreeObjective(gradients.Kind.SOFTMAX, np.zeros(width))
-        assert np.log(2) < rows.reduce(gradients.TreeLoss(softmax)).fetch().trained < np.log(width)
-        assert of_the_fives(softmax, last, 0, full=True).tolist() == [32, 32 * 256, 32 * 512]
-        entries = of_the_fives(softmax, last, 0, full=False)
-        assert (entries[:, 0] == 512).all() and (entries[:, 2:].copy().view(np.uint8) == 2).all()
-        classes = gradients.TreeObjective(gradients.Kind.CLASSES, np.zeros(width))
-        found = of_the_fives(classes, None, width, full=True)
-        assert found[[COUNT, HESSIAN, GRADIENTS + last]].tolist() == [32, 32 * 1024, 32 * 1024]
+        softmax = gradients.TreeObjective(gradients.LossKind.SOFTMAX, np.zeros(width))
+        loss = rows.reduce(gradients.ComputeGradients(softmax)).fetch().loss
+        assert np.log(2) < loss < np.log(width)
+        assert of_the_fives(softmax, last, 0).tolist() == [32, 32 * 256, 32 * 512]
+        classes = gradients.TreeObjective(gradients.LossKind.CLASSES, np.zeros(width))
+        found = of_the_fives(classes, 0, width)
+        assert found[[COUNT, HESSIAN, GRADIENT + last]].tolist() == [32, 32 * 1024, 32 * 1024]
 
 
 class LastStep(MiniBatches):

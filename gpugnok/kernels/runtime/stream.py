@@ -23,6 +23,8 @@ _CLOSING_DEADLINE = 10.0
 # The sizes of the pinned buffers for parameters and accumulators. Larger arrays are sent alone.
 _LEAST_PINNED_BYTES, _MOST_PINNED_BYTES = 2 << 10, 4 << 20
 _BYTE = np.dtype(np.uint8)
+#: A loop may start a pass while it still holds the last one's result, so two take turns.
+_RECORDINGS_A_KEY = 2
 
 #: Closed streams whose work outlasted that deadline. It may still write to their memory, so they
 #: keep that until a later `close` finds them finished.
@@ -220,8 +222,8 @@ class Stream:
     ) -> tuple[Buffer, int]:
         """Run a pass on its parameters and zeroed accumulators, and keep its launches for `replay`.
         Gives the accumulators, and what the launcher gave."""
-        # A known key means that its accumulators are still in use, or that it cannot be recorded.
-        if not self._batched or key in self._workspace.recordings:
+        earlier = self._workspace.recordings.get(key, ())
+        if not self._batched or earlier is None or len(earlier) == _RECORDINGS_A_KEY:
             accumulators = self.zeros(n_accumulators, np.uint64)
             return accumulators, launcher([self.send(array) for array in parameters], accumulators)
         recording = Recording(self._workspace, parameters, n_accumulators)
@@ -238,15 +240,17 @@ class Stream:
             complete, self._recording = self._recording is recording, None
         if complete and self.device.failure is None:
             recording.play = self._queue.prepare(recording.batch, recording.outbox, recording.work)
-            self._workspace.recordings[key] = recording
+            self._workspace.recordings[key] = *earlier, recording
         else:
             self._workspace.recordings[key] = None
         return lent, recording.passes
 
     def replay(self, key: Hashable, parameters: Sequence[Array]) -> tuple[Buffer, int] | None:
         """Repeat a recorded pass with other values, if there is one and it is not in use."""
-        recording: Recording | None = self._workspace.recordings.get(key)
-        if recording is None or (accumulators := recording.load(parameters)) is None:
+        for recording in self._workspace.recordings.get(key) or ():
+            if (accumulators := recording.load(parameters)) is not None:
+                break
+        else:
             return None
         self._in_use[id(accumulators.owner)] = accumulators.owner
         traffic, device = self.traffic, self.device

@@ -31,6 +31,7 @@ class Workspace:
         self._device = device
         self._slots: dict[tuple[int, DType | type], list[_Slot]] = {}
         #: Recorded passes, by their keys. They hold buffers, and so go when those must.
+        #: None stands for a pass that cannot be recorded.
         self.recordings: dict[Hashable, Any] = {}
         device.attach(self)
 

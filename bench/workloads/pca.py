@@ -8,10 +8,24 @@ import numpy as np
 
 import gpugnok as gg
 from bench import linear_fits as fits
+from bench import real_tables
 from bench.peers import linear as peers
 from bench.rows import tapering_cloud
-from bench.setting import Setting
-from bench.spec import CUML, FLASHLIB, PLAIN_CUPY, SKLEARN, Case, Workload
+from bench.setting import Setting, require
+from bench.spec import (
+    CPU,
+    CUML,
+    FLASHLIB,
+    INTELEX,
+    PLAIN_CUPY,
+    SKLEARN,
+    Answer,
+    Call,
+    Case,
+    Contender,
+    Workload,
+    over_fastest_peer,
+)
 
 _KEPT: dict[str, Any] = {"n_components": 8}
 
@@ -39,7 +53,28 @@ MODEL = fits.Model(
 )
 
 
+def _table_case(name: str, table: real_tables.Table) -> Case:
+    def prepare(module: str, **more: str) -> Call:
+        kind, X = require(module).PCA, table.X
+        return lambda: kind(**_KEPT, **more).fit(X)
+
+    def answer(fitted: Any) -> Answer:
+        traffic = fitted.report_.to_dict()["traffic"] if hasattr(fitted, "report_") else None
+        return Answer({"variances": fitted.explained_variance_}, None, traffic)
+
+    contenders = [
+        Contender(CPU, "ours", "host", partial(prepare, "gpugnok", device="cpu")),
+        Contender(SKLEARN, "peer", "host", partial(prepare, "sklearn.decomposition")),
+        Contender(INTELEX, "peer", "host", partial(prepare, "sklearnex.decomposition")),
+    ]
+    # The peers sum in float32 about zero, which costs them digits where a column is far from it.
+    return Case(
+        name, f"{MODEL.title}; {table.title}", table, contenders, answer, {"variances": 5e-3}
+    )
+
+
 def _cases(setting: Setting) -> Iterator[Case | tuple[Case, ...]]:
+    yield _table_case("flights", real_tables.flights(setting, "one-hot"))
     job = MODEL.job(setting, setting.rows(fits.HOST_ROWS))
     yield MODEL.host_case("fit", job)
     yield MODEL.scoring_case("transform", job)
@@ -51,6 +86,7 @@ def _cases(setting: Setting) -> Iterator[Case | tuple[Case, ...]]:
 WORKLOAD = Workload(
     _cases,
     [
+        over_fastest_peer("PCA, flights one-hot", "flights", 2.5),
         fits.speed_target("CPU", "fit", SKLEARN, 1),
         *fits.host_targets("fit"),
         *fits.device_targets("GPU", "gpu", MODEL, reads=1.5, passes=1),

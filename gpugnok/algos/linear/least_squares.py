@@ -135,7 +135,7 @@ def second_moments(centred: bool, weight: Array | float, mean: Array, gram: Arra
 
 
 def _diagonal(matrices: Array) -> Array:
-    return np.diagonal(matrices, axis1=-2, axis2=-1)
+    return matrices.diagonal(0, -2, -1)
 
 
 def _inverse(matrices: Array) -> Array:
@@ -145,7 +145,9 @@ def _inverse(matrices: Array) -> Array:
         if failed:
             return np.full_like(matrices, np.nan)
         upper, _ = lapack.dpotri(factor, overwrite_c=True)
-        return upper + np.triu(upper, 1).T
+        inverse = upper + upper.T  # `dpotrf` left zeros below the diagonal
+        inverse.flat[:: len(inverse) + 1] = upper.diagonal()
+        return inverse
     try:
         return np.linalg.inv(matrices)
     except np.linalg.LinAlgError:

@@ -86,7 +86,7 @@ class Basis(NamedTuple):
         # A shift of few digits subtracts exactly from most values; a power of two always scales so.
         unit = np.ldexp(1.0, np.maximum(np.frexp(columns.deviation)[1] - 5, -1000))
         with np.errstate(over="ignore"):
-            rounded = np.clip(np.rint(columns.mean / unit) * unit, columns.low, columns.high)
+            rounded = (np.rint(columns.mean / unit) * unit).clip(columns.low, columns.high)
             return cls._about(rounded.astype(dtype), columns)
 
     @classmethod

@@ -23,6 +23,10 @@ from gpugnok.ops.linear.gram import Gram, triangle
 _PANEL_ROWS = 64
 # One integer has a bit for each of this many columns.
 _WORD = 64
+# So many of a word's bits are listed with no branch.
+_AT_ONCE = 3
+# A block's sums become integers in runs of this many.
+_RUN = 32
 # How far ahead the rows are fetched, in values.
 _AHEAD = 1024
 
@@ -37,9 +41,14 @@ class OneHotScratch(NamedTuple):
     #: The places in z of the dense columns; the first `gathered` are the row's own.
     dense: Array
     gathered: int
+    #: Their shifts and their shrinks.
+    dense_basis: Array
     #: √w·z of the dense columns, for each row of a panel.
     panel: Array
-    #: One row's cells: their columns, and their √w·z.
+    #: For each of those rows, its number in the chunk and where its cells end in `places`.
+    sources: Array
+    ends: Array
+    #: The columns of the panel's sparse cells, and the √w·z of one row's.
     places: Array
     cells: Array
     #: A block's sums: of each column of z with the dense ones, and the whole triangle.
@@ -63,12 +72,15 @@ def prepare(op: Gram, width: int, dtype: DType) -> OneHotScratch:
         np.packbits(is_sparse, bitorder="little").view("<u8"),
         dense,
         int(np.count_nonzero(dense < width)),
+        padded(np.stack([op.shift, op.shrink])[:, dense[:-1]], (2, pitch)),
         aligned_zeros((_PANEL_ROWS, pitch), np.float64),
-        np.zeros(width, np.int64),
+        np.zeros(_PANEL_ROWS, np.int64),
+        np.zeros(_PANEL_ROWS, np.int64),
+        np.zeros(_PANEL_ROWS * width + 1, np.int64),
         np.zeros(width),
         aligned_zeros((op.size, pitch), np.float64),
-        np.zeros(triangle(op.size)),
-        np.full(op.size, op.scale.factors[0]),
+        aligned_zeros((round_up(triangle(op.size), _RUN),), np.float64),
+        np.full(_RUN, op.scale.factors[0]),
     )
 
 
@@ -85,7 +97,7 @@ def _unequal(_: Any, a: Any, b: Any) -> Any:
 
 @simd.typed_intrinsic
 def _lowest_bit(_: Any, bits: Any) -> Any:
-    return types.int64(types.uint64), lambda c, builder, s, v: builder.cttz(v[0], ir.IntType(1)(1))
+    return types.int64(types.uint64), lambda c, builder, s, v: builder.cttz(v[0], ir.IntType(1)(0))
 
 
 @inner
@@ -95,84 +107,166 @@ def _cell(i: int, j: int, size: int) -> int:
 
 
 @inner
-def _find_cells(x: Pointer, width: int, root: float, scratch: OneHotScratch) -> int:
-    usual, masks = simd.pointer_to(scratch.usual), simd.pointer_to(scratch.masks)
-    shift, shrink = simd.pointer_to(scratch.shift), simd.pointer_to(scratch.shrink)
-    places, cells, count = simd.pointer_to(scratch.places), simd.pointer_to(scratch.cells), 0
-    for word in range(scratch.masks.size):
-        first, bits = word * _WORD, uint64(0)
-        for j in range(first, min(first + _WORD, width), simd.lanes(x)):
-            simd.prefetch(x, j + _AHEAD)
-            differing = _unequal(simd.load_first(x, j, width - j), simd.load(usual, j))
-            bits |= differing << uint64(j - first)
-        bits &= masks[word]
-        while bits:
-            j = first + _lowest_bit(bits)
-            places[count], cells[count] = j, (x[j] - shift[j]) * shrink[j] * root
-            count += 1
-            bits &= bits - uint64(1)
+def _find_cells(x: Pointer, width: int, usual: Pointer, masks: Pointer, places: Pointer) -> int:
+    """List the columns of a row's sparse cells, and count them."""
+    count, lanes = 0, simd.lanes(x)
+    for first in range(0, width, _WORD):
+        bits = uint64(0)
+        if first + _WORD <= width:
+            for j in range(0, _WORD, lanes):
+                simd.prefetch(x, first + j + _AHEAD)
+                differing = _unequal(simd.load(x, first + j), simd.load(usual, first + j))
+                bits |= differing << uint64(j)
+        else:
+            for j in range(first, width, lanes):
+                simd.prefetch(x, j + _AHEAD)
+                differing = _unequal(simd.load_first(x, j, width - j), simd.load(usual, j))
+                bits |= differing << uint64(j - first)
+        bits &= masks[first // _WORD]
+        # A loop of varying length is mispredicted, so a few places are written whether they
+        # exist or not.
+        while True:
+            for _ in range(_AT_ONCE):
+                places[count] = first + _lowest_bit(bits)
+                count += bits != 0
+                bits &= bits - uint64(1)
+            if not bits:
+                break
     return count
 
 
 @inner
-def _add_row(
-    x: Pointer, width: int, y: Pointer, root: float, z: Pointer, scratch: OneHotScratch
-) -> None:
-    """Write the dense row `z`, and add every product that has a sparse cell in it."""
-    shift, shrink = simd.pointer_to(scratch.shift), simd.pointer_to(scratch.shrink)
-    dense, last, size = simd.pointer_to(scratch.dense), scratch.dense.size - 1, scratch.factors.size
-    for i in range(scratch.gathered):
-        j = dense[i]
-        z[i] = (x[j] - shift[j]) * shrink[j] * root
-    for i in range(scratch.gathered, last):
-        j = dense[i]
-        z[i] = (y[j - width] - shift[j]) * shrink[j] * root
-    z[last] = root
+def _read_panel(
+    values: Array, targets: Array, roots: Array, top: int, stop: int, scratch: OneHotScratch
+) -> int:
+    """Write the dense rows and list the sparse cells, of the rows of positive weight."""
+    width, pitch, last = values.shape[1], scratch.panel.shape[1], scratch.dense.size - 1
+    usual, masks = simd.pointer_to(scratch.usual), simd.pointer_to(scratch.masks)
+    dense, ends = simd.pointer_to(scratch.dense), simd.pointer_to(scratch.ends)
+    places, sources = simd.pointer_to(scratch.places), simd.pointer_to(scratch.sources)
+    count, cells = 0, 0
+    for row in range(top, stop):
+        root = roots[row] if roots.size else 1.0
+        if root > 0:
+            x = simd.advance(simd.pointer_to(values), row * width)
+            y = simd.advance(simd.pointer_to(targets), row * targets.shape[1])
+            z = simd.advance(simd.pointer_to(scratch.panel), count * pitch)
+            cells += _find_cells(x, width, usual, masks, simd.advance(places, cells))
+            for i in range(scratch.gathered):
+                z[i] = x[dense[i]]
+            for i in range(scratch.gathered, last):
+                z[i] = y[i - scratch.gathered]
+            ends[count], sources[count] = cells, row
+            count += 1
 
-    count, pitch = _find_cells(x, width, root, scratch), scratch.panel.shape[1]
-    places, cells = simd.pointer_to(scratch.places), simd.pointer_to(scratch.cells)
-    for a in range(count):
-        sums = simd.advance(simd.pointer_to(scratch.sums), _cell(places[a], 0, size))
-        for b in range(a, count):
-            sums[places[b]] += cells[a] * cells[b]
-        line = simd.advance(simd.pointer_to(scratch.lines), places[a] * pitch)
+    # This loop is apart from the first, because a vector is slow to load straight after its
+    # elements were stored one by one.
+    origin, factors = simd.pointer_to(scratch.dense_basis), scratch.dense_basis.shape[1]
+    for r in range(count):
+        root = roots[sources[r]] if roots.size else 1.0
+        z = simd.advance(simd.pointer_to(scratch.panel), r * pitch)
         for i in range(0, pitch, simd.lanes(z)):
-            part = simd.load(z, i)
-            simd.store(line, i, simd.fma(simd.splat(cells[a], part), part, simd.load(line, i)))
+            centred = simd.subtract(simd.load(z, i), simd.load(origin, i))
+            scaled = simd.multiply(centred, simd.load(origin, factors + i))
+            simd.store(z, i, simd.multiply(scaled, simd.splat(root, scaled)))
+        z[last] = root
+    return count
+
+
+@inner
+def _add_cells(values: Array, count: int, scratch: OneHotScratch) -> None:
+    """Add every product of a panel that has a sparse cell in it."""
+    width, size, pitch = values.shape[1], scratch.shift.size + 1, scratch.panel.shape[1]
+    shift, shrink = simd.pointer_to(scratch.shift), simd.pointer_to(scratch.shrink)
+    places, cells = simd.pointer_to(scratch.places), simd.pointer_to(scratch.cells)
+    ends, sources = simd.pointer_to(scratch.ends), simd.pointer_to(scratch.sources)
+    sums, first = simd.pointer_to(scratch.sums), 0
+    for r in range(count):
+        x = simd.advance(simd.pointer_to(values), sources[r] * width)
+        z = simd.advance(simd.pointer_to(scratch.panel), r * pitch)
+        root = z[scratch.dense.size - 1]
+        for a in range(ends[r] - first):
+            j = places[first + a]
+            cells[a] = cell = (x[j] - shift[j]) * shrink[j] * root
+            line = simd.advance(simd.pointer_to(scratch.lines), j * pitch)
+            for i in range(0, pitch, simd.lanes(z)):
+                part = simd.load(z, i)
+                simd.store(line, i, simd.fma(simd.splat(cell, part), part, simd.load(line, i)))
+            for b in range(a + 1):
+                sums[_cell(places[first + b], j, size)] += cells[b] * cell
+        first = ends[r]
+
+
+@inner
+def _plus(sums: tuple[Any, ...], left: Pointer, right: Any) -> tuple[Any, ...]:
+    return (
+        simd.fma(simd.splat(left[0], right), right, sums[0]),
+        simd.fma(simd.splat(left[1], right), right, sums[1]),
+        simd.fma(simd.splat(left[2], right), right, sums[2]),
+        simd.fma(simd.splat(left[3], right), right, sums[3]),
+    )
+
+
+@inner
+def _add_to_line(scratch: OneHotScratch, i: int, j: int, sums: Any) -> None:
+    """Add to the products of dense column i, if there is one, from dense column j on."""
+    if i < scratch.dense.size:
+        lines, at = simd.pointer_to(scratch.lines), scratch.dense[i] * scratch.lines.shape[1] + j
+        simd.store(lines, at, simd.add(simd.load(lines, at), sums))
 
 
 @inner
 def _add_panel(scratch: OneHotScratch, count: int) -> None:
-    """The dense columns' own products, four columns by one register at a time."""
-    panel, lines = simd.pointer_to(scratch.panel), simd.pointer_to(scratch.lines)
+    """The dense columns' own products, four columns by one register at a time.
+
+    Even and odd rows have their own sums, so that no multiply-add waits for the one before.
+    """
+    panel = simd.pointer_to(scratch.panel)
     columns, pitch, lanes = scratch.dense.size, scratch.panel.shape[1], simd.lanes(panel)
+    for i in range(count * pitch, (count + count % 2) * pitch):
+        panel[i] = 0
+    zero = simd.splat(0, simd.load(panel, 0))
     for i in range(0, columns, 4):
         for j in range(i // lanes * lanes, pitch, lanes):
-            s0 = s1 = s2 = s3 = simd.splat(0, simd.load(panel, 0))
-            for r in range(count):
-                left, right = simd.advance(panel, r * pitch + i), simd.load(panel, r * pitch + j)
-                s0 = simd.fma(simd.splat(left[0], right), right, s0)
-                s1 = simd.fma(simd.splat(left[1], right), right, s1)
-                s2 = simd.fma(simd.splat(left[2], right), right, s2)
-                s3 = simd.fma(simd.splat(left[3], right), right, s3)
-            for k, sums in enumerate((s0, s1, s2, s3)):
-                if i + k < columns:
-                    at = scratch.dense[i + k] * pitch + j
-                    simd.store(lines, at, simd.add(simd.load(lines, at), sums))
+            even = odd = (zero, zero, zero, zero)
+            for r in range(0, count, 2):
+                z, after = simd.advance(panel, r * pitch), simd.advance(panel, (r + 1) * pitch)
+                even = _plus(even, simd.advance(z, i), simd.load(z, j))
+                odd = _plus(odd, simd.advance(after, i), simd.load(after, j))
+            # Indexing a tuple by a variable could raise, and Numba would then count references.
+            _add_to_line(scratch, i, j, simd.add(even[0], odd[0]))
+            _add_to_line(scratch, i + 1, j, simd.add(even[1], odd[1]))
+            _add_to_line(scratch, i + 2, j, simd.add(even[2], odd[2]))
+            _add_to_line(scratch, i + 3, j, simd.add(even[3], odd[3]))
 
 
 @inner
 def _move_lines(scratch: OneHotScratch) -> None:
     """Move the lines into the triangle. A dense column's line counts only from its diagonal on."""
-    size, pitch, columns = scratch.factors.size, scratch.panel.shape[1], scratch.dense.size
+    size, pitch, columns = scratch.shift.size + 1, scratch.panel.shape[1], scratch.dense.size
     dense, sums, passed = simd.pointer_to(scratch.dense), simd.pointer_to(scratch.sums), 0
     for i in range(size):
         line, is_dense = simd.advance(simd.pointer_to(scratch.lines), i * pitch), dense[passed] == i
-        for k in range(passed if is_dense else 0, columns):
-            sums[_cell(min(i, dense[k]), max(i, dense[k]), size)] = line[k]
-        for k in range(pitch):
-            line[k] = 0
+        for k in range(0 if is_dense else passed):
+            sums[_cell(dense[k], i, size)] = line[k]
+        for k in range(passed, columns):
+            sums[_cell(i, dense[k], size)] = line[k]
+        for k in range(0, pitch, simd.lanes(line)):
+            simd.store(line, k, simd.splat(0, simd.load(line, k)))
         passed += is_dense
+
+
+@inner
+def _flush(scratch: OneHotScratch, limit: float, accumulators: Pointer) -> None:
+    """Two levels of one category never meet, so long runs of the triangle are zero."""
+    size, factors = scratch.shift.size + 1, simd.pointer_to(scratch.factors)
+    total = size * (size + 1) // 2
+    for at in range(0, total, _RUN):
+        sums, bits = simd.advance(simd.pointer_to(scratch.sums), at), uint64(0)
+        for i in range(0, _RUN, simd.lanes(sums)):
+            bits |= _unequal(simd.load(sums, i), simd.splat(0, simd.load(sums, i)))
+        if bits:
+            add_scaled(accumulators, 1 + at, total, sums, factors, min(_RUN, total - at), limit)
 
 
 @compiled
@@ -180,24 +274,13 @@ def add_gram(
     values: Array, targets: Array, roots: Array, scratch: OneHotScratch, row_limit: float,
     result: Array,
 ) -> None:  # fmt: skip
-    (n, width), size, pitch = values.shape, scratch.factors.size, scratch.panel.shape[1]
-    accumulators, factors = simd.pointer_to(result), simd.pointer_to(scratch.factors)
+    n = len(values)
     for start in range(0, n, BLOCK_ROWS):
         stop = min(start + BLOCK_ROWS, n)
         for top in range(start, stop, _PANEL_ROWS):
-            count = 0
-            for row in range(top, min(top + _PANEL_ROWS, stop)):
-                root = roots[row] if roots.size else 1.0
-                if root > 0:
-                    x = simd.advance(simd.pointer_to(values), row * width)
-                    y = simd.advance(simd.pointer_to(targets), row * targets.shape[1])
-                    z = simd.advance(simd.pointer_to(scratch.panel), count * pitch)
-                    _add_row(x, width, y, root, z, scratch)
-                    count += 1
+            count = _read_panel(values, targets, roots, top, min(top + _PANEL_ROWS, stop), scratch)
+            _add_cells(values, count, scratch)
             _add_panel(scratch, count)
 
         _move_lines(scratch)
-        for i in range(size):
-            at, limit = _cell(i, i, size), (stop - start) * row_limit
-            sums = simd.advance(simd.pointer_to(scratch.sums), at)
-            add_scaled(accumulators, 1 + at, scratch.sums.size, sums, factors, size - i, limit)
+        _flush(scratch, (stop - start) * row_limit, simd.pointer_to(result))

@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+from scipy import sparse
 from scipy.linalg import LinAlgWarning
 from sklearn import decomposition, linear_model
 
@@ -63,3 +64,10 @@ def test_any_split_gives_the_same_bits_and_devices_agree(accelerator):
     one, three = (gg.Ridge(device="cpu", partitions=n).fit(X, y, weights) for n in (1, 3))
     assert fitted_bits(one) == fitted_bits(three)
     assert gap(gg.Ridge(device=accelerator).fit(X, y, weights).coef_, one.coef_) < 1e-10
+
+
+@pytest.mark.parametrize("model", [gg.Ridge(), gg.ElasticNet(0.01)], ids=str)
+def test_sparse_rows_give_the_same_fit(model):
+    X, y = one_hot(1501)
+    expected = model.set_params(device="cpu").fit(X, y).coef_
+    assert gap(model.fit(sparse.csr_array(X), y).coef_, expected) < 1e-9

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.exceptions import DataConversionWarning
 
-from gpugnok.algos.linear import few_rows
+from gpugnok.algos.linear import few_rows, wide_sparse
 from gpugnok.algos.linear.few_rows import FewRows
 from gpugnok.algos.linear.moments import DOUBLE, Summary, indicators, summarise
 from gpugnok.arrays import Array
@@ -18,6 +18,7 @@ from gpugnok.data.dataset import Dataset, contents
 from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.statistics import Statistics
 from gpugnok.data.tables.base import Table
+from gpugnok.engine.memory.capacity import has_room
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History, Report, Run, RunCounters
 from gpugnok.engine.shards import ShardMap
@@ -34,6 +35,9 @@ _MOST_ROUNDING = 0.05
 
 # With fewer indicators than this share of the columns, a pass in float32 is likely to do.
 _INDICATOR_SHARE = 0.25
+
+# Summing and factoring a matrix takes about this many times its own size.
+_WORKING_COPIES = 4
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,7 @@ class Moments:
         reader = _MomentsReader(partitions, device, "numbers" if supervised else None)
         try:
             with reader._training(X, sample_weight, y) as run:
+                _check_room(run, few=False)
                 return cls._holding(summarise(run.rows, _columns(run), DOUBLE), _schema(run))
         except NoRows:
             return cls()
@@ -222,9 +227,21 @@ def _warn_of_rounding(targets: Table, rounded: Statistics) -> None:
             )
 
 
+def _check_room(run: Training, few: bool) -> None:
+    """Sparse rows can have far more columns than any matrix of their pairs could."""
+    width = run.rows.width
+    nbytes = _WORKING_COPIES * 8 * width * (run.columns.rows if few else width)
+    if wide_sparse.suits(run.rows) and not has_room(nbytes):
+        raise InputError(
+            f"the moments of {width:,} sparse columns need about {nbytes:,} bytes, which are not "
+            "free; use fewer columns. Only a regression's `fit` does without them"
+        )
+
+
 def _read(run: Training, columns: Statistics, partial: bool) -> Summary | FewRows:
     if partial and run.table.encoding is not None:
         raise InputError("partial_fit takes columns of numbers only")
+    _check_room(run, few=not partial and few_rows.suits(run.columns))
     if not partial and few_rows.suits(run.columns):
         return FewRows.take(run.rows, run.targets.table if run.targets else None)
     # Rows that will not come again cannot be refined, so are summed in float64.
@@ -287,6 +304,8 @@ def _restored_summary(stored: dict[str, Any], schema: MomentColumns) -> Summary:
 SummarisedRows = tuple[Partitions, Statistics] | None
 #: Gives the fitted attributes, and the loss and whether the solve converged.
 Solve = Callable[[Summary | FewRows, MomentColumns, SummarisedRows], tuple[dict[str, Any], History]]
+#: The same, straight from sparse rows that have too many columns for moments.
+Iterate = Callable[[Training, MomentColumns], tuple[dict[str, Any], History]]
 
 
 class MomentsEstimator(Estimator):
@@ -295,12 +314,21 @@ class MomentsEstimator(Estimator):
     _summary: Summary
     _target_names: tuple[str, ...] | None = None
 
-    def _fit_moments(self, solve: Solve, X: Any, y: Any, sample_weight: Any, partial: bool) -> Self:
+    def _fit_moments(
+        self,
+        solve: Solve,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        partial: bool,
+        iterate: Iterate | None = None,
+    ) -> Self:
         more = partial and hasattr(self, "n_features_in_")
         if more and not hasattr(self, "_summary"):
             raise InputError(
                 "this model keeps no moments, so it cannot take more rows: its columns were "
-                "encoded, or `fit` was given fewer rows than columns, as partial_fit may be"
+                "encoded, or `fit` was given wide sparse rows, or fewer rows than columns, as "
+                "partial_fit may be"
             )
 
         def finish(
@@ -326,8 +354,13 @@ class MomentsEstimator(Estimator):
             try:
                 with self._training(X, sample_weight, y, resume=more) as run:
                     columns = _columns(run)
-                    summary = _read(run, columns, partial)
-                    schema, fitted, history = finish(summary, _schema(run), (run.rows, columns))
+                    schema, source = _schema(run), (run.rows, columns)
+                    if iterate is not None and not partial and wide_sparse.suits(run.rows):
+                        fitted, history = iterate(run, schema)
+                    else:
+                        schema, fitted, history = finish(
+                            _read(run, columns, partial), schema, source
+                        )
                     report = run.rows.report(history)
             except NoRows:
                 if more:

@@ -11,7 +11,9 @@ from sklearn.base import MultiOutputMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
+from gpugnok.algos.linear import wide_sparse
 from gpugnok.algos.linear.few_rows import FewRows
+from gpugnok.algos.linear.hessians import LARGEST_MATRIX
 from gpugnok.algos.linear.least_squares import LeastSquaresProblem, Solution, least_squares
 from gpugnok.algos.linear.moments import Summary
 from gpugnok.arrays import Array
@@ -26,7 +28,7 @@ from gpugnok.estimators.moments import (
     in_source_units,
 )
 from gpugnok.estimators.shared import parameters
-from gpugnok.estimators.shared.base import FitSize
+from gpugnok.estimators.shared.base import FitSize, Training
 from gpugnok.estimators.shared.predicting import Regressor
 from gpugnok.estimators.shared.summary_table import linear_summary
 from gpugnok.estimators.shared.supervised import check_shapes, linear_recipe, linear_scores
@@ -78,6 +80,7 @@ class LinearModel(MultiOutputMixin, Regressor, MomentsEstimator):
     positive: bool
     copy_X: bool
     alpha: Any
+    tol: float
     coef_: Array
     intercept_: Any
     _origin: Array
@@ -216,7 +219,54 @@ class LinearModel(MultiOutputMixin, Regressor, MomentsEstimator):
             raise ValueError("the standard errors do not fit coef_")
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, more: bool) -> Self:
-        return self._fit_moments(partial(self._solve, self._objective()), X, y, sample_weight, more)
+        objective = self._objective()
+        solve, iterate = partial(self._solve, objective), partial(self._iterate, objective)
+        return self._fit_moments(solve, X, y, sample_weight, more, iterate)
+
+    def _iterate(
+        self, objective: Objective, run: Training, schema: MomentColumns
+    ) -> tuple[dict[str, Any], History]:
+        """For wide sparse rows. With no Gram matrix there are no standard errors and no gap."""
+        assert run.targets is not None
+        columns, width, targets = run.columns, schema.width, run.targets.table.width
+        if objective.positive:
+            raise InputError(
+                f"positive=True takes at most {LARGEST_MATRIX:,} sparse columns, not {width:,}"
+            )
+        if np.size(objective.l2) not in (1, targets):
+            raise InputError(f"alpha has {np.size(objective.l2)} values, for {targets} targets")
+        weight = 1.0 if objective.averaged else columns.weight
+        l1, l2 = objective.l1 / weight, np.full(targets, objective.l2 / weight)
+        problem = wide_sparse.SparseProblem(
+            objective.intercept, l1, l2, objective.max_iter, self.tol
+        )
+        start = self._start(schema, targets) if objective.warm_start else None
+        fits = wide_sparse.sparse_least_squares(
+            run.rows, columns, run.targets.table, problem, start
+        )
+        coefficients, intercepts, histories = zip(*fits, strict=True)
+
+        history = next((own for own in histories if not own.converged), histories[0])
+        if not history.converged:
+            warn(
+                f"the optimum was not reached in {len(history.loss)} iterations; raise the "
+                "penalty, tol or any max_iter, or pass float64",
+                ConvergenceWarning,
+            )
+        # An upper bound: finding the rank would take the Gram matrix.
+        varying = (columns.low < columns.high) | ((columns.low != 0) & (not objective.intercept))
+        rank = min(int(np.count_nonzero(varying)), columns.rows - objective.intercept)
+        if rank < width and not (l1 or l2.all()):
+            warn(
+                f"the {width} features have a rank of at most {rank}, so without a penalty the "
+                "coefficients are not unique",
+                LinAlgWarning,
+            )
+        b, unknown = np.array(coefficients), np.full(targets, np.nan)
+        solution = Solution(b, np.array(intercepts), np.nan * b, unknown, unknown, rank)
+        progress = np.array([len(own.loss) for own in histories]), unknown
+        fitted = self._attributes(objective, solution, columns.rows, columns.mean, schema, progress)
+        return fitted | {"_degrees_of_freedom": None}, history
 
     def _solve(
         self,

@@ -9,7 +9,6 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from gpugnok.ops.common.sampling import TakeRows
 from gpugnok.arrays import Array, ceil_div
 from gpugnok.config import current_config
 from gpugnok.engine import progress
@@ -24,6 +23,7 @@ from gpugnok.engine.report import History, Report, Run, RunCounters, fault_entry
 from gpugnok.errors import DeviceError, DeviceFault, FallbackWarning, warn
 from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.base import Derivation, Known, Op, Reduction, Rounds, RowBuffer
+from gpugnok.ops.common.sampling import TakeRows
 
 Result = TypeVar("Result")
 Other = TypeVar("Other")
@@ -138,7 +138,9 @@ class Partitions:
 
     def fetch_all(self, first: Pending[Result], second: Pending[Other]) -> tuple[Result, Other]:
         """Fetch two results with one wait."""
-        found = self._guard(lambda on: on.fetch_all([own.result.accumulators for own in (first, second)]))
+        found = self._guard(
+            lambda on: on.fetch_all([own.result.accumulators for own in (first, second)])
+        )
         return first.decode(found[0]), second.decode(found[1])
 
     def take_columns(self, numbers: Array) -> Array:

@@ -102,7 +102,9 @@ class _Boosting(TreeModel):
         stopping, before = schedule.patience is not None, schedule.rounds.start
         left_out = round((1 - parameters.share("subsample", self.subsample, whole=True)) * 2**32)
         cat_smooth = parameters.non_negative("cat_smooth", self.cat_smooth)
-        planner = self._planner(np.array([left_out], np.uint64) if left_out else EVERY_ROW, cat_smooth)
+        planner = self._planner(
+            np.array([left_out], np.uint64) if left_out else EVERY_ROW, cat_smooth
+        )
         given = ValidationData(X_val, y_val, sample_weight_val).checked(stopping)
         holding = stopping and not given
         held = parameters.share("validation_fraction", self.validation_fraction) if holding else 0.0
@@ -444,7 +446,9 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         classes = self._weigh_classes(run.targets, resume)
         totals, weights = classes.totals * classes.weights, self._class_weights(classes)
         logs = np.log(np.maximum(totals / totals.sum(), _LEAST_SHARE))
-        kind, base = (LossKind.LOGISTIC, np.diff(logs)) if len(totals) == 2 else (LossKind.SOFTMAX, logs)
+        kind, base = (
+            (LossKind.LOGISTIC, np.diff(logs)) if len(totals) == 2 else (LossKind.SOFTMAX, logs)
+        )
         return TreeObjective(kind, base, class_weights=weights), {"classes_": classes.labels}
 
     def _outputs(self) -> tuple[int, int]:

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from gpugnok.algos.tree.grower import EVERY_ROW
 from gpugnok.algos.tree.forests import BOOTSTRAP, forest
+from gpugnok.algos.tree.grower import EVERY_ROW
 from gpugnok.config import is_count
 from gpugnok.engine.partitions import Partitions
-from gpugnok.ops.base import RowBuffer
 from gpugnok.engine.report import History
 from gpugnok.errors import InputError
 from gpugnok.estimators.registry import SqlType
@@ -17,6 +16,7 @@ from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Rounds, Training
 from gpugnok.estimators.shared.tasks import CLASSIFICATION, REGRESSION
 from gpugnok.estimators.shared.trees import TreeClassifier, TreeModel, TreeRegressor, unit_for
+from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.tree.ensemble import ScaleSums, Trees
 from gpugnok.ops.tree.gradients import LossKind, TreeObjective
 
@@ -115,7 +115,9 @@ class _Classifier(TreeClassifier, _Averaged):
         (classes,) = self.classes_.shape
         return max(classes, 2), max(classes, 2)
 
-    def _probabilities(self, rows: Partitions, scores: RowBuffer, *, logarithm: bool = False) -> Any:
+    def _probabilities(
+        self, rows: Partitions, scores: RowBuffer, *, logarithm: bool = False
+    ) -> Any:
         found = super()._probabilities(rows, scores, logarithm=logarithm)
         return found if len(self.classes_) > 1 else found[:, :1]
 

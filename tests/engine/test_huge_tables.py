@@ -1,7 +1,5 @@
 """Offsets past 2³¹ cells. The tables are zeros that the system never really allocates."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 

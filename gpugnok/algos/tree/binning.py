@@ -131,7 +131,9 @@ def _sample(rows: Partitions) -> tuple[Array, Array | None]:
     most = min(_MOST_SAMPLE, max(_MOST_SAMPLE_CELLS // rows.width, _FEWEST_SAMPLE))
     size = min(count, max(count // 8, _LEAST_SAMPLE), most)
     ends = np.arange(size + 1) * count // size
-    numbers = ends[:-1] if size == count else host_generator(0, "bins").integers(ends[:-1], ends[1:])
+    numbers = (
+        ends[:-1] if size == count else host_generator(0, "bins").integers(ends[:-1], ends[1:])
+    )
     numbers = numbers if eligible is None else eligible[numbers]
     masses = None if weights is None else weights[numbers].astype(np.float64)
     return rows.take_columns(numbers), None if masses is None or not np.ptp(masses) else masses

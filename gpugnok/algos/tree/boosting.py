@@ -102,7 +102,9 @@ def boost(
     if schedule.rounds:
         started = booster.start(schedule.rounds[0], None, evaluation)
         evaluation, grown = rows.fetch_all(started.evaluation, started.trees)
-    for record, number in zip(rows.iterations(len(schedule.rounds), history), schedule.rounds, strict=False):
+    for record, number in zip(
+        rows.iterations(len(schedule.rounds), history), schedule.rounds, strict=False
+    ):
         updates.append(booster.give_values(leaves.without_gaps(grown), started, evaluation))
         units.append(started.units)
         # The next trees start before this round's loss is known, so that a round has one wait.
@@ -155,15 +157,21 @@ class _Booster:
         evaluation = rows.reduce(ComputeGradients(self._objective, update, units))
         return _Round(units, seeds, evaluation, grower.grow(rows, seeds, parameters))
 
-    def give_values(self, grown: GrownTrees, started: _Round, evaluation: Evaluation) -> ScoreUpdate:
+    def give_values(
+        self, grown: GrownTrees, started: _Round, evaluation: Evaluation
+    ) -> ScoreUpdate:
         """Take a Newton step in every leaf, or else a quantile of its residuals."""
         rows, objective, loss, units = self._rows, self._objective, self._loss, started.units
         sums = grown.nodes["sums"]
         values = sums[:, GRADIENT].astype(np.float64)
-        clipped = loss.clips and self._quantizer.clips(units, peak_and_bulk(evaluation.magnitudes)[0])
+        clipped = loss.clips and self._quantizer.clips(
+            units, peak_and_bulk(evaluation.magnitudes)[0]
+        )
         if clipped or loss.step is None:
             row_key = started.seeds["row_key"][0]
-            is_leaf, numbers = leaves.assign_leaves(rows, self._grower, objective, grown.nodes, row_key)
+            is_leaf, numbers = leaves.assign_leaves(
+                rows, self._grower, objective, grown.nodes, row_key
+            )
         if clipped:
             values[is_leaf] += leaves.clipped_gradients(rows, objective, units, numbers)
         if loss.step is None:
@@ -189,7 +197,9 @@ class _Booster:
         if not loss.max_hessian:
             covers /= np.repeat([own.hessian_scale for own in units], sizes)
         with np.errstate(over="ignore"):
-            in_source = gains / unit / unit if loss.loss_power == 2 else gains / unit**loss.hessian_power
+            in_source = (
+                gains / unit / unit if loss.loss_power == 2 else gains / unit**loss.hessian_power
+            )
         trees = leaves.stored(grown, values[:, None], covers, in_source)
         return trees, np.bincount(nodes["feature"], gains, n_features)
 
@@ -211,7 +221,9 @@ def _gain_unit(units: Quantization) -> float:
     return units.hessian_scale / units.gradient_scale / units.gradient_scale
 
 
-def centred_on_quantile(rows: Partitions, grower: Grower, objective: TreeObjective) -> TreeObjective:
+def centred_on_quantile(
+    rows: Partitions, grower: Grower, objective: TreeObjective
+) -> TreeObjective:
     """The objective with its base moved to the targets' quantile."""
     rows.map(AddTrees(Trees.none(), len(grower.binning.cuts), 1, fresh=True))
     units = Quantizer.of(rows, objective, max_draws=1, boosts=False).units(1.0, 1.0, None)
@@ -219,4 +231,6 @@ def centred_on_quantile(rows: Partitions, grower: Grower, objective: TreeObjecti
     on_all_rows = replace(grower, growth=replace(grower.growth, draw_thresholds=EVERY_ROW))
     lone_leaf = np.zeros(1, node_dtype(grower.growth.channels))
     _, numbers = leaves.assign_leaves(rows, on_all_rows, objective, lone_leaf, 0)
-    return replace(objective, base=objective.base + leaves.residual_quantiles(rows, objective, numbers))
+    return replace(
+        objective, base=objective.base + leaves.residual_quantiles(rows, objective, numbers)
+    )

@@ -55,7 +55,11 @@ def forest(
 
 
 def _batch_size(grower: Grower) -> int:
-    growth, depth, threads = grower.growth, grower.parameters.max_depth, current_config().thread_count
+    growth, depth, threads = (
+        grower.growth,
+        grower.parameters.max_depth,
+        current_config().thread_count,
+    )
     nodes = min(growth.n_rows, 2 ** (depth + 1) if 0 <= depth < 62 else growth.n_rows)
     fitting = _BATCH_BYTES // (nodes * 8 * (growth.channels + 8))
     return min(max(fitting // threads, 1), _BATCH_TREES) * threads
@@ -93,11 +97,16 @@ class _ForestBuilder:
             means = leaf_sums[:, GRADIENT:] / weights[:, None]
             impurities = weights * (1 - np.einsum("lc,lc->l", means, means))
             firsts = np.cumsum(sizes // 2 + 1) - (sizes // 2 + 1)
-            losses = (np.add.reduceat(impurities, firsts) / np.add.reduceat(weights, firsts)).tolist()
+            losses = (
+                np.add.reduceat(impurities, firsts) / np.add.reduceat(weights, firsts)
+            ).tolist()
             values, gains = means.astype(self._rows.dtype), gains / units.hessian_scale
         else:
             each = [self._means(own, seed) for own, seed in zip(_each(grown), seeds, strict=True)]
-            values, losses = np.concatenate([means for means, _ in each]), [loss for _, loss in each]
+            values, losses = (
+                np.concatenate([means for means, _ in each]),
+                [loss for _, loss in each],
+            )
             with np.errstate(over="ignore"):
                 factor = np.float64(1 / units.gradient_scale) / self._objective.unit
                 gains = gains * units.hessian_scale * factor * factor
@@ -121,7 +130,9 @@ class _ForestBuilder:
         sums, is_leaf = tree.nodes["sums"], tree.nodes["left_child"] == 0
         gradients = sums[:, GRADIENT].astype(np.float64)
         if self._clips:
-            _, numbers = leaves.assign_leaves(rows, self._grower, objective, tree.nodes, seed["row_key"])
+            _, numbers = leaves.assign_leaves(
+                rows, self._grower, objective, tree.nodes, seed["row_key"]
+            )
             gradients[is_leaf] += leaves.clipped_gradients(rows, objective, units, numbers)
         factor = units.hessian_scale / units.gradient_scale / objective.unit
         means = (gradients / sums[:, HESSIAN] * factor).astype(rows.dtype)

@@ -11,19 +11,17 @@ from gpugnok.arrays import BLOCK_ROWS, Array, round_up
 from gpugnok.config import current_config
 from gpugnok.engine.executors.base import run_alone
 from gpugnok.engine.executors.host_reader import PIECE_BYTES, HostReader
-from gpugnok.engine.memory.capacity import host_room
+from gpugnok.engine.memory.capacity import HostArray, host_room
 from gpugnok.engine.memory.host_rows import HostRows
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import stop_if_cancelled
-from gpugnok.engine.memory.capacity import HostArray
-from gpugnok.fallback.runtime.programs import ProgramRunner, Site, Span
-from gpugnok.ops.common.programs import Program
 from gpugnok.engine.report import RunCounters
 from gpugnok.engine.source import RowSource
 from gpugnok.errors import InputError
 from gpugnok.fallback.common.sparse import has_sparse_kernel, sparse_kernel
 from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, Whole, cpu_rounds, prepare_kernel
 from gpugnok.fallback.runtime.pool import share_out
+from gpugnok.fallback.runtime.programs import ProgramRunner, Site, Span
 from gpugnok.ops.base import (
     Accumulating,
     Derivation,
@@ -33,6 +31,7 @@ from gpugnok.ops.base import (
     RowBuffer,
     import_backend,
 )
+from gpugnok.ops.common.programs import Program
 
 # A chunk is large enough to outweigh the Python around it, and small enough to share out evenly.
 _LEAST_CHUNK_BYTES = 1 << 20

@@ -11,8 +11,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.algos.tree import binning
 from gpugnok.algos.tree.binning import Binning
-from gpugnok.algos.tree.quantization import power_of_two_under
 from gpugnok.algos.tree.grower import Grower, turn_words
+from gpugnok.algos.tree.quantization import power_of_two_under
 from gpugnok.arrays import Array, ceil_div
 from gpugnok.config import is_count
 from gpugnok.data.binding import listed
@@ -26,8 +26,8 @@ from gpugnok.estimators.shared.predicting import Classes, Classifier, Predictor,
 from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.tree.binning import BINS, WORD_BINS
 from gpugnok.ops.tree.ensemble import AddTrees, ScaleSums, Trees
-from gpugnok.ops.tree.growth import GRADIENT, Growth, SplitParameters
 from gpugnok.ops.tree.gradients import LossKind, TreeObjective
+from gpugnok.ops.tree.growth import GRADIENT, Growth, SplitParameters
 
 # A row's drawn pair, its node and two places in lists; and then a pair for each output.
 _ROW_BYTES, _PAIR_BYTES = 8 + 4 + 8, 8
@@ -107,7 +107,9 @@ class TreeModel(Predictor):
             rows = run.rows
             # A warm start adds the earlier trees to the rows, which takes bins with no bundles.
             bins, usage = (
-                (self._binning, None) if resume else binning.learn(rows, run.table.levels, self.max_bins)
+                (self._binning, None)
+                if resume
+                else binning.learn(rows, run.table.levels, self.max_bins)
             )
             n_classes = len(objective.base) * (objective.kind == LossKind.CLASSES)
             (n_outputs,), layout = objective.pairs.shape, bins.apply_for_training(rows, usage)
@@ -143,7 +145,9 @@ class TreeModel(Predictor):
         done, step = 0, self._round_trees
         for stop in stops:
             trees = self._trees[done * step : stop * step]
-            rows.map(AddTrees(trees, len(self._binning.cuts), len(self._base), not done, weighted_only))
+            rows.map(
+                AddTrees(trees, len(self._binning.cuts), len(self._base), not done, weighted_only)
+            )
             rows.map(op := self._scale(stop))
             yield op.output
             done = stop

@@ -59,7 +59,14 @@ def to_bytes(estimator: Any) -> bytes:
     )
 
 
-def encode(algorithm: str, names: Any, report: Any, version: int | None = None, /, **sections: dict[str, Any]) -> bytes:
+def encode(
+    algorithm: str,
+    names: Any,
+    report: Any,
+    version: int | None = None,
+    /,
+    **sections: dict[str, Any],
+) -> bytes:
     tensors: dict[str, Array] = {}
     description = {
         "algorithm": algorithm,
@@ -71,7 +78,9 @@ def encode(algorithm: str, names: Any, report: Any, version: int | None = None, 
     return assembled(description, tensors, version)
 
 
-def assembled(description: Mapping[str, Any], tensors: Mapping[str, Array], version: int | None = None) -> bytes:
+def assembled(
+    description: Mapping[str, Any], tensors: Mapping[str, Array], version: int | None = None
+) -> bytes:
     text = json.dumps(description)
     header = {"format": FORMAT, "format_version": str(version or FORMAT_VERSION), "model": text}
     return safetensors.numpy.save(dict(tensors), {**header, "sha256": _checksum(text, tensors)})

@@ -53,9 +53,7 @@ def _count_below(_: Any, cuts: Any, value: Any) -> Any:
         vector = ir.VectorType(values[1].type, _RUN)
         group = builder.load(builder.bitcast(values[0], vector.as_pointer()), align=1, typ=vector)
         below = builder.fcmp_ordered("<", group, broadcast(builder, values[1], _RUN))
-        return builder.ctpop(
-            builder.zext(builder.bitcast(below, ir.IntType(_RUN)), ir.IntType(64))
-        )
+        return builder.ctpop(builder.zext(builder.bitcast(below, ir.IntType(_RUN)), ir.IntType(64)))
 
     return types.int64(cuts, cuts.dtype), emit
 
@@ -67,7 +65,10 @@ def _bin(
     (count, width), pitch, n_groups = rows.shape, bins.shape[1], tiles.shape[1]
     for top in range(0, count, _STRIP_ROWS):
         strip, infinite = min(_STRIP_ROWS, count - top), 0
-        cells, own_bins = advance(pointer_to(rows), top * width), advance(pointer_to(bins), top * pitch)
+        cells, own_bins = (
+            advance(pointer_to(rows), top * width),
+            advance(pointer_to(bins), top * pitch),
+        )
         clear_words(own_bins, strip * pitch // 8)
         for i in range(strip * width):
             infinite += abs(cells[i]) == np.inf
@@ -82,7 +83,9 @@ def _bin(
             for i in range(strip):
                 value = values[i * width]
                 before = 0 if few else _RUN * _count_below(cuts, value)
-                found = before + _count_below(advance(cuts, _RUN + before), value) + (value == value)
+                found = (
+                    before + _count_below(advance(cuts, _RUN + before), value) + (value == value)
+                )
                 if default < 0:
                     out[i * pitch] = found
                 else:

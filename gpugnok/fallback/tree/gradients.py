@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numpy import float32, float64, int64, uint64
+from numpy import float64, int64, uint64
 
-from gpugnok.arrays import BLOCK_ROWS, Array, DType, ceil_div, round_up
+from gpugnok.arrays import BLOCK_ROWS, Array, DType, round_up
 from gpugnok.config import current_config
 from gpugnok.fallback.common.accumulators import add_exact
 from gpugnok.fallback.common.exponentials import exp, log1p
@@ -24,7 +24,6 @@ from gpugnok.fallback.runtime.simd import (
     fma,
     lanes,
     load,
-    pointer_to,
     splat,
     store,
     total,
@@ -273,7 +272,11 @@ def _weigh(job: _Pass, top: int, count: int, y: Doubles, weights: Doubles, held:
 def _add_tree(job: _Pass, output: int, top: int, count: int, near: Bytes, places: Indices) -> None:
     """The first nodes each move the block's rows with vector instructions, while a row's place fits
     a byte. From there on the rows take each step together, so none waits for its own loads."""
-    first, n_nodes, depth = job.extents[3 * output], job.extents[3 * output + 1], job.extents[3 * output + 2]
+    first, n_nodes, depth = (
+        job.extents[3 * output],
+        job.extents[3 * output + 1],
+        job.extents[3 * output + 2],
+    )
     nodes, tile = advance(job.nodes, first * _NODE_WORDS), as_bytes(job.tiles + top * job.n_groups)
     clear_words(near, BLOCK_ROWS // 8)
     number, level_end = 0, 1
@@ -349,7 +352,10 @@ def _differentiate(job: _Pass, scratch: Words, output: int, count: int) -> None:
             more = 1 / (1.0 + spare[i])
             less = spare[i] * more
             losses[i] += max(-sums[i], 0.0)
-            gradients[i], hessians[i] = (2 * y[i] - 1) * (less if sums[i] > 0 else more), less * more
+            gradients[i], hessians[i] = (
+                (2 * y[i] - 1) * (less if sums[i] > 0 else more),
+                less * more,
+            )
     elif kind == _SOFTMAX:
         for i in range(count):
             spare[i] = min(origin + sums[i] - normalisers[i], 0.0)
@@ -373,7 +379,9 @@ def _differentiate(job: _Pass, scratch: Words, output: int, count: int) -> None:
             losses[i], gradients[i], hessians[i] = residual * residual / 2, residual, 1.0
 
     for i in range(count if kind >= _LOGISTIC else 0):
-        hessians[i] = max(np.rint(hessians[i] * 2.0**PROBABILITY_BITS), 1.0) * 2.0**-PROBABILITY_BITS
+        hessians[i] = (
+            max(np.rint(hessians[i] * 2.0**PROBABILITY_BITS), 1.0) * 2.0**-PROBABILITY_BITS
+        )
     weights, counts = _line(scratch, _WEIGHTS), advance(scratch, FIRST_MAGNITUDE)
     for i in range(count if kind in (_SQUARED, _POISSON) else 0):
         magnitude = (int64(bits_of(spare[i])) >> 52 & 0x7FF) - 1023 + MAGNITUDE_OF_ONE

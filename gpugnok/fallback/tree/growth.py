@@ -190,7 +190,9 @@ class _Workspace:
             exchange=np.empty(exchange, np.uint64),
         )
 
-    def _make_scratch(self, growth: Growth, plan: ExchangePlan, panels: Array, threads: int) -> None:
+    def _make_scratch(
+        self, growth: Growth, plan: ExchangePlan, panels: Array, threads: int
+    ) -> None:
         layout = growth.layout
         features = np.zeros(len(layout.features), Feature.dtype)
         for name in set(Feature.dtype.names or ()) - {"scratch_cell"}:
@@ -199,7 +201,9 @@ class _Workspace:
         starts = np.where(bundle_cells, BINS + np.cumsum(bundle_cells) - bundle_cells, 0)
         features["scratch_cell"] = starts[features["group"]]
         small_pitch = round_up(BINS + int(bundle_cells.sum()) + READ_CELLS, 16) + 8
-        class_pitch = 2 * GROUP_PITCH * int((panels["stop_group"] - panels["first_group"]).max()) + 8
+        class_pitch = (
+            2 * GROUP_PITCH * int((panels["stop_group"] - panels["first_group"]).max()) + 8
+        )
         small_rows = min(plan.small_rows, growth.n_rows) + 1
         builds = growth.n_rows > plan.small_rows
         sizes = {

@@ -80,7 +80,9 @@ def _add_rows(
                     chosen = []
                     for group in range(start, min(start + 4, width)):
                         found = builder.zext(builder.load(builder.gep(own, [_I64(group)])), _I64)
-                        chosen += [builder.gep(table, [builder.add(found, _I64(group * GROUP_PITCH))])]
+                        chosen += [
+                            builder.gep(table, [builder.add(found, _I64(group * GROUP_PITCH))])
+                        ]
                     sums = [builder.add(builder.load(cell, align=16), addend) for cell in chosen]
                     for cell, total in zip(chosen, sums, strict=True):
                         builder.store(total, cell, align=16)
@@ -109,7 +111,11 @@ def build_histograms(state: int, task: int, thread: int) -> int:
 
     node, rest = open_node(tree, tree.open, task % tree.n_open), task // tree.n_open
     at, panel_number = rest // tree.n_panels, rest % tree.n_panels
-    piece, panel, cells = tree.slices[at], tree.panels[panel_number], tree.scratch[thread].build_cells
+    piece, panel, cells = (
+        tree.slices[at],
+        tree.panels[panel_number],
+        tree.scratch[thread].build_cells,
+    )
     start, stop = row_range(node, at)[0], row_range(node, at)[1]
     if node.kind != BUILT or (at and start == stop):
         return 0
@@ -117,7 +123,10 @@ def build_histograms(state: int, task: int, thread: int) -> int:
     for top in range(start, stop, _RUN_ROWS):
         for group in range(panel.first_group, panel.stop_group, panel.pass_groups):
             own = advance(cells, 2 * GROUP_PITCH * (group - panel.first_group))
-            groups, bins = min(panel.pass_groups, panel.stop_group - group), advance(piece.bins, group)
+            groups, bins = (
+                min(panel.pass_groups, panel.stop_group - group),
+                advance(piece.bins, group),
+            )
             run, count = advance(rows, top), min(_RUN_ROWS, stop - top)
             _add_rows(own, tree.class_pitch, groups, bins, tree.row_bytes, piece.drawn, run, count)
 
@@ -194,14 +203,19 @@ def subtract_histograms(state: int, task: int, thread: int) -> int:
     n_cells = tree.n_cells
     if task == PLAN:
         for at in range(tree.n_open):
-            tree.cycles += (open_node(tree, tree.open, at).kind == DERIVED) * n_cells * tree.channels
+            tree.cycles += (
+                (open_node(tree, tree.open, at).kind == DERIVED) * n_cells * tree.channels
+            )
         return tree.n_parts * tree.n_open if tree.cycles else 0
 
     at, part = task % tree.n_open, task // tree.n_open
     node = open_node(tree, tree.open, at)
     if node.kind == DERIVED:
         first, stop = n_cells * part // tree.n_parts, n_cells * (part + 1) // tree.n_parts
-        larger, smaller = as_words(node.histogram), as_words(open_node(tree, tree.open, at ^ 1).histogram)
+        larger, smaller = (
+            as_words(node.histogram),
+            as_words(open_node(tree, tree.open, at ^ 1).histogram),
+        )
         for channel in range(tree.channels):
             for cell in range(channel * n_cells + first, channel * n_cells + stop):
                 larger[cell] -= smaller[cell]

@@ -58,7 +58,9 @@ def apply_splits(state: int, task: int, thread: int) -> int:
     tree.n_open = tree.exchange_words = 0
     while tree.queue_head < tree.queue_tail and tree.n_open < 2 * tree.max_pairs:
         # Ranks agree on the oldest. Alone, the newest is taken, whose rows are in the cache.
-        parent = open_node(tree, tree.queue, tree.queue_head if tree.shared else tree.queue_tail - 1)
+        parent = open_node(
+            tree, tree.queue, tree.queue_head if tree.shared else tree.queue_tail - 1
+        )
         if not _open_children(tree, parent):
             break
         tree.queue_head += tree.shared

@@ -48,7 +48,9 @@ def _look_up_bytes(builder: Any, table: Any, indices: Any) -> Any:
     """The same for a table of 16 bytes."""
     if not AVX2:
         return _look_up(builder, table, indices)
-    repeated = builder.shuffle_vector(table, table, constant(_I32, [*range(16)] * (_BYTE_LANES // 16)))
+    repeated = builder.shuffle_vector(
+        table, table, constant(_I32, [*range(16)] * (_BYTE_LANES // 16))
+    )
     name = "llvm.x86.avx512.pshuf.b.512" if AVX512 else "llvm.x86.avx2.pshuf.b"
     return call(builder, name, indices.type, repeated, indices)
 
@@ -63,7 +65,10 @@ def sweep_block(_: Any, places: Any, column: Any, mask: Any, node: Any, child: A
         halves = [load_vector(builder, mask, _I64(at), _I8, 16) for at in (0, 16)]
         powers = constant(_I8, [1 << bit % 8 for bit in range(16)])
         zero, three, fifteen = (constant(_I8, [value] * _BYTE_LANES) for value in (0, 3, 15))
-        with cgutils.for_range_slice(builder, _I64(0), _I64(BLOCK_ROWS), _I64(_BYTE_LANES)) as (i, _):
+        with cgutils.for_range_slice(builder, _I64(0), _I64(BLOCK_ROWS), _I64(_BYTE_LANES)) as (
+            i,
+            _,
+        ):
             at, found = (load_vector(builder, p, i, _I8, _BYTE_LANES) for p in (places, column))
             index = builder.and_(builder.lshr(found, three), fifteen)
             low, high = (_look_up_bytes(builder, half, index) for half in halves)
@@ -98,7 +103,9 @@ def partition_vectors(
         fits = builder.icmp_signed("<", numbers[0], _I64(2048))
         end = builder.select(fits, builder.sub(stop, _I64(31)), start)
         done, left, right = (cgutils.alloca_once_value(builder, v) for v in (start, start, stop))
-        others, whole, column, last = (broadcast(builder, builder.trunc(n, _I32), 16) for n in numbers)
+        others, whole, column, last = (
+            broadcast(builder, builder.trunc(n, _I32), 16) for n in numbers
+        )
         words = load_vector(builder, mask, _I64(0), _I32, 8)
         words = builder.shuffle_vector(words, words, constant(_I32, [*range(8)] * 2))
         backwards = constant(_I32, range(15, -1, -1))

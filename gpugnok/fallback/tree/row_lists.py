@@ -63,7 +63,10 @@ def start_at_root(state: int, task: int, thread: int) -> int:
         key, first, thresholds = tree.row_key, piece.first_row, tree.draw_thresholds
         n_thresholds, multiplied = tree.n_thresholds, HESSIAN_MASK if tree.n_classes else -1
         for row in range(piece.n_rows):
-            times, pair = times_drawn(key, first + row, thresholds, n_thresholds), pairs[row * outputs]
+            times, pair = (
+                times_drawn(key, first + row, thresholds, n_thresholds),
+                pairs[row * outputs],
+            )
             drawn[row] = (pair & ~multiplied) * (times > 0) + (pair & multiplied) * times
     elif outputs > 1:
         for row in range(piece.n_rows):
@@ -88,7 +91,11 @@ def partition_rows(state: int, task: int, thread: int) -> int:
 
     at, pair = task // n_pairs, task % n_pairs
     piece, parent = tree.slices[at], open_node(tree, tree.parents, pair)
-    split, start, stop = record(tree, parent.number), row_range(parent, at)[0], row_range(parent, at)[1]
+    split, start, stop = (
+        record(tree, parent.number),
+        row_range(parent, at)[0],
+        row_range(parent, at)[1],
+    )
     mask, group = as_indices(advance(as_words(split), GOES_RIGHT)), int64(split[GROUP])
     rows, out = row_order(piece, parent.depth), row_order(piece, parent.depth + 1)
     tiles, others, whole = piece.tiles, tree.n_groups - 1, piece.n_rows & -BLOCK_ROWS

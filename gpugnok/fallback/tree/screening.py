@@ -39,7 +39,9 @@ def list_occupied(_: Any, counts: Any, n_bins: Any, out: Any) -> Any:
             else:
                 for lane in range(_LANES):
                     builder.store(builder.add(first, _I64(lane)), builder.gep(out, [at]))
-                    at = builder.add(at, builder.zext(builder.extract_element(used, _I32(lane)), _I64))
+                    at = builder.add(
+                        at, builder.zext(builder.extract_element(used, _I32(lane)), _I64)
+                    )
             builder.store(at, listed)
         return builder.load(listed)
 
@@ -92,7 +94,9 @@ def may_beat(
 
         starts = [builder.gep(cells, [builder.mul(pitch, _I64(c))]) for c in channels]
         totals = [each(builder.load(builder.gep(sums, [_I64(c)]))) for c in channels]
-        carried = [cgutils.alloca_once_value(builder, constant(_I64, [0] * _LANES)) for _ in channels]
+        carried = [
+            cgutils.alloca_once_value(builder, constant(_I64, [0] * _LANES)) for _ in channels
+        ]
         found = cgutils.alloca_once_value(builder, constant(ir.IntType(1), [0] * _LANES))
         bar, least, l2 = each(builder.fmul(score, _DOUBLE(_MARGIN))), each(min_rows), each(l2)
         with cgutils.for_range_slice(builder, _I64(0), n_bins, _I64(_LANES)) as (first, _):

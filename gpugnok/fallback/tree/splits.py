@@ -53,7 +53,11 @@ def find_splits(state: int, task: int, thread: int) -> int:
         return tree.n_parts * tree.n_open  # type: ignore[no-any-return]
 
     at, part = task % tree.n_open, task // tree.n_open
-    node, best, n_features = open_node(tree, tree.open, at), candidate(tree, at, part), tree.n_features
+    node, best, n_features = (
+        open_node(tree, tree.open, at),
+        candidate(tree, at, part),
+        tree.n_features,
+    )
     best.score = -1.0
     if not node.searched:
         return 0
@@ -145,7 +149,11 @@ def _add_small(tree: Tree, feature: Feature, own: Scratch, n_rows: int) -> None:
 @inner
 def _clear_small(tree: Tree, feature: Feature, own: Scratch, n_rows: int, n_channels: int) -> None:
     """By channels or by rows, whichever is less work."""
-    cells, pitch, group = advance(own.small_cells, feature.scratch_cell), tree.small_pitch, feature.group
+    cells, pitch, group = (
+        advance(own.small_cells, feature.scratch_cell),
+        tree.small_pitch,
+        feature.group,
+    )
     size = tree.group_cells[group + 1] - tree.group_cells[group]
     if (size + 32) * (GRADIENT + n_channels) < 16 * n_rows:
         for k in range(-GRADIENT, n_channels):
@@ -222,7 +230,9 @@ def _search_feature(
     if feature.categorical:
         _order_levels(tree, column, own, n_occupied)
         order = own.ordered
-        handicap = tree.level_cost * float64(n_occupied - 2) * (float64(sums[HESSIAN]) + 2 * tree.l2)
+        handicap = (
+            tree.level_cost * float64(n_occupied - 2) * (float64(sums[HESSIAN]) + 2 * tree.l2)
+        )
     for skipped in range(2):
         if sides >> skipped & 1:
             bins = order, skipped, int64(has_missing), n_occupied

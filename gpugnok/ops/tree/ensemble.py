@@ -63,7 +63,9 @@ class Trees:
         nodes, values = self.nodes[node:node_stop], self.values[leaf:leaf_stop]
         masks = self.masks[: max(nodes[:, RULE].max(initial=0) + 1 - THRESHOLD_RULES, 0)]
         statistics = self.covers[node:node_stop], self.gains[node:node_stop]
-        return type(self)(nodes, masks, values, starts - starts[0], self.depths[first:stop], *statistics)
+        return type(self)(
+            nodes, masks, values, starts - starts[0], self.depths[first:stop], *statistics
+        )
 
     @classmethod
     def none(cls) -> Self:

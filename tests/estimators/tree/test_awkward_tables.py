@@ -18,7 +18,10 @@ def one_hot(rows, seed=0):
     """Two categories' indicators in a mixed order, two exclusive sparse numbers, and a dense one."""
     generator = np.random.default_rng(seed)
     a, b, side = (generator.integers(0, n, rows) for n in (12, 5, 9))
-    sparse = [np.where(side == 0, generator.integers(-3, 4, rows), 0), np.where(side == 1, b, np.nan)]
+    sparse = [
+        np.where(side == 0, generator.integers(-3, 4, rows), 0),
+        np.where(side == 1, b, np.nan),
+    ]
     X = np.column_stack([np.eye(12)[a], np.eye(5)[b], *sparse, generator.normal(size=rows)])
     y = a % 3 - (b == 1) + sparse[0] + np.nan_to_num(sparse[1]) + X[:, -1]
     return X[:, generator.permutation(X.shape[1])].astype(np.float32), y
@@ -142,7 +145,9 @@ def test_narrow_pairs_cost_no_accuracy(name, monkeypatch):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("settings", [{"loss": "absolute_error"}, {"loss": "quantile", "quantile": 0.3}])
+@pytest.mark.parametrize(
+    "settings", [{"loss": "absolute_error"}, {"loss": "quantile", "quantile": 0.3}]
+)
 def test_a_quantile_is_learnt_where_most_residuals_are_zero(settings, sign, device):
     x = (np.arange(1000) >= 900) * 1.0
     model = gg.GradientBoostingRegressor(n_estimators=1, learning_rate=1, device=device, **settings)

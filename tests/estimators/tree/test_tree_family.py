@@ -11,7 +11,6 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import gpugnok as gg
 from gpugnok.fallback.runtime import programs
-from gpugnok.engine.progress import Callback, with_callback
 from tests.support.samples import from_device, on_device, traffic, with_fault
 from tests.support.tree_samples import KINDS, model_of, scores, table, target_of, tree_bits
 

@@ -1,0 +1,1 @@
+"""Looking into a fitted model: its trees, and the reasons for its predictions."""

@@ -86,7 +86,7 @@ def boost(
     earlier: Trees,
     validation: Partitions | None,
 ) -> Boosted:
-    """Go on from the `earlier` trees. Early stopping watches `validation`, or else the held-out rows."""
+    """Go on from the `earlier` trees. Early stopping watches `validation`, or held-out rows."""
     booster, history, watched = _Booster(rows, grower, objective, schedule), History(), []
     stopping = EarlyStopping(schedule.patience or 0, booster.rescaled(schedule.tol, objective.unit))
     evaluation = _start_scores(rows, grower.binning, objective, earlier)

@@ -10,7 +10,7 @@ _MOST_PARTS = 64
 
 
 def level_cuts(levels: int) -> Array:
-    """The cuts of each part of a category: a bin for each of its levels, and for the other parts'."""
+    """The cuts of each part of a category: a bin for each of its levels, and for the rest."""
     parts = 1 if levels < BINS else min(ceil_div(levels, PART_LEVELS), _MOST_PARTS)
     cuts = np.full((parts, BINS), np.inf)
     kept = min(levels, parts * PART_LEVELS) if parts > 1 else levels
@@ -59,7 +59,7 @@ def find_cuts(values: Array, weights: Array | None, max_bins: int) -> tuple[Arra
 
 
 def _even_places(ordered: Array, rises: Array, weights: Array | None, bins: int) -> Array:
-    """The places after which to cut. A value that outweighs a bin fills just one, so none is wasted."""
+    """The places after which to cut. A value that outweighs a bin fills just one."""
     known = int(np.searchsorted(ordered, np.nan))
     ends = np.append(np.flatnonzero(rises) + 1, known)
     starts = np.append(0, ends[:-1])

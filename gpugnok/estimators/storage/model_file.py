@@ -151,7 +151,7 @@ def parse(data: bytes, origin: str) -> Contents:
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
     if header.get("format") != FORMAT:
         raise InputError(f"{origin} is a safetensors file, but not a gpugnok model")
-    if header.get("format_version") not in map(str, range(1, NEWEST_VERSION + 1)):
+    if header.get("format_version") not in [str(n) for n in range(1, NEWEST_VERSION + 1)]:
         raise InputError(
             f"{origin} has format version {header.get('format_version')}, and gpugnok "
             f"{__version__} reads up to version {NEWEST_VERSION}; upgrade gpugnok"

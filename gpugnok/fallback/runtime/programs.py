@@ -111,7 +111,8 @@ class ProgramRunner:
             self._workspaces.append(program.new_workspace())
         steps = tuple((program.steps[step], step.merges) for step in op.start + op.loop)
         table = _step_table(steps, site.shared)
-        idle, results, failed = self._workspaces.copy(), [None] * op.n_runs, []
+        idle, results = self._workspaces.copy(), [None] * op.n_runs
+        failed: list[bool] = []
 
         def take_runs(runs: Iterator[int]) -> Iterator[Array]:
             workspace, team = idle.pop(), team_of(program.threads)

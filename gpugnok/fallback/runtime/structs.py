@@ -44,7 +44,9 @@ class Struct:
     dtype: ClassVar[DType]
 
     def __init_subclass__(cls) -> None:
-        cls.dtype = np.dtype([(n, "f8" if t is float else "i8") for n, t in _hints(cls).items()])
+        struct: type = cls
+        hints = _hints(struct).items()
+        cls.dtype = np.dtype([(name, "f8" if hint is float else "i8") for name, hint in hints])
 
     def __getitem__(self, index: int) -> Self:
         raise NotImplementedError("only compiled code holds pointers to structs")

@@ -114,7 +114,8 @@ def _(op: ComputeGradients, width: int, dtype: DType) -> CpuKernel:
 
     def run(chunk: Chunk) -> int:
         threads = sharing_threads(current_config().thread_count, chunk.count * (n_groups or 8))
-        if len(scratch := getattr(_own, "scratch", ())) != threads:
+        scratch: Array | None = getattr(_own, "scratch", None)
+        if scratch is None or len(scratch) != threads:
             scratch = _own.scratch = aligned_zeros((threads, _SCRATCH_WORDS), np.uint64)
         accumulators, find = scratch[:, : op.n_accumulators], chunk.row_buffers.get
         accumulators.fill(0)
@@ -145,7 +146,7 @@ def _compute_gradients(state: int, task: int, thread: int) -> int:
     job, step = _as_pass(state), _TASK_BLOCKS * BLOCK_ROWS
     if task == PLAN:
         job.cycles = 15 * job.n_rows * job.n_outputs
-        return -(-job.n_rows // step)  # type: ignore[no-any-return]
+        return -(-job.n_rows // step)
     scratch = advance(job.scratch, thread * _SCRATCH_WORDS)
     for top in range(task * step, min((task + 1) * step, job.n_rows), BLOCK_ROWS):
         _take_block(job, scratch, top, min(BLOCK_ROWS, job.n_rows - top))
@@ -279,8 +280,8 @@ def _add_tree(job: _Pass, output: int, top: int, count: int, near: Bytes, places
     )
     nodes, tile = advance(job.nodes, first * _NODE_WORDS), as_bytes(job.tiles + top * job.n_groups)
     clear_words(near, BLOCK_ROWS // 8)
-    number, level_end = 0, 1
-    last_child = 0
+    number, level_end = 0, int64(1)
+    last_child = int64(0)
     while count == BLOCK_ROWS and number < n_nodes:
         node = advance(nodes, number * _NODE_WORDS)
         child, group = int64(as_indices(node)[LEFT_CHILD]), as_indices(node)[GROUP]

@@ -55,7 +55,7 @@ def start_at_root(state: int, task: int, thread: int) -> int:
                 root.histogram, root.pooled = tree.free[tree.n_free], 1
         node_sums(tree, tree.depth)[COUNT] = tree.n_rows  # a bound, until the root is searched
         tree.cycles = 2 * tree.n_rows
-        return tree.n_slices  # type: ignore[no-any-return]
+        return tree.n_slices
 
     piece, outputs, count = tree.slices[task], tree.n_outputs, 0
     pairs, drawn, order = advance(piece.pairs, tree.output), piece.drawn, piece.order
@@ -87,7 +87,7 @@ def partition_rows(state: int, task: int, thread: int) -> int:
     if task == PLAN:
         for pair in range(n_pairs):
             tree.cycles += 3 * node_sums(tree, open_node(tree, tree.parents, pair).number)[COUNT]
-        return n_pairs * tree.n_slices  # type: ignore[no-any-return]
+        return n_pairs * tree.n_slices
 
     at, pair = task // n_pairs, task % n_pairs
     piece, parent = tree.slices[at], open_node(tree, tree.parents, pair)

@@ -50,7 +50,7 @@ def find_splits(state: int, task: int, thread: int) -> int:
             rows = node_sums(tree, node.number)[COUNT] if node.kind == SMALL else 0
             each = 100 + 4 * rows + tree.channels * tree.n_cells // tree.n_features
             tree.cycles += node.searched * tree.max_features * each
-        return tree.n_parts * tree.n_open  # type: ignore[no-any-return]
+        return tree.n_parts * tree.n_open
 
     at, part = task % tree.n_open, task // tree.n_open
     node, best, n_features = (

@@ -194,7 +194,7 @@ class Tree(ProgramState):
 
 
 as_tree, as_open_node, as_candidate = Tree.caster(), OpenNode.caster(), Candidate.caster()
-OPEN_FIELDS, CANDIDATE_FIELDS = len(OpenNode.dtype), len(Candidate.dtype)
+OPEN_FIELDS, CANDIDATE_FIELDS = OpenNode.dtype.itemsize // 8, Candidate.dtype.itemsize // 8
 CANDIDATE_MASK = CANDIDATE_FIELDS - BINS // 64
 
 #: A node's record, in 32-bit fields and then in words.
@@ -209,7 +209,7 @@ def sharing_threads(threads: int, bins: int) -> int:
 
 @inner
 def open_node(tree: Tree, nodes: Words, at: int) -> OpenNode:
-    return as_open_node(advance(nodes, at * tree.open_words))  # type: ignore[no-any-return]
+    return as_open_node(advance(nodes, at * tree.open_words))
 
 
 @inner
@@ -236,4 +236,4 @@ def node_sums(tree: Tree, number: int) -> Words:
 @inner
 def candidate(tree: Tree, at: int, part: int) -> Candidate:
     words = (at * tree.n_parts + part) * (CANDIDATE_FIELDS + tree.channels)
-    return as_candidate(advance(tree.candidates, words))  # type: ignore[no-any-return]
+    return as_candidate(advance(tree.candidates, words))

@@ -240,7 +240,8 @@ class _Grower(DeviceProgram[GrowTrees]):
 
     @property
     def _seed(self) -> Buffer:
-        return self._seeds.part(self._run * len(TREE_SEED), (self._run + 1) * len(TREE_SEED))
+        words = TREE_SEED.itemsize // 8
+        return self._seeds.part(self._run * words, (self._run + 1) * words)
 
     @property
     def _nodes(self) -> Buffer:
@@ -329,7 +330,7 @@ class _Grower(DeviceProgram[GrowTrees]):
         )
 
     def _apply_splits(self) -> None:
-        space, extent, words = self._space, None, len(TREE_EXTENT)
+        space, extent, words = self._space, None, TREE_EXTENT.itemsize // 8
         if self._result is not None:
             extent = self._result.part(self._run * words, (self._run + 1) * words)
         spent = min(self._open_nodes * self._op.growth.histogram_words, self._bounds.words)

@@ -31,7 +31,7 @@ FEATURE_INFO = np.dtype(
         ("categorical", "i4"),
         ("group", "i4"),
         # In a bundle, bin b is stored as first_byte + b, but the default bin as 0. A feature that
-        # is alone has a first byte of 0 and a default bin of -1, and its bins are stored as they are.
+        # is alone has a first byte of 0 and a default bin of -1, and stores its plain bins.
         ("first_byte", "i4"),
         ("default_bin", "i4"),
         ("first_cell", "i4"),  # of its bins in a histogram: its group's, plus first_byte
@@ -99,7 +99,7 @@ class BinLayout:
 
     @cached_property
     def members(self) -> tuple[Array, Array]:
-        """The features in order of their groups, and where each group's begin and the last's end."""
+        """The features in order of their groups, and the bounds of each group's."""
         groups = self.features["group"]
         starts = np.concatenate([[0], np.cumsum(np.bincount(groups))])
         return np.argsort(groups, kind="stable").astype(np.int32), starts.astype(np.int32)

@@ -164,7 +164,7 @@ class PartitionRows(Step):
 
 
 class GrownTrees(NamedTuple):
-    """Trees as the grower leaves them. Each one's nodes are in order of depth, then left to right."""
+    """Trees as the grower leaves them. Each one's nodes are by depth, then left to right."""
 
     extents: Array
     #: Records of `node_dtype`. Those outside every extent are zero.
@@ -191,7 +191,7 @@ class GrowTrees(Program[GrownTrees]):
 
     @property
     def n_accumulators(self) -> int:
-        return len(self.seeds) * len(TREE_EXTENT)
+        return len(self.seeds) * TREE_EXTENT.itemsize // 8
 
     def decode(self, accumulators: Array) -> GrownTrees:
         extents, nodes = accumulators[: self.n_accumulators], accumulators[self.n_accumulators :]

@@ -1,4 +1,4 @@
-"""Trees on the tables that break histograms: indicators, large categories, outliers and few rows."""
+"""Trees on tables that break histograms: indicators, large categories, outliers and few rows."""
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ host_only = pytest.mark.host_only
 
 
 def one_hot(rows, seed=0):
-    """Two categories' indicators in a mixed order, two exclusive sparse numbers, and a dense one."""
+    """Two categories' indicators, shuffled, two exclusive sparse numbers, and a dense one."""
     generator = np.random.default_rng(seed)
     a, b, side = (generator.integers(0, n, rows) for n in (12, 5, 9))
     sparse = [

@@ -1,6 +1,7 @@
 """What decision trees, forests and boosting all promise."""
 
 import pickle
+import threading
 import tracemalloc
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import gpugnok as gg
+from gpugnok.engine.progress import Callback, with_callback
 from gpugnok.fallback.runtime import programs
 from tests.support.samples import from_device, on_device, traffic, with_fault
 from tests.support.tree_samples import KINDS, model_of, scores, table, target_of, tree_bits
@@ -131,11 +133,11 @@ def test_histograms_and_small_nodes_rows_give_the_same_tree(name, monkeypatch):
 def test_one_very_deep_tree_is_cancelled_part_way(device, monkeypatch):
     """Each level can part only one row from the others, so the tree takes hundreds of turns."""
     rows, y = np.tri(400, dtype=np.float32), np.arange(400) % 2
-    model, watcher, checks = gg.DecisionTreeClassifier(device=device), Watcher(), []
+    model, cancel, checks = gg.DecisionTreeClassifier(device=device), threading.Event(), []
     monkeypatch.setattr(programs, "_UNBROKEN_CYCLES", 10_000)
     # Only the checks inside the tree can be so many.
-    monkeypatch.setattr(watcher.cancel, "is_set", lambda: checks.append(0) or len(checks) > 30)
-    with watching(watcher), pytest.raises(gg.TrainingCancelled):
+    monkeypatch.setattr(cancel, "is_set", lambda: checks.append(0) or len(checks) > 30)
+    with with_callback(Callback(lambda _: None, cancel)), pytest.raises(gg.TrainingCancelled):
         model.fit(rows, y)
     assert len(checks) < 35 and not hasattr(model, "classes_")
 

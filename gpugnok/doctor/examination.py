@@ -57,7 +57,7 @@ def check_kernels(console: Console, device: str, jobs: int = 1) -> bool:
     try:
         for name, problem in quick_checks(device) if jobs == 1 else parallel_checks(device, jobs):
             verdict = ("agrees", "green") if problem is None else (f"FAILS: {problem}", "red")
-            console.print(Text.assemble(f"  {name:<38}", verdict))
+            console.print(Text.assemble(f"  {name:<44} ", verdict))
             healthy = healthy and problem is None
     except (DeviceError, InputError) as error:
         console.print(Text(f"  FAILS: {error}", style="red"))

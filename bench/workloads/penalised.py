@@ -81,7 +81,7 @@ def _ridge(name: str, table: real_tables.Table) -> Case:
 
 
 def _elastic_net(name: str, table: real_tables.Table, alpha: float, ratio: float) -> Case:
-    settings = {"alpha": alpha, "l1_ratio": ratio}
+    settings: dict[str, Any] = {"alpha": alpha, "l1_ratio": ratio}
     peers = {
         # Its default is to work on the rows, which on these tables is several times slower.
         SKLEARN: _named("sklearn.linear_model", "ElasticNet", precompute=True, **settings),

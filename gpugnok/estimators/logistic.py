@@ -204,7 +204,8 @@ class LogisticRegression(Classifier):
         errors = self._std_errors
         return linear_summary(
             self,
-            *((None, None) if errors is None else (errors[:, :-1], errors[:, -1])),
+            None if errors is None else errors[:, :-1],
+            None if errors is None else errors[:, -1],
             level,
             intercept=bool(self.fit_intercept),
             key=("class", self.classes_),

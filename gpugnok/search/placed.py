@@ -102,6 +102,7 @@ class PlacedTrials:
         held = self._prepared.masked(model, self._masks[fold][1])
         if self._classes is None:
             return [float(model.score(_as_dataset(held)))]
+        assert self._metric is not None  # a model with no default metric has a scorer
         return interface.evaluate(model, self._metric, held, stops)
 
     def _evaluate_copies(self, model: Any, held: Mask, stops: Sequence[int]) -> list[float]:

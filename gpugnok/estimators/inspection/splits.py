@@ -31,11 +31,6 @@ class Splits(NamedTuple):
         columns = np.where(inner, binning.columns[features], -1)
         categorical = inner & binning.categorical[features]
 
-        thresholds, numeric = np.full(len(rules), np.nan), inner & ~categorical
-        last_left = rules[numeric] // 2
-        cuts = binning.cuts[features[numeric], last_left - 1]
-        thresholds[numeric] = np.where(last_left > 0, cuts, -np.inf)
-
         known = {own.column: own.levels for own in encoding.categories} if encoding else {}
         left_levels = {}
         for feature in np.unique(features[categorical]):
@@ -44,4 +39,14 @@ class Splits(NamedTuple):
             for node in np.flatnonzero(categorical & (features == feature)).tolist():
                 right = masks[rules[node], bins // 32] >> bins % 32 & 1
                 left_levels[node] = levels[right == 0].tolist()
-        return cls(columns, thresholds, masks[rules, 0] & 1 == 0, left_levels)
+        return cls(columns, thresholds_of(trees, binning), masks[rules, 0] & 1 == 0, left_levels)
+
+
+def thresholds_of(trees: Trees, binning: Binning) -> Array:
+    """Those of `Splits`, without the cost of listing levels."""
+    features, rules = trees.nodes[:, FEATURE], trees.nodes[:, RULE]
+    numeric = (rules != LEAF_RULE) & ~binning.categorical[features]
+    thresholds, last_left = np.full(len(rules), np.nan), rules[numeric] // 2
+    cuts = binning.cuts[features[numeric], last_left - 1]
+    thresholds[numeric] = np.where(last_left > 0, cuts, -np.inf)
+    return thresholds

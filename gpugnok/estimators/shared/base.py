@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, cast
 
 import numpy as np
 from sklearn import get_config
@@ -40,6 +40,7 @@ from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import progress_bar
 from gpugnok.engine.report import Report
 from gpugnok.errors import DeviceError, FallbackWarning, InputError, warn
+from gpugnok.estimators import export
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.storage import model_file
@@ -47,6 +48,9 @@ from gpugnok.files import write_atomically
 from gpugnok.fixedpoint import AccumulatorOverflow
 from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.common.scores import Coefficients, affine
+
+if TYPE_CHECKING:
+    import onnx
 
 Task = Literal["numbers", "classes"] | None
 
@@ -152,6 +156,31 @@ class Estimator(CompatibleEstimator):
             The file to write. An existing file is replaced.
         """
         write_atomically(Path(path), model_file.to_bytes(self))
+
+    def to_onnx(self, *, offset: bool = False) -> "onnx.ModelProto":
+        """Convert the fitted model, with its encoding of the columns, to ONNX.
+
+        It needs the `onnx` package. ARIMA has no ONNX form, and raises `InputError`.
+
+        Parameters
+        ----------
+        offset : bool, default=False
+            Whether to add an input `offset`, for a model whose `predict` takes one. A model that
+            was fitted with an offset column always has an input of that column's name.
+
+        Returns
+        -------
+        model : onnx.ModelProto
+            It has a vector input for each column if the model was fitted on named columns, and
+            otherwise one matrix `X`. Numbers are float64. Its outputs are a classifier's `label`
+            and `probabilities`, a regressor's `prediction`, the `label` and `distances` of
+            k-means, or the `components` of PCA.
+        """
+        check_is_fitted(self)
+        export.require("onnx")
+        from gpugnok.estimators.export.onnx_model import to_onnx
+
+        return to_onnx(self, parameters.flag("offset", offset))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

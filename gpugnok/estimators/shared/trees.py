@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Real
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -20,6 +20,7 @@ from gpugnok.data.statistics import Statistics
 from gpugnok.data.targets import as_labels
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
+from gpugnok.estimators import export
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import FitSize, Training
 from gpugnok.estimators.shared.predicting import Classes, Classifier, Predictor, Regressor
@@ -28,6 +29,9 @@ from gpugnok.ops.tree.binning import BINS, WORD_BINS
 from gpugnok.ops.tree.ensemble import AddTrees, ScaleSums, Trees
 from gpugnok.ops.tree.gradients import LossKind, TreeObjective
 from gpugnok.ops.tree.growth import GRADIENT, Growth, SplitParameters
+
+if TYPE_CHECKING:
+    import treelite
 
 # A row's drawn pair, its node and two places in lists; and then a pair for each output.
 _ROW_BYTES, _PAIR_BYTES = 8 + 4 + 8, 8
@@ -68,6 +72,24 @@ class TreeModel(Predictor):
         """Each column's share of the gain of all splits; zeros if there was no split."""
         check_is_fitted(self)
         return self._gains / (self._gains.sum() or 1)
+
+    def to_treelite(self) -> "treelite.Model":
+        """Convert the fitted trees to Treelite, which nvForest and TL2cgen read.
+
+        It needs the `treelite` package.
+
+        Returns
+        -------
+        model : treelite.Model
+            It takes one float64 matrix, with the training columns in order and NaN for missing
+            values. Text is given as its position in `model.attributes["levels"][column]`, and
+            times as days since 1970-01-01. It gives predictions, or classes' probabilities.
+        """
+        check_is_fitted(self)
+        export.require("treelite")
+        from gpugnok.estimators.export.treelite_model import to_treelite
+
+        return to_treelite(self)
 
     @property
     def _round_trees(self) -> int:

@@ -146,8 +146,6 @@ def _explanation_case(table: Table) -> Case:
 
     def ours() -> Call:
         X, model = table.X_test[:_EXPLAINED_ROWS], _boosting(table.task, *shape)
-        if not hasattr(model, "explain"):
-            raise NotRun("gpugnok has no explain")
         model.fit(table.X, table.y)
         return lambda: model.explain(X).values
 

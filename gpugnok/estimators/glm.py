@@ -18,6 +18,7 @@ from gpugnok.data.inputs import as_host_array
 from gpugnok.data.offsets import Offsets
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError, warn
+from gpugnok.estimators.inspection.linear import LinearInspection
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Training
@@ -39,10 +40,10 @@ from gpugnok.ops.linear.logistic import InverseLink
 _SOLVERS = ("lbfgs", "newton-cholesky")
 
 
-class _GeneralisedLinear(Regressor):
+class _GeneralisedLinear(Regressor, LinearInspection):
     _stored = (
         *("coef_", "intercept_", "coef_stderr_", "intercept_stderr_", "n_iter_"),
-        *("_origin", "_power", "_log_link", "_offset_column"),
+        *("_origin", "_training_mean", "_power", "_log_link", "_offset_column"),
     )
     _takes_offset = True
     _default_metric = None
@@ -146,6 +147,7 @@ class _GeneralisedLinear(Regressor):
             intercept_stderr_=float(errors[-1]) if settings.intercept else math.nan,
             n_iter_=len(found.fit.history.loss),
             _origin=found.origin,
+            _training_mean=found.mean,
             _power=family.power,
             _log_link=family.link == Link.LOG,
             _offset_column=offsets and offsets.column,

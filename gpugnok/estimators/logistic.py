@@ -10,6 +10,7 @@ from gpugnok.algos.linear.objective import NullModel
 from gpugnok.arrays import Array
 from gpugnok.data.encoding.learning import Recipe
 from gpugnok.engine.partitions import Partitions
+from gpugnok.estimators.inspection.linear import LinearInspection
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.glm_model import Settings, solve, warn_of
@@ -23,7 +24,7 @@ from gpugnok.ops.base import RowBuffer
 _SOLVERS = ("lbfgs", "newton-cg", "newton-cholesky", "sag", "saga")
 
 
-class LogisticRegression(Classifier):
+class LogisticRegression(Classifier, LinearInspection):
     """Logistic regression with an elastic-net penalty, multinomial for more than two classes.
 
     The optimiser is a preconditioned L-BFGS. Columns need no scaling for it to converge, though the
@@ -102,7 +103,15 @@ class LogisticRegression(Classifier):
         standardize=True,
         weights="coefficients",
     )
-    _stored = ("classes_", "coef_", "intercept_", "n_iter_", "_origin", "_std_errors")
+    _stored = (
+        "classes_",
+        "coef_",
+        "intercept_",
+        "n_iter_",
+        "_origin",
+        "_std_errors",
+        "_training_mean",
+    )
 
     coef_: Array
     intercept_: Array
@@ -181,6 +190,7 @@ class LogisticRegression(Classifier):
             n_iter_=np.array([len(found.fit.history.loss)], np.int32),
             _std_errors=None if found.fit.inference is None else found.std_errors,
             _origin=found.origin,
+            _training_mean=found.mean,
             report_=report,
         )
         return self

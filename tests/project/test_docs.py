@@ -30,6 +30,8 @@ def examples(page):
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
     if re.search(r"gg\.(connect|query)\(", examples(page)):
         pytest.importorskip("duckdb")
+    if "import shap" in examples(page):
+        pytest.importorskip("shap")
     monkeypatch.chdir(tmp_path)
     exec(compile(examples(page), page, "exec"), {})
     assert capsys.readouterr().out, "a page's examples should print a result"

@@ -47,6 +47,7 @@ class Solution(NamedTuple):
     #: At a dispersion of 1: those of the coefficients, and then the intercept's. They may be NaN.
     std_errors: Array
     origin: Array
+    mean: Array
     fit: GlmFit
 
 
@@ -73,7 +74,8 @@ def solve(model: Any, run: Training, null: NullModel, alpha: float, settings: Se
         to_source = np.diag(np.append(factors, 1.0))
         to_source[-1, :-1] = -factors * zero
         errors = np.sqrt(((to_source @ fit.inference.covariances) * to_source).sum(axis=2))
-    return Solution(coef, fit.intercepts - coef @ zero, errors, fit.origin / factors + zero, fit)
+    origin, mean = (point / factors + zero for point in (fit.origin, run.columns.mean))
+    return Solution(coef, fit.intercepts - coef @ zero, errors, origin, mean, fit)
 
 
 def warn_of(fit: GlmFit, run: Training, max_iter: int, separation: str, remedy: str) -> None:

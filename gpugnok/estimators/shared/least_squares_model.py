@@ -21,6 +21,7 @@ from gpugnok.data.encoding.learning import Recipe
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.errors import InputError, warn
+from gpugnok.estimators.inspection.linear import LinearInspection
 from gpugnok.estimators.moments import (
     MomentColumns,
     MomentsEstimator,
@@ -66,7 +67,7 @@ class Fitted(NamedTuple):
     duality_gaps: Any
 
 
-class LinearModel(MultiOutputMixin, Regressor, MomentsEstimator):
+class LinearModel(MultiOutputMixin, Regressor, LinearInspection, MomentsEstimator):
     """A subclass gives its `_objective`, and chooses its own attributes from the solution."""
 
     _stored: ClassVar[tuple[str, ...]] = (

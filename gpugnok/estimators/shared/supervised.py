@@ -84,3 +84,5 @@ def check_shapes(model: Any) -> None:
         raise ValueError(f"coef_ has shape {shape}")
     if model._origin.shape != (width,):
         raise ValueError(f"the origin has shape {model._origin.shape}")
+    if model._training_mean is not None and model._training_mean.shape != (width,):
+        raise ValueError(f"the training mean has shape {model._training_mean.shape}")

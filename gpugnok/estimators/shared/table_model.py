@@ -27,6 +27,14 @@ class Outputs(NamedTuple):
     vector: Array
 
 
+class Contributions(NamedTuple):
+    """A row's baseline and its values add up to its raw score."""
+
+    baseline: Array
+    #: A row for each row, and a column for each of the model's `features`.
+    values: Array
+
+
 @dataclass
 class TableModel:
     """A fitted estimator, with the names of the columns that it reads from a table."""
@@ -60,6 +68,33 @@ class TableModel:
             return Outputs(value, np.empty((len(rows), 0)))
         centres = self._encode(self.estimator.cluster_centers_)[value.astype(int)]
         return Outputs(value, np.sqrt(_squared_norms(self._encoded(rows) - centres))[:, None])
+
+    def explain(self, rows: pa.Table, classes: Array | None = None) -> Contributions:
+        """The SHAP values of one raw score for each row.
+
+        `classes` has the index of the class to explain in each row. By default that is the second of
+        two classes, and of more, the row's predicted one.
+        """
+        if not hasattr(self.estimator, "explain"):
+            raise InputError(
+                "only trees, forests, boosting, linear models and GLMs can be explained, not "
+                f"{type(self.estimator).__name__}"
+            )
+        if not len(rows):
+            return Contributions(np.empty(0), np.empty((0, len(self.features))))
+        offset = getattr(self.estimator, "_offset_column", None)
+        read = self.features + [offset] * (offset in set(rows.column_names) - set(self.features))
+        values, baseline, _ = self.estimator.explain(rows.select(read))
+        if values.ndim == 2:
+            if classes is not None and self.task == CLASSIFICATION:
+                signs = np.where(classes == 0, -1.0, 1.0)  # a lone score is the second's log-odds
+                return Contributions(baseline * signs, values * signs[:, None])
+            return Contributions(baseline, values)
+        if classes is None:
+            last = values.shape[2] - 1
+            classes = self.value(rows) if last > 1 else np.full(len(rows), last)
+        each, chosen = np.arange(len(rows)), classes.astype(np.intp)
+        return Contributions(baseline[each, chosen], values[each, :, chosen])
 
     def evaluate(self, batches: Iterable[pa.Table]) -> Evaluation:
         """Rows without a label are left out."""

@@ -21,9 +21,10 @@ from gpugnok.data.targets import as_labels
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators import export
+from gpugnok.estimators.inspection.trees import TreeInspection
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import FitSize, Training
-from gpugnok.estimators.shared.predicting import Classes, Classifier, Predictor, Regressor
+from gpugnok.estimators.shared.predicting import Classes, Classifier, Regressor
 from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.tree.binning import BINS, WORD_BINS
 from gpugnok.ops.tree.ensemble import AddTrees, ScaleSums, Trees
@@ -39,7 +40,7 @@ _ROW_BYTES, _PAIR_BYTES = 8 + 4 + 8, 8
 _TURNS_KEPT = 3
 
 
-class TreeModel(Predictor):
+class TreeModel(TreeInspection):
     """A *round* is one tree, or in boosting past two classes one for each class."""
 
     _native = True

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpugnok.kernels.tree import binning, ensemble, gradients, growth, leaves
+from gpugnok.kernels.tree import binning, ensemble, gradients, growth, leaves, shap
 
 SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
 
@@ -18,6 +18,7 @@ BENCHMARKED = [
     ),
     ensemble.add_kernel(32, SINGLE),
     ensemble.scale_kernel(SINGLE),
+    shap.shap_kernel(),
 ]
 AWKWARD = [
     binning.bin_kernel(3, DOUBLE),

@@ -15,7 +15,7 @@ from bench.peers.trees import LIGHTGBM, QUANTISED, XGBOOST, Fitted
 from bench.real_tables import Split, Table
 from bench.results import NotMeasured, Results
 from bench.rows import DTYPE
-from bench.setting import NotRun, Setting, require
+from bench.setting import Setting, require
 from bench.spec import (
     CPU,
     INTELEX,

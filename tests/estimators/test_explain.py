@@ -310,7 +310,10 @@ def test_a_linear_value_is_what_is_lost_by_averaging_over_the_column(name, stand
     X = pa.table({"town": FRAME["town"][:count], "size": size, "red": FRAME["red"][:count]})
     weights = np.arange(count) % 3 + 0.5
     model.set_params(device="cpu")
-    rows, names = X.append_column("w", [weights]), {"features": X.column_names, "sample_weight": "w"}
+    rows, names = (
+        X.append_column("w", [weights]),
+        {"features": X.column_names, "sample_weight": "w"},
+    )
     if y.ndim == 1:
         rows = rows.append_column("y", [y[:count]])
         fit_encoded(model, rows, label="y", standardize=standardize, dtype=None, **names)

@@ -57,7 +57,7 @@ class Explainable(Predictor):
         return Explanation(values, base_values, self._source_names())
 
     def _shap_values(self, rows: Partitions) -> tuple[Array, Array]:
-        """Rows × source columns × the shape of one row's score; and the mean score, in that shape."""
+        """Rows × source columns × the shape of one row's score; and the mean score."""
         raise NotImplementedError
 
     def _source_names(self) -> list[str]:

@@ -14,14 +14,14 @@ _PIECE_CELLS = 1 << 21
 class LinearInspection(Explainable):
     coef_: Array
     _origin: Array
-    #: In source units. Without it, `_origin` is the mean: in least squares, and in earlier releases.
+    #: In source units. Least squares and earlier releases have none, as `_origin` is their mean.
     _training_mean: Array | None = None
 
     def _shap_values(self, rows: Partitions) -> tuple[Array, Array]:
         rows.forget(linear_scores(self, rows, flat=False))  # it refuses the rows that predict does
         coef = np.atleast_2d(np.asarray(self.coef_, np.float64))
         mean = self._origin if self._training_mean is None else self._training_mean
-        expected = self.intercept_ + (coef * mean).sum(axis=1)  # type: ignore[attr-defined]
+        expected = self.intercept_ + (coef * mean).sum(axis=1)
         firsts = np.arange(rows.width)
         if (encoding := self._encoding) is not None:
             mean, coef = encoding.encode(mean), coef / encoding.factors

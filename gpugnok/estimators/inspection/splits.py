@@ -34,7 +34,7 @@ class Splits(NamedTuple):
         known = {own.column: own.levels for own in encoding.categories} if encoding else {}
         left_levels = {}
         for feature in np.unique(features[categorical]):
-            levels = np.array(known[binning.columns[feature]], object)
+            levels: Array = np.array(known[int(binning.columns[feature])], "O")
             bins = 1 + np.searchsorted(binning.cuts[feature], np.arange(len(levels)))
             for node in np.flatnonzero(categorical & (features == feature)).tolist():
                 right = masks[rules[node], bins // 32] >> bins % 32 & 1

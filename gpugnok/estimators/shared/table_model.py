@@ -72,8 +72,8 @@ class TableModel:
     def explain(self, rows: pa.Table, classes: Array | None = None) -> Contributions:
         """The SHAP values of one raw score for each row.
 
-        `classes` has the index of the class to explain in each row. By default that is the second of
-        two classes, and of more, the row's predicted one.
+        `classes` has the index of the class to explain in each row. By default that is the second
+        of two classes, and of more, the row's predicted one.
         """
         if not hasattr(self.estimator, "explain"):
             raise InputError(

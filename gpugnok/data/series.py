@@ -11,7 +11,7 @@ from gpugnok.arrays import Array
 from gpugnok.data.dataset import Dataset
 from gpugnok.data.frames import as_frame
 from gpugnok.data.inputs import as_host_array
-from gpugnok.data.series_keys import Groups, find, group, key_values, series_title
+from gpugnok.data.series_keys import Groups, find, group, key_values, row_parts, series_title
 from gpugnok.data.stamps import Stamps, read_stamps
 from gpugnok.data.targets import as_labels
 from gpugnok.data.time_axis import MOST_STEPS_A_ROW, SortedStamps, TimeAxis, spelt
@@ -24,7 +24,7 @@ _TAIL_ROWS = 1 << 11
 # Later rows may lie this many steps out, however few they are.
 _FREE_STEPS = 1 << 20
 # What a stored axis says of the keys. Its other extras describe the training values.
-_KEY_ENTRIES = ("keys", "key_names")
+_KEY_ENTRIES = ("keys", "key_names", "misfits")
 
 
 class Arranged(NamedTuple):
@@ -37,6 +37,15 @@ class Arranged(NamedTuple):
     places: Array | None
     #: The entries of the `TimeAxis`, and the names of the key's columns.
     axis: dict[str, Any]
+    #: By number, why a series' times fit no axis with the others'. It has one step, which is NaN.
+    misfits: Mapping[int, str] = {}
+
+
+class _Layout(NamedTuple):
+    axis: TimeAxis
+    lengths: Array
+    places: Array | None
+    misfits: dict[int, str]
 
 
 def arrange(y: Any, series: Any = None, time: Any = None, season: int = 1) -> Arranged:
@@ -52,13 +61,14 @@ def arrange(y: Any, series: Any = None, time: Any = None, season: int = 1) -> Ar
             if stamps.origin != "index":
                 raise
             warn(f"{error}. The index is ignored, and the rows keep their order", UserWarning)
-    axis, lengths, places = laid_out or (
-        TimeAxis.of_rows(groups.counts),
-        groups.counts,
-        None if groups.codes is None else _inverse(np.argsort(groups.codes, kind="stable")),
-    )
-    stored = axis.entries() | {"key_names": json.dumps(groups.names)}
-    return Arranged(_scattered(values, places, lengths), lengths, groups.labels, places, stored)
+    axis, lengths, places, misfits = laid_out or _by_row(groups)
+    labels, stored = groups.labels, axis.entries() | {"key_names": json.dumps(groups.names)}
+    del groups
+    values = _scattered(values, places, lengths)
+    if misfits:
+        stored["misfits"] = numbers = np.array(sorted(misfits))
+        values[np.cumsum(lengths)[numbers] - 1] = np.nan
+    return Arranged(values, lengths, labels, places, stored, misfits)
 
 
 def arrange_known(
@@ -81,15 +91,19 @@ def arrange_known(
     owners = numbers[groups.owners()]
     own = TimeAxis.restored(axis) if axis else TimeAxis.of_rows(np.zeros(count, np.int64))
     stamps = read_stamps(time, y)
+    # The rows of a series that the fit could not place all fall on one step, which is missing.
+    placed = ~np.isin(owners, axis.get("misfits", ()) if axis else ())
+    if not placed.all():
+        values = np.where(placed, values, np.nan)
     if stamps is not None and stamps.origin == "index" and own.calendar.unit == "number":
         stamps = None
     if stamps is None:
-        ahead = row_numbers(owners)
+        ahead = row_numbers(owners) * placed
     elif not own.name:
         raise InputError("the model was fitted without times, so it takes none; leave `time` out")
     else:
         _check_length(stamps, len(values))
-        ahead = _steps_ahead(own, stamps, owners, labels, after)
+        ahead = _steps_ahead(own, stamps, owners, placed, labels, after) * placed
     lengths = np.zeros(count, np.int64)
     np.maximum.at(lengths, owners, ahead + 1)
     if (
@@ -99,7 +113,7 @@ def arrange_known(
         far = _row_title(stamps, owners, labels, int(np.argmax(ahead)))
         raise InputError(f"{far} lies {ahead.max():,} steps after the rest of its series")
     places = (np.cumsum(lengths) - lengths)[owners] + ahead
-    if stamps is not None and (repeats := np.bincount(places)[places] > 1).any():
+    if stamps is not None and (repeats := placed & (np.bincount(places)[places] > 1)).any():
         at = _row_title(stamps, owners, labels, int(np.argmax(repeats)))
         raise InputError(f"the series has two rows at {at}; add them up")
     stored = dict(axis or own.entries())
@@ -122,37 +136,84 @@ def row_numbers(series: Array) -> Array:
     return _inverse(order) - np.searchsorted(series[order], series)
 
 
-def _by_time(stamps: Stamps, groups: Groups, season: int) -> tuple[TimeAxis, Array, Array | None]:
-    """The axis, the series' lengths on it, and the rows' places."""
+def _by_row(groups: Groups) -> _Layout:
+    counts, places = groups.counts, None
+    if groups.codes is not None:
+        places, free = _indices(len(groups.codes), counts), np.cumsum(counts) - counts
+        for part in row_parts(len(places)):
+            owners = groups.codes[part]
+            places[part] = free[owners] + row_numbers(owners)
+            free += np.bincount(owners, minlength=len(counts))
+    return _Layout(TimeAxis.of_rows(counts), counts, places, {})
+
+
+def _by_time(stamps: Stamps, groups: Groups, season: int) -> _Layout:
     _check_length(stamps, int(groups.counts.sum()))
     if len(groups.counts) == 1 and groups.counts[0] > _TAIL_ROWS and stamps.rise_evenly():
         tail = replace(stamps, column=stamps.column[-_TAIL_ROWS:])
-        axis = _by_time(tail, groups._replace(counts=np.array([_TAIL_ROWS])), season)[0]
-        return axis, groups.counts, None
+        axis = _by_time(tail, groups._replace(counts=np.array([_TAIL_ROWS])), season).axis
+        return _Layout(axis, groups.counts, None, {})
     ticks, codes = stamps.encoded()
-    order, ends = None, np.cumsum(groups.counts)
-    falls = codes[1:] < codes[:-1]
-    falls[ends[:-1] - 1] = False
-    if groups.codes is not None or falls.any():
-        order = np.argsort(groups.owners() * np.int64(len(ticks)) + codes, kind="stable")
-        codes = codes[order]
-    del falls
+    codes = codes.astype(np.min_scalar_type(len(ticks)))
+    in_order = _sorted_codes(groups, codes, len(ticks))
 
     def whose(at: int) -> str:
         return "" if groups.labels is None else f" of {series_title(groups.labels, at)}"
 
-    axis, lengths, positions = SortedStamps(stamps, ticks, codes, groups.counts, whose).learn(
-        season
+    axis, lengths, misfits = _learn(
+        SortedStamps(stamps, ticks, in_order, groups.counts, whose), season
     )
-    if np.array_equal(lengths, groups.counts):
-        return axis, lengths, None if order is None else _inverse(order)
-    places = positions[codes]
-    places -= np.repeat(axis.ends, groups.counts)
-    places //= axis.step
-    places += np.repeat(np.cumsum(lengths) - 1, groups.counts)
-    if order is not None:
-        places[order] = places.copy()
-    return axis, lengths, places
+    if in_order is codes and not misfits and np.array_equal(lengths, groups.counts):
+        return _Layout(axis, lengths, None, {})
+    del in_order
+    positions, owners = axis.calendar.split(ticks)[0], groups.owners()
+    places, lasts = _indices(len(codes), lengths), np.cumsum(lengths) - 1
+    for part in row_parts(len(places)):
+        own = owners[part]
+        back = (axis.ends[own] - positions[codes[part]]) // axis.step
+        places[part] = lasts[own] - back * (lengths[own] > 1)
+    return _Layout(axis, lengths, places, misfits)
+
+
+def _sorted_codes(groups: Groups, codes: Array, distinct: int) -> Array:
+    """The stamps' codes in order of series and time; the same array if they come so."""
+    if groups.codes is None:
+        falls = codes[1:] < codes[:-1]
+        falls[np.cumsum(groups.counts)[:-1] - 1] = False
+        if not falls.any():
+            return codes
+    is_small = len(groups.counts) * distinct < 1 << 32
+    keys: Array = groups.owners().astype(np.uint32 if is_small else np.int64)
+    keys *= distinct
+    keys += codes
+    keys.sort()
+    keys %= distinct
+    return keys
+
+
+def _learn(every: SortedStamps, season: int) -> tuple[TimeAxis, Array, dict[int, str]]:
+    """The axis, the series' lengths on it, and the misfits, which have no say in the axis.
+
+    If most series would be misfits, the fault lies with the whole column.
+    """
+    count = len(every.counts)
+    rest, kept, misfits = every, np.arange(count), dict[int, str]()
+    while len(kept) > 1 and every.stamps.origin != "index":
+        found = rest.misfits(season)
+        if not found or 2 * (len(misfits) + len(found)) > count:
+            break
+        misfits |= {int(kept[at]): reason for at, reason in found.items()}
+        kept = np.delete(kept, list(found))
+        rest = every.only(kept)
+    axis, own = rest.learn(season)
+    # A misfit ends with the latest of the others.
+    sources, lengths = np.full(count, np.argmax(axis.ends)), np.ones(count, np.int64)
+    sources[kept], lengths[kept] = np.arange(len(kept)), own
+    return replace(axis, ends=axis.ends[sources], offsets=axis.offsets[sources]), lengths, misfits
+
+
+def _indices(count: int, lengths: Array) -> Array:
+    return np.empty(count, np.int32 if lengths.sum() < 1 << 31 else np.int64)
 
 
 def _known(groups: Groups, labels: Array | None, axis: Mapping[str, Any] | None) -> Array:
@@ -173,10 +234,11 @@ def _known(groups: Groups, labels: Array | None, axis: Mapping[str, Any] | None)
 
 
 def _steps_ahead(
-    axis: TimeAxis, stamps: Stamps, owners: Array, labels: Array | None, after: bool
+    axis: TimeAxis, stamps: Stamps, owners: Array, placed: Array, labels: Array | None, after: bool
 ) -> Array:
     """Each row's step in its series, from 0."""
     steps, on_grid = axis.steps(stamps, owners)
+    steps[~placed], on_grid[~placed] = 1, True
     if not on_grid.all():
         at = _row_title(stamps, owners, labels, int(np.argmin(on_grid)))
         raise InputError(f"{at} is not on the model's time axis, which has {axis.describe()}")

@@ -15,6 +15,9 @@ from gpugnok.data.selection import take
 from gpugnok.data.targets import as_labels, encode_labels
 from gpugnok.errors import InputError
 
+# Rows that are out of order are worked on in so many parts, which bounds the temporary arrays.
+_PARTS, _LEAST_PART_ROWS = 32, 1 << 12
+
 
 class Groups(NamedTuple):
     #: Sorted; tuples for a key of several columns. None for a lone series without a label.
@@ -44,16 +47,44 @@ def group(series: Any, count: int) -> Groups:
         if len(column) != count:
             raise InputError(f"series has {len(column)} rows, but y has {count}")
         changes[1:] |= _changes(column)
-    in_runs = 4 * np.count_nonzero(changes) < count
-    firsts = np.flatnonzero(changes) if in_runs else None
+    if 4 * np.count_nonzero(changes) >= count:
+        del changes
+        return _interleaved(columns, count)
+    firsts = np.flatnonzero(changes)
     del changes
     labels, codes = _encoded([_labels(column, firsts) for column in columns.values()])
-    runs = None if firsts is None else np.diff(firsts, append=count)
+    runs = np.diff(firsts, append=count)
     counts = np.bincount(codes, runs).astype(np.int64)
     if np.all(codes[1:] >= codes[:-1]):
         return Groups(labels, list(columns), counts, None)
     codes = codes.astype(np.min_scalar_type(len(labels)))  # narrow codes sort in linear time
-    return Groups(labels, list(columns), counts, codes if runs is None else np.repeat(codes, runs))
+    return Groups(labels, list(columns), counts, np.repeat(codes, runs))
+
+
+def row_parts(count: int) -> list[slice]:
+    size = max(count // _PARTS + 1, _LEAST_PART_ROWS)
+    return [slice(top, min(top + size, count)) for top in range(0, count, size)]
+
+
+def _interleaved(columns: dict[str, Any], count: int) -> Groups:
+    """Each part of the rows is encoded alone. One row for each of its keys then stands for it."""
+    examples, parts = [], []
+    for part in row_parts(count):
+        rows = np.arange(part.start, part.stop)
+        own = _joint_codes([_labels(column, rows) for column in columns.values()])
+        examples.append(np.empty(own.max() + 1, np.int64))
+        examples[-1][own] = rows
+        parts.append(own.astype(np.min_scalar_type(own.max())))
+    cuts, rows = np.cumsum(list(map(len, examples))), np.concatenate(examples)
+    del examples
+    labels, merged = _encoded([_labels(column, rows) for column in columns.values()])
+    tables = np.split(merged.astype(np.min_scalar_type(len(labels))), cuts[:-1])
+    parts = [table[own] for table, own in zip(tables, parts, strict=True)]
+    counts = np.zeros(len(labels), np.int64)
+    for own in parts:
+        counts += np.bincount(own, minlength=len(labels))
+    codes = np.concatenate(parts)
+    return Groups(labels, list(columns), counts, None if np.all(codes[1:] >= codes[:-1]) else codes)
 
 
 def series_title(labels: Array | None, at: int) -> str:
@@ -162,19 +193,26 @@ def _changes(column: Any) -> Array:
     return differs.to_numpy(zero_copy_only=False)
 
 
-def _labels(column: Any, firsts: Array | None) -> tuple[Array, Array]:
-    if firsts is not None:
-        with suppress(InputError):  # the whole column gives the error its row's true number
-            return encode_labels(take(column, firsts), "series")
-    return encode_labels(column, "series")
+def _labels(column: Any, rows: Array) -> tuple[Array, Array]:
+    try:
+        return encode_labels(take(column, rows), "series")
+    except InputError:
+        encode_labels(column, "series")  # the whole column gives the error its row's true number
+        raise
+
+
+def _joint_codes(columns: list[tuple[Array, Array]]) -> Array:
+    codes = columns[0][1]
+    for own, places in columns[1:]:
+        codes = np.unique(codes * len(own) + places, return_inverse=True)[1]
+    return codes
 
 
 def _encoded(columns: list[tuple[Array, Array]]) -> tuple[Array, Array]:
-    labels, codes = columns[0]
     if len(columns) == 1:
-        return labels, codes
-    for own, places in columns[1:]:
-        _, firsts, codes = np.unique(codes * len(own) + places, True, True)
+        return columns[0]
+    codes = _joint_codes(columns)
+    firsts = np.unique(codes, return_index=True)[1]
     return _tuples([own[places[firsts]] for own, places in columns]), codes
 
 

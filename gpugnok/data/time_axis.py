@@ -1,5 +1,6 @@
 """The time axis of a batch of series: one calendar and one step, and where each series ends."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from datetime import timedelta
@@ -11,6 +12,7 @@ import pyarrow as pa
 from gpugnok.arrays import Array
 from gpugnok.data import calendars
 from gpugnok.data.calendars import Calendar
+from gpugnok.data.series_keys import row_parts
 from gpugnok.data.stamps import DAY, Stamps, as_column
 from gpugnok.errors import InputError, warn
 
@@ -22,7 +24,11 @@ _USUAL_STEPS_A_ROW = 1.5
 _LEAST_ADJACENT = 1 / 3
 # A series' offset is read from its last rows, enough for a month of 31 days or a leap year.
 _OFFSET_ROWS = 16
-_CHUNK_ROWS = 1 << 16
+# So many series, each taken alone, vote on the calendar that a stray stamp would have hidden.
+_VOTERS = 9
+# Neighbouring rows that are off that calendar are strays up to this share: of all the series'
+# pairs, and of their own series'.
+_STRAYS_IN_ALL, _STRAYS_IN_ONE = 1 / 8, 1 / 4
 _MOST_SHOWN = 3
 
 
@@ -115,18 +121,94 @@ class SortedStamps:
 
     def __post_init__(self) -> None:
         self._ends = np.cumsum(self.counts)
-        found = []
-        for top in range(0, len(self.codes), _CHUNK_ROWS):
-            part = self.codes[top : top + _CHUNK_ROWS + 1].astype(np.int64)
+        keys, repeats = np.empty(0, np.int64), np.empty(0)
+        for rows in row_parts(len(self.codes)):
+            top, part = rows.start, self.codes[rows.start : rows.stop + 1].astype(np.int64)
             cuts = self._ends[(self._ends > top) & (self._ends < top + len(part))] - top - 1
-            keys = np.delete(part[:-1] * len(self.ticks) + part[1:], cuts)
-            found.append(np.unique(keys, return_counts=True))
-        keys, repeats = map(np.concatenate, zip(*found, strict=True))
-        keys, places = np.unique(keys, return_inverse=True)
-        self._pairs = *np.divmod(keys, len(self.ticks)), np.bincount(places, repeats)
+            part = np.delete(part[:-1] * len(self.ticks) + part[1:], cuts)
+            own, counts = np.unique(part, return_counts=True)
+            del part
+            # A stable sort merges the two sorted runs in linear time.
+            order = np.argsort(keys := np.append(keys, own), kind="stable")
+            firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+            keys = keys[order[firsts]]
+            repeats = np.add.reduceat(np.append(repeats, counts)[order], firsts)
+        self._pairs = *np.divmod(keys, len(self.ticks)), repeats
 
-    def learn(self, season: int) -> tuple[TimeAxis, Array, Array]:
-        """The axis, the series' lengths on it, and the position of each distinct tick.
+    def only(self, chosen: Array) -> "SortedStamps":
+        """The series with these numbers, with no tick of any other."""
+        ends = zip(self._ends[chosen], self.counts[chosen], strict=True)
+        own = np.concatenate([self.codes[end - count : end] for end, count in ends])
+        used, codes = np.unique(own, return_inverse=True)
+        ticks, counts = self.ticks[used], self.counts[chosen]
+        return SortedStamps(self.stamps, ticks, codes, counts, lambda at: self.whose(chosen[at]))
+
+    def misfits(self, season: int) -> dict[int, str]:
+        """The series whose times would spoil the axis of the others, each with the reason.
+
+        It finds one kind of fault at a time, so call it again on the rest.
+        """
+        (earlier, later, _), rows = self._pairs, len(self.codes)
+        if (earlier == later).any():
+            found = self._having(earlier == later)
+            return {at: f"has two rows at {self._at(row)}; add them up" for at, row, _ in found}
+        grid = self._best_grid(season)
+        if grid.size == rows:
+            return {}
+        found = self._having(self._off_usual_grid(season))
+        # A series that is regular on a finer calendar, such as the whole week, is no stray.
+        is_sparse = grid.size > _USUAL_STEPS_A_ROW * rows
+        if found and (
+            is_sparse or all(n <= _STRAYS_IN_ONE * self.counts[at] for at, _, n in found)
+        ):
+            return {
+                at: f"steps from {self._at(row)} to {self._text(self.codes[row + 1])}, off the"
+                " calendar of the other series; correct its times, or fit it apart"
+                for at, row, _ in found
+            }
+        if grid.size <= MOST_STEPS_A_ROW * rows:
+            return {}
+        firsts, lasts = self._ends - self.counts, self._ends - 1
+        positions = grid.calendar.split(self.ticks)[0]
+        spans = (positions[self.codes[lasts]] - positions[self.codes[firsts]]) // grid.step
+        return {
+            at: f"has only {self.counts[at]:,} rows from {self._at(firsts[at])} to"
+            f" {self._text(self.codes[lasts[at]])}; correct its times"
+            for at in np.flatnonzero(spans > MOST_STEPS_A_ROW * self.counts).tolist()
+        }
+
+    def _off_usual_grid(self, season: int) -> Array:
+        """The pairs that do not fit the grid which most series have alone, if they are few."""
+        repeats, long = self._pairs[2], np.flatnonzero(2 * self.counts > np.median(self.counts))
+        votes = []
+        for at in long[np.unique(np.linspace(0, len(long) - 1, _VOTERS).astype(int))]:
+            grid = self.only(np.array([at]))._best_grid(season)
+            if (steps_a_row := grid.size / self.counts[at]) <= _USUAL_STEPS_A_ROW:
+                votes.append((steps_a_row, (grid.calendar, grid.step)))
+        votes.sort(key=lambda vote: vote[0])  # a tie goes to the series with the fewest gaps
+        for (calendar, step), _ in Counter(vote for _, vote in votes).most_common(1):
+            apart, fits = self._apart(calendar)
+            off = ~fits | (apart % step != 0)
+            if repeats[off].sum() <= _STRAYS_IN_ALL * repeats.sum():
+                return off
+        return np.zeros(len(repeats), bool)
+
+    def _having(self, chosen: Array) -> list[tuple[int, int, int]]:
+        """Each series with one of these pairs: its number, the first one's row, and their count."""
+        if not chosen.any():
+            return []
+        (earlier, later, _), width = self._pairs, np.int64(len(self.ticks))
+        keys = self.codes[:-1] * width + self.codes[1:]
+        found = np.isin(keys, (earlier * width + later)[chosen])
+        found[self._ends[:-1] - 1] = False
+        rows = np.flatnonzero(found)
+        series, firsts, counts = np.unique(
+            np.searchsorted(self._ends, rows, "right"), return_index=True, return_counts=True
+        )
+        return list(zip(series.tolist(), rows[firsts].tolist(), counts.tolist(), strict=True))
+
+    def learn(self, season: int) -> tuple[TimeAxis, Array]:
+        """The axis, and the series' lengths on it.
 
         The calendar is the one that leaves the fewest gaps, and the step the largest that fits.
         """
@@ -155,7 +237,7 @@ class SortedStamps:
             days.max(axis=1) * DAY + clocks.min(axis=1),
             *(stamps.name, stamps.kind, stamps.zone),
         )
-        return axis, (ends - positions[self.codes[begins]]) // grid.step + 1, positions
+        return axis, (ends - positions[self.codes[begins]]) // grid.step + 1
 
     @property
     def _is_dated(self) -> bool:
@@ -177,20 +259,27 @@ class SortedStamps:
         return grid
 
     def _smallest(self, choices: Iterable[Calendar]) -> _Grid:
-        (earlier, later, repeats), ticks, grids = self._pairs, self.ticks, []
+        repeats, grids = self._pairs[2], []
         for calendar in choices:
-            positions, offsets = calendar.split(ticks)
-            apart = positions[later] - positions[earlier]
-            if (apart <= 0).any() or (calendar.join(positions, offsets) != ticks).any():
+            if (calendar.join(*calendar.split(self.ticks)) != self.ticks).any():
                 continue
-            forward = calendar.join(positions[later], offsets[earlier]) == ticks[later]
-            backward = calendar.join(positions[earlier], offsets[later]) == ticks[earlier]
-            if (forward | backward).all():
+            apart, fits = self._apart(calendar)
+            if fits.all():
                 step = int(np.gcd.reduce(apart, initial=0)) or 1
                 grids.append(_Grid(calendar, step, len(self.counts) + (apart // step) @ repeats))
                 if grids[-1].size == len(self.codes):
                     break
         return min(grids, key=lambda grid: grid.size)
+
+    def _apart(self, calendar: Calendar) -> tuple[Array, Array]:
+        """For each pair: the positions from one time to the other, and whether they fit."""
+        (earlier, later, _), ticks = self._pairs, self.ticks
+        positions, offsets = calendar.split(ticks)
+        apart, known = positions[later] - positions[earlier], calendar.join(positions, offsets)
+        fits = (apart > 0) & (known == ticks)[earlier] & (known == ticks)[later]
+        forward = calendar.join(positions[later], offsets[earlier]) == ticks[later]
+        backward = calendar.join(positions[earlier], offsets[later]) == ticks[earlier]
+        return apart, fits & (forward | backward)
 
     def _check(self, grid: _Grid, positions: Array, season: int) -> None:
         (earlier, later, repeats), rows = self._pairs, len(self.codes)
@@ -234,6 +323,9 @@ class SortedStamps:
 
     def _text(self, code: int) -> str:
         return spelt(as_column(self.ticks[[code]], self.stamps.kind, self.stamps.zone)[0])
+
+    def _at(self, row: int) -> str:
+        return f"{self.stamps.name} = {self._text(self.codes[row])}"
 
     def _shown(self, code: int, following: int | None = None) -> str:
         """A stamp, and the first series that has it, or has it just before another."""

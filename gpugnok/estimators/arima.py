@@ -244,7 +244,9 @@ class ARIMA(Estimator):
         labels, (regressors, columns) = arranged.labels, inputs.training_regressors(X)
         inputs.check_aligned(X, y)
         batch = inputs.as_batch(arranged, regressors, columns.names)
-        reasons, history = plan.refusals(batch, request), History()
+        reasons, history = {**plan.refusals(batch, request), **arranged.misfits}, History()
+        axis = arranged.axis
+        del arranged  # the rows' places are as large as the values
         owners = np.delete(np.arange(len(batch)), list(reasons))
         places = _places(labels, self.series_) if warm else np.full(len(batch), -1)
         earlier = plan.starts_from(self._models if warm else None, places)
@@ -264,7 +266,7 @@ class ARIMA(Estimator):
             _models=models,
             _errors=errors,
             _regressors=columns,
-            _time_axis=arranged.axis,
+            _time_axis=axis,
             report_=report,
         )
         self._warn_of_dropped(batch)

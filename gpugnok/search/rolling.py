@@ -82,9 +82,10 @@ class RollingOrigins:
         return Stretch(truth.astype(np.float64), Forecasts(*parts), errors)
 
     def without_history(self, origins: Array) -> list[str | None]:
-        labels = self.arranged.labels
+        labels, misfits = self.arranged.labels, self.arranged.misfits
+        usual = "has no values before this window"
         return [
-            None if origin else f"{series_title(labels, at)} has no values before this window"
+            None if origin else f"{series_title(labels, at)} {misfits.get(at, usual)}"
             for at, origin in enumerate(origins.tolist())
         ]
 

@@ -92,11 +92,12 @@ def test_a_constant_series_leaves_the_others_their_likelihood(gate):
     assert found["log_likelihood"] == gg.ARIMA((0, 1, 1), device="cpu").fit(VALUES).loglik_
 
 
-def test_a_stray_stamp_that_shortens_every_series_step_is_named(gate):
+def test_a_stray_stamp_is_named_and_costs_only_its_own_series(gate):
     weekly = "SELECT DATE '2024-01-01' + to_weeks(n) AS t, s, y FROM v, range(2) r(s)"
     rows = f"{weekly} UNION ALL SELECT DATE '2024-01-09', 1, 0"
-    with pytest.warns(match="closest from t = 2024-01-08.* of series 1 to 2024-01-09"):
+    with pytest.warns(match="series 1 steps from t = 2024-01-08.* to 2024-01-09"):
         gate.sql(f"CREATE MODEL m TYPE 'arima' OPTIONS ({ORDER}, series = s) AS {rows}")
+    assert column(gate, "SELECT forecast FROM forecast('m', 1)") == [*alone(VALUES, 1), None]
 
 
 def test_a_frame_s_midnights_go_on_in_its_own_zone(gate):

@@ -89,10 +89,12 @@ def fit(
     if all(estimator.errors_):
         raise InputError(f"the series cannot be fitted: {estimator.errors_[0]}")
     axis = estimator._time_axis
-    values, lengths, *_ = arrange_known(y, series, time, estimator.series_, axis, after=False)
+    values, lengths, _, places, *_ = arrange_known(
+        y, series, time, estimator.series_, axis, after=False
+    )
     named = {"keys": json.dumps(keys, default=str), "key_names": json.dumps(columns.keys)}
     estimator._time_axis = axis | seasonal_naive(values, lengths, fitted_season(estimator)) | named
-    return len(values) - len(y)
+    return 0 if places is None else len(values) - int(np.count_nonzero(np.bincount(places)))
 
 
 def evaluate(estimator: Any, rows: pa.Table, columns: SeriesColumns) -> Evaluation:

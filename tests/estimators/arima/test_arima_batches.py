@@ -107,6 +107,69 @@ def test_a_fit_allocates_at_most_two_and_a_half_times_a_float32_input(length, re
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("dated", [False, True])
+@pytest.mark.parametrize("shuffled", [False, True], ids=["day by day", "shuffled"])
+def test_so_it_does_when_the_rows_are_out_of_order(dated, shuffled):
+    generator = np.random.default_rng(0)
+    rows = generator.permutation(450_000) if shuffled else np.arange(450_000)
+    days, labels = np.divmod(rows[1:], 450)
+    y = generator.normal(size=len(days)).astype(np.float32)
+    time = np.datetime64("2024-01-01", "us") + days.astype("m8[D]") if dated else None
+    model = gg.ARIMA((0, 1, 1), (0, 1, 1, 12), device="cpu")
+    some = np.flatnonzero(labels == 5)
+    alone = model.fit(y[some], time=time[some] if dated else None).forecast(3)
+    tracemalloc.start()
+    try:
+        with gg.config_context(threads=1):
+            model.fit(y, labels, time=time)
+        assert tracemalloc.get_traced_memory()[1] / y.nbytes < 2.5
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(model.forecast(3)[5], alone)
+
+
+@pytest.mark.parametrize("others", [1, 20])
+@pytest.mark.parametrize(
+    ("stamp", "cause"),
+    [
+        ("2024-01-10", "has two rows at time = 2024-01-10"),
+        ("2024-01-10T12", "steps from time = 2024-01-10 to 2024-01-10 12:00:00, off the calendar"),
+        ("2024-01-13", "steps from time = 2024-01-12 to 2024-01-13, off the calendar"),
+        ("9999-12-31", "has only 41 rows from time = 2024-01-01 to 9999-12-31"),
+    ],
+    ids=["repeat", "noon", "Saturday", "far"],
+)
+def test_a_series_with_a_bad_time_fails_alone(stamp, cause, others, tmp_path):
+    days = np.busday_offset("2024-01-01", np.arange(41)).astype("M8[us]")
+    time = np.append(np.tile(days[:40], others + 1), np.datetime64(stamp))
+    labels = np.append(np.repeat(np.arange(others + 1), 40), 0)
+    y, X = np.random.default_rng(0).normal(size=(2, len(time)))
+    model, good = gg.ARIMA((1, 0, 0), season_length=5, device="cpu"), labels > 0
+    given = {"X": X[good], "time": time[good]}
+    without = clone(model).fit(y[good], labels[good], **given)
+    with pytest.warns(FitFailedWarning, match=f"1 of .*series 0 {cause}"):
+        model.fit(y, labels, X=X, time=time).save(tmp_path / "m")
+    model = gg.load(tmp_path / "m")
+    errors = model.residuals(y, labels, X=X, time=time)
+    np.testing.assert_array_equal(errors[good], without.residuals(y[good], labels[good], **given))
+    assert np.isnan(errors[~good]).all()
+
+    each = np.arange(others + 1)
+    model.update(y[each], each, X=X[each], time=days[[40] * len(each)])
+    without.update(y[each[1:]], each[1:], X=X[each[1:]], time=days[[40] * others])
+    frame = model.forecast_frame(1, X=X[each])
+    assert frame[1:].equals(without.forecast_frame(1, X=X[each[1:]]))
+    assert frame["forecast"][0].as_py() is None and cause in frame["error"][0].as_py()
+    scores = gg.backtest(gg.ARIMA((1, 0, 0)), y, labels, time=time, horizon=3, windows=1)
+    assert cause in scores["error"][0].as_py() and scores["mae"].null_count == 1
+
+
+def test_times_that_repeat_in_most_series_are_an_error():
+    labels, time = np.repeat([0, 1, 2], 20), np.append(np.arange(40) // 2, np.arange(20))
+    with pytest.raises(gg.InputError, match="two rows at time = 0 of series 0"):
+        quarterly().fit(np.arange(60.0), labels, time=time)
+
+
 def test_one_label_keeps_the_axis_of_series():
     model = quarterly().fit(SERIES[0], ["only"] * 40)
     assert model.forecast(3).shape == (1, 3) and model.loglik_.shape == (1,)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from gpugnok.algos.tree.binning import Binning
-from gpugnok.arrays import Array
+from gpugnok.arrays import Array, DType
 from gpugnok.estimators.inspection.splits import thresholds_of
 from gpugnok.estimators.shared.predicting import Classifier
 from gpugnok.estimators.shared.trees import TreeModel
@@ -19,6 +19,8 @@ class Ensemble(NamedTuple):
     binning: Binning
     #: From sums of leaves to scores, with the loss's inverse link, as the model predicts.
     scale: ScaleSums
+    #: What the model computes in, when it is given float64.
+    dtype: DType
     #: For each node: whether it splits, and whether it splits a category.
     is_split: Array
     is_categorical: Array
@@ -40,10 +42,13 @@ class Ensemble(NamedTuple):
         is_split = rules != LEAF_RULE
         is_categorical = is_split & binning.categorical[trees.nodes[:, FEATURE]]
         thresholds = np.where(is_split & ~is_categorical, thresholds_of(trees, binning), 0.0)
-        if model._encoding is not None and model._encoding.dtype == np.float32:
+        dtype = np.dtype(np.float64) if model._encoding is None else model._encoding.dtype
+        if dtype == np.float32:
             thresholds = _before_rounding(thresholds)
         missing_left = masks[rules, 0] & 1 == 0
-        return cls(trees, binning, scale, is_split, is_categorical, thresholds, missing_left, masks)
+        return cls(
+            trees, binning, scale, dtype, is_split, is_categorical, thresholds, missing_left, masks
+        )
 
     def tree_outputs(self) -> Array:
         """The output that each tree adds to, where leaves have one value."""

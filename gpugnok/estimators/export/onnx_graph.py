@@ -84,6 +84,10 @@ class Graph:
     def cast(self, value: str, dtype: Any) -> str:
         return self.op("Cast", value, to=element_type(dtype))
 
+    def rounded(self, value: str, dtype: Any) -> str:
+        """Still of type float64."""
+        return value if dtype == np.float64 else self.cast(self.cast(value, dtype), np.float64)
+
     def as_column(self, vector: str) -> str:
         return self.op("Unsqueeze", vector, np.array([1]))
 
@@ -91,20 +95,20 @@ class Graph:
         return blocks[0] if len(blocks) == 1 else self.op("Concat", *blocks, axis=1)
 
     def scan(
-        self, items: Value, dtype: Any, step: Callable[..., str], state: str | None = None
+        self, items: Value, types: Sequence[Any], step: Callable[..., str], state: str | None = None
     ) -> str:
         """Loop over the first axis of `items`, so that only one item's work is in memory.
 
         It stacks the results of `step(item)`; or, given a state, folds `step(state, item)`.
+        `types` are those of the arguments, and the result has that of the first.
         """
-        types = [dtype] if state is None else [np.float64, dtype]
         names, body, outer = [self._fresh("step") for _ in types], onnx.GraphProto(), self._nodes
         self._nodes = body.node
         result = step(*names)
         self._nodes, body.name = outer, self._fresh("body")
         for name, own in zip(names, types, strict=True):
             body.input.append(helper.make_tensor_value_info(name, element_type(own), None))
-        body.output.append(helper.make_tensor_value_info(result, onnx.TensorProto.DOUBLE, None))
+        body.output.append(helper.make_tensor_value_info(result, element_type(types[0]), None))
         inputs = [items] if state is None else [state, items]
         return self.op("Scan", *inputs, body=body, num_scan_inputs=1)
 

@@ -61,9 +61,7 @@ class Inputs:
             found = graph.op("Where", graph.op("IsNaN", found), fill, found)
         if shift.any() or np.any(factor != 1):
             found = graph.op("Mul", graph.op("Sub", found, shift), factor)
-        if encoding.dtype == np.float32:
-            found = graph.cast(graph.cast(found, np.float32), np.float64)
-        return found
+        return graph.rounded(found, encoding.dtype)
 
     def codes(self, column: int) -> str:
         """A vector of each row's code, or of -1 where its level is missing or unseen."""

@@ -1,4 +1,4 @@
-"""Each family of models as an ONNX graph. Everything is computed in float64."""
+"""Each family of models as an ONNX graph. Its numbers are float64."""
 
 from typing import Any
 
@@ -106,6 +106,6 @@ def _clusters(graph: Graph, rows: str, model: KMeans) -> None:
         gaps = graph.op("Sub", rows, centre)
         return graph.op("ReduceSum", graph.op("Mul", gaps, gaps), np.array([1]), keepdims=0)
 
-    squares = graph.op("Transpose", graph.scan(centres, np.float64, squared_distances))
+    squares = graph.op("Transpose", graph.scan(centres, [np.float64], squared_distances))
     graph.output("label", graph.op("ArgMin", squares, axis=1, keepdims=0), np.int64, [ROWS])
     graph.output("distances", graph.op("Sqrt", squares), np.float64, [ROWS, len(centres)])

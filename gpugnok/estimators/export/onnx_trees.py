@@ -1,5 +1,8 @@
 """Trees as ONNX's `TreeEnsemble`."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 
 from gpugnok.arrays import Array
@@ -10,6 +13,8 @@ from gpugnok.ops.tree.binning import BINS
 from gpugnok.ops.tree.ensemble import CHILD, FEATURE, LEAF
 
 _BRANCH_LEQ, _BRANCH_MEMBER = 0, 6
+# What bin 0 is called in a set. The reference evaluator ends a set at a zero.
+_FIRST_MEMBER = 1
 # The nodes whose sets are unpacked at a time, at a byte for each bin.
 _CHUNK_NODES = 1 << 16
 
@@ -18,23 +23,26 @@ def raw_scores(graph: Graph, inputs: Inputs, ensemble: Ensemble) -> str:
     """A matrix with a column for each output, before any inverse link."""
     trees, scale = ensemble.trees, ensemble.scale
     rows, places = _features(graph, inputs, ensemble)
-    values = trees.values.astype(np.float64)
+    values = trees.values.astype(ensemble.dtype)
     if values.shape[1] == 1:
-        sums = _walk(graph, rows, places, ensemble, values[:, 0], ensemble.tree_outputs())
+        weights = values[:, 0].astype(np.float64)
+        sums = _walk(graph, rows, places, ensemble, weights, ensemble.tree_outputs())
     else:
         # An ONNX leaf has one value. So each tree gives its leaf's number, and a loop adds the
-        # leaves' rows. It takes the trees in order, as `predict` does, so ties fall the same way.
+        # leaves' rows. It rounds as `predict` does, so tied classes fall the same way.
         numbers = np.arange(len(values), dtype=np.float64)
         leaves = _walk(graph, rows, places, ensemble, numbers, np.arange(len(trees)))
         count = graph.op("Shape", rows, end=1)
         shape = graph.op("Concat", count, np.array([values.shape[1]]), axis=0)
         sums = graph.scan(
             graph.op("Transpose", graph.cast(leaves, np.int64)),
-            np.int64,
+            [ensemble.dtype, np.int64],
             lambda total, own: graph.op("Add", total, graph.op("Gather", values, own)),
-            graph.op("Expand", np.array(0.0), shape),
+            graph.op("Expand", np.zeros((), ensemble.dtype), shape),
         )
-    return graph.op("Add", graph.op("Div", sums, np.array(float(scale.divisor))), scale.base)
+        sums = graph.cast(sums, np.float64)
+    scores = graph.op("Add", graph.op("Div", sums, np.array(float(scale.divisor))), scale.base)
+    return graph.rounded(scores, ensemble.dtype)
 
 
 def _features(graph: Graph, inputs: Inputs, ensemble: Ensemble) -> tuple[str, Array]:
@@ -49,10 +57,11 @@ def _features(graph: Graph, inputs: Inputs, ensemble: Ensemble) -> tuple[str, Ar
     for column, category in inputs.categories.items():
         order.append(parts := np.flatnonzero(columns == column))
         # The last row, which a code of -1 takes, stays at the bin of missing values.
-        bins = np.zeros((len(category.levels) + 1, len(parts)), np.uint8)
+        bins = np.zeros((len(category.levels) + 1, len(parts)), np.int16)
         for at, feature in enumerate(parts.tolist()):
             bins[:-1, at] = ensemble.bins_of_codes(feature, len(category.levels))
-        blocks.append(graph.cast(graph.op("Gather", bins, inputs.codes(column)), np.float64))
+        found = graph.op("Gather", bins + _FIRST_MEMBER, inputs.codes(column))
+        blocks.append(graph.cast(found, np.float64))
     return graph.side_by_side(blocks), np.argsort(np.concatenate(order))
 
 
@@ -67,51 +76,88 @@ def _walk(
 
     # ONNX numbers splits and leaves apart, and a root must be a split. A tree that is one leaf
     # becomes a split between that leaf and a copy of it.
-    is_listed = is_split.copy()
-    is_listed[starts[:-1, 0]] = True
-    listed, numbers = np.flatnonzero(is_listed), np.cumsum(is_listed) - 1
-    lone = ~is_split[listed]
-    left = starts[tree_of[listed], 0] + nodes[listed, CHILD]
-    children = np.array([left, left + ~lone])
-    ids, is_leaf = np.where(is_split, numbers, leaves)[children], ~is_split[children]
+    roots, left = starts[:-1, 0], starts[tree_of, 0] + nodes[:, CHILD]
+    lists_right = np.zeros(len(nodes), bool)
+    lists_right[ensemble.is_categorical] = np.concatenate(
+        [[], *map(_lists_right, _chunks(ensemble, np.flatnonzero(ensemble.is_categorical)))]
+    )
+    true, false = left + lists_right, left + (is_split & ~lists_right)
+    listed = _preorder(roots, true, false, is_split)
+    numbers, lone = np.zeros(len(nodes), np.int64), ~is_split[listed]
+    numbers[listed], children = np.arange(len(listed)), np.array([true[listed], false[listed]])
+    ids, is_leaf = np.where(is_split, numbers, leaves)[children], ~is_split[children] * 1
     copied = ids[0, lone]
     ids[1, lone] = len(weights) + np.arange(len(copied))
 
-    categorical, sets = ensemble.is_categorical[listed], {}
-    true_side, every = np.zeros(len(listed), np.intp), np.arange(len(listed))
-    if categorical.any():
-        true_side[categorical], sets["membership_values"] = _sets(ensemble, listed[categorical])
+    categorical = ensemble.is_categorical[listed]
+    members = [*map(_members, _chunks(ensemble, listed[categorical]))]
+    sets = {"membership_values": np.concatenate(members)} if members else {}
     return graph.op(
         "TreeEnsemble",
         rows,
         domain=ML,
         n_targets=int(outputs.max()) + 1,
-        tree_roots=numbers[starts[:-1, 0]],
+        tree_roots=numbers[roots],
         nodes_featureids=places[nodes[listed, FEATURE]],
         nodes_modes=np.where(categorical, _BRANCH_MEMBER, _BRANCH_LEQ).astype(np.uint8),
         nodes_splits=ensemble.thresholds[listed],
         nodes_missing_value_tracks_true=(ensemble.missing_left[listed] & ~categorical) * 1,
-        nodes_truenodeids=ids[true_side, every],
-        nodes_trueleafs=is_leaf[true_side, every] * 1,
-        nodes_falsenodeids=ids[1 - true_side, every],
-        nodes_falseleafs=is_leaf[1 - true_side, every] * 1,
+        nodes_truenodeids=ids[0],
+        nodes_trueleafs=is_leaf[0],
+        nodes_falsenodeids=ids[1],
+        nodes_falseleafs=is_leaf[1],
         leaf_targetids=np.append(targets, targets[copied]),
         leaf_weights=np.append(weights, weights[copied]),
         **sets,
     )
 
 
-def _sets(ensemble: Ensemble, nodes: Array) -> tuple[Array, Array]:
-    """Whether each node lists its right side, the smaller; and the lists, each ended by a NaN."""
-    sides, lists, entries = [], [], np.append(np.arange(BINS), np.nan)
+def _preorder(roots: Array, true: Array, false: Array, is_split: Array) -> Array:
+    """The roots and splits, depth first with the true side first.
+
+    The standard allows any order, but its reference evaluator reads the sets in this one.
+    """
+    levels = [roots[is_split[roots]]]
+    while len(levels[-1]):
+        children = np.append(true[levels[-1]], false[levels[-1]])
+        levels.append(children[is_split[children]])
+    sizes, places = np.zeros((2, len(is_split)), np.int64)
+    for level in reversed(levels):
+        sizes[level] = 1 + sizes[true[level]] + sizes[false[level]]
+    ends = np.cumsum(np.maximum(sizes[roots], 1))
+    places[roots] = np.append(0, ends[:-1])
+    for level in levels:
+        places[true[level]] = places[level] + 1
+        places[false[level]] = places[level] + 1 + sizes[true[level]]
+    listed, order = np.concatenate([roots, *levels]), np.empty(ends[-1], np.int64)
+    order[places[listed]] = listed
+    return order
+
+
+class _Sides(NamedTuple):
+    """A row for each of some nodes, and a column for each bin. Unused bins are on neither side."""
+
+    left: Array
+    right: Array
+
+
+def _chunks(ensemble: Ensemble, nodes: Array) -> Iterator[_Sides]:
     for first in range(0, len(nodes), _CHUNK_NODES):
         chunk = nodes[first : first + _CHUNK_NODES]
         n_bins = ensemble.binning.n_bins[ensemble.trees.nodes[chunk, FEATURE]]
-        exists = np.arange(BINS) < n_bins[:, None]
-        right = ensemble.goes_right(chunk) & exists
-        counts = np.count_nonzero(right, axis=1)
-        sides.append((counts == n_bins) | ((counts > 0) & (2 * counts < n_bins)))  # never empty
-        members = np.ones((len(chunk), BINS + 1), bool)
-        members[:, :BINS] = (right == sides[-1][:, None]) & exists
-        lists.append(np.broadcast_to(entries, members.shape)[members])
-    return np.concatenate(sides), np.concatenate(lists)
+        exists, right = np.arange(BINS) < n_bins[:, None], ensemble.goes_right(chunk)
+        yield _Sides(exists & ~right, exists & right)
+
+
+def _lists_right(sides: _Sides) -> Array:
+    """A node lists its smaller side, unless that is empty."""
+    left, right = (np.count_nonzero(side, axis=1) for side in sides)
+    return (left == 0) | ((right > 0) & (right < left))
+
+
+def _members(sides: _Sides) -> Array:
+    """The nodes' lists, each ended by a NaN."""
+    members = np.ones((len(sides.left), BINS + 1), bool)
+    members[:, :BINS] = np.where(_lists_right(sides)[:, None], sides.right, sides.left)
+    entries = np.append(_FIRST_MEMBER + np.arange(BINS), np.nan)
+    return np.broadcast_to(entries, members.shape)[members]

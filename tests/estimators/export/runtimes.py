@@ -1,5 +1,7 @@
 """Running exported models as the manual says to, and comparing them with the models themselves."""
 
+import json
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -41,8 +43,9 @@ def run_onnx(exported, rows):
 def run_treelite(exported, rows, margin=False):
     exported = treelite.Model.deserialize_bytes(exported.serialize_bytes())
     if isinstance(rows, pa.Table):
-        columns, levels = [], exported.attributes["levels"]
-        for name in exported.attributes["feature_names"]:
+        attributes = json.loads(exported.get_header_accessor().get_field("attributes"))
+        columns, levels = [], attributes["levels"]
+        for name in attributes["feature_names"]:
             if name in levels:
                 codes = {level: code for code, level in enumerate(levels[name])}
                 texts = rows[name].to_pylist()

@@ -10,6 +10,7 @@ import pytest
 from sklearn.exceptions import NotFittedError
 
 import gpugnok as gg
+from gpugnok.estimators.interface import first_rounds
 from gpugnok.estimators.registry import estimator_classes
 from gpugnok.estimators.shared.encoded import fit_encoded
 from tests.estimators.export.runtimes import (
@@ -19,6 +20,7 @@ from tests.estimators.export.runtimes import (
     run_onnx,
     run_treelite,
     session,
+    vector,
 )
 
 pytestmark = [
@@ -197,6 +199,43 @@ def test_trees_that_never_split_one_class_and_a_column_of_nulls():
     check(mixed, X)
     rows = pa.table({"empty": pa.nulls(60, pa.string()), "x": X[:, 0]})
     check(gg.DecisionTreeRegressor().fit(rows, X[:, 0]), rows)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_forests_tied_classes_fall_the_same_way(dtype):
+    rows, _ = frame(600, 0)
+    y = np.random.default_rng(0).integers(3, size=600)
+    model = fit_on_frame(small("random_forest_classifier", min_samples_leaf=2), rows, y, dtype)
+    new, _ = frame(5000, 1)
+    shares = np.sort(model.predict_proba(new))
+    assert np.count_nonzero(shares[:, -1] - shares[:, -2] < 1e-6) > 20
+    check_onnx(model, new)
+
+
+def test_boosting_that_kept_no_round():
+    X = np.arange(90.0)[:, None]
+    model = small("gradient_boosting_classifier").fit(X, X[:, 0] // 40)
+    check(first_rounds(model, 0), X)
+
+
+def test_a_matrix_of_text_and_a_level_that_is_empty():
+    X = np.array([["", "x"], ["a", "x"], ["None", "y"], ["a", "y"]] * 10, object)
+    model = gg.DecisionTreeRegressor(categorical_features=[0, 1]).fit(X, [1.0, 2, 4, 8] * 10)
+    X[:2, 0] = "new"
+    check_onnx(model, X)
+
+
+def test_onnxs_own_evaluator_agrees():
+    """So the graph rests on the standard, and not on one runtime's habits."""
+    rows, signal = frame(300, 0)
+    for name in ("random_forest_classifier", "gradient_boosting_classifier", "kmeans"):
+        model = fit_on_frame(small(name), rows, target(name, signal))
+        exported, few = model.to_onnx(), rows.slice(0, 40)
+        feed = {own.name: vector(few[own.name], own.type) for own in session(exported).get_inputs()}
+        labels, _ = (
+            pytest.importorskip("onnx.reference").ReferenceEvaluator(exported).run(None, feed)
+        )
+        assert labels.tolist() == model.predict(few).tolist()
 
 
 def test_a_matrix_with_categories_takes_their_own_numbers():

@@ -64,7 +64,7 @@ def fill(record: Array, **fields: Any) -> None:
 
 
 def address_of(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+    return array.ctypes.data
 
 
 @cache

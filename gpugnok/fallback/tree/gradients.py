@@ -24,6 +24,7 @@ from gpugnok.fallback.runtime.simd import (
     fma,
     lanes,
     load,
+    prefetch,
     splat,
     store,
     total,
@@ -64,7 +65,7 @@ _CLASSES, _SQUARED, _QUANTILE, _POISSON, _LOGISTIC, _SOFTMAX = map(int, LossKind
 _ROUNDER = 1.5 * 2.0**52
 _NODE_WORDS = SPLIT_WORDS + GRADIENT + 1
 # A thread's scratch is its accumulators, and then these lines of a value for each row of a block.
-_ACCUMULATOR_WORDS = round_up(FIRST_MAGNITUDE + MAGNITUDES, 8)
+_ACCUMULATOR_WORDS = round_up(FIRST_MAGNITUDE + MAGNITUDES + 1, 8)
 _TARGETS, _WEIGHTS, _HELD, _SUMS, _LOSSES, _GRADIENTS, _HESSIANS, _NORMALISERS, _SPARE = range(9)
 _LINE_WORDS = BLOCK_ROWS + 8
 _SCRATCH_WORDS = _ACCUMULATOR_WORDS + (_SPARE + 1) * _LINE_WORDS
@@ -280,7 +281,7 @@ def _add_tree(job: _Pass, output: int, top: int, count: int, near: Bytes, places
     )
     nodes, tile = advance(job.nodes, first * _NODE_WORDS), as_bytes(job.tiles + top * job.n_groups)
     clear_words(near, BLOCK_ROWS // 8)
-    number, level_end = 0, int64(1)
+    number, level_end, fetched = 0, int64(1), 0
     last_child = int64(0)
     while count == BLOCK_ROWS and number < n_nodes:
         node = advance(nodes, number * _NODE_WORDS)
@@ -289,7 +290,11 @@ def _add_tree(job: _Pass, output: int, top: int, count: int, near: Bytes, places
             break
         if child:
             mask, last_child = as_bytes(advance(node, GOES_RIGHT)), child + 1
-            sweep_block(near, advance(tile, group * BLOCK_ROWS), mask, number, child)
+            column, bit = advance(tile, group * BLOCK_ROWS), 1 << (group & 63)
+            sweep_block(near, column, mask, number, child)
+            for at in range(0, 0 if fetched & bit else BLOCK_ROWS, 64):
+                prefetch(column, job.n_groups * BLOCK_ROWS + at)  # for the next block
+            fetched |= bit
         number += 1
         if number == level_end:
             depth, level_end = depth - 1, last_child + 1
@@ -383,10 +388,21 @@ def _differentiate(job: _Pass, scratch: Words, output: int, count: int) -> None:
         hessians[i] = (
             max(np.rint(hessians[i] * 2.0**PROBABILITY_BITS), 1.0) * 2.0**-PROBABILITY_BITS
         )
-    weights, counts = _line(scratch, _WEIGHTS), advance(scratch, FIRST_MAGNITUDE)
-    for i in range(count if kind in (_SQUARED, _POISSON) else 0):
-        magnitude = (int64(bits_of(spare[i])) >> 52 & 0x7FF) - 1023 + MAGNITUDE_OF_ONE
-        counts[min(max(magnitude, 0), MAGNITUDES - 1)] += (weights[i] > 0) & (spare[i] != 0)
+    if kind in (_SQUARED, _POISSON):
+        _count_magnitudes(scratch, count)
+
+
+@inner
+def _count_magnitudes(scratch: Words, count: int) -> None:
+    """Of the sizes in the spare line. Those that do not count go to a word past the last."""
+    sizes, weights = _line(scratch, _SPARE), _line(scratch, _WEIGHTS)
+    places, counts = as_words(_line(scratch, _NORMALISERS)), advance(scratch, FIRST_MAGNITUDE)
+    for i in range(count):
+        magnitude = (int64(bits_of(sizes[i])) >> 52 & 0x7FF) - 1023 + MAGNITUDE_OF_ONE
+        counted = (weights[i] > 0) & (sizes[i] != 0)
+        places[i] = min(max(magnitude, 0), MAGNITUDES - 1) if counted else MAGNITUDES
+    for i in range(count):
+        counts[places[i]] += 1
 
 
 @inner

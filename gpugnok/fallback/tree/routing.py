@@ -14,6 +14,7 @@ _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 AVX512, AVX2 = "+avx512bw" in _FEATURES and "+avx512dq" in _FEATURES, "+avx2" in _FEATURES
 _I1, _I8, _I32, _I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 _BYTE_LANES = 64 if AVX512 else 32
+_WINDOW_BYTES = 256
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -82,6 +83,42 @@ def sweep_block(_: Any, places: Any, column: Any, mask: Any, node: Any, child: A
     return types.void(places, column, mask, types.int64, types.int64), emit
 
 
+def _words_at(builder: Any, tiles: Any, offsets: Any, size: Any) -> Any:
+    """The aligned word that holds the byte at each of 16 offsets, which ascend or descend.
+
+    A gather is slow. In a large node the bytes are close together, and a few loads hold them all.
+    """
+
+    def each(value: int) -> Any:
+        return constant(_I32, [value] * 16)
+
+    one, other = (builder.zext(builder.extract_element(offsets, _I32(k)), _I64) for k in (0, 15))
+    ascending = builder.icmp_signed("<", one, other)
+    first = builder.and_(builder.select(ascending, one, other), _I64(-4))
+    stop = builder.add(first, _I64(_WINDOW_BYTES))
+    close = builder.icmp_signed("<", builder.select(ascending, other, one), stop)
+    found = cgutils.alloca_once(builder, offsets.type)
+    with builder.if_else(builder.and_(close, builder.icmp_signed("<=", stop, size))) as (near, far):
+        with near:
+            inside = builder.sub(offsets, broadcast(builder, builder.trunc(first, _I32), 16))
+            lines = [
+                load_vector(builder, tiles, builder.add(first, _I64(at)), _I32, 16)
+                for at in range(0, _WINDOW_BYTES, 64)
+            ]
+            name, places = "llvm.x86.avx512.vpermi2var.d.512", builder.lshr(inside, each(2))
+            for part, (low, high) in enumerate(zip(lines[::2], lines[1::2], strict=True)):
+                words = call(builder, name, offsets.type, low, places, high)
+                if part:
+                    reached = builder.icmp_signed(">=", inside, each(128 * part))
+                    words = builder.select(reached, words, builder.load(found))
+                builder.store(words, found)
+        with far:  # reading the aligned word that holds a byte never passes the end of a page
+            gather = each(0), tiles, builder.and_(offsets, each(-4)), constant(_I1, [1] * 16)
+            name = "llvm.x86.avx512.mask.gather.dpi.512"
+            builder.store(call(builder, name, offsets.type, *gather, _I32(1)), found)
+    return builder.load(found)
+
+
 @typed_intrinsic
 def partition_vectors(
     _: Any, rows: Any, out: Any, start: Any, stop: Any, mask: Any, tiling: Any
@@ -89,8 +126,8 @@ def partition_vectors(
     """Partition the first rows of a list, 16 at a time, where the CPU can compress a vector.
 
     Returns the first row that is left to do, and the start and stop of the gap that is left in
-    `out`. `tiling` is the tiles, their groups less one, the rows in whole blocks, and the column's
-    offset in a whole block and in the last.
+    `out`. `tiling` is the tiles, their bytes, their groups less one, the rows in whole blocks, and
+    the column's offset in a whole block and in the last.
     """
     result = types.UniTuple(types.int64, 3)
 
@@ -98,7 +135,7 @@ def partition_vectors(
         rows, out, start, stop, mask, tiling = values
         if not AVX512:
             return context.make_tuple(builder, result, [start, start, stop])
-        tiles, *numbers = cgutils.unpack_tuple(builder, tiling)
+        tiles, size, *numbers = cgutils.unpack_tuple(builder, tiling)
         # Offsets are 32 bits, and a store of 16 rows at each end of the gap must stay inside it.
         fits = builder.icmp_signed("<", numbers[0], _I64(2048))
         end = builder.select(fits, builder.sub(stop, _I64(31)), start)
@@ -121,9 +158,7 @@ def partition_vectors(
             row = load_vector(builder, rows, k, _I32, 16)
             at = builder.add(row, builder.mul(builder.and_(row, each(-BLOCK_ROWS)), others))
             at = builder.add(at, builder.select(builder.icmp_signed("<", row, whole), column, last))
-            # Reading the aligned word that holds each byte never passes the end of a page.
-            gather = each(0), tiles, builder.and_(at, each(-4)), constant(_I1, [1] * 16), _I32(1)
-            found = call(builder, "llvm.x86.avx512.mask.gather.dpi.512", row.type, *gather)
+            found = _words_at(builder, tiles, at, size)
             found = builder.lshr(found, builder.shl(builder.and_(at, each(3)), each(3)))
             index = builder.and_(builder.lshr(found, each(5)), each(7))
             word = call(builder, "llvm.x86.avx512.permvar.si.512", row.type, words, index)

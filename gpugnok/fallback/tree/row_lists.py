@@ -101,7 +101,7 @@ def partition_rows(state: int, task: int, thread: int) -> int:
     tiles, others, whole = piece.tiles, tree.n_groups - 1, piece.n_rows & -BLOCK_ROWS
     column, last_column = group * BLOCK_ROWS, group * (piece.n_rows - whole)
 
-    tiling = tiles, others, whole, column, last_column
+    tiling = tiles, piece.n_rows * tree.n_groups, others, whole, column, last_column
     done, left, right = partition_vectors(rows, out, start, stop, mask, tiling)
     for k in range(done, stop):
         row = int64(rows[k])

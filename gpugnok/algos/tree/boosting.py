@@ -25,8 +25,9 @@ from gpugnok.ops.tree.gradients import (
 )
 from gpugnok.ops.tree.growth import COUNT, GRADIENT, HESSIAN, GrownTrees, node_dtype
 
-# Ordering levels of pure noise by their own means finds a gain of 2/π dispersions for each.
-_LEVEL_COST = 2 / math.pi
+# Ordering levels of pure noise by their own means finds a gain of 2/π dispersions for each, on
+# average. A tree takes the luckiest of many such orderings, so a level costs a little more.
+_LEVEL_COST = 0.8
 
 
 @dataclass(frozen=True)

@@ -271,3 +271,18 @@ def test_quality_on_public_data_reaches_the_peers(data, model, peers, shared_fil
     else:
         found = roc_auc_score(y[test], fitted.predict_proba(frame[test])[:, 1])
     assert found >= peers - (0.015 if model == "tree" else 0.005)
+
+
+def test_boosting_on_thousands_of_tail_numbers_reaches_lightgbm(shared_file):
+    lightgbm = pytest.importorskip("lightgbm")
+    files = [str(shared_file(f"{name}.parquet")) for name in ("flights", "weather")]
+    query = FLIGHTS.replace("SELECT", "SELECT tailnum,")
+    frame = pytest.importorskip("duckdb").connect().execute(query, files).df()
+    frame = frame.astype(dict.fromkeys(["tailnum", "carrier", "origin", "dest"], "category"))
+    frame = frame.sample(75_000, random_state=0)
+    test, y = frame.pop("is_test").to_numpy(), frame.pop("label")
+    models = gg.GradientBoostingClassifier(), lightgbm.LGBMClassifier(n_jobs=1, verbose=-1)
+    fitted = [model.fit(frame[~test], y[~test]) for model in models]
+    with pytest.warns(UserWarning, match="training did not see"):
+        ours, theirs = (roc_auc_score(y[test], m.predict_proba(frame[test])[:, 1]) for m in fitted)
+    assert ours >= theirs - 0.003

@@ -1,7 +1,6 @@
 """Choosing each column's bins, from a sample that no partitioning changes, and binning the rows."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -10,8 +9,8 @@ import numpy as np
 
 from gpugnok.algos.tree.bundling import Usage, bundle, usage_of
 from gpugnok.algos.tree.cuts import find_cuts, level_cuts
+from gpugnok.algos.tree.threads import map_on_threads
 from gpugnok.arrays import Array, ceil_div
-from gpugnok.config import current_config
 from gpugnok.draws import host_generator
 from gpugnok.engine.partitions import Partitions
 from gpugnok.ops.tree.binning import BINS, Bin, BinLayout
@@ -114,12 +113,7 @@ def _learn(rows: Partitions, levels: Sequence[int], max_bins: int) -> tuple[Binn
 
     numeric = np.flatnonzero(np.asarray(levels) == 0)
     chunks = np.array_split(numeric, ceil_div(len(numeric) * sample.shape[1], _CHUNK_CELLS) or 1)
-    chunks = [chunk for chunk in chunks if len(chunk)]
-    if (threads := min(current_config().thread_count, len(chunks))) > 1:
-        with ThreadPoolExecutor(threads) as pool:  # NumPy sorts without the GIL
-            usages = list(pool.map(cut, chunks))
-    else:
-        usages = [cut(chunk) for chunk in chunks]
+    usages = map_on_threads(cut, [chunk for chunk in chunks if len(chunk)])
     return Binning(cuts, np.asarray(levels)[columns] > 0, columns), Usage.joined(usages)
 
 

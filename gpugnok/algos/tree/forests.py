@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from gpugnok.algos.tree import leaves
 from gpugnok.algos.tree.grower import Grower
 from gpugnok.algos.tree.quantization import Quantizer, peak_and_bulk
-from gpugnok.arrays import Array
+from gpugnok.algos.tree.threads import map_on_threads
+from gpugnok.arrays import Array, ceil_div
 from gpugnok.config import current_config
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
@@ -23,6 +25,15 @@ BOOTSTRAP = np.rint(_POISSON_BELOW * 2**32).astype(np.uint64)
 
 # A batch has this many trees for each thread, unless their nodes could take more than these bytes.
 _BATCH_TREES, _BATCH_BYTES = 8, 64 << 20
+# A thread turns about this much of grown nodes into stored ones at a time.
+_PART_BYTES = 2 << 20
+
+
+class _Finished(NamedTuple):
+    trees: Trees
+    #: For each tree: its gain by feature, and its loss.
+    gains: Array
+    losses: list[float]
 
 
 def forest(
@@ -42,11 +53,11 @@ def forest(
 
     def losses() -> Iterator[float]:
         for first in range(0, len(numbers), step := _batch_size(grower)):
-            trees, gains, own = builder.grow(numbers[first : first + step])
-            batches.append(trees)
-            for tree_gains in gains:
-                shares[:] += tree_gains / (tree_gains.sum() or 1)
-            yield from own
+            for part in builder.grow(numbers[first : first + step]):
+                batches.append(part.trees)
+                for gains in part.gains:
+                    shares[:] += gains / (gains.sum() or 1)
+                yield from part.losses
 
     turns = rows.iterations(len(numbers), history)
     for record, loss, number in zip(turns, losses(), numbers, strict=True):
@@ -83,35 +94,36 @@ class _ForestBuilder:
         min_hessian = min_leaf_weight * self._units.hessian_scale
         self._parameters = grower.parameters._replace(min_child_hessian=min_hessian)
 
-    def grow(self, numbers: range) -> tuple[Trees, Array, list[float]]:
-        """The trees with these numbers, each one's gain by feature, and each one's loss."""
+    def grow(self, numbers: range) -> list[_Finished]:
+        """The trees with these numbers, in parts."""
         grown, seeds = self._grow_on_some_rows(numbers)
-        nodes, sizes, units = grown.nodes, grown.extents["n_nodes"], self._units
-        leaf_sums = nodes["sums"][np.flatnonzero(nodes["left_child"] == 0)]
-        weights, gains = leaf_sums[:, HESSIAN].astype(np.float64), nodes["gain"].copy()
+        if self._objective.kind == LossKind.CLASSES:
+            count = min(ceil_div(grown.nodes.nbytes, _PART_BYTES), len(seeds))
+            return map_on_threads(self._with_shares, _parts(grown, count))
+        trees = _parts(grown, len(seeds))
+        return [self._with_means(*own) for own in zip(trees, seeds, strict=True)]
+
+    def _with_shares(self, grown: GrownTrees) -> _Finished:
+        """Give each leaf its classes' shares of its weight."""
+        sums = grown.nodes["sums"][np.flatnonzero(grown.nodes["left_child"] == 0)]
+        weights, n_leaves = sums[:, HESSIAN].astype(np.float64), grown.extents["n_nodes"] // 2 + 1
+        shares = sums[:, GRADIENT:] / weights[:, None]
+        impurities = weights * (1 - np.einsum("lc,lc->l", shares, shares))
+        firsts = np.cumsum(n_leaves) - n_leaves
+        losses = np.add.reduceat(impurities, firsts) / np.add.reduceat(weights, firsts)
+        gains = grown.nodes["gain"] / self._units.hessian_scale
+        return self._finished(grown, shares.astype(self._rows.dtype), gains, losses.tolist())
+
+    def _finished(
+        self, grown: GrownTrees, values: Array, gains: Array, losses: list[float]
+    ) -> _Finished:
+        nodes, sizes = grown.nodes, grown.extents["n_nodes"]
         n_features = len(self._grower.binning.cuts)
         cells = np.repeat(np.arange(len(sizes)) * n_features, sizes) + nodes["feature"]
-        by_feature = np.bincount(cells, gains, len(sizes) * n_features).reshape(len(sizes), -1)
-
-        if self._objective.kind == LossKind.CLASSES:
-            means = leaf_sums[:, GRADIENT:] / weights[:, None]
-            impurities = weights * (1 - np.einsum("lc,lc->l", means, means))
-            firsts = np.cumsum(sizes // 2 + 1) - (sizes // 2 + 1)
-            losses = (
-                np.add.reduceat(impurities, firsts) / np.add.reduceat(weights, firsts)
-            ).tolist()
-            values, gains = means.astype(self._rows.dtype), gains / units.hessian_scale
-        else:
-            each = [self._means(own, seed) for own, seed in zip(_each(grown), seeds, strict=True)]
-            values, losses = (
-                np.concatenate([means for means, _ in each]),
-                [loss for _, loss in each],
-            )
-            with np.errstate(over="ignore"):
-                factor = np.float64(1 / units.gradient_scale) / self._objective.unit
-                gains = gains * units.hessian_scale * factor * factor
-        covers = nodes["sums"][:, HESSIAN] / units.hessian_scale
-        return leaves.stored(grown, values, covers, gains), by_feature, losses
+        by_feature = np.bincount(cells, nodes["gain"], len(sizes) * n_features)
+        covers = nodes["sums"][:, HESSIAN] / self._units.hessian_scale
+        trees = leaves.stored(grown, values, covers, gains)
+        return _Finished(trees, by_feature.reshape(len(sizes), -1), losses)
 
     def _grow_on_some_rows(self, numbers: range) -> tuple[GrownTrees, Array]:
         """Of very few rows, none may be drawn. Such a tree draws again."""
@@ -124,8 +136,8 @@ class _ForestBuilder:
                 return grown, seeds
             attempts += empty
 
-    def _means(self, tree: GrownTrees, seed: np.void) -> tuple[Array, float]:
-        """One tree's leaf values, and its mean squared error over all rows."""
+    def _with_means(self, tree: GrownTrees, seed: np.void) -> _Finished:
+        """Give one tree's leaves their means. Its mean squared error is over all rows."""
         rows, objective, units = self._rows, self._objective, self._units
         sums, is_leaf = tree.nodes["sums"], tree.nodes["left_child"] == 0
         gradients = sums[:, GRADIENT].astype(np.float64)
@@ -139,13 +151,20 @@ class _ForestBuilder:
         update = ScoreUpdate(self._grower.growth.layout, tree, means)
         loss = rows.reduce(ComputeGradients(objective, update)).fetch().loss
         self._clear_sums()
-        return means[is_leaf, None], 2 * loss / objective.unit / objective.unit
+        with np.errstate(over="ignore"):
+            in_source = np.float64(1 / units.gradient_scale) / objective.unit
+            gains = tree.nodes["gain"] * units.hessian_scale * in_source * in_source
+        losses = [2 * loss / objective.unit / objective.unit]
+        return self._finished(tree, means[is_leaf, None], gains, losses)
 
     def _clear_sums(self) -> None:
         self._rows.map(AddTrees(Trees.none(), len(self._grower.binning.cuts), 1, fresh=True))
 
 
-def _each(grown: GrownTrees) -> Iterator[GrownTrees]:
-    for first, size, depth in grown.extents.tolist():
-        extents = np.array([(0, size, depth)], grown.extents.dtype)
-        yield GrownTrees(extents, grown.nodes[first : first + size])
+def _parts(grown: GrownTrees, count: int) -> list[GrownTrees]:
+    parts = []
+    for extents in np.array_split(grown.extents.copy(), count):
+        first = int(extents["first_node"][0])
+        extents["first_node"] -= first
+        parts.append(GrownTrees(extents, grown.nodes[first : first + extents["n_nodes"].sum()]))
+    return parts

@@ -2,11 +2,12 @@
 
 import struct
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from gpugnok.arrays import BLOCK_ROWS, Array, ceil_div, round_up
+from gpugnok.fallback.runtime import shares
 from gpugnok.fallback.runtime.programs import CpuProgram, Site, cpu_program
 from gpugnok.fallback.runtime.scratch import aligned_zeros
 from gpugnok.fallback.runtime.structs import address_of, fill
@@ -34,7 +35,7 @@ from gpugnok.fallback.tree.state import (
 )
 from gpugnok.ops.tree import growth as steps
 from gpugnok.ops.tree.binning import BINS
-from gpugnok.ops.tree.growth import SPLIT_WORDS, ExchangePlan, Growth, GrowTrees
+from gpugnok.ops.tree.growth import SPLIT_WORDS, TREE_EXTENT, ExchangePlan, Growth, GrowTrees
 
 _STEPS = {
     steps.StartAtRoot: start_at_root,
@@ -57,7 +58,9 @@ _KEPT_HISTOGRAMS, _KEPT_BYTES = 10, 256 << 20
 _MOST_SMALL_ROWS = 1 << 15
 # A node's features are shared among threads from this many cells on.
 _LEAST_PARTED_CELLS = 2048
-_FIRST_NODES = 512
+# The room for nodes grows from so many, and is kept for the next tree up to these bytes.
+_FIRST_NODES, _KEPT_NODE_BYTES = 512, 4 << 20
+_EXTENT_WORDS = TREE_EXTENT.itemsize // 8
 
 # The fields that begin a `Tree`: those of every program, the split parameters, and the seed.
 _RUN_FIELDS = struct.Struct("4q 5q4d 3Q")
@@ -80,12 +83,23 @@ def _(op: GrowTrees, site: Site, threads: int) -> CpuProgram:
     return CpuProgram(_STEPS, lanes, threads, key, lambda: _Workspace(op, site, threads), _assemble)
 
 
-def _assemble(trees: list[tuple[Array, int]]) -> Array:
-    extents, first = [], 0
-    for nodes, depth in trees:
-        extents += [first, len(nodes), depth]
-        first += len(nodes)
-    return np.concatenate([np.array(extents, np.uint64), *(nodes.ravel() for nodes, _ in trees)])
+def _assemble(trees: list[Array]) -> Array:
+    """From each tree's own accumulators: its extent, and then its nodes."""
+    if len(trees) == 1:
+        return trees[0]
+    sizes = (len(tree) - _EXTENT_WORDS for tree in trees)
+    starts = [*accumulate(sizes, initial=len(trees) * _EXTENT_WORDS)]
+    joined = np.empty(starts[-1], np.uint64)
+    np.concatenate([tree[:_EXTENT_WORDS] for tree in trees], out=joined[: starts[0]])
+    extents = joined[: starts[0]].view(TREE_EXTENT)
+    extents["first_node"][1:] = extents["n_nodes"][:-1].cumsum()
+
+    def copy(_: int, first: int, stop: int) -> None:
+        parts = [tree[_EXTENT_WORDS:] for tree in trees[first:stop]]
+        np.concatenate(parts, out=joined[starts[first] : starts[stop]])
+
+    shares.each(shares.cut(len(trees), nanoseconds=len(joined)), copy)
+    return joined
 
 
 def _plan_alone(op: GrowTrees, threads: int) -> ExchangePlan:
@@ -256,10 +270,14 @@ class _Workspace:
                 self._set(**{name: larger, room: len(larger)})
         record["full"] = 0
 
-    def result(self) -> tuple[Array, int]:
-        nodes = np.empty((self._record["n_nodes"], self._node_words), np.uint64)
-        copy_by_depth(self.address, address_of(nodes))
-        return nodes, int(self._record["depth"])
+    def result(self) -> Array:
+        n_nodes = int(self._record["n_nodes"])
+        words = np.empty(_EXTENT_WORDS + n_nodes * self._node_words, np.uint64)
+        words[:_EXTENT_WORDS] = 0, n_nodes, int(self._record["depth"])
+        copy_by_depth(self.address, address_of(words) + 8 * _EXTENT_WORDS)
+        if self._arrays["nodes"].nbytes > _KEPT_NODE_BYTES:
+            self._set(nodes=self._arrays["nodes"][:_FIRST_NODES].copy(), node_room=_FIRST_NODES)
+        return words
 
 
 def _cut_slices(site: Site, threads: int) -> Iterator[tuple[int, int, int]]:

@@ -176,9 +176,9 @@ def test_a_fault_at_any_launch_gives_the_right_model(name, kind, several, accele
 
 
 def test_a_tree_takes_one_wait_and_no_row_reaches_the_host(accelerator):
-    placed = gg.Dataset(X, Y, device=accelerator)
-
-    def a_tree(depth):
+    def a_tree(depth, rows=None):
+        placed = gg.Dataset(X[:rows], Y[:rows], device=accelerator)
+        model_of("squared", n_estimators=1, max_depth=1).fit(placed)  # places the targets
         one, two = (
             model_of("squared", n_estimators=n, max_depth=depth, min_samples_leaf=1).fit(placed)
             for n in (1, 2)
@@ -186,12 +186,11 @@ def test_a_tree_takes_one_wait_and_no_row_reaches_the_host(accelerator):
         leaves = len(two._trees.values) - len(one._trees.values)
         return leaves, {key: count - traffic(one)[key] for key, count in traffic(two).items()}
 
-    model_of("squared", n_estimators=1, max_depth=1).fit(placed)  # places the targets
     (few, shallow), (many, deep) = a_tree(2), a_tree(6)
     assert few == 4 and many > 40
     assert deep["launches"] - shallow["launches"] <= 4 * 6
     assert deep["syncs"] == shallow["syncs"] == 1
-    assert shallow["bytes_from_device"] < len(X)
+    assert shallow["bytes_from_device"] == a_tree(2, 1100)[1]["bytes_from_device"] < 8000
 
 
 @pytest.mark.host_only
@@ -205,7 +204,8 @@ def test_a_tree_takes_one_wait_and_no_row_reaches_the_host(accelerator):
     ids=lambda model: type(model).__name__,
 )
 def test_even_a_deep_tree_allocates_less_than_the_rows(model):
-    rows, y = table(200_000, 32)
+    """The histograms take some megabytes whatever the rows, so the table must be large."""
+    rows, y = table(800_000, 32)
     y = y + rows[:, 5] > 1
     model.fit(rows[:3000], y[:3000])  # compiles
     tracemalloc.start()

@@ -97,8 +97,11 @@ def _elastic_net(name: str, table: real_tables.Table, alpha: float, ratio: float
 
 
 def _cases(setting: Setting) -> Iterator[Case]:
+    # On the raw columns, oneDAL's float32 sums give another model than everyone else's.
+    yield _ridge(
+        "ridge-flights", real_tables.flights(setting, "one-hot", "regression", standardised=True)
+    )
     flights = real_tables.flights(setting, "one-hot", "regression")
-    yield _ridge("ridge-flights", flights)
     yield _elastic_net("lasso-flights", flights, 0.01, 1.0)
     yield _elastic_net("elastic-net-flights", flights, 0.01, 0.5)
     adult = real_tables.adult(setting, "one-hot", standardised=True)

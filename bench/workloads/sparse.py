@@ -41,7 +41,10 @@ def _intelex() -> Any:
 
 
 def _glum(rows: int) -> Any:
-    return require("glum").GeneralizedLinearRegressor(family="binomial", alpha=1 / rows)
+    """Its default solver holds a matrix of all pairs of columns, and takes minutes."""
+    return require("glum").GeneralizedLinearRegressor(
+        family="binomial", alpha=1 / rows, solver="lbfgs", max_iter=_MAX_ITER
+    )
 
 
 def _sklearn(solver: str, data: Callable[[], tuple[Any, Any]]) -> Contender:

@@ -95,7 +95,7 @@ def _by_contrasts(objective: Objective, blocks: Array) -> Array:
 def _gram(objective: Objective, pair: ClassPair, dtype: DType) -> Array:
     def summed(basis: moments.Basis) -> Array:
         basis = moments.Basis(basis.shift.astype(dtype), basis.shrink.astype(dtype))
-        gram = moments.gram_matrix(objective.rows, basis, objective.max_weight, pair)
+        gram = objective.gram(basis, objective.max_weight, pair)
         return objective.by_unknowns(objective.by_unknowns(gram).T)
 
     for fine in objective.bases[:-1]:

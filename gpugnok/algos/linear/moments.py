@@ -93,9 +93,8 @@ class Basis(NamedTuple):
     @np.errstate(over="ignore")
     def about_commoner(cls, columns: Statistics, chosen: Array) -> Self:
         """In float64. For the chosen indicators, z is zero at their commoner value."""
-        is_low = columns.mean - columns.low <= columns.high - columns.mean
-        commoner = np.where(is_low, columns.low, columns.high)
-        return cls._about(np.where(chosen, commoner, cls.of(columns, DOUBLE).shift), columns)
+        shift = np.where(chosen, _commoner(columns), cls.of(columns, DOUBLE).shift)
+        return cls._about(shift, columns)
 
     @classmethod
     def _about(cls, shift: Array, columns: Statistics) -> Self:
@@ -103,6 +102,12 @@ class Basis(NamedTuple):
         limit = np.finfo(shift.dtype).maxexp - 4
         powers = np.minimum(np.maximum(-np.frexp(reach)[1], -limit), limit)
         return cls(shift, np.ldexp(1.0, powers).astype(shift.dtype))
+
+
+@np.errstate(over="ignore")
+def _commoner(columns: Statistics) -> Array:
+    is_low = columns.mean - columns.low <= columns.high - columns.mean
+    return np.where(is_low, columns.low, columns.high)
 
 
 @np.errstate(over="ignore")
@@ -128,11 +133,26 @@ def gram_matrix(
     return sums
 
 
-def approximate_mean_gram(rows: Partitions, basis: Basis, columns: Statistics) -> Array:
+def one_hot_gram(
+    rows: Partitions, basis: Basis, max_weight: float, pair: ClassPair | None,
+    columns: Statistics, sparse: Array,
+) -> Array:  # fmt: skip
+    """`gram_matrix`, summed about each `sparse` column's commoner value, which a kernel may skip,
+    and then moved to the shift."""
+    shift = np.where(sparse, _commoner(columns).astype(basis.shift.dtype), basis.shift)
+    # One end of a column is at most twice as far from the other as the shift is.
+    own = Basis(shift, np.where(shift == basis.shift, basis.shrink, basis.shrink / 2))
+    sums = gram_matrix(rows, own, max_weight, pair, sparse=sparse)
+    gap = np.append(shift.astype(DOUBLE) - basis.shift, 0.0)
+    half = np.outer(gap, sums[-1] + sums[-1, -1] / 2 * gap)
+    return sums + (half + half.T)
+
+
+def sampled_mean_gram(rows: Partitions, basis: Basis, columns: Statistics) -> Array | None:
     """`gram_matrix` over the weight, to a few parts in a hundred: enough for a preconditioner.
 
     A long, narrow table gives it from evenly spread runs of its rows, if those reproduce every
-    column's variance. Outliers and rare values fail that check, and take the whole pass.
+    column's variance. Outliers and rare values fail that check, and give None.
     """
     size, period = len(basis.shift), rows.count // _SAMPLE_RUNS // BLOCK_ROWS * BLOCK_ROWS
     length = round_up(_SAMPLE_ROWS_A_COLUMN * size // _SAMPLE_RUNS, BLOCK_ROWS)
@@ -146,7 +166,7 @@ def approximate_mean_gram(rows: Partitions, basis: Basis, columns: Statistics) -
             variances = np.diag(gram)[: rows.width] / weight
             if np.allclose(variances, np.square(columns.deviation), rtol=0.1, atol=0):
                 return sums / weight
-    return gram_matrix(rows, basis, columns.max_weight) / columns.weight
+    return None
 
 
 def centre(sums: Array) -> tuple[Array, Array, Array]:
@@ -167,7 +187,7 @@ def indicators(columns: Statistics) -> Array:
     return (columns.low == columns.high) | (np.abs(columns.deviation - most) < 1e-9 * most)
 
 
-def _sparse_columns(columns: Statistics, width: int) -> Array | None:
+def sparse_columns(columns: Statistics, width: int) -> Array | None:
     """The features that nearly always have one value, if there are enough of them to matter."""
     if width < _FEWEST_SPARSE or not (sparse := indicators(columns)).any():
         return None
@@ -182,7 +202,7 @@ def summarise(rows: Partitions, columns: Statistics, dtype: DType) -> Summary:
 
     A one-hot table is summed in float64, about each rare indicator's commoner value.
     """
-    sparse = _sparse_columns(columns, rows.width)
+    sparse = sparse_columns(columns, rows.width)
     dtype = dtype if sparse is None else DOUBLE
 
     def measure() -> Summary:

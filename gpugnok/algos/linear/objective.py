@@ -15,7 +15,7 @@ import numpy as np
 from scipy import linalg
 
 from gpugnok.algos.linear.lbfgs import Point
-from gpugnok.algos.linear.moments import Basis
+from gpugnok.algos.linear.moments import Basis, gram_matrix, one_hot_gram, sparse_columns
 from gpugnok.algos.linear.outliers import Outliers
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import Statistics
@@ -23,6 +23,7 @@ from gpugnok.engine.partitions import Partitions
 from gpugnok.fixedpoint import AccumulatorOverflow, Scale
 from gpugnok.ops.common.scores import Coefficients
 from gpugnok.ops.linear.families import A_LOSS, LOG_LOSS, LOGISTIC, Family, Link
+from gpugnok.ops.linear.gram import ClassPair
 from gpugnok.ops.linear.logistic import LossAndGradient, LossGradient
 from gpugnok.ops.linear.sparse import SparseLossAndGradient
 
@@ -101,6 +102,7 @@ class Objective:
         self.outliers = Outliers.find(rows, columns)
         #: A pass that overflows the scales of one is repeated with those of the next.
         self.bases = self.outliers.bases(Basis.of(columns, rows.dtype))
+        self.rare_indicators = sparse_columns(columns, rows.width)
         self.origin = self.bases[0].shift.astype(np.float64)
 
         null, sparse = problem.null, problem.alpha * problem.l1_ratio > 0
@@ -162,6 +164,12 @@ class Objective:
         if self.classes == 1:
             constants = self.null.family.constants(self.rows.dtype, inference=True)
         return self._reduce(self._op(position, constants, self._scales[-1], True)).loss
+
+    def gram(self, basis: Basis, max_weight: float, pair: ClassPair | None = None) -> Array:
+        """`gram_matrix` of all the rows."""
+        if self.rare_indicators is None:
+            return gram_matrix(self.rows, basis, max_weight, pair)
+        return one_hot_gram(self.rows, basis, max_weight, pair, self.columns, self.rare_indicators)
 
     def _reduce(self, op: LossAndGradient) -> LossGradient:
         return self.rows.reduce(SparseLossAndGradient.of(op) if self.rows.sparse else op).fetch()

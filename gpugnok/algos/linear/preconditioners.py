@@ -21,6 +21,8 @@ from gpugnok.arrays import Array, all_finite
 _FIRST_BUDGET = 8
 # Most well-conditioned problems end within this many iterations, and need no Hessian.
 _PLAIN_ITERATIONS = 8
+# One-hot tables do not, as the null model misjudges the curvature at their rare levels.
+_ONE_HOT_ITERATIONS = 4
 # From this many classes on, Hessians come from a sample before they come from all the rows.
 _SAMPLED_CLASSES = 6
 _SAMPLE_ROWS_AN_UNKNOWN, _SAMPLE_CELLS = 5, 1 << 23
@@ -38,7 +40,8 @@ class HessianEstimates:
         gram_cost = 1 + (objective.rows.row_entries + 1) / (32 + 8 * len(objective.scored))
         self._passes = hessians.exact_passes(objective)
         self._cost = min(round(gram_cost * (self._passes or 1)), third)
-        first = max(self._cost, min(_PLAIN_ITERATIONS, third))
+        one_hot = objective.rare_indicators is not None
+        first = max(self._cost, min(_ONE_HOT_ITERATIONS if one_hot else _PLAIN_ITERATIONS, third))
         self._exact = self._sampled = range(0)
         self._gram_at = None
         if size <= hessians.LARGEST_MATRIX:
@@ -200,10 +203,9 @@ class HessianEstimates:
         """An estimate will do, unless there is no penalty: then it also decides the rank."""
         objective = self._objective
         rows, columns, basis = objective.rows, objective.columns, objective.bases[-1]
-        if objective.problem.alpha:
-            gram = moments.approximate_mean_gram(rows, basis, columns)
-        else:
-            gram = moments.gram_matrix(rows, basis, columns.max_weight) / columns.weight
+        gram = moments.sampled_mean_gram(rows, basis, columns) if objective.problem.alpha else None
+        if gram is None:
+            gram = objective.gram(basis, columns.max_weight) / columns.weight
         return objective.by_unknowns(objective.by_unknowns(gram).T)
 
 

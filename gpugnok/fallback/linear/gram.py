@@ -67,7 +67,7 @@ def _(op: Gram, width: int, dtype: DType) -> CpuKernel:
     factor, columns = op.scale.factors[0], op.size - 1
     wide = op.size >= _WIDE
     prepare, multiply = (wide_gram.prepare, wide_gram.add_gram) if wide else (_prepare, _add_gram)
-    skips = op.sparse is not None and op.transform is None and op.dtype == np.float64
+    skips = op.sparse is not None and op.transform is None
     scratch: Any
     if skips:
         scratch, multiply = one_hot_gram.prepare(op, width, dtype), one_hot_gram.add_gram
@@ -97,7 +97,7 @@ def _(op: Gram, width: int, dtype: DType) -> CpuKernel:
         if op.pair is not None:
             probabilities = chunk.row_buffers[op.pair.row_buffer]
             weights = probabilities[:, op.pair.first] * probabilities[:, op.pair.second]
-        roots = np.sqrt(weights, dtype=op.dtype)
+        roots = np.sqrt(weights, dtype=np.float64 if skips else op.dtype)
         # Rows that must be widened or transformed first are, a few blocks at a time.
         step = chunk.count if plain else 2 * BLOCK_ROWS
         for part in (slice(top, top + step) for top in range(0, chunk.count, step)):

@@ -65,14 +65,15 @@ def prepare(op: Gram, width: int, dtype: DType) -> OneHotScratch:
     with np.errstate(over="ignore"):
         usual = op.shift[:width].astype(dtype)
     usual[usual != op.shift[:width]] = np.nan
+    shift, shrink = op.shift.astype(np.float64), op.shrink.astype(np.float64)
     return OneHotScratch(
-        op.shift.copy(),
-        op.shrink.copy(),
+        shift,
+        shrink,
         padded(usual, is_sparse.shape),
         np.packbits(is_sparse, bitorder="little").view("<u8"),
         dense,
         int(np.count_nonzero(dense < width)),
-        padded(np.stack([op.shift, op.shrink])[:, dense[:-1]], (2, pitch)),
+        padded(np.stack([shift, shrink])[:, dense[:-1]], (2, pitch)),
         aligned_zeros((_PANEL_ROWS, pitch), np.float64),
         np.zeros(_PANEL_ROWS, np.int64),
         np.zeros(_PANEL_ROWS, np.int64),

@@ -66,7 +66,7 @@ class Gram(Reduction[Array]):
     #: Sum only these runs of whole blocks, given by their global rows. It then counts as no pass.
     sample: tuple[range, ...] | None = None
     #: Marks the row's own columns that nearly always equal their shift, so that a kernel may skip
-    #: those cells. It changes no sum, and serves only in float64 and without a transform.
+    #: those cells. It changes no sum, and serves only without a transform.
     sparse: Array | None = None
 
     def parts(self, first_row: int, count: int) -> list[range]:

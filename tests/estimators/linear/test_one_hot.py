@@ -71,3 +71,34 @@ def test_sparse_rows_give_the_same_fit(model):
     X, y = one_hot(1501)
     expected = model.set_params(device="cpu").fit(X, y).coef_
     assert gap(model.fit(sparse.csr_array(X), y).coef_, expected) < 1e-9
+
+
+@pytest.mark.parametrize("form", ["plain", "standardised", "mostly ones"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_glms_hessian_skips_the_zeros_and_gives_statsmodels_errors(dtype, form, monkeypatch):
+    api = pytest.importorskip("statsmodels.api")
+    generator, weights = np.random.default_rng(0), uneven_weights(3000)
+    levels = np.eye(16)[generator.integers(0, 16, 3000)][:, 1:]
+    X = np.column_stack([levels, generator.normal(size=3000)])
+    y = generator.poisson(np.exp(X @ generator.normal(0, 0.5, 16)))
+    X = {"standardised": (X - X.mean(0)) / X.std(0), "mostly ones": 1 - X}.get(form, X)
+    X, kept = X.astype(dtype), weights > 0
+    monkeypatch.setattr("gpugnok.fallback.linear.gram._add_gram", None)
+    one, three = (
+        gg.PoissonRegressor(alpha=0, device="cpu", partitions=n).fit(X, y, weights) for n in (1, 3)
+    )
+    assert fitted_bits(one) == fitted_bits(three)
+
+    design, family = api.add_constant(X[kept].astype(float)), api.families.Poisson()
+    expected = api.GLM(y[kept], design, family, var_weights=weights[kept]).fit(tol=1e-12)
+    np.testing.assert_allclose(one.summary()["coefficient"], expected.params, atol=1e-3)
+    np.testing.assert_allclose(one.summary()["std_error"], expected.bse, rtol=1e-4)
+
+
+def test_a_device_fits_the_same_glm(accelerator):
+    X, y = one_hot(1100, "float32")
+    on_cpu, there = (
+        gg.LogisticRegression(device=device).fit(X, y > np.median(y))
+        for device in ("cpu", accelerator)
+    )
+    assert gap(there.coef_, on_cpu.coef_) < 1e-3 and there.n_iter_ <= on_cpu.n_iter_ + 1

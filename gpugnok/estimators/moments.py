@@ -13,6 +13,7 @@ from sklearn.exceptions import DataConversionWarning
 from gpugnok.algos.linear import few_rows, wide_sparse
 from gpugnok.algos.linear.few_rows import FewRows
 from gpugnok.algos.linear.moments import DOUBLE, Summary, indicators, summarise
+from gpugnok.algos.linear.small_solves import blas_threads_for
 from gpugnok.arrays import Array
 from gpugnok.data.dataset import Dataset, contents
 from gpugnok.data.encoding.schema import Encoding
@@ -337,7 +338,8 @@ class MomentsEstimator(Estimator):
             if more:
                 assert isinstance(summary, Summary)
                 summary, schema = _merged((self._summary, self._fitted_schema()), (summary, schema))
-            fitted, history = solve(summary, schema, None if more else source)
+            with blas_threads_for(schema.width):
+                fitted, history = solve(summary, schema, None if more else source)
             kept = {"_summary": summary} if isinstance(summary, Summary) else {}
             return schema, fitted | kept, history
 

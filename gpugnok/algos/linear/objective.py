@@ -14,8 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
+from gpugnok.algos.linear import moments
 from gpugnok.algos.linear.lbfgs import Point
-from gpugnok.algos.linear.moments import Basis, gram_matrix, one_hot_gram, sparse_columns
+from gpugnok.algos.linear.moments import Basis
 from gpugnok.algos.linear.outliers import Outliers
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import Statistics
@@ -102,7 +103,7 @@ class Objective:
         self.outliers = Outliers.find(rows, columns)
         #: A pass that overflows the scales of one is repeated with those of the next.
         self.bases = self.outliers.bases(Basis.of(columns, rows.dtype))
-        self.rare_indicators = sparse_columns(columns, rows.width)
+        self.rare_indicators = moments.sparse_columns(columns, rows.width)
         self.origin = self.bases[0].shift.astype(np.float64)
 
         null, sparse = problem.null, problem.alpha * problem.l1_ratio > 0
@@ -167,9 +168,9 @@ class Objective:
 
     def gram(self, basis: Basis, max_weight: float, pair: ClassPair | None = None) -> Array:
         """`gram_matrix` of all the rows."""
-        if self.rare_indicators is None:
-            return gram_matrix(self.rows, basis, max_weight, pair)
-        return one_hot_gram(self.rows, basis, max_weight, pair, self.columns, self.rare_indicators)
+        if (rare := self.rare_indicators) is None:
+            return moments.gram_matrix(self.rows, basis, max_weight, pair)
+        return moments.one_hot_gram(self.rows, basis, max_weight, pair, self.columns, rare)
 
     def _reduce(self, op: LossAndGradient) -> LossGradient:
         return self.rows.reduce(SparseLossAndGradient.of(op) if self.rows.sparse else op).fetch()

@@ -8,6 +8,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from gpugnok.algos.linear.glm import GlmFit, fit_glm
 from gpugnok.algos.linear.objective import NullModel, Problem
+from gpugnok.algos.linear.small_solves import blas_threads_for
 from gpugnok.arrays import Array
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators.shared import parameters
@@ -57,17 +58,14 @@ def solve(model: Any, run: Training, null: NullModel, alpha: float, settings: Se
     if settings.warm:
         coef = np.atleast_2d(model.coef_)
         start = coef / factors, model.intercept_ + coef @ zero
-    fit = fit_glm(
-        *(
-            run.rows,
-            run.columns,
-            Problem(null, settings.intercept, alpha, settings.l1_ratio),
-            start,
-        ),
-        max_iter=settings.max_iter,
-        tol=settings.tol,
-        inference=not run.trial,
-    )
+    problem = Problem(null, settings.intercept, alpha, settings.l1_ratio)
+    with blas_threads_for(len(null.scores) * run.table.width):
+        fit = fit_glm(
+            *(run.rows, run.columns, problem, start),
+            max_iter=settings.max_iter,
+            tol=settings.tol,
+            inference=not run.trial,
+        )
     coef = fit.coefficients * factors
     errors = np.full((len(coef), len(zero) + 1), np.nan)
     if fit.inference is not None:

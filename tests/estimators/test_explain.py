@@ -1,11 +1,13 @@
 """`explain`, `apply`, `dump_trees` and `export_text`, against oracles that read only the dump."""
 
+import functools
 import itertools
 import math
-from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from scipy import sparse
 from sklearn.exceptions import NotFittedError
@@ -13,6 +15,7 @@ from sklearn.exceptions import NotFittedError
 import gpugnok as gg
 from gpugnok.algos.tree import shap as tree_shap
 from gpugnok.estimators.inspection import trees as inspection
+from gpugnok.estimators.interface import first_rounds
 from gpugnok.estimators.shared.encoded import fit_encoded
 from gpugnok.estimators.shared.table_model import TableModel
 from gpugnok.estimators.shared.tasks import CLASSIFICATION, CLUSTERING
@@ -66,7 +69,7 @@ def assert_adds_up(model, X, tolerance):
 
 
 def records(frame):
-    return frame.set_column(5, "day", frame["day"].cast(pa.int32())).to_pylist()
+    return frame.drop_columns("day").append_column("day", frame["day"].cast("int32")).to_pylist()
 
 
 def dumped(model):
@@ -192,13 +195,30 @@ def test_rules_read_in_the_sources_terms():
             model.export_text(tree)
 
 
+def by_subset_sizes(tree, row, at=0, path=()):
+    """Shapley's sum for paths that repeat no column, by polynomials that count the known ones."""
+    if (node := tree[at])["feature"] is not None:
+        for side in node["left"], node["right"]:
+            step = node["feature"], tree[side]["cover"] / node["cover"], child(node, row) == side
+            yield from by_subset_sizes(tree, row, side, (*path, step))
+        return
+    weights = [1 / (len(path) * math.comb(len(path) - 1, size)) for size in range(len(path))]
+    for name, share, met in path:
+        others = ([z, float(o)] for other, z, o in path if other != name)
+        worth = functools.reduce(np.convolve, others, np.ones(1))
+        yield int(name[1:]), node["value"] * (met - share) * (worth @ weights)
+
+
 def test_long_paths_lose_no_digits():
-    """An OR of 150 columns is one chain. Its worth depends only on the columns' order in it."""
-    X = np.eye(450, 150)
+    X = np.eye(450, 150)  # whether any column is set takes one chain of splits
+    rows = (np.random.default_rng(0).random((40, 150)) < np.linspace(0, 1, 40)[:, None] ** 4) * 1.0
     model = gg.DecisionTreeRegressor(device="cpu").fit(X, X.sum(axis=1))
     assert model.get_depth() == 150
-    rows = np.random.default_rng(0).random((40, 150)) < np.linspace(0, 1, 40)[:, None] ** 4
-    assert_adds_up(model, rows.astype(float), 1e-13)
+    assert_adds_up(model, rows, 1e-13)
+    model.fit(X[:, :50], X[:, :50].sum(axis=1))
+    row = {f"x{at}": value for at, value in enumerate(rows[22, :50])}
+    expected = np.bincount(*zip(*by_subset_sizes(dumped(model)[0], row), strict=True))
+    np.testing.assert_allclose(model.explain(rows[22:23, :50]).values[0], expected, rtol=1e-11)
 
 
 def test_deep_forests_match_the_shap_package():
@@ -229,8 +249,6 @@ def test_deep_forests_match_the_shap_package():
 
 @pytest.mark.parametrize("name", ["adult", "letter"])
 def test_values_add_up_on_real_tables(name, shared_file):
-    import pyarrow.parquet as pq
-
     rows, label = pq.read_table(shared_file(f"{name}.parquet")), {"adult": "income"}.get(name, name)
     X, y = rows.drop_columns([label, "is_test"]), rows[label]
     for model in gg.GradientBoostingClassifier(n_estimators=4), gg.RandomForestClassifier(2):
@@ -281,15 +299,51 @@ def test_trees_without_a_split_and_forests_of_one_class(device):
     assert model.export_text() == "leaf 0: {'a': 1} (cover 6)\n"
 
 
-def test_trees_without_covers_show_themselves_but_must_be_trained_again_to_explain():
-    model = fitted("squared")
-    leaves, nothing = model.apply(FRAME[:9]), np.empty(0, np.float32)
-    model._trees = replace(model._trees, covers=nothing, gains=nothing)
+@pytest.mark.parametrize("name", ["squared", "softmax"])
+def test_boosting_that_kept_no_round_is_its_base_value(name):
+    model = first_rounds(fitted(name), 0)
+    assert_adds_up(model, FRAME[:9], 1e-12)
+    assert not model.explain(FRAME[:9]).values.any()
+    assert len(model.dump_trees()) == model.apply(FRAME[:9]).size == 0
+    with pytest.raises(gg.InputError, match="has no trees"):
+        model.export_text()
+
+
+def test_levels_are_listed_in_order():
+    rows = pa.table({"size": [10] * 5 + [9] * 3 + [2] * 4 + [30] * 2 + [4]})
+    model = gg.DecisionTreeRegressor(categorical_features=["size"])
+    model.fit(rows, [0.0] * 12 + [1.0] * 3)
+    assert model.dump_trees()["left_levels"][0].as_py() in (["2", "9", "10"], ["4", "30"])
+
+
+def test_a_model_that_encodes_float32_columns_rounds_before_it_compares():
+    rows = pa.table({"x": np.float32([0.1, 0.2]), "town": ["Aden"] * 2})
+    model = gg.DecisionTreeRegressor().fit(rows, [0.0, 1.0])
+    root = dumped(model)[0][0]
+    near = root["threshold"] + np.linspace(-2e-8, 2e-8, 9)
+    expected = [child(root, {"x": float(np.float32(x))}) for x in near]
+    assert model.apply(pa.table({"x": near, "town": ["Aden"] * 9})).tolist() == expected
+
+
+RELEASED = Path(__file__).parents[1] / "released" / "1"
+
+
+@pytest.mark.parametrize("name", ["gradient_boosting_classifier", "random_forest_regressor"])
+def test_released_trees_show_themselves_but_must_be_trained_again_to_explain(name):
+    model = gg.load(RELEASED / f"{name}.safetensors", "cpu")
+    rows, trees = pq.read_table(RELEASED / "rows.parquet")[:20], dumped(model)
     with pytest.raises(gg.InputError, match="train it again"):
-        model.explain(FRAME[:9])
-    np.testing.assert_array_equal(model.apply(FRAME[:9]), leaves)
+        model.explain(rows)
+    scores = [score(model, trees, row, row) for row in records(rows)]
+    np.testing.assert_allclose(scores, raw_scores(model, rows), atol=1e-12)
     assert model.dump_trees()["cover"].null_count == len(model._trees.nodes)
     assert "cover" not in model.export_text()
+
+
+@pytest.mark.parametrize("name", ["linear_regression", "logistic_regression"])
+def test_released_linear_models_explain(name):
+    model = gg.load(RELEASED / f"{name}.safetensors", "cpu")
+    assert_adds_up(model, pq.read_table(RELEASED / "rows.parquet"), 1e-12)
 
 
 LINEAR = {

@@ -42,6 +42,8 @@ def shap_values(
     rows: Partitions, trees: Trees, binning: Binning, outputs: int, divisor: int
 ) -> tuple[Array, Array]:
     """For the sums of leaves over `divisor`: rows × columns × outputs, and each output's mean."""
+    if not len(trees):  # early stopping may keep no round
+        return np.zeros((rows.count, rows.width, outputs)), np.zeros(outputs)
     if trees not in _arranged:
         _arranged[trees] = _arrange(trees, binning.columns, outputs, divisor)
     batches, expected = _arranged[trees]

@@ -15,7 +15,7 @@ _INT64 = np.iinfo(np.int64)
 # From here on, float64 does not tell neighbouring integers apart.
 _INEXACT_INTEGERS = 2**53
 _NUMBER = "A number. NaN is missing."
-_LEVEL = "A category. Any value that training did not see is missing."
+_LEVEL = "A category. Any value that training did not see is missing. Times count days."
 _TIME = "Microseconds since 1970-01-01 UTC, or of a duration. The least int64 is missing."
 
 

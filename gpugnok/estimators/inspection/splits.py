@@ -20,7 +20,7 @@ class Splits(NamedTuple):
     thresholds: Array
     #: Where missing values go, and with them any level that training did not see.
     missing_left: Array
-    #: For each node that splits a category: the levels that go left, commonest first.
+    #: For each node that splits a category: the levels that go left, in ascending order.
     left_levels: dict[int, list[Level]]
 
     @classmethod
@@ -34,8 +34,9 @@ class Splits(NamedTuple):
         known = {own.column: own.levels for own in encoding.categories} if encoding else {}
         left_levels = {}
         for feature in np.unique(features[categorical]):
-            levels: Array = np.array(known[int(binning.columns[feature])], "O")
-            bins = 1 + np.searchsorted(binning.cuts[feature], np.arange(len(levels)))
+            by_code: Array = np.array(known[int(binning.columns[feature])], "O")
+            codes = np.argsort(by_code)
+            levels, bins = by_code[codes], 1 + np.searchsorted(binning.cuts[feature], codes)
             for node in np.flatnonzero(categorical & (features == feature)).tolist():
                 right = masks[rules[node], bins // 32] >> bins % 32 & 1
                 left_levels[node] = levels[right == 0].tolist()

@@ -85,7 +85,8 @@ class TreeInspection(Explainable):
             A line for each branch and each leaf. Thresholds have all their digits.
         """
         check_is_fitted(self)
-        count = len(self._trees)
+        if not (count := len(self._trees)):
+            raise InputError("the model has no trees, as early stopping kept none of its rounds")
         if isinstance(tree, bool) or not isinstance(tree, Integral) or not -count <= tree < count:
             raise InputError(f"tree must be a number from 0 to {count - 1}, not {tree!r}")
         nodes, splits = self._nodes(tree % count, tree % count + 1)
@@ -118,7 +119,7 @@ class TreeInspection(Explainable):
 
     def _shap_values(self, rows: Partitions) -> tuple[Array, Array]:
         trees, outputs = self._trees, len(self._base)
-        if not len(trees.covers):
+        if len(trees.covers) != len(trees.nodes):
             raise InputError(
                 "explain needs to know how many training rows reached each node, which the release "
                 "that trained this model did not store; train it again, with no warm start"

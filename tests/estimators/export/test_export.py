@@ -17,6 +17,7 @@ from tests.estimators.export.runtimes import (
     assert_close,
     check,
     check_onnx,
+    check_treelite,
     run_onnx,
     run_treelite,
     session,
@@ -257,6 +258,16 @@ def test_levels_that_are_numbers(levels):
     else:
         with pytest.raises(gg.InputError, match=r"column 'c' has the level .* whole numbers"):
             model.to_treelite()
+
+
+def test_a_category_of_dates_is_passed_as_days():
+    days = np.array([19_000, 19_007, 19_014] * 10)
+    dates = pa.table({"week": days.astype("datetime64[D]")})
+    model = gg.DecisionTreeRegressor(categorical_features=["week"]).fit(dates, days % 5)
+    exported = model.to_onnx()
+    assert "days" in exported.graph.input[0].doc_string
+    assert_close(run_onnx(exported, pa.table({"week": days}))["prediction"], model.predict(dates))
+    check_treelite(model, dates)
 
 
 def test_columns_may_have_the_names_of_the_graphs_own_values():

@@ -1,9 +1,8 @@
 // Add trees' SHAP values to each row's. gpugnok/ops/tree/shap.py gives the formula and the tables.
 //
 // Thread: one row, at its warp's leaves. It walks up from a leaf, and keeps the deepest edge of
-// each
-//         distinct column, negated if the row fails a condition on that column. Then it integrates,
-//         with POINT_GROUP points in registers. Its sums are its own, in scratch.
+//         each distinct column, negated if the row fails a condition on that column. Then it
+//         integrates, with POINT_GROUP points in registers. Its sums are its own, in scratch.
 // Warp:   32 rows at one leaf, so no lane branches apart and the trees' loads are broadcast.
 // Block:  32 rows at a time. Its warps take the leaves in turn, and their sums are added in order.
 // Moves:  the row's bins, and its values in and out. The trees and the scratch stay in the cache.

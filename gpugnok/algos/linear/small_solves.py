@@ -22,6 +22,12 @@ def _libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
+def _set_threads(library: Any, count: int) -> None:
+    """For OpenBLAS, threadpoolctl 3.8 heeds only the first thread that calls `set_num_threads`.
+    A solve's last bits would then depend on which thread runs the fit."""
+    getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
+
+
 class _OneThread:
     """The setting belongs to the process, so the last of overlapping fits restores it."""
 
@@ -35,7 +41,7 @@ class _OneThread:
             if not self._holders:
                 self._before = [library.get_num_threads() for library in _libraries()]
                 for library in _libraries():
-                    library.set_num_threads(1)
+                    _set_threads(library, 1)
             self._holders += 1
         try:
             yield
@@ -44,7 +50,7 @@ class _OneThread:
                 self._holders -= 1
                 if not self._holders:
                     for library, count in zip(_libraries(), self._before, strict=True):
-                        library.set_num_threads(count)
+                        _set_threads(library, count)
 
 
 _ONE_THREAD = _OneThread()

@@ -1,5 +1,7 @@
 """Small solves keep BLAS to one thread, and leave it as they found it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from scipy.linalg import lapack
 from threadpoolctl import threadpool_limits
@@ -38,3 +40,13 @@ def test_the_last_of_overlapping_fits_restores_the_count():
         raise KeyError
     with small_solves.blas_threads_for(1000):
         assert counts() == {2}
+
+
+def test_the_limit_holds_on_whichever_thread_fits():
+    def inside():
+        with small_solves.blas_threads_for(10):
+            return counts()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert inside() == pool.submit(inside).result() == {1}
+    assert counts() == {2}

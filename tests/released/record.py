@@ -4,6 +4,7 @@ Run it once for each format that is released. The folders that it has written ne
 types that join a format later get their own, with no catalog: `python record.py 1-NAME TYPE...`.
 """
 
+import copy
 import datetime as dt
 import json
 import sqlite3
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import gpugnok as gg
@@ -48,10 +50,29 @@ def answer(model, rows):
     """What a stored object says about the rows, as plain data."""
     if isinstance(model, gg.Moments):
         return gg.LinearRegression().fit(model).coef_.tolist()
+    if isinstance(model, gg.ARIMA) and model.regressor_names_:
+        return _dated_answer(model, rows)
     if isinstance(model, gg.ARIMA):
         return [model.series_.tolist(), np.array(model.forecast_interval(3)).tolist()]
     methods = [m for m in ("predict", "predict_proba", "transform") if hasattr(model, m)]
     return [getattr(model, method)(rows.slice(0, 9)).tolist() for method in methods]
+
+
+def _dated_answer(model, rows):
+    """The diagnostics, and dated forecasts before and after an update."""
+
+    def forecasts(own):
+        frame = own.forecast_frame(3, X=rows.select(NUMBERS).slice(0, 3 * len(own.series_)))
+        return [frame.column_names, *plain(frame)]
+
+    def plain(table):
+        values = (column.to_pylist() for column in table.columns)
+        return json.loads(json.dumps(list(values), default=str))
+
+    new = {"X": rows.select(NUMBERS).slice(0, 1), "series": [model.series_[1]]}
+    updated = copy.deepcopy(model).update([1.5], **new)
+    p_values = model.ljung_box_p_[1:].tolist()  # the first series has no model
+    return [plain(model.summary()), p_values, forecasts(model), forecasts(updated)]
 
 
 def results(gate, rows):
@@ -94,8 +115,19 @@ def _models(rows):
         gg.GradientBoostingRegressor(loss="poisson", **many).fit(mixed, abs(y)),
         gg.MLPClassifier((4,), **network).fit(numbers, labels),
         gg.MLPRegressor((4, 2), activation="tanh", **network).fit(numbers, y),
-        gg.ARIMA((1, 0, 1), seasonal_order=(0, 1, 1, 4)).fit(y, series=rows["town"]),
+        _dated_arima(rows),
     ]
+
+
+def _dated_arima(rows):
+    """Regressors, a key of two columns, working days in a zone, and a series with a bad time."""
+    steps = np.arange(len(rows)) // 3
+    steps[0] = 1
+    days = np.busday_offset("2024-02-01", steps).astype("M8[us]")
+    time = pa.table({"day": pc.assume_timezone(days, "Europe/Berlin")})
+    keys = rows.select(["town"]).append_column("shop", pa.array(np.arange(len(rows)) % 3))
+    model = gg.ARIMA((1, 0, 0), seasonal_order=(0, 1, 1, 5))
+    return model.fit(rows["y"], keys, X=rows.select(NUMBERS), time=time)
 
 
 def _record_catalog(folder, rows):

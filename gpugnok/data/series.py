@@ -17,7 +17,14 @@ from gpugnok.data.targets import as_labels
 from gpugnok.data.time_axis import MOST_STEPS_A_ROW, SortedStamps, TimeAxis, spelt
 from gpugnok.errors import InputError, NoRows, warn
 
-__all__ = ["Arranged", "arrange", "arrange_known", "series_title", "stamp_title"]
+__all__ = [
+    "Arranged",
+    "arrange",
+    "arrange_known",
+    "series_title",
+    "stamp_title",
+    "warn_of_other_dates",
+]
 
 # One long series' stamps are all distinct. If they rise evenly, so many show its calendar.
 _TAIL_ROWS = 1 << 11
@@ -128,6 +135,29 @@ def stamp_title(axis: Mapping[str, Any] | None, series: int, step: int) -> str:
     if not axis or not (own := TimeAxis.restored(axis)).name:
         return f"step {step:,}"
     return f"{own.name} = {spelt(own.times(np.array([step]), np.array([series]))[0])}"
+
+
+def warn_of_other_dates(X: Any, axis: Mapping[str, Any] | None, steps: int, used: Array) -> None:
+    """Future rows are taken by position, even where their index dates them otherwise.
+
+    `X` has so many rows for each series, and `used` marks the series that read theirs.
+    """
+    if not axis or (own := TimeAxis.restored(axis)).calendar.unit == "number":
+        return
+    series, ahead = np.divmod(np.arange(len(used) * steps), steps)
+    try:
+        if (stamps := read_stamps(None, X)) is None:
+            return
+        found = own.steps(stamps, series)[0]
+    except InputError:  # an index of another kind says nothing about the model's times
+        return
+    if (wrong := (found != ahead + 1) & used[series]).any():
+        row = int(np.argmax(wrong))
+        warn(
+            f"row {row:,} of X is dated {spelt(stamps.column[row])}, but is used for the forecast"
+            f" at {stamp_title(axis, series[row], ahead[row] + 1)}, as rows are taken by position",
+            UserWarning,
+        )
 
 
 def row_numbers(series: Array) -> Array:

@@ -29,6 +29,8 @@ _VOTERS = 9
 # Neighbouring rows that are off that calendar are strays up to this share: of all the series'
 # pairs, and of their own series'.
 _STRAYS_IN_ALL, _STRAYS_IN_ONE = 1 / 8, 1 / 4
+# A series of so many rows has a calendar of its own if that saves this share of its steps.
+_OWN_CALENDAR_ROWS, _OWN_CALENDAR_SAVING = 12, 1 / 8
 _MOST_SHOWN = 3
 
 
@@ -224,12 +226,15 @@ class SortedStamps:
             raise InputError(f"the series has two rows at {at}; {advice}")
         grid = self._best_grid(season)
         positions, offsets = grid.calendar.split(self.ticks)
-        self._check(grid, positions, season)
-        begins = self._ends - self.counts
+        begins, ends = self._ends - self.counts, positions[self.codes[self._ends - 1]]
+        lengths = (ends - positions[self.codes[begins]]) // grid.step + 1
+        doubt = self._doubt(grid, positions, season)
+        for message in filter(None, (self._coarser(lengths, season), doubt)):
+            warn(message, UserWarning)
         rows = np.maximum(self._ends[:, None] - 1 - np.arange(_OFFSET_ROWS), begins[:, None])
         # A short month brings the day forward, and a skipped hour puts the time of day back.
         days, clocks = np.divmod(offsets[self.codes[rows]], DAY)
-        ends, stamps = positions[self.codes[self._ends - 1]], self.stamps
+        stamps = self.stamps
         axis = TimeAxis(
             grid.calendar,
             grid.step,
@@ -237,7 +242,7 @@ class SortedStamps:
             days.max(axis=1) * DAY + clocks.min(axis=1),
             *(stamps.name, stamps.kind, stamps.zone),
         )
-        return axis, (ends - positions[self.codes[begins]]) // grid.step + 1
+        return axis, lengths
 
     @property
     def _is_dated(self) -> bool:
@@ -281,7 +286,8 @@ class SortedStamps:
         backward = calendar.join(positions[earlier], offsets[later]) == ticks[earlier]
         return apart, fits & (forward | backward)
 
-    def _check(self, grid: _Grid, positions: Array, season: int) -> None:
+    def _doubt(self, grid: _Grid, positions: Array, season: int) -> str | None:
+        """A warning about the grid's gaps, if they call for one. Too many are an error."""
         (earlier, later, repeats), rows = self._pairs, len(self.codes)
         title, is_sql = self.stamps.title, self.stamps.origin == "sql"
         if grid.size > _USUAL_STEPS_A_ROW * rows:
@@ -302,12 +308,29 @@ class SortedStamps:
             if grid.size > MOST_STEPS_A_ROW * rows or (is_irregular and not is_sql):
                 how = "with date_trunc or time_bucket" if is_sql else "by a regular step"
                 raise InputError(f"{uneven}; correct the times, or group them {how}")
-            warn(f"{uneven}. Seasons and forecasts count in the steps of that grid", UserWarning)
-        elif grid.size > rows and grid[:2] == (Calendar("day", zone := grid.calendar.zone), 1):
-            self._check_week(zone, positions, season)
+            return f"{uneven}. Seasons and forecasts count in the steps of that grid"
+        if grid.size > rows and grid[:2] == (Calendar("day", zone := grid.calendar.zone), 1):
+            return self._doubt_of_week(zone, positions, season)
+        return None
 
-    def _check_week(self, zone: str, days: Array, season: int) -> None:
-        """Warn where a daily calendar with gaps was likely meant to be one of working days."""
+    def _coarser(self, lengths: Array, season: int) -> str | None:
+        """A warning of a series that is regular on a coarser calendar, as quarters among months."""
+        most = (1 - _OWN_CALENDAR_SAVING) * lengths
+        gappy = np.flatnonzero((self.counts >= _OWN_CALENDAR_ROWS) & (self.counts <= most))
+        if len(lengths) == 1 or not len(gappy):
+            return None
+        for at in gappy[np.unique(np.linspace(0, len(gappy) - 1, _VOTERS).astype(int))]:
+            size = self.only(np.array([at]))._best_grid(season).size
+            if size <= min(most[at], _USUAL_STEPS_A_ROW * self.counts[at]):
+                return (
+                    f"the times{self.whose(at)} follow a coarser calendar than the other series',"
+                    f" on which its {self.counts[at]:,} rows span {lengths[at]:,} steps. Seasons"
+                    " and forecasts count in those steps; fit series of different calendars apart"
+                )
+        return None
+
+    def _doubt_of_week(self, zone: str, days: Array, season: int) -> str | None:
+        """A warning where a daily calendar with gaps was likely meant to be one of working days."""
         (earlier, later, repeats), weekdays = self._pairs, calendars.weekdays_of(days)
         gaps = days[later] - days[earlier] > 1
         weekends = repeats[gaps & (weekdays[later] == 0) & (weekdays[earlier] == season - 1)].sum()
@@ -318,8 +341,8 @@ class SortedStamps:
             cause = f"skips some weekends but not others: {self._listed(weekdays >= season)}"
             advice = f"a season of {season} needs series that all skip them"
         else:
-            return
-        warn(f"{self.stamps.title} {cause}. So a week counts 7 steps; {advice}", UserWarning)
+            return None
+        return f"{self.stamps.title} {cause}. So a week counts 7 steps; {advice}"
 
     def _text(self, code: int) -> str:
         return spelt(as_column(self.ticks[[code]], self.stamps.kind, self.stamps.zone)[0])

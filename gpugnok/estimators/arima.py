@@ -19,7 +19,14 @@ from gpugnok.algos.arima.season import choose_season
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
 from gpugnok.data import series_frames, series_keys
-from gpugnok.data.series import Arranged, arrange, arrange_known, series_title, stamp_title
+from gpugnok.data.series import (
+    Arranged,
+    arrange,
+    arrange_known,
+    series_title,
+    stamp_title,
+    warn_of_other_dates,
+)
 from gpugnok.data.tables.host import HostTable
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.progress import progress_bar
@@ -560,6 +567,8 @@ class ARIMA(Estimator):
         regressors = inputs.bound_regressors(X, self._regressors)
         future = inputs.future_values(regressors, len(models), steps)
         inputs.check_future_order(X, steps)
+        if X is not None:
+            warn_of_other_dates(X, self._time_axis, steps, models.used.any(axis=1))
         lacking = ~np.isfinite(future) & models.used[:, None]
         if lacking.any():
             at, step, k = map(int, np.unravel_index(np.argmax(lacking), lacking.shape))

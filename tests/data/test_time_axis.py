@@ -2,6 +2,7 @@
 
 import datetime
 import tracemalloc
+import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -125,6 +126,7 @@ def test_each_series_has_its_own_day_and_end_under_a_key_of_several_columns():
     assert more.lengths.tolist() == [0, 2, 0]
 
 
+@pytest.mark.filterwarnings("ignore:.* follow a coarser calendar")
 def test_chance_gaps_make_no_calendar_and_a_season_of_seven_keeps_the_weekends():
     days, generator = pd.date_range("2024-01-01", periods=28), np.random.default_rng(0)
     for _ in range(50):
@@ -236,3 +238,32 @@ def test_noise_and_random_walks_rarely_get_a_season(freq):
     time = freq and pd.date_range("2000", periods=120, freq=freq)
     each = [arrange(y, None, time) for y in [*noise, *noise.cumsum(axis=1), np.ones(120)]]
     assert sum(choose_season(own.values, own.lengths, own.axis) > 1 for own in each) <= 2
+
+
+@pytest.mark.filterwarnings("ignore:time has a few rows on weekdays")
+@pytest.mark.parametrize(("usual", "own"), [("MS", "QS"), ("D", "B"), ("D", "W"), ("h", "2h")])
+def test_a_series_on_a_coarser_calendar_than_the_rest_gets_a_warning(usual, own):
+    fine, coarse = (pd.date_range("2001-01-01", periods=40, freq=f) for f in (usual, own))
+    labels = np.repeat(np.arange(21), 40)
+    with pytest.warns(UserWarning, match="times of series 20 follow a coarser calendar"):
+        arrange(np.zeros(840), labels, np.concatenate([fine] * 20 + [coarse]))
+    holed = pd.date_range("2001-01-01", periods=60, freq=usual)
+    holed = holed[np.sort(np.random.default_rng(0).permutation(60)[:40])]
+    with warnings.catch_warnings(action="error"):
+        arrange(np.zeros(840), labels, np.concatenate([fine] * 20 + [holed]))
+
+
+@pytest.mark.parametrize(
+    ("seasons", "chosen", "warning"),
+    [
+        ((12, 12, 7), 12, "chose 12 for all series, but 1 of the 3 .* such as 7"),
+        ((1, 1, 1, 1, 7), 1, "chose no season for all series, but 1 of the 5"),
+        ((12, 12, 4, 1), 12, None),
+    ],
+)
+def test_a_series_whose_season_is_outvoted_gets_a_warning(seasons, chosen, warning):
+    draw = np.random.default_rng(0)
+    values = np.concatenate([np.resize(draw.normal(0, 5, season), 240) for season in seasons])
+    values += draw.normal(size=len(values))
+    with pytest.warns(match=warning) if warning else warnings.catch_warnings(action="error"):
+        assert choose_season(values, np.full(len(seasons), 240), None) == chosen

@@ -13,6 +13,7 @@ from scipy.special import fdtrc
 
 from gpugnok.arrays import Array
 from gpugnok.data.time_axis import TimeAxis
+from gpugnok.errors import warn
 
 # A longer season makes a state too large to search orders with.
 _LONGEST = 400
@@ -24,6 +25,8 @@ _VOTERS, _LAST_VALUES = 64, 4096
 _QUORUM = 0.25
 # The significance levels for a season that the calendar names, and for one picked from all lags.
 _NAMED_LEVEL, _PICKED_LEVEL = 1e-2, 1e-4
+# That for warning of a series with a season other than the batch's, which chance must not set off.
+_OUTVOTED_LEVEL = 1e-8
 # Values are scaled to about 1, so a mean square below this is rounding.
 _ROUNDING = 1e-12
 
@@ -54,13 +57,25 @@ def _tamed(values: Array) -> Array | None:
 
 
 def _elected(voters: list[Array], seasons: list[int], level: float) -> int:
-    votes = Counter(
-        _vote(values, [s for s in seasons if s <= _LONGEST], level) for values in voters
-    )
-    votes.pop(1, None)
-    if votes.total() < _QUORUM * len(voters):
-        return 1
-    return min(votes, key=lambda season: (-votes[season], season))
+    ballots = [_vote(values, [s for s in seasons if s <= _LONGEST], level) for values in voters]
+    votes, winner = Counter(own for own in ballots if own > 1), 1
+    if votes.total() >= _QUORUM * len(voters):
+        winner = min(votes, key=lambda season: (-votes[season], season))
+    outvoted = [
+        own
+        for own, values in zip(ballots, voters, strict=True)
+        if winner % own
+        and _vote(values, [own], _OUTVOTED_LEVEL) == own
+        and (winner == 1 or _vote(values, [winner], level) == 1)
+    ]
+    if outvoted:
+        warn(
+            f"season_length='auto' chose {winner if winner > 1 else 'no season'} for all series,"
+            f" but {len(outvoted):,} of the {len(voters):,} that it examined have another season,"
+            f" such as {outvoted[0]}; fit series of different seasons apart",
+            UserWarning,
+        )
+    return winner
 
 
 def _vote(values: Array, seasons: list[int], level: float) -> int:

@@ -354,6 +354,9 @@ def test_bad_forecast_arguments():
     for h in (0, 1.5, None):
         with pytest.raises(gg.InputError, match="h must be"):
             model.forecast(h)
+    for method in (model.forecast, model.forecast_interval, model.forecast_frame):
+        with pytest.raises(gg.InputError, match="the limit is 5,000,000 for a series"):
+            method(10**9)
     for level in (0, 1, 95, np.nan, "0.9"):
         with pytest.raises(gg.InputError, match="level must be between 0 and 1"):
             model.forecast_interval(1, level)

@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -373,3 +374,16 @@ def test_an_update_passes_over_steps_of_the_season_that_the_fit_never_had():
     with pytest.warns(UserWarning, match="4 values were passed over"):
         np.testing.assert_array_equal(model.update(y[70:]).forecast(7), expected)
     assert np.isnan(expected).tolist() == [False] * 5 + [True] * 2
+
+
+@pytest.mark.parametrize("dates", [pd.bdate_range, partial(pd.period_range, freq="M")])
+def test_future_regressors_with_other_dates_than_the_forecasts_get_a_warning(dates):
+    draw = np.random.default_rng(0)
+    X = pd.DataFrame({"price": draw.random(46)}, dates("2024-01-01", periods=46))
+    y = 3 * X.price + draw.normal(size=46)
+    model = gg.ARIMA((1, 0, 0)).fit(y[:40], X=X[:40])
+    with warnings.catch_warnings(action="error"):
+        model.forecast(3, X=X[40:43])
+        by_position = model.forecast(3, X=X[43:].to_numpy())
+    with pytest.warns(UserWarning, match="row 0 of X is dated .* used for the forecast at"):
+        np.testing.assert_array_equal(model.forecast(3, X=X[43:]), by_position)

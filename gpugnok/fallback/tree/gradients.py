@@ -69,7 +69,6 @@ _ACCUMULATOR_WORDS = round_up(FIRST_MAGNITUDE + MAGNITUDES + 1, 8)
 _TARGETS, _WEIGHTS, _HELD, _SUMS, _LOSSES, _GRADIENTS, _HESSIANS, _NORMALISERS, _SPARE = range(9)
 _LINE_WORDS = BLOCK_ROWS + 8
 _SCRATCH_WORDS = _ACCUMULATOR_WORDS + (_SPARE + 1) * _LINE_WORDS
-_TASK_BLOCKS = 2
 
 
 class _Pass(StepState):
@@ -142,18 +141,6 @@ def _address(array: Array | None) -> int:
     return 0 if array is None or not array.size else address_of(array)
 
 
-@compiled
-def _compute_gradients(state: int, task: int, thread: int) -> int:
-    job, step = _as_pass(state), _TASK_BLOCKS * BLOCK_ROWS
-    if task == PLAN:
-        job.cycles = 15 * job.n_rows * job.n_outputs
-        return -(-job.n_rows // step)
-    scratch = advance(job.scratch, thread * _SCRATCH_WORDS)
-    for top in range(task * step, min((task + 1) * step, job.n_rows), BLOCK_ROWS):
-        _take_block(job, scratch, top, min(BLOCK_ROWS, job.n_rows - top))
-    return 0
-
-
 @typed_intrinsic
 def _line(_: Any, scratch: Any, number: Any) -> Any:
     """An intrinsic, as Numba would compile a function anew for each constant number."""
@@ -210,8 +197,17 @@ def _nearest(value: float) -> int64:
     return int64(bits_of(value + _ROUNDER)) - int64(bits_of(_ROUNDER))
 
 
-@inner
-def _take_block(job: _Pass, scratch: Words, top: int, count: int) -> None:
+@compiled
+def _compute_gradients(state: int, task: int, thread: int) -> int:
+    """A task is a block. It has no function of its own, which Numba would optimise twice."""
+    job, top = _as_pass(state), task * BLOCK_ROWS
+    if task == PLAN:
+        job.cycles = 15 * job.n_rows * job.n_outputs
+        return -(-job.n_rows // BLOCK_ROWS)
+    scratch, count = (
+        advance(job.scratch, thread * _SCRATCH_WORDS),
+        min(BLOCK_ROWS, job.n_rows - top),
+    )
     y, weights, held = _line(scratch, _TARGETS), _line(scratch, _WEIGHTS), _line(scratch, _HELD)
     losses, spare, outputs = _line(scratch, _LOSSES), _line(scratch, _SPARE), job.n_outputs
     gradients, hessians = _line(scratch, _GRADIENTS), _line(scratch, _HESSIANS)
@@ -223,7 +219,7 @@ def _take_block(job: _Pass, scratch: Words, top: int, count: int) -> None:
         for i in range(count):
             weight = _nearest(min(max(weights[i] * scale, 1.0), most))
             pairs[i] = (_nearest(y[i]) << HESSIAN_BITS | weight) & -int64(weights[i] > 0)
-        return
+        return 0
 
     for output in range(outputs if job.tiles else 0):
         _add_tree(job, output, top, count, as_bytes(spare), as_indices(losses))
@@ -233,6 +229,8 @@ def _take_block(job: _Pass, scratch: Words, top: int, count: int) -> None:
     for output in range(outputs):
         _read(job, job.sums, top * outputs + output, outputs, count, _line(scratch, _SUMS))
         _differentiate(job, scratch, output, count)
+        if job.kind in (_SQUARED, _POISSON):
+            _count_magnitudes(scratch, count)
         if job.pairs:
             _quantize(job, scratch, advance(as_words(job.pairs), top * outputs + output), count)
         for i in range(count):  # a row of no weight may hold anything
@@ -251,6 +249,7 @@ def _take_block(job: _Pass, scratch: Words, top: int, count: int) -> None:
         else:
             continue
         add_exact(as_unsigned(scratch), 1 + which * EXACT_DIGITS, value)
+    return 0
 
 
 @inner
@@ -388,8 +387,6 @@ def _differentiate(job: _Pass, scratch: Words, output: int, count: int) -> None:
         hessians[i] = (
             max(np.rint(hessians[i] * 2.0**PROBABILITY_BITS), 1.0) * 2.0**-PROBABILITY_BITS
         )
-    if kind in (_SQUARED, _POISSON):
-        _count_magnitudes(scratch, count)
 
 
 @inner

@@ -64,7 +64,7 @@ def find_splits(state: int, task: int, thread: int) -> int:
     sums, small = node_sums(tree, node.number), node.kind == SMALL
     n_rows = _gather_rows(tree, node, own) if small else 0
     pitch = tree.small_pitch if small else tree.n_cells
-    channels, n_channels = own.channels, 0
+    channels, n_channels = own.channels, int64(0)  # a literal would compile every callee twice
     for channel in range(GRADIENT, tree.channels):  # a class that is absent adds nothing to a score
         channels[n_channels] = channel
         n_channels += sums[channel] != 0 or not tree.n_classes

@@ -27,34 +27,30 @@ def find_cuts(values: Array, weights: Array | None, max_bins: int) -> tuple[Arra
     Cuts lie midway between neighbouring values: all of them, or those that even out the bins.
     """
     ordered, (count, size) = np.sort(values, axis=1), values.shape
-    rises = ordered[:, 1:] > ordered[:, :-1]
-    few = np.array([np.count_nonzero(line) for line in rises]) < max_bins
-    #: The places in the order after which each line is cut, or -1.
-    after = np.full((count, BINS), -1)
-
-    lines, places = np.divmod(np.flatnonzero(rises if few.all() else rises[few]), max(size - 1, 1))
-    ranks = np.arange(len(lines)) - np.searchsorted(lines, lines)
-    after[np.flatnonzero(few)[lines], ranks] = places
-
-    many = np.flatnonzero(~few)
+    #: The places in the order after which each line is cut: to begin with, wherever it rises.
+    after = ordered[:, 1:] > ordered[:, :-1]
+    n_cuts = np.array([np.count_nonzero(line) for line in after])
+    many = np.flatnonzero(n_cuts >= max_bins)
     if weights is None and len(many):  # most need no more than a cut at each quantile
         places = np.arange(1, max_bins) * size // max_bins - 1
         found = ordered[many[:, None], np.append(places, size - 1)]
-        plain = (found[:, 1:] > found[:, :-1]).all(axis=1) & (found[:, 0] > ordered[many, 0])
-        plain |= rises[many].all(axis=1)
-        after[many[plain], : max_bins - 1], many = places, many[~plain]
+        is_plain = (found[:, 1:] > found[:, :-1]).all(axis=1) & (found[:, 0] > ordered[many, 0])
+        is_plain |= n_cuts[many] == size - 1
+        plain, many = many[is_plain], many[~is_plain]
+        after[plain], n_cuts[plain] = False, len(places)
+        after[plain[:, None], places] = True
     for line in many:
         own = None if weights is None else weights[np.argsort(values[line], kind="stable")]
-        places = _even_places(ordered[line], rises[line], own, max_bins)
-        after[line, : len(places)] = places
+        places = _even_places(ordered[line], after[line], own, max_bins)
+        after[line], n_cuts[line] = False, len(places)
+        after[line, places] = True
 
-    after = after[:, : int(np.count_nonzero((after >= 0).any(axis=0)))]
-    below, above = (np.take_along_axis(ordered, after + side, 1).astype(float) for side in (0, 1))
+    below, above = ordered[:, :-1][after].astype(float), ordered[:, 1:][after].astype(float)
     with np.errstate(invalid="ignore"):  # binning the rows refuses an infinity
         middle = below / 2 + above / 2
-    middle = np.where((below <= middle) & (middle < above), middle, below)
+    np.copyto(middle, below, where=~((below <= middle) & (middle < above)))
     cuts = np.full((count, BINS), np.inf)
-    cuts[:, : after.shape[1]] = np.where(after >= 0, middle, np.inf)
+    cuts[np.arange(BINS) < n_cuts[:, None]] = middle
     return cuts, ordered[:, size // 2]
 
 

@@ -81,17 +81,19 @@ def results(gate, rows):
 
 
 def _rows():
-    draw, count = np.random.default_rng(0), 120
+    draw, count = np.random.default_rng(0), 600
     a, b, c = draw.normal(size=(3, count))
     town = np.array(["Aden", "Bern", "Köln"])[np.arange(count) % 3]
     day = [dt.date(2024, 1, 1) + dt.timedelta(row // 3) for row in range(count)]
     y = a + b * c + 2 * (town == "Bern") + draw.normal(0, 0.2, count)
     gappy = pa.array(a, mask=np.arange(count) % 7 == 0)
-    return pa.table({"a": a, "b": b, "c": c, "gappy": gappy, "town": town, "day": day, "y": y})
+    columns = {"a": a, "b": b, "c": c, "gappy": gappy, "town": town, "day": day, "y": y}
+    # Trees store a category of so many levels as several features.
+    return pa.table({**columns, "code": [f"c{row % 270}" for row in range(count)]})
 
 
 def _models(rows):
-    y, numbers, mixed = rows["y"].to_numpy(), rows.select(NUMBERS), rows.select([1, 3, 4, 5])
+    y, numbers, mixed = rows["y"].to_numpy(), rows.select(NUMBERS), rows.select([1, 3, 4, 5, 7])
     labels = np.array(["low", "middle", "high"])[np.digitize(y, [0, 1.5])]
     trees = {"max_depth": 3, "random_state": 0}
     many, network = {"n_estimators": 2, **trees}, {"tol": 1, "random_state": 0}

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+from safetensors import safe_open
 
 import gpugnok as gg
 from gpugnok.estimators import loading
-from gpugnok.estimators.storage import model_file
 from tests.released.record import answer, results
 
 pytestmark = pytest.mark.host_only
@@ -32,10 +32,18 @@ def recorded(folder):
     )
 
 
-def test_the_present_format_has_a_model_of_each_type():
-    folders = (f"{model_file.FORMAT_VERSION}{added}" for added in ("", "-*"))
-    stored = {file.stem for name in folders for file in RELEASED.glob(f"{name}/*.safetensors")}
-    assert stored == {*loading._CLASSES, "moments"}
+def format_version(path):
+    with safe_open(path, "numpy") as file:
+        return file.metadata()["format_version"]
+
+
+def test_each_type_has_a_model_in_the_format_that_it_is_saved_in(tmp_path):
+    files = sorted(RELEASED.glob("*/*.safetensors"))
+    assert {file.stem for file in files} == {*loading._CLASSES, "moments"}
+    stored = {(file.stem, format_version(file)) for file in files}
+    for file in files:
+        gg.load(file).save(tmp_path / "again")
+        assert (file.stem, format_version(tmp_path / "again")) in stored
 
 
 @pytest.mark.parametrize(

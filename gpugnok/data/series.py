@@ -140,7 +140,7 @@ def stamp_title(axis: Mapping[str, Any] | None, series: int, step: int) -> str:
 def warn_of_other_dates(X: Any, axis: Mapping[str, Any] | None, steps: int, used: Array) -> None:
     """Future rows are taken by position, even where their index dates them otherwise.
 
-    `X` has so many rows for each series, and `used` marks the series that read theirs.
+    `X` has so many rows for each series, and `used` marks the regressors that each reads.
     """
     if not axis or (own := TimeAxis.restored(axis)).calendar.unit == "number":
         return
@@ -151,7 +151,7 @@ def warn_of_other_dates(X: Any, axis: Mapping[str, Any] | None, steps: int, used
         found = own.steps(stamps, series)[0]
     except InputError:  # an index of another kind says nothing about the model's times
         return
-    if (wrong := (found != ahead + 1) & used[series]).any():
+    if (wrong := (found != ahead + 1) & np.repeat(used.any(axis=1), steps)).any():
         row = int(np.argmax(wrong))
         warn(
             f"row {row:,} of X is dated {spelt(stamps.column[row])}, but is used for the forecast"

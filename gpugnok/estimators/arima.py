@@ -568,7 +568,7 @@ class ARIMA(Estimator):
         future = inputs.future_values(regressors, len(models), steps)
         inputs.check_future_order(X, steps)
         if X is not None:
-            warn_of_other_dates(X, self._time_axis, steps, models.used.any(axis=1))
+            warn_of_other_dates(X, self._time_axis, steps, models.used)
         lacking = ~np.isfinite(future) & models.used[:, None]
         if lacking.any():
             at, step, k = map(int, np.unravel_index(np.argmax(lacking), lacking.shape))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 from sklearn import linear_model
+from sklearn.base import clone
 
 import gpugnok as gg
 from gpugnok.algos.linear import directions
@@ -15,6 +16,7 @@ from gpugnok.doctor.parity import difference, place, run_ops
 from gpugnok.engine.memory.sparse_rows import SparseRows
 from gpugnok.ops.linear.gram import Gram
 from gpugnok.ops.linear.sparse import SparseGram, SparseLossAndGradient
+from gpugnok.testing import inject_fault
 from tests.support.every_model import bits
 
 
@@ -131,3 +133,41 @@ def test_a_wide_fit_allocates_less_than_twice_the_matrix(never_expanded, monkeyp
     finally:
         tracemalloc.stop()
     assert peak < 2 * (X.data.nbytes + X.indices.nbytes + X.indptr.nbytes)
+
+
+REGRESSIONS = [
+    gg.Ridge(),
+    gg.Lasso(0.002),
+    gg.ElasticNet(0.002),
+    gg.PoissonRegressor(alpha=0.01, tol=1e-9),
+    gg.GammaRegressor(alpha=0.01, l1_ratio=0.5, tol=1e-9),
+    gg.TweedieRegressor(power=1.5, alpha=0.01, tol=1e-9),
+]
+
+
+def amounts(rows):
+    generator = np.random.default_rng(0)
+    X = sparse.random(rows, 30, 0.05, "csr", float, generator)
+    return X, generator.gamma(4, np.exp(X @ generator.normal(size=30)) / 4)
+
+
+@pytest.mark.parametrize("model", REGRESSIONS, ids=lambda model: type(model).__name__)
+def test_each_regression_gives_the_dense_fit_with_the_same_bits_at_any_split(model, device):
+    X, y = amounts(2100)
+    one, three = (clone(model).set_params(device=device, partitions=n).fit(X, y) for n in (1, 3))
+    assert np.array_equal(one.coef_, three.coef_) and one.intercept_ == three.intercept_
+    dense = clone(model).set_params(device="cpu").fit(X.toarray(), y)
+    np.testing.assert_allclose(one.predict(X), dense.predict(X.toarray()), rtol=1e-6)
+
+
+@pytest.mark.parametrize("model", REGRESSIONS, ids=lambda model: type(model).__name__)
+def test_each_regression_survives_a_fault_at_every_launch(model):
+    (X, y), model = amounts(200), clone(model).set_params(device="emulated")
+    expected = model.fit(X, y).coef_
+    for after in range(model.report_.to_dict()["traffic"]["launches"]):
+        with (
+            pytest.warns(gg.FallbackWarning),
+            gg.config_context(on_fault="fallback"),
+            inject_fault(("oom", "lost")[after % 2], after),
+        ):
+            np.testing.assert_allclose(model.fit(X, y).coef_, expected, atol=1e-6)

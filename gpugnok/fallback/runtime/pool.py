@@ -78,7 +78,7 @@ def share_out(
 
     After an error or Ctrl-C the remaining tasks are dropped, and no thread outlives the call.
     """
-    queue = deque(tasks)
+    queue, held = deque(tasks), [work]
 
     def take() -> Iterator[Task]:
         while True:
@@ -89,7 +89,7 @@ def share_out(
 
     def run() -> Result:
         try:
-            return work(take())
+            return held[0](take())
         finally:
             queue.clear()
 
@@ -111,3 +111,4 @@ def share_out(
         return results
     finally:
         helpers.clear()  # a helper's error has this frame too
+        held.clear()  # a helper that is yet to wake would keep the pass's rows alive

@@ -35,8 +35,8 @@ class ElasticNet(LinearModel):
     copy_X : bool, default=True
         Accepted for scikit-learn's sake. `X` is never changed.
     tol : float, default=1e-4
-        Accepted for scikit-learn's sake. A fit goes on until the optimality conditions hold to
-        rounding.
+        The tolerance of a fit to more than 2,500 sparse columns. Any other goes on until the
+        optimality conditions hold to rounding.
     warm_start : bool, default=False
         Whether to start from the last fit's coefficients.
     positive : bool, default=False
@@ -172,8 +172,8 @@ class Lasso(ElasticNet):
     copy_X : bool, default=True
         Accepted for scikit-learn's sake. `X` is never changed.
     tol : float, default=1e-4
-        Accepted for scikit-learn's sake. A fit goes on until the optimality conditions hold to
-        rounding.
+        The tolerance of a fit to more than 2,500 sparse columns. Any other goes on until the
+        optimality conditions hold to rounding.
     warm_start : bool, default=False
         Whether to start from the last fit's coefficients.
     positive : bool, default=False

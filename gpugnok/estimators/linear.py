@@ -1,10 +1,8 @@
 """`gpugnok.LinearRegression`."""
 
-from numbers import Integral
 from typing import Any, Self
 
 from gpugnok.arrays import Array
-from gpugnok.config import config_context
 from gpugnok.errors import InputError
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
@@ -30,7 +28,7 @@ class LinearRegression(LinearModel):
     copy_X : bool, default=True
         Accepted for scikit-learn's sake. `X` is never changed.
     tol : float, default=1e-6
-        Accepted for scikit-learn's sake. The solution is exact.
+        The tolerance of a fit to more than 2,500 sparse columns. Any other solution is exact.
     n_jobs : int or None, default=None
         The CPU threads of a fit. None or a negative number takes the `threads` setting, which by
         default is all cores.
@@ -116,9 +114,7 @@ class LinearRegression(LinearModel):
         return Objective(*self._flags(), 0.0, parameters.non_negative("alpha", self.alpha))
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, more: bool) -> Self:
-        if self.n_jobs is None or (isinstance(self.n_jobs, Integral) and self.n_jobs < 0):
-            return super()._fit(X, y, sample_weight, more)
-        with config_context(threads=parameters.count("n_jobs", self.n_jobs)):
+        with parameters.threads(self.n_jobs):
             return super()._fit(X, y, sample_weight, more)
 
     def _own_attributes(self, fitted: Fitted, objective: Objective) -> dict[str, Any]:

@@ -53,6 +53,11 @@ class LogisticRegression(Classifier, LinearInspection):
     warm_start : bool, default=False
         Whether a further `fit` starts from the coefficients of the last one. The classes must be
         the same.
+    random_state : int, RandomState instance or None, default=None
+        Accepted for scikit-learn's sake. The fit draws nothing.
+    n_jobs : int or None, default=None
+        The CPU threads of a fit. None or a negative number takes the `threads` setting, which by
+        default is all cores.
     partitions : int or "auto", default=1
         How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
         many devices. The number does not change the model.
@@ -129,6 +134,8 @@ class LogisticRegression(Classifier, LinearInspection):
         max_iter: int = 100,
         tol: float = 1e-4,
         warm_start: bool = False,
+        random_state: Any = None,
+        n_jobs: int | None = None,
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
@@ -141,6 +148,8 @@ class LogisticRegression(Classifier, LinearInspection):
         self.max_iter = max_iter
         self.tol = tol
         self.warm_start = warm_start
+        self.random_state = random_state
+        self.n_jobs = n_jobs
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
@@ -174,7 +183,10 @@ class LogisticRegression(Classifier, LinearInspection):
             If the features lack full rank and there is no penalty.
         """
         penalty, settings = 1 / parameters.positive("C", self.C), Settings.of(self, _SOLVERS)
-        with self._training(X, sample_weight, y, resume=settings.warm) as run:
+        with (
+            parameters.threads(self.n_jobs),
+            self._training(X, sample_weight, y, resume=settings.warm) as run,
+        ):
             classes, weights, totals = self._weigh_classes(run.targets, settings.warm)
             null = NullModel.of_classes(weights, totals, run.columns.rows)
             found = solve(self, run, null, penalty / null.weight, settings)

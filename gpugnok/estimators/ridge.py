@@ -29,9 +29,10 @@ class Ridge(LinearModel):
     copy_X : bool, default=True
         Accepted for scikit-learn's sake. `X` is never changed.
     max_iter : int or None, default=None
-        The most iterations of a fit with `positive`. None is 1,000.
+        The most iterations of a fit with `positive`, or to more than 2,500 sparse columns. None is
+        1,000.
     tol : float, default=1e-4
-        Accepted for scikit-learn's sake. The solution is exact.
+        The tolerance of a fit to more than 2,500 sparse columns. Any other solution is exact.
     solver : str, default="auto"
         Any of scikit-learn's solvers is accepted. All give the same model.
     positive : bool, default=False
@@ -55,7 +56,7 @@ class Ridge(LinearModel):
     intercept_ : float or ndarray of shape (n_targets,)
         The intercept; 0 if `fit_intercept` is false.
     n_iter_ : ndarray of shape (n_targets,)
-        The iterations for each target. They read no rows, and without `positive` there is one.
+        The iterations for each target. There is one, except where `max_iter` applies.
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)

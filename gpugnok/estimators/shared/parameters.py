@@ -1,13 +1,14 @@
 """Checks of estimators' parameters. Each error names the parameter and what it may be."""
 
 import math
-from numbers import Real
+from contextlib import AbstractContextManager, nullcontext
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from sklearn.utils import check_random_state
 
-from gpugnok.config import is_count
+from gpugnok.config import config_context, is_count
 from gpugnok.errors import InputError
 
 
@@ -15,6 +16,13 @@ def count(name: str, value: Any) -> int:
     if not is_count(value):
         raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
     return int(value)
+
+
+def threads(n_jobs: Any) -> AbstractContextManager[Any]:
+    """A context with that many CPU threads. None or a negative number keeps the setting."""
+    if n_jobs is None or (isinstance(n_jobs, Integral) and n_jobs < 0):
+        return nullcontext()
+    return config_context(threads=count("n_jobs", n_jobs))
 
 
 def non_negative(name: str, value: Any) -> float:

@@ -392,3 +392,15 @@ def test_the_summary_matches_statsmodels(dtype, tmp_path):
     assert table["class"].to_pylist() == np.repeat([0, 1, 2], 11).tolist()
     assert gap(table["std_error"].to_numpy() / np.sqrt(np.diag(covariance)), np.ones(33)) < 1e-4
     assert model.set_params(C=1.0).fit(X, labels).summary()["p_value"].null_count == 33
+
+
+def test_n_jobs_and_random_state_leave_the_model_as_it_is():
+    generator = np.random.default_rng(0)
+    X = generator.normal(size=(3000, 3))
+    y = X[:, 0] > generator.logistic(size=len(X))
+    expected = gg.LogisticRegression().fit(X, y).coef_
+    for n_jobs in (-1, 1):
+        model = gg.LogisticRegression(n_jobs=n_jobs, random_state=7).fit(X, y)
+        assert np.array_equal(model.coef_, expected)
+    with pytest.raises(gg.InputError, match="n_jobs"):
+        gg.LogisticRegression(n_jobs=0).fit(X, y)

@@ -8,10 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 _UNSAFE_MODULES = (
-    *(
-        "numba.core.serialize",
-        "namedtuple_",
-    ),  # they box compiled results, and would raise SystemError
+    *("numba.core.serialize", "namedtuple_"),  # boxing a compiled result would raise SystemError
     "contextlib",  # it would leave a generator suspended, with any lock that it holds
     *("weakref", "_weakrefset"),  # Python would print it and go on
     *("signal", "enum", __name__),  # it would keep the handler from being put back

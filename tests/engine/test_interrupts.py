@@ -4,6 +4,7 @@ import signal
 import sys
 import weakref
 
+import numba
 import numpy as np
 import pytest
 
@@ -21,7 +22,13 @@ def fit(on_iteration):
 
 
 def test_one_that_lands_while_compiled_code_boxes_its_result():
-    seen = []
+    seen, returns_an_array = [], numba.njit(lambda values: values)
+    returns_an_array(X)
+
+    def call_compiled_code(now):
+        sys.setprofile(press_in_numba)
+        returns_an_array(X)
+        seen.append(now.iteration)
 
     def press_in_numba(frame, event, argument):
         if event == "call" and frame.f_code.co_name == "_numba_unpickle":
@@ -30,7 +37,7 @@ def test_one_that_lands_while_compiled_code_boxes_its_result():
 
     try:
         with pytest.raises(KeyboardInterrupt):
-            fit(lambda now: (seen.append(now.iteration), sys.setprofile(press_in_numba)))
+            fit(call_compiled_code)
     finally:
         sys.setprofile(None)
     assert seen == [1]

@@ -93,7 +93,8 @@ def test_what_fits_stays_on_the_device(accelerator):
 
 def test_trees_stream_their_bins_and_not_the_rows(accelerator):
     wide, settings = np.tile(X, 4).astype("float64"), {"max_depth": 2, "max_bins": 4}
-    with gg.config_context(memory_limit=wide.nbytes // 2):
+    # Half of the limit is for pieces. The other holds both layouts of the bins, but not the rows.
+    with gg.config_context(memory_limit=wide.nbytes * 7 // 8):
         costs = [
             traffic(
                 gg.GradientBoostingRegressor(n_estimators=n, **settings, device=accelerator).fit(

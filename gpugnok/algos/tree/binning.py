@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpugnok.algos.tree.bundling import Usage, bundle, usage_of
-from gpugnok.algos.tree.cuts import find_cuts, level_cuts
+from gpugnok.algos.tree.cuts import count_by_line, find_cuts, level_cuts
 from gpugnok.algos.tree.threads import map_on_threads
 from gpugnok.arrays import Array, ceil_div
 from gpugnok.draws import host_generator
@@ -49,7 +49,7 @@ class Binning:
     @cached_property
     def n_bins(self) -> Array:
         """Of each feature, with that for missing values."""
-        return np.count_nonzero(self.cuts < np.inf, axis=1) + 2
+        return count_by_line(self.cuts < np.inf) + 2
 
     @cached_property
     def _op(self) -> Bin:

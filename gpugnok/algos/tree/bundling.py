@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from gpugnok.algos.tree.cuts import count_by_line
 from gpugnok.arrays import Array, round_up
 from gpugnok.ops.tree.binning import BINS
 
@@ -41,8 +42,7 @@ def usage_of(features: Array, values: Array, cuts: Array, medians: Array) -> Usa
     packed = np.packbits(used, axis=1)
     bits[:, : packed.shape[1]] = packed
     words = bits.view(np.uint64)
-    counts = np.array([np.count_nonzero(line) for line in used], np.int64)
-    kept = (cuts[:, 1] == np.inf) | (2 * counts <= used.shape[1])
+    kept = (cuts[:, 1] == np.inf) | (2 * count_by_line(used) <= used.shape[1])
     default_bins = (cuts < defaults[:, None]).sum(axis=1) + ~np.isnan(defaults)
     return Usage(features[kept], default_bins[kept], words[kept])
 

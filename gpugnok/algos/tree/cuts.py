@@ -7,6 +7,7 @@ from gpugnok.ops.tree.binning import BINS, PART_LEVELS
 
 # A category has at most this many parts. Its levels past those, which are the rarest, share a bin.
 _MOST_PARTS = 64
+_LONG_LINE = 2048
 
 
 def level_cuts(levels: int) -> Array:
@@ -21,6 +22,13 @@ def level_cuts(levels: int) -> Array:
     return cuts
 
 
+def count_by_line(flags: Array) -> Array:
+    """NumPy counts a whole array far faster than along an axis, but each call has its cost."""
+    if flags.shape[1] < _LONG_LINE:
+        return flags.view(np.uint8).sum(axis=1, dtype=np.uint16).astype(np.int64)
+    return np.array([np.count_nonzero(line) for line in flags], np.int64)
+
+
 def find_cuts(values: Array, weights: Array | None, max_bins: int) -> tuple[Array, Array]:
     """For each line of sampled values: its cuts, and its median, with NaN as the greatest value.
 
@@ -29,7 +37,7 @@ def find_cuts(values: Array, weights: Array | None, max_bins: int) -> tuple[Arra
     ordered, (count, size) = np.sort(values, axis=1), values.shape
     #: The places in the order after which each line is cut: to begin with, wherever it rises.
     after = ordered[:, 1:] > ordered[:, :-1]
-    n_cuts = np.array([np.count_nonzero(line) for line in after])
+    n_cuts = count_by_line(after)
     many = np.flatnonzero(n_cuts >= max_bins)
     if weights is None and len(many):  # most need no more than a cut at each quantile
         places = np.arange(1, max_bins) * size // max_bins - 1
@@ -45,9 +53,10 @@ def find_cuts(values: Array, weights: Array | None, max_bins: int) -> tuple[Arra
         after[line], n_cuts[line] = False, len(places)
         after[line, places] = True
 
-    below, above = ordered[:, :-1][after].astype(float), ordered[:, 1:][after].astype(float)
+    below, above = ordered[:, :-1][after], ordered[:, 1:][after]
     with np.errstate(invalid="ignore"):  # binning the rows refuses an infinity
-        middle = below / 2 + above / 2
+        middle = np.multiply(below, 0.5, dtype=float)
+        middle += np.multiply(above, 0.5, dtype=float)
     np.copyto(middle, below, where=~((below <= middle) & (middle < above)))
     cuts = np.full((count, BINS), np.inf)
     cuts[np.arange(BINS) < n_cuts[:, None]] = middle

@@ -20,6 +20,8 @@ from gpugnok.ops.tree.binning import BINS, FEATURE_INFO, Bin
 _RUN = 16
 # The values of this many rows stay in the first cache while one feature after another reads them.
 _STRIP_ROWS = 128
+# The cuts of this many features are converted at a time, within the second cache.
+_STRIP_FEATURES = 128
 _COLUMN, _N_BINS, _GROUP, _FIRST_BYTE, _DEFAULT_BIN = map(
     (FEATURE_INFO.names or ()).index, ("column", "n_bins", "group", "first_byte", "default_bin")
 )
@@ -34,8 +36,10 @@ def _(op: Bin, width: int, dtype: DType) -> CpuKernel:
     tables, layout = _tables.setdefault(op, {}), op.layout
     if dtype not in tables:
         table = aligned_zeros((len(op.cuts), _RUN + BINS), dtype)
-        table[:, _RUN:] = op.cuts_for(dtype)
-        table[:, :_RUN] = table[:, 2 * _RUN - 1 :: _RUN]
+        for first in range(0, len(table), _STRIP_FEATURES):
+            part = slice(first, first + _STRIP_FEATURES)
+            cuts = table[part, _RUN:] = op.cuts_for(dtype, part)
+            table[part, :_RUN] = cuts[:, _RUN - 1 :: _RUN]
         tables[dtype] = table
     features = layout.features.view(np.int32).reshape(len(op.cuts), -1)
 

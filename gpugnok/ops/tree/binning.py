@@ -89,11 +89,11 @@ class BinLayout:
             features["default_bin"] = np.where(is_bundle[groups], default_bins, -1)
         return cls(features, group_cells.astype(np.int32))
 
-    @property
+    @cached_property
     def n_groups(self) -> int:
         return len(self.group_cells) - 1
 
-    @property
+    @cached_property
     def n_cells(self) -> int:
         return int(self.group_cells[-1])
 
@@ -109,11 +109,11 @@ class BinLayout:
         """Equal for equal layouts, as a worker unpickles one anew with every op."""
         return hashlib.blake2b(self.features.tobytes(), digest_size=16).digest()
 
-    @property
+    @cached_property
     def bins(self) -> RowBuffer:
         return bins_row_buffer(self.n_groups)
 
-    @property
+    @cached_property
     def tiles(self) -> RowBuffer:
         return tiles_row_buffer(self.n_groups)
 
@@ -133,11 +133,15 @@ class Bin(Reduction[Array]):
     #: Whether to write the tiles too, as training needs.
     tiled: bool = False
 
-    def cuts_for(self, dtype: DType) -> Array:
+    def cuts_for(self, dtype: DType, features: slice = slice(None)) -> Array:
         """Rounded down, so that a value compares with them as it would in float64."""
+        cuts = self.cuts[features]
         with np.errstate(over="ignore"):
-            rounded = self.cuts.astype(dtype)
-        return np.where(rounded > self.cuts, np.nextafter(rounded, dtype.type(-np.inf)), rounded)
+            rounded = cuts.astype(dtype)
+        # A float's neighbours differ from it by one in their bits. `nextafter` is far slower.
+        bits = rounded.view(f"i{dtype.itemsize}")
+        bits -= (rounded > cuts) * (bits >> 8 * dtype.itemsize - 1 | 1)
+        return rounded
 
     @property
     def writes(self) -> tuple[RowBuffer, ...]:

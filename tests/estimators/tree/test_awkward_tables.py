@@ -9,6 +9,7 @@ from sklearn.metrics import r2_score, roc_auc_score
 import gpugnok as gg
 from gpugnok.algos.tree import binning, cuts
 from gpugnok.algos.tree.bundling import Usage
+from gpugnok.ops.tree.binning import Bin
 from tests.support.tree_samples import KINDS, model_of, scores, table, target_of, tree_bits
 
 host_only = pytest.mark.host_only
@@ -69,6 +70,18 @@ def test_cuts_part_distinct_values_and_even_out_the_rest(seed):
         sizes = np.bincount(bins)
         assert sizes.all() and len(sizes) == min(len(counts), 30) == np.isfinite(own).sum() + 1
         assert np.sort(sizes)[-2:][0] < 1.4 * len(known) / 30 or len(counts) < 30
+
+
+@host_only
+def test_cuts_are_rounded_down_to_the_rows_type():
+    generator = np.random.default_rng(0)
+    sizes = np.r_[0, 1, 1e-60, 1e300, np.inf, 10 ** generator.uniform(-46, 39, 500)]
+    op = Bin(np.array([sizes, -sizes]), None)
+    found = op.cuts_for(np.dtype("f4"))
+    with np.errstate(over="ignore"):
+        higher = np.nextafter(found, np.float32(np.inf))
+    assert np.all((found == op.cuts) | (found < op.cuts) & (op.cuts < higher))
+    np.testing.assert_array_equal(op.cuts_for(np.dtype("f8")), op.cuts)
 
 
 def effects(levels, rows_each, seed=0):

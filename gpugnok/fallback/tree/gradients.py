@@ -4,6 +4,7 @@ float64 whatever the rows' type, so that it is compiled once."""
 import struct
 import threading
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numba import types
@@ -57,6 +58,7 @@ from gpugnok.ops.tree.gradients import (
     SQUARED_GRADIENTS,
     ComputeGradients,
     LossKind,
+    TreeObjective,
 )
 from gpugnok.ops.tree.growth import GRADIENT, HESSIAN_BITS, SPLIT_WORDS
 
@@ -103,35 +105,51 @@ class _Pass(StepState):
 
 _as_pass, _FIELDS = _Pass.caster(), struct.Struct("19q Q 6d")
 _own = threading.local()
+#: An objective's base and class weights in float64, and their addresses, for all its rounds.
+_constants: WeakKeyDictionary[TreeObjective, tuple[list[Array], list[int]]] = WeakKeyDictionary()
+
+
+class _Workspace:
+    """The state of one calling thread's passes, and the scratch of each thread in its team."""
+
+    def __init__(self, threads: int) -> None:
+        scratch = aligned_zeros((threads, _SCRATCH_WORDS), np.uint64)
+        state = np.zeros(_FIELDS.size // 8, np.int64)
+        self.accumulators, self.state = scratch[:, : FIRST_MAGNITUDE + MAGNITUDES], state.data
+        self.scratch_address, self.state_address = address_of(scratch), address_of(state)
 
 
 @cpu_kernel.register
 def _(op: ComputeGradients, width: int, dtype: DType) -> CpuKernel:
     objective, update = op.objective, op.update
-    base, class_weights = (np.array(a, float64) for a in (objective.base, objective.class_weights))
+    if objective not in _constants:
+        arrays = [np.array(own, float64) for own in (objective.base, objective.class_weights)]
+        _constants.setdefault(objective, (arrays, [*map(_address, arrays)]))
+    base, class_weights = _constants[objective][1]
     n_groups = update.layout.n_groups if update else 0
     trees = (*update.trees, update.values) if update else (None,) * 3
 
     def run(chunk: Chunk) -> int:
         threads = sharing_threads(current_config().thread_count, chunk.count * (n_groups or 8))
-        scratch: Array | None = getattr(_own, "scratch", None)
-        if scratch is None or len(scratch) != threads:
-            scratch = _own.scratch = aligned_zeros((threads, _SCRATCH_WORDS), np.uint64)
-        accumulators, find = scratch[:, : op.n_accumulators], chunk.row_buffers.get
+        own: _Workspace | None = getattr(_own, "workspace", None)
+        if own is None or len(own.accumulators) != threads:
+            own = _own.workspace = _Workspace(threads)
+        accumulators, find = own.accumulators, chunk.row_buffers.get
         accumulators.fill(0)
-        rows = chunk.targets, chunk.weights, find(objective.sums), find(objective.pairs), scratch
-        fields = _FIELDS.pack(
+        rows = chunk.targets, chunk.weights, find(objective.sums), find(objective.pairs)
+        _FIELDS.pack_into(
+            own.state,
+            0,
             *(0, chunk.first_row, chunk.count, dtype.itemsize == 8, *map(_address, rows)),
-            *(objective.kind, len(base), _address(base), _address(class_weights)),
+            *(own.scratch_address, objective.kind, len(objective.base), base, class_weights),
             *(objective.held_threshold, n_groups),
             *map(_address, (find(update.layout.tiles) if update else None, *trees)),
             *(objective.held_key, objective.unit, objective.quantile),
             *(op.quantization or (0.0,) * 4),
         )
-        state = np.frombuffer(bytearray(fields), np.int64)
-        team_of(threads).run(_compute_gradients, address_of(state))
-        for own in accumulators:
-            chunk.accumulators += own
+        team_of(threads).run(_compute_gradients, own.state_address)
+        for thread in range(threads):
+            chunk.accumulators += accumulators[thread]
         return int(update is not None)
 
     return Whole(run)

@@ -1,4 +1,4 @@
-"""GrownTree trees, and the passes that send rows down them."""
+"""Grown trees, and the passes that send rows down them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

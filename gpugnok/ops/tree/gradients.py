@@ -3,6 +3,7 @@ gradient pairs for the next."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -53,11 +54,11 @@ class TreeObjective:
     held_key: int = 0
     held_threshold: int = 0
 
-    @property
+    @cached_property
     def sums(self) -> RowBuffer:
         return sums_row_buffer(len(self.base))
 
-    @property
+    @cached_property
     def pairs(self) -> RowBuffer:
         return pairs_row_buffer(1 if self.kind == LossKind.CLASSES else len(self.base))
 
@@ -122,10 +123,15 @@ class ComputeGradients(OnRowBuffers, Reduction[Evaluation]):
 
     def decode(self, accumulators: Array) -> Evaluation:
         check_overflow(accumulators)
-        sums = [*map(decode_exact, accumulators[1:FIRST_MAGNITUDE].reshape(EXACT_SUMS, -1))]
+        sums = accumulators[1:FIRST_MAGNITUDE].reshape(EXACT_SUMS, -1)
+
+        def ratio(above: int, below: int, otherwise: float) -> float:
+            divisor = decode_exact(sums[below])
+            return decode_exact(sums[above]) / divisor if divisor else otherwise
+
         return Evaluation(
-            sums[LOSS] / sums[WEIGHT] if sums[WEIGHT] else np.nan,
-            sums[HELD_LOSS] / sums[HELD_WEIGHT] if sums[HELD_WEIGHT] else np.nan,
-            sums[SQUARED_GRADIENTS] / sums[HESSIANS] if sums[HESSIANS] else 0.0,
+            ratio(LOSS, WEIGHT, np.nan),
+            ratio(HELD_LOSS, HELD_WEIGHT, np.nan) if self.objective.held_threshold else np.nan,
+            ratio(SQUARED_GRADIENTS, HESSIANS, 0.0),
             accumulators[FIRST_MAGNITUDE:].view(np.int64),
         )

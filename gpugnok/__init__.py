@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from gpugnok import testing
     from gpugnok.config import config_context, set_config
     from gpugnok.data.dataset import Dataset
+    from gpugnok.data.running import run
     from gpugnok.data.sources import Source, query, read
     from gpugnok.errors import DeviceError, FallbackWarning, InputError, TrainingCancelled
     from gpugnok.estimators.arima import ARIMA
@@ -72,6 +73,7 @@ __all__ = [
     "load",
     "query",
     "read",
+    "run",
     "set_config",
     "testing",
 ]
@@ -89,6 +91,7 @@ _HOMES = {
     "Source": "data.sources",
     "query": "data.sources",
     "read": "data.sources",
+    "run": "data.running",
     "Dataset": "data.dataset",
     "DeviceError": "errors",
     "FallbackWarning": "errors",

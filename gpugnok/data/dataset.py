@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpugnok.arrays import BLOCK_ROWS, Array
+from gpugnok.config import is_count
 from gpugnok.data.binding import Binding, for_training, listed
 from gpugnok.data.encoding.learning import CategoryEncoding
 from gpugnok.data.frames import Frame, as_frame, positions
@@ -75,6 +76,9 @@ class Dataset:
         The number of parts that the rows are cut into, as for an estimator.
     device : str, default="auto"
         Where the rows are placed: "auto", "cpu", "cuda", some GPUs as in "cuda:0,2", or "emulated".
+    replicas : {1, 2}, default=1
+        On a cluster, with 2, another worker keeps a copy of each shard in its host memory. A lost
+        worker's shards are then taken over without reading `X` again.
 
     Attributes
     ----------
@@ -106,7 +110,10 @@ class Dataset:
         offset: Any = None,
         partitions: int | str = 1,
         device: str = "auto",
+        replicas: int = 1,
     ) -> None:
+        if not is_count(replicas) or replicas > 2:
+            raise InputError(f"replicas must be 1 or 2, not {replicas!r}")
         self._input = X = _whole(X)
         self._table, weights = select(
             X, label, features, sample_weight, listed(categorical), offset
@@ -118,7 +125,7 @@ class Dataset:
         #: Each input's first row, and how the shard map names it.
         self._sources = [(0, _title(X))]
         self._lock = threading.RLock()
-        placement = place(self._table, weights, partitions, device)
+        placement = place(self._table, weights, partitions, device, replicas)
         self._partitions = len(placement.shard_map)
         self._adopt(self._table, placement)
 

@@ -13,7 +13,7 @@ from gpugnok.arrays import Array
 from gpugnok.data.columns import plain_values
 from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.frames import as_frame, is_cudf
-from gpugnok.data.inputs import as_host_array, is_on_device, unwrapped
+from gpugnok.data.inputs import as_host_array, is_on_device, on_host, unwrapped
 from gpugnok.data.offsets import Offsets
 from gpugnok.data.sources import Source, count_rows, pieces_of
 from gpugnok.data.statistics import Statistics, refuse_non_finite
@@ -64,6 +64,14 @@ def as_numbers(y: Any, features: Table) -> Targets:
     if table.dtype != features.dtype:
         table = table.encoded(Encoding.identity(table.width, features.dtype))
     return Targets(table, flat)
+
+
+def as_given(y: Any) -> Array:
+    """The labels or numbers on the host, in their own type."""
+    y = _only_column(unwrapped(y))
+    if (frame := as_frame(y)) is not None:
+        return np.column_stack([as_given(frame.column(label)) for label in frame.labels])
+    return np.asarray(_plain(on_host(y, "y")))
 
 
 def with_offsets(targets: Targets, offsets: Offsets) -> Targets:

@@ -114,7 +114,7 @@ class Partitions:
         """A second table, such as validation rows, whose costs count in this fit's report."""
         other = Partitions(placement)
         other.counters.traffic, other.counters.faults = self.counters.traffic, self.counters.faults
-        other._fit = self
+        other.counters.network, other._fit = self.counters.network, self
         return other
 
     def map(self, op: Op, *given: Pending[Any]) -> None:

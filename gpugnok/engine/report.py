@@ -52,6 +52,18 @@ class Run:
 
 
 @dataclass
+class Network:
+    """What a fit's ops sent over a cluster's network. Placing the rows is not counted."""
+
+    #: The client's calls, each of which goes to all workers at once, and their bytes both ways.
+    client_calls: int = 0
+    client_bytes: int = 0
+    #: The all-reduces among the workers, and what each worker sent over Dask's connections.
+    allreduces: int = 0
+    worker_bytes: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
 class RunCounters:
     """The running counts behind a report."""
 
@@ -64,6 +76,7 @@ class RunCounters:
     moves: list[int]
     traffic: Traffic = field(default_factory=Traffic)
     faults: list[dict[str, Any]] = field(default_factory=list)
+    network: Network = field(default_factory=Network)
 
     @classmethod
     def of(cls, partitions: int) -> Self:
@@ -160,6 +173,7 @@ class Report:
                 "partitions": partitions,
                 "faults": counters.faults,
                 "traffic": asdict(counters.traffic),
+                **({"network": asdict(counters.network)} if counters.network.client_calls else {}),
             }
         )
 
@@ -179,6 +193,8 @@ class Report:
             - `faults`: for each, its `kind`, `device`, `detail` and `iteration`.
             - `traffic`: the counts `passes`, `launches`, `syncs`, `bytes_to_device`,
               `bytes_from_device` and `allreduce_bytes`.
+            - `network`, only on a cluster: `client_calls` and `client_bytes`, the number of
+              `allreduces` among the workers, and the `worker_bytes` that each sent outside NCCL.
         """
         return copy.deepcopy(self._facts)
 

@@ -5,31 +5,45 @@ import gc
 import os
 import pickle
 import re
+import runpy
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from scipy import sparse
 
 import gpugnok as gg
 from gpugnok import cli
 from gpugnok.data import frames
 from gpugnok.data.tables import remote
 from gpugnok.engine.cluster import link
-from gpugnok.engine.cluster.worker_group import WorkerGroup, _payload
+from gpugnok.engine.cluster.loading import Loader
+from gpugnok.engine.cluster.worker_group import _payload
 from gpugnok.engine.progress import Callback, with_callback
-from tests.support.every_model import MODELS, bits, fitted, partitions, table
+from tests.support.clusters import (
+    DEADLINE,
+    SPARSE,
+    WEIGHTS,
+    X,
+    Y,
+    environment,
+    local_bits,
+    on,
+    one_fallback,
+)
+from tests.support.every_model import MODELS, bits, fitted, labels_for, partitions
 
 dask = pytest.importorskip("dask")
 pytest.importorskip("distributed")
@@ -44,31 +58,15 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
 ]
 
-X, Y, WEIGHTS = table(7000)
 COLUMNS = {f"x{at}": column for at, column in enumerate(X.T)}
-DEADLINE = "distributed.comm.timeouts.connect"
-# Dask's watch over itself keeps even idle processes busy.
-QUIET = {
-    "distributed.worker.profile.enabled": False,
-    "distributed.admin.tick.interval": "1s",
-    "distributed.admin.system-monitor.interval": "5s",
-    "distributed.admin.system-monitor.gil.enabled": False,
-    "distributed.worker.memory.monitor-interval": "5s",
-    "distributed.scheduler.work-stealing-interval": "5s",
-    "distributed.scheduler.active-memory-manager.start": False,
-}
-
-
-def environment(settings):
-    return {
-        "DASK_" + name.upper().replace(".", "__").replace("-", "_"): str(value)
-        for name, value in (QUIET | settings).items()
-    }
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+# For the examples. Dask's nanny limits OpenMP in the same way.
+LIBRARIES = {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture(scope="module")
 def started():
-    with LoopbackCluster(environment=environment({})) as cluster:
+    with LoopbackCluster(environment=environment({}) | LIBRARIES) as cluster:
         yield cluster
         link.disconnect()
 
@@ -80,10 +78,6 @@ def cluster(started, request):
     assert_nothing_is_left(started)
 
 
-def on(cluster, **settings):
-    return gg.config_context(cluster=cluster.address, **settings)
-
-
 def assert_nothing_is_left(cluster):
     def held(dask_worker):
         from gpugnok.engine.cluster.shard_actor import actors
@@ -91,7 +85,10 @@ def assert_nothing_is_left(cluster):
         from gpugnok.kernels.emulator.device import devices
 
         on_devices = sum(device.held_bytes for device in devices(2))
-        return len(dask_worker.state.tasks) + len(actors) + capacity._held_bytes + on_devices
+        threads = sum(thread.name == "gpugnok-session" for thread in threading.enumerate())
+        return (
+            len(dask_worker.state.tasks) + len(actors) + capacity._held_bytes + on_devices + threads
+        )
 
     for turn in range(400):
         if not any((found := cluster.client.run(held)).values()):
@@ -112,65 +109,142 @@ def at_iteration(number, action):
         yield
 
 
-@contextmanager
-def one_fallback(match):
-    with warnings.catch_warnings(record=True) as caught, gg.config_context(on_fault="fallback"):
-        warnings.simplefilter("always")
-        yield
-    (message,) = [str(w.message) for w in caught if w.category is gg.FallbackWarning]
-    assert match in message
-
-
-@cache
-def local_bits(name, device):
-    return bits(fitted(name, X, Y, WEIGHTS, device=device, partitions=6))
-
-
 @pytest.mark.parametrize("device", ["cpu", "emulated:2"])
-@pytest.mark.parametrize("cluster", [1, 2, 3], indirect=True)
+@pytest.mark.parametrize("cluster", [1, 2, 3, 4], indirect=True)
 def test_every_algorithm_has_the_same_bits_as_locally(cluster, device):
+    # Six partitions among eight devices could leave a worker out.
+    theirs = device.removesuffix(":2") if len(cluster.workers) == 4 else device
     for name in MODELS:
         expected = local_bits(name, device)  # first, or each worker would compile for itself
         with on(cluster):
-            model = fitted(name, X, Y, WEIGHTS, device=device, partitions=6)
+            model = fitted(name, X, Y, WEIGHTS, device=theirs, partitions=6)
         assert set(partitions(model, "worker")) == set(cluster.workers), name
         assert bits(model) == expected, name
 
 
-@pytest.mark.parametrize("device", ["cpu", "emulated"])
-def test_workers_keep_sparse_rows_and_rebuild_those_that_are_lost(cluster, device):
-    rows, victim = sparse.csr_array(X * (X > 0.5)), sorted(cluster.workers)[1]
-    with on(cluster):
-        data = gg.Dataset(rows, Y > 0, sample_weight=WEIGHTS, device=device, partitions=6)
-    for name in ("logistic", "kmeans", "mlp"):
-        expected = fitted(name, rows, Y > 0, WEIGHTS, device=device, partitions=6)
-        if name == "kmeans" and device == "cpu":
-            with one_fallback(f"{victim} was lost"), at_iteration(1, lambda: cluster.kill(victim)):
-                model = fitted(name, data)
+def forecasts(device):
+    labels = np.arange(280) // 35
+    model = gg.ARIMA((1, 0, 1), device=device).fit(Y[:280], labels, X=X[:280, :2])
+    report = model.report_
+    model.update(Y[280:288], np.arange(8), X=X[280:288, :2])
+    return model, report, np.asarray(model.forecast_interval(2, X=X[:16, :2])).tobytes()
+
+
+@contextmanager
+def signal_inside_all_reduces(cluster, victim, number, fits):
+    """The victim signals itself once so many fits are inside an all-reduce of their training.
+    Meanwhile even the smallest sums are merged among the workers."""
+
+    def arm(armed, dask_worker):
+        from gpugnok.engine.cluster import worker_fit
+        from gpugnok.engine.cluster.peers import Peers
+
+        fit, training = worker_fit.WorkerFit, threading.local()
+        saved = vars(dask_worker).setdefault(
+            "saved", (worker_fit._GATHERED_BYTES, fit.run, Peers._receive)
+        )
+        worker_fit._GATHERED_BYTES, fit.run, Peers._receive = saved
+        if armed:
+            worker_fit._GATHERED_BYTES = 0
+        if not armed or dask_worker.address != victim:
+            return
+        everyone = threading.Barrier(fits, lambda: os.kill(os.getpid(), number))
+
+        def run(self, number, op, given):
+            training.now = re.search("kmeans|linear|growth|mlp|arima", type(op).__module__)
+            saved[1](self, number, op, given)
+
+        def receive(self, rank):
+            if training.now:
+                everyone.wait(120)
+                Peers._receive = saved[2]
+            return saved[2](self, rank)
+
+        fit.run, Peers._receive = run, receive
+
+    cluster.client.run(arm, True)
+    try:
+        yield
+    finally:
+        if number == signal.SIGKILL:
+            cluster.kill(victim)
+            cluster.scale(len(cluster.workers))
         else:
-            model = fitted(name, data)
-        assert bits(model) == bits(expected)
+            cluster.workers[victim].send_signal(signal.SIGCONT)
+        cluster.client.run(arm, False)
+
+
+@pytest.mark.filterwarnings("ignore::gpugnok.FallbackWarning")
+@pytest.mark.parametrize(
+    ("cluster", "device", "number"),
+    [(4, "cpu", signal.SIGKILL), (3, "emulated:2", signal.SIGSTOP)],
+    indirect=["cluster"],
+)
+def test_fits_that_share_workers_outlive_one_inside_their_all_reduces(cluster, device, number):
+    def fit(name, rows):
+        with on(cluster, on_fault="fallback"):
+            if name == "arima":
+                return forecasts(device)[1:]
+            data = gg.Dataset(
+                *(rows, labels_for(name, Y)),
+                sample_weight=WEIGHTS,
+                device=device,
+                partitions=6,
+                replicas=2 if rows is SPARSE or name == "mlp" else 1,
+            )
+            return (model := fitted(name, data)).report_, bits(model)
+
+    cases = [*((name, X) for name in MODELS), ("arima", None), ("kmeans", SPARSE)]
+    expected = [local_bits(name, device) for name in MODELS]
+    expected += [forecasts(device)[2], local_bits("kmeans", device, True)]
+    victim = min(cluster.workers)
+    with (
+        dask.config.set({DEADLINE: "8s"}),
+        signal_inside_all_reduces(cluster, victim, number, len(cases)),
+        ThreadPoolExecutor(len(cases)) as pool,
+    ):
+        found = list(pool.map(fit, *zip(*cases, strict=True)))
+    link._silent.clear()
+    for (name, _), (report, learnt), wanted in zip(cases, found, expected, strict=True):
+        assert learnt == wanted, name
+        facts = report.to_dict()
+        assert [fault["device"] for fault in facts["faults"]] == [victim], name
+        assert {p["worker"] for p in facts["partitions"]} <= set(cluster.workers) - {victim}
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulated:2"])
+def test_workers_keep_sparse_rows(cluster, device):
+    for name in ("logistic", "kmeans", "mlp"):
+        expected = local_bits(name, device, True)
+        with on(cluster):
+            model = fitted(name, SPARSE, Y, WEIGHTS, device=device, partitions=6)
+        assert bits(model) == expected
         assert "local" not in partitions(model, "worker")
 
 
-def test_whole_series_spread_over_workers_and_outlive_one(cluster, device):
-    def run():
-        labels = np.arange(280) // 35
-        model = gg.ARIMA((1, 0, 1), device=device).fit(Y[:280], labels, X=X[:280, :2])
-        model.update(Y[280:288], np.arange(8), X=X[280:288, :2])
-        return model, model.forecast_interval(2, X=X[:16, :2])
-
-    _, expected = run()
+def test_whole_series_spread_over_workers(cluster, device):
+    expected = forecasts(device)[2]
     with on(cluster):
-        model, found = run()
-    np.testing.assert_array_equal(found, expected)
+        model, _, found = forecasts(device)
+    assert found == expected
     assert partitions(model, "rows") == [105, 70, 105]
     assert set(partitions(model, "worker")) == set(cluster.workers)
-    if device == "cpu":
-        victim = sorted(cluster.workers)[1]
-        killing = at_iteration(1, lambda: cluster.kill(victim))
-        with on(cluster), one_fallback(f"{victim} was lost"), killing:
-            np.testing.assert_array_equal(run()[1], expected)
+
+
+def test_histograms_never_reach_the_client(cluster):
+    def cost_of_a_tree(bins):
+        tree = partial(gg.GradientBoostingRegressor, max_depth=2, max_bins=bins, device="cpu")
+        with on(cluster):
+            one, two = (tree(n_estimators=n).fit(X, Y).report_.to_dict()["network"] for n in (2, 3))
+        sent = [two["worker_bytes"][w] - one["worker_bytes"][w] for w in cluster.workers]
+        return *(two[n] - one[n] for n in ("client_calls", "allreduces", "client_bytes")), max(sent)
+
+    (*rounds, client, sent), (*fine_rounds, fine_client, fine_sent) = map(cost_of_a_tree, (15, 255))
+    assert rounds == fine_rounds == [1, 2]
+    assert fine_client == pytest.approx(client, abs=100)  # pickle spells large numbers longer
+    for found, bins in ((sent, 16), (fine_sent, 256)):
+        histograms = 2 * 24 * 8 * bins  # of three workers, the first sends them to both others
+        assert 0 < found - 2 * histograms < 1000
 
 
 def test_everything_listens_on_loopback_alone(cluster):
@@ -230,6 +304,8 @@ def test_the_report_counts_what_workers_do(cluster):
     cost = {name: count - short["traffic"][name] for name, count in long["traffic"].items()}
     assert (cost["passes"], cost["launches"]) == (1, 3)
     assert cost["allreduce_bytes"] == 3 * 8 * (68 + 2 * 3 * 9)
+    assert long["network"]["client_calls"] - short["network"]["client_calls"] == 1
+    assert long["network"]["allreduces"] == 0  # sums so small go with the workers' answers
     assert [p["worker"] for p in long["partitions"]] == sorted(cluster.workers)
     assert [p["bytes"] for p in long["partitions"]] == [32 * 3072, 32 * 2048, 32 * 1880]
     assert all(p["seconds"] > 0 for p in long["partitions"])
@@ -354,17 +430,17 @@ def test_bad_values_are_named_as_they_are_locally(cluster):
 
 @pytest.mark.parametrize("device", ["cpu", "emulated"])
 def test_a_dataset_stays_on_the_workers_as_it_grows(cluster, device, monkeypatch):
-    loads, load, names = [], WorkerGroup._load, ["boosting", "linear", "mlp"]
+    loads, load, names = [], Loader._read, ["boosting", "linear", "mlp"]
 
-    def counted(group, table, source, shape, runs):
-        loads.extend(run.start for run in runs if shape == (8,))
-        load(group, table, source, shape, runs)
+    def counted(loader, order):
+        loads.extend(run.start for run in order.runs if order.shape == (8,))
+        load(loader, order)
 
     with on(cluster):
         data = gg.Dataset(X[:4096], Y[:4096], device=device)
     with pytest.raises(gg.InputError, match="infinite"):
         data.append(X[4096:] * np.inf, Y[4096:])
-    monkeypatch.setattr(WorkerGroup, "_load", counted)
+    monkeypatch.setattr(Loader, "_read", counted)
     data.append(X[4096:], Y[4096:])
     with ThreadPoolExecutor(2) as pool:
         found = list(pool.map(lambda name: bits(fitted(name, data)), names))
@@ -425,6 +501,58 @@ def test_a_workers_failed_device_hands_over_to_its_cpu(cluster):
         cluster.client.run(fail, False)
     assert partitions(model, "device") == ["cpu", "cpu", *["emulated:0", "emulated:1"] * 2]
     np.testing.assert_allclose(model.predict(X), fitted("boosting", X, Y).predict(X), atol=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulated:2"])
+def test_a_function_runs_beside_each_devices_rows(cluster, device):
+    def look(worker):
+        total = worker.allreduce(worker.X.sum(axis=0, dtype=float))
+        own = worker.X, worker.y, worker.sample_weight
+        return worker.rank, worker.world_size, worker.device, worker.rendezvous, total, own
+
+    labels = np.where(Y > 0, "up", "down")
+    with on(cluster):
+        data = gg.Dataset(X, labels, sample_weight=WEIGHTS, device=device)
+    ranks, sizes, devices, addresses, totals, rows = zip(*gg.run(look, data), strict=True)
+    assert (ranks, set(sizes)) == (tuple(range(len(data.shard_map))), {len(ranks)})
+    assert list(devices) == [shard.device for shard in data.shard_map]
+    assert len(set(addresses)) == 1 and addresses[0][0] == "127.0.0.1"
+    assert len({total.tobytes() for total in totals}) == 1
+    np.testing.assert_allclose(totals[0], X.sum(axis=0, dtype=float), rtol=1e-12)
+    for parts, whole in zip(zip(*rows, strict=True), (X, labels, WEIGHTS), strict=True):
+        np.testing.assert_array_equal(np.concatenate(parts), whole)
+
+
+def test_a_rank_that_raises_releases_the_others(cluster, tmp_path):
+    def stumble(worker):
+        with (tmp_path / f"began {worker.rank}").open("x"):
+            worker.allreduce(0)
+        if worker.rank == 1:
+            raise KeyError("no such layer")
+        if worker.rank == 2:  # it is in another library's collective, and cannot be stopped
+            while not (tmp_path / "answered").exists():
+                time.sleep(0.05)
+        with pytest.raises(gg.TrainingCancelled):
+            worker.allreduce(0)
+        (tmp_path / f"released {worker.rank} {worker.cancelled}").touch()
+
+    with on(cluster):
+        data = gg.Dataset(X, device="cpu")
+    with pytest.raises(KeyError, match="no such layer") as caught:
+        gg.run(stumble, data)
+    (tmp_path / "answered").touch()
+    (note,) = caught.value.__notes__
+    assert note.startswith(f"Raised by rank 1, on cpu of {data.shard_map[1].worker}:\nTraceback")
+    assert "in stumble" in note
+    assert (tmp_path / "released 0 True").exists()
+
+    with pytest.raises(gg.InputError, match="rank 2 has returned without joining"):
+        gg.run(lambda worker: worker.rank == 2 or worker.allreduce(1), data)
+    with pytest.raises(RuntimeError, match="SystemExit: 3"):
+        gg.run(lambda worker: sys.exit(3), data)
+    with pytest.raises(TypeError, match="cannot pickle"):
+        gg.run(lambda worker: threading.Lock(), data)
+    assert gg.run(lambda worker: len(worker.X), data) == [3072, 2048, 1880]
 
 
 @contextmanager
@@ -504,6 +632,7 @@ def test_a_killed_workers_shards_are_rebuilt(cluster, tmp_path, monkeypatch):
     with on(cluster):
         data = gg.Dataset(written(tmp_path), label="y", partitions=6, device="emulated")
         idle, listed = gg.Dataset(X), sorted(cluster.workers)
+        copied = gg.Dataset(X, partitions=6, device="cpu", replicas=2)
     with one_fallback(f"{victim} was lost"), at_iteration(1, lambda: cluster.kill(victim)):
         model = fitted("boosting", data)
     assert bits(model) == bits(expected)
@@ -516,6 +645,14 @@ def test_a_killed_workers_shards_are_rebuilt(cluster, tmp_path, monkeypatch):
     assert report["shard_map_version"] == data.shard_map.version == 2
     assert fitted("linear", data).report_.to_dict()["faults"] == []
 
+    with monkeypatch.context() as patch, one_fallback("taken over from their copies"):
+        patch.setattr(Loader, "_read", not_here)
+        assert bits(fitted("pca", copied)) == bits(fitted("pca", X, device="cpu"))
+    loader, shard_map = copied._placement.loader, copied._placement.shard_map
+    standbys = loader.standbys(copied._placement.holdings.rows.name, shard_map)
+    for at, shard in enumerate(shard_map):  # every shard has a copy again
+        assert {shard.worker, standbys[at]} == set(cluster.workers)
+
     # The scheduler lists a worker that dies just then, and one that restarts at the same address.
     while idle._placement.group._actors[victim].status != "error":
         time.sleep(0.05)
@@ -523,14 +660,69 @@ def test_a_killed_workers_shards_are_rebuilt(cluster, tmp_path, monkeypatch):
     assert set(partitions(fitted("pca", idle.rebalance()), "worker")) == set(cluster.workers)
 
 
+def example(name):
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples/run" / name))["train"]
+
+
 @pytest.mark.parametrize("cluster", [2], indirect=True)
+def test_the_xgboost_example(cluster):
+    pytest.importorskip("xgboost")
+    with on(cluster):
+        boosters = gg.run(example("xgboost_workers.py"), gg.Dataset(X, Y, device="cpu"))
+    assert boosters[0].save_raw() == boosters[1].save_raw()  # so each has seen the other's rows
+    assert np.var(boosters[0].inplace_predict(X) - Y) < 0.3 * np.var(Y)
+
+
+@pytest.mark.skipif(not find_spec("torch"), reason="it needs PyTorch")
+@pytest.mark.parametrize("cluster", [2], indirect=True)
+def test_the_pytorch_example(cluster):
+    slopes = np.where(np.arange(len(X)) < 4096, 1, 3).astype("float32")
+    with on(cluster):
+        found = gg.run(example("torch_ddp.py"), gg.Dataset(X, slopes * X[:, 0], device="cpu"))
+    np.testing.assert_array_equal(*found)
+    np.testing.assert_allclose(found[0], [2, *[0] * 7], atol=0.15)  # between the ranks' slopes
+
+
+@pytest.mark.parametrize("cluster", [2], indirect=True)
+def test_copies_take_over_and_a_function_is_not_run_again(cluster, tmp_path):
+    def die(worker):
+        with (tmp_path / f"began {worker.rank}").open("x"):
+            worker.allreduce(0)
+        if worker.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        worker.allreduce(0)
+
+    (survivor, victim), changing = sorted(cluster.workers), X[:5000].copy()
+    (folder := tmp_path / "rows").mkdir()
+    with on(cluster):
+        data = gg.Dataset(written(folder), label="y", partitions=4, device="cpu", replicas=2)
+        shortened = gg.Dataset(changing, device="cpu").append(X[5000:])
+    shutil.rmtree(folder)
+    with pytest.raises(gg.DeviceError, match=f"rank 1: {victim} was lost .* not run again"):
+        gg.run(die, data)
+    cluster.kill(victim)
+    with one_fallback("its shards are taken over from their copies"):
+        model = fitted("boosting", data)
+    assert bits(model) == bits(fitted("boosting", X, Y, device="cpu"))
+    assert set(partitions(model, "worker")) == {survivor}
+    np.testing.assert_array_equal(*gg.run(lambda worker: worker.X, data), X)
+
+    changing[4000, 0] += 1
+    with (
+        gg.config_context(on_fault="fallback"),
+        pytest.raises(gg.InputError, match=r"from 3,072 up to 4,096 .* have changed"),
+    ):
+        fitted("pca", shortened)
+
+
+@pytest.mark.parametrize("cluster", [1], indirect=True)
 def test_with_every_worker_killed_the_run_finishes_here(cluster):
     rows, changing = da.from_array(X, chunks=2000), X.copy()
     with on(cluster):
-        strict, changed = gg.Dataset(X), gg.Dataset(changing)
+        strict, changed = gg.Dataset(X), gg.Dataset(changing, partitions=2)
         persisted = gg.Dataset(cluster.client.persist(rows + 1))
         with one_fallback("finishing on this machine"), at_iteration(2, lambda: cluster.scale(0)):
-            model = fitted("kmeans", rows, device="emulated")
+            model = fitted("kmeans", rows, device="emulated", partitions=2)
     assert bits(model) == bits(fitted("kmeans", X, device="emulated"))
     assert (partitions(model, "worker"), partitions(model, "moves")) == (["local"] * 2, [1, 1])
 

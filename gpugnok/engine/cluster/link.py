@@ -1,6 +1,6 @@
 """The connection to a cluster: calls on many workers at once, none of which can hang the caller.
 
-Calls go to actors, but not through Dask's `Actor` handle, which binds itself to the process's
+Calls go to shard actors, but not through Dask's `Actor` handle, which binds itself to the process's
 default client, and whose calls can be neither timed out nor cancelled.
 """
 
@@ -13,8 +13,9 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from gpugnok.engine.cluster.messages import HANDLER, Answer, Request
 from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.errors import DeviceError, DeviceFault, InputError
 
@@ -39,6 +40,15 @@ class Lost:
     why: str
 
 
+class Call(NamedTuple):
+    group: str
+    requests: Mapping[str, Request]
+    #: The actors' futures, which must live until they have answered.
+    actors: Sequence[Any]
+    #: What the others are sent as soon as one fails or is lost, since they may be waiting for it.
+    abort: Request | None = None
+
+
 def deadline() -> float:
     """The seconds for which a worker may answer nothing, not even a ping."""
     import dask
@@ -53,8 +63,8 @@ class Link:
             import distributed
         except ModuleNotFoundError:
             raise DeviceError("a cluster needs Dask; run: pip install 'gpugnok[cluster]'") from None
-        self._deadline = deadline()
-        self._timeout = min(self._deadline, _MAX_WAIT_SECONDS)
+        self.deadline = deadline()
+        self._timeout = min(self.deadline, _MAX_WAIT_SECONDS)
         self.client = cluster if isinstance(cluster, distributed.Client) else self._connect(cluster)
         if self.client.status != "running":
             raise DeviceFault("lost", "the cluster", f"its client is {self.client.status}")
@@ -105,9 +115,9 @@ class Link:
                 if time.monotonic() >= next_look:
                     if (running := await self._listed(_POLL_SECONDS, "ncores_running")) is not None:
                         paused = 0.0 if worker in running else paused + _POLL_SECONDS
-                    if paused > self._deadline:
+                    if paused > self.deadline:
                         raise OSError(
-                            f"Dask has paused it for {self._deadline:g} s, as it does when a "
+                            f"Dask has paused it for {self.deadline:g} s, as it does when a "
                             "worker's memory is nearly full"
                         )
                     next_look = time.monotonic() + _POLL_SECONDS
@@ -126,15 +136,15 @@ class Link:
         ends = self._result(first_to_end()) if futures else {}
         return {worker: end for worker, end in ends.items() if isinstance(end, Lost)}
 
-    def call(self, requests: Mapping[str, tuple[Any, bytes]]) -> dict[str, bytes | Lost]:
-        """Each worker's answer, from the `serve` method of the actor with that future."""
-        return self._result(self._call(requests))
+    def call(self, call: Call) -> dict[str, Answer | Lost]:
+        """Each worker's answer, in the order in which they came."""
+        return self._result(self._call(call))
 
-    def post(self, requests: Mapping[str, tuple[Any, bytes]], wait: float = 0.0) -> None:
+    def post(self, call: Call, wait: float = 0.0) -> None:
         """Like `call`, for tidying up: it waits this long at most, and nothing can stop it."""
-        if self.client.status == "running" and requests:
+        if self.client.status == "running" and call.requests:
             with suppress(TimeoutError, RuntimeError):
-                asyncio.run_coroutine_threadsafe(self._call(requests), self._loop).result(wait)
+                asyncio.run_coroutine_threadsafe(self._call(call), self._loop).result(wait)
 
     def _result(self, work: Coroutine[Any, Any, Result]) -> Result:
         if self.client.status != "running":
@@ -152,19 +162,26 @@ class Link:
             with suppress(RuntimeError):  # the loop may have closed
                 future.cancel()
 
-    async def _call(self, requests: Mapping[str, tuple[Any, bytes]]) -> dict[str, bytes | Lost]:
-        from distributed.protocol import to_serialize
+    async def _call(self, call: Call) -> dict[str, Answer | Lost]:
+        answers: dict[str, Answer | Lost] = {}
+        aborts: list[asyncio.Future[Answer]] = []
 
-        async def serve(worker: str, actor: Any, payload: bytes) -> bytes:
-            call = {"actor": actor.key, "function": "serve", "args": [to_serialize(payload)]}
-            answer = await self._send(worker, "actor_execute", **call)
-            if answer["status"] != "OK":
-                raise OSError(answer["exception"])
+        async def ask(worker: str, request: Request) -> Answer:
+            reply = await self._send(worker, HANDLER, **request.message(call.group, worker))
             _silent.discard(worker)
-            return answer["result"]
+            return Answer.read(reply)
 
-        calls = (self._with_heartbeat(w, serve(w, *request)) for w, request in requests.items())
-        return dict(zip(requests, await asyncio.gather(*calls), strict=True))
+        async def serve(worker: str, request: Request) -> None:
+            answer = answers[worker] = await self._with_heartbeat(worker, ask(worker, request))
+            if call.abort and not aborts and (isinstance(answer, Lost) or answer.failed):
+                others = [other for other in call.requests if other not in answers]
+                aborts.extend(asyncio.ensure_future(ask(other, call.abort)) for other in others)
+
+        try:
+            await asyncio.gather(*(serve(*pair) for pair in call.requests.items()))
+        finally:
+            _abandon(aborts)
+        return answers
 
     async def _send(self, worker: str, op: str, **message: Any) -> Any:
         if self.client.direct_to_workers:
@@ -186,7 +203,7 @@ class Link:
                     ping, silence = asyncio.ensure_future(self._send(worker, "identity")), 0.0
                     continue
                 silence += _POLL_SECONDS
-                if silence >= (allowed := _RETRY_SECONDS if worker in _silent else self._deadline):
+                if silence >= (allowed := _RETRY_SECONDS if worker in _silent else self.deadline):
                     _silent.add(worker)
                     return Lost(f"no answer in {allowed:g} s")
                 # Dask would try to reach a dead worker until the deadline. Its scheduler knows.
@@ -198,9 +215,7 @@ class Link:
         except Exception as error:
             return Lost(_cause(error))
         finally:
-            for unfinished in filter(None, (task, ping)):
-                unfinished.cancel()
-                unfinished.add_done_callback(lambda done: done.cancelled() or done.exception())
+            _abandon([task] if ping is None else [task, ping])
         return result
 
     async def _listed(self, timeout: float, how: str = "ncores") -> list[str] | None:
@@ -208,6 +223,12 @@ class Link:
             return sorted(await asyncio.wait_for(getattr(self.client.scheduler, how)(), timeout))
         except (OSError, RuntimeError, AttributeError):  # a closing client has no scheduler
             return None
+
+
+def _abandon(tasks: Sequence[asyncio.Future[Any]]) -> None:
+    for task in tasks:
+        task.cancel()
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
 
 def _client(address: str, timeout: float) -> Any:

@@ -8,7 +8,9 @@ from typing import Any
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.engine.cluster.link import Link
-from gpugnok.engine.cluster.worker_group import WorkerDeviceFault, WorkerGroup
+from gpugnok.engine.cluster.loading import Loader
+from gpugnok.engine.cluster.shard_store import Layout
+from gpugnok.engine.cluster.worker_group import NcclFault, WorkerDeviceFault, WorkerGroup
 from gpugnok.engine.devices import check_partitions, choose_devices, parse_device
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.report import fault_entry
@@ -20,7 +22,7 @@ _LOCALLY = "finishing on this machine"
 
 
 def place(
-    source: RowSource, weights: Array | None, partitions: int | str, device: str
+    source: RowSource, weights: Array | None, partitions: int | str, device: str, replicas: int = 1
 ) -> Placement:
     """Place rows on the cluster that holds them or is configured, or else in this process."""
     cluster = source.cluster or current_config().cluster
@@ -29,7 +31,7 @@ def place(
     check_partitions(partitions)
     parse_device(device)
     try:
-        return ClusterPlacement.across(cluster, source, weights, partitions, device)
+        return ClusterPlacement.across(cluster, source, weights, partitions, device, replicas)
     except DeviceFault as fault:
         if current_config().on_fault == "raise":
             raise
@@ -40,7 +42,7 @@ def place(
 
 @dataclass(eq=False)
 class ClusterPlacement(Placement):
-    group: WorkerGroup = field(kw_only=True)
+    loader: Loader = field(kw_only=True)
     #: The most devices to use, or None for all.
     most: int | None = field(kw_only=True)
 
@@ -52,6 +54,7 @@ class ClusterPlacement(Placement):
         weights: Array | None,
         partitions: int | str,
         device: str,
+        replicas: int,
     ) -> "ClusterPlacement":
         """One partition, the default, would leave a cluster idle; so it means one per device."""
         group = WorkerGroup(Link(cluster), device)
@@ -61,7 +64,11 @@ class ClusterPlacement(Placement):
             raise DeviceFault("lost", group.link.name, "it has no worker that answers")
         shares = shares_by_room(table_bytes(source), list(rooms.values()))
         shard_map = ShardMap.of(source.count, count or len(rooms), list(rooms), shares)
-        return cls(source, weights, shard_map, [], group=group, most=count)
+        return cls(source, weights, shard_map, [], loader=Loader(group, replicas), most=count)
+
+    @property
+    def group(self) -> WorkerGroup:
+        return self.loader.group
 
     def latest(self) -> Placement:
         shard_map = self.shard_map
@@ -78,48 +85,56 @@ class ClusterPlacement(Placement):
 
     def free_bytes(self) -> int:
         rooms, rows = self.rooms(), self.shard_map.by_owner([s.rows for s in self.shard_map])
-        loaded = bool(self.group.fingerprints.get(self.holdings.rows.name))
+        loaded = bool(self.loader.fingerprints(self.holdings.rows.name))
         left = (rooms.get(o, 0) - (not loaded) * rows[o] * self.row_bytes for o in rows)
         return max(int(min(left)), 0)
 
     def fingerprinter(self) -> Callable[[Shard], str]:
-        known = self.group.fingerprints.get(self.holdings.rows.name, {})
+        known = self.loader.fingerprints(self.holdings.rows.name)
         here = super().fingerprinter()
         return lambda shard: known.get((shard.start, shard.stop)) or here(shard)
 
     def discard(self, start: int) -> None:
         for name in self.tables:
-            self.group.discard(self.residence(name).name, start)
+            self.loader.discard(self.residence(name).name, start)
 
-    def supply(self) -> dict[str, str]:
-        """See that every owner has its shards. Gives the workers' name for each table."""
+    def supply(self) -> Layout:
+        """See that every owner has its shards, and every shard its standby copy if it needs one."""
+        self.group.check(dict.fromkeys(owner.worker for owner in self.shard_map.owners))
         for name, table in self.tables.items():
             shape = () if name == "weights" else (table.width,)
-            self.group.supply(self.residence(name), table, shape, self.shard_map)
-        return {name: self.residence(name).name for name in self.tables}
+            self.loader.supply(self.residence(name), table, shape, self.shard_map)
+        names = {name: self.residence(name).name for name in self.tables}
+        return Layout(self.shard_map, self.source.count, names)
 
     def after(self, fault: DeviceFault) -> tuple[Placement, str]:
         group = self.group
         with group.lock:
             if isinstance(fault, WorkerDeviceFault):
                 group.on_cpu.add(fault.worker)
+            group.nccl_works &= not isinstance(fault, NcclFault)
             placement, live = self.latest(), []
             with suppress(DeviceFault):
                 live = list(group.refresh())
             if not live:
                 return self._locally(), _LOCALLY
-            if moves := _moves(placement.shard_map, live):
+            standbys = self.loader.standbys(self.holdings.rows.name, placement.shard_map)
+            if moves := _moves(placement.shard_map, live, standbys):
                 group.successors[placement.shard_map] = placement.shard_map.moved(moves)
         if isinstance(fault, WorkerDeviceFault):
             return self.latest(), "that worker goes on with its CPU"
+        if isinstance(fault, NcclFault):
+            return self.latest(), "they go on through Dask's connections"
+        if standbys and moves.keys() <= standbys.keys():
+            return self.latest(), "its shards are taken over from their copies"
         return self.latest(), "its shards are rebuilt on the other workers"
 
     def _locally(self) -> Placement:
-        ranks, group, table = len(self.shard_map.owners), self.group, self.holdings.rows.name
-        for shard in self.shard_map:
-            if (shard.start, shard.stop) in group.fingerprints.get(table, ()):
-                group.verify(table, shard, fingerprint(self.source, shard.start, shard.stop))
-        return self.on(choose_devices(_local_device(group.device), ranks, None))
+        ranks, table = len(self.shard_map.owners), self.holdings.rows.name
+        for cut in self.loader.fingerprints(table).copy():
+            if cut[1] <= self.source.count:
+                self.loader.verify(table, cut, fingerprint(self.source, *cut))
+        return self.on(choose_devices(_local_device(self.group.device), ranks, None))
 
 
 def _local_device(device: str) -> str:
@@ -138,22 +153,26 @@ def _most_free(
     return {owner: room for owner, room in rooms.items() if owner in chosen}
 
 
-def _moves(shard_map: ShardMap, live: list[Owner]) -> dict[int, Owner]:
-    """Each orphan goes whole to the owner with the fewest rows, on its own worker if that lives.
+def _moves(shard_map: ShardMap, live: list[Owner], standbys: Mapping[int, str]) -> dict[int, Owner]:
+    """Each orphan goes whole to the owner with the fewest rows: on its own worker if that lives,
+    or else on the one that has its standby copy.
 
     Ops that are replayed have room for the owners they began with, so there must never be more.
     """
     rows = shard_map.by_owner([shard.rows for shard in shard_map])
     orphans = [at for at, shard in enumerate(shard_map) if shard.rows and shard.owner not in live]
-    workers = {shard_map[at].worker for at in orphans}
+    workers, copies = {shard_map[at].worker for at in orphans}, set(map(standbys.get, orphans))
     idle = sorted(
-        (owner for owner in live if owner not in rows), key=lambda o: o.worker not in workers
+        (owner for owner in live if owner not in rows),
+        key=lambda o: (o.worker not in workers, o.worker not in copies),
     )
     loads = {owner: count for owner, count in rows.items() if owner in live}
     loads |= dict.fromkeys(idle[: len(rows) - len(loads)], 0)
     moves = {}
     for at in orphans:
         shard = shard_map[at]
-        moves[at] = min(loads, key=lambda owner: (owner.worker != shard.worker, loads[owner]))
+        moves[at] = min(
+            loads, key=lambda o: (o.worker != shard.worker, o.worker != standbys.get(at), loads[o])
+        )
         loads[moves[at]] += shard.rows
     return moves

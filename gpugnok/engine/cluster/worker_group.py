@@ -1,45 +1,54 @@
-"""The shard actors of one table's shards: which are alive, and what each has been given."""
+"""The shard actors of one table's shards: which are alive, and calls on them."""
 
 import pickle
 import threading
 import uuid
-import weakref
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import gpugnok
 from gpugnok.config import current_config
-from gpugnok.engine.cluster.link import Link, Lost
-from gpugnok.engine.cluster.shard_actor import Command, Load, ShardActor, WorkerInfo, load_chunk
+from gpugnok.engine.cluster.link import Call, Link, Lost
+from gpugnok.engine.cluster.messages import Command, Request, actor_name, dumps
+from gpugnok.engine.cluster.peers import Aborted, PeerLost
+from gpugnok.engine.cluster.shard_actor import CLOSING_SECONDS, ShardActor, load_chunk
+from gpugnok.engine.cluster.shard_store import Load, WorkerInfo
 from gpugnok.engine.executors.base import OutOfMemory
-from gpugnok.engine.memory.residence import DeviceCopies
-from gpugnok.engine.memory.sparse_rows import SparseRows
-from gpugnok.engine.shards import CPU, Owner, Shard, ShardMap
-from gpugnok.engine.source import STEP_BYTES, Portion, RowSource, in_steps
+from gpugnok.engine.report import Network
+from gpugnok.engine.shards import CPU, Owner, ShardMap
+from gpugnok.engine.source import Portion
 from gpugnok.errors import DeviceError, DeviceFault, InputError, warn
-from gpugnok.kernels.runtime.stream import Traffic
 
 
 class WorkerGroup:
     def __init__(self, link: Link, device: str) -> None:
         self.link, self.device = link, device
-        #: StepResult while workers join, and while shards are loaded or change owner.
+        #: Held while workers join, and while shards are loaded or change owner.
         self.lock = threading.RLock()
         #: Workers that are dead or hung; and those whose devices failed, which use their CPUs.
         self.lost: dict[str, str] = {}
         self.on_cpu: set[str] = set()
         #: The map that replaced each map which lost an owner.
         self.successors: dict[ShardMap, ShardMap] = {}
-        #: By table, and by a shard's first and last row.
-        self.fingerprints: dict[str, dict[tuple[int, int], str]] = {}
+        #: Cleared once NCCL has failed among these workers.
+        self.nccl_works = True
         self._name = uuid.uuid4().hex
         self._actors: dict[str, Any] = {}
         #: The workers whose shard actors have ever started.
         self._started: set[str] = set()
-        self._loaded: dict[str, set[tuple[str, int, int]]] = {}
+
+    @property
+    def workers(self) -> list[str]:
+        """Those that are not known to be lost."""
+        return list(self._actors)
+
+    def may_use_nccl(self, shard_map: ShardMap) -> bool:
+        """NCCL encrypts nothing, so it is not used on a cluster that has TLS."""
+        return self.nccl_works and all(
+            device.startswith("cuda") and not worker.startswith(("tls:", "wss:"))
+            for worker, device in shard_map.owners
+        )
 
     def refresh(self, wait: bool = False) -> dict[Owner, int]:
         """Every live worker's devices, with their room. Workers that are new get a shard actor."""
@@ -50,7 +59,7 @@ class WorkerGroup:
             )
             for worker in listed:
                 if worker not in self._actors and worker not in self.lost:
-                    task = ShardActor, self._name, gpugnok.__version__
+                    task = ShardActor, self._name, gpugnok.__version__, self.link.deadline
                     self._actors[worker] = self.link.start(worker, *task, actor=True)
             while lost := self.link.finish({w: [actor] for w, actor in self._actors.items()}):
                 self._lose(lost)
@@ -64,7 +73,7 @@ class WorkerGroup:
             requests = {
                 w: [("describe", CPU if w in self.on_cpu else self.device)] for w in self._actors
             }
-            answers: dict[str, WorkerInfo] = self._ask(requests)
+            answers: dict[str, WorkerInfo] = self.ask(requests)
             for worker, answer in answers.items():
                 _raise_if_error(worker, answer)
                 for warning in answer.warnings:
@@ -73,32 +82,78 @@ class WorkerGroup:
                 Owner(w, d): room for w in sorted(answers) for d, room in answers[w].rooms.items()
             }
 
-    def call(self, commands: Mapping[str, Sequence[Command]]) -> dict[str, Any]:
+    def call(
+        self,
+        commands: Mapping[str, Sequence[Command]],
+        session: str | None = None,
+        network: Network | None = None,
+    ) -> dict[str, Any]:
         """Each worker's last result. Once all have answered or are lost, it raises any fault."""
         self.check(commands)
-        answers = self._ask(commands)
+        answers = self.ask(commands, session, network)
         self.check(commands)
-        for worker, answer in answers.items():
-            if isinstance(answer, DeviceFault) and not isinstance(answer, OutOfMemory):
-                raise WorkerDeviceFault(answer.kind, worker, answer.device, answer.detail)
-            _raise_if_error(worker, answer)
-        return answers
+        self.raise_if_failed(answers)
+        return {worker: answers[worker] for worker in commands}
 
-    def check(self, workers: Mapping[str, Any]) -> None:
+    def raise_if_failed(self, answers: Mapping[str, Any]) -> None:
+        errors = [(w, answer) for w, answer in answers.items() if isinstance(answer, Exception)]
+        # The first error is the cause, unless it only tells of another worker's.
+        errors.sort(key=lambda pair: (isinstance(pair[1], Aborted), isinstance(pair[1], PeerLost)))
+        for worker, error in errors:
+            if isinstance(error, PeerLost):
+                if error.worker is None:
+                    raise NcclFault("lost", "NCCL among the workers", error.why)
+                self._lose({error.worker: Lost(error.why)})
+                self.check([error.worker])
+            if isinstance(error, DeviceFault) and not isinstance(error, OutOfMemory):
+                raise WorkerDeviceFault(error.kind, worker, error.device, error.detail)
+            _raise_if_error(worker, error)
+
+    def check(self, workers: Iterable[str]) -> None:
         if lost := [worker for worker in workers if worker in self.lost]:
             raise DeviceFault("lost", ", ".join(lost), self.lost[lost[0]])
 
-    def post(self, workers: Sequence[str] | None, command: Command, wait: float = 0.0) -> None:
-        actors, payload = dict(self._actors), _payload([command])
-        requests = {w: (actors[w], payload) for w in workers or actors if w in actors}
-        self.link.post(requests, wait)
+    def post(self, workers: Sequence[str], command: Command) -> None:
+        self.link.post(
+            self._call(dict.fromkeys(workers, Request("serve", None, _payload([command]))))
+        )
 
-    def _ask(self, commands: Mapping[str, Sequence[Command]]) -> dict[str, Any]:
+    def close_session(self, session: str, workers: Sequence[str]) -> None:
+        self.link.post(
+            self._call(dict.fromkeys(workers, Request("close", session))), CLOSING_SECONDS
+        )
+
+    def _call(self, requests: Mapping[str, Request]) -> Call:
         actors = dict(self._actors)
-        requests = {w: (actors[w], _payload(own)) for w, own in commands.items() if w in actors}
-        answers = self.link.call(requests)
+        live = {worker: request for worker, request in requests.items() if worker in actors}
+        return Call(self._name, live, list(actors.values()))
+
+    def ask(
+        self,
+        commands: Mapping[str, Sequence[Command]],
+        session: str | None = None,
+        network: Network | None = None,
+        patience: float | None = None,
+    ) -> dict[str, Any]:
+        """Each live worker's last result or its error, in the order in which they came.
+
+        When one worker of a `session` fails, the others are stopped, and waited for `patience`
+        seconds at most. The call is counted in `network`.
+        """
+        distinct = {id(own): own for own in commands.values()}
+        requests = {key: Request("serve", session, _payload(own)) for key, own in distinct.items()}
+        call = self._call({worker: requests[id(own)] for worker, own in commands.items()})
+        if session is not None:
+            seconds = self.link.deadline if patience is None else patience
+            call = call._replace(abort=Request("abort", session, dumps(seconds)))
+        answers = self.link.call(call)
         self._lose({w: answer for w, answer in answers.items() if isinstance(answer, Lost)})
-        return {w: pickle.loads(a) for w, a in answers.items() if not isinstance(a, Lost)}
+        payloads = {w: a.payload for w, a in answers.items() if not isinstance(a, Lost)}
+        if network is not None:
+            network.client_calls += 1
+            network.client_bytes += sum(len(own.payload) for own in call.requests.values())
+            network.client_bytes += sum(map(len, payloads.values()))
+        return {worker: pickle.loads(payload) for worker, payload in payloads.items()}
 
     def _lose(self, lost: Mapping[str, Lost]) -> None:
         """A hung worker that wakes is told by the scheduler to drop the shard actor that it had."""
@@ -106,88 +161,12 @@ class WorkerGroup:
             self.lost.setdefault(worker, how.why)
             self._actors.pop(worker, None)
 
-    def supply(
-        self,
-        residence: DeviceCopies,
-        source: RowSource,
-        shape: tuple[int, ...],
-        shard_map: ShardMap,
-    ) -> None:
-        """Load each run that its owner lacks. The workers keep it while `residence` lives."""
-        table = residence.name
-        with self.lock:
-            if table not in self._loaded:
-                self._loaded[table], self.fingerprints[table] = set(), {}
-                weakref.finalize(residence, _drop, weakref.ref(self), table).atexit = False
-            runs = [run for run in shard_map.runs() if _key(run) not in self._loaded[table]]
-            if runs:
-                load = Load(table, uuid.uuid4().hex)
-                self._load(load, source, shape, runs)
-                self._commit(load, shard_map, runs)
-                self._loaded[table].update(map(_key, runs))
-
-    def discard(self, table: str, start: int) -> None:
-        """Have the runs from this row on loaded anew when they are next needed."""
-        with self.lock:
-            if table in self._loaded:
-                self._loaded[table] = {key for key in self._loaded[table] if key[1] < start}
-                for cut in [cut for cut in self.fingerprints[table] if cut[0] >= start]:
-                    del self.fingerprints[table][cut]
-
-    def _load(
-        self, load: Load, source: RowSource, shape: tuple[int, ...], runs: Sequence[Shard]
-    ) -> None:
-        """Workers read what they can for themselves, and the client sends the rest."""
-        if source.sparse is not None:
-            self._load_sparse(load, source.sparse, runs)
-            return
-        commands, gaps = defaultdict[str, list[Command]](list), defaultdict(list)
-        chunks: list[tuple[str, Portion]] = []
-        for worker in {run.worker for run in runs}:
-            own = [run for run in runs if run.worker == worker]
-            commands[worker].append(("reserve", load, shape, source.dtype, own))
-        for run in runs:
-            done = run.start
-            for portion in source.portions(run.start, run.stop):
-                gaps[run.worker].append((done, portion.start))
-                if portion.chunk is None:
-                    commands[run.worker].append(("read", load, portion))
-                else:
-                    chunks.append((run.worker, portion))
-                done = portion.stop
-            gaps[run.worker].append((done, run.stop))
-        self.call(commands)
-        if chunks:
-            self._compute(load, chunks)
-
-        unread = {w: [gap for gap in own if gap[0] < gap[1]] for w, own in gaps.items()}
-        host = source.on_host(Traffic()) if any(unread.values()) else None
-
-        def puts(ranges: Sequence[tuple[int, int]]) -> Iterator[list[Command]]:
-            for start, stop in ranges:
-                assert host is not None
-                yield from ([("put", load, *step)] for step in in_steps(host, source, start, stop))
-
-        for turn in zip_longest(*map(puts, unread.values())):
-            self.call({worker: own for worker, own in zip(unread, turn, strict=True) if own})
-
-    def _load_sparse(self, load: Load, rows: SparseRows, runs: Sequence[Shard]) -> None:
-        def commands(worker: str) -> Iterator[list[Command]]:
-            yield [("reserve_sparse", load, rows.shape[0], rows.dtype)]
-            for run in (run for run in runs if run.worker == worker):
-                for _, step in rows.steps(run.start, run.stop, STEP_BYTES):
-                    yield [("put_sparse", load, run, step)]
-
-        workers = {run.worker for run in runs}
-        for turn in zip_longest(*map(commands, workers)):
-            self.call({worker: own for worker, own in zip(workers, turn, strict=True) if own})
-
-    def _compute(self, load: Load, chunks: Sequence[tuple[str, Portion]]) -> None:
+    def compute(self, load: Load, chunks: Sequence[tuple[str, Portion]]) -> None:
         """Only live workers may run the tasks: the scheduler would trust a hung one for minutes."""
         link, tasks = self.link, {worker: list[Any]() for worker in self._actors}
         made = link.client.compute([portion.chunk for _, portion in chunks], workers=list(tasks))
         for (worker, portion), chunk in zip(chunks, made, strict=True):
-            arguments = f"{self._name} {worker}", load, portion.without_chunk(), chunk
+            arguments = actor_name(self._name, worker), load, portion.without_chunk(), chunk
             tasks[worker].append(link.start(worker, load_chunk, *arguments, actor=False))
         del made, chunk, arguments  # so that each chunk is freed as soon as it is loaded
         self._lose(link.finish(tasks))
@@ -199,25 +178,9 @@ class WorkerGroup:
                 if task.status != "finished":
                     raise DeviceError(_ONLY_COPY)
 
-    def _commit(self, load: Load, shard_map: ShardMap, runs: Sequence[Shard]) -> None:
-        shards = defaultdict[str, list[Shard]](list)
-        for run in runs:
-            shards[run.worker] += [
-                s for s in shard_map if s.rows and run.start <= s.start < run.stop
-            ]
-        answers = self.call({worker: [("commit", load, own)] for worker, own in shards.items()})
-        for worker, own in shards.items():
-            for shard, found in zip(own, answers[worker], strict=True):
-                self.verify(load.table, shard, found)
 
-    def verify(self, table: str, shard: Shard, fingerprint: str) -> None:
-        """A shard that is loaded again must have the rows that the fit began with."""
-        known = self.fingerprints[table].setdefault((shard.start, shard.stop), fingerprint)
-        if known != fingerprint:
-            raise InputError(
-                f"the rows from {shard.start:,} up to {shard.stop:,} were read again after a "
-                "fault, and have changed; a source must give the same rows each time"
-            )
+class NcclFault(DeviceFault):
+    """Every worker answers, but NCCL has failed among them."""
 
 
 class WorkerDeviceFault(DeviceFault):
@@ -232,10 +195,6 @@ class WorkerDeviceFault(DeviceFault):
 _ONLY_COPY = "the only copy of some rows was on a worker that is lost, and Dask cannot remake them"
 
 
-def _key(run: Shard) -> tuple[str, int, int]:
-    return run.worker, run.start, run.version
-
-
 def _payload(commands: Sequence[Command]) -> bytes:
     config = current_config()
     folder = Path(config.temp_directory).absolute() if config.temp_directory else None
@@ -245,7 +204,7 @@ def _payload(commands: Sequence[Command]) -> bytes:
         "temp_directory": folder and str(folder),
     }
     given = {name: value for name, value in settings.items() if value is not None}
-    return pickle.dumps((given, commands), pickle.HIGHEST_PROTOCOL)
+    return dumps((given, commands))
 
 
 def _raise_if_error(worker: str, answer: Any) -> None:
@@ -255,9 +214,3 @@ def _raise_if_error(worker: str, answer: Any) -> None:
         raise OSError(answer.errno, f"on worker {worker}, {answer.strerror}")
     if isinstance(answer, Exception):
         raise answer
-
-
-def _drop(reference: weakref.ref[WorkerGroup], table: str) -> None:
-    if (group := reference()) is not None:
-        del group._loaded[table], group.fingerprints[table]
-        group.post(None, ("drop", table))

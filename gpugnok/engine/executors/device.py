@@ -39,6 +39,7 @@ from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.base import (
     Accumulating,
     Derivation,
+    Merge,
     Op,
     Reduction,
     Rounds,
@@ -89,6 +90,8 @@ class DeviceExecutor:
         self._shares: list[float] = []
         self._programs: ProgramRunner | None = None
         self._busy_since: float | None = None
+        #: Merges the first device's buffer with other processes', without the host, and waits.
+        self.between_processes: Callable[[Stream, Buffer, Merge], None] | None = None
         try:
             self._open()
         except BaseException as error:
@@ -254,12 +257,27 @@ class DeviceExecutor:
 
     def _share(self, sums: Sequence[Buffer], shared: bool) -> Iterator[Array]:
         """Pause after a round. The caller adds other processes' sums to those that are `shared`."""
-        if not shared:
-            yield _NO_SUMS
+        if shared and self.between_processes is None:
+            yield (merged := self._fetch(sums))
+            for stream, own in zip(self._streams, sums, strict=True):
+                stream.copy(own, stream.send(merged))
             return
-        yield (merged := self._fetch(sums))
-        for stream, own in zip(self._streams, sums, strict=True):
-            stream.copy(own, stream.send(merged))
+        if shared:
+            self.merge_between_processes(sums, "sum")
+        yield _NO_SUMS
+
+    def merge_between_processes(self, copies: Sequence[Buffer], merge: Merge) -> None:
+        """Merge buffers in place that this process's devices have already merged."""
+        assert self.between_processes is not None
+        if not copies[0].size:
+            return
+        for stream in self._streams:
+            stream.wait(None if self._all_reduce is None else allreduce.DEADLINE)
+        self.between_processes(self._streams[0], copies[0], merge)
+        for stream, own in zip(self._streams[1:], copies[1:], strict=True):
+            stream.copy(own, copies[0])
+        for stream in self._streams[1:]:
+            stream.wait()  # before the first device writes its buffer again
 
     def _program(self, op: Program[Any], shared: bool) -> Generator[Array, None, Copies]:
         def merge(sums: Sequence[Buffer]) -> Iterator[Array]:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -214,7 +215,14 @@ class HostExecutor:
             for start, stop in self._spans
         ]
         began, site = time.perf_counter(), Site(spans, self._rank, shared, HostArray)
-        accumulators = yield from self._programs.run(op, site)
+        with closing(self._programs.run(op, site)) as exchanges:
+            try:
+                while True:
+                    exchange, paused = next(exchanges), time.perf_counter()
+                    yield exchange
+                    began += time.perf_counter() - paused  # or a straggler's peers would look slow
+            except StopIteration as end:
+                accumulators: Array = end.value
         self._record(op.n_runs, time.perf_counter() - began)
         for values in inputs.values():
             for span in self._spans:

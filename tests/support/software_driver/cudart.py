@@ -202,7 +202,9 @@ def cudaStreamSynchronize(handle: Handle):
 
 @starts_cuda
 def cudaStreamQuery(handle: Handle):
-    return NOT_READY if machine.stream(handle).card.hanging else cudaStreamSynchronize(handle)
+    stream = machine.stream(handle)
+    busy = stream.card.hanging or stream.is_held_up()
+    return NOT_READY if busy else cudaStreamSynchronize(handle)
 
 
 @starts_cuda

@@ -72,6 +72,8 @@ class Stream:
     def __init__(self, card, *, default=False, blocking=False):
         self.card, self.default, self.blocking = card, default, blocking
         self.work = deque()
+        #: Whether its work is held up by another process.
+        self.is_held_up = lambda: False
 
     def submit(self, task):
         """A card's default stream and its blocking streams wait for each other."""

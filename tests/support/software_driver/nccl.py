@@ -1,6 +1,7 @@
-"""NCCL, for one process that drives every rank: all-reduces of 64-bit integers."""
+"""NCCL's all-reduces of 64-bit integers, within a process or with a rank in each of several."""
 
 import ctypes
+import os
 import threading
 from dataclasses import dataclass
 from functools import cache
@@ -18,6 +19,7 @@ from tests.support.software_driver.entry_points import (
     static_text,
 )
 from tests.support.software_driver.machine import Card, machine
+from tests.support.software_driver.nccl_member import Member
 
 VERSION = 22809
 
@@ -38,6 +40,10 @@ class _Group(threading.local):
 
 
 _group = _Group()
+
+
+class _UniqueId(ctypes.Structure):
+    _fields_ = (("internal", ctypes.c_ubyte * 128),)
 
 
 @entry_point
@@ -61,6 +67,25 @@ def ncclCommInitAll(handles: SizeOut, count: Int, indices: IntOut):
 
 
 @entry_point
+def ncclGetUniqueId(target: Address):
+    """A real one holds an address, and so zeros."""
+    ctypes.memmove(target, bytes(8) + os.urandom(120), 128)
+
+
+@entry_point
+def ncclCommInitRankConfig(handle: SizeOut, count: Int, name: _UniqueId, rank: Int, _: Address):
+    if machine.nccl_status:
+        return machine.nccl_status
+    handle[0] = machine.register(Member(machine.card, bytes(name), rank, count))
+    return 0
+
+
+@entry_point
+def ncclCommGetAsyncError(handle: Handle, status: IntOut):
+    status[0] = machine.objects[handle].status
+
+
+@entry_point
 def ncclCommDestroy(handle: Handle):
     del machine.objects[handle]
 
@@ -68,6 +93,9 @@ def ncclCommDestroy(handle: Handle):
 @entry_point
 def ncclCommAbort(handle: Handle):
     """Outside a group, one rank could wait for ever on the next."""
+    if isinstance(member := machine.objects[handle], Member):
+        member.aborted = True
+        return ncclCommDestroy(handle)
     return _INVALID_USAGE if _group.calls is None else ncclCommDestroy(handle)
 
 
@@ -86,15 +114,17 @@ def ncclAllReduce(
     handle: Handle,
     stream_handle: Handle,
 ):
-    if _group.calls is None:
-        return _INVALID_USAGE
     rank, stream = machine.objects.get(handle), machine.stream(stream_handle)
+    if _group.calls is None and not isinstance(rank, Member):
+        return _INVALID_USAGE
     cards = {stream.card, machine.block_at(source).card, machine.block_at(target).card}
     if rank is None or cards != {rank.card} or dtype != _UINT64:
         return _INVALID_ARGUMENT
     cells = [
         np.ctypeslib.as_array((ctypes.c_uint64 * count).from_address(at)) for at in (source, target)
     ]
+    if isinstance(rank, Member):
+        return rank.all_reduce(stream, *cells, _REDUCTIONS[operation])
     return _group.calls.append((rank, stream, *cells, _REDUCTIONS[operation]))
 
 

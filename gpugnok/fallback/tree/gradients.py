@@ -56,6 +56,7 @@ from gpugnok.ops.tree.gradients import (
     MAGNITUDES,
     PROBABILITY_BITS,
     SQUARED_GRADIENTS,
+    WEIGHT,
     ComputeGradients,
     LossKind,
     TreeObjective,
@@ -70,6 +71,8 @@ _NODE_WORDS = SPLIT_WORDS + GRADIENT + 1
 _ACCUMULATOR_WORDS = round_up(FIRST_MAGNITUDE + MAGNITUDES + 1, 8)
 _TARGETS, _WEIGHTS, _HELD, _SUMS, _LOSSES, _GRADIENTS, _HESSIANS, _NORMALISERS, _SPARE = range(9)
 _LINE_WORDS = BLOCK_ROWS + 8
+# A power of two, of tallies of all the magnitudes that fit in one line.
+_TALLIES = 4
 _SCRATCH_WORDS = _ACCUMULATOR_WORDS + (_SPARE + 1) * _LINE_WORDS
 
 
@@ -244,6 +247,7 @@ def _compute_gradients(state: int, task: int, thread: int) -> int:
     if job.kind == _SOFTMAX:
         _normalise(job, scratch, top, count)
     squares = curvature = 0.0
+    n_weighted = count if job.weights | job.class_weights | job.held_threshold else 0
     for output in range(outputs):
         _read(job, job.sums, top * outputs + output, outputs, count, _line(scratch, _SUMS))
         _differentiate(job, scratch, output, count)
@@ -251,17 +255,19 @@ def _compute_gradients(state: int, task: int, thread: int) -> int:
             _count_magnitudes(scratch, count)
         if job.pairs:
             _quantize(job, scratch, advance(as_words(job.pairs), top * outputs + output), count)
-        for i in range(count):  # a row of no weight may hold anything
+        for i in range(n_weighted):  # a row of no weight may hold anything
             gradients[i] = gradients[i] * weights[i] if weights[i] > 0 else 0.0
             hessians[i] = hessians[i] if weights[i] > 0 else 0.0
         squares += _dot(gradients, gradients, count)
         curvature += _dot(hessians, weights, count)
 
-    for i in range(count):
+    for i in range(n_weighted):
         losses[i], spare[i] = losses[i] if weights[i] + held[i] > 0 else 0.0, 1.0
     for which in range(EXACT_SUMS):
         if which >= SQUARED_GRADIENTS:
             value = squares if which == SQUARED_GRADIENTS else curvature
+        elif which == WEIGHT and not n_weighted:
+            value = float64(count)
         elif which < 2 or job.held_threshold:
             value = _dot(spare if which & 1 else losses, held if which & 2 else weights, count)
         else:
@@ -409,15 +415,24 @@ def _differentiate(job: _Pass, scratch: Words, output: int, count: int) -> None:
 
 @inner
 def _count_magnitudes(scratch: Words, count: int) -> None:
-    """Of the sizes in the spare line. Those that do not count go to a word past the last."""
+    """Of the sizes in the spare line. Those that do not count go to a word past the last.
+
+    Neighbouring rows add to different tallies, in the sums' line, so that none waits for the last.
+    """
     sizes, weights = _line(scratch, _SPARE), _line(scratch, _WEIGHTS)
     places, counts = as_words(_line(scratch, _NORMALISERS)), advance(scratch, FIRST_MAGNITUDE)
     for i in range(count):
         magnitude = (int64(bits_of(sizes[i])) >> 52 & 0x7FF) - 1023 + MAGNITUDE_OF_ONE
         counted = (weights[i] > 0) & (sizes[i] != 0)
-        places[i] = min(max(magnitude, 0), MAGNITUDES - 1) if counted else MAGNITUDES
+        place = min(max(magnitude, 0), MAGNITUDES - 1) if counted else MAGNITUDES
+        places[i] = place + (i & _TALLIES - 1) * (MAGNITUDES + 1)
+    tallies = as_words(_line(scratch, _SUMS))
+    clear_words(tallies, _TALLIES * (MAGNITUDES + 1))
     for i in range(count):
-        counts[places[i]] += 1
+        tallies[places[i]] += 1
+    for tally in range(_TALLIES):
+        for magnitude in range(MAGNITUDES):
+            counts[magnitude] += tallies[tally * (MAGNITUDES + 1) + magnitude]
 
 
 @inner

@@ -424,15 +424,15 @@ def _count_magnitudes(scratch: Words, count: int) -> None:
     for i in range(count):
         magnitude = (int64(bits_of(sizes[i])) >> 52 & 0x7FF) - 1023 + MAGNITUDE_OF_ONE
         counted = (weights[i] > 0) & (sizes[i] != 0)
-        place = min(max(magnitude, 0), MAGNITUDES - 1) if counted else MAGNITUDES
+        place: Any = min(max(magnitude, 0), MAGNITUDES - 1) if counted else MAGNITUDES
         places[i] = place + (i & _TALLIES - 1) * (MAGNITUDES + 1)
     tallies = as_words(_line(scratch, _SUMS))
     clear_words(tallies, _TALLIES * (MAGNITUDES + 1))
     for i in range(count):
         tallies[places[i]] += 1
     for tally in range(_TALLIES):
-        for magnitude in range(MAGNITUDES):
-            counts[magnitude] += tallies[tally * (MAGNITUDES + 1) + magnitude]
+        for at in range(MAGNITUDES):
+            counts[at] += tallies[tally * (MAGNITUDES + 1) + at]
 
 
 @inner

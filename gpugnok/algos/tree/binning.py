@@ -106,10 +106,11 @@ def _learn(rows: Partitions, levels: Sequence[int], max_bins: int) -> tuple[Binn
         cuts[firsts[column] : firsts[column] + len(own)] = own
 
     def cut(chunk: Array) -> Usage:
-        values = sample[chunk]
-        own, commonest = find_cuts(values, weights, max_bins)
+        first, stop = chunk[0], chunk[-1] + 1
+        values = sample[first:stop] if stop - first == len(chunk) else sample[chunk]
+        own, defaults = find_cuts(values, weights, max_bins)
         cuts[firsts[chunk]] = own
-        return usage_of(firsts[chunk], values, own, commonest)
+        return usage_of(firsts[chunk], values, own, defaults)
 
     numeric = np.flatnonzero(np.asarray(levels) == 0)
     chunks = np.array_split(numeric, ceil_div(len(numeric) * sample.shape[1], _CHUNK_CELLS) or 1)

@@ -30,12 +30,11 @@ class Usage(NamedTuple):
         return cls(*map(np.concatenate, zip(*parts, strict=True))) if parts else cls(*[nothing] * 3)
 
 
-def usage_of(features: Array, values: Array, cuts: Array, medians: Array) -> Usage:
+def usage_of(features: Array, values: Array, cuts: Array, defaults: Array) -> Usage:
     """An indicator's default is its lower value. Another's is one that half of its rows have."""
     narrow = np.flatnonzero(cuts[:, _MOST_BINS - 2] == np.inf)
     if len(narrow) < len(features):
-        features, values, cuts, medians = (a[narrow] for a in (features, values, cuts, medians))
-    defaults = np.where(cuts[:, 1] == np.inf, np.fmin.reduce(values, axis=1), medians)
+        features, values, cuts, defaults = (a[narrow] for a in (features, values, cuts, defaults))
     used = values != defaults[:, None]
     used[np.isnan(defaults)] = ~np.isnan(values[np.isnan(defaults)])
     bits = np.zeros((len(used), round_up(used.shape[1], 64) // 8), np.uint8)

@@ -30,7 +30,8 @@ def count_by_line(flags: Array) -> Array:
 
 
 def find_cuts(values: Array, weights: Array | None, max_bins: int) -> tuple[Array, Array]:
-    """For each line of sampled values: its cuts, and its median, with NaN as the greatest value.
+    """For each line of sampled values: its cuts, and its likely default. That is the lower of only
+    two values, and otherwise the median, with NaN as the greatest value.
 
     Cuts lie midway between neighbouring values: all of them, or those that even out the bins.
     """
@@ -60,7 +61,7 @@ def find_cuts(values: Array, weights: Array | None, max_bins: int) -> tuple[Arra
     np.copyto(middle, below, where=~((below <= middle) & (middle < above)))
     cuts = np.full((count, BINS), np.inf)
     cuts[np.arange(BINS) < n_cuts[:, None]] = middle
-    return cuts, ordered[:, size // 2]
+    return cuts, np.where(n_cuts < 2, ordered[:, 0], ordered[:, size // 2])
 
 
 def _even_places(ordered: Array, rises: Array, weights: Array | None, bins: int) -> Array:

@@ -233,7 +233,17 @@ def _abandon(tasks: Sequence[asyncio.Future[Any]]) -> None:
 
 def _client(address: str, timeout: float) -> Any:
     import dask
-    from distributed import Client
+    import distributed
+
+    class Client(distributed.Client):  # type: ignore[misc]
+        async def _reconnect(self) -> None:
+            """Dask would keep calling a cluster that was closed, and log a traceback at exit.
+            The shard actors went with the connection, and the next `Link` makes a new one."""
+            self.scheduler_comm = None
+            for state in self.futures.values():
+                state.cancel()
+            self.futures.clear()
+            await self._close()
 
     direct = dask.config.get("distributed.client.direct-to-workers", None) is not False
     options = {"name": "gpugnok", "set_as_default": False, "direct_to_workers": direct}

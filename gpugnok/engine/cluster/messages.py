@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 #: The name under which a worker answers these messages.
 HANDLER = "gpugnok"
+_INLINE_BYTES = 64 << 10
 
 #: A method's name, and its arguments.
 Command = tuple[Any, ...]
@@ -20,10 +21,8 @@ class Request(NamedTuple):
     payload: bytes = b""
 
     def message(self, group: str, worker: str) -> dict[str, Any]:
-        from distributed.protocol import to_serialize
-
         fields = {"method": self.method, "session": self.session}
-        return {"actor": actor_name(group, worker), "payload": to_serialize(self.payload), **fields}
+        return {"actor": actor_name(group, worker), "payload": _framed(self.payload), **fields}
 
 
 class Answer(NamedTuple):
@@ -42,9 +41,14 @@ class Answer(NamedTuple):
         return cls(reply["failed"], reply["payload"])
 
     def message(self) -> dict[str, Any]:
-        from distributed.protocol import to_serialize
+        return {"failed": self.failed, "payload": _framed(self.payload)}
 
-        return {"failed": self.failed, "payload": to_serialize(self.payload)}
+
+def _framed(payload: bytes) -> Any:
+    """A frame of its own saves copying a long payload, but costs a short one more than that."""
+    from distributed.protocol import to_serialize
+
+    return payload if len(payload) <= _INLINE_BYTES else to_serialize(payload)
 
 
 def actor_name(group: str, worker: str) -> str:

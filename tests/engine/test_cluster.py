@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +33,7 @@ from gpugnok.engine.cluster import link
 from gpugnok.engine.cluster.loading import Loader
 from gpugnok.engine.cluster.worker_group import _payload
 from gpugnok.engine.progress import Callback, with_callback
+from gpugnok.engine.shards import Shard
 from tests.support.clusters import (
     DEADLINE,
     SPARSE,
@@ -660,6 +662,17 @@ def test_a_killed_workers_shards_are_rebuilt(cluster, tmp_path, monkeypatch):
     assert set(partitions(fitted("pca", idle.rebalance()), "worker")) == set(cluster.workers)
 
 
+@pytest.mark.parametrize("hosts", [(1, 1, 1, 1), (1, 1, 2, 2), (1, 1, 1, 2)])
+def test_copies_go_to_another_host_where_there_is_one(hosts):
+    workers = {f"tcp://127.0.0.{host}:{port}": host for port, host in enumerate(hosts, 1)}
+    loader = Loader(SimpleNamespace(workers=list(workers)), replicas=2)
+    standbys = [loader._standby(Shard(at, at + 1, "cpu", w)) for at, w in enumerate(workers)]
+    for worker, standby in zip(workers, standbys, strict=True):
+        assert standby != worker
+        assert (workers[standby] != workers[worker]) == (2 in hosts)
+    assert len(set(standbys)) == (2 if hosts.count(2) == 1 else 4)
+
+
 def example(name):
     return runpy.run_path(str(Path(__file__).parents[2] / "examples/run" / name))["train"]
 
@@ -781,13 +794,16 @@ def test_tls_and_a_scheduler_lost_in_mid_run(tmp_path):
             f"distributed.comm.tls.{role}.cert": cert,
         }
     with dask.config.set(settings), LoopbackCluster(environment=environment(settings)) as cluster:
-        cluster.scale(1)
+        cluster.scale(2)
         with on(cluster):
-            assert partitions(fitted("pca", X), "worker")[0].startswith("tls://127.0.0.1")
+            data = gg.Dataset(X, device="cpu", replicas=2)  # both go from worker to worker
+            assert gg.run(lambda worker: worker.allreduce(len(worker.X)), data) == [len(X)] * 2
+            assert all(shard.worker.startswith("tls://127.0.0.1") for shard in data.shard_map)
 
             def crash():
                 cluster.scheduler.kill()
-                next(iter(cluster.workers.values())).wait(60)  # workers end with their scheduler
+                for process in cluster.workers.values():
+                    process.wait(60)  # workers end with their scheduler
 
             with one_fallback("finishing on this machine"), at_iteration(1, crash):
                 model = fitted("kmeans", X)

@@ -235,7 +235,7 @@ def _client(address: str, timeout: float) -> Any:
     import dask
     import distributed
 
-    class Client(distributed.Client):  # type: ignore[misc]
+    class Client(distributed.Client):
         async def _reconnect(self) -> None:
             """Dask would keep calling a cluster that was closed, and log a traceback at exit.
             The shard actors went with the connection, and the next `Link` makes a new one."""
@@ -247,7 +247,7 @@ def _client(address: str, timeout: float) -> Any:
 
     direct = dask.config.get("distributed.client.direct-to-workers", None) is not False
     options = {"name": "gpugnok", "set_as_default": False, "direct_to_workers": direct}
-    client = Client.__new__(Client)
+    client: Any = Client.__new__(Client)
     try:
         client.__init__(address, loop=_runner(os.getpid()).loop, timeout=timeout, **options)
     except Exception:

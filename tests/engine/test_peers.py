@@ -99,3 +99,15 @@ def test_ranks_that_differ_in_an_all_reduce_are_told():
     for error in on_ranks(2, lambda rank: rank.all_reduce(np.ones(1 + rank.rank), "sum")):
         assert isinstance(error, gg.InputError)
         assert "shape (1,)" in str(error) and "shape (2,)" in str(error)
+
+
+def test_a_rank_that_was_released_with_a_letter_on_its_way_ends_as_cancelled():
+    def work(rank):
+        if rank.rank == 0:
+            threading.Timer(0.05, rank.mailbox.abort).start()
+            with pytest.raises(gg.TrainingCancelled):
+                rank.all_reduce(np.ones(1), "sum")
+            rank.settle()
+
+    error, _ = on_ranks(2, work, frozen=("worker 1",))
+    assert isinstance(error, gg.TrainingCancelled)

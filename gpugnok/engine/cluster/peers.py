@@ -238,8 +238,8 @@ class Peers:
                     why = f"an all-reduce did not end in {self._wire.deadline:g} s"
                     raise PeerLost(self._culprit(recent, awaited), why)
         except BaseException:
-            for _, delivery in self._in_transit:
-                delivery.cancel()
+            while self._in_transit:
+                self._in_transit.pop()[1].cancel()
             raise
         finally:
             for question in questions.values():

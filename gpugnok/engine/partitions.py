@@ -250,6 +250,7 @@ class Partitions:
                 progress.announce(progress.Progress(*now))
             if history.converged:
                 return
+            progress.stop_if_cancelled()  # an iteration need not run an op
 
     def report(self, history: History) -> Report:
         placement, seconds = self.placement, time.perf_counter() - self._began

@@ -243,7 +243,7 @@ def test_rows_are_binned_once_and_prefixes_and_penalties_cost_nothing(device, mo
     seen = ops_run(monkeypatch, lambda: search("boosting", device=device, parallelism=2))
     assert seen.count("Bin") == 1
     # Folds × depths × the most trees, and the refit.
-    assert 0 < seen.count("GradientPairs") <= 2 * 2 * 3 + 3
+    assert 0 < seen.count("GrowTrees") <= 2 * 2 * 3 + 3
     seen = ops_run(monkeypatch, lambda: search("ridge", device=device, parallelism=2))
     assert seen.count("Gram") == 2 + 1
 

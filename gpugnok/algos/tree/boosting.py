@@ -15,6 +15,7 @@ from gpugnok.algos.tree.quantization import Quantizer, peak_and_bulk
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions, Pending
 from gpugnok.engine.report import History
+from gpugnok.fixedpoint import AccumulatorOverflow
 from gpugnok.ops.tree.ensemble import AddTrees, Trees
 from gpugnok.ops.tree.gradients import (
     ComputeGradients,
@@ -163,6 +164,8 @@ class _Booster:
     ) -> ScoreUpdate:
         """Take a Newton step in every leaf, or else a quantile of its residuals."""
         rows, objective, loss, units = self._rows, self._objective, self._loss, started.units
+        if evaluation.magnitudes[-1]:  # past the last magnitude no unit fits the gradients
+            raise AccumulatorOverflow
         sums = grown.nodes["sums"]
         values = sums[:, GRADIENT].astype(np.float64)
         clipped = loss.clips and self._quantizer.clips(

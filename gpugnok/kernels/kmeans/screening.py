@@ -39,7 +39,9 @@ def screens(centres: Centres) -> bool:
 
 def _centre_tiles(width: int) -> int:
     """Tiles of centres scored together. Rows that are read again for each group want large ones."""
-    return 4 if width <= _KEPT_WIDTH else 8
+    if width > _KEPT_WIDTH:
+        return 8
+    return 4 if width <= _KEPT_WIDTH - _TILE_DEPTH else 2  # the widest rows leave no more registers
 
 
 @cache

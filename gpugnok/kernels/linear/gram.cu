@@ -289,16 +289,19 @@ KERNEL gram(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targets,
   int top, left;
   locate(threadIdx.x % SQUARES, top, left);
 
-  const i64 stride = i64(gridDim.x) * BLOCK_ROWS;
-  const auto rows_from = [&](i64 row, int most) { return int(lesser<i64>(most, n - row)); };
-  const auto stored = [&](i64 row) {
-    return block_starts ? block_starts[u64(row) / BLOCK_ROWS] + i64(u64(row) % BLOCK_ROWS) : row;
+  // A row is known by its block and its place there, which takes fewer registers than its number.
+  const auto rows_of = [&](u32 block) {
+    return int(lesser<i64>(BLOCK_ROWS, n - i64(block) * BLOCK_ROWS));
   };
-  i64 start = i64(blockIdx.x) * BLOCK_ROWS;
+  const auto stored = [&](u32 block) {
+    return block_starts ? block_starts[block] : i64(block) * BLOCK_ROWS;
+  };
+  const u32 blocks = u32((n + BLOCK_ROWS - 1) / BLOCK_ROWS);
+  u32 block = blockIdx.x;
   Fetched next = {};
-  if (start < n) fetch_stage(next, from, stored(start), rows_from(start, STAGE_ROWS));
-  for (; start < n; start += stride) {
-    const int length = rows_from(start, BLOCK_ROWS);
+  if (block < blocks) fetch_stage(next, from, stored(block), lesser(STAGE_ROWS, rows_of(block)));
+  for (; block < blocks; block += gridDim.x) {
+    const int length = rows_of(block);
     Sums sums = {};
     for (int done = 0; done < length; done += STAGE_ROWS) {
       const int count = lesser(STAGE_ROWS, length - done);
@@ -311,12 +314,15 @@ KERNEL gram(const SOURCE* __restrict__ rows, const SOURCE* __restrict__ targets,
       } else {
         write_stage<false, true>(shared, sums, next, count);
       }
-      if (BORDER == 0) write_inner_tails(shared, from, stored(start + done), count);
+      if (BORDER == 0) write_inner_tails(shared, from, stored(block) + done, count);
 
-      const int rest = length - done - count;
-      const i64 first = rest ? start + done + count : start + stride;
-      const int most = rest ? lesser(STAGE_ROWS, rest) : STAGE_ROWS;
-      if (first < n) fetch_stage(next, from, stored(first), rows_from(first, most));
+      const bool is_last = done + count == length;
+      const u32 coming = is_last ? block + gridDim.x : block;
+      const int first = is_last ? 0 : done + count;
+      if (coming < blocks) {
+        fetch_stage(next, from, stored(coming) + first,
+                    lesser(STAGE_ROWS, rows_of(coming) - first));
+      }
       __syncthreads();
       multiply_stage(sums, shared.z, top, left, count);
     }

@@ -288,6 +288,20 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         which run the CUDA kernels slowly on the CPU, for tests.
     verbose : bool or int, default=False
         Whether to draw a progress bar on standard error.
+    max_leaf_nodes : int or None, default=None
+        The maximum number of leaves of a tree, which then grows best first: the leaf whose split
+        gains most is split next. `max_depth` still holds. None sets no limit.
+    monotonic_cst : array-like of shape (n_features,), dict or None, default=None
+        For each column, 1 if the probability of the second of two classes may only rise with it,
+        -1 if it may only fall, and 0 for no constraint. A dict maps some columns, by name or
+        position, to those. A categorical column cannot be constrained.
+    interaction_cst : list of lists of columns, "pairwise", "no_interactions" or None, default=None
+        Sets of columns, by name or position. The columns on a path from a tree's root are all in
+        one set, and those in no set form a further one. "pairwise" allows a path any two columns,
+        and "no_interactions" any one.
+    min_child_weight : float, default=0.0
+        The minimum sum of hessians in a leaf, as in XGBoost. With the squared error, that is the
+        sum of its rows' weights.
 
     Attributes
     ----------
@@ -353,6 +367,10 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
+        max_leaf_nodes: int | None = None,
+        monotonic_cst: Any = None,
+        interaction_cst: Any = None,
+        min_child_weight: float = 0.0,
     ) -> None:
         self.loss = loss
         self.learning_rate = learning_rate
@@ -376,6 +394,10 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
+        self.max_leaf_nodes = max_leaf_nodes
+        self.monotonic_cst = monotonic_cst
+        self.interaction_cst = interaction_cst
+        self.min_child_weight = min_child_weight
 
     def decision_function(self, X: Any) -> Any:
         """Compute each row's raw scores.
@@ -533,6 +555,20 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         which run the CUDA kernels slowly on the CPU, for tests.
     verbose : bool or int, default=False
         Whether to draw a progress bar on standard error.
+    max_leaf_nodes : int or None, default=None
+        The maximum number of leaves of a tree, which then grows best first: the leaf whose split
+        gains most is split next. `max_depth` still holds. None sets no limit.
+    monotonic_cst : array-like of shape (n_features,), dict or None, default=None
+        For each column, 1 if the prediction may only rise with it,
+        -1 if it may only fall, and 0 for no constraint. A dict maps some columns, by name or
+        position, to those. A categorical column cannot be constrained.
+    interaction_cst : list of lists of columns, "pairwise", "no_interactions" or None, default=None
+        Sets of columns, by name or position. The columns on a path from a tree's root are all in
+        one set, and those in no set form a further one. "pairwise" allows a path any two columns,
+        and "no_interactions" any one.
+    min_child_weight : float, default=0.0
+        The minimum sum of hessians in a leaf, as in XGBoost. With the squared error, that is the
+        sum of its rows' weights.
 
     Attributes
     ----------
@@ -594,6 +630,10 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
+        max_leaf_nodes: int | None = None,
+        monotonic_cst: Any = None,
+        interaction_cst: Any = None,
+        min_child_weight: float = 0.0,
     ) -> None:
         self.loss = loss
         self.quantile = quantile
@@ -617,6 +657,10 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
+        self.max_leaf_nodes = max_leaf_nodes
+        self.monotonic_cst = monotonic_cst
+        self.interaction_cst = interaction_cst
+        self.min_child_weight = min_child_weight
 
     def staged_predict(self, X: Any) -> Iterator[Any]:
         """Yield the predictions after each boosting round.

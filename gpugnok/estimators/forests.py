@@ -176,7 +176,7 @@ class _Forest(_Averaged):
 
 
 class DecisionTreeClassifier(_Classifier, _Single):
-    """A decision tree for classification, whose splits minimise the Gini impurity.
+    """A decision tree for classification, whose splits lower the Gini impurity or the entropy.
 
     Columns are cut into bins, and splits are found from their histograms. Missing values go to the
     side of a split that gains more, and categories are split into two sets.
@@ -218,6 +218,17 @@ class DecisionTreeClassifier(_Classifier, _Single):
         which run the CUDA kernels slowly on the CPU, for tests.
     verbose : bool or int, default=False
         Whether to draw a progress bar on standard error.
+    max_leaf_nodes : int or None, default=None
+        The maximum number of leaves of a tree, which then grows best first: the leaf whose split
+        gains most is split next. `max_depth` still holds. None sets no limit.
+    monotonic_cst : array-like of shape (n_features,), dict or None, default=None
+        For each column, 1 if the probability of the second of two classes may only rise with it,
+        -1 if it may only fall, and 0 for no constraint. A dict maps some columns, by name or
+        position, to those. A categorical column cannot be constrained.
+    criterion : {"gini", "entropy", "log_loss"}, default="gini"
+        The impurity that splits lower. "entropy" and "log_loss" both mean the entropy, in bits.
+    min_impurity_decrease : float, default=0.0
+        The least that a split must lower the impurity, times its node's share of the tree's weight.
 
     Attributes
     ----------
@@ -266,6 +277,10 @@ class DecisionTreeClassifier(_Classifier, _Single):
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
+        max_leaf_nodes: int | None = None,
+        monotonic_cst: Any = None,
+        criterion: str = "gini",
+        min_impurity_decrease: float = 0.0,
     ) -> None:
         self.max_depth = max_depth
         self.min_samples_split = min_samples_split
@@ -279,6 +294,10 @@ class DecisionTreeClassifier(_Classifier, _Single):
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
+        self.max_leaf_nodes = max_leaf_nodes
+        self.monotonic_cst = monotonic_cst
+        self.criterion = criterion
+        self.min_impurity_decrease = min_impurity_decrease
 
 
 class DecisionTreeRegressor(_Regressor, _Single):
@@ -321,6 +340,17 @@ class DecisionTreeRegressor(_Regressor, _Single):
         which run the CUDA kernels slowly on the CPU, for tests.
     verbose : bool or int, default=False
         Whether to draw a progress bar on standard error.
+    max_leaf_nodes : int or None, default=None
+        The maximum number of leaves of a tree, which then grows best first: the leaf whose split
+        gains most is split next. `max_depth` still holds. None sets no limit.
+    monotonic_cst : array-like of shape (n_features,), dict or None, default=None
+        For each column, 1 if the prediction may only rise with it,
+        -1 if it may only fall, and 0 for no constraint. A dict maps some columns, by name or
+        position, to those. A categorical column cannot be constrained.
+    criterion : {"squared_error"}, default="squared_error"
+        The impurity that splits lower.
+    min_impurity_decrease : float, default=0.0
+        The least that a split must lower the impurity, times its node's share of the tree's weight.
 
     Attributes
     ----------
@@ -366,6 +396,10 @@ class DecisionTreeRegressor(_Regressor, _Single):
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
+        max_leaf_nodes: int | None = None,
+        monotonic_cst: Any = None,
+        criterion: str = "squared_error",
+        min_impurity_decrease: float = 0.0,
     ) -> None:
         self.max_depth = max_depth
         self.min_samples_split = min_samples_split
@@ -378,12 +412,16 @@ class DecisionTreeRegressor(_Regressor, _Single):
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
+        self.max_leaf_nodes = max_leaf_nodes
+        self.monotonic_cst = monotonic_cst
+        self.criterion = criterion
+        self.min_impurity_decrease = min_impurity_decrease
 
 
 class RandomForestClassifier(_Classifier, _Forest):
     """A random forest for classification, which averages its trees' class probabilities.
 
-    Each tree minimises the Gini impurity. Columns are cut into bins, and splits are found from
+    Each tree's splits lower an impurity. Columns are cut into bins, and splits are found from
     their histograms. Missing values go to the side of a split that gains more, and categories are
     split into two sets.
 
@@ -432,6 +470,17 @@ class RandomForestClassifier(_Classifier, _Forest):
         which run the CUDA kernels slowly on the CPU, for tests.
     verbose : bool or int, default=False
         Whether to draw a progress bar on standard error.
+    max_leaf_nodes : int or None, default=None
+        The maximum number of leaves of a tree, which then grows best first: the leaf whose split
+        gains most is split next. `max_depth` still holds. None sets no limit.
+    monotonic_cst : array-like of shape (n_features,), dict or None, default=None
+        For each column, 1 if the probability of the second of two classes may only rise with it,
+        -1 if it may only fall, and 0 for no constraint. A dict maps some columns, by name or
+        position, to those. A categorical column cannot be constrained.
+    criterion : {"gini", "entropy", "log_loss"}, default="gini"
+        The impurity that splits lower. "entropy" and "log_loss" both mean the entropy, in bits.
+    min_impurity_decrease : float, default=0.0
+        The least that a split must lower the impurity, times its node's share of the tree's weight.
 
     Attributes
     ----------
@@ -482,6 +531,10 @@ class RandomForestClassifier(_Classifier, _Forest):
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
+        max_leaf_nodes: int | None = None,
+        monotonic_cst: Any = None,
+        criterion: str = "gini",
+        min_impurity_decrease: float = 0.0,
     ) -> None:
         self.n_estimators = n_estimators
         self.max_depth = max_depth
@@ -498,6 +551,10 @@ class RandomForestClassifier(_Classifier, _Forest):
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
+        self.max_leaf_nodes = max_leaf_nodes
+        self.monotonic_cst = monotonic_cst
+        self.criterion = criterion
+        self.min_impurity_decrease = min_impurity_decrease
 
 
 class RandomForestRegressor(_Regressor, _Forest):
@@ -549,6 +606,17 @@ class RandomForestRegressor(_Regressor, _Forest):
         which run the CUDA kernels slowly on the CPU, for tests.
     verbose : bool or int, default=False
         Whether to draw a progress bar on standard error.
+    max_leaf_nodes : int or None, default=None
+        The maximum number of leaves of a tree, which then grows best first: the leaf whose split
+        gains most is split next. `max_depth` still holds. None sets no limit.
+    monotonic_cst : array-like of shape (n_features,), dict or None, default=None
+        For each column, 1 if the prediction may only rise with it,
+        -1 if it may only fall, and 0 for no constraint. A dict maps some columns, by name or
+        position, to those. A categorical column cannot be constrained.
+    criterion : {"squared_error"}, default="squared_error"
+        The impurity that splits lower.
+    min_impurity_decrease : float, default=0.0
+        The least that a split must lower the impurity, times its node's share of the tree's weight.
 
     Attributes
     ----------
@@ -596,6 +664,10 @@ class RandomForestRegressor(_Regressor, _Forest):
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
+        max_leaf_nodes: int | None = None,
+        monotonic_cst: Any = None,
+        criterion: str = "squared_error",
+        min_impurity_decrease: float = 0.0,
     ) -> None:
         self.n_estimators = n_estimators
         self.max_depth = max_depth
@@ -611,3 +683,7 @@ class RandomForestRegressor(_Regressor, _Forest):
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
+        self.max_leaf_nodes = max_leaf_nodes
+        self.monotonic_cst = monotonic_cst
+        self.criterion = criterion
+        self.min_impurity_decrease = min_impurity_decrease

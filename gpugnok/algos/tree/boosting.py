@@ -11,6 +11,7 @@ from gpugnok.algos.tree import leaves
 from gpugnok.algos.tree.binning import Binning
 from gpugnok.algos.tree.grower import EVERY_ROW, Grower
 from gpugnok.algos.tree.losses import LOSSES
+from gpugnok.algos.tree.monotone import clip_leaves
 from gpugnok.algos.tree.quantization import Quantizer, peak_and_bulk
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions, Pending
@@ -150,8 +151,10 @@ class _Booster:
         # Back ends may differ in the dispersion's last bits, which must not change a tree.
         mantissa, exponent = math.frexp(before.dispersion * self._has_levels)
         dispersion = math.ldexp(round(mantissa * 256), exponent - 8)
+        least = grower.parameters.min_child_hessian * self._objective.unit**loss.hessian_power
         parameters = grower.parameters._replace(
-            min_child_hessian=loss.min_hessian * quantizer.typical * units.hessian_scale,
+            min_child_hessian=max(loss.min_hessian * quantizer.typical, least)
+            * units.hessian_scale,
             l2=self._l2 * units.hessian_scale,
             level_cost=_LEVEL_COST * dispersion / _gain_unit(units),
         )
@@ -184,6 +187,7 @@ class _Booster:
             hessians = np.maximum(sums[:, HESSIAN], 1) / units.hessian_scale + self._l2
             values = loss.step(values / units.gradient_scale / hessians, objective)
         with np.errstate(over="ignore"):  # the next loss finds that, and raises
+            values = clip_leaves(self._grower.growth, grown, values)
             values = (values * self._learning_rate).astype(rows.dtype)
         return ScoreUpdate(self._grower.growth.layout, grown, values)
 

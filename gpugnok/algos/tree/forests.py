@@ -8,6 +8,7 @@ import numpy as np
 
 from gpugnok.algos.tree import leaves
 from gpugnok.algos.tree.grower import Grower
+from gpugnok.algos.tree.monotone import clip_leaves, clip_shares
 from gpugnok.algos.tree.quantization import Quantizer, peak_and_bulk
 from gpugnok.algos.tree.threads import map_on_threads
 from gpugnok.arrays import Array, ceil_div
@@ -92,7 +93,13 @@ class _ForestBuilder:
         self._clips = objective.kind == LossKind.SQUARED and quantizer.clips(self._units, peak)
         rows.reduce(ComputeGradients(objective, None, self._units)).fetch()
         min_hessian = min_leaf_weight * self._units.hessian_scale
-        self._parameters = grower.parameters._replace(min_child_hessian=min_hessian)
+        min_gain = grower.parameters.min_gain
+        if objective.kind == LossKind.SQUARED and min_gain:
+            scale = self._units.gradient_scale * objective.unit / self._units.hessian_scale
+            min_gain = min_gain * scale * scale
+        self._parameters = grower.parameters._replace(
+            min_child_hessian=min_hessian, min_gain=min_gain
+        )
 
     def grow(self, numbers: range) -> list[_Finished]:
         """The trees with these numbers, in parts."""
@@ -112,6 +119,7 @@ class _ForestBuilder:
         firsts = np.cumsum(n_leaves) - n_leaves
         losses = np.add.reduceat(impurities, firsts) / np.add.reduceat(weights, firsts)
         gains = grown.nodes["gain"] / self._units.hessian_scale
+        shares = clip_shares(self._grower.growth, grown, shares)
         return self._finished(grown, shares.astype(self._rows.dtype), gains, losses.tolist())
 
     def _finished(
@@ -148,6 +156,7 @@ class _ForestBuilder:
             gradients[is_leaf] += leaves.clipped_gradients(rows, objective, units, numbers)
         factor = units.hessian_scale / units.gradient_scale / objective.unit
         means = (gradients / sums[:, HESSIAN] * factor).astype(rows.dtype)
+        means = clip_leaves(self._grower.growth, tree, means)
         update = ScoreUpdate(self._grower.growth.layout, tree, means)
         loss = rows.reduce(ComputeGradients(objective, update)).fetch().loss
         self._clear_sums()

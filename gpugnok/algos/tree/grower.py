@@ -84,6 +84,9 @@ def plan_exchange(growth: Growth, parameters: SplitParameters, ranks: int) -> Ex
     sooner = 4 if parameters.max_features >= len(growth.layout.features) else 1
     small_rows = histogram // (growth.entry_words * ranks * sooner)
     keep_depth = max(max_words // histogram, 2).bit_length()
+    if 0 < parameters.max_leaves <= max_words // histogram:  # every leaf can keep its histogram
+        keep_depth = max(keep_depth, parameters.max_leaves)
     if parameters.max_depth >= 0:
         keep_depth = min(keep_depth, parameters.max_depth - 1)
-    return ExchangePlan(ranks, small_rows, keep_depth, _MOST_TURN_PAIRS, max_words)
+    pairs = 1 if parameters.max_leaves else _MOST_TURN_PAIRS
+    return ExchangePlan(ranks, small_rows, keep_depth, pairs, max_words)

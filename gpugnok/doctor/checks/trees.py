@@ -29,6 +29,21 @@ _FITS = {
     "quantile boosting": _Fit(
         GradientBoostingRegressor, {"loss": "quantile", "quantile": 0.7, "max_depth": 4}, "numbers"
     ),
+    "best-first forest by entropy": _Fit(
+        RandomForestClassifier,
+        {"max_leaf_nodes": 7, "criterion": "entropy", "min_impurity_decrease": 1e-3},
+        "classes",
+    ),
+    "constrained boosting": _Fit(
+        GradientBoostingRegressor,
+        {
+            "max_depth": 4,
+            "monotonic_cst": {0: 1, 1: -1},
+            "interaction_cst": [[0, 1, 2], [0, 5]],
+            "min_child_weight": 50,
+        },
+        "numbers",
+    ),
     # Each side has its own exponential, so float32 gradients may differ in their last digit.
     "streamed softmax": _Fit(
         GradientBoostingClassifier, {"max_depth": 2}, "classes", 1e-5, 650_000

@@ -22,14 +22,14 @@ from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators import export
 from gpugnok.estimators.inspection.trees import TreeInspection
-from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared import parameters, tree_constraints
 from gpugnok.estimators.shared.base import FitSize, Training
 from gpugnok.estimators.shared.predicting import Classes, Classifier, Regressor
 from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.tree.binning import BINS, WORD_BINS
 from gpugnok.ops.tree.ensemble import AddTrees, ScaleSums, Trees
 from gpugnok.ops.tree.gradients import LossKind, TreeObjective
-from gpugnok.ops.tree.growth import GRADIENT, Growth, SplitParameters
+from gpugnok.ops.tree.growth import CONSTRAINT, GRADIENT, Growth, SplitParameters
 
 if TYPE_CHECKING:
     import treelite
@@ -56,6 +56,13 @@ class TreeModel(TreeInspection):
     max_bins: int
     categorical_features: Any
     random_state: Any
+    max_leaf_nodes: int | None
+    monotonic_cst: Any
+    # A model whose constructor lacks one of these has it turned off.
+    criterion: str = "squared_error"
+    min_impurity_decrease: float = 0.0
+    interaction_cst: Any = None
+    min_child_weight: float = 0.0
 
     _trees: Trees
     _binning: Binning
@@ -124,10 +131,18 @@ class TreeModel(TreeInspection):
         if not is_count(self.max_bins) or not 2 <= self.max_bins < BINS:
             raise InputError(f"max_bins must be from 2 to {BINS - 1}, not {self.max_bins!r}")
         _columns_searched(self.max_features, 1)
+        if (leaves := self.max_leaf_nodes) is not None and not (is_count(leaves) and leaves > 1):
+            raise InputError(
+                f"max_leaf_nodes must be None or a count of at least 2, not {leaves!r}"
+            )
+        criteria = ("gini", "entropy", "log_loss") if self._by_class else ("squared_error",)
+        entropy = parameters.choice("criterion", self.criterion, criteria) != criteria[0]
+        min_gain = parameters.non_negative("min_impurity_decrease", self.min_impurity_decrease)
+        min_hessian = parameters.non_negative("min_child_weight", self.min_child_weight)
         seed = parameters.seed(self.random_state)
 
         def plan(run: Training, objective: TreeObjective, resume: bool) -> Grower:
-            rows = run.rows
+            rows, constraints = run.rows, self._constraints(run, objective)
             # A warm start adds the earlier trees to the rows, which takes bins with no bundles.
             bins, usage = (
                 (self._binning, None)
@@ -138,6 +153,7 @@ class TreeModel(TreeInspection):
             (n_outputs,), layout = objective.pairs.shape, bins.apply_for_training(rows, usage)
             split_rows, leaf_rows = (_rows_meant(given, rows) for given in least.values())
             max_features = _columns_searched(self.max_features, len(bins.cuts))
+            most_leaves = min(rows.count // leaf_rows, 2**depth if 0 <= depth < 64 else rows.count)
             splits = SplitParameters(
                 max_depth=min(depth, rows.count),
                 min_samples_split=min(max(split_rows, 2 * leaf_rows), rows.count + 1),
@@ -146,11 +162,31 @@ class TreeModel(TreeInspection):
                 # Shuffling also settles ties by chance, which keeps trees on drawn rows apart.
                 shuffle=max_features < len(bins.cuts) or len(draw_thresholds) > 0,
                 cat_smooth=cat_smooth,
+                # These two are in the source's units, until the pairs' are known.
+                min_child_hessian=min_hessian,
+                min_gain=min_gain,
+                # A limit that cannot bind leaves the same tree, which grows faster without it.
+                max_leaves=int(leaves) if leaves and leaves < most_leaves else 0,
+                entropy=entropy,
+                pairwise=isinstance(self.interaction_cst, str)
+                and self.interaction_cst == "pairwise",
             )
-            growth = Growth(layout, rows.count, n_outputs, n_classes, draw_thresholds)
+            by_feature = constraints[bins.columns] if len(constraints) else constraints
+            growth = Growth(layout, rows.count, n_outputs, n_classes, draw_thresholds, by_feature)
             return Grower(bins, growth, splits, seed)
 
         return plan
+
+    def _constraints(self, run: Training, objective: TreeObjective) -> Array:
+        """One for each column, or none if nothing is constrained."""
+        given = self.monotonic_cst, self.interaction_cst
+        found = tree_constraints.by_column(*given, run.table.names, run.table.levels)
+        is_monotone = found["direction"].any()
+        if is_monotone and (classes := len(objective.base)) > 2:
+            raise InputError(
+                f"monotonic_cst needs a regression or two classes, but y has {classes}"
+            )
+        return found if is_monotone or self.interaction_cst is not None else np.empty(0, CONSTRAINT)
 
     def _gains_by_column(self, bins: Binning, gains: Array, resume: bool) -> Array:
         """From those of the features, with the last fit's if it is resumed."""

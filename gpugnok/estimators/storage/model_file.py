@@ -97,6 +97,7 @@ def _described(value: Any, path: str, tensors: dict[str, Array]) -> Any:
         return [_described(item, f"{path}.{at}", tensors) for at, item in enumerate(items)]
 
     value = value.item() if isinstance(value, np.generic) else value
+    value = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list | tuple | range):
@@ -121,7 +122,7 @@ def _described(value: Any, path: str, tensors: dict[str, Array]) -> Any:
 
 
 def _restored(value: Any, tensors: Mapping[str, Array]) -> Any:
-    """A dataclass comes back as a dict of its fields, and all else as what it was."""
+    """A dataclass comes back as a dict of its fields, a set as a list, and all else as it was."""
     if isinstance(value, list):
         return [_restored(item, tensors) for item in value]
     if not isinstance(value, dict):

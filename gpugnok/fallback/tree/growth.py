@@ -26,6 +26,7 @@ from gpugnok.fallback.tree.state import (
     GROUP_PITCH,
     MOST_SLICE_ROWS,
     OPEN_FIELDS,
+    PATH_WORDS,
     Feature,
     Panel,
     Scratch,
@@ -36,15 +37,6 @@ from gpugnok.fallback.tree.state import (
 from gpugnok.ops.tree import growth as steps
 from gpugnok.ops.tree.binning import BINS
 from gpugnok.ops.tree.growth import SPLIT_WORDS, TREE_EXTENT, ExchangePlan, Growth, GrowTrees
-
-_STEPS = {
-    steps.StartAtRoot: start_at_root,
-    steps.BuildHistograms: build_histograms,
-    steps.SubtractHistograms: subtract_histograms,
-    steps.FindSplits: find_splits,
-    steps.ApplySplits: apply_splits,
-    steps.PartitionRows: partition_rows,
-}
 
 _LEAST_SLICE_ROWS = 2048
 # Trees that grow side by side each have row lists of their own, up to this many rows in all.
@@ -63,7 +55,7 @@ _FIRST_NODES, _KEPT_NODE_BYTES = 512, 4 << 20
 _EXTENT_WORDS = TREE_EXTENT.itemsize // 8
 
 # The fields that begin a `Tree`: those of every program, the split parameters, and the seed.
-_RUN_FIELDS = struct.Struct("4q 5q4d 3Q")
+_RUN_FIELDS = struct.Struct("4q 5q5d3q 3Q")
 
 
 @cpu_program.register
@@ -77,10 +69,29 @@ def _(op: GrowTrees, site: Site, threads: int) -> CpuProgram:
     if site.shared or rows * lanes > _MOST_LANE_ROWS or (sharing > 1 and 4 * idle > op.n_runs):
         lanes = 1
     threads = sharing if lanes == 1 else 1
-    limits = op.parameters.max_depth, op.parameters.max_features, op.exchange
+    limits = op.parameters.max_depth, op.parameters.max_features, op.parameters.max_leaves
     sizes = growth.n_outputs, growth.n_classes, growth.draw_thresholds.tobytes()
-    key = growth.layout.digest, sizes, limits, threads, site.shared
-    return CpuProgram(_STEPS, lanes, threads, key, lambda: _Workspace(op, site, threads), _assemble)
+    key = (
+        growth.layout.digest,
+        sizes,
+        limits,
+        op.exchange,
+        growth.constraints.tobytes(),
+        threads,
+        site.shared,
+    )
+    general = len(growth.constraints) > 0 or op.parameters.entropy
+    kernels = {
+        steps.StartAtRoot: start_at_root,
+        steps.BuildHistograms: build_histograms,
+        steps.SubtractHistograms: subtract_histograms,
+        steps.FindSplits: find_splits(general),
+        steps.ApplySplits: apply_splits(general or op.parameters.max_leaves > 0),
+        steps.PartitionRows: partition_rows,
+    }
+    return CpuProgram(
+        kernels, lanes, threads, key, lambda: _Workspace(op, site, threads), _assemble
+    )
 
 
 def _assemble(trees: list[Array]) -> Array:
@@ -109,7 +120,9 @@ def _plan_alone(op: GrowTrees, threads: int) -> ExchangePlan:
     fixed = 1.5 * growth.histogram_words
     each = 4.0 * min(op.parameters.max_features, layout.n_groups) - 0.6 * layout.n_groups
     small_rows = min(int(fixed / max(each, 1e-3)), _MOST_SMALL_ROWS)
-    pairs, words = (_TURN_PAIRS, _TURN_BYTES // 8) if threads > 1 else (1, 0)
+    pairs, words = (
+        (_TURN_PAIRS, _TURN_BYTES // 8) if threads > 1 and not op.parameters.max_leaves else (1, 0)
+    )
     return ExchangePlan(1, small_rows, growth.n_rows, pairs, words)
 
 
@@ -129,6 +142,7 @@ class _Workspace:
         self._slices = list(_cut_slices(site, threads))
         panels = np.array(list(_cut_panels(growth)), Panel.dtype)
         self._open_words = OPEN_FIELDS + 2 * len(self._slices) + len(panels)
+        self._open_words += PATH_WORDS * (constrained := len(growth.constraints) > 0)
         all_features = op.parameters.max_features >= len(layout.features)
         parts = threads if all_features and layout.n_cells >= _LEAST_PARTED_CELLS else 1
         pairs = min(plan.max_pairs, growth.n_rows)
@@ -143,6 +157,8 @@ class _Workspace:
             n_thresholds=len(growth.draw_thresholds),
             draw_thresholds=growth.draw_thresholds.astype(np.int64),
             n_features=len(layout.features),
+            constrained=constrained,
+            constraints=growth.constraints.copy(),
             n_groups=layout.n_groups,
             group_cells=layout.group_cells.astype(np.int64),
             n_cells=layout.n_cells,
@@ -160,7 +176,7 @@ class _Workspace:
             candidates=np.empty((2 * pairs * parts, CANDIDATE_FIELDS + growth.channels), np.int64),
         )
         self._make_row_lists(growth, site)
-        self._make_histograms(growth, plan, site)
+        self._make_histograms(growth, plan, site, op.parameters.max_leaves)
         self._make_scratch(growth, plan, panels, threads)
 
     def _set(self, **fields: object) -> None:
@@ -185,15 +201,17 @@ class _Workspace:
                 own["drawn"] = self._allocate(site, stop - start, np.int64)
         self._set(slices=slices, n_slices=len(slices))
 
-    def _make_histograms(self, growth: Growth, plan: ExchangePlan, site: Site) -> None:
+    def _make_histograms(
+        self, growth: Growth, plan: ExchangePlan, site: Site, max_leaves: int
+    ) -> None:
         words = round_up(growth.histogram_words + READ_CELLS, 8)
         reserved = 0 if site.shared else plan.max_words // words + 3
         if growth.n_rows <= plan.small_rows:
             slots = 0
         elif site.shared:
-            slots = 1 << plan.keep_depth
+            slots = min(1 << plan.keep_depth, (max_leaves or growth.n_rows) + 2)
         else:
-            slots = 2 * reserved + min(_KEPT_HISTOGRAMS, _KEPT_BYTES // (8 * words))
+            slots = 2 * reserved + min(max_leaves or _KEPT_HISTOGRAMS, _KEPT_BYTES // (8 * words))
         first = self._keep(np.empty((slots, words), np.int64))
         self._slots = first + 8 * words * np.arange(slots, -1, -1)[1:]
         largest = max(words, plan.ranks * plan.small_rows * growth.entry_words)

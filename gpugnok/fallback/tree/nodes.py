@@ -1,5 +1,8 @@
 """The step that applies splits and chooses the next nodes, and the order of a finished tree."""
 
+from functools import cache
+from typing import Any
+
 from numpy import float64, int64, uint64
 
 from gpugnok.fallback.common.hashing import mix
@@ -14,6 +17,8 @@ from gpugnok.fallback.runtime.structs import (
     clear_words,
     copy_words,
 )
+from gpugnok.fallback.tree.best_first import pop_to_last, push_last
+from gpugnok.fallback.tree.constraints import clip_nodes, extend_path
 from gpugnok.fallback.tree.state import (
     BUILT,
     CANDIDATE_FIELDS,
@@ -34,41 +39,54 @@ from gpugnok.fallback.tree.state import (
     candidate,
     node_sums,
     open_node,
+    path_of,
     record,
 )
 from gpugnok.ops.tree.binning import BINS
 from gpugnok.ops.tree.growth import CATEGORY_RULE, COUNT, GRADIENT, HESSIAN, SPLIT_WORDS
 
 
-@compiled
-def apply_splits(state: int, task: int, thread: int) -> int:
-    """All of it is serial, so it has no tasks."""
-    tree = as_tree(state)
-    for at in range(tree.n_open):
-        node, best = open_node(tree, tree.open, at), candidate(tree, at, thread)
-        for part in range(1, tree.n_parts):
-            other = candidate(tree, at, part)
-            best = other if other.score > best.score else best
-        waits = best.score >= 0 and _split(tree, node, best)
-        _keep_or_free(tree, node, waits)
-        if waits:
-            copy_words(open_node(tree, tree.queue, tree.queue_tail), node, tree.open_words)
-            tree.queue_tail += 1
+@cache
+def apply_splits(general: bool) -> Any:
+    """Only the `general` step has constraints, entropy or a limit on leaves, so that other trees
+    need not wait for those to compile."""
+    controls = general or None
 
-    tree.n_open = tree.exchange_words = 0
-    while tree.queue_head < tree.queue_tail and tree.n_open < 2 * tree.max_pairs:
+    def step(state: int, task: int, thread: int) -> int:
+        """All of it is serial, so it has no tasks."""
+        tree = as_tree(state)
+        for at in range(tree.n_open):
+            node, best = open_node(tree, tree.open, at), candidate(tree, at, thread)
+            for part in range(1, tree.n_parts):
+                other = candidate(tree, at, part)
+                best = other if other.score > best.score else best
+            n_nodes = tree.n_nodes
+            node.searched = best.score >= 0 and _split(tree, node, best, controls)
+            _keep_or_free(tree, node, node.searched != 0)
+            if node.searched or (tree.max_leaves and tree.n_nodes > n_nodes):
+                copy_words(open_node(tree, tree.queue, tree.queue_tail), node, tree.open_words)
+                tree.queue_tail += 1
+                if general:
+                    push_last(tree)
+
+        tree.n_open = tree.exchange_words = 0
         # Ranks agree on the oldest. Alone, the newest is taken, whose rows are in the cache.
-        parent = open_node(
-            tree, tree.queue, tree.queue_head if tree.shared else tree.queue_tail - 1
-        )
-        if not _open_children(tree, parent):
-            break
-        tree.queue_head += tree.shared
-        tree.queue_tail -= 1 - tree.shared
-    tree.finished = tree.n_open == 0
-    tree.full = tree.n_nodes + 2 * tree.n_open > tree.node_room
-    tree.full |= tree.queue_tail + tree.n_open > tree.queue_room
-    return 0
+        oldest = tree.shared * (tree.max_leaves == 0)
+        while tree.queue_head < tree.queue_tail and tree.n_open < 2 * tree.max_pairs:
+            if general:
+                pop_to_last(tree)
+            parent = open_node(tree, tree.queue, tree.queue_head if oldest else tree.queue_tail - 1)
+            if parent.searched and not _open_children(tree, parent, controls):
+                break
+            tree.queue_head += oldest
+            tree.queue_tail -= 1 - oldest
+        tree.finished = tree.n_open == 0
+        tree.full = tree.n_nodes + 2 * tree.n_open > tree.node_room
+        tree.full |= tree.queue_tail + tree.n_open > tree.queue_room
+        return 0
+
+    step.__qualname__ = f"apply_splits_{general}"
+    return compiled(step)
 
 
 @inner
@@ -82,7 +100,7 @@ def _may_split(tree: Tree, number: int, depth: int) -> bool:
 
 
 @inner
-def _split(tree: Tree, node: OpenNode, best: Candidate) -> bool:
+def _split(tree: Tree, node: OpenNode, best: Candidate, controls: bool | None) -> bool:
     """Give a node children if the split gains. Returns whether either of them may be split."""
     child, channels = tree.n_nodes, tree.channels
     sums, found = node_sums(tree, node.number), advance(as_words(best), CANDIDATE_FIELDS)
@@ -91,12 +109,16 @@ def _split(tree: Tree, node: OpenNode, best: Candidate) -> bool:
         own = found[c] if sums[c] or not tree.n_classes else 0
         left[c], right[c] = own, sums[c] - own
     gain = _gain(left, right, channels, tree.n_classes > 0, tree.l2)
-    if not gain >= 0 or not (node.depth or _may_split(tree, node.number, node.depth)):
+    if controls is not None:
+        gain = best.score if tree.entropy else gain
+        gain -= clip_nodes(tree, path_of(tree, node), child)[2] if tree.constrained else 0.0
+    gains = gain >= tree.min_gain * float64(tree.nodes[SPLIT_WORDS + HESSIAN])
+    if not gains or not (node.depth or _may_split(tree, node.number, node.depth)):
         return False
 
     clear_words(record(tree, child), SPLIT_WORDS)
     clear_words(record(tree, child + 1), SPLIT_WORDS)
-    tree.n_nodes, tree.depth = child + 2, max(tree.depth, node.depth + 1)
+    tree.n_nodes, tree.depth = child + 2, max(tree.depth, (node.depth + 1) * (not tree.max_leaves))
     split, feature = record(tree, node.number), tree.features[best.feature]
     split[LEFT_CHILD], split[FEATURE], split[GROUP] = child, best.feature, feature.group
     split[RULE], as_doubles(split)[GAIN] = best.rule, gain
@@ -159,7 +181,7 @@ def _free(tree: Tree, node: OpenNode) -> None:
 
 
 @inner
-def _open_children(tree: Tree, parent: OpenNode) -> bool:
+def _open_children(tree: Tree, parent: OpenNode, controls: bool | None) -> bool:
     """Open a node's children, unless the turn has no room for them."""
     first, at = int64(record(tree, parent.number)[LEFT_CHILD]), tree.n_open
     for side in range(2):
@@ -172,6 +194,8 @@ def _open_children(tree: Tree, parent: OpenNode) -> bool:
         small = child.room <= tree.small_rows
         child.kind = CLOSED if not child.searched else SMALL if small else BUILT
     left, right = open_node(tree, tree.open, at), open_node(tree, tree.open, at + 1)
+    if controls is not None and tree.constrained:
+        extend_path(tree, parent, left, right)
     larger, smaller = (right, left) if right.room > left.room else (left, right)
     if larger.kind == BUILT and parent.pooled:
         larger.kind, smaller.kind = DERIVED, BUILT

@@ -8,6 +8,7 @@ from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.simd import advance
 from gpugnok.fallback.runtime.structs import Words, address, as_indices, as_words, clear_words
 from gpugnok.fallback.runtime.team import PLAN
+from gpugnok.fallback.tree.constraints import start_path
 from gpugnok.fallback.tree.routing import partition_vectors
 from gpugnok.fallback.tree.state import (
     BUILT,
@@ -20,6 +21,7 @@ from gpugnok.fallback.tree.state import (
     as_tree,
     node_sums,
     open_node,
+    path_of,
     record,
     row_order,
     row_range,
@@ -42,7 +44,9 @@ def start_at_root(state: int, task: int, thread: int) -> int:
     if task == PLAN:
         clear_words(tree.nodes, SPLIT_WORDS + tree.channels)
         clear_words(root, OPEN_FIELDS + 2 * tree.n_slices + tree.n_panels)
-        tree.n_nodes = tree.n_open = root.searched = 1
+        if tree.constrained:
+            start_path(path_of(tree, root))
+        tree.n_nodes = tree.n_leaves = tree.n_open = root.searched = 1
         tree.depth = tree.queue_head = tree.queue_tail = 0
         root.key, root.room, root.histogram = tree.feature_key, tree.n_rows, address(tree.exchange)
         if tree.n_rows <= tree.small_rows:

@@ -4,6 +4,7 @@ A small node has no histogram. The cells of one feature at a time are added up f
 costs nothing for the features that are not drawn, and little for the bins that are empty.
 """
 
+from functools import cache
 from typing import Any
 
 from numpy import float64, int64
@@ -12,6 +13,8 @@ from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.simd import advance
 from gpugnok.fallback.runtime.structs import Words, address, as_bytes, as_words, clear_words
 from gpugnok.fallback.runtime.team import PLAN
+from gpugnok.fallback.tree.constraints import allows
+from gpugnok.fallback.tree.criteria import best_general_cut
 from gpugnok.fallback.tree.screening import list_occupied, may_beat, rank_among
 from gpugnok.fallback.tree.state import (
     CANDIDATE_FIELDS,
@@ -27,6 +30,7 @@ from gpugnok.fallback.tree.state import (
     candidate,
     node_sums,
     open_node,
+    path_of,
     row_order,
     row_range,
 )
@@ -37,66 +41,83 @@ from gpugnok.ops.tree.growth import CATEGORY_RULE, COUNT, GRADIENT, HESSIAN, HES
 _SCREENED_BINS_A_ROW = 6
 
 
-@compiled
-def find_splits(state: int, task: int, thread: int) -> int:
-    """A task searches one part of one node's features, and leaves a candidate."""
-    tree = as_tree(state)
-    own = tree.scratch[thread]
-    if task == PLAN:
-        for at in range(tree.n_open):
-            node = open_node(tree, tree.open, at)
-            if node.depth == 0:
-                _sum_root(tree, node, own)
-            rows = node_sums(tree, node.number)[COUNT] if node.kind == SMALL else 0
-            each = 100 + 4 * rows + tree.channels * tree.n_cells // tree.n_features
-            tree.cycles += node.searched * tree.max_features * each
-        return tree.n_parts * tree.n_open
+@cache
+def find_splits(general: bool) -> Any:
+    """Only the `general` step has constraints or entropy, so other trees pay nothing for them."""
+    controls = general or None
 
-    at, part = task % tree.n_open, task // tree.n_open
-    node, best, n_features = (
-        open_node(tree, tree.open, at),
-        candidate(tree, at, part),
-        tree.n_features,
-    )
-    best.score = -1.0
-    if not node.searched:
-        return 0
-    sums, small = node_sums(tree, node.number), node.kind == SMALL
-    n_rows = _gather_rows(tree, node, own) if small else 0
-    pitch = tree.small_pitch if small else tree.n_cells
-    channels, n_channels = own.channels, int64(0)  # a literal would compile every callee twice
-    for channel in range(GRADIENT, tree.channels):  # a class that is absent adds nothing to a score
-        channels[n_channels] = channel
-        n_channels += sums[channel] != 0 or not tree.n_classes
+    def step(state: int, task: int, thread: int) -> int:
+        """A task searches one part of one node's features, and leaves a candidate."""
+        tree = as_tree(state)
+        own = tree.scratch[thread]
+        if task == PLAN:
+            for at in range(tree.n_open):
+                node = open_node(tree, tree.open, at)
+                if node.depth == 0:
+                    _sum_root(tree, node, own)
+                rows = node_sums(tree, node.number)[COUNT] if node.kind == SMALL else 0
+                each = 100 + 4 * rows + tree.channels * tree.n_cells // tree.n_features
+                tree.cycles += node.searched * tree.max_features * each
+            return tree.n_parts * tree.n_open
 
-    tried = n_filled = 0
-    for turn in range(n_features * part // tree.n_parts, n_features * (part + 1) // tree.n_parts):
-        number = _shuffled(turn, n_features, node.key) if tree.shuffle else turn
-        feature = tree.features[number]
-        bundled = feature.default_bin >= 0
-        if small:
-            cells = advance(own.small_cells, feature.scratch_cell + feature.first_byte)
-            if not own.is_filled[feature.group]:
-                _add_small(tree, feature, own, n_rows)
-                own.filled[n_filled], own.is_filled[feature.group] = number, bundled
-                n_filled += bundled
-        else:
-            cells = advance(as_words(node.histogram), feature.first_cell)
-        column = cells, pitch, sums, n_channels
-        if bundled and not _fill_default_bin(feature, column, channels):
-            continue
-        tried += _search_feature(tree, number, column, own, best)
-        if small and bundled:
-            _clear_cell(advance(cells, feature.default_bin), pitch, channels, n_channels)
-        elif small:
+        at, part = task % tree.n_open, task // tree.n_open
+        node, best, n_features = (
+            open_node(tree, tree.open, at),
+            candidate(tree, at, part),
+            tree.n_features,
+        )
+        best.score = -1.0
+        if not node.searched:
+            return 0
+        sums, small = node_sums(tree, node.number), node.kind == SMALL
+        n_rows = _gather_rows(tree, node, own) if small else 0
+        pitch = tree.small_pitch if small else tree.n_cells
+        channels, n_channels = own.channels, int64(0)  # a literal would compile every callee twice
+        for channel in range(
+            GRADIENT, tree.channels
+        ):  # a class that is absent adds nothing to a score
+            channels[n_channels] = channel
+            n_channels += sums[channel] != 0 or not tree.n_classes
+
+        tried = n_filled = 0
+        for turn in range(
+            n_features * part // tree.n_parts, n_features * (part + 1) // tree.n_parts
+        ):
+            number = _shuffled(turn, n_features, node.key) if tree.shuffle else turn
+            if (
+                general
+                and tree.constrained
+                and not allows(tree, path_of(tree, node), tree.constraints[number])
+            ):
+                continue
+            feature = tree.features[number]
+            bundled = feature.default_bin >= 0
+            if small:
+                cells = advance(own.small_cells, feature.scratch_cell + feature.first_byte)
+                if not own.is_filled[feature.group]:
+                    _add_small(tree, feature, own, n_rows)
+                    own.filled[n_filled], own.is_filled[feature.group] = number, bundled
+                    n_filled += bundled
+            else:
+                cells = advance(as_words(node.histogram), feature.first_cell)
+            column = cells, pitch, sums, n_channels
+            if bundled and not _fill_default_bin(feature, column, channels):
+                continue
+            tried += _search_feature(tree, node, number, column, own, best, controls)
+            if small and bundled:
+                _clear_cell(advance(cells, feature.default_bin), pitch, channels, n_channels)
+            elif small:
+                _clear_small(tree, feature, own, n_rows, n_channels)
+            if tried == tree.max_features:
+                break
+        for k in range(n_filled):
+            feature = tree.features[own.filled[k]]
+            own.is_filled[feature.group] = 0
             _clear_small(tree, feature, own, n_rows, n_channels)
-        if tried == tree.max_features:
-            break
-    for k in range(n_filled):
-        feature = tree.features[own.filled[k]]
-        own.is_filled[feature.group] = 0
-        _clear_small(tree, feature, own, n_rows, n_channels)
-    return 0
+        return 0
+
+    step.__qualname__ = f"find_splits_{general}"
+    return compiled(step)
 
 
 @inner
@@ -207,8 +228,9 @@ def _shuffled(turn: int, count: int, key: int) -> int:
 
 @inner
 def _search_feature(
-    tree: Tree, number: int, column: tuple[Any, ...], own: Scratch, best: Candidate
-) -> bool:
+    tree: Tree, node: OpenNode, number: int, column: tuple[Any, ...], own: Scratch,
+    best: Candidate, controls: bool | None,
+) -> bool:  # fmt: skip
     """Improve on the best candidate if this feature can. Returns whether it varies in the node."""
     (cells, pitch, sums, _), feature = column, tree.features[number]
     n_bins, has_missing = feature.n_bins, cells[0] != 0 and not feature.categorical
@@ -236,7 +258,10 @@ def _search_feature(
     for skipped in range(2):
         if sides >> skipped & 1:
             bins = order, skipped, int64(has_missing), n_occupied
-            score, last = _best_cut(tree, column, bins, own)
+            if controls is None:
+                score, last = _best_cut(tree, column, bins, own)
+            else:
+                score, last = best_general_cut(tree, node, number, column, bins, own)
             if score - handicap > best.score and (score > handicap or not handicap):
                 best.score, best.feature = score - handicap, number
                 _record(tree, feature, column, bins, last, own, best)

@@ -45,6 +45,25 @@ class Feature(Struct):
     scratch_cell: int
 
 
+class Constraint(Struct):
+    """As in `CONSTRAINT`."""
+
+    direction: int
+    sets: int
+    column: int
+
+
+class Path(Struct):
+    """What the splits above a node leave it: bounds on values, and the sets with its columns."""
+
+    lower: float
+    upper: float
+    sets: int
+    #: The root's column, and the last other one. Each is -1 until there is one.
+    first_column: int
+    second_column: int
+
+
 class Slice(Struct):
     """Consecutive rows with their own row lists, so that threads partition them apart."""
 
@@ -69,13 +88,13 @@ class Panel(Struct):
 
 class OpenNode(Struct):
     """A node that is being searched, or whose children wait to be. After these fields come its
-    rows' start and stop in each slice's order, and a lock for each panel."""
+    rows' start and stop in each slice's order, a lock for each panel, and any `Path`."""
 
     number: int
     depth: int
     key: int
     kind: int
-    #: A built node may be needed only for its sibling.
+    #: A built node may be needed only for its sibling. While it waits: whether a child will be.
     searched: int
     #: Its histogram or entries. While it waits, its histogram is 0 unless it was kept.
     histogram: int
@@ -128,6 +147,10 @@ class Tree(ProgramState):
     l2: float
     cat_smooth: float
     level_cost: float
+    min_gain: float
+    max_leaves: int
+    entropy: int
+    pairwise: int
     output: int
     row_key: int
     feature_key: int
@@ -141,6 +164,8 @@ class Tree(ProgramState):
     draw_thresholds: Words
     n_features: int
     features: Feature
+    constrained: int
+    constraints: Constraint
     n_groups: int
     group_cells: Words
     n_cells: int
@@ -164,6 +189,8 @@ class Tree(ProgramState):
     n_nodes: int
     node_room: int
     depth: int
+    #: Best first: the leaves of the splits that have been taken from the queue.
+    n_leaves: int
 
     #: The words of an `OpenNode` with all that follows it.
     open_words: int
@@ -195,6 +222,7 @@ class Tree(ProgramState):
 
 as_tree, as_open_node, as_candidate = Tree.caster(), OpenNode.caster(), Candidate.caster()
 OPEN_FIELDS, CANDIDATE_FIELDS = OpenNode.dtype.itemsize // 8, Candidate.dtype.itemsize // 8
+_as_path, PATH_WORDS = Path.caster(), Path.dtype.itemsize // 8
 CANDIDATE_MASK = CANDIDATE_FIELDS - BINS // 64
 
 #: A node's record, in 32-bit fields and then in words.
@@ -210,6 +238,11 @@ def sharing_threads(threads: int, bins: int) -> int:
 @inner
 def open_node(tree: Tree, nodes: Words, at: int) -> OpenNode:
     return as_open_node(advance(nodes, at * tree.open_words))
+
+
+@inner
+def path_of(tree: Tree, node: OpenNode) -> Path:
+    return _as_path(advance(as_words(node), tree.open_words - PATH_WORDS))
 
 
 @inner

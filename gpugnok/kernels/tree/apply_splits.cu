@@ -3,15 +3,26 @@
 // Block:  all clear the exchange. The first does the rest, numbering with prefix sums.
 // Thread: one searched node at a time, and then one waiting pair of siblings.
 // Moves:  no rows.
-#include "tree/growth.cuh"
+#include "tree/constraints.cuh"
 
 // What the pairs of siblings that have been taken need.
 struct Demand {
   i64 pairs, jobs, built, words, rows;
 };
 
+// A split that waits to be taken.
+struct Waiting {
+  double gain;
+  i64 node;
+
+  DEVICE bool precedes(const Waiting& other) const {
+    return gain > other.gain || (gain == other.gain && node < other.node);
+  }
+};
+
 struct Shared {
   i64 totals[THREADS / WARP];
+  Waiting waiting[THREADS / WARP];
   Demand demand;
   u64 depth;
 };
@@ -21,6 +32,7 @@ struct Tree {
   i64* nodes;
   NodeState* states;
   Move* moves;
+  const Constraint* constraints;
 
   DEVICE i64* record(i64 node) const { return nodes + node * (SPLIT_WORDS + s.channels); }
   DEVICE i64* sums(i64 node) const { return record(node) + SPLIT_WORDS; }
@@ -37,21 +49,67 @@ struct Tree {
     const NodeState parent = states[job.node];
     Split& split = *as<Split>(record(job.node));
     split = best.split, split.left_child = i32(left);
-    moves[job.node] = move_of(split);
+    if (!s.max_leaves) moves[job.node] = move_of(split);
     const bool kept = !job.entries && parent.depth < s.keep_depth;
     const int larger = 2 * left_sums[COUNT] < whole[COUNT];
+    // The smaller child's slot is told by its path, or by its number if that takes fewer slots.
+    const bool numbered = s.max_leaves && 4 * s.max_leaves <= 1ll << lesser<i64>(s.keep_depth, 62);
+    const i32 other_slot = !kept      ? NONE
+                           : numbered ? i32(left / 2 + 1)
+                                      : parent.slot + (1 << parent.depth);
     for (int side = 0; side < 2; ++side) {
       *as<Split>(record(left + side)) = {};
       moves[left + side] = {};
-      const i32 slot = kept ? parent.slot + (side == larger ? 0 : 1 << parent.depth) : NONE;
-      states[left + side] = {mix(parent.key, 1 + side), parent.depth + 1, slot,
-                             kept ? parent.slot : NONE, 0};
+      const i32 slot = kept && side == larger ? parent.slot : other_slot;
+      const Path path = constraints ? extended(s, parent.path, constraints[split.feature],
+                                               split.rule, side, left_sums, whole)
+                                    : parent.path;
+      states[left + side] = {
+          mix(parent.key, 1 + side), parent.depth + 1, slot, kept ? parent.slot : NONE, 0, path};
     }
     for (int c = 0; c < s.channels; ++c) {
       sums(left)[c] = left_sums[c], sums(left + 1)[c] = whole[c] - left_sums[c];
     }
   }
 };
+
+// The waiting split that gains most, or NONE.
+DEVICE i64 best_waiting(const Tree& tree, i64 n_nodes, Waiting* of_warps) {
+  Waiting best = {-1, NONE};
+  for (i64 node = threadIdx.x; node < n_nodes; node += THREADS) {
+    const Split& split = *as<Split>(tree.record(node));
+    if (split.left_child && !tree.states[node].taken && split.gain > best.gain)
+      best = {split.gain, node};
+  }
+  UNROLL
+  for (int step = WARP / 2; step; step /= 2) {
+    const Waiting other = {__shfl_xor_sync(ALL_LANES, best.gain, step),
+                           __shfl_xor_sync(ALL_LANES, best.node, step)};
+    if (other.precedes(best)) best = other;
+  }
+  if (threadIdx.x % WARP == 0) of_warps[threadIdx.x / WARP] = best;
+  __syncthreads();
+  for (int w = 0; w < THREADS / WARP; ++w) {
+    if (of_warps[w].precedes(best)) best = of_warps[w];
+  }
+  return best.node;
+}
+
+// Take the best splits until one has a child to search. Gives its left child, or else `n_nodes`.
+DEVICE i64 take_best(const Tree& tree, i64 n_nodes, i64& n_leaves, Shared& shared) {
+  for (i64 node; (node = best_waiting(tree, n_nodes, shared.waiting)) != NONE;) {
+    const Split& split = *as<Split>(tree.record(node));
+    const i64 left = split.left_child;
+    if (threadIdx.x == 0) {
+      tree.states[node].taken = true, tree.moves[node] = move_of(split);
+      if (u64(tree.states[left].depth) > shared.depth) shared.depth = tree.states[left].depth;
+    }
+    __syncthreads();
+    if (++n_leaves == tree.s.max_leaves) break;
+    if (tree.may_split(left) || tree.may_split(left + 1)) return left;
+  }
+  return n_nodes;
+}
 
 // How a node of a waiting pair gets its sums by bin.
 enum Source { UNUSED, BUILT, DERIVED, ENTRIES };
@@ -86,7 +144,7 @@ DEVICE void plan_pair(const Tree& tree, i64 left, Sibling& first, Sibling& secon
 KERNEL apply_splits(const i64* __restrict__ settings, i64* status, const i64* candidates, i32 parts,
                     i64* nodes, i64* states, i64* moves, i32* targets, i64* jobs, i64* built,
                     u32* starts, u32* cursors, i64* __restrict__ exchange, i64* extent,
-                    i64 first_node) {
+                    i64 first_node, const i64* __restrict__ constraints) {
   Shared& shared = shared_memory<Shared>();
   const Settings& s = *as<Settings>(settings);
   Status& now = *as<Status>(status);
@@ -98,9 +156,9 @@ KERNEL apply_splits(const i64* __restrict__ settings, i64* status, const i64* ca
   const i64 n_jobs = blockIdx.x ? 0 : now.n_jobs;
   if (!n_jobs) return;
 
-  const Tree tree = {s, nodes, as<NodeState>(states), as<Move>(moves)};
-  const i64 candidate_words = CANDIDATE_WORDS + 2 * s.channels, first_open = now.end_open;
-  i64 n_nodes = now.n_nodes, total;
+  const Tree tree = {s, nodes, as<NodeState>(states), as<Move>(moves), as<Constraint>(constraints)};
+  const i64 candidate_words = CANDIDATE_WORDS + 2 * s.channels;
+  i64 first_open = now.end_open, n_leaves = now.n_leaves, n_nodes = now.n_nodes, total;
   if (threadIdx.x == 0) shared.demand = {}, shared.depth = now.depth;
   for (i64 top = 0; top < n_jobs; top += THREADS, n_nodes += 2 * total) {
     const i64 at = lesser(top + threadIdx.x, n_jobs - 1);
@@ -114,21 +172,24 @@ KERNEL apply_splits(const i64* __restrict__ settings, i64* status, const i64* ca
     for (int c = 0; own && job.node == 0 && c < s.channels; ++c) {
       tree.sums(0)[c] = reinterpret_cast<const i64*>(best + 1)[s.channels + c];
     }
-    const bool splits =
-        own && best->score >= 0 && best->split.gain >= 0 && (job.node || tree.may_split(0));
+    const bool splits = own && best->score >= 0 &&
+                        best->split.gain >= s.min_gain * double(tree.sums(0)[HESSIAN]) &&
+                        (job.node || tree.may_split(0));
     const i64 through = block_prefix_sum<i64>(splits, shared.totals, total);
     if (!splits) continue;
     tree.split(job, *best, n_nodes + 2 * (through - 1));
-    // Nodes are in order of depth.
-    if (through == total) shared.depth = tree.states[job.node].depth + 1;
+    // Unless the best come first, nodes are in order of depth.
+    if (through == total && !s.max_leaves) shared.depth = tree.states[job.node].depth + 1;
   }
   __syncthreads();
 
+  if (s.max_leaves) first_open = take_best(tree, n_nodes, n_leaves, shared);
+  const i64 stop = s.max_leaves ? lesser(first_open + 2, n_nodes) : n_nodes;
   i64 end_open = first_open;
-  for (i64 taken = THREADS; taken == THREADS && end_open < n_nodes; end_open += 2 * taken) {
+  for (i64 taken = THREADS; taken == THREADS && end_open < stop; end_open += 2 * taken) {
     const i64 left = end_open + 2 * threadIdx.x;
     Sibling first = {}, second = {};
-    if (left < n_nodes) plan_pair(tree, left, first, second);
+    if (left < stop) plan_pair(tree, left, first, second);
     const auto listed = [](const Sibling& one) { return one.source == BUILT ? one.rows : 0; };
     const Demand own = {first.searched || second.searched, first.searched + second.searched,
                         (first.source == BUILT) + (second.source == BUILT),
@@ -141,7 +202,7 @@ KERNEL apply_splits(const i64* __restrict__ settings, i64* status, const i64* ca
     through.words += block_prefix_sum(own.words, shared.totals, total);
     through.rows += block_prefix_sum(own.rows, shared.totals, total);
     const bool fits = through.pairs <= s.max_pairs && through.words <= s.max_words;
-    const bool takes = left < n_nodes && (fits || through.pairs <= 1);
+    const bool takes = left < stop && (fits || through.pairs <= 1);
     block_prefix_sum<i64>(takes, shared.totals, taken);
     if (takes) {
       if (threadIdx.x == taken - 1) shared.demand = through;
@@ -177,6 +238,7 @@ KERNEL apply_splits(const i64* __restrict__ settings, i64* status, const i64* ca
     starts[all.built] = u32(all.rows);
     now.n_nodes = n_nodes, now.depth = shared.depth, now.n_jobs = all.jobs, now.words = all.words;
     now.n_built = all.built, now.first_open = first_open, now.end_open = end_open;
+    now.n_leaves = n_leaves;
     if (extent) extent[0] = first_node, extent[1] = n_nodes, extent[2] = now.depth;
   }
 }

@@ -5,8 +5,11 @@
 // Warp:   one feature, as column_scan.cuh describes.
 // Thread: the splits after each of its places, with missing values left and right.
 // Moves:  no rows; the node's histogram in, and one candidate out.
+//
+// Only the GENERAL kernel has entropy and constraints.
 #include "tree/column_scan.cuh"
-#include "tree/growth.cuh"
+#include "tree/constraints.cuh"
+#include "tree/entropy.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 
@@ -72,7 +75,11 @@ DEVICE void order_categories(Column& column, double smoothing, u32 occupied) {
   column.order_by(keys);
 }
 
-DEVICE Choice search(Column& column, const Settings& limits) {
+// `path` and `own` are null where nothing is constrained.
+DEVICE Choice search(Column& column, const Settings& limits, const Path* path,
+                     const Constraint* own) {
+  if (own && !allows(limits, *path, *own)) return {CONSTANT, 0, 0, 0};
+  const bool entropy = GENERAL && limits.entropy;
   const i64* whole = column.histogram.whole;
   const bool categorical = column.feature.categorical;
   i64 values[SPAN], hessians[SPAN];
@@ -95,18 +102,23 @@ DEVICE Choice search(Column& column, const Settings& limits) {
     allowed |=
         u32(ends >> k % SPAN & (lesser(rows, whole[COUNT] - rows) >= limits.min_samples_leaf)) << k;
   }
+  // After the last bin, a cut parts missing values from the rest, and they have no order.
+  u32 unordered = 0;
+  UNROLL
+  for (int s = 0; s < SPAN; ++s) unordered |= u32(values[s] == whole[COUNT]) << s;
   column.load(HESSIAN, hessians);
   const i64 missing_hessian = column.accumulate(hessians), all_hessian = whole[HESSIAN];
 
   UNROLL_BY(1)
   for (int side = 0; side < sides; ++side) {
-    double squares[SPAN] = {};
+    double totals[SPAN] = {};
+    i64 last_whole = 0, missing = 0;
     UNROLL_BY(1)
     for (int c = GRADIENT; c < column.histogram.channels; ++c) {
       const i64 all = whole[c];
       if (column.histogram.classes && !all) continue;
       column.load(c, values);
-      const i64 missing = column.accumulate(values);
+      missing = column.accumulate(values), last_whole = all;
       UNROLL
       for (int s = 0; s < SPAN; ++s) {
         const i64 hessian = hessians[s] - side * missing_hessian,
@@ -114,7 +126,7 @@ DEVICE Choice search(Column& column, const Settings& limits) {
         const double a = double(hessian) + limits.l2;
         const double b = double(all_hessian - hessian) + limits.l2;
         const double gap = double(value) * b - double(all - value) * a;
-        squares[s] += gap * gap;
+        totals[s] += entropy ? mixing(value, all) : gap * gap;
       }
     }
     UNROLL
@@ -123,7 +135,16 @@ DEVICE Choice search(Column& column, const Settings& limits) {
       const double left = double(hessian), right = double(all_hessian - hessian);
       if (!(allowed >> (side * SPAN + s) & 1) || fmin(left, right) < limits.min_child_hessian)
         continue;
-      const double score = squares[s] / ((left + limits.l2) * (right + limits.l2));
+      const double a = left + limits.l2, b = right + limits.l2;
+      double score =
+          entropy ? fmax(mixing(hessian, all_hessian) - totals[s], 0.0) : totals[s] / (a * b);
+      if (own) {
+        const i64 value = values[s] - side * missing;
+        const Clipped clipped = clip_children(limits, *path, value, last_whole - value, a, b);
+        const bool against = double(own->direction) * (clipped.right - clipped.left) < 0;
+        score -= clipped.cost * (a + b);
+        if (score < 0 || (against && !(unordered >> s & 1))) continue;
+      }
       if (score > best.score)
         best = {score, side * BINS + column.lane * SPAN + s, hessian, best.occupied};
     }
@@ -209,7 +230,7 @@ KERNEL find_splits(const i64* __restrict__ settings, i64* status, const i64* __r
                    const i64* __restrict__ exchange, const i64* __restrict__ kept,
                    const i64* __restrict__ nodes, const i64* __restrict__ states,
                    const i32* __restrict__ feature_words, i32 first_cells, i32 parts,
-                   i64* candidates) {
+                   i64* candidates, const i64* __restrict__ constraints) {
   Shared& shared = shared_memory<Shared>();
   const Settings& s = *as<Settings>(settings);
   const Feature* features = reinterpret_cast<const Feature*>(feature_words);
@@ -242,6 +263,7 @@ KERNEL find_splits(const i64* __restrict__ settings, i64* status, const i64* __r
     __syncthreads();
 
     const u64 key = as<NodeState>(states)[job.node].key;
+    const Path* path = GENERAL && constraints ? &as<NodeState>(states)[job.node].path : nullptr;
     const auto feature_at = [&](int turn) { return s.shuffle ? shuffled(turn, width, key) : turn; };
     unsigned char* mask = reinterpret_cast<unsigned char*>(shared.mask);
     const int first = int(work % parts) * span, end = lesser(first + span, width);
@@ -251,8 +273,9 @@ KERNEL find_splits(const i64* __restrict__ settings, i64* status, const i64* __r
       Column column = {histogram, shared.rooms[warp], {}, lane, false};
       Choice choice = {CONSTANT, 0, 0, 0};
       if (top + warp < end) {
-        column.feature = features[feature_at(top + warp)];
-        choice = search(column, s);
+        const int at = feature_at(top + warp);
+        column.feature = features[at];
+        choice = search(column, s, path, path ? as<Constraint>(constraints) + at : nullptr);
       }
       if (lane == 0) shared.scores[warp] = choice.score;
       __syncthreads();
@@ -271,6 +294,9 @@ KERNEL find_splits(const i64* __restrict__ settings, i64* status, const i64* __r
     sum_channels(features[at], ~u32(mask[lane]), left);
     if (warp == WARPS - 1) describe(candidate.split, at, features[at], shared.mask);
     __syncthreads();
-    if (threadIdx.x == 0) candidate.split.gain = gain_of(left, whole, s);
+    if (threadIdx.x == 0) {
+      const double gain = GENERAL && s.entropy ? best : gain_of(left, whole, s);
+      candidate.split.gain = path ? gain - clip_nodes(s, *path, left, whole).cost : gain;
+    }
   }
 }

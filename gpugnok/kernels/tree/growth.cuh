@@ -8,7 +8,8 @@ struct Settings {
   i64 n_thresholds;
   i64 ranks, small_rows, keep_depth, max_pairs, max_words;
   i64 max_depth, min_samples_split, min_samples_leaf, max_features, shuffle;
-  double min_child_hessian, l2, cat_smooth, level_cost;
+  double min_child_hessian, l2, cat_smooth, level_cost, min_gain;
+  i64 max_leaves, entropy, pairwise;
 
   DEVICE i64 histogram_words() const { return channels * n_cells; }
 };
@@ -22,14 +23,27 @@ struct Status {
   i64 n_nodes, depth, n_jobs, words, n_built, first_open, end_open;
   // The length of the exchange whose splits have been found, and which is to be cleared.
   i64 spent_words;
+  // Best first: the leaves of the splits that have been taken.
+  i64 n_leaves;
 };
 
 constexpr int NONE = -1;
 
+// What the splits above a node leave it: bounds on values, and the sets with all its columns.
+struct Path {
+  double lower, upper;
+  i64 sets;
+  // The root's column, and the last other one. Each is NONE until there is one.
+  i32 first_column, second_column;
+};
+
 struct NodeState {
   u64 key;
   // `slot` is where its histogram is if it keeps one. `parent_slot` is NONE unless its parent did.
-  i32 depth, slot, parent_slot, unused;
+  i32 depth, slot, parent_slot;
+  // Best first: whether its split is a part of the tree.
+  i32 taken;
+  Path path;
 };
 
 // A node whose split is searched for. Its histogram or its entries begin at `offset`: in the kept

@@ -45,13 +45,15 @@ _CLEARED_WORDS = 8192
 _MOST_FIXED_NODES = 1 << 13
 #: Turns that a lone device takes between waits, where their number is not known.
 _TURNS_A_WAIT = 8
+#: The same best first, where a turn makes one leaf.
+_LEAVES_A_WAIT = 64
 
-_SETTINGS = struct.Struct("19q4d")
+_SETTINGS = struct.Struct("19q5d3q")
 
 
 @cache
 def small_kernel(name: str) -> Kernel:
-    return tree_kernel(name, ANY_TYPE, shared_bytes=128, resident_blocks=1)
+    return tree_kernel(name, ANY_TYPE, shared_bytes=256, resident_blocks=1)
 
 
 @cache
@@ -79,9 +81,15 @@ def histograms_kernel(classes: bool) -> Kernel:
 
 
 @cache
-def splits_kernel() -> Kernel:
+def splits_kernel(general: bool = False) -> Kernel:
     shared = _SEARCH_WARPS * _WARP_BYTES + BINS // 8
-    return tree_kernel("find_splits", ANY_TYPE, threads=_SEARCH_WARPS * WARP, shared_bytes=shared)
+    return tree_kernel(
+        "find_splits",
+        ANY_TYPE,
+        threads=_SEARCH_WARPS * WARP,
+        shared_bytes=shared,
+        GENERAL=int(general),
+    )
 
 
 def growth_kernels(classes: bool) -> Iterator[Kernel]:
@@ -109,8 +117,9 @@ def _shape(op: GrowTrees) -> Hashable:
     """All that the workspace and the launches depend on. A worker gets new objects with each op."""
     growth, split = op.growth, op.parameters
     sizes = growth.n_rows, growth.n_outputs, growth.n_classes, len(growth.draw_thresholds)
-    limits = split.max_depth, split.min_samples_leaf, split.max_features
-    return growth.layout.digest, sizes, limits, op.exchange
+    limits = split.max_depth, split.min_samples_leaf, split.max_features, split.max_leaves
+    controls = split.entropy, growth.constraints.tobytes()
+    return growth.layout.digest, sizes, limits, controls, op.exchange
 
 
 @device_program.register
@@ -129,7 +138,8 @@ class _Grower(DeviceProgram[GrowTrees]):
         self._used_bins = int(np.diff(layout.group_cells).max())
         searches_all = op.parameters.max_features >= len(layout.features)
         self._most_parts = ceil_div(len(layout.features), _SEARCH_WARPS) if searches_all else 1
-        self._searches = stream.grid(splits_kernel(), bounds.open_nodes * self._most_parts)
+        self._search = splits_kernel(op.parameters.entropy or len(op.growth.constraints) > 0)
+        self._searches = stream.grid(self._search, bounds.open_nodes * self._most_parts)
         self._space = Workspace.allocate(stream, op, bounds, max(bounds.open_nodes, self._searches))
         self._capacity = min(bounds.nodes, _MOST_FIXED_NODES)
         self._tables = NodeTables.allocate(stream, self._capacity, op.growth.channels)
@@ -179,16 +189,28 @@ class _Grower(DeviceProgram[GrowTrees]):
     def observe(self, status: Array, alone: bool) -> int:
         self._status = now = Status(*status.tolist())
         if not now.n_jobs:
-            nodes = self._tables.records.part(0, now.n_nodes * self._record_words)
-            self._finished.append((now, self._stream.device.allocate(nodes.size, np.int64)))
-            self._stream.copy(self._finished[-1][1], nodes)
+            self._finish(now)
             return 0
         turns, depth = _TURNS_A_WAIT if alone else 1, self._op.parameters.max_depth
-        if depth >= 0:
+        if leaves := self._op.parameters.max_leaves:
+            turns = min(leaves - now.n_leaves, _LEAVES_A_WAIT) if alone else 1
+        elif depth >= 0:
             turns = max(min(turns, depth - self._turn), 1)
         grown = now.n_nodes + 2 * self._bounds.open_nodes * turns
         self._reserve(min(grown, (now.n_nodes + 1) << turns, self._bounds.nodes))
         return turns
+
+    def _finish(self, now: Status) -> None:
+        tables, best_first = self._tables, self._op.parameters.max_leaves > 0
+        if best_first:
+            now = now._replace(n_nodes=2 * now.n_leaves - 1)
+        nodes = self._stream.device.allocate(now.n_nodes * self._record_words, np.int64)
+        if best_first:
+            kernel = small_kernel("copy_by_depth")
+            self._queue(kernel, 1, 1, self._settings, tables.records, tables.states, nodes)
+        else:
+            self._stream.copy(nodes, tables.records.part(0, nodes.size))
+        self._finished.append((now, nodes))
 
     def _reserve(self, n_nodes: int) -> None:
         if n_nodes > self._capacity:
@@ -324,9 +346,9 @@ class _Grower(DeviceProgram[GrowTrees]):
     def _find_splits(self) -> None:
         space, first_cells = self._space, int(self._op.growth.layout.group_cells[1])
         self._queue(
-            *(splits_kernel(), self._open_nodes * self._parts, 1, self._settings, space.status),
+            *(self._search, self._open_nodes * self._parts, 1, self._settings, space.status),
             *(space.jobs, space.exchange, space.kept, self._nodes, self._tables.states),
-            *(space.features, first_cells, self._parts, space.candidates),
+            *(space.features, first_cells, self._parts, space.candidates, space.constraints),
         )
 
     def _apply_splits(self) -> None:
@@ -338,5 +360,5 @@ class _Grower(DeviceProgram[GrowTrees]):
             *(small_kernel("apply_splits"), spent, _CLEARED_WORDS, self._settings, space.status),
             *(space.candidates, self._parts, self._nodes, *self._tables[1:], space.jobs),
             *(space.built, space.starts, space.cursors, space.exchange),
-            *(extent, self._run * self._bounds.nodes),
+            *(extent, self._run * self._bounds.nodes, space.constraints),
         )

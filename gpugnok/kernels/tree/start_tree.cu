@@ -10,9 +10,10 @@ KERNEL start_tree(const i64* __restrict__ settings, const i64* __restrict__ seed
   const Settings& s = *as<Settings>(settings);
   const bool small = s.n_rows <= s.small_rows;
   const i64 words = small ? s.ranks * s.n_rows * s.entry_words : s.histogram_words();
-  *as<Status>(status) = {1, 0, 1, words, !small, 0, 1, 0};
+  *as<Status>(status) = {1, 0, 1, words, !small, 0, 1, 0, 1};
   *as<Split>(nodes) = {};
-  *as<NodeState>(states) = {as<Seed>(seed)->feature_key, 0, 0, NONE, 0};
+  *as<NodeState>(states) = {
+      as<Seed>(seed)->feature_key, 0, 0, NONE, 0, {-infinity(), infinity(), -1, NONE, NONE}};
   *as<Move>(moves) = {};
   *targets = small ? entries_target(0) : 0;
   *as<Job>(jobs) = {0, false, 0, small ? s.n_rows : 0, 0};

@@ -12,7 +12,7 @@ from gpugnok.kernels.runtime.stream import Stream
 from gpugnok.ops.tree.growth import SPLIT_WORDS, GrowTrees
 
 # The 64-bit words of growth.cuh's records.
-_STATE_WORDS, _JOB_WORDS, _BUILT_WORDS, _CANDIDATE_WORDS = 3, 5, 2, 1 + SPLIT_WORDS
+_STATE_WORDS, _JOB_WORDS, _BUILT_WORDS, _CANDIDATE_WORDS = 7, 5, 2, 1 + SPLIT_WORDS
 
 
 class Status(NamedTuple):
@@ -26,6 +26,7 @@ class Status(NamedTuple):
     first_open: int
     end_open: int
     spent_words: int
+    n_leaves: int
 
 
 class Bounds(NamedTuple):
@@ -46,16 +47,22 @@ class Bounds(NamedTuple):
         level = leaves
         if 0 <= depth < 64:
             leaves, level = min(leaves, 1 << depth), min(leaves, 1 << max(depth - 1, 0))
+        nodes, kept = 2 * leaves - 1, 1 << plan.keep_depth - 1 if plan.keep_depth > 0 else 0
+        if most := op.parameters.max_leaves:  # each leaf may have the children of a waiting split
+            nodes, level, kept = min(nodes, 4 * most), min(level, 2), min(kept, 2 * most)
         # A built histogram stands for a node, or for a larger sibling, that is not small.
         histogram = growth.histogram_words
         a_row = max(plan.ranks * growth.entry_words, histogram / (plan.small_rows + 1))
         words = min(level * histogram, math.ceil(growth.n_rows * a_row))
         return cls(
-            2 * leaves - 1,
+            nodes,
             min(level, 2 * plan.max_pairs),
             max(min(words, plan.max_words), 2 * histogram),
-            1 << plan.keep_depth - 1 if plan.keep_depth > 0 else 0,
-            depth >= 0 and ceil_div(level, 2) <= plan.max_pairs and words <= plan.max_words,
+            kept,
+            depth >= 0
+            and not most
+            and ceil_div(level, 2) <= plan.max_pairs
+            and words <= plan.max_words,
         )
 
 
@@ -80,6 +87,7 @@ class Workspace:
 
     features: Buffer
     group_cells: Buffer
+    constraints: Buffer | None
     status: Buffer
     jobs: Buffer
     built: Buffer
@@ -98,6 +106,7 @@ class Workspace:
         return cls(
             stream.send(growth.layout.features.view(np.int32)),
             stream.send(growth.layout.group_cells),
+            stream.send(growth.constraints.view(np.int64)) if len(growth.constraints) else None,
             allocate(len(Status._fields), np.int64),
             allocate(n_open * _JOB_WORDS, np.int64),
             allocate(n_open * _BUILT_WORDS, np.int64),

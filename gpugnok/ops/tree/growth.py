@@ -4,7 +4,7 @@ Every sum is an integer, and every draw is a hash of a row's number or a node's 
 does not depend on where its rows are, nor on the order in which its nodes are taken.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -32,6 +32,9 @@ CATEGORY_RULE = -1
 TREE_SEED = np.dtype([("output", "u8"), ("row_key", "u8"), ("feature_key", "u8")])
 #: Where a grown tree's nodes are in the result.
 TREE_EXTENT = np.dtype([("first_node", "i8"), ("n_nodes", "i8"), ("depth", "i8")])
+#: What restricts the splits on a feature. `direction` is 1 if values must rise with it, and -1 if
+#: they must fall. The columns on a path from the root must all be one, or share a bit of `sets`.
+CONSTRAINT = np.dtype([("direction", "i8"), ("sets", "i8"), ("column", "i8")])
 #: The 64-bit words of a node before its sums.
 SPLIT_WORDS = 7
 
@@ -77,6 +80,14 @@ class SplitParameters(NamedTuple):
     #: Taken from the gain of a split on categories, for each level in the node past two. Ordering
     #: levels by their own means finds a gain in noise, in proportion to their number.
     level_cost: float = 0.0
+    #: The least gain of a split, for each unit of the root's hessian.
+    min_gain: float = 0.0
+    #: Unless it is 0, a tree grows best first, to this many leaves.
+    max_leaves: int = 0
+    #: Whether classes are split by their entropy, in bits, rather than their Gini impurity.
+    entropy: bool = False
+    #: Whether a path may have any two columns and no more, whatever their constraints' `sets`.
+    pairwise: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +103,12 @@ class Growth:
     #: A row is drawn once for each of these that the upper half of its hash reaches, and its pair
     #: is multiplied by that number. With none, every row is drawn once.
     draw_thresholds: Array
+    #: A `CONSTRAINT` for each feature, or none at all.
+    constraints: Array = field(default_factory=lambda: np.empty(0, CONSTRAINT))
+
+    @cached_property
+    def is_monotone(self) -> bool:
+        return bool(self.constraints["direction"].any())
 
     @cached_property
     def channels(self) -> int:
@@ -143,7 +160,12 @@ class FindSplits(Step):
 
     With child hessians a and b, `l2` included, and child gradients A and B, a split scores the sum
     over classes of (A·b − B·a)² / (a·b). That is its gain times a + b, found without subtracting
-    large terms. Every back end rounds it alike, and takes the first of equal scores.
+    large terms. Every back end rounds it alike, and takes the first of equal scores. By entropy,
+    the score is the gain.
+
+    Under constraints a node has bounds, to which its children's values, A / a and B / b of the last
+    channel, are clipped. What that costs is taken from the gain, unless it is of entropy. A split
+    is refused if its values run against its feature's direction, or are clipped to the same bound.
 
     Numbers are cut midway between two occupied bins, with missing values tried left, then right.
     Categories are ordered by their mean gradient, or by their share of the node's heaviest class.
@@ -154,7 +176,11 @@ class FindSplits(Step):
 
 class ApplySplits(Step):
     """Give children to each node whose split gains, and choose the nodes to open next. The tree is
-    finished when there are none."""
+    finished when there are none.
+
+    Best first, a turn opens the children of the waiting split that gains most, or of the oldest of
+    equals. The splits that still wait when the tree has its leaves are undone.
+    """
 
 
 class PartitionRows(Step):

@@ -23,6 +23,8 @@ BENCHMARKED = [
 AWKWARD = [
     binning.bin_kernel(3, DOUBLE),
     gradients.gradients_kernel(DOUBLE),
+    growth.splits_kernel(general=True),
+    growth.small_kernel("copy_by_depth"),
     growth.route_kernel("uint16"),
     growth.route_kernel("uint32"),
     ensemble.add_kernel(1000, DOUBLE),

@@ -79,7 +79,9 @@ def with_offsets(targets: Targets, offsets: Offsets) -> Targets:
     if table.width > 1:
         raise InputError(f"y should be a 1d array, but it has {table.width} columns")
     refuse_non_finite("y", y := table.column(0), imputed=False)
-    return Targets(offsets.table(table.dtype, y), True, offsets=offsets)
+    return Targets(
+        offsets.table(table.dtype, y), True, targets.classes, targets.class_totals, offsets=offsets
+    )
 
 
 def as_classes(y: Any, features: Table, weights: Array | None) -> Targets:

@@ -1,6 +1,5 @@
 """`gpugnok.GradientBoostingClassifier` and `GradientBoostingRegressor`."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from numbers import Integral
@@ -8,32 +7,28 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpugnok.algos.metrics import scoring as metrics
 from gpugnok.algos.tree import boosting
 from gpugnok.algos.tree.grower import EVERY_ROW
-from gpugnok.algos.tree.quantization import power_of_two_under
-from gpugnok.arrays import Array
+from gpugnok.algos.tree.losses import LOSSES
 from gpugnok.config import is_count
 from gpugnok.draws import derive_key
+from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators.registry import SqlType
+from gpugnok.estimators.shared import boosting_objectives as objectives
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Rounds, Training
+from gpugnok.estimators.shared.offset_predicting import OffsetClassifier, OffsetRegressor
 from gpugnok.estimators.shared.predicting import Finish, taken
 from gpugnok.estimators.shared.tasks import CLASSIFICATION, REGRESSION
-from gpugnok.estimators.shared.trees import TreeClassifier, TreeModel, TreeRegressor, unit_for
+from gpugnok.estimators.shared.trees import TreeClassifier, TreeModel, TreeRegressor
 from gpugnok.estimators.shared.validation_rows import ValidationData, validation_rows
 from gpugnok.fixedpoint import AccumulatorOverflow
+from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.tree.ensemble import ScaleSums, Trees
-from gpugnok.ops.tree.gradients import LossKind, TreeObjective
+from gpugnok.ops.tree.gradients import TreeObjective
 
-_REGRESSION_KINDS = {
-    "squared_error": LossKind.SQUARED,
-    "absolute_error": LossKind.QUANTILE,
-    "quantile": LossKind.QUANTILE,
-    "poisson": LossKind.POISSON,
-}
-# A class of no weight still needs finite log-odds.
-_LEAST_SHARE = 1e-15
 _PATIENCE = 10
 _SQL = SqlType(
     ("gradient_boosting",),
@@ -44,8 +39,17 @@ _SQL = SqlType(
 
 
 class _Boosting(TreeModel):
-    _stored = (*TreeModel._stored, "_loss", "n_iter_", "best_iteration_", "validation_loss_")
+    _stored = (
+        *TreeModel._stored,
+        "_loss",
+        "n_iter_",
+        "best_iteration_",
+        "validation_loss_",
+        "validation_score_",
+        "_offset_column",
+    )
     _losses: tuple[str, ...]
+    _metrics: tuple[str, ...]
     #: The loss that the trees were fitted to.
     _loss: str
 
@@ -56,6 +60,7 @@ class _Boosting(TreeModel):
     cat_smooth: float
     subsample: float
     early_stopping: bool
+    scoring: str
     validation_fraction: float
     n_iter_no_change: int
     tol: float
@@ -67,9 +72,11 @@ class _Boosting(TreeModel):
         y: Any = None,
         sample_weight: Any = None,
         *,
+        offset: Any = None,
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: Any = None,
+        offset_val: Any = None,
     ) -> Self:
         """Build the trees, round by round.
 
@@ -84,6 +91,9 @@ class _Boosting(TreeModel):
         sample_weight : array-like of shape (n_samples,), default=None
             A non-negative weight for each row; None weighs all rows equally. A `Dataset` carries
             its own weights.
+        offset : array-like of shape (n_samples,), default=None
+            A known part of each row's raw score, such as the logarithm of its exposure, or the
+            log-odds from another model of two classes. A `Dataset` may carry its own.
         X_val : array-like, DataFrame, Source or Dataset, default=None
             Validation rows for early stopping, used in place of a `validation_fraction` of `X`.
             Requires `early_stopping=True`.
@@ -91,6 +101,8 @@ class _Boosting(TreeModel):
             The targets of `X_val`. May be omitted if `X_val` is a `Dataset` with a label.
         sample_weight_val : array-like, default=None
             The weights of the rows of `X_val`.
+        offset_val : array-like, default=None
+            The offsets of the rows of `X_val`, which need them if the training rows have any.
 
         Returns
         -------
@@ -105,12 +117,13 @@ class _Boosting(TreeModel):
         planner = self._planner(
             np.array([left_out], np.uint64) if left_out else EVERY_ROW, cat_smooth
         )
-        given = ValidationData(X_val, y_val, sample_weight_val).checked(stopping)
+        given = ValidationData(X_val, y_val, sample_weight_val, offset_val).checked(stopping)
         holding = stopping and not given
         held = parameters.share("validation_fraction", self.validation_fraction) if holding else 0.0
 
         earlier = self._trees if resume else Trees.none()
-        with self._training(X, sample_weight, y, resume=resume) as run:
+        with self._training(X, sample_weight, y, resume=resume, offset=offset) as run:
+            offsets = run.targets.offsets if run.targets else None
             objective, fitted = self._objective(run, resume)
             grower = planner(run, objective, resume)
             # Only a seed that repeats may choose: a warm start must hold the same rows out.
@@ -119,7 +132,7 @@ class _Boosting(TreeModel):
             objective = replace(objective, held_key=key, held_threshold=threshold)
             if resume:
                 objective = replace(objective, base=self._base)
-            elif objective.kind == LossKind.QUANTILE:
+            elif LOSSES[objective.kind].step is None:
                 objective = boosting.centred_on_quantile(run.rows, grower, objective)
             try:
                 with validation_rows(run, given, grower.binning.apply) as validation:
@@ -141,6 +154,8 @@ class _Boosting(TreeModel):
             if len(fit.trees) and not fit.trees.depths.any() and not run.trial:
                 self._warn_if_too_few_rows(run, grower.parameters.min_samples_leaf)
 
+        losses = factor * np.array(fit.validation)
+        scores = np.array(fit.scores) if schedule.metric else -losses
         self._adopt(
             run.table,
             _trees=Trees.joined([earlier, fit.trees]),
@@ -150,7 +165,9 @@ class _Boosting(TreeModel):
             _loss=self.loss,
             n_iter_=before + len(fit.history.loss),
             best_iteration_=before + len(fit.trees) // len(objective.base) if stopping else None,
-            validation_loss_=factor * np.array(fit.validation) if stopping else None,
+            validation_loss_=losses if stopping else None,
+            validation_score_=scores if stopping else None,
+            _offset_column=offsets and offsets.column,
             **fitted,
         )
         return self
@@ -187,12 +204,16 @@ class _Boosting(TreeModel):
             warn(
                 f"n_iter_no_change={patience} has no effect unless early_stopping=True", UserWarning
             )
+        metric = parameters.choice("scoring", self.scoring, ("loss", *self._metrics))
+        if not stopping and metric != "loss":
+            warn(f"scoring={metric!r} has no effect unless early_stopping=True", UserWarning)
         return boosting.BoostingSchedule(
             range(self._rounds if resume else 0, rounds),
             rate,
             parameters.non_negative("l2_regularization", self.l2_regularization),
             patience if stopping else None,
             parameters.non_negative("tol", self.tol),
+            metric if stopping and metric != "loss" else None,
         )
 
     def _objective(self, run: Training, resume: bool) -> tuple[TreeObjective, dict[str, Any]]:
@@ -200,20 +221,44 @@ class _Boosting(TreeModel):
         raise NotImplementedError
 
     def _scale(self, rounds: int) -> ScaleSums:
-        return ScaleSums(self._base, exponential=self._loss == "poisson")
+        return ScaleSums(self._base, exponential=self._loss in objectives.LOG_LINK_LOSSES)
 
-    def _each_round(self, X: Any, finish: Finish) -> Iterator[Any]:
-        with self._scoring(X) as (rows, _):
-            for scores in self._staged_scores(rows, range(1, self._rounds + 1)):
+    def _raw_scores(self, rows: Partitions) -> RowBuffer:
+        return next(self._staged_scores(rows, [self._rounds], offset=self._adds_offsets(rows)))
+
+    def _adds_offsets(self, rows: Partitions) -> bool:
+        """The rows to predict have no other targets."""
+        if (found := rows.placement.targets is not None) and len(self._base) > 1:
+            raise InputError(
+                "an offset is added to the log-odds of two classes, but the model has "
+                f"{len(self._base)}"
+            )
+        return found
+
+    def _each_round(self, X: Any, finish: Finish, offset: Any) -> Iterator[Any]:
+        with self._scoring(X, offset=offset) as (rows, _):
+            stops = range(1, self._rounds + 1)
+            for scores in self._staged_scores(rows, stops, offset=self._adds_offsets(rows)):
                 yield finish(rows, scores)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._derive_validation_score()
+
+    def _derive_validation_score(self) -> None:
+        """A model that was stored without it watched the loss."""
+        if "validation_loss_" in (own := self.__dict__):
+            losses = own["validation_loss_"]
+            own.setdefault("validation_score_", None if losses is None else -losses)
 
     def _check_restored(self) -> None:
         super()._check_restored()
+        self._derive_validation_score()
         if self._loss not in self._losses:
             raise ValueError(f"the loss is {self._loss!r}")
 
 
-class GradientBoostingClassifier(TreeClassifier, _Boosting):
+class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, _Boosting):
     """Histogram-based gradient boosting for classification.
 
     Each round fits trees to the gradients and hessians of the log loss, and adds their Newton steps
@@ -259,16 +304,19 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         The probability that a row is used in a round, above 0 and at most 1. Rows are drawn anew
         for each round.
     early_stopping : bool, default=False
-        Whether to stop when the validation loss no longer improves, and drop the rounds after the
-        best one. The loss is that of `X_val` if `fit` is given it, and otherwise of a
+        Whether to stop when the validation score no longer improves, and drop the rounds after the
+        best one. The score is that of `X_val` if `fit` is given it, and otherwise of a
         `validation_fraction` of the rows.
+    scoring : str, default="loss"
+        What early stopping watches: the loss, or a metric under scikit-learn's name, such as
+        "accuracy", "f1_macro" or, for two classes, "roc_auc".
     validation_fraction : float, default=0.1
         The share of the rows that is held out at random for early stopping, between 0 and 1. It is
         not used if `fit` is given `X_val`.
     n_iter_no_change : int, default=10
         Early stopping ends the fit after this many rounds in a row without an improvement.
     tol : float, default=1e-7
-        How far the validation loss must fall below its best to count as an improvement.
+        How far the validation score must rise above its best to count as an improvement.
     warm_start : bool, default=False
         Whether a further `fit` keeps the trees and bins of the last one, and adds rounds up to
         `n_estimators`. The loss must be the same.
@@ -313,6 +361,8 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         With early stopping, the number of rounds that were kept; otherwise None.
     validation_loss_ : ndarray or None
         With early stopping, the validation loss after each round of the last fit; otherwise None.
+    validation_score_ : ndarray or None
+        Likewise the metric of `scoring`, or the negative of the loss. Greater is better.
     feature_importances_ : ndarray of shape (n_features,)
         Each column's share of the gain of all splits. All are zero if there was no split.
     n_features_in_ : int
@@ -341,6 +391,7 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
     _algorithm = "gradient_boosting_classifier"
     _sql = _SQL
     _losses = ("log_loss",)
+    _metrics = metrics.OF_CLASSES
 
     def __init__(
         self,
@@ -358,6 +409,7 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         cat_smooth: float = 10.0,
         subsample: float = 1.0,
         early_stopping: bool = False,
+        scoring: str = "loss",
         validation_fraction: float = 0.1,
         n_iter_no_change: int = _PATIENCE,
         tol: float = 1e-7,
@@ -385,6 +437,7 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         self.cat_smooth = cat_smooth
         self.subsample = subsample
         self.early_stopping = early_stopping
+        self.scoring = scoring
         self.validation_fraction = validation_fraction
         self.n_iter_no_change = n_iter_no_change
         self.tol = tol
@@ -399,7 +452,7 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         self.interaction_cst = interaction_cst
         self.min_child_weight = min_child_weight
 
-    def decision_function(self, X: Any) -> Any:
+    def decision_function(self, X: Any, *, offset: Any = None) -> Any:
         """Compute each row's raw scores.
 
         Parameters
@@ -407,6 +460,9 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         X : array-like, DataFrame, Source or Dataset
             Rows, of shape (n_samples, n_features). Named columns are matched to the training
             columns by name, and others by position.
+        offset : array-like of shape (n_samples,), default=None
+            Added to each row's raw score. By default it is that of a `Dataset`, or the column that
+            held it in training, or else zero.
 
         Returns
         -------
@@ -414,9 +470,9 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
             With two classes, the log-odds of `classes_[1]`. With more, one score for each class,
             whose softmax is the probabilities. For rows on a GPU, it is a CuPy array on that GPU.
         """
-        return self._final(X, taken)
+        return self._final(X, taken, offset)
 
-    def staged_decision_function(self, X: Any) -> Iterator[Any]:
+    def staged_decision_function(self, X: Any, *, offset: Any = None) -> Iterator[Any]:
         """Yield the raw scores after each boosting round.
 
         Parameters
@@ -424,15 +480,18 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         X : array-like, DataFrame, Source or Dataset
             Rows, of shape (n_samples, n_features). Named columns are matched to the training
             columns by name, and others by position.
+        offset : array-like of shape (n_samples,), default=None
+            Added to each row's raw score. By default it is that of a `Dataset`, or the column that
+            held it in training, or else zero.
 
         Yields
         ------
         scores : ndarray of shape (n_samples,) or (n_samples, n_classes)
             What `decision_function` would give with only the rounds so far.
         """
-        return self._each_round(X, taken)
+        return self._each_round(X, taken, offset)
 
-    def staged_predict(self, X: Any) -> Iterator[Any]:
+    def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[Any]:
         """Yield the predicted classes after each boosting round.
 
         Parameters
@@ -440,15 +499,18 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         X : array-like, DataFrame, Source or Dataset
             Rows, of shape (n_samples, n_features). Named columns are matched to the training
             columns by name, and others by position.
+        offset : array-like of shape (n_samples,), default=None
+            Added to each row's raw score. By default it is that of a `Dataset`, or the column that
+            held it in training, or else zero.
 
         Yields
         ------
         labels : ndarray of shape (n_samples,)
             What `predict` would give with only the rounds so far.
         """
-        return self._each_round(X, self._labels)
+        return self._each_round(X, self._labels, offset)
 
-    def staged_predict_proba(self, X: Any) -> Iterator[Any]:
+    def staged_predict_proba(self, X: Any, *, offset: Any = None) -> Iterator[Any]:
         """Yield the class probabilities after each boosting round.
 
         Parameters
@@ -456,29 +518,28 @@ class GradientBoostingClassifier(TreeClassifier, _Boosting):
         X : array-like, DataFrame, Source or Dataset
             Rows, of shape (n_samples, n_features). Named columns are matched to the training
             columns by name, and others by position.
+        offset : array-like of shape (n_samples,), default=None
+            Added to each row's raw score. By default it is that of a `Dataset`, or the column that
+            held it in training, or else zero.
 
         Yields
         ------
         probabilities : ndarray of shape (n_samples, n_classes)
             What `predict_proba` would give with only the rounds so far.
         """
-        return self._each_round(X, self._probabilities)
+        return self._each_round(X, self._probabilities, offset)
 
     def _objective(self, run: Training, resume: bool) -> tuple[TreeObjective, dict[str, Any]]:
         classes = self._weigh_classes(run.targets, resume)
-        totals, weights = classes.totals * classes.weights, self._class_weights(classes)
-        logs = np.log(np.maximum(totals / totals.sum(), _LEAST_SHARE))
-        kind, base = (
-            (LossKind.LOGISTIC, np.diff(logs)) if len(totals) == 2 else (LossKind.SOFTMAX, logs)
-        )
-        return TreeObjective(kind, base, class_weights=weights), {"classes_": classes.labels}
+        objective = objectives.of_classes(run, classes, self._class_weights(classes))
+        return objective, {"classes_": classes.labels}
 
     def _outputs(self) -> tuple[int, int]:
         (classes,) = self.classes_.shape
         return 1 if classes == 2 else max(classes, 3), 1
 
 
-class GradientBoostingRegressor(TreeRegressor, _Boosting):
+class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, _Boosting):
     """Histogram-based gradient boosting for regression.
 
     Each round fits one tree to the gradients of the loss, and adds it to the predictions. Columns
@@ -487,13 +548,18 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
 
     Parameters
     ----------
-    loss : {"squared_error", "absolute_error", "quantile", "poisson"}, default="squared_error"
+    loss : str, default="squared_error"
         The loss to minimise. "squared_error" predicts the mean, "absolute_error" the median, and
-        "quantile" the quantile given by `quantile`. "poisson" predicts the mean through a log link,
-        and needs targets that are at least 0 and not all 0.
+        "quantile" the quantile given by `quantile`. "huber" is quadratic near zero and linear for
+        outliers. "poisson", "gamma" and "tweedie" predict the mean through a log link. Their
+        targets must be at least 0 and not all 0, and for "gamma" above 0.
     quantile : float or None, default=None
         The quantile to predict, between 0 and 1. It is required with `loss="quantile"`, and
         otherwise ignored.
+    huber_delta : float, default=1.0
+        With `loss="huber"`, the residual at which the loss turns linear, in the units of `y`.
+    power : float, default=1.5
+        With `loss="tweedie"`, the variance power, from 1 (Poisson) to 2 (gamma).
     learning_rate : float, default=0.1
         The factor by which each tree's leaf values are shrunk. A lower rate needs more rounds, and
         often generalises better.
@@ -519,8 +585,8 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         categorical columns are treated as categories without being listed.
     l2_regularization : float, default=0.0
         The L2 penalty on leaf values, which is added to each leaf's sum of hessians. XGBoost and
-        LightGBM call it `reg_lambda`. With the absolute error or the quantile loss, a leaf's value
-        is a quantile of its residuals, and is not penalised.
+        LightGBM call it `reg_lambda`. With the absolute, quantile or Huber loss, a leaf's value
+        comes from a quantile of its residuals, and is not penalised.
     cat_smooth : float, default=10.0
         Before a category's levels are ordered for a split, each level's mean gradient is drawn
         towards its node's, as if by this many rows. A split on a category must also gain more than
@@ -529,16 +595,19 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         The probability that a row is used in a round, above 0 and at most 1. Rows are drawn anew
         for each round.
     early_stopping : bool, default=False
-        Whether to stop when the validation loss no longer improves, and drop the rounds after the
-        best one. The loss is that of `X_val` if `fit` is given it, and otherwise of a
+        Whether to stop when the validation score no longer improves, and drop the rounds after the
+        best one. The score is that of `X_val` if `fit` is given it, and otherwise of a
         `validation_fraction` of the rows.
+    scoring : str, default="loss"
+        What early stopping watches: the loss, or a metric under scikit-learn's name, which is "r2",
+        "neg_mean_squared_error", "neg_root_mean_squared_error" or "neg_mean_absolute_error".
     validation_fraction : float, default=0.1
         The share of the rows that is held out at random for early stopping, between 0 and 1. It is
         not used if `fit` is given `X_val`.
     n_iter_no_change : int, default=10
         Early stopping ends the fit after this many rounds in a row without an improvement.
     tol : float, default=1e-7
-        How far the validation loss must fall below its best to count as an improvement.
+        How far the validation score must rise above its best to count as an improvement.
     warm_start : bool, default=False
         Whether a further `fit` keeps the trees and bins of the last one, and adds rounds up to
         `n_estimators`. The loss must be the same.
@@ -578,6 +647,8 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         With early stopping, the number of rounds that were kept; otherwise None.
     validation_loss_ : ndarray or None
         With early stopping, the validation loss after each round of the last fit; otherwise None.
+    validation_score_ : ndarray or None
+        Likewise the metric of `scoring`, or the negative of the loss. Greater is better.
     feature_importances_ : ndarray of shape (n_features,)
         Each column's share of the gain of all splits. All are zero if there was no split.
     n_features_in_ : int
@@ -603,13 +674,16 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
 
     _algorithm = "gradient_boosting_regressor"
     _sql = _SQL._replace(task=REGRESSION)
-    _losses = tuple(_REGRESSION_KINDS)
+    _losses = objectives.REGRESSION_LOSSES
+    _metrics = metrics.OF_NUMBERS
 
     def __init__(
         self,
         *,
         loss: str = "squared_error",
         quantile: float | None = None,
+        huber_delta: float = 1.0,
+        power: float = 1.5,
         learning_rate: float = 0.1,
         n_estimators: int = 100,
         max_depth: int | None = 6,
@@ -622,6 +696,7 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         cat_smooth: float = 10.0,
         subsample: float = 1.0,
         early_stopping: bool = False,
+        scoring: str = "loss",
         validation_fraction: float = 0.1,
         n_iter_no_change: int = _PATIENCE,
         tol: float = 1e-7,
@@ -637,6 +712,8 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
     ) -> None:
         self.loss = loss
         self.quantile = quantile
+        self.huber_delta = huber_delta
+        self.power = power
         self.learning_rate = learning_rate
         self.n_estimators = n_estimators
         self.max_depth = max_depth
@@ -649,6 +726,7 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         self.cat_smooth = cat_smooth
         self.subsample = subsample
         self.early_stopping = early_stopping
+        self.scoring = scoring
         self.validation_fraction = validation_fraction
         self.n_iter_no_change = n_iter_no_change
         self.tol = tol
@@ -662,7 +740,7 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         self.interaction_cst = interaction_cst
         self.min_child_weight = min_child_weight
 
-    def staged_predict(self, X: Any) -> Iterator[Any]:
+    def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[Any]:
         """Yield the predictions after each boosting round.
 
         Parameters
@@ -670,32 +748,16 @@ class GradientBoostingRegressor(TreeRegressor, _Boosting):
         X : array-like, DataFrame, Source or Dataset
             Rows, of shape (n_samples, n_features). Named columns are matched to the training
             columns by name, and others by position.
+        offset : array-like of shape (n_samples,), default=None
+            Added to each row's raw score. By default it is that of a `Dataset`, or the column that
+            held it in training, or else zero.
 
         Yields
         ------
         predictions : ndarray of shape (n_samples,)
             What `predict` would give with only the rounds so far.
         """
-        return self._each_round(X, taken)
+        return self._each_round(X, taken, offset)
 
     def _objective(self, run: Training, resume: bool) -> tuple[TreeObjective, dict[str, Any]]:
-        kind, target = _REGRESSION_KINDS[self.loss], self._target(run)
-        low, high, mean = (float(each[0]) for each in (target.low, target.high, target.mean))
-        if kind == LossKind.POISSON:
-            if low < 0 or high == 0:
-                raise InputError(
-                    "the Poisson loss needs y of at least 0, and not all 0; "
-                    f"y runs from {low} to {high}"
-                )
-            return TreeObjective(kind, np.array([math.log(mean)]), unit_for(high)), {}
-        unit = unit_for(high - low)
-        if kind == LossKind.SQUARED:
-            return TreeObjective(kind, _shortened(mean, float(target.deviation[0])), unit), {}
-        quantile = parameters.share("quantile", self.quantile) if self.loss == "quantile" else 0.5
-        return TreeObjective(kind, np.clip([0.0], low, high), unit, quantile), {}
-
-
-def _shortened(mean: float, deviation: float) -> Array:
-    """Rounded far below its own uncertainty, so that whole targets leave exact residuals."""
-    scale = power_of_two_under(2.0**20, deviation)
-    return np.array([round(mean * scale) / scale if deviation else mean])
+        return objectives.of_numbers(self, run, self._target(run)), {}

@@ -1,18 +1,20 @@
 """`gpugnok.DecisionTreeClassifier`, `RandomForestClassifier`, and their regressors."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from gpugnok.algos.tree.forests import BOOTSTRAP, forest
-from gpugnok.algos.tree.grower import EVERY_ROW
+from gpugnok.algos.tree.forests import forest, out_of_bag_means
+from gpugnok.arrays import Array
 from gpugnok.config import is_count
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.errors import InputError
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared.bagging import OUT_OF_BAG_ATTRIBUTES, Bagging, out_of_bag_attributes
 from gpugnok.estimators.shared.base import Rounds, Training
 from gpugnok.estimators.shared.tasks import CLASSIFICATION, REGRESSION
 from gpugnok.estimators.shared.trees import TreeClassifier, TreeModel, TreeRegressor, unit_for
@@ -26,7 +28,7 @@ _FOREST = _TREE._replace(names=("random_forest",), spellings={"max_iters": "n_es
 
 class _Settings(NamedTuple):
     trees: int = 1
-    bootstrap: bool = False
+    bagging: Bagging = Bagging()
     warm_start: bool = False
 
 
@@ -38,6 +40,9 @@ class _Objective(NamedTuple):
 
 class _Averaged(TreeModel):
     min_weight_fraction_leaf: float
+    #: For each tree of a forest: its draw's key, the least hash that was drawn, and the number of
+    #: rows. None for a lone tree, and in a forest stored without it.
+    _draws: Array | None = None
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Build the tree, or the trees of the forest.
@@ -59,9 +64,9 @@ class _Averaged(TreeModel):
         self : object
             The fitted estimator.
         """
-        count, bootstrap, warm = self._settings()
+        count, bagging, warm = self._settings()
         resume = warm and hasattr(self, "_trees")
-        planner = self._planner(BOOTSTRAP if bootstrap else EVERY_ROW)
+        planner = self._planner(bagging.thresholds())
         share = parameters.non_negative("min_weight_fraction_leaf", self.min_weight_fraction_leaf)
         if share > 0.5:
             raise InputError(f"min_weight_fraction_leaf must be at most 0.5, not {share}")
@@ -71,15 +76,39 @@ class _Averaged(TreeModel):
         history = History()
         with self._training(X, sample_weight, y, resume=resume) as run:
             objective, fitted = self._objective(run, resume)
-            grower = planner(run, objective, resume)
+            if resume and bagging.out_of_bag:
+                self._check_same_draws(run.rows.count)
+            drawn = bagging.share(run)
+            grower, thresholds = planner(run, objective, resume), bagging.thresholds(drawn)
+            grower = replace(grower, growth=replace(grower.growth, draw_thresholds=thresholds))
             numbers = range(self._rounds if resume else 0, count)
-            least = share * _total_weight(run, objective)
-            trees, gains = forest(run.rows, grower, objective, least, numbers, history)
+            least = share * drawn * _total_weight(run, objective)
+            trees, gains, keys = forest(run.rows, grower, objective, least, numbers, history)
+            fitted["_trees"] = every = Trees.joined([self._trees, *trees] if resume else trees)
+            fitted["_draws"] = draws = self._all_draws(keys, thresholds, run.rows.count, resume)
+            if bagging.out_of_bag and not run.trial:
+                assert draws is not None
+                means = out_of_bag_means(run.rows, grower.binning, every, draws[:, :2].copy())
+                fitted |= out_of_bag_attributes(run, objective.base + means)
             fitted["report_"] = run.rows.report(history)
-        fitted["_trees"] = Trees.joined([self._trees, *trees] if resume else trees)
+        for name in OUT_OF_BAG_ATTRIBUTES:
+            self.__dict__.pop(name, None)
         fitted["_gains"] = self._gains_by_column(grower.binning, gains, resume)
         self._adopt(run.table, _base=objective.base, _binning=grower.binning, **fitted)
         return self
+
+    def _check_same_draws(self, rows: int) -> None:
+        if self._draws is None or np.any(self._draws[:, 2] != rows):
+            raise InputError(
+                "oob_score with a warm start needs the same rows as before, and a forest that "
+                "recorded its bootstrap samples of them; set warm_start=False"
+            )
+
+    def _all_draws(self, keys: Array, thresholds: Array, rows: int, resume: bool) -> Array | None:
+        if not len(thresholds) or (resume and self._draws is None):
+            return None
+        draws = np.column_stack([keys, np.full_like(keys, thresholds[0]), np.full_like(keys, rows)])
+        return np.concatenate([self._draws, draws]) if resume and self._draws is not None else draws
 
     def _settings(self) -> _Settings:
         return _Settings()
@@ -156,9 +185,17 @@ class _Single(_Averaged):
 
 
 class _Forest(_Averaged):
+    _stored = (*_Averaged._stored, "_draws", *OUT_OF_BAG_ATTRIBUTES)
+
     n_estimators: int
     bootstrap: bool
     warm_start: bool
+
+    def _check_restored(self) -> None:
+        super()._check_restored()
+        draws = self._draws
+        if draws is not None and (draws.shape != (self._rounds, 3) or draws.dtype != np.uint64):
+            raise ValueError("the draws do not fit the trees")
 
     def _planned_rounds(self) -> Rounds:
         return (
@@ -170,7 +207,7 @@ class _Forest(_Averaged):
     def _settings(self) -> _Settings:
         return _Settings(
             parameters.count("n_estimators", self.n_estimators),
-            parameters.flag("bootstrap", self.bootstrap),
+            Bagging.of(self),
             parameters.flag("warm_start", self.warm_start),
         )
 
@@ -452,6 +489,12 @@ class RandomForestClassifier(_Classifier, _Forest):
     bootstrap : bool, default=True
         Whether each tree is trained on a bootstrap sample, in which every row is weighted by a
         Poisson count of mean one. If false, each tree sees all rows.
+    max_samples : int, float or None, default=None
+        The expected size of a bootstrap sample: a count, or a share of the rows of positive weight.
+        None is all of them. It needs `bootstrap=True`.
+    oob_score : bool, default=False
+        Whether to predict each training row by the trees that did not draw it, which estimates the
+        score on new rows. It needs `bootstrap=True`.
     warm_start : bool, default=False
         Whether a further `fit` keeps the trees and bins of the last one, and adds trees up to
         `n_estimators`.
@@ -486,6 +529,10 @@ class RandomForestClassifier(_Classifier, _Forest):
     ----------
     classes_ : ndarray of shape (n_classes,)
         The class labels, sorted.
+    oob_score_ : float
+        With `oob_score`, the weighted accuracy of the out-of-bag predictions.
+    oob_decision_function_ : ndarray of shape (n_samples, n_classes)
+        With `oob_score`, each training row's out-of-bag probabilities; NaN if all trees drew it.
     feature_importances_ : ndarray of shape (n_features,)
         Each column's share of the gain of a tree's splits, averaged over the trees. All are zero if
         there was no split.
@@ -525,6 +572,8 @@ class RandomForestClassifier(_Classifier, _Forest):
         max_bins: int = 255,
         categorical_features: Any = None,
         bootstrap: bool = True,
+        max_samples: int | float | None = None,
+        oob_score: bool = False,
         warm_start: bool = False,
         class_weight: Any = None,
         random_state: Any = None,
@@ -545,6 +594,8 @@ class RandomForestClassifier(_Classifier, _Forest):
         self.max_bins = max_bins
         self.categorical_features = categorical_features
         self.bootstrap = bootstrap
+        self.max_samples = max_samples
+        self.oob_score = oob_score
         self.warm_start = warm_start
         self.class_weight = class_weight
         self.random_state = random_state
@@ -591,6 +642,12 @@ class RandomForestRegressor(_Regressor, _Forest):
     bootstrap : bool, default=True
         Whether each tree is trained on a bootstrap sample, in which every row is weighted by a
         Poisson count of mean one. If false, each tree sees all rows.
+    max_samples : int, float or None, default=None
+        The expected size of a bootstrap sample: a count, or a share of the rows of positive weight.
+        None is all of them. It needs `bootstrap=True`.
+    oob_score : bool, default=False
+        Whether to predict each training row by the trees that did not draw it, which estimates the
+        score on new rows. It needs `bootstrap=True`.
     warm_start : bool, default=False
         Whether a further `fit` keeps the trees and bins of the last one, and adds trees up to
         `n_estimators`.
@@ -620,6 +677,10 @@ class RandomForestRegressor(_Regressor, _Forest):
 
     Attributes
     ----------
+    oob_score_ : float
+        With `oob_score`, the weighted R² of the out-of-bag predictions.
+    oob_prediction_ : ndarray of shape (n_samples,)
+        With `oob_score`, each training row's out-of-bag prediction; NaN if all trees drew it.
     feature_importances_ : ndarray of shape (n_features,)
         Each column's share of the gain of a tree's splits, averaged over the trees. All are zero if
         there was no split.
@@ -659,6 +720,8 @@ class RandomForestRegressor(_Regressor, _Forest):
         max_bins: int = 255,
         categorical_features: Any = None,
         bootstrap: bool = True,
+        max_samples: int | float | None = None,
+        oob_score: bool = False,
         warm_start: bool = False,
         random_state: Any = None,
         partitions: int | str = 1,
@@ -678,6 +741,8 @@ class RandomForestRegressor(_Regressor, _Forest):
         self.max_bins = max_bins
         self.categorical_features = categorical_features
         self.bootstrap = bootstrap
+        self.max_samples = max_samples
+        self.oob_score = oob_score
         self.warm_start = warm_start
         self.random_state = random_state
         self.partitions = partitions

@@ -126,7 +126,13 @@ class _WithOffset:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._model, name)
-        if name not in ("predict", "score"):
+        if name not in (
+            "predict",
+            "predict_proba",
+            "predict_log_proba",
+            "decision_function",
+            "score",
+        ):
             return found
         return wraps(found)(partial(found, offset=self._offset))
 

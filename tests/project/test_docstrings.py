@@ -94,7 +94,9 @@ def fitted(name):
     else:
         model = CLASSES[name]()
         model.set_params(**{key: 2 for key in ("n_estimators", "max_iter") if hasattr(model, key)})
-    return model.fit(pa.table({"a": X[:, 0], "b": X[:, 1]}), (X[:, 0] > 0).astype(float))
+        if hasattr(model, "oob_score"):
+            model.set_params(n_estimators=40, oob_score=True, random_state=0)
+    return model.fit(pa.table({"a": X[:, 0], "b": X[:, 1]}), 1.0 + (X[:, 0] > 0))
 
 
 @pytest.mark.parametrize("name", ESTIMATORS)

@@ -17,6 +17,9 @@ from gpugnok.ops.common.sampling import TakeRows
 #: Up to this many rows AUC is exact. Past it, rows between the same two marks count as tied.
 MOST_MARKS = 1 << 16
 
+#: Row buffers of targets and of weights, to be read in place of the rows' own.
+Truth = tuple[RowBuffer, RowBuffer] | None
+
 
 def _averaged(metric: Callable[[Tallies], Array]) -> dict[str, Callable[[Tallies], float]]:
     name = metric.__name__
@@ -55,29 +58,45 @@ OF_CLASSES, OF_NUMBERS = (*_OF_TALLIES, "roc_auc"), tuple(_OF_RESIDUALS)
 
 
 def of_numbers(name: str, rows: Partitions, scores: RowBuffer, targets: Statistics) -> float:
-    squared, absolute = rows.reduce(ResidualSums(scores)).fetch().T / targets.weight
-    return float(_OF_RESIDUALS[name](squared, absolute, targets.deviation**2).mean())
+    return of_residuals(name, rows, ResidualSums(scores), targets.weight, targets.deviation**2)
+
+
+def of_residuals(
+    name: str, rows: Partitions, op: ResidualSums, weight: float, variances: Array
+) -> float:
+    squared, absolute = rows.reduce(op).fetch().T / weight
+    return float(_OF_RESIDUALS[name](squared, absolute, variances).mean())
 
 
 def of_classes(name: str, rows: Partitions, scores: RowBuffer, logits: bool) -> float:
-    weights = rows.placement.weights
+    return class_scorer(name, rows, rows.placement.weights, logits)(scores)
+
+
+def class_scorer(
+    name: str, rows: Partitions, weights: Array | None, logits: bool, truth: Truth = None
+) -> Callable[[RowBuffer], float]:
+    """`weights` are those that the passes read: the rows' own, or those in `truth`."""
     heaviest = 1.0 if weights is None else float(weights.max())
     scale = power_of_two_under(2.0 ** min(62 - rows.count.bit_length(), 52), heaviest)
     if name == "roc_auc":
-        return _area_under_curve(rows, scores, scale)
-    return float(_OF_TALLIES[name](rows.reduce(ClassTallies(scores, logits, scale)).fetch()))
+        numbers = np.arange(rows.count) if weights is None else np.flatnonzero(weights)
+        if len(numbers) > MOST_MARKS:
+            numbers = numbers[np.arange(MOST_MARKS) * len(numbers) // MOST_MARKS]
+        return lambda scores: _area_under_curve(rows, scores, scale, numbers, truth)
+    return lambda scores: float(
+        _OF_TALLIES[name](rows.reduce(ClassTallies(scores, logits, scale, truth=truth)).fetch())
+    )
 
 
-def _area_under_curve(rows: Partitions, scores: RowBuffer, scale: float) -> float:
+def _area_under_curve(
+    rows: Partitions, scores: RowBuffer, scale: float, numbers: Array, truth: Truth
+) -> float:
     """Sampled rows' scores are the marks, so they follow the scores however those are spread."""
     if scores.shape not in ((), (2,)):
         raise InputError("scoring 'roc_auc' is for two classes; use 'roc_auc_ovr'")
-    weights = rows.placement.weights
-    numbers = np.arange(rows.count) if weights is None else np.flatnonzero(weights)
-    if len(numbers) > MOST_MARKS:
-        numbers = numbers[np.arange(MOST_MARKS) * len(numbers) // MOST_MARKS]
     sample = rows.reduce(TakeRows(numbers, 1 + len(scores.shape), scores)).fetch().values[:, -1]
-    first, second = rows.reduce(ScoreRanks(scores, np.unique(sample), scale)).fetch().T
+    ranks = ScoreRanks(scores, np.unique(sample), scale, truth=truth)
+    first, second = rows.reduce(ranks).fetch().T
     if not first.any() or not second.any():
         raise InputError("the validation rows hold one class, so 'roc_auc' has no meaning")
     return area_under_curve(first, second)

@@ -13,6 +13,7 @@ from gpugnok.algos.tree.grower import EVERY_ROW, Grower
 from gpugnok.algos.tree.losses import LOSSES
 from gpugnok.algos.tree.monotone import clip_leaves
 from gpugnok.algos.tree.quantization import Quantizer, peak_and_bulk
+from gpugnok.algos.tree.validation import metric_of_sums
 from gpugnok.arrays import Array
 from gpugnok.engine.partitions import Partitions, Pending
 from gpugnok.engine.report import History
@@ -40,6 +41,8 @@ class BoostingSchedule:
     #: Rounds to wait for a validation loss that is lower by `tol`. None never stops early.
     patience: int | None = None
     tol: float = 0.0
+    #: The name of a score to watch in place of the loss.
+    metric: str | None = None
 
 
 @dataclass
@@ -49,6 +52,8 @@ class Boosted:
     gains: Array
     history: History
     validation: list[float] = field(default_factory=list)
+    #: The schedule's metric after each round, if it has one.
+    scores: list[float] = field(default_factory=list)
 
 
 class TooFewRows(Exception):
@@ -91,7 +96,8 @@ def boost(
 ) -> Boosted:
     """Go on from the `earlier` trees. Early stopping watches `validation`, or held-out rows."""
     booster, history, watched = _Booster(rows, grower, objective, schedule), History(), []
-    stopping = EarlyStopping(schedule.patience or 0, booster.rescaled(schedule.tol, objective.unit))
+    tol = schedule.tol if schedule.metric else booster.rescaled(schedule.tol, objective.unit)
+    stopping, scores = EarlyStopping(schedule.patience or 0, tol), []
     evaluation = _start_scores(rows, grower.binning, objective, earlier)
     if validation is not None:
         validation.map(AddTrees(earlier, len(grower.binning.cuts), len(objective.base), fresh=True))
@@ -99,6 +105,9 @@ def boost(
         schedule.patience and np.isnan(booster.watched_loss(evaluation, validation))
     ):
         raise TooFewRows
+    metric = None
+    if schedule.metric:
+        metric = metric_of_sums(schedule.metric, validation or rows, objective)
 
     updates: list[ScoreUpdate] = []
     units: list[Quantization] = []
@@ -121,13 +130,16 @@ def boost(
             if validation is not None:
                 trees = booster.stored(updates[-1:], units[-1:])[0]
                 validation.map(AddTrees(trees, len(grower.binning.cuts), len(trees), fresh=False))
-            stopping.update(held := booster.watched_loss(evaluation, validation))
+            held = booster.watched_loss(evaluation, validation)
+            if metric:
+                scores.append(metric())
+            stopping.update(-scores[-1] if metric else held)
             watched.append(booster.rescaled(held, 1 / objective.unit))
         loss = booster.rescaled(evaluation.loss, 1 / objective.unit)
         record.done(loss=loss, converged=bool(schedule.patience) and stopping.should_stop)
 
     kept = stopping.best_iteration if schedule.patience else len(updates)
-    return Boosted(*booster.stored(updates[:kept], units[:kept]), history, watched)
+    return Boosted(*booster.stored(updates[:kept], units[:kept]), history, watched, scores)
 
 
 class _Booster:
@@ -182,7 +194,11 @@ class _Booster:
         if clipped:
             values[is_leaf] += leaves.clipped_gradients(rows, objective, units, numbers)
         if loss.step is None:
-            values = leaves.residual_quantiles(rows, objective, numbers)[numbers]
+            values = leaves.residual_quantiles(rows, objective, numbers)
+            if loss.steps_from_quantile:
+                weights = sums[is_leaf, HESSIAN]
+                values += leaves.huber_steps(rows, objective, units, numbers, values, weights)
+            values = values[numbers]
         else:
             hessians = np.maximum(sums[:, HESSIAN], 1) / units.hessian_scale + self._l2
             values = loss.step(values / units.gradient_scale / hessians, objective)

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from gpugnok.algos.tree import leaves
+from gpugnok.algos.tree.binning import Binning
 from gpugnok.algos.tree.grower import Grower
 from gpugnok.algos.tree.monotone import clip_leaves, clip_shares
 from gpugnok.algos.tree.quantization import Quantizer, peak_and_bulk
@@ -19,15 +21,27 @@ from gpugnok.ops.tree.ensemble import AddTrees, Trees
 from gpugnok.ops.tree.gradients import ComputeGradients, LossKind, ScoreUpdate, TreeObjective
 from gpugnok.ops.tree.growth import COUNT, GRADIENT, HESSIAN, GrownTrees
 
-# Drawing n of n rows with replacement gives each a count that is Poisson, of mean one. Counts stop
-# at seven, which one row in 100,000 would pass.
-_POISSON_BELOW = np.cumsum([math.exp(-1) / math.factorial(times) for times in range(7)])
-BOOTSTRAP = np.rint(_POISSON_BELOW * 2**32).astype(np.uint64)
+# At most one row in 100,000 would be drawn more often than this.
+_MOST_DRAWS = 7
 
 # A batch has this many trees for each thread, unless their nodes could take more than these bytes.
 _BATCH_TREES, _BATCH_BYTES = 8, 64 << 20
 # A thread turns about this much of grown nodes into stored ones at a time.
 _PART_BYTES = 2 << 20
+
+
+def bootstrap_thresholds(share: float) -> Array:
+    """Drawing this share of the rows with replacement gives each a Poisson count of that mean."""
+    chances = [math.exp(-share) * share**k / math.factorial(k) for k in range(_MOST_DRAWS)]
+    return np.rint(np.cumsum(chances) * 2**32).astype(np.uint64)
+
+
+class Forest(NamedTuple):
+    batches: list[Trees]
+    #: For each feature, the sum of its shares of each tree's gain.
+    gains: Array
+    #: For each tree, the key of its draw of rows.
+    row_keys: Array
 
 
 class _Finished(NamedTuple):
@@ -44,8 +58,8 @@ def forest(
     min_leaf_weight: float,
     numbers: range,
     history: History,
-) -> tuple[list[Trees], Array]:
-    """The trees with these numbers, in batches, and the sum of each one's shares of its gain.
+) -> Forest:
+    """The trees with these numbers.
 
     A tree's loss is its own: the Gini impurity of its leaves, or its mean squared error.
     """
@@ -63,7 +77,19 @@ def forest(
     turns = rows.iterations(len(numbers), history)
     for record, loss, number in zip(turns, losses(), numbers, strict=True):
         record.done(loss=loss, converged=number == numbers[-1])
-    return batches, shares
+    return Forest(batches, shares, np.array(builder.row_keys, np.uint64))
+
+
+def out_of_bag_means(rows: Partitions, binning: Binning, trees: Trees, draws: Array) -> Array:
+    """Each row's mean leaf over the trees that did not draw it, or NaN. `draws` has each tree's
+    key and first threshold."""
+    counting = replace(trees, values=np.pad(trees.values, ((0, 0), (0, 1)), constant_values=1))
+    binning.apply(rows)
+    op = AddTrees(counting, len(binning.cuts), counting.values.shape[1], True, out_of_bag=draws)
+    rows.map(op)
+    sums = rows.fetch(op.writes[0])
+    with np.errstate(invalid="ignore"):
+        return sums[:, :-1] / sums[:, -1:].astype(np.float64)
 
 
 def _batch_size(grower: Grower) -> int:
@@ -85,6 +111,7 @@ class _ForestBuilder:
     ) -> None:
         self._rows, self._grower, self._objective = rows, grower, objective
         quantizer = Quantizer.of(rows, objective, len(grower.growth.draw_thresholds), boosts=False)
+        self.row_keys: list[int] = []
         peak = bulk = 1.0
         if objective.kind == LossKind.SQUARED:
             self._clear_sums()
@@ -104,6 +131,7 @@ class _ForestBuilder:
     def grow(self, numbers: range) -> list[_Finished]:
         """The trees with these numbers, in parts."""
         grown, seeds = self._grow_on_some_rows(numbers)
+        self.row_keys += seeds["row_key"].tolist()
         if self._objective.kind == LossKind.CLASSES:
             count = min(ceil_div(grown.nodes.nbytes, _PART_BYTES), len(seeds))
             return map_on_threads(self._with_shares, _parts(grown, count))

@@ -10,7 +10,13 @@ from gpugnok.engine.partitions import Partitions
 from gpugnok.ops.tree.ensemble import CHILD, FEATURE, LEAF, LEAF_RULE, RULE, THRESHOLD_RULES, Trees
 from gpugnok.ops.tree.gradients import Quantization, TreeObjective
 from gpugnok.ops.tree.growth import CATEGORY_RULE, GrownTrees
-from gpugnok.ops.tree.leaves import DIGITS, AssignLeaves, ClippedGradients, ResidualDigits
+from gpugnok.ops.tree.leaves import (
+    DIGITS,
+    AssignLeaves,
+    ClippedGradients,
+    HuberGradients,
+    ResidualDigits,
+)
 
 
 def without_gaps(grown: GrownTrees) -> GrownTrees:
@@ -70,6 +76,16 @@ def clipped_gradients(
 ) -> Array:
     """What must be added to each leaf's sum of gradients for the outliers to count in full."""
     return rows.reduce(ClippedGradients(objective, units, leaves, int(leaves[-1]) + 1)).fetch()
+
+
+def huber_steps(
+    rows: Partitions, objective: TreeObjective, units: Quantization, leaves: Array,
+    centres: Array, hessians: Array,
+) -> Array:  # fmt: skip
+    """In each leaf, the mean of its residuals' clipped distances from its centre."""
+    sums = rows.reduce(HuberGradients(objective, units, leaves, centres * objective.unit)).fetch()
+    factor = units.hessian_scale / units.gradient_scale / objective.unit
+    return sums / np.maximum(hessians, 1) * factor
 
 
 def residual_quantiles(rows: Partitions, objective: TreeObjective, leaves: Array) -> Array:

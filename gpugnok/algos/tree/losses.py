@@ -22,6 +22,8 @@ class Loss:
     is_unbounded: bool = False
     #: Whether outliers are clipped in the search for splits, and made good in the leaves.
     clips: bool = False
+    #: Whether a leaf's quantile is followed by one step along the gradient there (Friedman, 2001).
+    steps_from_quantile: bool = False
     #: The powers of the objective's unit that the loss and the hessian are multiplied by.
     loss_power: int = 0
     hessian_power: int = 0
@@ -39,6 +41,14 @@ def _log_of_mean(steps: Array, objective: TreeObjective) -> Array:
     return np.where(steps > 0, np.log1p(np.abs(steps)), steps)
 
 
+def _within_log_of_mean(steps: Array, objective: TreeObjective) -> Array:
+    """The exact step follows from Newton's. The shorter of them is finite, and never overshoots."""
+    power, tiny = objective.parameter, 2.0**-52
+    seen, expected = 1 + (2 - power) * steps, 1 - (power - 1) * steps
+    exact = np.abs(np.log(np.maximum(seen, tiny) / np.maximum(expected, tiny)))
+    return np.clip(steps, -exact, exact)
+
+
 def _log_odds(steps: Array, objective: TreeObjective) -> Array:
     if (outputs := len(objective.base)) > 1:
         # Every class steps at once, and only their differences count (Friedman, 2001).
@@ -52,6 +62,10 @@ LOSSES = {
     LossKind.SQUARED: Loss(_mean_residual, is_unbounded=True, clips=True, loss_power=2),
     LossKind.QUANTILE: Loss(None, loss_power=1),
     LossKind.POISSON: Loss(_log_of_mean, lambda peak: 2 * peak, is_unbounded=True, hessian_power=1),
+    LossKind.HUBER: Loss(None, is_unbounded=True, steps_from_quantile=True, loss_power=2),
+    LossKind.TWEEDIE: Loss(
+        _within_log_of_mean, lambda peak: 2 * peak, is_unbounded=True, hessian_power=1
+    ),
     LossKind.LOGISTIC: _LOG_LOSS,
     LossKind.SOFTMAX: _LOG_LOSS,
 }

@@ -21,6 +21,9 @@ class _Fit(NamedTuple):
     tolerance: float = 0.0
     #: A limit makes the rows pass through the device in pieces.
     memory_limit: int | None = None
+    offset: bool = False
+    #: A fitted attribute to compare, beside the predictions.
+    attribute: str | None = None
 
 
 _FITS = {
@@ -44,7 +47,24 @@ _FITS = {
         },
         "numbers",
     ),
+    "out-of-bag forest": _Fit(
+        RandomForestRegressor,
+        {"n_estimators": 8, "max_depth": 1, "max_samples": 0.1, "oob_score": True},
+        "numbers",
+        attribute="oob_prediction_",
+    ),
+    "Huber boosting with offsets": _Fit(
+        GradientBoostingRegressor, {"loss": "huber", "max_depth": 2}, "numbers", offset=True
+    ),
     # Each side has its own exponential, so float32 gradients may differ in their last digit.
+    "Tweedie boosting that watches a metric": _Fit(
+        GradientBoostingRegressor,
+        {"loss": "tweedie", "max_depth": 2, "early_stopping": True, "scoring": "r2"},
+        "amounts",
+        1e-5,
+        offset=True,
+        attribute="validation_score_",
+    ),
     "streamed softmax": _Fit(
         GradientBoostingClassifier, {"max_depth": 2}, "classes", 1e-5, 650_000
     ),
@@ -60,7 +80,9 @@ def _check(name: str, device: str) -> Iterator[Verdict]:
     X[::7, 0] = np.nan
     weights = generator.choice([0, 0.5, 1, 3], _ROWS)
     outlier = np.where(np.arange(_ROWS) == weights.argmax(), 1e12, y)
-    target = {"numbers": y, "classes": np.digitize(y, [0, 2]), "outlier": outlier}[fit.target]
+    targets = {"numbers": y, "classes": np.digitize(y, [0, 2]), "outlier": outlier}
+    target = {**targets, "amounts": np.maximum(y, 0)}[fit.target]
+    offset = {"offset": X[:, 1] / 4} if fit.offset else {}
 
     if fit.memory_limit:  # longer and narrower, so that the row buffers do not fit either
         X, target, weights = np.tile(X[:, :3], (5, 1)), np.tile(target, 5), np.tile(weights, 5)
@@ -71,8 +93,9 @@ def _check(name: str, device: str) -> Iterator[Verdict]:
     for where, limit in ((device, fit.memory_limit), ("cpu", None)):
         model = fit.estimator(**settings, device=where, partitions="auto", random_state=0)
         with config_context(on_fault="raise", memory_limit=limit):
-            model.fit(X, target, weights)
-            results.append(getattr(model, "predict_proba", model.predict)(X))
+            model.fit(X, target, weights, **offset)
+            predicted = getattr(model, "predict_proba", model.predict)(X, **offset)
+        results.append(np.append(predicted, getattr(model, fit.attribute) if fit.attribute else []))
     yield name, difference(results[0], results[1], fit.tolerance)
 
 

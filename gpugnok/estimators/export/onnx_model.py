@@ -29,6 +29,10 @@ def to_onnx(model: Estimator, offset: bool) -> onnx.ModelProto:
         )
     if offset and not model._takes_offset:
         raise InputError(f"{type(model).__name__} takes no offset")
+    if offset and len(getattr(model, "classes_", ())) > 2:
+        raise InputError(
+            "an offset is added to the log-odds of two classes, and the model has more"
+        )
     binding = model._binding()
     graph = Graph([*(binding.names or ["X"]), model._offset_column or ""])
     inputs = Inputs(graph, binding)

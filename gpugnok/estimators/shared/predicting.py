@@ -50,8 +50,8 @@ class Predictor(Estimator):
         """For the rows of positive weight: the model's scores, or those after each stop's round."""
         return [self._raw_scores(rows)]
 
-    def _final(self, X: Any, finish: Finish) -> Any:
-        with self._scoring(X) as (rows, _):
+    def _final(self, X: Any, finish: Finish, offset: Any = None) -> Any:
+        with self._scoring(X, offset=offset) as (rows, _):
             return finish(rows, self._raw_scores(rows))
 
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -197,7 +198,11 @@ class TreeModel(TreeInspection):
         raise NotImplementedError
 
     def _staged_scores(
-        self, rows: Partitions, stops: Iterable[int], weighted_only: bool = False
+        self,
+        rows: Partitions,
+        stops: Iterable[int],
+        weighted_only: bool = False,
+        offset: bool = False,
     ) -> Iterator[RowBuffer]:
         """The scores after each of these ascending numbers of rounds. Rows are binned once."""
         self._binning.apply(rows)
@@ -207,7 +212,7 @@ class TreeModel(TreeInspection):
             rows.map(
                 AddTrees(trees, len(self._binning.cuts), len(self._base), not done, weighted_only)
             )
-            rows.map(op := self._scale(stop))
+            rows.map(op := replace(self._scale(stop), offset=offset))
             yield op.output
             done = stop
 
@@ -249,7 +254,7 @@ class TreeClassifier(Classifier, TreeModel):
 class TreeRegressor(Regressor, TreeModel):
     def _target(self, run: Training) -> Statistics:
         assert run.targets and run.targets.statistics
-        if run.targets.table.width > 1:
+        if run.targets.table.width - (run.targets.offsets is not None) > 1:
             raise InputError(
                 f"y should be a 1d array, but has {run.targets.table.width} columns; "
                 "fit a model for each"

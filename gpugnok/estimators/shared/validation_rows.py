@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpugnok.data.binding import Binding
-from gpugnok.data.dataset import Dataset, contents
+from gpugnok.data.dataset import Dataset, contents, offsets_for
 from gpugnok.data.inputs import as_weights
 from gpugnok.data.statistics import finite_ranges, refuse_infinite
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.host import HostTable
-from gpugnok.data.targets import as_classes, as_numbers
+from gpugnok.data.targets import Targets, as_classes, as_numbers, with_offsets
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared.base import Training
@@ -24,12 +24,15 @@ class ValidationData(NamedTuple):
     X: Any
     y: Any
     sample_weight: Any
+    offset: Any = None
 
     def checked(self, early_stopping: bool) -> "ValidationData | None":
         """None if the caller gave no validation rows."""
         if self.X is None:
             if self.y is not None or self.sample_weight is not None:
                 raise InputError("y_val and sample_weight_val need X_val")
+            if self.offset is not None:
+                raise InputError("offset_val needs X_val")
             return None
         if not early_stopping:
             raise InputError("X_val and y_val are for early stopping; set early_stopping=True")
@@ -47,10 +50,10 @@ def validation_rows(
         yield None
         return
     try:
-        X, (y, sample_weight) = given.X, truth_and_weights(*given)
+        X, (y, sample_weight) = given.X, truth_and_weights(*given[:3])
         table = Binding.of(run.table).read(contents(X).X if isinstance(X, Dataset) else X)
         placement = run.rows.placement.beside(table, as_weights(sample_weight, table))
-        targets = _targets(run, y, table)
+        targets = _with_offsets(run, given, _targets(run, y, table))
     except InputError as error:
         raise InputError(f"in the validation rows, {error}") from None
     with run.rows.beside(placement.with_targets(targets)) as rows:
@@ -66,12 +69,23 @@ def validation_rows(
         yield rows
 
 
+def _with_offsets(run: Training, given: ValidationData, targets: Table) -> Table:
+    assert run.targets
+    trained = run.targets.offsets
+    own = offsets_for(given.X, given.offset, targets.count, trained and trained.column)
+    if own is None and trained is not None:
+        raise InputError("there is no offset, but the training rows have one; pass offset_val")
+    if own is not None and trained is None:
+        raise InputError("there is an offset, but the training rows have none")
+    return targets if own is None else with_offsets(Targets(targets), own).table
+
+
 def _targets(run: Training, y: Any, table: Table) -> Table:
     assert run.targets
     if run.targets.classes is None:
         targets = as_numbers(y, table).table
-        if targets.width != run.targets.table.width:
-            raise InputError(f"y has {targets.width} columns, not {run.targets.table.width}")
+        if targets.width != (width := run.targets.table.width - (run.targets.offsets is not None)):
+            raise InputError(f"y has {targets.width} columns, not {width}")
         return targets
     own = as_classes(y, table, None)
     assert own.classes is not None

@@ -9,21 +9,25 @@ from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled
 from gpugnok.fallback.runtime.simd import pointer_to
 from gpugnok.fixedpoint import EXACT_DIGITS
-from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.common.metrics import LOSS_BOUND, ClassTallies, ResidualSums, ScoreRanks
 
 # Searches take each step together for this many rows, so none waits for its own last load.
 _TILE_ROWS = 256
 
 
-def _inputs(chunk: Chunk, scores: RowBuffer) -> tuple[Array, Array, Array]:
-    return chunk.row_buffers[scores].reshape(chunk.count, -1), chunk.targets, chunk.weights
+def _inputs(chunk: Chunk, op: ResidualSums | ClassTallies | ScoreRanks) -> tuple[Array, ...]:
+    scores = chunk.row_buffers[op.scores].reshape(chunk.count, -1)
+    if op.truth is None:
+        return scores, chunk.targets, chunk.weights
+    targets, weights = (chunk.row_buffers[row_buffer].view() for row_buffer in op.truth)
+    targets.flags.writeable = weights.flags.writeable = False  # or Numba compiles another copy
+    return scores, targets[:, None], weights
 
 
 @cpu_kernel.register
 def _(op: ResidualSums, width: int, dtype: DType) -> CpuKernel:
     def run(chunk: Chunk) -> int:
-        _residuals(*_inputs(chunk, op.scores), chunk.accumulators)
+        _residuals(*_inputs(chunk, op), chunk.accumulators)
         return 0
 
     return run
@@ -33,7 +37,7 @@ def _(op: ResidualSums, width: int, dtype: DType) -> CpuKernel:
 def _(op: ClassTallies, width: int, dtype: DType) -> CpuKernel:
     def run(chunk: Chunk) -> int:
         least = float(np.finfo(dtype).eps)
-        _tally(*_inputs(chunk, op.scores), op.logits, op.scale, least, chunk.accumulators)
+        _tally(*_inputs(chunk, op), op.logits, op.scale, least, chunk.accumulators)
         return 0
 
     return run
@@ -44,7 +48,7 @@ def _(op: ScoreRanks, width: int, dtype: DType) -> CpuKernel:
     marks = op.marks.astype(dtype)
 
     def run(chunk: Chunk) -> int:
-        _rank(*_inputs(chunk, op.scores), marks, op.scale, chunk.accumulators)
+        _rank(*_inputs(chunk, op), marks, op.scale, chunk.accumulators)
         return 0
 
     return run

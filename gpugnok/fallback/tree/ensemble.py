@@ -7,6 +7,7 @@ from llvmlite import ir
 from numba import types
 
 from gpugnok.arrays import Array, DType
+from gpugnok.fallback.common.hashing import mix
 from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.simd import advance, broadcast, pointer_to, prefetch, typed_intrinsic
@@ -45,6 +46,7 @@ def _(op: AddTrees, width: int, dtype: DType) -> CpuKernel:
     arrays = trees.nodes, trees.every_mask(), trees.values.astype(dtype, copy=False)
     swept = _swept(trees, op.n_features)
     model = [a if a.flags.carray else a.copy() for a in (*arrays, trees.starts, trees.depths)]
+    draws = np.empty((0, 2), np.uint64) if op.out_of_bag is None else op.out_of_bag.copy()
 
     def run(chunk: Chunk) -> int:
         if op.fresh:
@@ -52,7 +54,8 @@ def _(op: AddTrees, width: int, dtype: DType) -> CpuKernel:
         if not len(trees):
             return 0
         weights = chunk.weights if op.weighted_only else chunk.weights[:0]
-        _add_trees(chunk.row_buffers[bins], weights, *model, swept, chunk.row_buffers[sums])
+        own_bins, own_sums = chunk.row_buffers[bins], chunk.row_buffers[sums]
+        _add_trees(own_bins, weights, *model, swept, draws, chunk.first_row, own_sums)
         return 1
 
     return run
@@ -99,7 +102,7 @@ def _step(table: Pointer, rules: Pointer, row: Pointer, at: int) -> int:
 @compiled
 def _add_trees(
     bins: Array, weights: Array, nodes: Array, masks: Array, values: Array,
-    starts: Array, depths: Array, swept: Array, sums: Array,
+    starts: Array, depths: Array, swept: Array, draws: Array, first_row: int, sums: Array,
 ) -> None:  # fmt: skip
     """A tile's rows take each step together, so no walk waits for its own loads."""
     (count, pitch), outputs, leaf_size = bins.shape, sums.shape[1], values.shape[1]
@@ -162,6 +165,10 @@ def _add_trees(
                     out[numbers[i] * outputs] += leaves[table[4 * at[i] + LEAF]]
             else:
                 for i in range(tile):
+                    if draws.size:
+                        hashed = mix(draws[tree, 0], np.uint64(first_row + numbers[i]))
+                        if hashed >> np.uint64(32) >= draws[tree, 1]:
+                            continue
                     leaf = advance(leaves, table[4 * at[i] + LEAF] * leaf_size)
                     for c in range(leaf_size):
                         out[numbers[i] * outputs + c] += leaf[c]
@@ -172,6 +179,8 @@ def _add_trees(
 def _(op: ScaleSums, width: int, dtype: DType) -> CpuKernel:
     def run(chunk: Chunk) -> int:
         scores = op.base + chunk.row_buffers[op.reads[0]].astype(np.float64) / op.divisor
+        if op.offset:
+            scores += chunk.targets[:, -1:]
         with np.errstate(over="ignore"):
             scores = np.exp(scores) if op.exponential else scores
             chunk.row_buffers[op.output].reshape(scores.shape)[:] = scores

@@ -12,6 +12,7 @@ from numpy import float64, int64, uint64
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType, round_up
 from gpugnok.config import current_config
+from gpugnok.draws import upper_hashes
 from gpugnok.fallback.common.accumulators import add_exact
 from gpugnok.fallback.common.exponentials import exp, log1p
 from gpugnok.fallback.common.hashing import mix
@@ -59,11 +60,12 @@ from gpugnok.ops.tree.gradients import (
     WEIGHT,
     ComputeGradients,
     LossKind,
+    MarkValidationRows,
     TreeObjective,
 )
 from gpugnok.ops.tree.growth import GRADIENT, HESSIAN_BITS, SPLIT_WORDS
 
-_CLASSES, _SQUARED, _QUANTILE, _POISSON, _LOGISTIC, _SOFTMAX = map(int, LossKind)
+_CLASSES, _SQUARED, _QUANTILE, _HUBER, _POISSON, _TWEEDIE, _LOGISTIC, _SOFTMAX = map(int, LossKind)
 # Adding this to a number below 2^51 leaves its nearest integer in the low bits.
 _ROUNDER = 1.5 * 2.0**52
 _NODE_WORDS = SPLIT_WORDS + GRADIENT + 1
@@ -92,6 +94,7 @@ class _Pass(StepState):
     base: Doubles
     class_weights: int
     held_threshold: int
+    has_offsets: int
     n_groups: int
     tiles: int
     extents: Words
@@ -100,13 +103,14 @@ class _Pass(StepState):
     held_key: int
     unit: float
     quantile: float
+    parameter: float
     gradient_scale: float
     hessian_scale: float
     max_gradient: float
     max_hessian: float
 
 
-_as_pass, _FIELDS = _Pass.caster(), struct.Struct("19q Q 6d")
+_as_pass, _FIELDS = _Pass.caster(), struct.Struct("20q Q 7d")
 _own = threading.local()
 #: An objective's base and class weights in float64, and their addresses, for all its rounds.
 _constants: WeakKeyDictionary[TreeObjective, tuple[list[Array], list[int]]] = WeakKeyDictionary()
@@ -145,9 +149,9 @@ def _(op: ComputeGradients, width: int, dtype: DType) -> CpuKernel:
             0,
             *(0, chunk.first_row, chunk.count, dtype.itemsize == 8, *map(_address, rows)),
             *(own.scratch_address, objective.kind, len(objective.base), base, class_weights),
-            *(objective.held_threshold, n_groups),
+            *(objective.held_threshold, objective.has_offsets, n_groups),
             *map(_address, (find(update.layout.tiles) if update else None, *trees)),
-            *(objective.held_key, objective.unit, objective.quantile),
+            *(objective.held_key, objective.unit, objective.quantile, objective.parameter),
             *(op.quantization or (0.0,) * 4),
         )
         team_of(threads).run(_compute_gradients, own.state_address)
@@ -156,6 +160,20 @@ def _(op: ComputeGradients, width: int, dtype: DType) -> CpuKernel:
         return int(update is not None)
 
     return Whole(run)
+
+
+@cpu_kernel.register
+def _(op: MarkValidationRows, width: int, dtype: DType) -> CpuKernel:
+    key, threshold = op.objective.held_key, op.objective.held_threshold
+
+    def run(chunk: Chunk) -> int:
+        targets, weights = (chunk.row_buffers[row_buffer] for row_buffer in op.writes)
+        targets[:], weights[:] = chunk.targets[:, 0], chunk.weights if chunk.weights.size else 1
+        if threshold:
+            weights *= upper_hashes(key, chunk.first_row, chunk.count) < threshold
+        return 0
+
+    return run
 
 
 def _address(array: Array | None) -> int:
@@ -249,9 +267,14 @@ def _compute_gradients(state: int, task: int, thread: int) -> int:
     squares = curvature = 0.0
     n_weighted = count if job.weights | job.class_weights | job.held_threshold else 0
     for output in range(outputs):
-        _read(job, job.sums, top * outputs + output, outputs, count, _line(scratch, _SUMS))
+        sums = _line(scratch, _SUMS)
+        _read(job, job.sums, top * outputs + output, outputs, count, sums)
+        if job.has_offsets:
+            _read(job, job.targets, 2 * top + 1, int64(2), count, spare)
+            for i in range(count):
+                sums[i] += spare[i]
         _differentiate(job, scratch, output, count)
-        if job.kind in (_SQUARED, _POISSON):
+        if job.kind < _LOGISTIC and job.kind != _QUANTILE:
             _count_magnitudes(scratch, count)
         if job.pairs:
             _quantize(job, scratch, advance(as_words(job.pairs), top * outputs + output), count)
@@ -279,7 +302,7 @@ def _compute_gradients(state: int, task: int, thread: int) -> int:
 @inner
 def _weigh(job: _Pass, top: int, count: int, y: Doubles, weights: Doubles, held: Doubles) -> None:
     """Read a block's targets, and its rows' weights for training and for validation."""
-    _read(job, job.targets, top, int64(1), count, y)
+    _read(job, job.targets, top << job.has_offsets, 1 + job.has_offsets, count, y)
     if job.weights:
         _read(job, job.weights, top, int64(1), count, weights)
     for i in range(0 if job.weights else count):
@@ -397,15 +420,26 @@ def _differentiate(job: _Pass, scratch: Words, output: int, count: int) -> None:
             mean = np.exp(origin + sums[i])
             losses[i], spare[i] = mean - y[i] * (origin + sums[i]), max(mean, y[i]) * unit
             gradients[i], hessians[i] = (y[i] - mean) * unit, mean * unit
+    elif kind == _TWEEDIE:
+        rising, falling = 2 - job.parameter, job.parameter - 1
+        for i in range(count):
+            score = origin + sums[i]
+            seen = y[i] * np.exp(-falling * score)
+            expected = np.exp(rising * score) if rising else 1.0
+            losses[i] = seen / falling + (expected / rising if rising else score)
+            gradients[i], spare[i] = (seen - expected) * unit, max(seen, expected) * unit
+            hessians[i] = (falling * seen + rising * expected) * unit
     elif kind == _QUANTILE:
         for i in range(count):
             residual = (y[i] - origin - sums[i]) * unit
             gradients[i] = (quantile - (residual < 0)) * (residual != 0)
             losses[i], hessians[i] = residual * gradients[i], 1.0
     else:
+        delta = job.parameter if kind == _HUBER else np.inf
         for i in range(count):
-            residual = spare[i] = (y[i] - origin - sums[i]) * unit
-            losses[i], gradients[i], hessians[i] = residual * residual / 2, residual, 1.0
+            residual = (y[i] - origin - sums[i]) * unit
+            gradients[i] = spare[i] = slope = min(max(residual, -delta), delta)
+            losses[i], hessians[i] = slope * (residual - slope / 2), 1.0
 
     for i in range(count if kind >= _LOGISTIC else 0):
         hessians[i] = (

@@ -38,7 +38,8 @@ def _launch(
     *more: Any,
 ) -> int:  # fmt: skip
     rows = on.rows
-    inputs = on.row_buffers[op.scores], rows.targets, rows.weights, rows.count, op.columns
+    truth = [on.row_buffers[own] for own in op.truth] if op.truth else [rows.targets, rows.weights]
+    inputs = on.row_buffers[op.scores], *truth, rows.count, op.columns
     blocks = on.stream.grid(kernel, rows.count, block_rows)
     on.stream.launch(kernel, blocks, *inputs, *more, on.accumulators)
     return 0

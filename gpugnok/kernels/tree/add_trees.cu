@@ -1,5 +1,7 @@
 // Send rows down trees, and add up the leaves that they reach.
 //
+// With `draws`, a row passes over the trees that drew it, whose leaves have every output.
+//
 // Thread: one row, through every tree. Its bins wait in shared memory, in a bank of its own, if
 //         they are STAGED_WORDS 64-bit words; wider rows (0) are read through the cache.
 // Moves:  the row's bins, and its sums in and out. The trees come from the cache.
@@ -17,7 +19,7 @@ KERNEL add_trees(const unsigned char* __restrict__ bins, i64 n, i32 pitch,
                  const i32* __restrict__ nodes, const u32* __restrict__ masks,
                  const real* __restrict__ values, const i64* __restrict__ starts,
                  const i32* __restrict__ depths, i32 trees, i32 leaf_size, i32 outputs, i32 fresh,
-                 real* __restrict__ sums) {
+                 const u64* __restrict__ draws, i64 first_row, real* __restrict__ sums) {
   Shared& shared = shared_memory<Shared>();
   for (i64 row = i64(blockIdx.x) * THREADS + threadIdx.x; row < n;
        row += i64(gridDim.x) * THREADS) {
@@ -35,6 +37,7 @@ KERNEL add_trees(const unsigned char* __restrict__ bins, i64 n, i32 pitch,
     for (int c = 1; fresh && c < outputs; ++c) out[c] = 0;
 
     for (int tree = 0, output = 0; tree < trees; ++tree) {
+      if (draws && mix(draws[2 * tree], first_row + row) >> 32 >= draws[2 * tree + 1]) continue;
       const Node* table = reinterpret_cast<const Node*>(nodes) + starts[2 * tree];
       Node node = table[0];
       for (int at = 0, steps = depths[tree]; steps > 0 && node.child != at; --steps) {

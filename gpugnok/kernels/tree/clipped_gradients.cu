@@ -14,7 +14,7 @@ KERNEL clipped_gradients(const i64* __restrict__ packed, const real* __restrict_
        row += i64(gridDim.x) * THREADS) {
     const int times = row_leaves[row] & ((1 << DRAW_BITS) - 1);
     if (!times) continue;
-    const double residual = objective.residual(targets[row], sums[row]);
+    const double residual = objective.residual(targets, sums, row);
     const double whole = objective.by_hessian(residual, hessian_of(pairs[row]));
     if (!(fabs(whole) > objective.max_gradient)) continue;
     const double excess = whole - (whole < 0 ? -objective.max_gradient : objective.max_gradient);

@@ -27,7 +27,7 @@ struct Terms {
   double size;
 };
 
-DEVICE Terms row_terms(const Objective& objective, int kind, real y, real sum) {
+DEVICE Terms row_terms(const Objective& objective, int kind, real y, double sum) {
   const double margin = objective.base(0) + sum;
   if (kind == LOGISTIC) {
     const real power = exp(real(-fabs(margin)));
@@ -39,7 +39,18 @@ DEVICE Terms row_terms(const Objective& objective, int kind, real y, real sum) {
     const double mean = exp(margin), unit = objective.unit;
     return {mean - y * margin, (y - mean) * unit, mean * unit, fmax(mean, double(y)) * unit};
   }
+  if (kind == TWEEDIE) {
+    const double rising = 2 - objective.parameter, falling = objective.parameter - 1;
+    const double seen = y * exp(-falling * margin), expected = rising ? exp(rising * margin) : 1;
+    const double unit = objective.unit;
+    return {seen / falling + (rising ? expected / rising : margin), (seen - expected) * unit,
+            (falling * seen + rising * expected) * unit, fmax(seen, expected) * unit};
+  }
   const double residual = objective.residual(y, sum);
+  if (kind == HUBER) {
+    const double slope = objective.huber_gradient(residual);
+    return {slope * (residual - slope / 2), slope, 1, slope};
+  }
   if (kind == SQUARED) return {residual * residual / 2, residual, 1, residual};
   const double slope = objective.quantile - (residual < 0);
   return {residual * slope, residual ? slope : 0, 1, 0};
@@ -124,7 +135,7 @@ KERNEL compute_gradients(const i64* __restrict__ packed, const real* __restrict_
     double parts[EXACT_SUMS] = {};
     UNROLL_BY(1)
     for (i64 row = top + threadIdx.x; row < top + tile.rows; row += THREADS) {
-      const real y = targets[row];
+      const real y = objective.target(targets, row);
       const bool held = objective.holds_out(first_row + row);
       const double given = objective.weight(weights, row, y), weight = held ? 0 : given;
       if (kind == CLASSES) {
@@ -133,9 +144,10 @@ KERNEL compute_gradients(const i64* __restrict__ packed, const real* __restrict_
       }
       const real* own = sums + row * outputs;
       const double normaliser = kind == SOFTMAX ? log_sum_exp(objective, own) : 0;
-      Terms terms = kind == SOFTMAX
-                        ? Terms{normaliser - (objective.base(int(y)) + own[int(y)]), 0, 0, 0}
-                        : row_terms(objective, kind, y, own[0]);
+      Terms terms =
+          kind == SOFTMAX
+              ? Terms{normaliser - (objective.base(int(y)) + own[int(y)]), 0, 0, 0}
+              : row_terms(objective, kind, y, objective.with_offset(targets, row, own[0]));
       if (given > 0) {
         if (held)
           parts[HELD_LOSS] += given * terms.loss, parts[HELD_WEIGHT] += given;

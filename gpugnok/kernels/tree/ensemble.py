@@ -54,7 +54,9 @@ def _(op: AddTrees, on: DevicePass) -> int:
         on.stream.grid(kernel, rows.count, kernel.threads),
         *(on.row_buffers[bins], rows.count, bins.shape[0]),
         *(on.stream.send(array) if array.size else None for array in arrays),
-        *(len(trees), values.shape[1], op.outputs, op.fresh, on.row_buffers[op.writes[0]]),
+        *(len(trees), values.shape[1], op.outputs, op.fresh),
+        None if op.out_of_bag is None else on.stream.send(op.out_of_bag),
+        *(rows.first_row, on.row_buffers[op.writes[0]]),
     )
     return 1
 
@@ -66,6 +68,8 @@ def _(op: ScaleSums, on: DevicePass) -> int:
         kernel,
         on.stream.grid(kernel, sums.size, kernel.threads),
         *(sums, sums.size, on.stream.send(op.base), len(op.base)),
-        *(float(op.divisor), op.exponential, on.row_buffers[op.output]),
+        *(float(op.divisor), op.exponential),
+        *((on.rows.targets, on.rows.of_targets().width) if op.offset else (None, 0)),
+        on.row_buffers[op.output],
     )
     return 0

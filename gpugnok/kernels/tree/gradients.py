@@ -20,7 +20,13 @@ from gpugnok.kernels.runtime.launching import (
 from gpugnok.kernels.tree.ensemble import tree_kernel
 from gpugnok.kernels.tree.growth import growth_kernels
 from gpugnok.ops.tree import gradients
-from gpugnok.ops.tree.gradients import ComputeGradients, LossKind, Quantization, TreeObjective
+from gpugnok.ops.tree.gradients import (
+    ComputeGradients,
+    LossKind,
+    MarkValidationRows,
+    Quantization,
+    TreeObjective,
+)
 
 _THREADS = 256
 #: Nodes whose splits wait in shared memory.
@@ -28,7 +34,7 @@ _STAGED = 2048
 #: Larger updates are not replayed, which spares pinning memory for them.
 _MOST_REPLAYED_NODES = 1 << 14
 
-_OBJECTIVE = struct.Struct("3q2Q6d")
+_OBJECTIVE = struct.Struct("4q2Q7d")
 _UNSCALED = Quantization(1.0, 1.0, 0.0, 0.0)
 
 
@@ -48,12 +54,17 @@ def gradients_kernel(dtype: DType) -> Kernel:
     )
 
 
+@cache
+def marking_kernel(dtype: DType) -> Kernel:
+    return tree_kernel("mark_validation_rows", dtype)
+
+
 def packed_objective(objective: TreeObjective, quantization: Quantization | None) -> Array:
     """As objective.cuh reads it."""
     head = _OBJECTIVE.pack(
-        *(objective.kind, len(objective.base), len(objective.class_weights)),
+        *(objective.kind, len(objective.base), len(objective.class_weights), objective.has_offsets),
         *(objective.held_key, objective.held_threshold, objective.unit, objective.quantile),
-        *(quantization or _UNSCALED),
+        *(objective.parameter, *(quantization or _UNSCALED)),
     )
     tail = np.concatenate([objective.base, objective.class_weights], dtype=np.float64)
     return np.frombuffer(head + tail.tobytes(), np.int64)
@@ -102,3 +113,16 @@ def _(op: ComputeGradients, on: DevicePass) -> int:
 @upcoming.register
 def _(op: ComputeGradients, rows: DeviceRows) -> Iterator[Kernel]:
     yield from growth_kernels(op.objective.kind == LossKind.CLASSES)
+
+
+@launch.register
+def _(op: MarkValidationRows, on: DevicePass) -> int:
+    rows, kernel = on.rows, marking_kernel(on.rows.dtype)
+    on.stream.launch(
+        kernel,
+        on.stream.grid(kernel, rows.count, kernel.threads),
+        *(on.stream.send(packed_objective(op.objective, None)), rows.targets, rows.weights),
+        *(rows.count, rows.first_row),
+        *(on.row_buffers[own] for own in op.writes),
+    )
+    return 0

@@ -12,12 +12,22 @@ from gpugnok.kernels.tree.ensemble import ANY_TYPE, tree_kernel
 from gpugnok.kernels.tree.gradients import packed_objective
 from gpugnok.ops.tree import leaves
 from gpugnok.ops.tree.gradients import Quantization
-from gpugnok.ops.tree.leaves import LEAVES, AssignLeaves, ClippedGradients, ResidualDigits
+from gpugnok.ops.tree.leaves import (
+    LEAVES,
+    AssignLeaves,
+    ClippedGradients,
+    HuberGradients,
+    ResidualDigits,
+)
+
+_SHARED_LEAVES = 256
 
 
 @cache
 def leaves_kernel(name: str, dtype: DType) -> Kernel:
     bits = {n: getattr(leaves, n) for n in ("DRAW_BITS", "LIMBS", "LIMB_BITS", "EXCESS_BITS")}
+    if name == "huber_gradients":
+        bits |= {"SHARED_LEAVES": _SHARED_LEAVES, "shared_bytes": 8 * _SHARED_LEAVES}
     return tree_kernel(name, dtype, resident_blocks=4, **bits)
 
 
@@ -38,7 +48,7 @@ def _(op: AssignLeaves, on: DevicePass) -> int:
 
 def _sum_by_leaf(
     name: str,
-    op: ResidualDigits | ClippedGradients,
+    op: ResidualDigits | ClippedGradients | HuberGradients,
     quantization: Quantization | None,
     on: DevicePass,
     *arguments: Argument,
@@ -62,3 +72,8 @@ def _(op: ResidualDigits, on: DevicePass) -> int:
 @launch.register
 def _(op: ClippedGradients, on: DevicePass) -> int:
     return _sum_by_leaf("clipped_gradients", op, op.quantization, on)
+
+
+@launch.register
+def _(op: HuberGradients, on: DevicePass) -> int:
+    return _sum_by_leaf("huber_gradients", op, op.quantization, on, on.stream.send(op.centres))

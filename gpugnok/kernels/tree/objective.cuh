@@ -4,13 +4,13 @@
 
 #include "tree/trees.cuh"
 
-enum Kind { CLASSES, SQUARED, QUANTILE, POISSON, LOGISTIC, SOFTMAX };
+enum Kind { CLASSES, SQUARED, QUANTILE, HUBER, POISSON, TWEEDIE, LOGISTIC, SOFTMAX };
 
 // The base of each output follows it, and then the classes' weights.
 struct Objective {
-  i64 kind, outputs, n_class_weights;
+  i64 kind, outputs, n_class_weights, has_offsets;
   u64 held_key, held_threshold;
-  double unit, quantile;
+  double unit, quantile, parameter;
   double gradient_scale, hessian_scale, max_gradient, max_hessian;
 
   DEVICE double base(int output) const { return reinterpret_cast<const double*>(this + 1)[output]; }
@@ -24,7 +24,21 @@ struct Objective {
     return held_threshold && mix(held_key, global_row) >> 32 < held_threshold;
   }
 
-  DEVICE double residual(real target, real sum) const { return (target - base(0) - sum) * unit; }
+  DEVICE real target(const real* targets, i64 row) const { return targets[row << has_offsets]; }
+
+  DEVICE double with_offset(const real* targets, i64 row, real sum) const {
+    return has_offsets ? double(sum) + targets[2 * row + 1] : sum;
+  }
+
+  DEVICE double residual(real target, double sum) const { return (target - base(0) - sum) * unit; }
+
+  DEVICE double residual(const real* targets, const real* sums, i64 row) const {
+    return residual(target(targets, row), with_offset(targets, row, sums[row]));
+  }
+
+  DEVICE double huber_gradient(double residual) const {
+    return fmin(fmax(residual, -parameter), parameter);
+  }
 
   // Scaled by the rounded hessian, a leaf's value stays a true mean over its rows.
   DEVICE double by_hessian(double gradient, double hessian) const {

@@ -12,7 +12,7 @@ KERNEL residual_digits(const i64* __restrict__ packed, const real* __restrict__ 
        row += i64(gridDim.x) * THREADS) {
     const int times = row_leaves[row] & ((1 << DRAW_BITS) - 1);
     if (!times) continue;
-    const u32 bits = __float_as_uint(float(objective_at(packed).residual(targets[row], sums[row])));
+    const u32 bits = __float_as_uint(float(objective_at(packed).residual(targets, sums, row)));
     const i64 key = bits ^ (bits >> 31 ? 0xffffffffu : 0x80000000u);
     const i64 leaf = leaves[row_leaves[row] >> DRAW_BITS];
     if (key >> (shift + 8) == prefixes[leaf]) {

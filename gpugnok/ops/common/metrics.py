@@ -1,6 +1,6 @@
 """The sums from which a model's quality follows, taken where its scores are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ LOSS_BOUND = 64
 @dataclass(frozen=True, eq=False)
 class _MetricOp(OnRowBuffers):
     scores: RowBuffer
+    #: Targets and weights to read in place of the rows' own.
+    truth: tuple[RowBuffer, RowBuffer] | None = field(default=None, kw_only=True)
 
     @property
     def columns(self) -> int:
@@ -23,7 +25,7 @@ class _MetricOp(OnRowBuffers):
 
     @property
     def reads(self) -> tuple[RowBuffer, ...]:
-        return (self.scores,)
+        return self.scores, *(self.truth or ())
 
 
 @dataclass(frozen=True, eq=False)

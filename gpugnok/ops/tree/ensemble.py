@@ -144,6 +144,9 @@ class AddTrees(OnRowBuffers):
     fresh: bool
     #: Rows of no weight may be passed over.
     weighted_only: bool = False
+    #: A line for each tree, whose leaves then have several values: a key and a threshold. A tree is
+    #: added only to the rows whose hash has an upper half below it, which it did not draw.
+    out_of_bag: Array | None = None
 
     @property
     def reads(self) -> tuple[RowBuffer, ...]:
@@ -157,11 +160,13 @@ class AddTrees(OnRowBuffers):
 
 @dataclass(frozen=True, eq=False)
 class ScaleSums(OnRowBuffers):
-    """base + sums / divisor, or its exponential."""
+    """base + sums / divisor + offset, or its exponential."""
 
     base: Array
     divisor: int = 1
     exponential: bool = False
+    #: Whether the last target is an offset. There is then one output.
+    offset: bool = False
 
     @property
     def output(self) -> RowBuffer:

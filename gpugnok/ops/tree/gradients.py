@@ -35,9 +35,12 @@ class LossKind(IntEnum):
     CLASSES = 0
     SQUARED = 1
     QUANTILE = 2
-    POISSON = 3
-    LOGISTIC = 4
-    SOFTMAX = 5
+    HUBER = 3
+    POISSON = 4
+    #: Of a power above 1, up to the gamma loss at 2.
+    TWEEDIE = 5
+    LOGISTIC = 6
+    SOFTMAX = 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +56,10 @@ class TreeObjective:
     #: A row is held out if the upper half of its hash is below the threshold.
     held_key: int = 0
     held_threshold: int = 0
+    #: Where the Huber loss turns linear, in the unit; or the Tweedie power.
+    parameter: float = 0.0
+    #: Whether each target is followed by an offset, which is added to the row's one score.
+    has_offsets: bool = False
 
     @cached_property
     def sums(self) -> RowBuffer:
@@ -98,7 +105,8 @@ class ComputeGradients(OnRowBuffers, Reduction[Evaluation]):
     """The accumulators are the overflow cell, the exact sums and the counts of magnitudes.
 
     Those count the sizes that have no bound, if they are not zero: a residual of the squared error,
-    or the greater of a Poisson mean and its target. For classes, only the pairs are written.
+    a Huber gradient, or the greater of the two terms of a Poisson or Tweedie gradient. For classes,
+    only the pairs are written.
     """
 
     objective: TreeObjective
@@ -135,3 +143,15 @@ class ComputeGradients(OnRowBuffers, Reduction[Evaluation]):
             ratio(SQUARED_GRADIENTS, HESSIANS, 0.0),
             accumulators[FIRST_MAGNITUDE:].view(np.int64),
         )
+
+
+@dataclass(frozen=True, eq=False)
+class MarkValidationRows(OnRowBuffers):
+    """Write what a metric reads: the targets without offsets, and the weights without those of the
+    classes. If the objective holds rows out, all others weigh nothing."""
+
+    objective: TreeObjective
+
+    @property
+    def writes(self) -> tuple[RowBuffer, RowBuffer]:
+        return RowBuffer("validation targets"), RowBuffer("validation weights")

@@ -86,3 +86,26 @@ class ClippedGradients(OnRowBuffers, Reduction[Array]):
     def decode(self, accumulators: Array) -> Array:
         limbs = accumulators.view(np.int64).reshape(-1, LIMBS)
         return (limbs * 2.0 ** (LIMB_BITS * np.arange(LIMBS))).sum(axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class HuberGradients(OnRowBuffers, Reduction[Array]):
+    """Each leaf's sum of drawn Huber gradients, were its centre added to its rows' scores."""
+
+    objective: TreeObjective
+    quantization: Quantization
+    #: Each node's leaf number.
+    leaves: Array
+    #: In the objective's unit.
+    centres: Array
+
+    @property
+    def reads(self) -> tuple[RowBuffer, ...]:
+        return self.objective.sums, self.objective.pairs, LEAVES
+
+    @property
+    def n_accumulators(self) -> int:
+        return len(self.centres)
+
+    def decode(self, accumulators: Array) -> Array:
+        return accumulators.view(np.int64)

@@ -50,6 +50,16 @@ _SPELLINGS = {"max_iters": "max_iter", "seed": "random_state"}
 OF_SEARCH = ("scoring", "cv", "strategy", "parallelism", "max_models", "max_runtime_secs")
 _OF_EVERY_TYPE = ("random_state", "split", "split_by", "test_fraction", *OF_SEARCH)
 _OF_TABLES = ("categorical", "dtype", "sample_weight", "standardize")
+#: The scorers for those metrics of `evaluate` that scikit-learn names otherwise.
+SCORERS = {
+    "auc": "roc_auc",
+    "macro_f1": "f1_macro",
+    "log_loss": "neg_log_loss",
+    "rmse": "neg_root_mean_squared_error",
+    "mae": "neg_mean_absolute_error",
+}
+#: Boosting's `scoring` parameter has this name, as the option `scoring` is the search's.
+_STOPPING_METRIC = "early_stopping_metric"
 _TUPLES = ("hidden_layer_sizes", "order", "seasonal_order")
 
 
@@ -66,7 +76,7 @@ class Options:
 
     def estimator(self, type_name: str, task: str, device: str) -> Any:
         estimator = self.kind.new_estimator(task)
-        parameters = estimator.get_params()
+        parameters = {option_of(name): name for name in estimator.get_params()}
         own = _own(self.kind)
         for key in self.given:
             if key not in parameters and key not in own:
@@ -75,13 +85,18 @@ class Options:
         if type_name == "sarima" and not {"order", "seasonal_order"} & self.given.keys():
             values["season_length"] = "auto"
         values |= {key: _parameter(key, self.get(key)) for key in self.given}
-        values |= {key: tried[0] for key, tried in self.grid().items()}
+        values |= {option_of(key): tried[0] for key, tried in self.grid().items()}
         values.pop("verbose", None)  # the gate draws the bar, and a stored model stays quiet
-        return estimator.set_params(**{key: values[key] for key in values if key in parameters})
+        return estimator.set_params(
+            **{parameters[key]: values[key] for key in values if key in parameters}
+        )
 
     def grid(self) -> dict[str, list[Any]]:
+        """By the estimator's names for its parameters."""
         return {
-            key: [_parameter(key, value) for value in option.value.values]
+            "scoring" if key == _STOPPING_METRIC else key: [
+                _parameter(key, value) for value in option.value.values
+            ]
             for key, option in self.given.items()
             if isinstance(option.value, Grid)
         }
@@ -91,13 +106,18 @@ class Options:
         if re.match(r"(weight )?column|(the )?series", message):
             return None
         words = re.findall(r"\w+", message)
+        words = [option_of(word) for word in words] if _STOPPING_METRIC in self.given else words
         return next((self.given[word] for word in words if word in self.given), None)
+
+
+def option_of(parameter: str) -> str:
+    return _STOPPING_METRIC if parameter == "scoring" else parameter
 
 
 def option_names(kind: ModelType) -> dict[str, str]:
     """Each spelling, and the main name. SQL ignores case, and a parameter may be a capital."""
     parameters = [name for task in kind.classes for name in kind.new_estimator(task).get_params()]
-    main_names = {name.lower(): name for name in (*parameters, *_own(kind))}
+    main_names = {name.lower(): name for name in (*map(option_of, parameters), *_own(kind))}
     spellings = _SPELLINGS | kind.spellings
     return main_names | {spelt: name for spelt, name in spellings.items() if name in main_names}
 
@@ -128,6 +148,8 @@ def read_options(written: list[Option], kind: ModelType) -> Options:
 
 
 def _parameter(key: str, value: Any) -> Any:
+    if key == _STOPPING_METRIC and isinstance(value, str):
+        return SCORERS.get(value, value)
     return tuple(value) if key in _TUPLES and isinstance(value, list) else value
 
 

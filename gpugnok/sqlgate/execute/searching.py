@@ -9,17 +9,9 @@ from sklearn.metrics import get_scorer_names
 import gpugnok
 from gpugnok.engine.report import Report
 from gpugnok.sqlgate.catalog.listings import Column
-from gpugnok.sqlgate.execute.options import OF_SEARCH, Options
+from gpugnok.sqlgate.execute.options import OF_SEARCH, SCORERS, Options, option_of
 from gpugnok.sqlgate.parse.positions import suggestion
 
-#: The scorers for those metrics of `evaluate` that scikit-learn names otherwise.
-_SCORERS = {
-    "auc": "roc_auc",
-    "macro_f1": "f1_macro",
-    "log_loss": "neg_log_loss",
-    "rmse": "neg_root_mean_squared_error",
-    "mae": "neg_mean_absolute_error",
-}
 _SQL_TYPES = {
     frozenset({bool}): "BOOLEAN",
     frozenset({int}): "BIGINT",
@@ -33,14 +25,14 @@ def search(estimator: Any, options: Options) -> Any:
         return estimator
     settings = {key: options.get(key) for key in OF_SEARCH if key in options.given}
     if (scoring := settings.get("scoring")) is not None:
-        known = [*_SCORERS, *get_scorer_names()]
+        known = [*SCORERS, *get_scorer_names()]
         if scoring not in known:
             cause = (
                 "scoring must be a metric such as 'auc', 'accuracy', 'log_loss', 'rmse' or 'r2', or"
                 f" a scorer of scikit-learn; not {scoring!r}{suggestion(str(scoring), known)}"
             )
             raise options.refusal("scoring", cause)
-        settings["scoring"] = _SCORERS.get(scoring, scoring)
+        settings["scoring"] = SCORERS.get(scoring, scoring)
     return gpugnok.GridSearch(
         estimator, grid, random_state=options.get("random_state", 0), **settings
     )
@@ -57,10 +49,13 @@ def outcome(fitted: Any, options: Options) -> tuple[Any, list[Column]]:
     tried = [results["params"][at] for at in order]
     seconds = (results["mean_fit_time"] + results["mean_score_time"]) * fitted.n_splits_
     # A scorer negates an error. Asked for by `evaluate`'s name, it reads as it does there.
-    sign = -1 if _SCORERS.get(options.get("scoring"), "").startswith("neg_") else 1
+    sign = -1 if SCORERS.get(options.get("scoring"), "").startswith("neg_") else 1
     return best, [
         ("rank", "BIGINT", results["rank_test_score"][order].tolist()),
-        *(_column(options.given[key].key.text, [own[key] for own in tried]) for key in grid),
+        *(
+            _column(options.given[option_of(key)].key.text, [own[key] for own in tried])
+            for key in grid
+        ),
         ("score", "DOUBLE", (sign * results["mean_test_score"][order]).tolist()),
         ("score_std", "DOUBLE", results["std_test_score"][order].tolist()),
         ("seconds", "DOUBLE", seconds[order].tolist()),

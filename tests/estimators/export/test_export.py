@@ -282,7 +282,7 @@ def test_columns_may_have_the_names_of_the_graphs_own_values():
 @pytest.mark.parametrize("name", [name for name, kind in KINDS.items() if kind._takes_offset])
 def test_offsets(name):
     x, offset = np.random.default_rng(0).normal(size=(2, 200))
-    y, rows = target(name, x + offset), pa.table({"x": x, "offset": offset})
+    y, rows = target(name, x + offset, classes=2), pa.table({"x": x, "offset": offset})
     method = "predict_proba" if hasattr(KINDS[name], "predict_proba") else "predict"
     given = small(name).fit(rows.select(["x"]), y, offset=offset)
     *_, found = run_onnx(given.to_onnx(offset=True), rows).values()

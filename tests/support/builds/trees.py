@@ -9,12 +9,13 @@ SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
 BENCHMARKED = [
     binning.bin_kernel(32, SINGLE),
     gradients.gradients_kernel(SINGLE),
+    gradients.marking_kernel(SINGLE),
     *growth.growth_kernels(classes=False),
     growth.histograms_kernel(classes=True),
     growth.small_kernel("start_lists"),
     *(
         leaves.leaves_kernel(name, SINGLE)
-        for name in ("assign_leaves", "residual_digits", "clipped_gradients")
+        for name in ("assign_leaves", "residual_digits", "clipped_gradients", "huber_gradients")
     ),
     ensemble.add_kernel(32, SINGLE),
     ensemble.scale_kernel(SINGLE),

@@ -31,6 +31,7 @@ from gpugnok.arrays import Array
 
 _WIDE_ROWS, _WIDE_COLUMNS, _WIDE_HELD_OUT = 200, 20_000, 1000
 _EXPLAINED_ROWS = 500
+_LEAVES = 31
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,12 @@ class Ensemble:
         return Case(name, title, table, contenders, answer, {table.metric: tolerance}, self.trees)
 
 
-def _boosting(task: str, trees: int, depth: int) -> Any:
+def _boosting(task: str, trees: int, depth: int, leaves: int | None = None) -> Any:
     kind = gg.GradientBoostingClassifier if task == "classes" else gg.GradientBoostingRegressor
     return kind(
         n_estimators=trees,
         max_depth=depth,
+        max_leaf_nodes=leaves,
         learning_rate=peers.LEARNING_RATE,
         l2_regularization=peers.PENALTY,
         min_samples_leaf=1,
@@ -112,6 +114,14 @@ BOOSTING = Ensemble(
     trees=100,
     depth=6,
 )
+#: No tree of so many leaves can be deeper, so the depth is no limit.
+BEST_FIRST = Ensemble(
+    f"boosted trees, best first to {_LEAVES} leaves,",
+    partial(_boosting, leaves=_LEAVES),
+    {LIGHTGBM: partial(peers.lightgbm, leaves=_LEAVES)},
+    trees=100,
+    depth=_LEAVES - 1,
+)
 FOREST = Ensemble(
     "a forest",
     _forest,
@@ -128,6 +138,10 @@ _CASES: Mapping[str, tuple[Ensemble, Callable[[Setting], Table]]] = {
     "boosting-letter": (BOOSTING, real_tables.letter),
     "forest-letter": (FOREST, real_tables.letter),
     "forest-adult-one-hot": (FOREST, lambda s: real_tables.adult(s, "one-hot")),
+}
+_BEST_FIRST_CASES = {
+    f"best-first-{table}": (BEST_FIRST, _CASES[f"boosting-{table}"][1])
+    for table in ("flights", "adult", "letter")
 }
 
 
@@ -166,7 +180,7 @@ def _explanation_case(table: Table) -> Case:
 
 
 def cases(setting: Setting) -> Iterator[Case]:
-    for name, (ensemble, read) in _CASES.items():
+    for name, (ensemble, read) in {**_CASES, **_BEST_FIRST_CASES}.items():
         yield ensemble.case(name, read(setting))
     yield _explanation_case(real_tables.adult(setting, "frame"))
     if not setting.emulated:
@@ -174,18 +188,26 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield few_trees.case("boosting-wide", _wide_table(setting))
 
 
-def _shortfall(case: str, results: Results) -> float:
-    """Behind the worse of XGBoost and LightGBM, or scikit-learn's forest; for RMSE, as a share."""
+def _shortfall(case: str, rivals: tuple[str, ...], results: Results) -> float:
+    """Behind the worst of the rivals; for RMSE, as a share."""
     ((metric, own),) = results.entry(case, CPU).quality.items()
-    rivals = (SKLEARN,) if _CASES[case][0] is FOREST else (XGBOOST, LIGHTGBM)
     theirs = [q for name in rivals if (q := results.entry(case, name).quality[metric]) is not None]
     if own is None or not theirs:
         raise NotMeasured(f"the {metric} is not finite")
     return own / max(theirs) - 1 if metric == "RMSE" else min(theirs) - own
 
 
+def _quality_target(case: str, most: float, *rivals: str) -> Target:
+    return Target(f"{case}, quality lost", "≤", most, partial(_shortfall, case, rivals))
+
+
 TARGETS = [
     *(over_fastest_peer(case, case, 1.5) for case in (*_CASES, "boosting-wide")),
     over_fastest_peer("explain-adult", "explain-adult", 2),
-    *(Target(f"{case}, quality lost", "≤", 0.005, partial(_shortfall, case)) for case in _CASES),
+    *(
+        _quality_target(case, 0.005, *([SKLEARN] if ensemble is FOREST else [XGBOOST, LIGHTGBM]))
+        for case, (ensemble, _) in _CASES.items()
+    ),
+    *(over_fastest_peer(case, case, 1) for case in _BEST_FIRST_CASES),
+    *(_quality_target(case, 0.003, LIGHTGBM) for case in _BEST_FIRST_CASES),
 ]

@@ -121,7 +121,7 @@ def lightgbm_model(trees: int, depth: int, threads: int) -> Any:
     )
 
 
-def lightgbm(job: Job, trees: int, depth: int, quantised: bool = False) -> Call:
+def lightgbm(job: Job, trees: int, depth: int, quantised: bool = False, leaves: int = 0) -> Call:
     library, X, classes = require("lightgbm"), job.rows.host, _classes(job.y)
     settings = {
         "objective": {0: "regression", 2: "binary"}.get(classes, "multiclass"),
@@ -129,7 +129,7 @@ def lightgbm(job: Job, trees: int, depth: int, quantised: bool = False) -> Call:
         "use_quantized_grad": quantised,
         "num_grad_quant_bins": _GRADIENT_BINS,
         "max_depth": depth,
-        "num_leaves": 2**depth,
+        "num_leaves": leaves or 2**depth,
         "learning_rate": LEARNING_RATE,
         "lambda_l2": PENALTY,
         "min_data_in_leaf": 1,

@@ -265,6 +265,15 @@ def test_deep_trees_and_validation_rows(cluster):
         assert bits(deep.fit(X[:6000], Y[:6000], X_val=X[6000:], y_val=Y[6000:])) == expected
 
 
+def test_best_first_trees_under_constraints(cluster):
+    model = gg.GradientBoostingRegressor(
+        n_estimators=2, max_depth=None, max_leaf_nodes=40, monotonic_cst={0: 1}, device="cpu"
+    )
+    expected = bits(model.fit(X, Y))
+    with on(cluster):
+        assert bits(model.fit(X, Y)) == expected
+
+
 def test_a_search_scores_as_locally_and_leaves_workers_their_threads(cluster, monkeypatch):
     model = gg.GradientBoostingRegressor(max_bins=15, device="cpu")
     search = gg.GridSearch(model, {"n_estimators": [1, 2], "max_depth": [1, 2]}, parallelism=0)

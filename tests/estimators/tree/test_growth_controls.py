@@ -113,6 +113,10 @@ def test_monotone_boosting_matches_xgboosts():
             (name, {"n_estimators": 12, "max_depth": 6, "learning_rate": 0.5})
             for name in ("binary", "squared", "quantile", "poisson")
         ),
+        *(
+            ("poisson", {"n_estimators": 12, "max_depth": 6, "loss": own})
+            for own in ("huber", "tweedie")
+        ),
     ],
 )
 def test_predictions_are_monotone_on_a_sweep(name, settings):
@@ -162,6 +166,10 @@ def test_min_child_weight_is_a_sum_of_hessians():
     assert least(classifier) == 40
     regressor = gg.GradientBoostingRegressor(min_child_weight=90, **settings)
     assert least(regressor.fit(GRID, 1000 * SIGNAL, np.full(len(y), 3))) == 30
+    counts = gg.GradientBoostingRegressor(
+        loss="poisson", min_child_weight=24.5 * np.mean(SIGNAL + 50), **settings
+    )
+    assert least(counts.fit(GRID, SIGNAL + 50)) == 25
 
 
 @pytest.mark.parametrize("case", CONTROLLED)

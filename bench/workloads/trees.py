@@ -42,6 +42,8 @@ XGBOOST_GPU = "XGBoost GPU"
 
 _ON_DEVICE = (XGBOOST_GPU, CUML, PLAIN_CUPY)
 _NEW_ROWS, _QUANTILE, _DEVICE_DEPTH = 50_000, 0.8, 8
+# A best-first tree has so many leaves for each level of its depth, which a small run lowers.
+_LEAVES_A_LEVEL = 2
 _PLAIN_ROWS = 2_000_000
 # The shape of the Higgs table, on which GPU boosting is usually quoted.
 _HIGGS_ROWS, _HIGGS_WIDTH, _HIGGS_TREES = 11_000_000, 28, 500
@@ -162,6 +164,14 @@ _BOOSTING = Model(
     },
     *(100, 6, 0.02),
 )
+_BEST_FIRST = Model(
+    "monotone best-first trees",
+    lambda trees, depth, **more: _boosting(
+        trees, depth, max_leaf_nodes=_LEAVES_A_LEVEL * depth, monotonic_cst={4: 1}, **more
+    ),
+    {},
+    *(10, 16, 0.02),
+)
 _QUANTILES = Model(
     "quantile trees",
     partial(_boosting, quantile=_QUANTILE),
@@ -208,6 +218,7 @@ def _device_cases(setting: Setting) -> Iterator[Case]:
         replace(deep.case("gpu", job, names, [CPU]), headline=True),
         replace(deep, trees=1).case("gpu-short", job, [CPU, RESIDENT], [CPU, RESIDENT]),
         replace(_FOREST, trees=4).case("gpu-forest", job, names, [CPU]),
+        _BEST_FIRST.case("gpu-best-first", job, names, [CPU]),
     ]
     yield from (replace(case, needs_device=True, note=note) for case in cases)
     # Plain CuPy reads the rows twice for each column and level: many minutes at the full size.

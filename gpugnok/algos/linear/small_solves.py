@@ -23,9 +23,13 @@ def _libraries() -> list[Any]:
 
 
 def _set_threads(library: Any, count: int) -> None:
-    """For OpenBLAS, threadpoolctl 3.8 heeds only the first thread that calls `set_num_threads`.
-    A solve's last bits would then depend on which thread runs the fit."""
-    getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
+    """From threadpoolctl 3.8 on, OpenBLAS heeds one controlling thread and ignores the others.
+    A solve's last bits would then depend on which thread runs the fit. So take the control, and
+    leave it free afterwards."""
+    clear = getattr(library, "clear_controlling_thread", lambda force: None)
+    clear(force=True)
+    library.set_num_threads(count)
+    clear(force=False)
 
 
 class _OneThread:

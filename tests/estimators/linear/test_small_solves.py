@@ -50,3 +50,14 @@ def test_the_limit_holds_on_whichever_thread_fits():
     with ThreadPoolExecutor(1) as pool:
         assert inside() == pool.submit(inside).result() == {1}
     assert counts() == {2}
+
+
+def test_a_fit_on_another_thread_leaves_the_limit_to_its_caller():
+    def inside():
+        with small_solves.blas_threads_for(10):
+            pass
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(inside).result()
+        with threadpool_limits(1, "blas"):  # while that thread lives
+            assert counts() == {1}

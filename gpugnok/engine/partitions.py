@@ -19,6 +19,7 @@ from gpugnok.engine.executors.device import DeviceExecutor
 from gpugnok.engine.executors.host import HostExecutor
 from gpugnok.engine.lineage import Lineage, StepResult
 from gpugnok.engine.placement import Placement
+from gpugnok.engine.replica import Stretch
 from gpugnok.engine.report import History, Report, Run, RunCounters, fault_entry, new_run_id
 from gpugnok.errors import DeviceError, DeviceFault, FallbackWarning, warn
 from gpugnok.kernels.runtime.stream import Stream
@@ -76,6 +77,7 @@ class Partitions:
         self._lineage = Lineage()
         self._iteration = 0
         self._fit: Partitions | None = None
+        self._workers_agree = True
 
     def __enter__(self) -> Self:
         return self
@@ -93,6 +95,11 @@ class Partitions:
     def ranks(self) -> int:
         """The number of ranks in the all-reduce. A fault can only lower it."""
         return len(self.placement.shard_map.owners)
+
+    @property
+    def replicates(self) -> bool:
+        """Whether `replicated` saves calls over a network."""
+        return self._workers_agree and isinstance(self.placement, ClusterPlacement)
 
     @property
     def sparse(self) -> bool:
@@ -192,6 +199,31 @@ class Partitions:
     def chain(self, op: Rounds[Result], *given: Pending[Any]) -> Pending[Result]:
         """Run an op's rounds, and merge the sums of each. With one device it never waits."""
         return Pending(self._run(op, given), op.decode, self)
+
+    def replicated(
+        self, function: Callable[["Partitions"], Result], checksum: Callable[[Result], int]
+    ) -> Result:
+        """Call a function of these rows, which keeps to what a `Replica` offers.
+
+        On a cluster every worker calls it, so that all its passes take one call from the client.
+        Unlike processors may round a logarithm differently. So the `checksum` of its result must
+        cover all that it computes in floats; if workers differ in that, the client calls it anew.
+        """
+
+        def on_workers(on: Executor) -> Any:
+            stretch = Stretch(function, checksum, (self.count, self.width, self.dtype, self.ranks))
+            return on.replicate(stretch) if isinstance(on, ClusterExecutor) else None
+
+        progress.stop_if_cancelled()
+        if self.replicates and (answers := self._guard(on_workers)):
+            if len({answer.checksum for answer in answers}) == 1:
+                for op in answers[0].ops:
+                    self._lineage.add(op, (), None)
+                result: Result = answers[0].result
+                return result
+            self._workers_agree = False
+            self._close()  # the next op replays the lineage, which has none of this
+        return function(self)
 
     def checkpoint(self, pending: Pending[Result]) -> Result:
         """Fetch accumulators, and recover from that copy instead of replaying their lineage."""

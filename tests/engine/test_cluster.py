@@ -234,19 +234,46 @@ def test_whole_series_spread_over_workers(cluster, device):
 
 
 def test_histograms_never_reach_the_client(cluster):
-    def cost_of_a_tree(bins):
+    def cost(bins):
+        """Of the rounds from the sixth to the ninth, the last of which begins another call."""
         tree = partial(gg.GradientBoostingRegressor, max_depth=2, max_bins=bins, device="cpu")
         with on(cluster):
-            one, two = (tree(n_estimators=n).fit(X, Y).report_.to_dict()["network"] for n in (2, 3))
+            one, two = (tree(n_estimators=n).fit(X, Y).report_.to_dict()["network"] for n in (5, 9))
         sent = [two["worker_bytes"][w] - one["worker_bytes"][w] for w in cluster.workers]
         return *(two[n] - one[n] for n in ("client_calls", "allreduces", "client_bytes")), max(sent)
 
-    (*rounds, client, sent), (*fine_rounds, fine_client, fine_sent) = map(cost_of_a_tree, (15, 255))
-    assert rounds == fine_rounds == [1, 2]
+    (*rounds, client, sent), (*fine_rounds, fine_client, fine_sent) = map(cost, (15, 255))
+    assert rounds == fine_rounds == [1, 4 * 3]  # for each tree's two levels, and for its loss
     assert fine_client == pytest.approx(client, abs=100)  # pickle spells large numbers longer
-    for found, bins in ((sent, 16), (fine_sent, 256)):
-        histograms = 2 * 24 * 8 * bins  # of three workers, the first sends them to both others
-        assert 0 < found - 2 * histograms < 1000
+    histograms = 4 * 2 * 24 * 8 * (256 - 16)  # of three workers, the first sends to both others
+    assert fine_sent - sent == pytest.approx(2 * histograms, abs=100)
+
+
+@pytest.mark.parametrize(("device", "loss"), [("cpu", "absolute_error"), ("emulated", "poisson")])
+def test_workers_run_rounds_of_boosting_by_themselves(cluster, device, loss):
+    model = MODELS["boosting"](n_estimators=5, loss=loss, device=device)
+    expected = bits(model.fit(X, abs(Y), sample_weight=WEIGHTS))
+    with on(cluster):
+        assert bits(model.fit(X, abs(Y), sample_weight=WEIGHTS)) == expected
+
+
+def test_the_client_takes_over_from_workers_whose_arithmetic_differs(cluster):
+    def skew(factor):
+        from dataclasses import replace
+
+        from gpugnok.algos.tree import losses
+
+        loss = vars(losses).setdefault("saved", losses.LOSSES[losses.LossKind.POISSON])
+        step = lambda *arguments: factor * loss.step(*arguments)  # noqa: E731
+        losses.LOSSES[losses.LossKind.POISSON] = replace(loss, step=step)
+
+    model = MODELS["boosting"](n_estimators=10, loss="poisson", device="cpu")
+    expected, last = bits(model.fit(X, abs(Y))), [max(cluster.workers)]
+    try:
+        with on(cluster), at_iteration(4, lambda: cluster.client.run(skew, 1.001, workers=last)):
+            assert bits(model.fit(X, abs(Y))) == expected
+    finally:
+        cluster.client.run(skew, 1.0)
 
 
 def test_everything_listens_on_loopback_alone(cluster):
@@ -639,19 +666,20 @@ def test_a_worker_that_dask_has_paused_is_not_waited_for_without_end(cluster):
 
 
 def test_a_killed_workers_shards_are_rebuilt(cluster, tmp_path, monkeypatch):
-    victim, expected = sorted(cluster.workers)[1], fitted("boosting", X, Y, device="emulated")
+    victim, boosting = sorted(cluster.workers)[1], partial(MODELS["boosting"], n_estimators=5)
+    expected = boosting(device="emulated").fit(X, Y)
     with on(cluster):
         data = gg.Dataset(written(tmp_path), label="y", partitions=6, device="emulated")
         idle, listed = gg.Dataset(X), sorted(cluster.workers)
         copied = gg.Dataset(X, partitions=6, device="cpu", replicas=2)
-    with one_fallback(f"{victim} was lost"), at_iteration(1, lambda: cluster.kill(victim)):
-        model = fitted("boosting", data)
+    with one_fallback(f"{victim} was lost"), at_iteration(4, lambda: cluster.kill(victim)):
+        model = boosting().fit(data)  # the workers ran its third and fourth rounds by themselves
     assert bits(model) == bits(expected)
     assert partitions(model, "moves") == partitions(model, "retries") == [0, 0, 1, 1, 0, 0]
     assert set(partitions(model, "worker")) == set(cluster.workers)
     report = model.report_.to_dict()
     assert [(f["kind"], f["device"], f["iteration"]) for f in report["faults"]] == [
-        ("lost", victim, 1)
+        ("lost", victim, 4)
     ]
     assert report["shard_map_version"] == data.shard_map.version == 2
     assert fitted("linear", data).report_.to_dict()["faults"] == []

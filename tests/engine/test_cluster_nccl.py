@@ -5,6 +5,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ from tests.support.clusters import (
     on,
     one_fallback,
 )
-from tests.support.every_model import bits, fitted, partitions
+from tests.support.every_model import MODELS, bits, fitted, partitions
 from tests.support.software_driver.linking import obstacle
 
 dask = pytest.importorskip("dask")
@@ -77,6 +78,14 @@ def test_sums_go_through_nccl_and_keep_their_bits(cluster, name, device):
     assert set(joined) == set(left) == {1}
     assert min(merged) >= network["allreduces"] > 0
     assert max(network["worker_bytes"].values()) < 1000  # the communicator's name alone
+
+
+def test_rounds_that_workers_run_by_themselves_go_through_nccl(cluster):
+    boosting = partial(MODELS["boosting"], n_estimators=4, max_depth=2)
+    with on(cluster):
+        model = boosting(device="cuda").fit(X, Y)
+    assert bits(model) == bits(boosting(device="emulated:2").fit(X, Y))
+    assert max(model.report_.to_dict()["network"]["worker_bytes"].values()) < 1000
 
 
 def test_fits_that_share_workers_do_not_deadlock(cluster):

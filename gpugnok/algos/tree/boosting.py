@@ -1,8 +1,12 @@
 """Gradient boosting: each round adds a tree for every output, fitted to the loss's gradient."""
 
+import copy
 import math
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -10,12 +14,12 @@ from gpugnok.algos.early_stopping import EarlyStopping
 from gpugnok.algos.tree import leaves
 from gpugnok.algos.tree.binning import Binning
 from gpugnok.algos.tree.grower import EVERY_ROW, Grower
-from gpugnok.algos.tree.losses import LOSSES
+from gpugnok.algos.tree.losses import LOSSES, Loss
 from gpugnok.algos.tree.monotone import clip_leaves
 from gpugnok.algos.tree.quantization import Quantizer, peak_and_bulk
 from gpugnok.algos.tree.validation import metric_of_sums
 from gpugnok.arrays import Array
-from gpugnok.engine.partitions import Partitions, Pending
+from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.fixedpoint import AccumulatorOverflow
 from gpugnok.ops.tree.ensemble import AddTrees, Trees
@@ -31,6 +35,8 @@ from gpugnok.ops.tree.growth import COUNT, GRADIENT, HESSIAN, GrownTrees, node_d
 # Ordering levels of pure noise by their own means finds a gain of 2/π dispersions for each, on
 # average. A tree takes the luckiest of many such orderings, so a level costs a little more.
 _LEVEL_COST = 0.8
+# A cluster's workers run up to this many rounds for one call from the client.
+_MOST_ROUNDS_A_CALL = 16
 
 
 @dataclass(frozen=True)
@@ -65,8 +71,16 @@ class _Round(NamedTuple):
 
     units: Quantization
     seeds: Array
-    evaluation: Pending[Evaluation]
-    trees: Pending[GrownTrees]
+    evaluation: Evaluation
+    trees: GrownTrees
+
+
+class _Finished(NamedTuple):
+    """A round whose leaves have their values, and the pass after it."""
+
+    update: ScoreUpdate
+    units: Quantization
+    evaluation: Evaluation
 
 
 def _start_scores(
@@ -111,21 +125,12 @@ def boost(
 
     updates: list[ScoreUpdate] = []
     units: list[Quantization] = []
-    if schedule.rounds:
-        started = booster.start(schedule.rounds[0], None, evaluation)
-        evaluation, grown = rows.fetch_all(started.evaluation, started.trees)
-    for record, number in zip(
-        rows.iterations(len(schedule.rounds), history), schedule.rounds, strict=False
+    rounds = _rounds(rows, booster, schedule, evaluation)
+    for record, (update, own_units, evaluation) in zip(
+        rows.iterations(len(schedule.rounds), history), rounds, strict=False
     ):
-        updates.append(booster.give_values(leaves.without_gaps(grown), started, evaluation))
-        units.append(started.units)
-        # The next trees start before this round's loss is known, so that a round has one wait.
-        if number == schedule.rounds[-1]:
-            evaluation = rows.reduce(ComputeGradients(objective, updates[-1])).fetch()
-        else:
-            started = booster.start(number + 1, updates[-1], evaluation)
-            evaluation, grown = rows.fetch_all(started.evaluation, started.trees)
-
+        updates.append(update)
+        units.append(own_units)
         if schedule.patience:
             if validation is not None:
                 trees = booster.stored(updates[-1:], units[-1:])[0]
@@ -142,6 +147,30 @@ def boost(
     return Boosted(*booster.stored(updates[:kept], units[:kept]), history, watched, scores)
 
 
+def _rounds(
+    rows: Partitions, booster: "_Booster", schedule: BoostingSchedule, before: Evaluation
+) -> Iterator[_Finished]:
+    """Workers run ahead in stretches that double, unless any round may be the last."""
+    numbers, done = schedule.rounds, 0
+    if not numbers:
+        return
+    started = booster.start(numbers[0], None, before)
+    while done < len(numbers):
+        ahead = rows.replicates and not schedule.patience and done > 1
+        stretch = numbers[done : done + (min(done, _MOST_ROUNDS_A_CALL) if ahead else 1)]
+        if ahead:
+            advance = partial(booster.portable().advance_on, started, stretch, numbers[-1])
+            finished, started = rows.replicated(advance, _checksum)
+        else:
+            finished, started = booster.advance(started, stretch, numbers[-1])
+        done += len(stretch)
+        yield from finished
+
+
+def _checksum(advanced: tuple[list[_Finished], _Round]) -> int:
+    return zlib.crc32(b"".join(own.update.values.tobytes() for own in advanced[0]))
+
+
 class _Booster:
     """The arithmetic of a round, between the source's units and the pairs' integers."""
 
@@ -149,10 +178,43 @@ class _Booster:
         self, rows: Partitions, grower: Grower, objective: TreeObjective, schedule: BoostingSchedule
     ) -> None:
         self._rows, self._grower, self._objective = rows, grower, objective
-        self._loss, self._learning_rate = LOSSES[objective.kind], schedule.learning_rate
+        self._learning_rate = schedule.learning_rate
         self._quantizer = Quantizer.of(rows, objective, max_draws=1, boosts=True)
         self._l2 = schedule.l2_regularization * objective.unit**self._loss.hessian_power
         self._has_levels = bool(grower.binning.categorical.any() and grower.parameters.cat_smooth)
+
+    @property
+    def _loss(self) -> Loss:
+        return LOSSES[self._objective.kind]
+
+    def portable(self) -> Self:
+        """A copy for workers, without the rows or the bins' cuts."""
+        other, binning = copy.copy(self), self._grower.binning
+        other._grower = replace(self._grower, binning=replace(binning, cuts=binning.cuts[:, :0]))
+        del other._rows
+        return other
+
+    def advance_on(
+        self, started: _Round, numbers: range, last: int, rows: Partitions
+    ) -> tuple[list[_Finished], _Round]:
+        other = copy.copy(self)
+        other._rows = rows
+        return other.advance(started, numbers, last)
+
+    def advance(self, started: _Round, numbers: range, last: int) -> tuple[list[_Finished], _Round]:
+        """Finish these rounds, of which the first has been started, and start the next."""
+        finished = []
+        for number in numbers:
+            units, grown = started.units, leaves.without_gaps(started.trees)
+            update = self.give_values(grown, started, started.evaluation)
+            # The next trees start before this round's loss is known, so that a round has one wait.
+            if number == last:
+                after = self._rows.reduce(ComputeGradients(self._objective, update)).fetch()
+            else:
+                started = self.start(number + 1, update, started.evaluation)
+                after = started.evaluation
+            finished.append(_Finished(update, units, after))
+        return finished, started
 
     def start(self, number: int, update: ScoreUpdate | None, before: Evaluation) -> _Round:
         """Add the last round's trees, and begin this round's."""
@@ -172,7 +234,8 @@ class _Booster:
         )
         seeds = grower.seeds(number, range(len(self._objective.base)))
         evaluation = rows.reduce(ComputeGradients(self._objective, update, units))
-        return _Round(units, seeds, evaluation, grower.grow(rows, seeds, parameters))
+        trees = grower.grow(rows, seeds, parameters)
+        return _Round(units, seeds, *rows.fetch_all(evaluation, trees))
 
     def give_values(
         self, grown: GrownTrees, started: _Round, evaluation: Evaluation

@@ -18,6 +18,7 @@ from gpugnok.engine.cluster.peers import MERGES
 from gpugnok.engine.cluster.placement import ClusterPlacement
 from gpugnok.engine.cluster.worker_fit import Reply
 from gpugnok.engine.memory.host_rows import HostRows
+from gpugnok.engine.replica import Replicated, Stretch
 from gpugnok.engine.report import RunCounters
 from gpugnok.ops.base import Accumulating, Merge, Op, Reduction, RowBuffer
 
@@ -68,6 +69,9 @@ class ClusterExecutor:
                 values[start : start + len(part)][:] = part
                 values.page_out(start, start + len(part))
         return values
+
+    def replicate(self, stretch: Stretch) -> list[Replicated]:
+        return self._flush(("replicate", stretch))
 
     def forget(self, row_buffer: RowBuffer) -> None:
         self._queued.append(("forget", row_buffer))

@@ -16,6 +16,7 @@ from gpugnok.engine.executors.device import DeviceExecutor
 from gpugnok.engine.executors.host import HostExecutor
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.progress import stop_if_cancelled
+from gpugnok.engine.replica import Stretch
 from gpugnok.engine.report import RunCounters
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.stream import Stream, Traffic
@@ -65,14 +66,25 @@ class WorkerFit:
 
     def run(self, number: int, op: Op, given: Sequence[int]) -> None:
         """Run an op on the results with the `given` numbers, and keep its own under `number`."""
+        if (result := self.start(op, [self._results[earlier] for earlier in given])) is not None:
+            self._results[number] = result
+
+    def start(self, op: Op, given: Sequence[_Result]) -> _Result | None:
         stop_if_cancelled()
-        inputs = [self._merged(self._results[earlier]) for earlier in given]
+        inputs = [self._merged(earlier) for earlier in given]
         started = (
             self._rounds(op, inputs) if isinstance(op, Rounds) else self._executor.run(op, inputs)
         )
-        if isinstance(op, Accumulating):
-            merge = op.merge if isinstance(op, Reduction) and self._shared else None
-            self._results[number] = _Result(started, 8 * op.n_accumulators, merge)
+        if not isinstance(op, Accumulating):
+            return None
+        merge = op.merge if isinstance(op, Reduction) and self._shared else None
+        return _Result(started, 8 * op.n_accumulators, merge)
+
+    def fetch_merged(self, started: Sequence[_Result]) -> Sequence[Array]:
+        return self._executor.fetch_all([self._merged(result) for result in started])
+
+    def replicate(self, stretch: Stretch) -> Reply:
+        return self._reply(stretch.run(self, self._peers.rank == 0))
 
     def release(self, number: int) -> None:
         del self._results[number]

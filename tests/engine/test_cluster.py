@@ -62,8 +62,7 @@ pytestmark = [
 
 COLUMNS = {f"x{at}": column for at, column in enumerate(X.T)}
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
-# For the examples. Dask's nanny limits OpenMP in the same way.
-LIBRARIES = {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
+LIBRARIES = {"GLOO_SOCKET_IFNAME": LOOPBACK}  # for the PyTorch example
 
 
 @pytest.fixture(scope="module")

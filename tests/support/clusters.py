@@ -25,7 +25,8 @@ QUIET = {
 
 
 def environment(settings):
-    return {
+    """Dask's nanny limits the libraries' threads in the same way. Idle ones spin."""
+    return {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"} | {
         "DASK_" + name.upper().replace(".", "__").replace("-", "_"): str(value)
         for name, value in (QUIET | settings).items()
     }

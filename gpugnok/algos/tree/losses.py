@@ -41,12 +41,12 @@ def _log_of_mean(steps: Array, objective: TreeObjective) -> Array:
     return np.where(steps > 0, np.log1p(np.abs(steps)), steps)
 
 
-def _within_log_of_mean(steps: Array, objective: TreeObjective) -> Array:
-    """The exact step follows from Newton's. The shorter of them is finite, and never overshoots."""
+def _shortest_step(steps: Array, objective: TreeObjective) -> Array:
+    """The shortest of Newton's step, Fisher scoring's and the exact one. Each follows from the
+    first. In a leaf of zeros, the others would drive the mean down too fast."""
     power, tiny = objective.parameter, 2.0**-52
-    seen, expected = 1 + (2 - power) * steps, 1 - (power - 1) * steps
-    exact = np.abs(np.log(np.maximum(seen, tiny) / np.maximum(expected, tiny)))
-    return np.clip(steps, -exact, exact)
+    fisher = np.maximum(steps / np.maximum(1 - (power - 1) * steps, tiny), -1.0)
+    return np.where(steps > 0, np.minimum(steps, _log_of_mean(fisher, objective)), fisher)
 
 
 def _log_odds(steps: Array, objective: TreeObjective) -> Array:
@@ -64,7 +64,7 @@ LOSSES = {
     LossKind.POISSON: Loss(_log_of_mean, lambda peak: 2 * peak, is_unbounded=True, hessian_power=1),
     LossKind.HUBER: Loss(None, is_unbounded=True, steps_from_quantile=True, loss_power=2),
     LossKind.TWEEDIE: Loss(
-        _within_log_of_mean, lambda peak: 2 * peak, is_unbounded=True, hessian_power=1
+        _shortest_step, lambda peak: 2 * peak, is_unbounded=True, hessian_power=1
     ),
     LossKind.LOGISTIC: _LOG_LOSS,
     LossKind.SOFTMAX: _LOG_LOSS,

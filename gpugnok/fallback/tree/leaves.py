@@ -9,7 +9,6 @@ from gpugnok.fallback.runtime.jit import compiled
 from gpugnok.fallback.runtime.simd import advance, pointer_to
 from gpugnok.fallback.tree.row_lists import times_drawn
 from gpugnok.fallback.tree.state import GOES_RIGHT, GROUP, HESSIAN_MASK, LEFT_CHILD
-from gpugnok.ops.tree.gradients import Quantization
 from gpugnok.ops.tree.leaves import (
     DIGITS,
     DRAW_BITS,
@@ -91,45 +90,51 @@ def _digits(
             accumulators[leaf * DIGITS + (key >> shift & 255)] += uint64(weight)
 
 
-def _drawn_rows(
-    op: ClippedGradients | HuberGradients, chunk: Chunk, units: Quantization
-) -> tuple[Array, Array, Array]:
-    """Their places, their residuals, and what turns each one's gradient into its pair's units."""
-    sums, pairs, places = (chunk.row_buffers[row_buffer].ravel() for row_buffer in op.reads)
-    drawn, objective = np.flatnonzero(places & _DRAW_MASK), op.objective
-    targets = chunk.targets[drawn].astype(np.float64)
-    scores = sums[drawn] + targets[:, 1] if objective.has_offsets else sums[drawn]
-    residuals = (targets[:, 0] - objective.base[0] - scores) * objective.unit
-    factors = (pairs[drawn] & HESSIAN_MASK) * (units.gradient_scale / units.hessian_scale)
-    return places[drawn], residuals, factors
-
-
 @cpu_kernel.register
 def _(op: HuberGradients, width: int, dtype: DType) -> CpuKernel:
-    delta, most = op.objective.parameter, op.quantization.max_gradient
+    objective, units = op.objective, op.quantization
+    loss = float(objective.base[0]), objective.unit, objective.parameter
+    scales = units.gradient_scale / units.hessian_scale, units.max_gradient
 
     def run(chunk: Chunk) -> int:
-        places, residuals, factors = _drawn_rows(op, chunk, op.quantization)
-        leaves = op.leaves[places >> DRAW_BITS]
-        gradients = (residuals - op.centres[leaves]).clip(-delta, delta) * factors
-        amounts = np.rint(gradients.clip(-most, most)).astype(int64)
-        np.add.at(chunk.accumulators.view(int64), leaves, amounts * (places & _DRAW_MASK))
+        inputs = (chunk.row_buffers[row_buffer] for row_buffer in op.reads)
+        _huber(chunk.targets, *inputs, *loss, *scales, op.leaves, op.centres, chunk.accumulators)
         return 0
 
     return run
 
 
+@compiled
+def _huber(
+    targets: Array, sums: Array, pairs: Array, places: Array, origin: float, unit: float,
+    delta: float, ratio: float, most: float, leaves: Array, centres: Array, accumulators: Array,
+) -> None:  # fmt: skip
+    for i in range(len(places)):
+        times = int64(places[i] & _DRAW_MASK)
+        if times:
+            score = np.float64(sums[i, 0]) + (targets[i, 1] if targets.shape[1] > 1 else 0.0)
+            leaf = leaves[places[i] >> DRAW_BITS]
+            slope = min(max((targets[i, 0] - origin - score) * unit - centres[leaf], -delta), delta)
+            gradient = slope * ((pairs[i, 0] & HESSIAN_MASK) * ratio)
+            accumulators[leaf] += uint64(times * int64(np.rint(min(max(gradient, -most), most))))
+
+
 @cpu_kernel.register
 def _(op: ClippedGradients, width: int, dtype: DType) -> CpuKernel:
-    units = op.quantization
+    objective, units = op.objective, op.quantization
 
     def run(chunk: Chunk) -> int:
-        places, residuals, factors = _drawn_rows(op, chunk, units)
+        sums, pairs, places = (chunk.row_buffers[row_buffer].ravel() for row_buffer in op.reads)
+        drawn = np.flatnonzero(places & _DRAW_MASK)
+        targets = chunk.targets[drawn].astype(np.float64)
+        scores = sums[drawn] + targets[:, 1] if objective.has_offsets else sums[drawn]
+        residuals = (targets[:, 0] - objective.base[0] - scores) * objective.unit
+        factors = (pairs[drawn] & HESSIAN_MASK) * (units.gradient_scale / units.hessian_scale)
         gradients = residuals * factors
         clipped = np.abs(gradients) > units.max_gradient
         excess = (gradients - np.copysign(units.max_gradient, gradients))[clipped]
         limbs = np.clip((np.frexp(excess)[1] - 1 - EXCESS_BITS) // LIMB_BITS, 0, LIMBS - 1)
-        most, places = 2.0 ** (EXCESS_BITS + LIMB_BITS), places[clipped]
+        most, places = 2.0 ** (EXCESS_BITS + LIMB_BITS), places[drawn[clipped]]
         amounts = np.rint(np.ldexp(excess, -LIMB_BITS * limbs).clip(-most, most)).astype(int64)
         cells = op.leaves[places >> DRAW_BITS] * LIMBS + limbs
         np.add.at(chunk.accumulators.view(int64), cells, amounts * (places & _DRAW_MASK))

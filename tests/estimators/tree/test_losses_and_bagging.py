@@ -75,7 +75,7 @@ def test_an_option_survives_a_fault_at_any_launch(name, accelerator):
 
 
 @pytest.mark.host_only
-@pytest.mark.parametrize("loss", ["huber", "gamma", "tweedie"])
+@pytest.mark.parametrize("loss", ["huber", "gamma", "tweedie", "tweedie of rare claims"])
 def test_a_loss_reaches_lightgbms_held_out_deviance(loss):
     lightgbm = pytest.importorskip("lightgbm")
     (rows, signal), draw = table(24_000), np.random.default_rng(1)
@@ -85,7 +85,9 @@ def test_a_loss_reaches_lightgbms_held_out_deviance(loss):
         "huber": signal + offset + draw.standard_t(1.5, len(rows)),
         "gamma": draw.gamma(2, mean / 2),
         "tweedie": draw.gamma(draw.poisson(mean**0.5), mean**0.5),
+        "tweedie of rare claims": draw.gamma(draw.poisson(mean**0.5 / 60), 1e4 * mean**0.5),
     }[loss]
+    loss = loss.split()[0]
     train, test = slice(12_000), slice(12_000, None)
     ours = Regressor(loss=loss, max_depth=4, device="cpu")
     ours = ours.fit(rows[train], y[train], offset=offset[train]).predict(
@@ -259,3 +261,16 @@ def test_the_options_in_sql():
         assert trained("g", "gradient_boosting", options, high).scoring in ("roc_auc", "f1")
         options = "n_estimators = 12, max_depth = 4, oob_score = TRUE, max_samples = GRID(0.1, 0.2)"
         assert 0.5 < trained("f", "random_forest", options, high).oob_score_ < 1
+
+
+@pytest.mark.parametrize("loss", ["huber", "tweedie"])
+def test_offsets_and_metrics_pass_through_a_device_in_pieces(loss, accelerator, monkeypatch):
+    monkeypatch.setattr("gpugnok.engine.partitions._TAKEN_CELLS", 4096)  # the bins' sample must fit
+    rows, y, offset = np.tile(X[:, :3], (5, 1)), np.tile(AMOUNTS, 5), np.tile(OFFSET, 5)
+    settings = {"loss": loss, "scoring": "r2", "max_depth": 1, "max_bins": 7, **_watching}
+    whole = Regressor(**settings, device=accelerator).fit(rows, y, offset=offset)
+    with gg.config_context(memory_limit=650_000, on_fault="raise"):
+        pieces = Regressor(**settings, device=accelerator).fit(rows, y, offset=offset)
+    assert traffic(pieces)["launches"] > traffic(whole)["launches"]
+    assert tree_bits(pieces) == tree_bits(whole)
+    np.testing.assert_array_equal(pieces.validation_score_, whole.validation_score_)

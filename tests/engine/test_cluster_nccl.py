@@ -46,6 +46,9 @@ def cluster(tmp_path_factory, missing_tool):
     )
     settings["SOFTWARE_NCCL_FOLDER"] = str(tmp_path_factory.mktemp("nccl"))
     with LoopbackCluster(environment=settings) as started:
+        started.scale(1)  # first, or each worker would compile the same kernels for itself
+        for name in ("boosting", "mlp"):
+            fit(started, name, "cuda")
         started.scale(3)
         yield started
         link.disconnect()

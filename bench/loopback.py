@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-_PRIVATE = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+PRIVATE = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 _STARTING_SECONDS = 120
 
 
@@ -84,7 +84,7 @@ class LoopbackCluster:
         self._folder.cleanup()
 
     def _start(self, role: str, *options: str) -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-m", "dask", role, *options, *_PRIVATE]
+        command = [sys.executable, "-m", "dask", role, *options, *PRIVATE]
         with (self.folder / "log").open("ab") as log:
             process = subprocess.Popen(command, stdout=log, stderr=log, env=self._environment)
         self._processes.append(process)

@@ -52,7 +52,7 @@ pytest.importorskip("distributed")
 
 import dask.array as da  # noqa: E402
 
-from bench.loopback import LoopbackCluster  # noqa: E402
+from tests.support.forked_cluster import ForkedCluster  # noqa: E402
 
 pytestmark = [
     pytest.mark.host_only,
@@ -67,7 +67,7 @@ LIBRARIES = {"GLOO_SOCKET_IFNAME": LOOPBACK}  # for the PyTorch example
 
 @pytest.fixture(scope="module")
 def started():
-    with LoopbackCluster(environment=environment({}) | LIBRARIES) as cluster:
+    with ForkedCluster(environment=environment({}) | LIBRARIES) as cluster:
         yield cluster
         link.disconnect()
 
@@ -829,7 +829,7 @@ def test_tls_and_a_scheduler_lost_in_mid_run(tmp_path):
             f"distributed.comm.tls.{role}.key": key,
             f"distributed.comm.tls.{role}.cert": cert,
         }
-    with dask.config.set(settings), LoopbackCluster(environment=environment(settings)) as cluster:
+    with dask.config.set(settings), ForkedCluster(environment=environment(settings)) as cluster:
         cluster.scale(2)
         with on(cluster):
             data = gg.Dataset(X, device="cpu", replicas=2)  # both go from worker to worker

@@ -1,4 +1,4 @@
-"""Logistic regression on sparse rows. Each library stops at its own default tolerance."""
+"""Logistic regression and KMeans on sparse rows. Each library stops at its default tolerance."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from sklearn.cluster import KMeans
 from sklearn.linear_model import LogisticRegression
 
 import gpugnok as gg
@@ -26,7 +27,7 @@ from bench.spec import (
     over_fastest_peer,
 )
 
-_MAX_ITER = 1000
+_MAX_ITER, _KMEANS_ITERATIONS, _CENTRES = 1000, 10, 8
 _DRAWN_ROWS, _DRAWN_WIDTH, _DRAWN_ENTRIES = 200_000, 200, 8
 
 
@@ -81,15 +82,17 @@ def _flights(setting: Setting) -> Case:
     return Case("flights", f"logistic on {table.title}", table, contenders, answer, {"AUC": 5e-3})
 
 
+def _drawn_rows(count: int) -> tuple[Any, Any]:
+    generator, density = np.random.default_rng(0), _DRAWN_ENTRIES / _DRAWN_WIDTH
+    X = sparse.random(count, _DRAWN_WIDTH, density, "csr", DTYPE, generator)
+    return X, X @ generator.normal(size=_DRAWN_WIDTH) > generator.logistic(size=count)
+
+
 def _drawn(setting: Setting) -> Case:
     """Narrow enough for Newton steps, so that it runs the sparse Gram kernel too."""
     count = setting.rows(_DRAWN_ROWS)
 
-    def data() -> tuple[Any, Any]:
-        generator = np.random.default_rng(0)
-        density = _DRAWN_ENTRIES / _DRAWN_WIDTH
-        X = sparse.random(count, _DRAWN_WIDTH, density, "csr", DTYPE, generator)
-        return X, X @ generator.normal(size=_DRAWN_WIDTH) > generator.logistic(size=count)
+    data = partial(_drawn_rows, count)
 
     def answer(model: Any) -> Answer:
         traffic = model.report_.to_dict()["traffic"] if hasattr(model, "report_") else None
@@ -105,9 +108,33 @@ def _drawn(setting: Setting) -> Case:
     return Case("drawn", title, rows, contenders, answer, {"coefficients": 5e-2})
 
 
+def _expanded(setting: Setting) -> Case:
+    """KMeans has no sparse kernels, so this times a model that expands one block after another."""
+    count, iterations = setting.rows(_DRAWN_ROWS), setting.iterations(_KMEANS_ITERATIONS)
+
+    def fit(kind: Any, **placement: Any) -> Call:
+        X = _drawn_rows(count)[0]
+        start = X[:_CENTRES].toarray() / 10
+        settings = {"init": start, "n_init": 1, "max_iter": iterations, "tol": 0, **placement}
+        return lambda: kind(_CENTRES, **settings).fit(X)
+
+    def answer(model: Any) -> Answer:
+        return Answer({"inertia": model.inertia_})
+
+    contenders = [
+        Contender(CPU, "ours", "host", partial(fit, gg.KMeans, device="cpu")),
+        Contender(SKLEARN, "peer", "host", partial(fit, KMeans)),
+        Contender(TRANSFER, "ours", "device", lambda: fit(gg.KMeans, **setting.placement)),
+    ]
+    title = f"KMeans, k = {_CENTRES}, {_DRAWN_ENTRIES} non-zeros a row"
+    rows = Rows(setting, count, _DRAWN_WIDTH)
+    return Case("kmeans", title, rows, contenders, answer, {"inertia": 1e-3})
+
+
 def _cases(setting: Setting) -> Iterator[Case]:
     yield _flights(setting)
     yield _drawn(setting)
+    yield _expanded(setting)
 
 
 WORKLOAD = Workload(_cases, [over_fastest_peer("Sparse logistic, flights", "flights", 1.5)])

@@ -44,7 +44,7 @@ _ON_DEVICE = (XGBOOST_GPU, CUML, PLAIN_CUPY)
 _NEW_ROWS, _QUANTILE, _DEVICE_DEPTH = 50_000, 0.8, 8
 # A best-first tree has so many leaves for each level of its depth, which a small run lowers.
 _LEAVES_A_LEVEL = 2
-_PLAIN_ROWS = 2_000_000
+_PLAIN_ROWS, _OUTLIER = 2_000_000, 1e12
 # The shape of the Higgs table, on which GPU boosting is usually quoted.
 _HIGGS_ROWS, _HIGGS_WIDTH, _HIGGS_TREES = 11_000_000, 28, 500
 
@@ -56,6 +56,13 @@ def _signal(X: Array, generator: np.random.Generator) -> Array:
 
 def label(X: Array, generator: np.random.Generator) -> Array:
     return (_signal(X, generator) > 0.8).astype(np.int8)
+
+
+def _with_outlier(X: Array, generator: np.random.Generator) -> Array:
+    """So far out that its gradient is clipped, and a second pass gives its leaf the rest."""
+    y = _signal(X, generator)
+    y[0] = _OUTLIER
+    return y
 
 
 def _boosting(trees: int, depth: int, quantile: float | None = None, **placement: Any) -> Any:
@@ -178,6 +185,29 @@ _QUANTILES = Model(
     {SKLEARN: partial(peers.sklearn_boosting, quantile=_QUANTILE)},
     *(20, 6, 0.02, _signal),
 )
+_OUTLYING = Model(
+    "a regression forest with an outlier",
+    lambda trees, depth, **more: gg.RandomForestRegressor(trees, max_depth=depth, **more),
+    {},
+    *(4, 8, 0.02, _signal),
+)
+
+
+def _explanation_case(job: fits.Job) -> Case:
+    """One model, explained on the CPU and on the device."""
+    rows, setting = job.rows, job.rows.setting
+    shape = setting.iterations(_BOOSTING.trees), setting.iterations(_BOOSTING.depth)
+
+    def ours(**placement: Any) -> Call:
+        model = _boosting(*shape, device="cpu").fit(rows.host, job.y).set_params(**placement)
+        return lambda: model.explain(rows.host).values
+
+    contenders = [
+        Contender(CPU, "ours", "host", ours),
+        Contender(TRANSFER, "ours", "device", lambda: ours(**setting.placement)),
+    ]
+    title = "SHAP values, {} trees of depth {}".format(*shape)
+    return Case("explain", title, rows, contenders, lambda v: Answer({"SHAP": v}), {"SHAP": 1e-6})
 
 
 def _prediction_case(job: fits.Job) -> Case:
@@ -241,6 +271,8 @@ def _cases(setting: Setting) -> Iterator[Case | tuple[Case, ...]]:
     yield _TREE.host_case("tree", job)
     yield _FOREST.host_case("forest", job, CUML)
     yield _QUANTILES.host_case("quantile", fits.Job(job.rows, _signal))
+    yield _OUTLYING.host_case("outlier", fits.Job(job.rows, _with_outlier))
+    yield _explanation_case(_BOOSTING.job(setting, setting.rows(20_000)))
     job = _BOOSTING.job(setting, setting.rows(1_000_000))
     yield _BOOSTING.host_case("boosting", job, FOUR_PARTITIONS, XGBOOST_GPU)
     yield _prediction_case(job)

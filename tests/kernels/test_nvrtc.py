@@ -1,4 +1,4 @@
-"""Every kernel builds for every card, and the hot ones build well."""
+"""Every kernel builds for old and new cards, and the hot ones build well."""
 
 import re
 import runpy
@@ -19,7 +19,8 @@ from tests.support.hot_passes import gradient, gram, lloyd, run_emulated, scores
 pytestmark = pytest.mark.host_only
 
 SINGLE, DOUBLE = np.dtype("float32"), np.dtype("float64")
-ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
+# The oldest, the newest, and the two whose registers are counted. Sources differ only at sm_80.
+ARCHITECTURES = (75, 80, 90, 120)
 
 
 # Each module in tests/support/builds lists a family's kernels, at benchmark shapes and hard ones.
@@ -46,7 +47,7 @@ def test_every_source_is_listed():
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_kernels_build_cleanly_and_do_not_spill_at_the_benchmarks_shapes(architecture, family):
     benchmarked, awkward = FAMILIES[family]["BENCHMARKED"], FAMILIES[family]["AWKWARD"]
-    # Every source is built for every card; further shapes of it for the oldest and for an H100.
+    # Every source is built for each of them; further shapes of it for the oldest and for an H100.
     kernels = [*benchmarked, *awkward]
     if architecture not in (75, 90):
         sources = {kernel.source for kernel in benchmarked}

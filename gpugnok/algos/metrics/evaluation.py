@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from gpugnok.algos.metrics.curves import ConfusionMatrix, RocCurve, weights_by_score
 from gpugnok.arrays import Array
 from gpugnok.ops.common.metrics import Tallies
 
@@ -19,26 +20,28 @@ class Evaluation(NamedTuple):
     #: The same metrics for a naive model, where it has them.
     baseline: Metrics
     rows: int
+    confusion_matrix: ConfusionMatrix | None = None
+    roc_curve: RocCurve | None = None
 
 
 class ClassPredictions(NamedTuple):
-    """For each row: the predicted class, and the probabilities of the true and the last class."""
+    """For each row: the predicted class, and the true and the positive class's probability."""
 
     chosen: Array
     of_truth: Array
-    of_last: Array
+    of_positive: Array
 
     @classmethod
-    def of(cls, probabilities: Array, truth: Array) -> Self:
+    def of(cls, chosen: Array, probabilities: Array, truth: Array, positive: int) -> Self:
         last = probabilities.shape[1] - 1
         of_truth = probabilities[np.arange(len(truth)), np.minimum(truth, last)] * (truth <= last)
-        chosen = probabilities.argmax(axis=1).astype(np.int32)
-        return cls(chosen, of_truth, probabilities[:, last].copy())
+        of_positive = probabilities[:, min(positive, last)].copy()
+        return cls(chosen.astype(np.int32), of_truth, of_positive)
 
     @classmethod
-    def of_prior(cls, prior: Array, truth: Array) -> Self:
+    def of_prior(cls, chosen: int, prior: Array, truth: Array) -> Self:
         count = len(truth)
-        return cls(np.full(count, prior.argmax()), np.append(prior, 0)[truth], np.zeros(count))
+        return cls(np.full(count, chosen), np.append(prior, 0)[truth], np.zeros(count))
 
 
 def mean(values: Array, weights: Array) -> float:
@@ -65,7 +68,9 @@ def r2(mean_squared_error: Array | float, variance: Array | float) -> Array:
     return 1 - _ratio(mean_squared_error, variance)
 
 
-def classification(truth: Array, rows: ClassPredictions, weights: Array, classes: int) -> Metrics:
+def classification(
+    truth: Array, rows: ClassPredictions, weights: Array, classes: int, positive: int
+) -> tuple[Metrics, RocCurve | None]:
     """Classes are indices, and `classes` stands for a label that the model has not seen."""
     loss = -mean(np.log(np.maximum(rows.of_truth, _LEAST_PROBABILITY)), weights)
     tallies = Tallies(
@@ -75,13 +80,15 @@ def classification(truth: Array, rows: ClassPredictions, weights: Array, classes
         log_loss=loss * weights.sum(),
     )
     metrics: dict[str, Any] = {"accuracy": accuracy(tallies)}
+    curve = None
     if classes == 2:
-        metrics["auc"] = _auc(truth == 1, rows.of_last, weights)
-        metrics |= {each.__name__: each(tallies)[1] for each in (precision, recall, f1)}
+        ranked = weights_by_score(truth == positive, rows.of_positive, weights)
+        metrics["auc"], curve = area_under_curve(*ranked[1:]), RocCurve.of(*ranked)
+        metrics |= {each.__name__: each(tallies)[positive] for each in (precision, recall, f1)}
     else:
         metrics["balanced_accuracy"] = np.nanmean(recall(tallies))
         metrics["macro_f1"] = np.nanmean(f1(tallies))
-    return {name: float(value) for name, value in metrics.items()} | {"log_loss": loss}
+    return {name: float(value) for name, value in metrics.items()} | {"log_loss": loss}, curve
 
 
 def regression(truth: Array, predicted: Array, weights: Array) -> Metrics:
@@ -134,13 +141,6 @@ def area_under_curve(negatives: Array, positives: Array) -> float:
     """
     wins = np.sum(positives * (np.cumsum(negatives) - negatives / 2))
     return float(_ratio(_ratio(wins, negatives.sum()), positives.sum()))
-
-
-def _auc(positive: Array, scores: Array, weights: Array) -> float:
-    order = np.argsort(scores)
-    scores, positive, weights = scores[order], positive[order], weights[order]
-    starts = np.flatnonzero(np.append(True, scores[1:] != scores[:-1]))
-    return area_under_curve(*(np.add.reduceat(weights * s, starts) for s in (~positive, positive)))
 
 
 def _ratio(top: Array | float, bottom: Array | float) -> Array:

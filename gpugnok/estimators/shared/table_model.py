@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpugnok.algos.metrics import evaluation
+from gpugnok.algos.metrics.curves import ConfusionMatrix
 from gpugnok.algos.metrics.evaluation import ClassPredictions, Evaluation
 from gpugnok.arrays import Array
 from gpugnok.data.statistics import refuse_non_finite
@@ -31,7 +33,7 @@ class Contributions(NamedTuple):
     """A row's baseline and its values add up to its raw score."""
 
     baseline: Array
-    #: A row for each row, and a column for each of the model's `features`.
+    #: A row for each row, and a column for each of the model's `explained_features`.
     values: Array
 
 
@@ -46,6 +48,17 @@ class TableModel:
     weight: str | None = None
     #: The result of `learn_prior`. Without it, the baseline learns from the rows evaluated.
     prior: Sequence[float] = ()
+    #: Of two classes, the index of the one that the metrics, thresholds and explanations are about.
+    positive: int = 1
+    _threshold: float | None = None
+
+    def set_threshold(self, threshold: Any) -> None:
+        """Predict the positive class wherever its probability is at least this."""
+        if self.task != CLASSIFICATION or len(self.estimator.classes_) != 2:
+            raise InputError("threshold is for a classifier of two classes, and this is not one")
+        if type(threshold) not in (int, float, Decimal) or not 0 <= threshold <= 1:
+            raise InputError(f"threshold must be a probability from 0 to 1, not {threshold!r}")
+        self._threshold = float(threshold)
 
     def value(self, rows: pa.Table) -> Array:
         """`outputs(rows).value`, without the cost of the vectors."""
@@ -57,9 +70,8 @@ class TableModel:
     def outputs(self, rows: pa.Table) -> Outputs:
         features = rows.select(self.features)
         if self.task == CLASSIFICATION:
-            shares = self.estimator.predict_proba(features)
-            chosen = shares.argmax(axis=1).astype(np.float64)
-            return Outputs(chosen, shares.astype(np.float64, copy=False))
+            shares = self.estimator.predict_proba(features).astype(np.float64, copy=False)
+            return Outputs(self._chosen(shares).astype(np.float64), shares)
         if self.task == PROJECTION:
             components = self.estimator.transform(features).astype(np.float64)
             return Outputs(np.zeros(len(rows)), components)
@@ -69,11 +81,15 @@ class TableModel:
         centres = self._encode(self.estimator.cluster_centers_)[value.astype(int)]
         return Outputs(value, np.sqrt(_squared_norms(self._encoded(rows) - centres))[:, None])
 
+    def explained_features(self) -> list[str]:
+        """An offset is part of the baseline."""
+        return [name for name in self.features if name != self.estimator._offset_column]
+
     def explain(self, rows: pa.Table, classes: Array | None = None) -> Contributions:
         """The SHAP values of one raw score for each row.
 
-        `classes` has the index of the class to explain in each row. By default that is the second
-        of two classes, and of more, the row's predicted one.
+        `classes` has the index of the class to explain in each row. By default that is the
+        positive one of two classes, and of more, the row's predicted one.
         """
         if not hasattr(self.estimator, "explain"):
             raise InputError(
@@ -81,7 +97,10 @@ class TableModel:
                 f"{type(self.estimator).__name__}"
             )
         if not len(rows):
-            return Contributions(np.empty(0), np.empty((0, len(self.features))))
+            return Contributions(np.empty(0), np.empty((0, len(self.explained_features()))))
+        if classes is None and self.task == CLASSIFICATION:
+            is_binary = len(self.estimator.classes_) == 2
+            classes = np.full(len(rows), self.positive) if is_binary else self.value(rows)
         offset = getattr(self.estimator, "_offset_column", None)
         read = self.features + [offset] * (offset in set(rows.column_names) - set(self.features))
         values, baseline, _ = self.estimator.explain(rows.select(read))
@@ -91,8 +110,7 @@ class TableModel:
                 return Contributions(baseline * signs, values * signs[:, None])
             return Contributions(baseline, values)
         if classes is None:
-            last = values.shape[2] - 1
-            classes = self.value(rows) if last > 1 else np.full(len(rows), last)
+            classes = np.full(len(rows), values.shape[2] - 1)
         each, chosen = np.arange(len(rows)), classes.astype(np.intp)
         return Contributions(baseline[each, chosen], values[each, :, chosen])
 
@@ -115,13 +133,15 @@ class TableModel:
         prior = np.array(self.prior or totals[:-1] / totals[-1])
         if self.task == REGRESSION:
             own, naive = (evaluation.regression(truth, p, weights) for p in (*predicted, prior))
-        else:
-            self._warn_of_unseen_labels(truth)
-            own, naive = (
-                evaluation.classification(truth, p, weights, len(prior))
-                for p in (ClassPredictions(*predicted), ClassPredictions.of_prior(prior, truth))
-            )
-        return Evaluation(own, naive, len(weights))
+            return Evaluation(own, naive, len(weights))
+        self._warn_of_unseen_labels(truth)
+        usual = ClassPredictions.of_prior(self._chosen(prior[None])[0], prior, truth)
+        (own, curve), (naive, _) = (
+            evaluation.classification(truth, p, weights, len(prior), self.positive)
+            for p in (ClassPredictions(*predicted), usual)
+        )
+        confusion = ConfusionMatrix.of(truth, predicted[0], len(prior))
+        return Evaluation(own, naive, len(weights), confusion, curve)
 
     def learn_prior(self, batches: Iterable[pa.Table]) -> list[float]:
         """What the baseline predicts: each class's share of the weight, or the label's mean."""
@@ -139,6 +159,13 @@ class TableModel:
         ]
         return (np.array(changes) / (sum(changes) or 1.0)).tolist()
 
+    def _chosen(self, shares: Array) -> Array:
+        if self._threshold is None:
+            return shares.argmax(axis=1)
+        return np.where(
+            shares[:, self.positive] >= self._threshold, self.positive, 1 - self.positive
+        )
+
     def _row_results(self, rows: pa.Table) -> tuple[Array, ...]:
         """The rows' weights, and then the few numbers of each row that the metrics need."""
         weights, (value, vector) = self._weights(rows), self.outputs(rows)
@@ -146,7 +173,11 @@ class TableModel:
             refuse_non_finite(f"column {self.label!r}", truth := self._truth(rows), imputed=True)
             return weights, truth, value
         if self.task == CLASSIFICATION:
-            return weights, (truth := self._truth(rows)), *ClassPredictions.of(vector, truth)
+            return (
+                weights,
+                (truth := self._truth(rows)),
+                *ClassPredictions.of(value, vector, truth, self.positive),
+            )
         spreads = _squared_norms(self._encoded(rows) - self._training_mean())
         if self.task == CLUSTERING:
             return weights, vector[:, 0] ** 2, spreads, value.astype(np.int32)
@@ -221,6 +252,18 @@ class TableModel:
             return self._encode(self.estimator.mean_)
         encoding = self.estimator._encoding
         return np.array(np.nan) if encoding is None else encoding.encode(encoding.rules[:, 0])
+
+
+def positive_index(classes: list[Any], positive_class: Any) -> int:
+    """Its place among two sorted classes. A label may also be given as its text."""
+    if len(classes) != 2:
+        found = f"{len(classes):,}" if classes else "none, as it does not classify"
+        raise InputError(f"positive_class is for two classes, and this model has {found}")
+    for at, label in enumerate(classes):
+        if positive_class == label or str(positive_class) == str(label):
+            return at
+    first, second = classes
+    raise InputError(f"positive_class must be {first!r} or {second!r}, not {positive_class!r}")
 
 
 def with_label(rows: pa.Table, label: str | None) -> pa.Table:

@@ -30,6 +30,8 @@ class Definition:
     time: str | None = None
     time_type: str = "BIGINT"
     classes: list[Any] = field(default_factory=list)
+    #: Of two classes, the index of the positive one.
+    positive: int = 1
     #: Of a projection.
     components: int = 0
     imputed_cells: int = 0
@@ -41,6 +43,9 @@ class Definition:
     sensitivities: list[float] = field(default_factory=list)
     #: The rows of `evaluate('name')`.
     metrics: list[list[Any]] = field(default_factory=list)
+    #: The columns of these two functions, with classes as indices.
+    confusion_matrix: list[list[int]] = field(default_factory=list)
+    roc_curve: list[list[float | None]] = field(default_factory=list)
     #: The columns of `trials('name')`: each a name, a SQL type and the values.
     trials: list[Any] = field(default_factory=list)
 

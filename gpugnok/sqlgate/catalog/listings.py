@@ -94,7 +94,9 @@ def list_literal(values: list[Any], sql_type: str) -> str:
 
 
 def created(version: Version) -> Listing:
-    return Listing.of(_FACTS, [_facts(version)])
+    facts = _facts(version)
+    more = {} if facts["positive_class"] is None else {"positive_class": "VARCHAR"}
+    return Listing.of(_FACTS | more, [facts])
 
 
 def shown(versions: list[Version]) -> Listing:
@@ -139,7 +141,7 @@ def described(version: Version, numbers: list[int]) -> Listing:
 
 def _facts(version: Version) -> dict[str, Any]:
     definition = version.definition
-    report = definition.report
+    report, classes = definition.report, definition.classes
     devices = dict.fromkeys(partition["device"] for partition in report["partitions"])
     return {
         "model": definition.name,
@@ -156,6 +158,7 @@ def _facts(version: Version) -> dict[str, Any]:
         "devices": ", ".join(devices),
         "seconds": round(report["seconds"], 6),
         "run_id": report["run_id"],
+        "positive_class": _text(classes[definition.positive]) if len(classes) == 2 else None,
         "created": definition.created,
         "signature": _signature(definition),
     }

@@ -53,7 +53,7 @@ def predicted_columns(definition: Definition, value: str, values: str) -> dict[s
     if definition.task == CLASSIFICATION:
         columns["probabilities"] = probabilities(definition, values)
         if len(definition.classes) == 2:
-            columns["probability"] = f"{values}[2]"
+            columns["probability"] = f"{values}[{definition.positive + 1}]"
     elif definition.task == CLUSTERING:
         columns["distance"] = f"{values}[1]"
     return columns

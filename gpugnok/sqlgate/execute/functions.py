@@ -115,6 +115,10 @@ class ModelFunctions:
         """Whether a model or a macro has this name, and so goes before a function of the gate."""
         return bool(self._catalog.current_ids([name]) or self._reserved(name))
 
+    def query(self, function: str, version: Version, **arguments: Any) -> str:
+        """SQL for a table function's rows, for any version of a model."""
+        return self._tables[function][1](version, **arguments)
+
     def _reserved(self, key: str) -> list[str]:
         found = self._database.execute(
             "SELECT lower(function_name) AS name FROM duckdb_functions() WHERE name IN ($1, $2)"
@@ -173,12 +177,9 @@ class ModelFunctions:
         return pa.array([query] * len(columns[0]))
 
     def _evaluate(self, version: Version) -> str:
-        if not version.definition.metrics:
-            raise InputError(
-                f"model {version.definition.name!r} was fitted in Python, so it has no stored"
-                " metrics; give it rows, as in evaluate('name', rows)"
-            )
-        return listings.Listing(listings.METRICS, version.definition.metrics).to_sql()
+        from gpugnok.sqlgate.execute.evaluating import stored
+
+        return stored(version.definition, "evaluate")
 
     def _weights(self, version: Version) -> str:
         from gpugnok.sqlgate.execute.weights import weights
@@ -191,7 +192,7 @@ class ModelFunctions:
             raise InputError(f"{cause}; write GRID(…) for an option's value to start one")
         return listings.select(version.definition.trials)
 
-    def _forecast(self, version: Version, h: Any, level: Any) -> str:
+    def _forecast(self, version: Version, h: Any, level: Any = 0.95) -> str:
         from gpugnok.sqlgate.execute.series import forecast
 
         return listings.select(forecast(self._model(version), h, level))

@@ -7,10 +7,7 @@ from typing import Any
 
 from gpugnok.estimators.interface import takes_offset
 from gpugnok.estimators.registry import ModelType
-from gpugnok.estimators.shared.tasks import (
-    FORECASTING,
-    SUPERVISED,
-)
+from gpugnok.estimators.shared.tasks import CLASSIFICATION, FORECASTING, SUPERVISED
 from gpugnok.sqlgate.parse.positions import StatementError, suggestion
 from gpugnok.sqlgate.parse.statements import Grid, Option, Value
 
@@ -32,6 +29,7 @@ _FLAG: Rule = (lambda value: isinstance(value, bool), "must be TRUE or FALSE")
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("label", "offset", "sample_weight", "split_by", "time"), _COLUMN),
     **dict.fromkeys(("categorical", "series", "regressors"), _COLUMNS),
+    "positive_class": (lambda value: isinstance(value, str | int | float), "must be a label"),
     **dict.fromkeys(("standardize", "verbose"), _FLAG),
     "dtype": _one_of("float32", "float64"),
     "task": _one_of(*SUPERVISED),
@@ -158,4 +156,5 @@ def _own(kind: ModelType) -> tuple[str, ...]:
         return (*_OF_EVERY_TYPE, "label", "series", "time", "regressors")
     is_supervised = any(task in SUPERVISED for task in kind.classes)
     offset = any(takes_offset(kind.new_estimator(task)) for task in kind.classes)
-    return (*_OF_EVERY_TYPE, *_OF_TABLES, *("label", "task") * is_supervised, *("offset",) * offset)
+    own = ("label", "task") * is_supervised + ("positive_class",) * (CLASSIFICATION in kind.classes)
+    return (*_OF_EVERY_TYPE, *_OF_TABLES, *own, *("offset",) * offset)

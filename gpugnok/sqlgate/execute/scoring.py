@@ -19,11 +19,15 @@ from gpugnok.estimators.shared.tasks import (
 from gpugnok.sqlgate.catalog.definition import Definition
 from gpugnok.sqlgate.execute.spooling import batch_rows
 
+_STORED_POINTS = 200  # of a ROC curve
+
 
 class StoredModel(TableModel):
     def __init__(self, definition: Definition, estimator: Any) -> None:
         columns = list(definition.features), definition.label, definition.weight
-        super().__init__(estimator, definition.task, *columns, definition.prior)
+        super().__init__(
+            estimator, definition.task, *columns, definition.prior, definition.positive
+        )
         self.definition = definition
 
     def batch_rows(self, other_columns: int = 0) -> int:
@@ -44,16 +48,22 @@ class StoredModel(TableModel):
         return forecasting.SeriesColumns(*named)
 
 
-def metric_rows(evaluation: Evaluation, evaluated_on: str) -> list[list[Any]]:
-    own, naive, count = evaluation
+def measured(evaluation: Evaluation, evaluated_on: str) -> dict[str, Any]:
+    """The part of a definition that holds an evaluation."""
+    own, naive, count, confusion, curve = evaluation
+    points = curve.thinned(_STORED_POINTS) if curve else ()
 
     def defined(value: float) -> float | None:
         return value if np.isfinite(value) else None
 
-    return [
-        [name, defined(value), defined(naive.get(name, np.nan)), evaluated_on, count]
-        for name, value in own.items()
-    ]
+    return {
+        "metrics": [
+            [name, defined(value), defined(naive.get(name, np.nan)), evaluated_on, count]
+            for name, value in own.items()
+        ],
+        "confusion_matrix": [part.tolist() for part in confusion or ()],
+        "roc_curve": [list(map(defined, part.tolist())) for part in points],
+    }
 
 
 def as_lists(values: Array) -> pa.Array:

@@ -16,17 +16,18 @@ from gpugnok.sqlgate.catalog.listings import Column, select
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.scoring import StoredModel
 from gpugnok.sqlgate.execute.streaming import model_rows
-from gpugnok.sqlgate.parse.calls import Call
+from gpugnok.sqlgate.parse.statements import Forwarded
 
 
-def query(database: Database, model: StoredModel, call: Call) -> str:
+def query(
+    database: Database, model: StoredModel, function: str, source: Forwarded, given: dict[str, Any]
+) -> str:
     """For `forecast('name', h, future := rows)` and `backtest('name', rows, …)`."""
     _require_forecasts(model)
-    given = {name: database.execute(f"SELECT {sql}")[0][0] for name, sql in call.arguments.items()}
-    is_backtest, columns = call.function == "backtest", model.series_columns()
+    is_backtest, columns = function == "backtest", model.series_columns()
     if not is_backtest and not columns.regressors:
         raise InputError(f"model {model.definition.name!r} has no regressors; leave future out")
-    rows = pa.concat_tables(model_rows(database, model, call, labelled=is_backtest))
+    rows = pa.concat_tables(model_rows(database, model, source, labelled=is_backtest))
     if not is_backtest:
         return select(forecast(model, future=rows, **given))
     if not len(labelled := with_label(rows, columns.label)):

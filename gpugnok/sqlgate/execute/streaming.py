@@ -1,4 +1,4 @@
-"""`predict('name', rows)` and `evaluate('name', rows)`: rows pass through the model in batches.
+"""`predict('name', rows)` and `explain_predict`: rows pass through the model in batches.
 
 A connection runs one query at a time, and no other can see its temporary tables or its open
 transaction. So the rows are scored first, into a spool, which the statement then reads.
@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from contextvars import copy_context
-from itertools import chain
+from itertools import chain, count
 
 import numpy as np
 import pyarrow as pa
@@ -18,36 +18,39 @@ from duckdb import DuckDBPyRelation
 from gpugnok.config import config_context
 from gpugnok.data.sql_text import identifier
 from gpugnok.engine.progress import stop_if_cancelled
-from gpugnok.errors import InputError
+from gpugnok.errors import InputError, warn
 from gpugnok.estimators.shared.tasks import (
     CLASSIFICATION,
     FORECASTING,
 )
 from gpugnok.sqlgate.catalog.definition import Definition
-from gpugnok.sqlgate.catalog.listings import METRICS, Listing
+from gpugnok.sqlgate.catalog.listings import list_literal
 from gpugnok.sqlgate.execute import expressions
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.functions import forecasts_only
-from gpugnok.sqlgate.execute.scoring import StoredModel, as_lists, metric_rows, without_row_numbers
+from gpugnok.sqlgate.execute.scoring import StoredModel, as_lists, without_row_numbers
 from gpugnok.sqlgate.execute.spooling import spool
-from gpugnok.sqlgate.parse.calls import Call
 from gpugnok.sqlgate.parse.lexer import fold
 from gpugnok.sqlgate.parse.positions import suggestion
+from gpugnok.sqlgate.parse.statements import Forwarded
 
 _HELD_BYTES = 32 << 20  # of scored rows, past which they go to a file
 # Arrow would lose some of their values, so they travel as text.
 _NOT_IN_ARROW = re.compile(r"\b(U?HUGEINT|BIT|BIGNUM|ENUM|GEOMETRY|TIME WITH|INTERVAL)\b")
 
 
-def predict(database: Database, model: StoredModel, call: Call, cleanup: ExitStack) -> str:
+def predict(
+    database: Database, model: StoredModel, function: str, query: Forwarded, cleanup: ExitStack
+) -> str:
     """A query of the rows and their predictions, which holds until `cleanup` is closed."""
-    definition, source = model.definition, database.bind(call.rows)
+    definition, source = model.definition, database.bind(query)
     if definition.task == FORECASTING:
         raise InputError(forecasts_only(definition.name))
     added = expressions.predicted_columns(definition, "scored.value", "scored.list")
-    for name in source.columns:
-        if fold(name) in added:
-            raise InputError(f"the rows have a column {name!r}, which predict adds; rename it")
+    if explains := function == "explain_predict":
+        names = list_literal(model.explained_features(), "VARCHAR")
+        added |= {"baseline": "scored.baseline", "contributions": f"map({names}, scored.shap)"}
+    titles = _titles(definition, function, list(added), source.columns)
     types = list(map(str, source.types))
     passed = [
         f"CAST(#{at} AS VARCHAR)" if _NOT_IN_ARROW.search(sql_type) else f"#{at}"
@@ -57,39 +60,39 @@ def predict(database: Database, model: StoredModel, call: Call, cleanup: ExitSta
     read = _features(definition, source)
     relation = source.project(", ".join(f"{v} AS c{at}" for at, v in enumerate(passed + read)))
 
-    batches = database.batches(relation, call.rows, model.batch_rows(len(kept)))
+    batches = database.batches(relation, query, model.batch_rows(len(kept)))
     with closing(batches), without_row_numbers():
         # The model keeps the user's memory limit. Only the spool gets the small one.
         outside = copy_context()
 
         def score(rows: pa.Table) -> pa.Table:
-            return outside.run(_scored, model, len(kept), rows)
+            return outside.run(_scored, model, len(kept), rows, explains)
 
         first = score(next(batches))
         with config_context(memory_limit=_HELD_BYTES):
             scored = spool(first.schema, chain([first], map(score, batches)))
-    database.register(name := f"gpugnok_scored_{secrets.token_hex(4)}", scored)
-    cleanup.callback(database.unregister, name)
     selected = [
         *(
             f"CAST(scored.{column} AS {sql_type}) AS {identifier(title)}"
             for column, sql_type, title in zip(kept, types, source.columns, strict=True)
         ),
-        *(f"{sql} AS {title}" for title, sql in added.items()),
+        *(f"{sql} AS {title}" for sql, title in zip(added.values(), titles, strict=True)),
     ]
-    return f"SELECT {', '.join(selected)} FROM {name} AS scored"
+    return f"SELECT {', '.join(selected)} FROM {registered(database, scored, cleanup)} AS scored"
 
 
-def evaluate(database: Database, model: StoredModel, call: Call) -> str:
-    with closing(model_rows(database, model, call)) as batches, without_row_numbers():
-        return Listing(METRICS, metric_rows(model.evaluate(batches), "given rows")).to_sql()
+def registered(database: Database, rows: object, cleanup: ExitStack) -> str:
+    """A name for the rows, until `cleanup` is closed."""
+    database.register(name := f"gpugnok_scored_{secrets.token_hex(4)}", rows)
+    cleanup.callback(database.unregister, name)
+    return name
 
 
 def model_rows(
-    database: Database, model: StoredModel, call: Call, *, labelled: bool = True
+    database: Database, model: StoredModel, query: Forwarded, *, labelled: bool = True
 ) -> Generator[pa.Table, None, None]:
     """The columns that the model was trained on, under its names."""
-    definition, source = model.definition, database.bind(call.rows)
+    definition, source = model.definition, database.bind(query)
     if definition.task == FORECASTING:
         # Keys are matched by value, so they get the very types that they had.
         typed = definition.features | dict.fromkeys(model.series_columns().regressors, "DOUBLE")
@@ -108,17 +111,33 @@ def model_rows(
     if definition.weight is not None and fold(definition.weight) in map(fold, source.columns):
         read[definition.weight] = expressions.reading(_column(source, definition.weight), "DOUBLE")
     relation = source.project(", ".join(f"{sql} AS {identifier(n)}" for n, sql in read.items()))
-    return database.batches(relation, call.rows, model.batch_rows())
+    return database.batches(relation, query, model.batch_rows())
 
 
-def _scored(model: StoredModel, kept: int, rows: pa.Table) -> pa.Table:
+def _titles(definition: Definition, function: str, added: list[str], given: list[str]) -> list[str]:
+    """The added columns' names. One that the model's own column has is numbered, as in DuckDB."""
+    own = [*definition.features, *definition.arguments, definition.label or ""]
+    taken, titles = set(map(fold, given)), []
+    for name in added:
+        if name in taken and name not in map(fold, own):
+            raise InputError(f"the rows have a column {name!r}, which {function} adds; rename it")
+        numbered = (f"{name}_{number}" for number in count(1))
+        titles.append(next(title for title in chain([name], numbered) if title not in taken))
+        if titles[-1] != name:
+            warn(f"the rows keep their {name!r}; that of {function} is {titles[-1]!r}", UserWarning)
+    return titles
+
+
+def _scored(model: StoredModel, kept: int, rows: pa.Table, explains: bool) -> pa.Table:
     """The first `kept` columns, and the model's outputs for the features that follow them."""
     stop_if_cancelled()
-    value, values = np.empty(0), np.empty((0, 0))
-    if len(rows):
-        value, values = model.outputs(pa.table(rows.columns[kept:], model.features))
-    columns = [*rows.columns[:kept], pa.array(value), as_lists(values)]
-    return pa.table(columns, [*rows.column_names[:kept], "value", "list"])
+    features = pa.table(rows.columns[kept:], model.features)
+    value, values = model.outputs(features) if len(rows) else (np.empty(0), np.empty((0, 0)))
+    added = {"value": pa.array(value), "list": as_lists(values)}
+    if explains:
+        baseline, shap = model.explain(features)
+        added |= {"baseline": pa.array(baseline), "shap": as_lists(shap)}
+    return pa.table([*rows.columns[:kept], *added.values()], [*rows.column_names[:kept], *added])
 
 
 def _features(definition: Definition, source: DuckDBPyRelation) -> list[str]:

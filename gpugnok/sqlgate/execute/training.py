@@ -21,7 +21,7 @@ from gpugnok.errors import InputError
 from gpugnok.estimators.registry import weights_kind
 from gpugnok.estimators.shared import forecasting
 from gpugnok.estimators.shared.encoded import fit_encoded
-from gpugnok.estimators.shared.table_model import with_label
+from gpugnok.estimators.shared.table_model import positive_index, with_label
 from gpugnok.estimators.shared.tasks import (
     CLASSIFICATION,
     CLUSTERING,
@@ -37,7 +37,7 @@ from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.holdout import read_holdout, split_key
 from gpugnok.sqlgate.execute.model_types import model_type, own_return_type
 from gpugnok.sqlgate.execute.options import Options, read_options
-from gpugnok.sqlgate.execute.scoring import StoredModel, metric_rows, without_row_numbers
+from gpugnok.sqlgate.execute.scoring import StoredModel, measured, without_row_numbers
 from gpugnok.sqlgate.execute.spooling import batch_rows, filtered, sample, spool, tables
 from gpugnok.sqlgate.execute.transfer import learnt_facts
 from gpugnok.sqlgate.parse.positions import StatementError, placed
@@ -81,6 +81,7 @@ def train(
         label_type = "DOUBLE" if roles.label is None else roles.stored_type(roles.label)
         own = own_return_type(task, label_type)
         probes = _predictions(task, estimator, rows, roles, options) if statement.returns else []
+        positive = _positive(task, rows, roles, options)
         returns = return_type(database, statement.returns, own, probes)
 
         bar = progress_bar(type_name) if options.get("verbose", progress) else nullcontext()
@@ -110,6 +111,7 @@ def train(
             categorical=roles.categorical,
             label=roles.label,
             label_type=label_type,
+            positive=positive,
             weight=roles.weight,
             time=roles.time,
             time_type="BIGINT" if roles.time is None else roles.stored_type(roles.time),
@@ -201,12 +203,24 @@ def _task(options: Options, roles: Roles, rows: Source) -> str:
     return task
 
 
+def _classes(rows: Source, roles: Roles) -> list[Any]:
+    return sorted(pc.unique(rows.select([str(roles.label)]).to_arrow().column(0)).to_pylist())
+
+
+def _positive(task: str, rows: Source, roles: Roles, options: Options) -> int:
+    """The index of the positive class."""
+    if "positive_class" not in options.given:
+        return 1
+    classes = _classes(rows, roles) if task == CLASSIFICATION else []
+    return positive_index(classes, options.get("positive_class"))
+
+
 def _predictions(
     task: str, estimator: Any, rows: Source, roles: Roles, options: Options
 ) -> list[Any]:
     """Enough of them to tell whether a type holds them all."""
     if task == CLASSIFICATION:
-        return pc.unique(rows.select([str(roles.label)]).to_arrow().column(0)).to_pylist()
+        return _classes(rows, roles)
     if task == CLUSTERING:
         counts = options.grid().get("n_clusters", [estimator.n_clusters])
         return [*(k - 1 for k in counts if is_count(k)), 0]
@@ -240,7 +254,7 @@ def _evaluated(model: StoredModel, rows: Source, test: Source | None) -> Definit
             evaluation = forecasting.evaluate_in_sample(model.estimator, count)
         else:
             evaluation = model.evaluate([test.to_arrow()])
-        return replace(learnt, metrics=metric_rows(evaluation, where))
+        return replace(learnt, **measured(evaluation, where))
 
     if learnt.label is not None:
         labels = rows.select([*filter(None, (learnt.label, learnt.weight))])
@@ -252,4 +266,4 @@ def _evaluated(model: StoredModel, rows: Source, test: Source | None) -> Definit
         test, where = sample(rows, MOST_EVALUATED_ROWS), "sample of the training rows"
     with without_row_numbers(f"in the {where}, "):
         evaluation = model.evaluate(tables(test or rows, model.batch_rows()))
-    return replace(learnt, prior=list(model.prior), metrics=metric_rows(evaluation, where))
+    return replace(learnt, prior=list(model.prior), **measured(evaluation, where))

@@ -7,10 +7,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from gpugnok.data.sources.spool import Scratch
+from gpugnok.errors import InputError
 from gpugnok.sqlgate.catalog.store import Catalog
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.functions import ModelFunctions
-from gpugnok.sqlgate.parse.calls import first_call
+from gpugnok.sqlgate.parse.calls import Call, first_call
 from gpugnok.sqlgate.parse.positions import placed
 from gpugnok.sqlgate.parse.statements import QUERY_VERBS, Forwarded
 
@@ -48,18 +49,35 @@ class QueryContext:
         self.functions.prepare(statement)
         with ExitStack() as cleanup:
             while call := first_call(statement, self.functions.is_users):
-                from gpugnok.sqlgate.execute import series, streaming, transfer
-
-                with placed(call.model.offset):
-                    version = self._catalog.require(call.model.text)
-                model = transfer.load(self._catalog, version, self._device)
                 with placed(statement.place(call.start)):
-                    if call.function == "predict":
-                        query = streaming.predict(self.database, model, call, cleanup)
-                    elif call.function == "evaluate":
-                        query = streaming.evaluate(self.database, model, call)
-                    else:
-                        query = series.query(self.database, model, call)
+                    query = self._result(call, cleanup)
                 parts = slice(call.start), f"({query})", slice(call.end, None)
                 statement = statement.spliced(*parts, at=call.start)
             yield statement
+
+    def _result(self, call: Call, cleanup: ExitStack) -> str:
+        """A query of what a call gives, which holds until `cleanup` is closed."""
+        from gpugnok.sqlgate.execute import evaluating, series, streaming, transfer
+
+        database, function, rows = self.database, call.function, call.rows
+        given = {name: database.run(query)[0][0].as_py() for name, query in call.arguments.items()}
+        with placed(call.model.offset):
+            version = self._catalog.require(call.model.text)
+        if "version" in given:
+            version = self._catalog.version(call.model.text, given.pop("version"))
+        if rows is None and "threshold" in given:
+            raise InputError(
+                f"threshold needs rows to score: {function}('name', rows, threshold := p)"
+            )
+        if rows is None and function not in evaluating.FUNCTIONS:
+            return self.functions.query(function, version, **given)
+        if rows is None:
+            return evaluating.stored(version.definition, function)
+        model = transfer.load(self._catalog, version, self._device)
+        if "threshold" in given:
+            model.set_threshold(given.pop("threshold"))
+        if function in ("forecast", "backtest"):
+            return series.query(database, model, function, rows, given)
+        if function in evaluating.FUNCTIONS:
+            return evaluating.of_rows(database, model, function, rows, cleanup)
+        return streaming.predict(database, model, function, rows, cleanup)

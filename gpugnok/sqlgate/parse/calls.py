@@ -1,6 +1,6 @@
 """Finding the functions that take rows, such as `predict('name', rows)`, in a statement.
 
-No macro can stand for them, since a macro's argument cannot be a table.
+No macro can stand for them, since a macro's argument cannot be a table or a subquery.
 """
 
 import re
@@ -18,21 +18,21 @@ class _Signature(NamedTuple):
     #: After the model's name, in order. The first `required` of them have no default.
     parameters: tuple[str, ...]
     required: int
-    #: The parameter that takes rows.
-    rows: str
     usage: str
+    #: Those that are given only by name.
+    keywords: tuple[str, ...] = ("version",)
 
 
-_ROWS_ALONE = _Signature(("rows",), 1, "rows", "table or (query)")
+_SCORING = _Signature(("rows",), 1, "table or (query)", ("version", "threshold"))
 _SIGNATURES = {
-    "predict": _ROWS_ALONE,
-    "evaluate": _ROWS_ALONE,
-    "forecast": _Signature(("h", "level", "future"), 1, "future", "h, future := rows"),
-    "backtest": _Signature(
-        ("rows", "horizon", "windows"), 2, "rows", "rows, horizon := h, windows := 3"
-    ),
+    **dict.fromkeys(("predict", "explain_predict"), _SCORING),
+    **dict.fromkeys(("evaluate", "confusion_matrix"), _SCORING._replace(required=0)),
+    "roc_curve": _Signature(("rows",), 0, _SCORING.usage),
+    **dict.fromkeys(("weights", "trials"), _Signature((), 0, "version := n")),
+    "forecast": _Signature(("h", "level", "future"), 1, "h, future := rows"),
+    "backtest": _Signature(("rows", "horizon", "windows"), 2, "rows, horizon := h, windows := 3"),
 }
-_MAYBE = re.compile("predict|evaluate|future|backtest", re.IGNORECASE)
+_MAYBE = re.compile("|".join(_SIGNATURES), re.IGNORECASE)
 # Their text is kept and run later, when the rows that were scored now would be gone.
 _KEPT = re.compile(
     r"PREPARE |CREATE (OR REPLACE )?(TEMP |TEMPORARY )?(RECURSIVE )?(VIEW|MACRO|FUNCTION) "
@@ -44,12 +44,12 @@ class Call:
     function: str
     model: Span
     #: A query of the rows alone, inside the common table expressions that the call can see.
-    rows: Forwarded
+    rows: Forwarded | None
     #: The call's place in the statement's text.
     start: int
     end: int
-    #: SQL for each of the other arguments, by its name.
-    arguments: dict[str, str]
+    #: Such a query of each other argument's value, by its name.
+    arguments: dict[str, Forwarded]
 
 
 @dataclass
@@ -109,10 +109,10 @@ def _is_call(
     if (words[opened], tokens[opened + 1].text[0]) != ("(", "'") or words[opened - 2] == ".":
         return False
     if function == "forecast":
-        return any(_keyword(words, comma + 1) == "future" for comma in inner.commas)
-    if function == "backtest":
-        return not is_users(function)
-    return function == "predict" or (function == "evaluate" and words[opened + 2] == ",")
+        return any(_keyword(words, comma + 1) in ("future", "version") for comma in inner.commas)
+    if function in ("evaluate", "weights", "trials"):  # with the name alone, each is a macro
+        return words[opened + 2] == ","
+    return function == "predict" or (function in _SIGNATURES and not is_users(function))
 
 
 def _keyword(words: list[str], at: int) -> str:
@@ -131,13 +131,13 @@ def _arguments(
         if is_bare and not keyword:  # a query without brackets may have commas of its own
             found[name] = range(found[name].start, stop)
             continue
-        name = keyword or (*signature.parameters, "")[len(found)]
+        name = keyword or next(iter(signature.parameters[len(found) :]), "")
         start = comma + (4 if keyword else 1)
-        if name in found or name not in signature.parameters or start >= stop:
+        if name in found or name not in signature.parameters + signature.keywords or start >= stop:
             return None
         found[name], is_bare = range(start, stop), _is_bare(words[start])
     is_whole = found.keys() >= {*signature.parameters[: signature.required]}
-    return found if is_whole and words[inner.opened + 2] == "," else None
+    return found if is_whole and words[inner.opened + 2] in (",", ")") else None
 
 
 def _is_bare(word: str) -> bool:
@@ -156,31 +156,36 @@ def _call(
     head, name = tokens[opened - 1], tokens[opened + 1]
     signature = _SIGNATURES[function := head.text.lower()]
     if (given := _arguments(signature, words, inner, closed)) is None:
-        cause = f"{function} takes a model's name and rows: {function}('name', {signature.usage})"
+        cause = (
+            f"{function} takes a model's name{' and rows' * bool(signature.parameters)}:"
+            f" {function}('name', {signature.usage}), and by name {' or '.join(signature.keywords)}"
+        )
         raise StatementError(cause, statement.place(head.start))
     if levels[-1].is_selecting and words[opened - 2] in ("SELECT", ","):
         cause = f"{function}(…) gives a table, so it goes after FROM; name(…) scores one row"
         raise StatementError(cause, statement.place(head.start))
     if _KEPT.match(" ".join(words[:7])):
-        scalar = "call the model as name(…) there, or " * (signature is _ROWS_ALONE)
+        scalar = "call the model as name(…) there, or " * (function in ("predict", "evaluate"))
         raise StatementError(
-            f"{function}('name', rows) runs at once, so a view, a macro or a prepared statement"
-            f" cannot hold it; {scalar}use CREATE TABLE AS",
+            f"{function}('name', {'rows' if 'rows' in given else '…'}) runs at once, so a view, a"
+            f" macro or a prepared statement cannot hold it; {scalar}use CREATE TABLE AS",
             statement.place(head.start),
         )
-    is_bare = _is_bare(words[given[signature.rows].start])
-    spans = {key: slice(tokens[own[0]].start, tokens[own[-1]].end) for key, own in given.items()}
-    source = spans.pop(signature.rows)
-    parts: list[str | slice] = ["SELECT * FROM ", *(("(", source, ")") if is_bare else [source])]
     # To look at a few predictions, only those need be made.
     before, after = words[: opened - 1], words[closed + 1 : len(tokens)]
     is_peek = before in (["FROM"], ["SELECT", "*", "FROM"]) and after == ["LIMIT", ""]
-    if function == "predict" and is_peek and tokens[-1].text.isdigit():
-        parts.append(f" LIMIT {tokens[-1].text}")
-    for level in reversed(levels):
-        if level.visible is not None:
-            parts = [level.visible, " SELECT * FROM (", *parts, ")"]
-    rows = statement.spliced(*parts, at=source.start, verb="SELECT")
+    is_peek &= signature is _SCORING and tokens[-1].text.isdigit()
+    queries = {}
+    for key, own in given.items():
+        span = slice(tokens[own[0]].start, tokens[own[-1]].end)
+        parts: list[str | slice] = ["(", span, ")"] if _is_bare(words[own[0]]) else [span]
+        if key in ("rows", "future"):
+            key, parts = "rows", ["SELECT * FROM ", *parts, f" LIMIT {tokens[-1].text}" * is_peek]
+        else:
+            parts = ["SELECT ", *parts]
+        for level in reversed(levels):
+            if level.visible is not None:
+                parts = [level.visible, " SELECT * FROM (", *parts, ")"]
+        queries[key] = statement.spliced(*parts, at=span.start, verb="SELECT")
     model = Span(unquote(name), statement.place(name.start))
-    arguments = {key: statement.text[span] for key, span in spans.items()}
-    return Call(function, model, rows, head.start, tokens[closed].end, arguments)
+    return Call(function, model, queries.pop("rows", None), head.start, tokens[closed].end, queries)

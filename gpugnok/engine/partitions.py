@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from gpugnok.arrays import Array, ceil_div
+from gpugnok.arrays import Array
 from gpugnok.config import current_config
 from gpugnok.engine import progress
 from gpugnok.engine.cluster.executor import ClusterExecutor
@@ -29,8 +29,8 @@ from gpugnok.ops.common.sampling import TakeRows
 Result = TypeVar("Result")
 Other = TypeVar("Other")
 
-# Rows come from a device this many cells at a time.
-_TAKEN_CELLS = 1 << 18
+# Rows come from a device this many bytes at a time, or this share of a small `memory_limit`.
+_TAKEN_BYTES, _TAKEN_SHARE = 2 << 20, 1 / 16
 
 
 @dataclass(slots=True)
@@ -158,7 +158,11 @@ class Partitions:
         )
         if columns is None:
             columns = np.empty((self.width, len(numbers)), self.dtype)
-            for top in range(0, len(numbers), step := ceil_div(_TAKEN_CELLS, self.width)):
+            limit = current_config().memory_limit
+            room = min(_TAKEN_BYTES, int(limit * _TAKEN_SHARE)) if limit else _TAKEN_BYTES
+            # A row takes a word for each value, for its weight and for its number.
+            step = max(room // (8 * (self.width + 2)), 1)
+            for top in range(0, len(numbers), step):
                 taken = self.reduce(TakeRows(numbers[top : top + step], self.width)).fetch()
                 columns[:, top : top + step] = taken.values.T
         return columns

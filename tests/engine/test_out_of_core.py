@@ -28,8 +28,7 @@ def write(folder, X, y, rows_a_file):
 
 
 @pytest.mark.parametrize("name", ["kmeans", "logistic", "boosting"])
-def test_four_times_the_limit_gives_the_same_bits(name, device, tmp_path, monkeypatch):
-    monkeypatch.setattr("gpugnok.engine.partitions._TAKEN_CELLS", 4096)
+def test_four_times_the_limit_gives_the_same_bits(name, device, tmp_path):
     X, y, _ = table(30_000)
     files = write(tmp_path / "rows", X, labels_for(name, y), 7000)
     (spool := tmp_path / "spool").mkdir()

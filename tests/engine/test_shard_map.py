@@ -73,8 +73,7 @@ def test_append_uploads_only_the_new_rows(monkeypatch):
     assert uploaded == [(4096, 6144), (6144, 7000)]  # a short last block joins the new rows
 
 
-def test_appended_rows_stream(accelerator, monkeypatch):
-    monkeypatch.setattr("gpugnok.engine.partitions._TAKEN_CELLS", 4096)
+def test_appended_rows_stream(accelerator):
     gc.collect()
     with gg.config_context(memory_limit=200_000):
         data = gg.Dataset(X[OLD], Y[OLD], device=accelerator).append(X[NEW], Y[NEW])

@@ -34,7 +34,6 @@ def small_windows(monkeypatch):
     gc.collect()  # the limit counts what earlier tests left on the devices
     monkeypatch.setattr(batching, "_WINDOW_BYTES", 1)
     monkeypatch.setattr(batching, "_LEAST_WINDOW_BLOCKS", 1)
-    monkeypatch.setattr("gpugnok.engine.partitions._TAKEN_CELLS", 4096)
 
 
 def lloyd(rows=X, iterations=2, **placement):

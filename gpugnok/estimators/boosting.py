@@ -71,9 +71,9 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
         Whether to stop when the validation score no longer improves, and drop the rounds after the
         best one. The score is that of `X_val` if `fit` is given it, and otherwise of a
         `validation_fraction` of the rows.
-    scoring : str, default="loss"
+    scoring : str or None, default="loss"
         What early stopping watches: the loss, or a metric under scikit-learn's name, such as
-        "accuracy", "f1_macro" or, for two classes, "roc_auc".
+        "accuracy", "f1_macro" or, for two classes, "roc_auc". None means "accuracy".
     validation_fraction : float, default=0.1
         The share of the rows that is held out at random for early stopping, between 0 and 1. It is
         not used if `fit` is given `X_val`.
@@ -91,6 +91,9 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
         Seeds the rows drawn for each round and the columns drawn for each split. An int gives the
         same model on every fit; None draws from NumPy's global state. Only an int changes which
         rows are held out for early stopping.
+    n_jobs : int or None, default=None
+        The CPU threads of a fit. None or a negative number takes the `threads` setting, which by
+        default is all cores. The model does not depend on it.
     partitions : int or "auto", default=1
         How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
         many devices. The number does not change the model.
@@ -173,13 +176,14 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
         cat_smooth: float = 10.0,
         subsample: float = 1.0,
         early_stopping: bool = False,
-        scoring: str = "loss",
+        scoring: str | None = "loss",
         validation_fraction: float = 0.1,
         n_iter_no_change: int = PATIENCE,
         tol: float = 1e-7,
         warm_start: bool = False,
         class_weight: Any = None,
         random_state: Any = None,
+        n_jobs: int | None = None,
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
@@ -208,6 +212,7 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
         self.warm_start = warm_start
         self.class_weight = class_weight
         self.random_state = random_state
+        self.n_jobs = n_jobs
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
@@ -362,9 +367,10 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         Whether to stop when the validation score no longer improves, and drop the rounds after the
         best one. The score is that of `X_val` if `fit` is given it, and otherwise of a
         `validation_fraction` of the rows.
-    scoring : str, default="loss"
+    scoring : str or None, default="loss"
         What early stopping watches: the loss, or a metric under scikit-learn's name, which is "r2",
-        "neg_mean_squared_error", "neg_root_mean_squared_error" or "neg_mean_absolute_error".
+        "neg_mean_squared_error", "neg_root_mean_squared_error" or "neg_mean_absolute_error". None
+        means "r2".
     validation_fraction : float, default=0.1
         The share of the rows that is held out at random for early stopping, between 0 and 1. It is
         not used if `fit` is given `X_val`.
@@ -379,6 +385,9 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         Seeds the rows drawn for each round and the columns drawn for each split. An int gives the
         same model on every fit; None draws from NumPy's global state. Only an int changes which
         rows are held out for early stopping.
+    n_jobs : int or None, default=None
+        The CPU threads of a fit. None or a negative number takes the `threads` setting, which by
+        default is all cores. The model does not depend on it.
     partitions : int or "auto", default=1
         How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
         many devices. The number does not change the model.
@@ -460,12 +469,13 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         cat_smooth: float = 10.0,
         subsample: float = 1.0,
         early_stopping: bool = False,
-        scoring: str = "loss",
+        scoring: str | None = "loss",
         validation_fraction: float = 0.1,
         n_iter_no_change: int = PATIENCE,
         tol: float = 1e-7,
         warm_start: bool = False,
         random_state: Any = None,
+        n_jobs: int | None = None,
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
@@ -496,6 +506,7 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         self.tol = tol
         self.warm_start = warm_start
         self.random_state = random_state
+        self.n_jobs = n_jobs
         self.partitions = partitions
         self.device = device
         self.verbose = verbose

@@ -307,6 +307,9 @@ class RandomForestClassifier(AveragedClassifier, ForestModel):
     random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=None
         Seeds the bootstrap samples and the columns drawn for each split. An int gives the same
         model on every fit; None draws from NumPy's global state.
+    n_jobs : int or None, default=None
+        The CPU threads of a fit. None or a negative number takes the `threads` setting, which by
+        default is all cores. The model does not depend on it.
     partitions : int or "auto", default=1
         How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
         many devices. The number does not change the model.
@@ -380,6 +383,7 @@ class RandomForestClassifier(AveragedClassifier, ForestModel):
         warm_start: bool = False,
         class_weight: Any = None,
         random_state: Any = None,
+        n_jobs: int | None = None,
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
@@ -402,6 +406,7 @@ class RandomForestClassifier(AveragedClassifier, ForestModel):
         self.warm_start = warm_start
         self.class_weight = class_weight
         self.random_state = random_state
+        self.n_jobs = n_jobs
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
@@ -457,6 +462,9 @@ class RandomForestRegressor(AveragedRegressor, ForestModel):
     random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=None
         Seeds the bootstrap samples and the columns drawn for each split. An int gives the same
         model on every fit; None draws from NumPy's global state.
+    n_jobs : int or None, default=None
+        The CPU threads of a fit. None or a negative number takes the `threads` setting, which by
+        default is all cores. The model does not depend on it.
     partitions : int or "auto", default=1
         How many pieces the rows are split into; "auto" is one for each GPU. A fit uses at most this
         many devices. The number does not change the model.
@@ -527,6 +535,7 @@ class RandomForestRegressor(AveragedRegressor, ForestModel):
         oob_score: bool = False,
         warm_start: bool = False,
         random_state: Any = None,
+        n_jobs: int | None = None,
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
@@ -548,6 +557,7 @@ class RandomForestRegressor(AveragedRegressor, ForestModel):
         self.oob_score = oob_score
         self.warm_start = warm_start
         self.random_state = random_state
+        self.n_jobs = n_jobs
         self.partitions = partitions
         self.device = device
         self.verbose = verbose

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 
 from gpugnok.algos.tree import boosting
+from gpugnok.algos.tree.binning import Binning
 from gpugnok.algos.tree.grower import EVERY_ROW
 from gpugnok.algos.tree.losses import LOSSES
 from gpugnok.config import is_count
@@ -39,6 +41,7 @@ class BoostingModel(TreeModel):
         "_offset_column",
     )
     _losses: tuple[str, ...]
+    #: The first is that of `score`.
     _metrics: tuple[str, ...]
     #: The loss that the trees were fitted to.
     _loss: str
@@ -50,7 +53,7 @@ class BoostingModel(TreeModel):
     cat_smooth: float
     subsample: float
     early_stopping: bool
-    scoring: str
+    scoring: str | None
     validation_fraction: float
     n_iter_no_change: int
     tol: float
@@ -112,7 +115,10 @@ class BoostingModel(TreeModel):
         held = parameters.share("validation_fraction", self.validation_fraction) if holding else 0.0
 
         earlier = self._trees if resume else Trees.none()
-        with self._training(X, sample_weight, y, resume=resume, offset=offset) as run:
+        with (
+            parameters.threads(self.n_jobs),
+            self._training(X, sample_weight, y, resume=resume, offset=offset) as run,
+        ):
             offsets = run.targets.offsets if run.targets else None
             objective, fitted = self._objective(run, resume)
             grower = planner(run, objective, resume)
@@ -124,8 +130,14 @@ class BoostingModel(TreeModel):
                 objective = replace(objective, base=self._base)
             elif LOSSES[objective.kind].step is None:
                 objective = boosting.centred_on_quantile(run.rows, grower, objective)
+            if schedule.metric == "roc_auc" and (classes := len(objective.base)) > 2:
+                raise InputError(
+                    f"scoring='roc_auc' is for two classes, but y has {classes}; watch 'loss', "
+                    "'accuracy' or 'f1_macro'"
+                )
+            prepare = partial(self._prepare_validation, grower.binning, objective)
             try:
-                with validation_rows(run, given, grower.binning.apply) as validation:
+                with validation_rows(run, given, prepare) as validation:
                     fit = boosting.boost(run.rows, grower, objective, schedule, earlier, validation)
             except boosting.TooFewRows:
                 if given:
@@ -162,6 +174,13 @@ class BoostingModel(TreeModel):
         )
         return self
 
+    def _prepare_validation(
+        self, bins: Binning, objective: TreeObjective, rows: Partitions
+    ) -> None:
+        if self.loss in objectives.LOG_LINK_LOSSES:
+            objectives.check_validation_targets(self.loss, objective.parameter, rows)
+        bins.apply(rows)
+
     def _warn_if_too_few_rows(self, run: Training, leaf_rows: int) -> None:
         if leaf_rows > 1 and (count := run.rows.count) > 1:
             warn(
@@ -194,8 +213,10 @@ class BoostingModel(TreeModel):
             warn(
                 f"n_iter_no_change={patience} has no effect unless early_stopping=True", UserWarning
             )
-        metric = parameters.choice("scoring", self.scoring, ("loss", *self._metrics))
-        if not stopping and metric != "loss":
+        # As in scikit-learn, None stands for what `score` gives.
+        metric = self._metrics[0] if self.scoring is None else self.scoring
+        metric = parameters.choice("scoring", metric, ("loss", *self._metrics))
+        if not stopping and self.scoring not in ("loss", None):
             warn(f"scoring={metric!r} has no effect unless early_stopping=True", UserWarning)
         return boosting.BoostingSchedule(
             range(self._rounds if resume else 0, rounds),

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy.optimize import brentq
@@ -11,7 +11,9 @@ from scipy.special import expit, logsumexp
 
 from gpugnok.algos.tree.quantization import power_of_two_under
 from gpugnok.arrays import Array
-from gpugnok.data.statistics import Statistics
+from gpugnok.data.statistics import Statistics, finite_ranges
+from gpugnok.data.tables.base import Table
+from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Training
@@ -83,15 +85,31 @@ def _power(model: Any) -> float:
     return float(power)
 
 
+def check_validation_targets(loss: str, power: float, rows: Partitions) -> None:
+    """Outside its domain a log-link loss has no minimum, so it would fall for ever."""
+    ranges = finite_ranges(rows, cast(Table, rows.placement.targets))
+    low, high = float(ranges.low[0]), float(ranges.high[0])
+    if not _is_in_domain(low, power):
+        raise _domain_error(loss, power, low, high)
+
+
+def _is_in_domain(y: float, power: float) -> bool:
+    return y > 0 or (y == 0 and power < 2)
+
+
+def _domain_error(loss: str, power: float, low: float, high: float) -> InputError:
+    name = {"poisson": "Poisson loss", "gamma": "gamma loss"}.get(
+        loss, f"Tweedie loss of power {power:g}"
+    )
+    needed = "above 0" if power == 2 else "of at least 0, and not all 0"
+    advice = "; loss='tweedie' with a power below 2 allows zeros" * (low == 0 < high)
+    return InputError(f"the {name} needs y {needed}; y runs from {low} to {high}{advice}")
+
+
 def _with_log_link(loss: str, power: float, run: Training, target: Statistics) -> TreeObjective:
     low, high, base = float(target.low[0]), float(target.high[0]), float(target.mean[0])
-    if low < 0 or high == 0 or (low == 0 and power == 2):
-        name = {"poisson": "Poisson loss", "gamma": "gamma loss"}.get(
-            loss, f"Tweedie loss of power {power:g}"
-        )
-        needed = "above 0" if power == 2 else "of at least 0, and not all 0"
-        advice = "; loss='tweedie' with a power below 2 allows zeros" * (low == 0 < high)
-        raise InputError(f"the {name} needs y {needed}; y runs from {low} to {high}{advice}")
+    if not _is_in_domain(low, power) or high == 0:
+        raise _domain_error(loss, power, low, high)
     if has_offsets := _has_offsets(run):
         if target.high[1] - target.low[1] > _WIDEST_LOG_OFFSETS:
             raise InputError(

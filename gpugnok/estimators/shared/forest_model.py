@@ -69,7 +69,10 @@ class _Averaged(TreeModel):
             raise InputError(f"n_estimators is {count}, but a warm start has {self._rounds} trees")
 
         history = History()
-        with self._training(X, sample_weight, y, resume=resume) as run:
+        with (
+            parameters.threads(self.n_jobs),
+            self._training(X, sample_weight, y, resume=resume) as run,
+        ):
             objective, fitted = self._objective(run, resume)
             if resume and bagging.out_of_bag:
                 self._check_same_draws(run.rows.count)

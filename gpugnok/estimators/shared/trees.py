@@ -64,6 +64,7 @@ class TreeModel(TreeInspection):
     min_impurity_decrease: float = 0.0
     interaction_cst: Any = None
     min_child_weight: float = 0.0
+    n_jobs: int | None = None
 
     _trees: Trees
     _binning: Binning

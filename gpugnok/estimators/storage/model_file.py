@@ -46,6 +46,8 @@ def to_bytes(estimator: Any) -> bytes:
     del settings["device"]  # chosen anew on loading
     if isinstance(settings.get("random_state"), np.random.RandomState | np.random.Generator):
         settings["random_state"] = None
+    if hasattr(directions := settings.get("monotonic_cst"), "items"):
+        settings["monotonic_cst"] = dict(directions.items())  # a Series would lose its names
     stored = (*estimator._stored, "n_features_in_")
     encoding = estimator._encoding
     return encode(

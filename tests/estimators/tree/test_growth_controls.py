@@ -215,6 +215,7 @@ FRAME = pd.DataFrame({"age": X[:, 0], "debt": X[:, 1], "town": [f"t{n:.0f}" for 
     [
         ({"age": 1, "debt": -1}, [["age", "town"]]),
         ({0: 1, 1: -1}, [{0, 2}]),
+        (pd.Series({"debt": -1, "age": 1, "town": 0}), [[0, 2]]),
         (np.array([1, -1, 0]), [(0, "town"), ["debt"]]),
     ],
 )

@@ -9,6 +9,8 @@ from scipy.special import expit, huber
 from sklearn.metrics import get_scorer, mean_tweedie_deviance
 
 import gpugnok as gg
+from gpugnok.algos.tree import binning
+from gpugnok.config import current_config
 from gpugnok.draws import derive_key, upper_hashes
 from tests.support.samples import traffic, with_fault
 from tests.support.tree_samples import table, tree_bits
@@ -213,7 +215,20 @@ def test_the_rows_out_of_bag_are_those_that_a_tree_did_not_learn():
         (Regressor(early_stopping=True, scoring="roc_auc"), Y, {}, "scoring must be one of"),
         (Regressor(**_watching), Y, {"offset": OFFSET, "X_val": X, "y_val": Y}, "offset_val"),
         (Classifier(), np.digitize(Y, [0, 2]), {"offset": OFFSET}, "two classes"),
-        (Classifier(scoring="roc_auc", **_watching), np.digitize(Y, [0, 2]), {}, "two classes"),
+        (Classifier(scoring="roc_auc", **_watching), np.digitize(Y, [0, 2]), {}, "y has 3; watch"),
+        (
+            Regressor(loss="poisson", **_watching),
+            AMOUNTS,
+            {"X_val": X, "y_val": Y},
+            "validation rows, the Poisson loss needs y of at least 0",
+        ),
+        (
+            Regressor(loss="gamma", **_watching),
+            AMOUNTS + 1,
+            {"X_val": X, "y_val": AMOUNTS},
+            "validation rows, the gamma loss needs y above 0",
+        ),
+        (Regressor(n_jobs=0), Y, {}, "n_jobs"),
         (gg.RandomForestRegressor(bootstrap=False, oob_score=True), Y, {}, "oob_score needs"),
         (gg.RandomForestRegressor(bootstrap=False, max_samples=9), Y, {}, "max_samples needs"),
         (gg.RandomForestRegressor(max_samples=9999), Y, {}, "2,300 rows"),
@@ -264,8 +279,7 @@ def test_the_options_in_sql():
 
 
 @pytest.mark.parametrize("loss", ["huber", "tweedie"])
-def test_offsets_and_metrics_pass_through_a_device_in_pieces(loss, accelerator, monkeypatch):
-    monkeypatch.setattr("gpugnok.engine.partitions._TAKEN_CELLS", 4096)  # the bins' sample must fit
+def test_offsets_and_metrics_pass_through_a_device_in_pieces(loss, accelerator):
     rows, y, offset = np.tile(X[:, :3], (5, 1)), np.tile(AMOUNTS, 5), np.tile(OFFSET, 5)
     settings = {"loss": loss, "scoring": "r2", "max_depth": 1, "max_bins": 7, **_watching}
     whole = Regressor(**settings, device=accelerator).fit(rows, y, offset=offset)
@@ -274,3 +288,26 @@ def test_offsets_and_metrics_pass_through_a_device_in_pieces(loss, accelerator, 
     assert traffic(pieces)["launches"] > traffic(whole)["launches"]
     assert tree_bits(pieces) == tree_bits(whole)
     np.testing.assert_array_equal(pieces.validation_score_, whole.validation_score_)
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize(("kind", "y"), [(Classifier, Y > 1), (Regressor, Y)])
+def test_no_scoring_watches_the_models_own_score(kind, y):
+    model = kind(scoring=None, **_watching).fit(X, y, X_val=X[:500], y_val=y[:500])
+    watched = model.validation_score_[model.best_iteration_ - 1]
+    assert watched == pytest.approx(model.score(X[:500], y[:500]))
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("name", ["huber", "out of bag"])
+def test_n_jobs_sets_the_threads_and_not_the_model(name, monkeypatch):
+    threads, learn = [], binning.learn
+
+    def noting(*arguments):
+        threads.append(current_config().thread_count)
+        return learn(*arguments)
+
+    monkeypatch.setattr(binning, "learn", noting)
+    one, *others = (tree_bits(fit(name, device="cpu", n_jobs=n)) for n in (1, 3, -1))
+    assert others == [one, one]
+    assert threads == [1, 3, current_config().thread_count]

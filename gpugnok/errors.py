@@ -1,7 +1,10 @@
 """The errors and the warning that gpugnok raises."""
 
+import re
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 FaultKind = Literal["oom", "lost", "bug"]
@@ -110,3 +113,14 @@ def warn(message: str, category: type[Warning]) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_INNER_MODULES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+@contextmanager
+def without_row_numbers(prefix: str = "") -> Iterator[None]:
+    """An estimator counts rows within a batch, which means nothing to the caller."""
+    try:
+        yield
+    except InputError as error:
+        cause = re.sub(r"(, first)? in row [0-9,]*[0-9]", "", str(error))
+        error.args = (prefix + cause,)
+        raise

@@ -11,7 +11,6 @@ from gpugnok.data.series_frames import key_columns, led_by
 from gpugnok.errors import InputError
 from gpugnok.estimators.arima import ARIMA
 from gpugnok.estimators.shared import parameters
-from gpugnok.estimators.shared.forecasting import fitted_season, seasonal_naive
 from gpugnok.search.rolling import RollingOrigins
 
 METRICS = ("mae", "rmse", "mase", "coverage")
@@ -113,10 +112,7 @@ def _window(
     truth, (mean, lower, upper), reasons = rolling.forecast(model, origins, horizon * (origins > 0))
     misses = np.abs(truth - mean)
     counts = np.count_nonzero(~np.isnan(misses), axis=1)
-    scales, earlier = np.zeros(len(origins)), rolling.values[rolling.before(origins)]
-    scales[origins > 0] = seasonal_naive(earlier, origins[origins > 0], fitted_season(model))[
-        "scales"
-    ]
+    scales = rolling.naive_errors(model, origins)
     with np.errstate(divide="ignore", invalid="ignore"):
         mae = np.nansum(misses, axis=1) / counts
         rmse = np.sqrt(np.nansum(misses**2, axis=1) / counts)

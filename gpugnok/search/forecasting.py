@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from sklearn import metrics
 
+from gpugnok.algos.metrics import evaluation
 from gpugnok.errors import InputError
 from gpugnok.estimators.arima import ARIMA
-from gpugnok.search.rolling import RollingOrigins
+from gpugnok.estimators.shared.forecasting import mean_of_fitted
+from gpugnok.search.rolling import LEVEL, RollingOrigins
 from gpugnok.search.splits import held_share
 from gpugnok.search.trials import Capacity, SearchData
 
@@ -20,6 +22,8 @@ _METRICS = {
     "neg_root_mean_squared_error": metrics.root_mean_squared_error,
     "neg_mean_absolute_percentage_error": metrics.mean_absolute_percentage_error,
 }
+# These need the model or its intervals, and not only its forecasts.
+_OF_MODEL = ("neg_mean_absolute_scaled_error", "neg_coverage_error", "log_likelihood", "neg_aicc")
 # A batch of series has every core to itself. A few series cannot use more than one each.
 _MODELS = 2
 
@@ -28,9 +32,9 @@ class ForecastTrials:
     on_cluster = False
 
     def __init__(self, first: ARIMA, data: SearchData, scoring: Any, cv: Any) -> None:
-        if scoring is not None and scoring not in list(_METRICS):
-            raise InputError(f"scoring for series must be one of {', '.join(_METRICS)}")
-        self._metric = _METRICS[scoring or next(iter(_METRICS))]
+        if scoring is not None and scoring not in (known := [*_METRICS, *_OF_MODEL]):
+            raise InputError(f"scoring for series must be one of {', '.join(known)}")
+        self._scoring = scoring or next(iter(_METRICS))
         labels = [given for given in (data.y, data.series) if given is not None] or [None]
         if data.sample_weight is not None or data.groups is not None or len(labels) > 1:
             raise InputError(
@@ -72,10 +76,20 @@ class ForecastTrials:
             raise InputError(f"fold {fold} holds out only missing values")
         if all(scored):
             raise InputError(f"no series could be fitted in fold {fold}: {scored[0]}")
+        if self._scoring == "log_likelihood":
+            return [mean_of_fitted(model, model.loglik_)]
+        if self._scoring == "neg_aicc":
+            return [-mean_of_fitted(model, model.aicc_)]
+        if self._scoring == "neg_coverage_error":  # more is not better: wide intervals cover all
+            inside = (forecasts.lower <= truth) & (truth <= forecasts.upper)
+            return [-abs(float(inside[held].mean()) - LEVEL)]
         known = np.flatnonzero(rolling.before(origins) & np.isfinite(rolling.values))
         ends = np.cumsum(rolling.lengths)
         latest = known[np.searchsorted(known, ends) - 1]
         is_own = (ends - rolling.lengths <= latest) & (latest < ends)
         last = np.where(is_own, rolling.values[latest], 0)
         found = np.where(np.isnan(forecasts.mean), last[:, None], forecasts.mean)
-        return [-float(self._metric(truth[held], found[held]))]
+        if self._scoring == "neg_mean_absolute_scaled_error":
+            series, scales = np.nonzero(held)[0], rolling.naive_errors(model, origins)
+            return [-evaluation.forecasting(truth[held], found[held], series, scales)["mase"]]
+        return [-float(_METRICS[self._scoring](truth[held], found[held]))]

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import MetaEstimatorMixin, clone
 from sklearn.exceptions import FitFailedWarning, NotFittedError
-from sklearn.metrics import f1_score, make_scorer, precision_score, recall_score
+from sklearn.metrics import make_scorer
 from sklearn.model_selection import ParameterGrid, ParameterSampler
 from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
@@ -35,12 +35,11 @@ from gpugnok.search.copied import CopiedTrials, scorer_for
 from gpugnok.search.forecasting import ForecastTrials
 from gpugnok.search.placed import PlacedTrials
 from gpugnok.search.scheduler import Candidate, Scheduler
+from gpugnok.search.scorers import OF_ONE_CLASS
 from gpugnok.search.trials import CrossValidation, SearchData, Trials, families
 
 _ALGORITHM = "grid_search"
 _RANDOM_DRAWS = 10
-#: A search takes these of the greater label, where scikit-learn's scorers take the label 1.
-_OF_ONE_CLASS = {"precision": precision_score, "recall": recall_score, "f1": f1_score}
 #: Where no model of ours was refitted, these stand for its report.
 _UNPLACED: dict[str, Any] = {"partitions": [], "shard_map_version": 0}
 _PLACING = {"partitions": 1, "device": "auto"}
@@ -459,8 +458,8 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         best, scoring = self._best(), self.scoring
         if isinstance(best, ARIMA):
             raise InputError("a search of ARIMA scores only what it holds out; see best_score_")
-        if isinstance(best, Classifier) and scoring in list(_OF_ONE_CLASS):
-            scoring = make_scorer(_OF_ONE_CLASS[scoring], pos_label=best.classes_[-1])
+        if isinstance(best, Classifier) and scoring in list(OF_ONE_CLASS):
+            scoring = make_scorer(OF_ONE_CLASS[scoring], pos_label=best.classes_[-1])
         if isinstance(X, Dataset) and contents(X).y is not None and scoring is not None:
             y, sample_weight = truth_and_weights(X, y, sample_weight)
         weights = None if sample_weight is None else as_host_array(sample_weight, "sample_weight")

@@ -114,18 +114,18 @@ class PlacedTrials:
         y, weights = take(y, numbers), take(self._placement.weights, numbers)
         models: list[Any] = [interface.first_rounds(model, stop) for stop in stops] or [model]
         if self._offsets is not None:
-            models = [_WithOffset(each, self._offsets.values[numbers]) for each in models]
+            models = [WithOffset(each, self._offsets.values[numbers]) for each in models]
         return [self._scorer(each, X, y, weights) for each in models]
 
 
-class _WithOffset:
+class WithOffset:
     """A model that knows the offsets of the rows that a scorer will give it."""
 
     def __init__(self, model: Any, offset: Array) -> None:
-        self._model, self._offset = model, offset
+        self.model, self._offset = model, offset
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._model, name)
+        found = getattr(self.model, name)
         if name not in (
             "predict",
             "predict_proba",

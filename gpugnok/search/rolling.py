@@ -12,9 +12,14 @@ from gpugnok.data.series_keys import series_title, to_entries
 from gpugnok.errors import InputError
 from gpugnok.estimators.arima import ARIMA
 from gpugnok.estimators.shared import arima_inputs
-from gpugnok.estimators.shared.forecasting import Forecasts, given_season
+from gpugnok.estimators.shared.forecasting import (
+    Forecasts,
+    fitted_season,
+    given_season,
+    seasonal_naive,
+)
 
-_LEVEL = 0.95
+LEVEL = 0.95
 
 
 class Stretch(NamedTuple):
@@ -75,11 +80,18 @@ class RollingOrigins:
             X = self._named(future[fitted].reshape(-1, future.shape[2]))
         parts = np.full((3, *truth.shape), np.nan)
         parts[0, fitted] = model.forecast(h, X=X)
-        parts[1, fitted], parts[2, fitted] = model.forecast_interval(h, _LEVEL, X=X)
+        parts[1, fitted], parts[2, fitted] = model.forecast_interval(h, LEVEL, X=X)
         errors = self.without_history(origins)
         for at, error in zip(fitted.tolist(), model.errors_, strict=True):
             errors[at] = error
         return Stretch(truth.astype(np.float64), Forecasts(*parts), errors)
+
+    def naive_errors(self, model: ARIMA, origins: Array) -> Array:
+        """Each series' mean absolute error of repeating a season, before its origin."""
+        scales, earlier = np.zeros(len(origins)), self.values[self.before(origins)]
+        naive = seasonal_naive(earlier, origins[origins > 0], fitted_season(model))
+        scales[origins > 0] = naive["scales"]
+        return scales
 
     def without_history(self, origins: Array) -> list[str | None]:
         labels, misfits = self.arranged.labels, self.arranged.misfits

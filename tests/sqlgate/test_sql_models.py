@@ -16,7 +16,9 @@ from tests.support.sql_gate import column, connect, metrics, refusal, row
 
 pytest.importorskip("duckdb")
 
-from gpugnok.sqlgate.execute import spooling, streaming, training
+from gpugnok.data import spooling
+from gpugnok.estimators.shared import table_training
+from gpugnok.sqlgate.execute import streaming
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -212,7 +214,7 @@ def test_rows_without_a_label_are_dropped_and_counted(gate):
 
 
 def test_many_training_rows_are_evaluated_on_a_sample_and_it_says_so(gate, monkeypatch):
-    monkeypatch.setattr(training, "MOST_EVALUATED_ROWS", 1000)
+    monkeypatch.setattr(table_training, "MOST_EVALUATED_ROWS", 1000)
     monkeypatch.setattr(spooling, "_MOST_BATCH_ROWS", 700)
     gate.register("sales", SALES.sort_by("amount"))
     create(gate, "linear_regression", "amount", "", "")

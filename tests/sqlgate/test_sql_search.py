@@ -6,6 +6,8 @@ import threading
 import numpy as np
 import pyarrow as pa
 import pytest
+from sklearn.metrics import confusion_matrix, make_scorer, recall_score
+from sklearn.model_selection import cross_val_predict, cross_validate
 
 import gpugnok as gg
 from gpugnok.engine.progress import Callback, with_callback
@@ -109,6 +111,8 @@ def test_progress_counts_the_candidates(gate):
     ("marked", "cause"),
     [
         ("^parallelism = 2", "is for a search"),
+        ("cv = 2, ^max_models = 2", "is for a search"),
+        ("positive_class = FALSE, ^early_stopping_metric = f1", "not of positive_class"),
         ("^test_fraction = GRID(0.1, 0.2)", "cannot vary test_fraction"),
         ("max_depth = GRID(1, 2), ^scoring = 'best'", "scoring must be"),
         ("max_depth = GRID(1, 2), ^scoring = 'logloss'", "did you mean 'log_loss'"),
@@ -123,3 +127,63 @@ def test_a_mistake_is_named(gate, marked, cause):
 def test_which_columns_are_categories_cannot_vary(gate):
     with pytest.raises(gg.InputError, match="categorical_features cannot vary"):
         gate.sql(CREATE.format("categorical_features = GRID(['a'], NULL)"))
+
+
+@pytest.mark.parametrize("positive", [True, False])
+def test_cv_alone_reports_the_folds_as_scikit_learn_does(gate, positive):
+    gate.sql(
+        "CREATE MODEL m TYPE 'logistic_regression' OPTIONS (cv = 3, scoring = 'recall',"
+        f" standardize = FALSE, positive_class = {positive}) AS SELECT a, a * b, label FROM t"
+    )
+    rows = np.column_stack([X[:, 0], X.prod(axis=1)])
+    model, y = gg.LogisticRegression(device="cpu"), ROWS["label"].to_numpy()
+    scorers = {"auc": "roc_auc", "recall": make_scorer(recall_score, pos_label=positive)}
+    expected, found = cross_validate(model, rows, y, cv=3, scoring=scorers), metrics(gate, "'m'")
+    for name in scorers:
+        assert found[name] == pytest.approx(expected[f"test_{name}"].mean())
+    trial = row(gate, "FROM trials('m')")
+    assert trial["score"] == pytest.approx(found["recall"])
+    assert trial["score_std"] == pytest.approx(expected["test_recall"].std())
+    assert set(metrics(gate, "'m'", "evaluated_on").values()) == {"cross-validation"}
+    pooled = confusion_matrix(y, cross_val_predict(model, rows, y, cv=3))
+    assert column(gate, "SELECT rows FROM confusion_matrix('m')") == pooled.ravel().tolist()
+    assert column(gate, "SELECT m(a, a * b) FROM t") == model.fit(rows, y).predict(rows).tolist()
+
+
+@pytest.mark.parametrize(
+    ("model", "rows"),
+    [
+        ("'logistic_regression' OPTIONS (sample_weight = w", "a * b, abs(b) AS w, label"),
+        ("'logistic_regression' OPTIONS (seed = 1", "a, sign(round(a + b))::INT AS label"),
+        ("'poisson_regression' OPTIONS (offset = b", "a, b, exp(b + a * a / 9) AS label"),
+        ("'kmeans' OPTIONS (k = 3, sample_weight = w", "a, b, 1 + label::INT AS w"),
+        ("'pca' OPTIONS (k = 1", "a, a + b AS b"),
+    ],
+)
+def test_every_metric_of_evaluate_can_be_the_scoring(gate, model, rows):
+    create = f"CREATE OR REPLACE MODEL m TYPE {model}, cv = 2{{}}) AS SELECT {rows} FROM t"
+    gate.sql(create.format(""))
+    for metric, value in metrics(gate, "'m'").items():
+        gate.sql(create.format(f", scoring = '{metric}'"))
+        assert row(gate, "FROM trials('m')")["score"] == pytest.approx(value), metric
+
+
+def test_every_metric_of_a_series_can_be_the_scoring(gate):
+    create = "CREATE OR REPLACE MODEL m TYPE 'arima' OPTIONS (order = [1, 0, 0], {}) AS SELECT a"
+    gate.sql(create.format("seed = 0") + " FROM t LIMIT 150")
+    expected = metrics(gate, "'m'")
+    gate.sql(create.format("test_fraction = 0.25") + " FROM t LIMIT 200")
+    expected |= metrics(gate, "'m'")
+    expected["coverage_95"] = abs(expected["coverage_95"] - 0.95)
+    assert len(expected) == 6
+    for metric, value in expected.items():
+        gate.sql(create.format(f"cv = 0.25, scoring = '{metric}'") + " FROM t LIMIT 200")
+        assert row(gate, "FROM trials('m')")["score"] == pytest.approx(value), metric
+
+
+def test_davies_bouldin_finds_the_number_of_clusters(gate):
+    gate.sql(
+        "CREATE MODEL m TYPE 'kmeans' OPTIONS (k = GRID(2, 3, 6), scoring = 'davies_bouldin')"
+        " AS SELECT a + 30 * (hash(b) % 3) AS a FROM t"
+    )
+    assert column(gate, "SELECT k FROM trials('m')")[0] == 3

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -129,15 +130,16 @@ def evaluate(estimator: Any, rows: pa.Table, columns: SeriesColumns) -> Evaluati
     return Evaluation(own, naive, len(truth))
 
 
+def mean_of_fitted(estimator: Any, values: Any) -> float:
+    """The mean of a figure over the series that have a model."""
+    own = np.atleast_1d(values)[[error is None for error in estimator.errors_]]
+    finite = own[np.isfinite(own)]  # a constant series has no finite likelihood
+    return float(np.mean(finite if len(finite) else own))
+
+
 def evaluate_in_sample(estimator: Any, rows: int) -> Evaluation:
     """Means over the series. The error of one step ahead is the model's own estimate of it."""
-    fitted = [error is None for error in estimator.errors_]
-
-    def mean(values: Any) -> float:
-        own = np.atleast_1d(values)[fitted]
-        finite = own[np.isfinite(own)]  # a constant series has no finite likelihood
-        return float(np.mean(finite if len(finite) else own))
-
+    mean = partial(mean_of_fitted, estimator)
     own = {"rmse": mean(estimator.sigma2_) ** 0.5, "log_likelihood": mean(estimator.loglik_)}
     baseline = {"rmse": mean(estimator._time_axis["squares"]) ** 0.5}
     return Evaluation(own | {"aicc": mean(estimator.aicc_)}, baseline, rows)

@@ -13,6 +13,7 @@ from gpugnok.algos.metrics import evaluation
 from gpugnok.algos.metrics.curves import ConfusionMatrix
 from gpugnok.algos.metrics.evaluation import ClassPredictions, Evaluation
 from gpugnok.arrays import Array
+from gpugnok.data.spooling import batch_rows
 from gpugnok.data.statistics import refuse_non_finite
 from gpugnok.draws import host_generator
 from gpugnok.errors import InputError, warn
@@ -59,6 +60,12 @@ class TableModel:
         if type(threshold) not in (int, float, Decimal) or not 0 <= threshold <= 1:
             raise InputError(f"threshold must be a probability from 0 to 1, not {threshold!r}")
         self._threshold = float(threshold)
+
+    def batch_rows(self, other_columns: int = 0) -> int:
+        """How many rows to score at a time."""
+        vectors = (getattr(self.estimator, name, ()) for name in ("classes_", "components_"))
+        width = len(self.estimator.encoded_features_) + sum(map(len, vectors))
+        return batch_rows(width + other_columns)
 
     def value(self, rows: pa.Table) -> Array:
         """`outputs(rows).value`, without the cost of the vectors."""
@@ -116,8 +123,13 @@ class TableModel:
 
     def evaluate(self, batches: Iterable[pa.Table]) -> Evaluation:
         """Rows without a label are left out."""
+        return self.summarise(self.row_results(batches))
+
+    def row_results(self, batches: Iterable[pa.Table]) -> list[tuple[Array, ...]]:
         labelled = (with_label(rows, self.label) for rows in batches)
-        parts = [self._row_results(rows) for rows in labelled if len(rows)]
+        return [self._row_results(rows) for rows in labelled if len(rows)]
+
+    def summarise(self, parts: list[tuple[Array, ...]]) -> Evaluation:
         if not parts:
             raise InputError("there are no rows to evaluate on, or none with a label")
         weights, *results = (np.concatenate(column) for column in zip(*parts, strict=True))

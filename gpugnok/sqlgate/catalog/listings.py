@@ -124,7 +124,7 @@ def described(version: Version, numbers: list[int]) -> Listing:
     if definition.trials:
         (_, _, ranks), *varied = definition.trials[:-_TRIAL_RESULTS]
         chosen = ", ".join(f"{name} = {_text(values[0])}" for name, _, values in varied)
-        facts["search"] = f"{chosen}, the best of {len(ranks):,} trials"
+        facts["search"] = chosen and f"{chosen}, the best of {len(ranks):,} trials"
     for metric, value, baseline, *evaluated in definition.metrics:
         facts["evaluated_on"] = "{} ({:,})".format(*evaluated)
         naive = "" if baseline is None else f" (baseline {baseline:.6g})"

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from gpugnok.data.sql_text import identifier, literal
-from gpugnok.errors import InputError
+from gpugnok.errors import InputError, without_row_numbers
 from gpugnok.estimators.registry import model_types
 from gpugnok.estimators.shared.tasks import (
     CLASSIFICATION,
@@ -160,7 +160,7 @@ class ModelFunctions:
         self._declared[key] = version.id
 
     def _score(self, as_list: bool, ids: pa.ChunkedArray, *columns: pa.ChunkedArray) -> pa.Array:
-        from gpugnok.sqlgate.execute.scoring import as_lists, without_row_numbers
+        from gpugnok.sqlgate.execute.scoring import as_lists
 
         model = self._model(self._versions[ids[0].as_py()])
         rows = pa.Table.from_arrays(list(columns), names=model.features)
@@ -189,7 +189,7 @@ class ModelFunctions:
     def _trials(self, version: Version) -> str:
         if not version.definition.trials:
             cause = f"model {version.definition.name!r} did not come from a search"
-            raise InputError(f"{cause}; write GRID(…) for an option's value to start one")
+            raise InputError(f"{cause}; write GRID(…) for an option's value, or give cv")
         return listings.select(version.definition.trials)
 
     def _forecast(self, version: Version, h: Any, level: Any = 0.95) -> str:

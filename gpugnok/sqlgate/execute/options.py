@@ -7,7 +7,8 @@ from typing import Any
 
 from gpugnok.estimators.interface import takes_offset
 from gpugnok.estimators.registry import ModelType
-from gpugnok.estimators.shared.tasks import CLASSIFICATION, FORECASTING, SUPERVISED
+from gpugnok.estimators.shared.tasks import CLASSIFICATION, FORECASTING, REGRESSION, SUPERVISED
+from gpugnok.search.scorers import SCORERS
 from gpugnok.sqlgate.parse.positions import StatementError, suggestion
 from gpugnok.sqlgate.parse.statements import Grid, Option, Value
 
@@ -48,14 +49,6 @@ _SPELLINGS = {"max_iters": "max_iter", "seed": "random_state"}
 OF_SEARCH = ("scoring", "cv", "strategy", "parallelism", "max_models", "max_runtime_secs")
 _OF_EVERY_TYPE = ("random_state", "split", "split_by", "test_fraction", *OF_SEARCH)
 _OF_TABLES = ("categorical", "dtype", "sample_weight", "standardize")
-#: The scorers for those metrics of `evaluate` that scikit-learn names otherwise.
-SCORERS = {
-    "auc": "roc_auc",
-    "macro_f1": "f1_macro",
-    "log_loss": "neg_log_loss",
-    "rmse": "neg_root_mean_squared_error",
-    "mae": "neg_mean_absolute_error",
-}
 #: Boosting's `scoring` parameter has this name, as the option `scoring` is the search's.
 _STOPPING_METRIC = "early_stopping_metric"
 _TUPLES = ("hidden_layer_sizes", "order", "seasonal_order")
@@ -140,14 +133,15 @@ def read_options(written: list[Option], kind: ModelType) -> Options:
         elif (rule := _RULES.get(main_names[key])) and not rule[0](option.value):
             raise StatementError(f"{key} {rule[1]}", offset)
     options = Options(kind, given)
-    if (idle := [key for key in OF_SEARCH if key in given]) and not options.grid():
+    usable = ("cv", "scoring") if "cv" in given else ()
+    if (idle := [key for key in OF_SEARCH if key in given.keys() - usable]) and not options.grid():
         raise options.refusal(idle[0], f"{idle[0]} is for a search; write GRID(…) for some option")
     return options
 
 
 def _parameter(key: str, value: Any) -> Any:
     if key == _STOPPING_METRIC and isinstance(value, str):
-        return SCORERS.get(value, value)
+        return (SCORERS[CLASSIFICATION] | SCORERS[REGRESSION]).get(value, value)
     return tuple(value) if key in _TUPLES and isinstance(value, list) else value
 
 

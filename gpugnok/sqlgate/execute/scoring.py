@@ -1,8 +1,6 @@
 """A stored model, and its outputs and metrics as SQL takes them."""
 
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,6 @@ from gpugnok.estimators.shared.tasks import (
     FORECASTING,
 )
 from gpugnok.sqlgate.catalog.definition import Definition
-from gpugnok.sqlgate.execute.spooling import batch_rows
 
 _STORED_POINTS = 200  # of a ROC curve
 
@@ -29,10 +26,6 @@ class StoredModel(TableModel):
             estimator, definition.task, *columns, definition.prior, definition.positive
         )
         self.definition = definition
-
-    def batch_rows(self, other_columns: int = 0) -> int:
-        outputs = len(self.definition.classes) + self.definition.components
-        return batch_rows(len(self.estimator.encoded_features_) + outputs + other_columns)
 
     def evaluate(self, batches: Iterable[pa.Table]) -> Evaluation:
         if self.task != FORECASTING:
@@ -69,14 +62,3 @@ def measured(evaluation: Evaluation, evaluated_on: str) -> dict[str, Any]:
 def as_lists(values: Array) -> pa.Array:
     offsets = np.arange(len(values) + 1, dtype=np.int32) * np.int32(values.shape[1])
     return pa.ListArray.from_arrays(offsets, values.reshape(-1))
-
-
-@contextmanager
-def without_row_numbers(prefix: str = "") -> Iterator[None]:
-    """An estimator counts rows within a batch, which means nothing to the caller."""
-    try:
-        yield
-    except InputError as error:
-        cause = re.sub(r"(, first)? in row [0-9,]*[0-9]", "", str(error))
-        error.args = (prefix + cause,)
-        raise

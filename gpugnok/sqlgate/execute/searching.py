@@ -1,4 +1,4 @@
-"""`GRID(…)`: the search that a model's options ask for, and its leaderboard."""
+"""`GRID(…)` and `cv`: the search that a model's options ask for, and its leaderboard."""
 
 import json
 from typing import Any
@@ -7,9 +7,15 @@ import numpy as np
 from sklearn.metrics import get_scorer_names
 
 import gpugnok
+from gpugnok.data.sources import Source
 from gpugnok.engine.report import Report
+from gpugnok.estimators.shared.table_model import TableModel
+from gpugnok.estimators.shared.table_training import classes
+from gpugnok.estimators.shared.tasks import FORECASTING
+from gpugnok.search import scorers
+from gpugnok.search.scorers import OF_ONE_CLASS, SCORERS, FoldRecorder, scoring_of
 from gpugnok.sqlgate.catalog.listings import Column
-from gpugnok.sqlgate.execute.options import OF_SEARCH, SCORERS, Options, option_of
+from gpugnok.sqlgate.execute.options import OF_SEARCH, Options, option_of
 from gpugnok.sqlgate.parse.positions import suggestion
 
 _SQL_TYPES = {
@@ -19,28 +25,28 @@ _SQL_TYPES = {
 }
 
 
-def search(estimator: Any, options: Options) -> Any:
-    """What to fit: a search over the estimator, or the estimator itself if no option varies."""
-    if not (grid := options.grid()):
-        return estimator
+def search(model: TableModel, rows: Source, options: Options) -> tuple[Any, FoldRecorder | None]:
+    """What to fit: a search, or the estimator itself. And for `cv` alone, what keeps the folds."""
+    stopping = options.grid().get("scoring", [options.get(option_of("scoring"))])
+    if model.positive == 0 and any(metric in list(OF_ONE_CLASS) for metric in stopping):
+        cause = "early stopping takes this metric of the greater label, not of positive_class"
+        raise options.refusal(option_of("scoring"), f"{cause}; use 'auc', or a boolean label")
+    if not (grid := options.grid()) and "cv" not in options.given:
+        return model.estimator, None
     settings = {key: options.get(key) for key in OF_SEARCH if key in options.given}
-    if (scoring := settings.get("scoring")) is not None:
-        known = [*SCORERS, *get_scorer_names()]
-        if scoring not in known:
-            cause = (
-                "scoring must be a metric such as 'auc', 'accuracy', 'log_loss', 'rmse' or 'r2', or"
-                f" a scorer of scikit-learn; not {scoring!r}{suggestion(str(scoring), known)}"
-            )
-            raise options.refusal("scoring", cause)
-        settings["scoring"] = SCORERS.get(scoring, scoring)
-    return gpugnok.GridSearch(
-        estimator, grid, random_state=options.get("random_state", 0), **settings
-    )
+    metric, own = settings.get("scoring"), SCORERS[model.task]
+    if metric is not None and metric not in (known := [*own, *own.values(), *get_scorer_names()]):
+        cause = f"scoring must be {', '.join(map(repr, own))}, or a scorer of scikit-learn"
+        raise options.refusal("scoring", f"{cause}; not {metric!r}{suggestion(str(metric), known)}")
+    scoring = scoring_of(model, metric, lambda: classes(rows, str(model.label)))
+    folds = None if grid or model.task == FORECASTING else FoldRecorder(model, scoring)
+    settings |= {"scoring": folds or scoring, "random_state": options.get("random_state", 0)}
+    return gpugnok.GridSearch(model.estimator, grid, **settings), folds
 
 
-def outcome(fitted: Any, options: Options) -> tuple[Any, list[Column]]:
+def outcome(fitted: Any, task: str, options: Options) -> tuple[Any, list[Column]]:
     """The model to store, and the columns of `trials`, the best first."""
-    if not (grid := options.grid()):
+    if not isinstance(fitted, gpugnok.GridSearch):
         return fitted, []
     best, results, whole = fitted.best_estimator_, fitted.cv_results_, fitted.report_.to_dict()
     costs = {key: whole[key] for key in ("seconds", "faults", "traffic")}
@@ -49,12 +55,12 @@ def outcome(fitted: Any, options: Options) -> tuple[Any, list[Column]]:
     tried = [results["params"][at] for at in order]
     seconds = (results["mean_fit_time"] + results["mean_score_time"]) * fitted.n_splits_
     # A scorer negates an error. Asked for by `evaluate`'s name, it reads as it does there.
-    sign = -1 if SCORERS.get(options.get("scoring"), "").startswith("neg_") else 1
+    sign = scorers.sign(task, options.get("scoring"))
     return best, [
         ("rank", "BIGINT", results["rank_test_score"][order].tolist()),
         *(
             _column(options.given[option_of(key)].key.text, [own[key] for own in tried])
-            for key in grid
+            for key in options.grid()
         ),
         ("score", "DOUBLE", (sign * results["mean_test_score"][order]).tolist()),
         ("score_std", "DOUBLE", results["std_test_score"][order].tolist()),

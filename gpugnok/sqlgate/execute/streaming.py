@@ -16,9 +16,10 @@ import pyarrow as pa
 from duckdb import DuckDBPyRelation
 
 from gpugnok.config import config_context
+from gpugnok.data.spooling import spool
 from gpugnok.data.sql_text import identifier
 from gpugnok.engine.progress import stop_if_cancelled
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import InputError, warn, without_row_numbers
 from gpugnok.estimators.shared.tasks import (
     CLASSIFICATION,
     FORECASTING,
@@ -28,8 +29,7 @@ from gpugnok.sqlgate.catalog.listings import list_literal
 from gpugnok.sqlgate.execute import expressions
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.functions import forecasts_only
-from gpugnok.sqlgate.execute.scoring import StoredModel, as_lists, without_row_numbers
-from gpugnok.sqlgate.execute.spooling import spool
+from gpugnok.sqlgate.execute.scoring import StoredModel, as_lists
 from gpugnok.sqlgate.parse.lexer import fold
 from gpugnok.sqlgate.parse.positions import suggestion
 from gpugnok.sqlgate.parse.statements import Forwarded

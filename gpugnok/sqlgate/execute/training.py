@@ -4,24 +4,21 @@ import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gpugnok.config import is_count
-from gpugnok.data.holdout import Holdout
 from gpugnok.data.sources import Source, count_rows
+from gpugnok.data.spooling import batch_rows
 from gpugnok.data.sql_text import identifier
 from gpugnok.engine.progress import progress_bar, stop_if_cancelled
 from gpugnok.engine.report import Report
-from gpugnok.errors import InputError
-from gpugnok.estimators.registry import weights_kind
-from gpugnok.estimators.shared import forecasting
+from gpugnok.errors import InputError, without_row_numbers
+from gpugnok.estimators.shared import forecasting, table_training
 from gpugnok.estimators.shared.encoded import fit_encoded
-from gpugnok.estimators.shared.table_model import positive_index, with_label
+from gpugnok.estimators.shared.table_model import TableModel, positive_index
+from gpugnok.estimators.shared.table_training import SPLIT_KEY
 from gpugnok.estimators.shared.tasks import (
     CLASSIFICATION,
     CLUSTERING,
@@ -30,6 +27,7 @@ from gpugnok.estimators.shared.tasks import (
     REGRESSION,
 )
 from gpugnok.estimators.storage.model_file import to_bytes
+from gpugnok.search.scorers import FoldRecorder
 from gpugnok.sqlgate.catalog.definition import Definition, now
 from gpugnok.sqlgate.execute import searching
 from gpugnok.sqlgate.execute.columns import Roles, argument_names, assign_roles, family, return_type
@@ -37,17 +35,12 @@ from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.holdout import read_holdout, split_key
 from gpugnok.sqlgate.execute.model_types import model_type, own_return_type
 from gpugnok.sqlgate.execute.options import Options, read_options
-from gpugnok.sqlgate.execute.scoring import StoredModel, measured, without_row_numbers
-from gpugnok.sqlgate.execute.spooling import batch_rows, filtered, sample, spool, tables
+from gpugnok.sqlgate.execute.scoring import StoredModel, measured
 from gpugnok.sqlgate.execute.transfer import learnt_facts
 from gpugnok.sqlgate.parse.positions import StatementError, placed
 from gpugnok.sqlgate.parse.statements import CreateModel, Forwarded
 
-#: Of more training rows than this, a sample is evaluated: all would take as long as a fit.
-MOST_EVALUATED_ROWS = 100_000
-_SHUFFLED_CELLS = 200_000
 _ANY_NUMBER = 1234.5678901234567
-_KEY = "gpugnok split key"
 _ABOUT_Y = re.compile(r"(^(Unknown label type: continuous\. )?|(?<=: ))y(?= (has|holds|needs) )")
 
 
@@ -69,12 +62,14 @@ def train(
         roles = assign_roles(source, statement, options)
         arguments = argument_names(database, statement, roles)
         holdout = read_holdout(options, roles)
-        key = [f"{split_key(holdout, roles)} AS {identifier(_KEY)}"] if holdout else []
+        key = [f"{split_key(holdout, roles)} AS {identifier(SPLIT_KEY)}"] if holdout else []
         selected = roles.selected() + key
         relation, size = source.project(", ".join(selected)), batch_rows(len(selected))
         with closing(database.batches(relation, query, size)) as batches:
-            unlabelled: list[pa.Table] | None = [] if FORECASTING in kind.classes else None
-            rows, test, dropped = _split(batches, roles, holdout, unlabelled)
+            series = _series_columns(roles) if FORECASTING in kind.classes else None
+            rows, test, dropped, unlabelled = table_training.split(
+                batches, roles.label, holdout, series
+            )
 
         task = _task(options, roles, rows)
         estimator = options.estimator(type_name, task, device)
@@ -88,13 +83,16 @@ def train(
         numbering = without_row_numbers() if dropped or holdout else nullcontext()
         with bar, numbering, _naming(roles.label):
             stop_if_cancelled()
-            fitted = searching.search(estimator, options)
-            if unlabelled is None:
+            template = TableModel(
+                estimator, task, roles.features, roles.label, roles.weight, (), positive
+            )
+            fitted, folds = searching.search(template, rows, options)
+            if series is None:
                 imputed = _fit(fitted, rows, roles, options)
             else:
-                parts = rows.to_arrow(), pa.concat_tables(unlabelled), _series_columns(roles)
+                parts = rows.to_arrow(), pa.concat_tables(unlabelled), series
                 imputed = forecasting.fit(fitted, *parts, database.frames.values())
-        estimator, trials = searching.outcome(fitted, options)
+        estimator, trials = searching.outcome(fitted, task, options)
         report = estimator.report_.to_dict() | {"run_id": run_id, "rows": count_rows(rows)}
         estimator.report_ = Report(report)
 
@@ -124,7 +122,7 @@ def train(
         content = to_bytes(estimator)
         if report["faults"]:  # that device has had its chance, and its warning
             estimator.device = "cpu"
-        return _evaluated(StoredModel(definition, estimator), rows, test), content
+        return _evaluated(StoredModel(definition, estimator), rows, test, folds), content
 
 
 @contextmanager
@@ -150,49 +148,15 @@ def _naming(label: str | None) -> Iterator[None]:
         raise
 
 
-def _split(
-    batches: Iterator[pa.Table],
-    roles: Roles,
-    holdout: Holdout | None,
-    unlabelled: list[pa.Table] | None,
-) -> tuple[Source, Source | None, int]:
-    """The training rows, the held-out rows, and how many had no label, which a list collects."""
-    first, counts = next(batches), []
-
-    def labelled(part: pa.Table) -> pa.Table:
-        counts.append(len(part))
-        if unlabelled is not None:
-            unlabelled.append(part.filter(part[roles.label].is_null(nan_is_null=True)))
-        return with_label(part, roles.label)
-
-    rows = spool(first.schema, map(labelled, chain([first], batches)))
-    if not any(counts):
-        raise InputError("the query gave no rows to train on")
-    if count_rows(rows) == 0:
-        raise InputError(f"column {roles.label!r}, the label, is NULL in every row")
-    dropped = sum(counts) - count_rows(rows)
-    if holdout is None:
-        return rows, None, dropped
-    if holdout.by is None and holdout.method == "time":
-        ends = forecasting.last_rows(rows.to_arrow(), _series_columns(roles), holdout.fraction)
-        held = holdout.checked(ends)
-    else:
-        held = holdout.choose(rows.select([_KEY]).to_arrow()[_KEY])
-    rows = rows.select(rows.schema.names[:-1])
-    return filtered(rows, ~held), filtered(rows, held), dropped
-
-
 def _task(options: Options, roles: Roles, rows: Source) -> str:
     tasks = list(options.kind.classes)
     if (task := options.get("task")) not in (None, *tasks):
         raise options.refusal("task", f"this type does {tasks[0]} only")
     if roles.label is None or tasks == [FORECASTING]:
         return tasks[0]
-    labels, kind = tables(rows.select([roles.label])), family(roles.types[roles.label])
+    kind = family(roles.types[roles.label])
     if task is None and len(tasks) > 1:
-        is_class = kind in ("text", "boolean") or all(
-            np.isin(part.column(0).to_numpy(), (0, 1)).all() for part in labels
-        )
+        is_class = kind in ("text", "boolean") or table_training.is_zero_or_one(rows, roles.label)
         task = CLASSIFICATION if is_class else REGRESSION
     task = task or tasks[0]
     if task == REGRESSION and kind == "text":
@@ -203,15 +167,11 @@ def _task(options: Options, roles: Roles, rows: Source) -> str:
     return task
 
 
-def _classes(rows: Source, roles: Roles) -> list[Any]:
-    return sorted(pc.unique(rows.select([str(roles.label)]).to_arrow().column(0)).to_pylist())
-
-
 def _positive(task: str, rows: Source, roles: Roles, options: Options) -> int:
     """The index of the positive class."""
     if "positive_class" not in options.given:
         return 1
-    classes = _classes(rows, roles) if task == CLASSIFICATION else []
+    classes = table_training.classes(rows, str(roles.label)) if task == CLASSIFICATION else []
     return positive_index(classes, options.get("positive_class"))
 
 
@@ -220,7 +180,7 @@ def _predictions(
 ) -> list[Any]:
     """Enough of them to tell whether a type holds them all."""
     if task == CLASSIFICATION:
-        return _classes(rows, roles)
+        return table_training.classes(rows, str(roles.label))
     if task == CLUSTERING:
         counts = options.grid().get("n_clusters", [estimator.n_clusters])
         return [*(k - 1 for k in counts if is_count(k)), 0]
@@ -246,24 +206,10 @@ def _fit(estimator: Any, rows: Source, roles: Roles, options: Options) -> int:
     )
 
 
-def _evaluated(model: StoredModel, rows: Source, test: Source | None) -> Definition:
-    learnt, count = model.definition, count_rows(rows)
-    where = "training rows" if test is None else "held-out rows"
-    if learnt.task == FORECASTING:
-        if test is None:
-            evaluation = forecasting.evaluate_in_sample(model.estimator, count)
-        else:
-            evaluation = model.evaluate([test.to_arrow()])
-        return replace(learnt, **measured(evaluation, where))
-
-    if learnt.label is not None:
-        labels = rows.select([*filter(None, (learnt.label, learnt.weight))])
-        model.prior = model.learn_prior(tables(labels))
-    if weights_kind(model.estimator) == "sensitivities":
-        few = sample(rows, min(max(_SHUFFLED_CELLS // len(learnt.features), 100), 2000, count))
-        learnt = replace(learnt, sensitivities=model.permutation_importances(few.to_arrow()))
-    if test is None and count > MOST_EVALUATED_ROWS:
-        test, where = sample(rows, MOST_EVALUATED_ROWS), "sample of the training rows"
-    with without_row_numbers(f"in the {where}, "):
-        evaluation = model.evaluate(tables(test or rows, model.batch_rows()))
-    return replace(learnt, prior=list(model.prior), **measured(evaluation, where))
+def _evaluated(
+    model: StoredModel, rows: Source, test: Source | None, folds: FoldRecorder | None
+) -> Definition:
+    sensitivities = table_training.sensitivities(model, rows)
+    evaluation = table_training.assess(model, rows, test, folds.evaluation if folds else None)
+    learnt = {"prior": list(model.prior), "sensitivities": sensitivities, **measured(*evaluation)}
+    return replace(model.definition, **learnt)

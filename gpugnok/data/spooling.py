@@ -1,4 +1,4 @@
-"""A query's batches, kept for later passes by the connector: in memory, or past that in a file."""
+"""A query's batches, kept for later passes: in memory, or past that in a file."""
 
 from collections.abc import Iterable, Iterator
 

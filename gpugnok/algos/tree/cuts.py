@@ -54,14 +54,27 @@ def find_cuts(values: Array, weights: Array | None, max_bins: int) -> tuple[Arra
         after[line], n_cuts[line] = False, len(places)
         after[line, places] = True
 
-    below, above = ordered[:, :-1][after], ordered[:, 1:][after]
-    with np.errstate(invalid="ignore"):  # binning the rows refuses an infinity
-        middle = np.multiply(below, 0.5, dtype=float)
-        middle += np.multiply(above, 0.5, dtype=float)
-    np.copyto(middle, below, where=~((below <= middle) & (middle < above)))
-    cuts = np.full((count, BINS), np.inf)
-    cuts[np.arange(BINS) < n_cuts[:, None]] = middle
+    below, above, cuts = ordered[:, :-1], ordered[:, 1:], np.full((count, BINS), np.inf)
+    # In a short table nearly every line may be cut at every place, and so need no selecting.
+    some: Array | slice = slice(None)
+    if size <= max_bins and 2 * np.count_nonzero(n_cuts == size - 1) > count:
+        cuts[:, : size - 1], some = _midpoints(below, above), np.flatnonzero(n_cuts < size - 1)
+        cuts[some] = np.inf
+    own, chosen = cuts[some], after[some]
+    own[np.arange(BINS) < n_cuts[some, None]] = _midpoints(below[some][chosen], above[some][chosen])
+    cuts[some] = own
     return cuts, np.where(n_cuts < 2, ordered[:, 0], ordered[:, size // 2])
+
+
+def _midpoints(below: Array, above: Array) -> Array:
+    """In float64. Between neighbouring floats of that type, the lower serves."""
+    with np.errstate(invalid="ignore"):  # binning the rows refuses an infinity
+        if below.dtype == np.float32:
+            middle: Array = np.add(below, above, dtype=float)
+            middle *= 0.5
+            return middle
+        middle = below * 0.5 + above * 0.5
+    return np.where((below <= middle) & (middle < above), middle, below)
 
 
 def _even_places(ordered: Array, rises: Array, weights: Array | None, bins: int) -> Array:

@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba import types
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType
+from gpugnok.fallback.runtime import shares
 from gpugnok.fallback.runtime.dispatch import Chunk, CpuKernel, cpu_kernel
 from gpugnok.fallback.runtime.jit import compiled
 from gpugnok.fallback.runtime.scratch import aligned_zeros
@@ -36,10 +37,14 @@ def _(op: Bin, width: int, dtype: DType) -> CpuKernel:
     tables, layout = _tables.setdefault(op, {}), op.layout
     if dtype not in tables:
         table = aligned_zeros((len(op.cuts), _RUN + BINS), dtype)
-        for first in range(0, len(table), _STRIP_FEATURES):
-            part = slice(first, first + _STRIP_FEATURES)
-            cuts = table[part, _RUN:] = op.cuts_for(dtype, part)
-            table[part, :_RUN] = cuts[:, _RUN - 1 :: _RUN]
+
+        def convert(_: int, start: int, stop: int) -> None:
+            for first in range(start, stop, _STRIP_FEATURES):
+                part = slice(first, min(first + _STRIP_FEATURES, stop))
+                cuts = table[part, _RUN:] = op.cuts_for(dtype, part)
+                table[part, :_RUN] = cuts[:, _RUN - 1 :: _RUN]
+
+        shares.each(shares.cut(len(table), nanoseconds=table.size), convert)
         tables[dtype] = table
     features = layout.features.view(np.int32).reshape(len(op.cuts), -1)
 
@@ -84,6 +89,8 @@ def _bin(
             few, coming = info[_N_BINS] <= _RUN + 2, advance(cells, strip * (width + info[_COLUMN]))
             for i in range(0, strip, 8):
                 prefetch(coming, i)
+            for i in range(0, _RUN + BINS if len(features) > _STRIP_FEATURES else 0, _RUN):
+                prefetch(cuts, 2 * (_RUN + BINS) + i)  # so many cuts do not stay in the caches
             for i in range(strip):
                 value = values[i * width]
                 before = 0 if few else _RUN * _count_below(cuts, value)

@@ -9,6 +9,7 @@ from typing import Any
 
 from numpy import float64, int64
 
+from gpugnok.arrays import BLOCK_ROWS
 from gpugnok.fallback.runtime.jit import compiled, inner
 from gpugnok.fallback.runtime.simd import advance
 from gpugnok.fallback.runtime.structs import Words, address, as_bytes, as_words, clear_words
@@ -121,6 +122,14 @@ def find_splits(general: bool) -> Any:
 
 
 @inner
+def _group_pitch(tree: Tree) -> int:
+    """The bytes between the groups of a row that `_gather_rows` lists. A table of one block is read
+    by column, as in a wide one every row's byte would be in a cache line of its own."""
+    by_column = not tree.shared and tree.n_slices == 1 and tree.n_rows <= BLOCK_ROWS
+    return tree.n_rows if by_column else 1
+
+
+@inner
 def _gather_rows(tree: Tree, node: OpenNode, own: Scratch) -> int:
     """List a small node's pairs and the addresses of its bins, and return its number of rows."""
     pairs, bins, pitch, count = own.small_pairs, own.small_bins, tree.row_bytes, 0
@@ -131,6 +140,8 @@ def _gather_rows(tree: Tree, node: OpenNode, own: Scratch) -> int:
     for at in range(0 if tree.shared else tree.n_slices):
         piece = tree.slices[at]
         rows, drawn, first = row_order(piece, node.depth), piece.drawn, address(piece.bins)
+        if _group_pitch(tree) > 1:
+            first, pitch = address(piece.tiles), 1
         for k in range(row_range(node, at)[0], row_range(node, at)[1]):
             pairs[count], bins[count] = drawn[rows[k]], first + int64(rows[k]) * pitch
             count += 1
@@ -154,10 +165,11 @@ def _sum_root(tree: Tree, root: OpenNode, own: Scratch) -> None:
 @inner
 def _add_small(tree: Tree, feature: Feature, own: Scratch, n_rows: int) -> None:
     """Add a small node's rows to the cells of a feature's group."""
-    pairs, bins, pitch, group = own.small_pairs, own.small_bins, tree.small_pitch, feature.group
+    pairs, bins, pitch = own.small_pairs, own.small_bins, tree.small_pitch
+    byte = feature.group * _group_pitch(tree)
     cells, by_class = advance(own.small_cells, feature.scratch_cell), tree.n_classes > 0
     for k in range(n_rows):
-        cell = advance(cells, as_bytes(bins[k])[group])
+        cell = advance(cells, as_bytes(bins[k])[byte])
         gradient, hessian = pairs[k] >> HESSIAN_BITS, pairs[k] & HESSIAN_MASK
         cell[COUNT] += 1
         cell[HESSIAN * pitch] += hessian
@@ -181,8 +193,9 @@ def _clear_small(tree: Tree, feature: Feature, own: Scratch, n_rows: int, n_chan
             clear_words(advance(cells, (own.channels[k] if k >= 0 else k + GRADIENT) * pitch), size)
         return
     pairs, bins, class_pitch = own.small_pairs, own.small_bins, pitch * (tree.n_classes > 0)
+    byte = group * _group_pitch(tree)
     for k in range(n_rows):
-        cell = advance(cells, as_bytes(bins[k])[group])
+        cell = advance(cells, as_bytes(bins[k])[byte])
         cell[COUNT] = cell[HESSIAN * pitch] = 0
         cell[GRADIENT * pitch + (pairs[k] >> HESSIAN_BITS) * class_pitch] = 0
 

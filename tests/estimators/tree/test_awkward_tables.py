@@ -213,3 +213,15 @@ def test_a_wide_table_gives_the_same_bits_on_any_threads(name):
         model = model_of(name, device="cpu").fit(X, target_of(name, y))
         found.append((tree_bits(model), scores(model, X).tobytes()))
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("tied_columns", [0, 3, 15])
+def test_a_short_table_is_cut_between_all_its_values(dtype, tied_columns):
+    values = np.random.default_rng(0).lognormal(0, 9, (20, 50)).astype(dtype)
+    values[:tied_columns, ::3], values[:tied_columns, 1] = 1, np.nan
+    values[-1, 1] = np.nextafter(values[-1, 0], np.inf)
+    for line, own in zip(values, cuts.find_cuts(values, None, 255)[0], strict=True):
+        distinct, finite = np.unique(line[~np.isnan(line)]).astype(float), own[own < np.inf]
+        assert np.all((distinct[:-1] <= finite) & (finite < distinct[1:]))
+        np.testing.assert_allclose(own[: len(finite)], (distinct[:-1] + distinct[1:]) / 2, 1e-15)

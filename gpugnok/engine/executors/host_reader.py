@@ -41,8 +41,12 @@ class HostReader:
         buffer, shape = getattr(self._own, "buffer", None), (stop - start, self._source.width)
         if buffer is None or len(buffer) < stop - start:
             buffer = self._own.buffer = np.empty(shape, self._source.dtype)
+            self._own.span = None
         rows = buffer[: stop - start]
-        self._host.read_into(start, rows)
+        if self._own.span != (start, stop):  # every round of boosting asks for the same targets
+            self._own.span = None
+            self._host.read_into(start, rows)
+            self._own.span = start, stop
         rows.flags.writeable = False
         return rows
 

@@ -1,12 +1,10 @@
 """The `gpugnok` command. Each subcommand imports what it needs, so that all start quickly."""
 
-import codecs
 import io
 import os
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from contextlib import closing
 from functools import cache
 from pathlib import Path
@@ -17,7 +15,7 @@ from gpugnok.config import config_context
 from gpugnok.errors import DeviceError, InputError, TrainingCancelled
 
 if TYPE_CHECKING:
-    from gpugnok.sqlgate.session import Session
+    from gpugnok.sqlgate.shell.commands import Runner
 
 INTERRUPTED = 130  # 128 + SIGINT, as shells report it
 PIPE_CLOSED = 141  # 128 + SIGPIPE
@@ -78,36 +76,24 @@ def _parser() -> ArgumentParser:
 
 def _sql(given: Namespace) -> int:
     from gpugnok.sqlgate.session import Session
-    from gpugnok.sqlgate.shell import output
+    from gpugnok.sqlgate.shell.commands import Runner, decode_script
 
     if len(given.command) + len(given.file) > 1:
         raise InputError("give one -c or one -f; separate statements with ';'")
     if (given.database or "").lower().endswith(".sql"):
         raise InputError(f"{given.database} is a script, not a database; run it with -f")
-    write, is_table = getattr(output, f"write_{given.format}"), given.format == "table"
-    if not is_table and isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
-
-    def show(script: str) -> None:
-        _warn_once.cache_clear()
-        with closing(session.run(script, in_parts=not is_table)) as results:
-            for result in results:
-                if result.is_continued and given.format == "csv":
-                    write(result.rows, sys.stdout, header=False)
-                elif not result.is_status:
-                    write(result.rows, sys.stdout)
-                sys.stdout.flush()
-
     session = Session(given.database, given.device, progress=sys.stderr.isatty())
+    runner = Runner(session, given.format, _tell)
+    _warn_once.cache_clear()
     with closing(session), config_context(cluster=given.cluster):
         if given.command:
-            show(given.command[0])
+            runner.run(given.command[0])
         elif given.file:
-            show(_decode(given.file[0].read_bytes(), str(given.file[0])))
+            runner.read(given.file[0])
         elif sys.stdin.isatty():
-            _shell(session, show)
+            _shell(runner)
         else:
-            show(_decode(sys.stdin.buffer.read(), "standard input"))
+            runner.run(decode_script(sys.stdin.buffer.read(), "standard input"))
     return 0
 
 
@@ -119,28 +105,20 @@ def _doctor(given: Namespace) -> int:
     return 0 if doctor.run(Console()) else 1
 
 
-def _shell(session: "Session", show: Callable[[str], None]) -> None:
+def _shell(runner: "Runner") -> None:
     from gpugnok.sqlgate.shell.repl import statements
 
-    _tell(f"gpugnok {__version__}. End a statement with ';'. Ctrl-C cancels, Ctrl-D leaves.")
-    for script in statements(session, _tell):
+    _tell(f"gpugnok {__version__}. End a statement with ';'. Ctrl-C cancels; .help tells more.")
+    for script in statements(runner.session, _tell):
+        _warn_once.cache_clear()
         try:
-            show(script)
+            runner.run(script)
         except KeyboardInterrupt:
             _tell("\ninterrupted")
         except BrokenPipeError:
             raise
         except _EXPECTED as error:
             _tell_error(error)
-
-
-def _decode(content: bytes, source: str) -> str:
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {line} of {source} is not UTF-8; save it as UTF-8") from None
 
 
 @cache

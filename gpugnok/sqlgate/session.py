@@ -106,6 +106,15 @@ class Session:
             query = "SELECT table_name, column_name FROM duckdb_columns() WHERE NOT internal"
             return [name for pair in workspace.database.execute(query) for name in pair]
 
+    def function_names(self) -> list[str]:
+        with self._workspace(anywhere=True, quiet=True) as workspace:
+            query = "SELECT DISTINCT function_name AS f FROM duckdb_functions() WHERE f ~ ?"
+            return [
+                name
+                for (name,) in workspace.database.execute(query, "[a-z]\\w*")
+                if not name.startswith("gpugnok_")
+            ]
+
     def _execute(self, statement: Statement) -> StatementResult:
         match statement:
             case CreateModel():

@@ -12,6 +12,7 @@ from gpugnok.sqlgate.catalog.store import Catalog
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.functions import ModelFunctions
 from gpugnok.sqlgate.parse.calls import Call, first_call
+from gpugnok.sqlgate.parse.misuse import hinting
 from gpugnok.sqlgate.parse.positions import placed
 from gpugnok.sqlgate.parse.statements import QUERY_VERBS, Forwarded
 
@@ -47,7 +48,7 @@ class QueryContext:
     def resolved(self, statement: Forwarded) -> Iterator[Forwarded]:
         """The statement as DuckDB can run it, while the block lasts."""
         self.functions.prepare(statement)
-        with ExitStack() as cleanup:
+        with hinting(statement), ExitStack() as cleanup:
             while call := first_call(statement, self.functions.is_users):
                 with placed(statement.place(call.start)):
                     query = self._result(call, cleanup)

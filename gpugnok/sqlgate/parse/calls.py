@@ -24,7 +24,7 @@ class _Signature(NamedTuple):
 
 
 _SCORING = _Signature(("rows",), 1, "table or (query)", ("version", "threshold"))
-_SIGNATURES = {
+SIGNATURES = {
     **dict.fromkeys(("predict", "explain_predict"), _SCORING),
     **dict.fromkeys(("evaluate", "confusion_matrix"), _SCORING._replace(required=0)),
     "roc_curve": _Signature(("rows",), 0, _SCORING.usage),
@@ -32,7 +32,7 @@ _SIGNATURES = {
     "forecast": _Signature(("h", "level", "future"), 1, "h, future := rows"),
     "backtest": _Signature(("rows", "horizon", "windows"), 2, "rows, horizon := h, windows := 3"),
 }
-_MAYBE = re.compile("|".join(_SIGNATURES), re.IGNORECASE)
+_MAYBE = re.compile("|".join(SIGNATURES), re.IGNORECASE)
 # Their text is kept and run later, when the rows that were scored now would be gone.
 _KEPT = re.compile(
     r"PREPARE |CREATE (OR REPLACE )?(TEMP |TEMPORARY )?(RECURSIVE )?(VIEW|MACRO|FUNCTION) "
@@ -112,7 +112,7 @@ def _is_call(
         return any(_keyword(words, comma + 1) in ("future", "version") for comma in inner.commas)
     if function in ("evaluate", "weights", "trials"):  # with the name alone, each is a macro
         return words[opened + 2] == ","
-    return function == "predict" or (function in _SIGNATURES and not is_users(function))
+    return function == "predict" or (function in SIGNATURES and not is_users(function))
 
 
 def _keyword(words: list[str], at: int) -> str:
@@ -154,7 +154,7 @@ def _call(
 ) -> Call:
     opened = inner.opened
     head, name = tokens[opened - 1], tokens[opened + 1]
-    signature = _SIGNATURES[function := head.text.lower()]
+    signature = SIGNATURES[function := head.text.lower()]
     if (given := _arguments(signature, words, inner, closed)) is None:
         cause = (
             f"{function} takes a model's name{' and rows' * bool(signature.parameters)}:"

@@ -1,6 +1,8 @@
-"""Statements that DuckDB would accept, and that would break a model's function or the database."""
+"""Mistaken statements: those that would break a model's function or the database, and BigQuery's."""
 
+import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from gpugnok.sqlgate.catalog.store import Catalog
 from gpugnok.sqlgate.parse.lexer import Token, fold, tokenize, unquote
@@ -11,6 +13,40 @@ PROBA = "_proba"
 _QUALIFIERS = ("OR", "REPLACE", "TEMP", "TEMPORARY", "UNIQUE", "IF", "NOT", "EXISTS")
 # After these, a name and a bracket are no call.
 _BEFORE_OTHER_NAMES = ("TABLE", "EXISTS", "ON", "REFERENCES", "PRIMARY", "FOREIGN", ".")
+_BIGQUERY_CALL = re.compile(r"\bML\s*\.\s*(\w+)\s*\(", re.IGNORECASE)
+_OUR_SPELLINGS = {
+    **{name.upper(): f"{name}('name', rows)" for name in ("predict", "explain_predict")},
+    **{
+        name.upper(): f"{name}('name' [, rows])"
+        for name in ("evaluate", "confusion_matrix", "roc_curve")
+    },
+    **dict.fromkeys(
+        (
+            "WEIGHTS",
+            "FEATURE_IMPORTANCE",
+            "CENTROIDS",
+            "PRINCIPAL_COMPONENTS",
+            "ARIMA_COEFFICIENTS",
+        ),
+        "weights('name')",
+    ),
+    **dict.fromkeys(("TRAINING_INFO", "FEATURE_INFO"), "DESCRIBE MODEL name"),
+    "FORECAST": "forecast('name', h)",
+    "TRIAL_INFO": "trials('name')",
+}
+
+
+@contextmanager
+def hinting(statement: Forwarded) -> Iterator[None]:
+    """Only a failure gets the hint, as a user may have a schema named `ml`."""
+    try:
+        yield
+    except StatementError as error:
+        call = _BIGQUERY_CALL.search(statement.text)
+        if call is None or (ours := _OUR_SPELLINGS.get(name := call[1].upper())) is None:
+            raise
+        cause = f"ML.{name} is BigQuery's spelling, and here it is {ours}. {error}"
+        raise StatementError(cause, statement.place(call.start())) from None
 
 
 def refuse_misuse(statement: Forwarded, catalog: Catalog) -> None:

@@ -8,7 +8,8 @@ import math
 import re
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, TextIO
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 from gpugnok.data.sql_text import literal
 from gpugnok.sqlgate.catalog.listings import Listing, Rows
@@ -20,6 +21,8 @@ MAX_TABLE_ROWS = 100
 
 _SLICE_ROWS = 100_000
 _UNLIMITED_WIDTH = 1_000_000
+_WRAPPED_WIDTH = 32  # text is wrapped to no less, which keeps a time stamp whole
+_GAP = 3  # between columns
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
@@ -31,43 +34,63 @@ class _Json(str):
     """Text that is JSON already."""
 
 
+class _Column(NamedTuple):
+    name: str
+    type: str
+    #: None is NULL.
+    cells: list[str | None]
+    has_numbers: bool = False
+
+    @property
+    def width(self) -> int:
+        from rich.cells import cell_len
+
+        texts = (self.name, self.type, *("NULL" if cell is None else cell for cell in self.cells))
+        return max(cell_len(line) for text in texts for line in text.split("\n"))
+
+    @property
+    def least_width(self) -> int:
+        return self.width if self.has_numbers else min(self.width, _WRAPPED_WIDTH)
+
+
 def write_table(table: Rows, stream: TextIO) -> None:
-    """For reading: long results lose their middle, and numbers their last digits."""
+    """For reading: long or wide results lose their middle, and numbers their last digits."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    def text(value: object) -> Text:
-        return Text("NULL", style="dim") if value is None else Text(_readable(value))
+    def text(cell: str | None) -> Text:
+        return Text("NULL", style="dim") if cell is None else Text(cell)
 
     console = Console(file=stream, width=None if stream.isatty() else _UNLIMITED_WIDTH)
-    half = MAX_TABLE_ROWS // 2
-    is_cut = table.num_rows > MAX_TABLE_ROWS
-    parts = [table.slice(0, half), table.slice(table.num_rows - half, half)] if is_cut else [table]
-    values = [row for part in parts for row in _rows(part)]
-    rows = [list(map(text, row)) for row in values]
-    names = list(map(text, table.column_names))
-    if is_cut:
-        rows.insert(half, [Text("…")] * len(names))
-
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for at, name in enumerate(names):
-        has_numbers = any(type(row[at]) in (int, float, Decimal) for row in values)
-        grid.add_column(name, justify="right" if has_numbers else "left", overflow="fold")
-    for row in rows:
-        grid.add_row(*row)
-    unlimited = console.options.update_width(_UNLIMITED_WIDTH)
-    if len(rows) == 1 and console.measure(grid, options=unlimited).maximum > console.width:
+    columns, notes = _columns(table), []
+    if table.num_rows > MAX_TABLE_ROWS:
+        notes.append(f"{table.num_rows:,} rows, {MAX_TABLE_ROWS} shown")
+    if table.num_rows == 1 and sum(each.width + _GAP for each in columns) - _GAP > console.width:
         grid = Table.grid(padding=(0, 2))
-        grid.add_column(style="bold", overflow="fold")
-        grid.add_column(overflow="fold")
-        for name, cell in zip(names, rows[0], strict=True):
-            grid.add_row(name, cell)
+        for style in ("bold", "dim", ""):
+            grid.add_column(style=style, overflow="fold")
+        for column in columns:
+            grid.add_row(*map(text, (column.name, column.type, *column.cells)))
+    else:
+        if (count := _fitting(columns, console.width)) < len(columns):
+            notes.append(f"{len(columns):,} columns, {count} shown")
+            dots = _Column("…", "", ["…"] * len(columns[0].cells))
+            columns[count - count // 2 : len(columns) - count // 2] = [dots]
+        grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for column in columns:
+            grid.add_column(
+                Text.assemble(column.name, "\n", (column.type, "dim not bold")),
+                justify="right" if column.has_numbers else "left",
+                overflow="fold",
+                no_wrap=column.least_width == column.width,
+            )
+        for row in zip(*(column.cells for column in columns), strict=True):
+            grid.add_row(*map(text, row))
     console.print(grid)
-    if is_cut:
-        note = f"{table.num_rows:,} rows, {MAX_TABLE_ROWS} shown; --format csv gives them all"
-        console.print(Text(note, style="dim"))
+    if notes:
+        console.print(Text("; ".join([*notes, "--format csv gives them all"]), style="dim"))
     console.print()
 
 
@@ -97,6 +120,42 @@ def write_json(table: Rows, stream: TextIO) -> None:
 def printable(text: str) -> str:
     """Text that cannot steer a terminal: control characters are spelt out."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def _columns(table: Rows) -> list[_Column]:
+    half = MAX_TABLE_ROWS // 2
+    is_cut = table.num_rows > MAX_TABLE_ROWS
+    parts = [table.slice(0, half), table.slice(table.num_rows - half, half)] if is_cut else [table]
+    rows, columns = [row for part in parts for row in _rows(part)], []
+    for at, (name, kind) in enumerate(zip(table.column_names, _types(table), strict=True)):
+        cells = [None if row[at] is None else _readable(row[at]) for row in rows]
+        cells[half:half] = ["…"] * is_cut
+        has_numbers = any(type(row[at]) in (int, float, Decimal) for row in rows)
+        columns.append(_Column(printable(name), kind.lower(), cells, has_numbers))
+    return columns
+
+
+def _types(table: Rows) -> list[str]:
+    if isinstance(table, Listing):
+        return [kind for _, kind in table.columns]
+    import duckdb
+
+    with duckdb.connect() as connection:
+        kinds = connection.from_arrow(table.slice(0, 0)).types
+    # A type with arguments, such as a struct, may be wider than its values.
+    return [
+        kind.id.replace(" with time zone", "tz") if re.search(r"[( ]", str(kind)) else str(kind)
+        for kind in kinds
+    ]
+
+
+def _fitting(columns: list[_Column], width: int) -> int:
+    """How many columns there is room for, taken from both ends in turn; at least one."""
+    needs = [column.least_width + _GAP for column in columns]
+    if sum(needs) - _GAP <= width:
+        return len(columns)
+    in_turn = [need for pair in zip(needs, reversed(needs), strict=True) for need in pair]
+    return max(sum(total + len("…") <= width for total in accumulate(in_turn)), 1)
 
 
 def _rows(table: Rows, *, as_json: bool = False) -> Iterator[tuple[Any, ...]]:

@@ -11,17 +11,20 @@ from gpugnok.data.sql_text import identifier
 from gpugnok.errors import InputError
 from gpugnok.estimators.registry import model_types
 from gpugnok.sqlgate.execute.options import option_names
+from gpugnok.sqlgate.parse.calls import SIGNATURES
 from gpugnok.sqlgate.parse.lexer import is_complete
 from gpugnok.sqlgate.session import Session
+from gpugnok.sqlgate.shell.commands import COMMANDS
 
 _HISTORY_LENGTH = 1000
 _LINE_BREAK = "\x1e"  # in the history file, which has a line for each statement
-_LEAVING = ("exit", "quit", ".exit", ".quit")
+_LEAVING = ("exit", "quit")
+_OF_MODELS = (*SIGNATURES, "model_versions")
 _WORDS = """
     ALTER AS CANCEL COPY CREATE DESCRIBE DISTINCT DROP EXISTS EXPORT FROM GRID GROUP HAVING IMPORT
     INSERT JOIN LIMIT MODEL MODELS OPTIONS ORDER REPLACE RESTORE RETURNS SELECT SHOW SUMMARIZE TABLE
     TRAINING TYPE USING VERSION VIEW WHERE WITH
-    backtest( evaluate( forecast( predict( training_runs() trials( weights(
+    RENAME TRANSFORM models() training_runs()
 """
 
 
@@ -44,7 +47,7 @@ def statements(session: Session, tell: Callable[[str], None]) -> Iterator[str]:
             if not script and line.strip(" ;").lower() in _LEAVING:
                 return
             script += line + "\n"
-            if is_complete(script):
+            if is_complete(script) or script.lstrip().startswith("."):
                 remember(script.strip())
                 yield script
                 script = ""
@@ -53,15 +56,18 @@ def statements(session: Session, tell: Callable[[str], None]) -> Iterator[str]:
 def completions(session: Session, before: str, word: str) -> list[str]:
     """What `word` may become, after the text `before`."""
     typed = re.search(r"(?is).*\bTYPE\s*'(\w+)'\s*OPTIONS\s*\((?:[^()]|\([^()]*\))*$", before)
-    if re.search(r"(?i)\bTYPE\s*'$", before):
+    called = re.search(r"(\w+)\s*\(\s*'$", before)
+    if not before.strip() and word.startswith("."):
+        known = list(COMMANDS)
+    elif before.strip() in (".mode", ".timer"):
+        known = COMMANDS[before.strip()][0].split("|")
+    elif re.search(r"(?i)\bTYPE\s*'$", before):
         known = list(model_types())
-    elif re.search(
-        r"(?i)\bMODEL\s+$|\b(backtest|evaluate|forecast|predict|trials|weights)\s*\(\s*'$", before
-    ):
+    elif re.search(r"(?i)\bMODEL\s+$", before) or (called and called[1].lower() in _OF_MODELS):
         known = session.catalog.names()
     elif typed and typed[1].lower() in model_types() and re.search(r"[(,]\s*$", before):
         known = list(option_names(model_types()[typed[1].lower()]))
-    elif before.count("'") % 2:
+    elif before.count("'") % 2 or before.strip() == ".read":
         folder = word[: word.rfind("/") + 1]
         entries = Path(folder).expanduser().iterdir()
         known = [folder + entry.name + "/" * entry.is_dir() for entry in entries]
@@ -69,8 +75,12 @@ def completions(session: Session, before: str, word: str) -> list[str]:
         known += [f"{name}*" for name in known if name.endswith("/")]
     else:
         names = (*session.catalog.names(), *session.table_and_column_names())
+        # Else CREA and FRO would have many endings.
+        is_keyword = word.isupper() and any(each.startswith(word) for each in _WORDS.split())
+        functions = () if is_keyword else (*_OF_MODELS, *session.function_names())
         known = [
             *_WORDS.split(),
+            *(f"{name}(" for name in functions),
             *(name if name.isidentifier() else identifier(name) for name in names),
         ]
     return sorted(

@@ -1,4 +1,4 @@
-"""Mistaken statements: those that would break a model's function or the database, and BigQuery's."""
+"""Mistaken statements: BigQuery's, and those that would break a function or the database."""
 
 import re
 from collections.abc import Iterator

@@ -5,6 +5,7 @@ import datetime as dt
 import gzip
 import io
 import random
+import re
 import subprocess
 import sys
 import warnings
@@ -30,6 +31,7 @@ TABLE = {
     "count": [1200, 3, 45000],
     "ok": [True, False, True],
 }
+LONG = "n,x,word\n" + "".join(f"{n},{n / 8},w{n % 7}\n" for n in range(20_000))
 HEADER, *ROWS = CLEAN.splitlines(keepends=True)
 
 
@@ -55,6 +57,11 @@ def read(connection, tmp_path):
     return read
 
 
+@pytest.fixture
+def quiet():
+    warnings.filterwarnings("ignore", ".* has .* read as ")
+
+
 def written(separator=",", quoting=csv.QUOTE_MINIMAL, **columns):
     header, *rows = csv.reader(io.StringIO(CLEAN))
     cells = dict(zip(header, zip(*rows, strict=True), strict=True)) | columns
@@ -72,7 +79,6 @@ SAME = {
     "BOM": "\ufeff" + written(quoting=csv.QUOTE_ALL),
     "UTF-16": written("\t").encode("utf-16"),
     "UTF-16, unmarked": CLEAN.encode("utf-16-be"),
-    "decomposed accents": CLEAN.replace("ü", "u\u0308"),
     "blank lines": "\n" + CLEAN.replace("\n", "\n\n"),
     "blank rows": HEADER + ",,,,\n  \n" + "".join(ROWS) + ",,,,\n",
     "comments": "# made by hand\n" + CLEAN + "# the end\n",
@@ -83,6 +89,10 @@ SAME = {
     "sep=": "sep=;\n" + written(";"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing separators in rows": HEADER + "".join(ROWS).replace("\n", ",\n"),
+    "capitals": written(ok=["TRUE", "False", "TRUE"]),
+}
+ANNOUNCED = {
+    "decomposed accents": CLEAN.replace("ü", "u\u0308"),
     "decimal commas": written(";", amount=["1234,5", "-2250,75", "0,25"]),
     "thousands points": written(
         ";", amount=["1.234,5", "-2.250,75", ",25"], count=["1.200", "3", "45.000"]
@@ -97,7 +107,6 @@ SAME = {
     "year first": written(day=["2024/01/02", "2024/1/15", "2024/11/28"]),
     "month names": written(day=["2 Jan 2024", "15-JAN-24", "28 November 2024"]),
     "month names first": written(day=["Jan 2, 2024", "January 15 2024", "Nov 28, 2024"]),
-    "capitals": written(ok=["TRUE", "False", "TRUE"]),
 }
 
 
@@ -106,17 +115,28 @@ def test_it_gives_the_clean_table(read, content):
     assert repr(read(content)) == repr(TABLE)
 
 
+@pytest.mark.parametrize("content", ANNOUNCED.values(), ids=ANNOUNCED)
+def test_another_format_gives_the_clean_table_and_one_warning(read, content):
+    with pytest.warns(UserWarning, match="column '[a-z]+' has .+ read as") as caught:
+        assert repr(read(content)) == repr(TABLE)
+    assert len(caught) == 1
+
+
 @pytest.mark.parametrize(
     ("content", "note"),
     [
-        ("Sales in 2024,,,,\n,,,,\n" + CLEAN, "starts below line 1, 'Sales in 2024'"),
-        ("Exported,2024-12-01\nRows,3\n\n" + CLEAN, "starts below line 1, 'Exported'"),
+        ("Sales in 2024,,,,\n,,,,\n" + CLEAN, "line 1: 'Sales in 2024' was left out as a title"),
+        (
+            "Exported,2024-12-01\nRows,3\n\n" + CLEAN,
+            "line 1: 'Exported' was left out as a title, with 1 more",
+        ),
         (CLEAN + "Figures are provisional\n", "line 5: 'Figures are provisional' was left out"),
         (CLEAN + "\nSource: us, and them,,,\n", "line 6: 'Source: us' was left out"),
         (CLEAN + "Total,,-1016,46203,\n", "line 5: 'Total' was left out"),
         (CLEAN.encode("cp1252"), "was read as Windows-1252"),
-        (written(amount=["$1,234.50", "-$2,250.75", "$0.25"]), r"'amount'.*their unit, '\$'"),
-        (written(count=["1200 kg", "3 kg", "45000 kg"]), "'count'.*their unit, 'kg'"),
+        (written(amount=["$1,234.50", "-$2,250.75", "$0.25"]), r"'\$1,234.50' read as 1234.5"),
+        (written(count=["1200 kg", "3 kg", "45000 kg"]), "'count' has '1200 kg' read as 1200"),
+        (CLEAN + ",Total,-1016,46203,\n", "line 5: 'Total' was left out as a total"),
     ],
 )
 def test_it_gives_the_clean_table_and_says_what_it_did(read, content, note):
@@ -133,25 +153,15 @@ def test_it_gives_the_clean_table_and_says_what_it_did(read, content, note):
         ("a,b\nx,y\n" + "x,y,z\n" * 9, "line 3: it has 3 fields"),
         (CLEAN + '2024-01-03,"Rome,1,1,true\n', "line 5: a quote is not closed"),
         (written(day=["02/01/2024"] * 3), "line 2, column 'day': '02/01/2024' is ambiguous"),
-        (written(day=["13/01/2024", "01/13/2024", "13/01/2024"]), "column 'day'.*not written as"),
-        (written(day=["2/1/2024", "30/2/2024", "1/3/2024"]), "'day': no such date as 30/2/2024"),
-        (
-            written(day=["2024-01-02", "soon", "2024-01-03"]),
-            "line 3, column 'day': 'soon' is not a",
-        ),
+        (written(day=["2/1/2024", "30/2/2024", "1/3/2024"]), "'day': no such value as 30/2/2024"),
         ('a,b\n1,"2,250"\n2,"3,125"\n', "line 2, column 'b': '2,250' is ambiguous"),
         ("a;b\n1;7\n2;2.250\n", "line 3, column 'b': '2.250' is ambiguous"),
-        (written(";", amount=["1,5", "2.5", "3,5"]), "column 'amount'.*not written as"),
-        (
-            written(amount=["1", "#DIV/0!", "3"]),
-            "line 3, column 'amount': '#DIV/0!' is not a number",
-        ),
-        (written(amount=["1", "2", "3 million"]), "line 4, column 'amount': '3 million' is not a"),
         ("\n\n", "is empty"),
         (b"PK\3\4\0\0", "an Excel workbook"),
         (b"a,b\n1,\x81\x8d\n", "is not in UTF-8, UTF-16 or Windows-1252; save it as UTF-8"),
     ],
 )
+@pytest.mark.usefixtures("quiet")
 def test_what_is_ambiguous_is_refused_with_its_place(read, content, message):
     with pytest.raises(gg.InputError, match=r"s \[1\]\.csv.*" + message):
         read(content)
@@ -170,6 +180,7 @@ def test_what_is_ambiguous_is_refused_with_its_place(read, content, message):
         ("zip,id\n02134,1\n10001," + "9" * 20, {"zip": ["02134", "10001"], "id": ["1", "9" * 20]}),
         ("land,n\nNA,1\nZA,2\n", {"land": ["NA", "ZA"], "n": [1, 2]}),
         ("sex,n\nNA,NA\nf,null\nm,2\n", {"sex": [None, "f", "m"], "n": [None, None, 2]}),
+        ("a,b\nx,y\n,\na,b", {"a": ["x"], "b": ["y"]}),
         ("a,b\nx,1\ny,\n", {"a": ["x", "y"], "b": [1, None]}),
         ("a,b\nTotal,1\nx,2\nTotal,3\n", {"a": ["Total", "x", "Total"], "b": [1, 2, 3]}),
         ("a,b\n1,2.250\n", {"a": [1], "b": [2.25]}),
@@ -179,15 +190,104 @@ def test_what_is_ambiguous_is_refused_with_its_place(read, content, message):
         ('"a"" $x;--",b\n"1,5",1\n', {'a" $x;--': [1.5], "b": [1]}),
     ],
 )
+@pytest.mark.usefixtures("quiet")
 def test_small_files_are_read_as_people_would_read_them(read, content, expected):
     assert repr(read(content)) == repr(expected)
 
 
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["192.168.100.101", "192.168.100.102"],
+        ["555.123.456", "555.987.654"],
+        ["003.0", "038.9", "250.00"],
+        ["250.00", "-01.5"],
+        ["$5 million", "$12 billion"],
+        ["5 million", "12 million"],
+        ["$5 m", "$7 m"],
+        ["5 kg", "7 lb"],
+        ["0", "1", "2", "3+"],
+        ["1", "#DIV/0!", "3"],
+        ["1,5", "2.5", "3,5"],
+        ["2024-01-02", "soon", "2024-01-03"],
+        ["13/01/2024", "01/13/2024"],
+        ["FR", "NA", "ZA"],
+        ["Mild", "None", "Severe"],
+        ["Smith", "Null"],
+    ],
+    ids=" ".join,
+)
+def test_what_is_not_plainly_a_number_stays_text(read, cells):
+    numbers = ["7", "NA", "None", "Null"]
+    rows = "".join(f'"{cell}",{n}\n' for cell, n in zip(cells * 4, numbers * 4, strict=False))
+    assert read("a,n\n" + rows)["a"] == cells * 4
+
+
+def test_addresses_stay_text_beside_decimal_commas(read):
+    with pytest.warns(
+        UserWarning,
+        match="^[^;]*'x' has '1,5' read as 1.5; column 'n' has '1.100.200.200' read as 1100200200$",
+    ):
+        table = read("ip;x;n\n10.168.100.101;1,5;1.100.200.200\n192.168.100.102;2;1.900.000\n")
+    assert table["ip"] == ["10.168.100.101", "192.168.100.102"]
+
+
+def test_a_reading_that_another_column_decides_is_shown(read):
+    with pytest.warns(UserWarning, match="column 'a' has '1.250' read as 1250; column 'b'"):
+        assert read("a\tb\n1.250\t38,40\n") == {"a": [1250], "b": [38.4]}
+
+
+def test_a_marker_among_text_is_announced_wherever_it_is(read):
+    content = LONG.replace("\n9000,1125.0,w5", "\n9000,1125.0,NA") + "NA,1,w\n"
+    with pytest.warns(UserWarning, match="csv.: column 'word' has 'NA' read as NULL$"):
+        assert read(content)["word"][8999:9002] == ["w4", None, "w6"]
+
+
+def test_a_total_is_left_out_only_if_it_holds_the_sums(read):
+    firms = "firm,land,sales,staff\nBP,UK,210,7\nShell,UK,316,8\n"
+    assert read(firms + "Total,FR,237,9\n")["firm"] == ["BP", "Shell", "Total"]
+    with pytest.warns(UserWarning, match="line 4: 'Total' was left out as a total"):
+        assert read(firms + "Total,,526,15\n")["firm"] == ["BP", "Shell"]
+    with pytest.warns(UserWarning, match="line 4: 'Subtotal' was left out as a total"):
+        assert read("a,b\nx,1\ny,-1\nSubtotal,0\nTotal,0\n")["a"] == ["x", "y"]
+    with pytest.warns(UserWarning, match="line 4: 'Total' was kept, as only some"):
+        assert read(firms + "Total,FR,237,15\n")["firm"] == ["BP", "Shell", "Total"]
+
+
+def test_a_second_line_of_the_header_is_named(read):
+    with pytest.warns(UserWarning, match="line 2: it has text where the other rows have numbers"):
+        assert read(HEADER + ",,EUR,items,\n" + "".join(ROWS))["count"][:2] == ["items", "1200"]
+
+
+def test_dates_name_columns_of_numbers(read):
+    table = read("state,1/22/20,1/23/20\nOhio,0,1\nUtah,2,3\n")
+    assert table == {"state": ["Ohio", "Utah"], "1/22/20": [0, 2], "1/23/20": [1, 3]}
+
+
+@pytest.mark.parametrize("above", ["n,x,word\n", LONG], ids=["early", "late"])
+def test_a_backslash_may_escape_a_quote(read, above):
+    rows = r"""1,1,"say \"hi\", Al" 2,2,"5\"" 3,3,"C:\\" 4,4,D:\new""".replace('" ', '"\n')
+    assert read(above + rows)["word"][-4:] == ['say "hi", Al', '5"', "C:\\", "D:\\new"]
+
+
+def test_files_have_a_filename_column_when_it_is_asked_for(connection, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.csv").write_text("x\n1\n")
+    (tmp_path / "b.csv").write_text("x\n2\n", "utf-16")
+    (tmp_path / "own.tsv").write_text("filename\tx\ncat.png\t3\n")
+    for sql, rows in {
+        "SELECT filename FROM '*.csv'": [("a.csv",), ("b.csv",)],
+        "SELECT *, filename FROM '*.csv'": [(1, "a.csv"), (2, "b.csv")],
+        "SELECT t.x FROM '*.csv' t WHERE t.filename = 'b.csv'": [(2,)],
+        "SELECT *, 'é' AS filename FROM 'a.csv'": [(1, "é")],
+        "SELECT filename FROM 'own.tsv'": [("cat.png",)],
+        "FROM '*.csv'": [(1,), (2,)],
+    }.items():
+        assert connection.sql(csv_files.with_own_reader(sql)).fetchall() == rows
+
+
 def test_a_bad_column_stops_only_the_queries_that_use_it(read):
     assert read(written(day=["02/01/2024"] * 3), columns="count") == {"count": TABLE["count"]}
-
-
-LONG = "n,x,word\n" + "".join(f"{n},{n / 8},w{n % 7}\n" for n in range(20_000))
 
 
 @pytest.mark.parametrize(
@@ -200,6 +300,7 @@ LONG = "n,x,word\n" + "".join(f"{n},{n / 8},w{n % 7}\n" for n in range(20_000))
         (",,\n5,1,w", [5, 1.0, "w"]),
     ],
 )
+@pytest.mark.usefixtures("quiet")
 def test_a_surprise_far_down_the_file_is_seen(read, line, expected):
     table = read(LONG + line + "\n")
     assert (len(table["n"]), repr([column[-1] for column in table.values()])) == (
@@ -209,14 +310,16 @@ def test_a_surprise_far_down_the_file_is_seen(read, line, expected):
 
 
 def test_a_clean_file_is_read_in_place_and_a_changed_one_anew(read, tmp_path):
-    assert read(gzip.compress(LONG.encode()), "a.csv.gz") == read(LONG + "\n")
+    assert read(gzip.compress(LONG.encode()), "a.csv.gz") == read(LONG + "\n,,\n")
     assert not (tmp_path / "scratch").exists()
-    with pytest.raises(gg.InputError, match="line 20002, column 'x': 'oops' is not a number"):
-        read(LONG + "1,oops,w\n")
+    assert read(LONG + "1,oops,w\n")["x"][-2:] == ["2499.875", "oops"]
+    with pytest.raises(gg.InputError, match="line 20002: it has 4 fields"):
+        read(LONG + "1,2,w,4\n")
     with pytest.raises(gg.InputError, match="damaged or cut short"):
         read(gzip.compress(LONG.encode())[:-99], "a.csv.gz")
 
 
+@pytest.mark.usefixtures("quiet")
 def test_files_share_their_evidence_and_must_share_their_columns(read, tmp_path):
     (tmp_path / "1.csv").write_text("day,x\n01/02/2024,1\n")
     (tmp_path / "2.csv").write_text("X;day\n2.5;13/02/2024\n", "utf-16")
@@ -229,12 +332,14 @@ def test_files_share_their_evidence_and_must_share_their_columns(read, tmp_path)
         read(None, "*.tsv")
 
 
+@pytest.mark.usefixtures("quiet")
 def test_penguins_have_numbers(connection, shared_file):
     rows = connection.sql(f"FROM {literal(shared_file('penguins.csv'))}").to_arrow_table()
     assert [str(field.type) for field in rows.schema][2:6] == ["double"] * 2 + ["int64"] * 2
     assert (rows.num_rows, rows["body_mass_g"].null_count, rows["sex"].null_count) == (344, 2, 11)
 
 
+@pytest.mark.usefixtures("quiet")
 def test_the_redirect_gives_plain_errors_and_leaves_options_to_duckdb(connection, tmp_path):
     (path := tmp_path / "a.csv").write_text("a;b\n1,5;NA\n2;3\n")
     assert connection.sql(f"FROM {literal(path)}").fetchall() == [(1.5, None), (2.0, 3)]
@@ -268,6 +373,53 @@ def test_any_table_comes_back_from_any_dialect(read, seed):
         assert read(text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))) == table
 
 
+def is_plain_reading(text, value):
+    if value is None:
+        return text in ("", "NA", "null", "None", "?")
+    if isinstance(value, bool | dt.date):
+        return text.lower() == str(value).lower()
+    if isinstance(value, int | float):
+        plain = re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?", text)
+        return bool(plain) and float(text) == value
+    return text == value
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_cell_changes_unannounced(read, seed):
+    rng = random.Random(seed)
+    shapes = [
+        *("#", "-##", "#.##", "#.###", "#,##", "#,###", "#.###,#", "# ###", "0##", "0#.#", "#e-#"),
+        *("1##.1##.1##.1##", "$#", "$# million", "# kg", "#%", "(#)", "#-", "#+", "#_###", "0x#"),
+        *("2024-0#-1#", "0#/0#/2024", "2#/0#/2024", "# May 2024", "true", "FALSE", "yes", "#" * 20),
+        *("NA", "null", "None", "?", "", "FR", "Total", "w#", " w# ", "e\u0301", 'a "#"', "a\nb"),
+    ]
+    changed = 0
+    for at in range(12):
+        count, columns = rng.choice([3, 3, 30, 2500]), {}
+        for name in "abcd":
+            usual = rng.sample(shapes, rng.randint(1, 2))
+            drawn = rng.choices(usual, k=count)
+            drawn[rng.randrange(count)] = rng.choice(rng.choice([usual, shapes]))
+            columns[name] = [re.sub("#", lambda _: rng.choice("123456789"), s) for s in drawn]
+        writer = csv.writer(text := io.StringIO(), delimiter=rng.choice(",;\t|"))
+        writer.writerows([["id", *columns], *zip(range(count), *columns.values(), strict=True)])
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            assert read(text.getvalue(), f"{at}.csv", "id") == {"id": list(range(count))}
+        told = " ".join(str(warning.message) for warning in caught)
+        for name, texts in columns.items():
+            try:
+                values = read(None, f"{at}.csv", name)[name]
+            except gg.InputError as error:
+                told += str(error) * ("is ambiguous" in str(error))
+                values = [object()] * count
+            numbers = any(value is not None and not isinstance(value, str) for value in values)
+            same = is_plain_reading if numbers else lambda text, value: text == (value or "")
+            if not all(map(same, texts, values)):
+                assert f"column {name!r}" in told
+                changed += 1
+    assert 0 < changed < 48
+
+
 def test_reading_loads_neither_numba_nor_scikit_learn(tmp_path):
     (tmp_path / "a.csv").write_text(CLEAN)
     program = (
@@ -277,3 +429,15 @@ def test_reading_loads_neither_numba_nor_scikit_learn(tmp_path):
         "sys.exit(bool({'numba', 'sklearn'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+
+
+def test_a_model_names_the_stray_value_of_a_mostly_numeric_column(tmp_path):
+    few, many = [0, 1, 2, "3+"] * 10, [*range(39), "#REF!"]
+    rows = (f"{a},{b},{at % 3}\n" for at, (a, b) in enumerate(zip(few, many, strict=True)))
+    (path := tmp_path / "a.csv").write_text("few,many,y\n" + "".join(rows))
+    with pytest.warns(UserWarning, match=r"'few' is text that reads as numbers, but for '3\+'"):
+        gg.Ridge().fit(gg.Dataset(gg.read(path), label="y", features=["few"]))
+    with pytest.raises(
+        gg.InputError, match="'many' is text that reads as numbers, but for '#REF!'"
+    ):
+        gg.Ridge().fit(gg.Dataset(gg.read(path), label="y", features=["many"]))

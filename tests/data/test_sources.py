@@ -223,12 +223,13 @@ def test_json_keeps_zones_and_keys_that_differ_in_case(tmp_path):
     assert [column.cast(pa.int64())[0].as_py() for column in (a, other, instant)] == [1, 2, 0]
 
 
-def test_csv_files_go_through_the_careful_reader(tmp_path):
+def test_csv_files_go_through_the_careful_reader(tmp_path, recwarn):
     (path := tmp_path / "a.csv").write_text(
         "x;y;d\n1,5;NA;01/02/2024\n2,25;3;02/01/2024\n", "utf-16"
     )
     for source in (gg.read(path).select(["x", "y"]), gg.query(f"SELECT x, y FROM '{path}'")):
         assert source.to_arrow().to_pydict() == {"x": [1.5, 2.25], "y": [None, 3]}
+        assert "column 'x' has '1,5' read as 1.5" in str(recwarn.pop(UserWarning).message)
     with pytest.raises(gg.InputError, match=r"^'.*a\.csv', line 2, column 'd': .* is ambiguous"):
         gg.read(path).to_arrow()
 

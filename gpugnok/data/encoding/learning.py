@@ -113,14 +113,25 @@ def _levels(
     if not len(used) and not native:
         raise _all_missing(title)
     declared = column in table.declared
-    _check_count(title, len(used), int(counts[used].sum()), native, declared)
+    texts = dictionary.take(used[: MOST_CODES + 1]).to_pylist()
+    stray = None if declared else _stray(texts, counts[used[: len(texts)]])
+    advice = f"{title} is text that reads as numbers{stray}"
+    try:
+        _check_count(title, len(used), int(counts[used].sum()), native, declared)
+    except InputError as error:
+        if not stray:
+            raise
+        raise InputError(
+            f"{advice}; correct that value, or convert the column. As text, {error}"
+        ) from None
 
     weights: Counter[Level] = Counter()
-    for level, mass in zip(dictionary.take(used).to_pylist(), masses[used].tolist(), strict=True):
+    for level, mass in zip(texts, masses[used].tolist(), strict=True):
         weights[level] += mass
     levels, total = sorted(weights, key=lambda level: (-weights[level], level)), weights.total()
-    if not declared:
-        _warn_of_numbers(title, levels)
+    if stray is not None:
+        remedy = "convert it to numbers, or list it as categorical"
+        warn(f"{advice}. It is used as {len(levels):,} categories; {remedy}", UserWarning)
     absent = int(seen.counts[column][0] + counts[blank].sum())
     return tuple(levels), [weights[level] / total for level in levels], absent
 
@@ -141,12 +152,10 @@ def _check_count(title: str, levels: int, rows: int, native: bool, declared: boo
         )
 
 
-def _warn_of_numbers(title: str, levels: list[Level]) -> None:
-    words = [text for text in levels if not (isinstance(text, str) and _NUMBER.fullmatch(text))]
-    if len(levels) > 2 and 5 * len(words) <= len(levels):
-        but = f", but for {words[0]!r}" if words else ""
-        warn(
-            f"{title} is text that reads as numbers{but}. It is used as {len(levels):,} "
-            "categories; convert it to numbers, or list it as categorical",
-            UserWarning,
-        )
+def _stray(texts: list[Level], counts: Array) -> str | None:
+    """How to name the stray value of text that is mostly numbers; None for any other column."""
+    numeric = np.array([isinstance(t, str) and bool(_NUMBER.fullmatch(t)) for t in texts], bool)
+    mostly = 2 * counts[numeric].sum() > counts.sum() or 2 * numeric.sum() > len(texts)
+    if len(texts) <= 2 or not mostly:
+        return None
+    return "" if numeric.all() else f", but for {texts[numeric.argmin()]!r}"

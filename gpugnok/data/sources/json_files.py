@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gpugnok.data.sources.csv_files.spellings import ISO_DATES
+from gpugnok.data.sources.csv_files.formats import ISO_DATES
 from gpugnok.data.sources.duck import Connection, result
 from gpugnok.data.sql_text import file_list, identifier, literal
 from gpugnok.errors import InputError
@@ -50,16 +50,16 @@ def _date_types(
     connection: Connection, rows: str, names: Sequence[str], if_all_null: bool
 ) -> dict[str, str]:
     """Of those columns that hold nothing but dates or time stamps in ISO form."""
-    pairs = [(name, spelling) for name in names for spelling in reversed(ISO_DATES)]
+    pairs = [(name, kind) for name in names for kind in reversed(ISO_DATES)]
     tests = [
-        f"coalesce(bool_and(regexp_full_match({text}, {literal(spelling.pattern)})"
-        f" AND ({text} IS NULL OR TRY_CAST({text} AS {spelling.type}) IS NOT NULL)), {if_all_null})"
-        for text, spelling in ((identifier(name), spelling) for name, spelling in pairs)
+        f"coalesce(bool_and(regexp_full_match({text}, {literal(ISO_DATES[kind])})"
+        f" AND ({text} IS NULL OR TRY_CAST({text} AS {kind}) IS NOT NULL)), {if_all_null})"
+        for text, kind in ((identifier(name), kind) for name, kind in pairs)
     ]
     if not tests:
         return {}
     [answer] = _rows(connection, f"SELECT [{', '.join(tests)}] AS fits FROM {rows}")
-    return {name: s.type for (name, s), fits in zip(pairs, answer["fits"], strict=True) if fits}
+    return {name: kind for (name, kind), fits in zip(pairs, answer["fits"], strict=True) if fits}
 
 
 def _rows(connection: Connection, sql: str) -> list[dict[str, Any]]:

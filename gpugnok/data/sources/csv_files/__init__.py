@@ -8,6 +8,7 @@ loads Numba or scikit-learn, and Arrow is loaded with the first file.
 import re
 import secrets
 import threading
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,10 +25,10 @@ _MOST_REMEMBERED = 256
 _remembered: dict[tuple[object, ...], "Query | str"] = {}
 _lock = threading.Lock()
 _MOST_OPTIONS = 16
-_AUTO = re.compile(rb"(?i)read_csv_auto\s*\(")
+_CSV_PATH = re.compile(r"(?i)'(?:[^']|'')*\.[ct]sv(?:\.gz|\.zst)?'")
 
 
-def select_sql(path_or_glob: Paths, scratch: Path) -> str:
+def select_sql(path_or_glob: Paths, scratch: Path, filename: bool = False) -> str:
     """A SELECT over the files, for any connection.
 
     A file that DuckDB cannot read as it is gets a tidy copy in `scratch`, which the caller removes.
@@ -37,11 +38,11 @@ def select_sql(path_or_glob: Paths, scratch: Path) -> str:
     patterns = patterns_of(path_or_glob)
     files = [] if any("://" in pattern for pattern in patterns) else matching_files(patterns)
     if not files or not all(file.is_file() for file in files):  # they can be read only once
-        return f"SELECT * FROM read_csv({literal(patterns)})"
+        return f"SELECT * FROM read_csv({literal(patterns)}, filename = {filename})"
 
     from gpugnok.data.sources.csv_files.query import query_over
 
-    states = [(file.absolute(), file.stat()) for file in files]
+    states = [((file, file.absolute()), file.stat()) for file in files]
     key = (
         scratch,
         *((path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in states),
@@ -62,7 +63,7 @@ def select_sql(path_or_glob: Paths, scratch: Path) -> str:
             del _remembered[next(iter(_remembered))]
     if isinstance(known, str):
         raise InputError(known)
-    return known.sql
+    return known.sql(filename)
 
 
 def install(connection: "DuckDBPyConnection", scratch: Path) -> str:
@@ -76,10 +77,10 @@ def install(connection: "DuckDBPyConnection", scratch: Path) -> str:
     """
     from duckdb.func import FunctionNullHandling
 
-    def answer(want_error: bool, paths: Any) -> str | None:
+    def answer(want_error: bool, paths: Any, filename: bool) -> str | None:
         # An exception would reach the user inside DuckDB's account of a Python traceback.
         try:
-            return select_sql(paths, scratch)
+            return select_sql(paths, scratch, filename)
         except (InputError, OSError) as error:
             return str(error) if want_error else None
 
@@ -89,9 +90,12 @@ def install(connection: "DuckDBPyConnection", scratch: Path) -> str:
     )
     # To a macro, `delim = ';'` is a comparison, so options cannot be passed on.
     options = ", ".join(f"option{at} := NULL" for at in range(_MOST_OPTIONS))
+    rows = (
+        f"FROM query(coalesce({name}(false, path, {{0}}), error({name}(true, path, {{0}}))))".format
+    )
     connection.execute(
-        "CREATE OR REPLACE TEMP MACRO read_csv_auto(path) AS TABLE"
-        f" (FROM query(coalesce({name}(false, path), error({name}(true, path))))),"
+        f"CREATE OR REPLACE TEMP MACRO read_csv_auto(path) AS TABLE ({rows('false')}),"
+        f" (path, filename BOOLEAN) AS TABLE ({rows('filename')}),"
         f" (path, first_option, {options}) AS TABLE"
         " (FROM query(error('read_csv_auto takes no options here; call read_csv instead'"
         " || left(path::VARCHAR, 0))))"  # a constant error would be raised by this definition
@@ -100,11 +104,31 @@ def install(connection: "DuckDBPyConnection", scratch: Path) -> str:
 
 
 def with_own_reader(sql: str) -> str:
-    """The statement with its calls of `read_csv_auto` turned to `read_csv`. No position moves."""
-    if _AUTO.search(text := bytearray(sql.encode(errors="surrogatepass"))):
-        from duckdb import tokenize
+    """The statement with its calls of `read_csv_auto` turned to `read_csv`.
 
-        for start, _ in tokenize(sql):
-            if _AUTO.match(text, start):
-                text[start : start + len("read_csv_auto")] = b"read_csv     "
-    return text.decode(errors="surrogatepass")
+    A macro has no hidden columns, so a statement that asks CSV files for `filename` gets it as a
+    true one. Only then do positions move.
+    """
+    if not re.search("(?i)read_csv_auto|filename", sql):
+        return sql
+    from duckdb import tokenize
+
+    text = sql.encode(errors="surrogatepass")
+    starts = [0, *(start for start, _ in tokenize(sql)), len(text)]
+    tokens = [text[a:b].decode(errors="surrogatepass") for a, b in pairwise(starts)]
+    words = [token.strip().strip('"').lower() for token in tokens] + [""]
+    for at, pair in enumerate(pairwise(words)):
+        if pair[0] == "read_csv_auto" and pair[1].startswith("("):
+            tokens[at] = tokens[at].lower().replace("read_csv_auto", "read_csv     ")
+    tables = [
+        at + 1
+        for at, word in enumerate(words)
+        if word in ("from", "join") and not words[at + 1].startswith("(")
+    ]
+    asked = any(word == "filename" and before != "as" for before, word in pairwise(words))
+    if asked and len(tables) == 1 and (path := _CSV_PATH.match(tokens[tables[0]])):
+        tokens[tables[0]] = f"read_csv_auto({path[0]}, filename := true){path.string[path.end() :]}"
+        for at in range(len(words) - 3):  # the star now has it
+            if words[at : at + 4] == ["*", ",", "filename", "from"]:
+                tokens[at + 1 : at + 3] = " ", " "
+    return "".join(tokens)

@@ -1,275 +1,197 @@
-"""From the evidence of a set of files to the query that reads them."""
+"""From a set of files to the query that reads them, and to what the user is told of it."""
 
 import hashlib
-import secrets
+import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from contextlib import closing, suppress
+from itertools import filterfalse, groupby
 from pathlib import Path
+from typing import Any
 
+import duckdb
 import pyarrow as pa
 
-from gpugnok.data.sources.csv_files.evidence import Cell, Evidence
-from gpugnok.data.sources.csv_files.layout import CsvLayout, find_layout
-from gpugnok.data.sources.csv_files.scanning import Rows, Untidy, scan
-from gpugnok.data.sources.csv_files.spellings import DIGITS, PADDING, PLAIN, Spelling
-from gpugnok.data.sources.csv_files.tidying import write_tidy
+from gpugnok.config import current_config
+from gpugnok.data.sources.csv_files.columns import Column
+from gpugnok.data.sources.csv_files.formats import PADDING, conversion
+from gpugnok.data.sources.csv_files.layout import CsvLayout
+from gpugnok.data.sources.csv_files.scanning import FileScan
+from gpugnok.data.sources.duck import translated
 from gpugnok.data.sql_text import file_list, identifier, literal
 from gpugnok.errors import InputError
 
 _DUCKDB_LINE_BYTES = 2_000_000
-_AS_TEXT = "to keep it as text, use read_csv(…) in SQL"
+#: A total is often the sum of numbers that were rounded afterwards.
+_TOTAL_TOLERANCE = 1e-3
 
 
-@dataclass(frozen=True)
+def query_over(files: Sequence[Path], scratch: Path) -> "Query":
+    try:
+        return Query(files, scratch, None)
+    except InputError:
+        with suppress(InputError):  # lines that make no rows may do so if \" is a quote
+            return Query(files, scratch, "\\")
+        raise
+
+
 class Query:
-    sql: str
-    #: The tidy copies that it reads.
-    copies: list[Path]
-    #: What the user should be told.
-    notes: list[str]
+    """Files may differ in layout and in their columns' order, but not in their values' formats."""
 
+    def __init__(self, files: Sequence[Path], scratch: Path, escape: str | None) -> None:
+        #: What the user should be told.
+        self.notes: list[str] = []
+        self._columns: dict[str, Column] = {}
+        self._unnamed: set[Column] = set()
+        self._scans = [self._scanned(file, scratch, escape) for file in files]
+        self.copies = [scan.path for scan in self._scans if scan.path != scan.layout.file]
+        self._where = self._scans[0].where + " and others" * (len(files) > 1)
+        columns = self._columns.values()
+        for scan in self._scans:
+            for column in set(columns) - set(scan.columns) - self._unnamed:
+                has = next(other for other in self._scans if column in other.columns)
+                raise InputError(
+                    f"{has.where} has a column {column.name!r}, but {scan.where} has not; to fill "
+                    "it with NULL, use read_csv(…, union_by_name = true) in SQL"
+                )
 
-def query_over(files: Sequence[Path], scratch: Path) -> Query:
-    """Files may differ in layout and in their columns' order, but not in how values are spelt."""
-    profile = _FileProfile(scratch)
-    parts = []
-    for file in files:
+        #: The type that DuckDB parses a column as, if not text; and the SQL for its value.
+        self._types: dict[Column, str] = {}
+        self._values: dict[Column, str] = {}
+        self._numbers: set[Column] = set()
+        with translated(), closing(duckdb.connect()) as self._duckdb:
+            self._duckdb.execute(f"SET threads = {current_config().thread_count}")
+            self._duckdb.execute("SET enable_progress_bar = false")
+            shown = {side for column in columns if len(column.sides) == 1 for side in column.sides}
+            missing = self._markers_among_text()
+            changes = {c.name: self._read(c, shown, missing.get(c, set())) for c in columns}
+            self._filters = {scan: self._filter(scan) for scan in self._scans}
+        if changed := [f"column {name!r} has {how}" for name, how in changes.items() if how]:
+            self.notes.append(f"{self._where}: {'; '.join(changed)}")
+
+    def sql(self, filename: bool) -> str:
+        def select(scans: list[FileScan]) -> str:
+            names = {column: identifier(column.name) for column in scans[0].columns}
+            spare = [names.pop(c) for c in names.keys() & self._unnamed if not (c.seen or c.words)]
+            star = f"* EXCLUDE ({', '.join(spare)})" if spare else "*"
+            star += f" REPLACE ({', '.join(f'{self._values[c]} AS {names[c]}' for c in names)})"
+            if filename and "filename" not in self._columns:
+                given = {str(scan.path.absolute()): str(scan.layout.file) for scan in scans}
+                star += f", (MAP {literal(given)})[filename] AS filename"
+            return f"SELECT {star} FROM {self._call(scans)} WHERE {self._filters[scans[0]]}"
+
+        alike = groupby(
+            self._scans, lambda s: (s.columns, s.separator, s.end, s.skip, self._filters[s])
+        )
+        return " UNION ALL BY NAME ".join(select(list(scans)) for _, scans in alike)
+
+    def _scanned(self, file: Path, scratch: Path, escape: str | None) -> FileScan:
+        where, path = repr(str(file)), file.absolute()
+        folders = [name for name in path.parent.parts if "=" in name]  # columns, to DuckDB
+        copy = scratch.joinpath(hashlib.sha256(bytes(path)).hexdigest()[:16], *folders, "rows")
         try:
-            parts.append(profile.add(file))
+            layout = CsvLayout(file, escape)
+            new = {key: Column(name, layout.separator) for key, name in layout.names.items()}
+            scan = FileScan(layout, [*map(self._columns.setdefault, new, new.values())], copy)
+        except UnicodeError:
+            known = "UTF-8, UTF-16 or Windows-1252"
+            raise InputError(f"{where} is not in {known}; save it as UTF-8") from None
         except (OSError, pa.ArrowException) as error:
             if isinstance(error, OSError) and error.errno:
                 raise
-            raise InputError(f"{str(file)!r} is damaged or cut short: {error}") from None
-    readings = {name: _Column(profile, name).reading() for name in profile.columns}
+            raise InputError(f"{where} is damaged or cut short: {error}") from None
+        if layout.encoding == "cp1252":
+            self.notes.append(f"{where} was read as Windows-1252; if it looks wrong, save as UTF-8")
+        for lines, what in (layout.titles, "a title"), (scan.footer, "a note or a total"):
+            if lines:
+                more = f", with {len(lines) - 1} more below it" * (len(lines) > 1)
+                left = f"{lines[0].filled[0][:60]!r} was left out as {what}{more}"
+                self.notes.append(f"{where}, line {lines[0].line}: {left}")
+        if record := layout.subheading:
+            self.notes.append(
+                f"{where}, line {record.line}: it has text where the other rows have numbers or "
+                "dates, so those columns are text; remove it if it is part of the header"
+            )
+        named = [at for at, cell in enumerate(layout.header) if cell.strip()] or [len(new)]
+        self._unnamed.update(scan.columns[named[-1] + 1 :])  # from a separator that ends each line
+        return scan
 
-    def select(names: tuple[str, ...], group: list[Rows]) -> str:
-        options = {
-            "auto_detect": False,
-            "header": False,
-            "skip": group[0].skip,
-            "delim": group[0].separator,
-            "new_line": group[0].end.encode("unicode_escape").decode(),
-            "quote": '"',
-            "escape": '"',
-            "nullstr": ["", *profile.markers],
-            "columns": {name: readings[name.lower()][0] for name in names},
-        }
-        if (longest := max(rows.longest for rows in group)) > 2 * _DUCKDB_LINE_BYTES:
-            options["max_line_size"] = longest
-        listed = ", ".join(f"{key} = {literal(value)}" for key, value in options.items())
-        spare = [identifier(name) for name in names if profile.is_spare(name)]
-        changed = [
-            f"{sql} AS {identifier(name)}"
-            for name in names
-            if (sql := readings[name.lower()][1]) and not profile.is_spare(name)
+    def _markers_among_text(self) -> dict[Column, set[str]]:
+        """What stands for a missing number may stand for missing text too."""
+        markers = {m for c in self._columns.values() if c.conventions for m in c.markers if m}
+        found: dict[Column, set[str]] = {}
+        for scan in self._scans if markers else []:
+            texts, among = [c for c in scan.columns if not c.conventions], literal([*markers])
+            lists = [f"list(DISTINCT {c.text}) FILTER ({c.text} IN {among})" for c in texts]
+            for column, held in zip(texts, self._row(lists, scan), strict=True):
+                found.setdefault(column, set()).update(filterfalse(column.could_hold, held or []))
+        return found
+
+    def _read(self, column: Column, shown: set[str], missing: set[str]) -> str:
+        """Settle a column's SQL. Gives examples, if its cells are not read as they are written."""
+        try:
+            convention = column.convention(shown)
+        except InputError as error:  # raised by the queries that use the column
+            kind = "DATE" if "day" in column.sides else "DOUBLE"
+            self._values[column] = f"CAST(error({literal(str(error))}) AS {kind})"
+            return ""
+        text, kind = column.text, column.type(convention)
+        if markers := sorted(column.markers - {""} if convention else missing):
+            text = f"if({text} IN {literal(markers)}, NULL, {text})"
+        changes = [f"{marker!r} read as NULL" for marker in markers if kind == "VARCHAR"]
+        if value := conversion(text, convention, kind):
+            cause = literal(f"{self._where}, column {column.name!r}: no such value as ")
+            value = f"coalesce({value}, if({text} IS NULL, NULL, error({cause} || {text})))"
+            cells = [cell for cell, _ in column.examples.values()]
+            example = min(cells, key=lambda cell: cell.lstrip("+-").isdigit())
+            [reading] = self._row([conversion(literal(example), convention, kind)])
+            changes.append(f"{example!r} read as {reading}")
+        elif kind == "VARCHAR" and column.untidy:  # DuckDB's normalising ends a text at a NUL
+            value = f"if(contains({text}, chr(0)), {text}, nfc_normalize({text}))"
+            tidy = unicodedata.normalize("NFC", column.untidy.strip(PADDING))
+            changes.append(f"{column.untidy[:60]!r} read as {tidy[:60]!r}")
+        elif not (markers or column.untidy):
+            self._types[column] = kind
+        self._values[column] = value or f"CAST({text} AS {kind})"
+        if kind in ("BIGINT", "DOUBLE"):
+            self._numbers.add(column)
+        return ", and ".join(changes)
+
+    def _filter(self, scan: FileScan) -> str:
+        """What holds for every row, but for blank ones and for a total of the others."""
+        first, rows = scan.columns[0], "true"
+        if "" in first.markers or first.untidy or len(scan.columns) == 1:
+            rows = " OR ".join(f"{column.text} IS NOT NULL" for column in scan.columns)
+        if not scan.totals:
+            return rows
+        column, label, line = scan.totals[0]
+        labels = literal([text for _, text, _ in scan.totals])
+        total = f"coalesce({identifier(column.name)}::VARCHAR IN {labels}, false)"
+        numbers = [f"{self._values[c]}::DOUBLE" for c in scan.columns if c in self._numbers]
+        tests = [
+            f"abs(avg({x}) FILTER ({total}) - sum({x}) FILTER (NOT {total}))"
+            f" <= {_TOTAL_TOLERANCE} * abs(avg({x}) FILTER ({total})) + 1e-9"
+            for x in numbers
         ]
-        star = "*" + f" EXCLUDE ({', '.join(spare)})" * bool(spare)
-        star += f" REPLACE ({', '.join(changed)})" * bool(changed)
-        return f"SELECT {star} FROM read_csv({file_list(rows.path for rows in group)}, {listed})"
+        count, *answers = self._row([f"count(*) FILTER ({total})", *tests], scan)
+        if count > len(scan.totals) or not any(equal := set(answers) - {None}):
+            return rows
+        fate = "left out as a total" if all(equal) else "kept, as only some of its numbers are sums"
+        self.notes.append(f"{scan.where}, line {line}: {label!r} was {fate}")
+        return f"({rows}) AND NOT {total}" if all(equal) else rows
 
-    alike = groupby(parts, lambda p: (p[0].names, p[1].separator, p[1].end, p[1].skip))
-    selects = [select(key[0], [rows for _, rows in group]) for key, group in alike]
-    copies = [rows.path for layout, rows in parts if rows.path != layout.file]
-    return Query(" UNION ALL BY NAME ".join(selects), copies, profile.notes)
+    def _call(self, scans: list[FileScan]) -> str:
+        options = {
+            **{"auto_detect": False, "header": False, "quote": '"', "escape": '"'},
+            **{"skip": scans[0].skip, "delim": scans[0].separator},
+            "new_line": scans[0].end.encode("unicode_escape").decode(),
+            "columns": {c.name: self._types.get(c, "VARCHAR") for c in scans[0].columns},
+            "max_line_size": max(_DUCKDB_LINE_BYTES, *(scan.longest for scan in scans)),
+        }
+        listed = ", ".join(f"{key} = {literal(value)}" for key, value in options.items())
+        return f"read_csv({file_list(scan.path for scan in scans)}, {listed})"
 
-
-class _FileProfile:
-    def __init__(self, scratch: Path) -> None:
-        self._scratch = scratch
-        #: By name, in lower case.
-        self.columns: dict[str, Evidence] = {}
-        self.layouts: dict[Path, CsvLayout] = {}
-        self.notes: list[str] = []
-        self._unnamed: set[str] = set()
-
-    def add(self, file: Path) -> tuple[CsvLayout, Rows]:
-        layout = find_layout(file)
-        try:
-            try:
-                rows = self._scan(layout, None)
-            except Untidy:
-                rows = self._scan(layout, self._tidied(layout))
-        except UnicodeError as error:
-            if layout.encoding != "utf-8-sig":
-                raise InputError(
-                    f"{layout.where} is not valid {layout.encoding}: {error}"
-                ) from None
-            layout = find_layout(file, "cp1252")
-            try:
-                rows = self._scan(layout, self._tidied(layout))
-            except UnicodeError:
-                raise InputError(
-                    f"{layout.where} is not in UTF-8, UTF-16 or Windows-1252; save it as UTF-8"
-                ) from None
-            self.notes.append(
-                f"{layout.where} is not UTF-8, and was read as Windows-1252; if its letters look "
-                "wrong, save it as UTF-8"
-            )
-        if layout.title is not None:
-            self.notes.append(
-                f"{layout.where}: the table starts below line {layout.title.line}, "
-                f"{layout.title.filled[0][:60]!r}, which was left out"
-            )
-        self._check_names(layout)
-        return layout, rows
-
-    def _scan(self, layout: CsvLayout, copy: Path | None) -> Rows:
-        """The evidence changes only if the scan gets to the end."""
-        keys = [name.lower() for name in layout.names]
-        columns = {key: self.columns.get(key, Evidence()).copy() for key in keys}
-        rows = scan(layout, list(columns.values()), copy)
-        self.columns |= columns
-        return rows
-
-    def _tidied(self, layout: CsvLayout) -> Path:
-        """It replaces any earlier copy. Folders like `year=2024` are columns to DuckDB."""
-        path = layout.file.absolute()
-        folder = hashlib.sha256(bytes(path)).hexdigest()[:16]
-        copy = self._scratch.joinpath(folder, *(p for p in path.parent.parts if "=" in p), "rows")
-        draft = copy.with_name(secrets.token_hex(4))
-        try:
-            write_tidy(layout, draft, self.notes)
-            return draft.replace(copy)
-        finally:
-            draft.unlink(missing_ok=True)
-
-    def _check_names(self, layout: CsvLayout) -> None:
-        for name, cell in reversed(list(zip(layout.names, layout.header, strict=False))[1:]):
-            if cell.strip():
-                break
-            self._unnamed.add(name)
-        self.layouts[layout.file] = layout
-        first = next(iter(self.layouts.values()))
-        ours, theirs = ({n.lower() for n in at.names} - self._unnamed for at in (layout, first))
-        if differing := sorted(ours ^ theirs):
-            has, lacks = (layout, first) if differing[0] in ours else (first, layout)
-            raise InputError(
-                f"{has.where} has a column {differing[0]!r}, but {lacks.where} has not; to fill it "
-                "with NULL, use read_csv(…, union_by_name = true) in SQL"
-            )
-
-    def is_spare(self, name: str) -> bool:
-        """Whether a column is only the result of a separator at the end of each line."""
-        return name in self._unnamed and not self.columns[name].count
-
-    @property
-    def markers(self) -> list[str]:
-        """What stands for a missing number or date stands for missing text too."""
-        typed = [column for column in self.columns.values() if column.count and column.spellings]
-        return sorted({marker for column in typed for marker in column.markers if marker})
-
-
-class _Column:
-    def __init__(self, profile: _FileProfile, key: str) -> None:
-        self._profile, self._key, self._seen = profile, key, profile.columns[key]
-
-    def reading(self) -> tuple[str, str | None]:
-        """The type that DuckDB reads it as, and the SQL that then gives its value."""
-        seen, text = self._seen, identifier(self._name)
-        if seen.untidy:
-            missing = literal(["", *self._profile.markers])
-            text = f"trim({text}, {literal(PADDING)})"
-            text = f"(CASE WHEN NOT list_contains({missing}, {text}) THEN {text} END)"
-        try:
-            spelling = self._spelling()
-        except InputError as error:
-            kind = "DATE" if seen.majority == "date" else "DOUBLE"
-            return "VARCHAR", f"CAST(error({literal(str(error))}) AS {kind})"
-        if spelling is None or spelling is DIGITS:
-            # DuckDB's normalising ends a text at its first NUL.
-            composed = f"if(contains({text}, chr(0)), {text}, nfc_normalize({text}))"
-            return "VARCHAR", composed if seen.untidy else None
-        if spelling.sql is None and not seen.untidy:
-            return spelling.type, None
-        value = (spelling.sql or f"TRY_CAST($x AS {spelling.type})").replace("$x", text)
-        files = next(iter(self._profile.layouts.values())).where
-        files += " and others" * (len(self._profile.layouts) > 1)
-        cause = literal(f"{files}, column {self._name!r}: no such {spelling.family} as ")
-        return (
-            "VARCHAR",
-            f"coalesce({value}, CASE WHEN {text} IS NOT NULL THEN error({cause} || {text}) END)",
+    def _row(self, values: Sequence[object], scan: FileScan | None = None) -> tuple[Any, ...]:
+        sql = f"SELECT {', '.join(map(str, values))}" + (
+            f" FROM {self._call([scan])}" if scan else ""
         )
-
-    @property
-    def _name(self) -> str:
-        names = (name for layout in self._profile.layouts.values() for name in layout.names)
-        return next(name for name in names if name.lower() == self._key)
-
-    def _spelling(self) -> Spelling | None:
-        """None for text."""
-        seen = self._seen
-        if not seen.count:
-            return None
-        if not seen.spellings:
-            self._check_text()
-            return None
-        if unit := max(seen.units, default=""):
-            self._note(f"its numbers are read without their unit, {unit!r}")
-        if len(seen.customs) < 2 or seen.example is None:
-            return seen.spellings[0]
-        custom = self._custom(seen.example)
-        return next(spelling for spelling in seen.spellings if spelling.custom == custom)
-
-    def _custom(self, example: Cell) -> str:
-        """Which of two readings holds, by the other columns or by the separator."""
-        seen, others = self._seen, self._profile.columns.values()
-        separator = self._profile.layouts[example.file].separator
-        shown = {c for other in others if len(other.customs) == 1 for c in other.customs}
-        shown &= seen.customs
-        if seen.spellings[0] is PLAIN and separator == ",":
-            return "point"
-        if len(shown) == 1:
-            return shown.pop()
-        if not shown and "point" in seen.customs:
-            grouped = separator == "," and seen.bare
-            if grouped or (seen.spellings[0] is PLAIN and separator != ";"):
-                return "point"
-        if "day" in seen.customs:
-            raise InputError(
-                f"{self._place(example)}: {example.text!r} is ambiguous, as no date shows whether "
-                "the day or the month comes first; write dates as 2024-01-31, or say which in SQL: "
-                "read_csv(…, dateformat = '%d/%m/%Y')"
-            )
-        raise InputError(
-            f"{self._place(example)}: {example.text!r} is ambiguous, as no number shows whether "
-            "that is a decimal mark or a thousands mark; remove any thousands marks, or say which "
-            "in SQL: read_csv(…, decimal_separator = ',') or read_csv(…, thousands = ',')"
-        )
-
-    def _check_text(self) -> None:
-        """Numbers and dates must not turn into text unnoticed."""
-        seen, family = self._seen, self._seen.majority
-        if 1 < len(seen.units) <= 5 and (family is None or family not in seen.strays):
-            units = ", ".join(repr(unit) for unit in sorted(seen.units))
-            self._note(f"it is read as text, because its numbers have different units: {units}")
-        elif family is None or seen.zero_led:
-            return
-        elif (stray := seen.strays.get(family)) is None:
-            if seen.breaker is not None:
-                raise InputError(
-                    f"{self._place(seen.breaker)}: {seen.breaker.text!r} is not written as the "
-                    f"column's other {family}s are; write them all alike, or, {_AS_TEXT}"
-                )
-        elif seen.few_strays:
-            raise InputError(
-                f"{self._place(stray)}: {stray.text[:60]!r} is not a {family}, as most of the "
-                f"column is; correct it or leave the cell empty, or, {_AS_TEXT}"
-            )
-        else:
-            self._note(
-                f"it is mostly {family}s, but is read as text because of {stray.text[:60]!r}"
-            )
-
-    def _note(self, text: str) -> None:
-        where = next(iter(self._profile.layouts.values())).where
-        self._profile.notes.append(f"{where}, column {self._name!r}: {text}")
-
-    def _place(self, cell: Cell) -> str:
-        layout = self._profile.layouts[cell.file]
-        at = [name.lower() for name in layout.names].index(self._key)
-        records = layout.records(strict=False)
-        lines = (
-            r.line for r in records if at < len(r.cells) and r.cells[at].strip(PADDING) == cell.text
-        )
-        return f"{layout.where}, line {next(lines, '?')}, column {layout.names[at]!r}"
+        return self._duckdb.execute(sql).fetchall()[0] if values else ()

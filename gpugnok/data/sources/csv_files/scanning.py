@@ -1,186 +1,154 @@
-"""One look through a file, for whether DuckDB can read it as it is, and for its columns' evidence.
+"""One pass over a file, which profiles its columns and leaves out the lines that are not rows.
 
-Most blocks of most files hold nothing that the first did not. One pattern over a block's bytes
-shows that, faster than it could be parsed; only the other blocks are taken apart.
+One pattern describes the lines that hold nothing new, and RE2 passes over blocks of them faster
+than they could be parsed. Only the other blocks are taken apart, and rewritten if DuckDB needs it.
 """
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
-from itertools import islice
+from contextlib import suppress
+from itertools import chain, islice, pairwise, takewhile
 from pathlib import Path
+from secrets import token_hex
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from gpugnok.config import current_config
-from gpugnok.data.sources.csv_files.evidence import Evidence
-from gpugnok.data.sources.csv_files.layout import (
-    MOST_LINE_BYTES,
-    CsvLayout,
-    open_bytes,
-    read_records,
-)
-from gpugnok.data.sources.csv_files.tidying import may_be_footer
+from gpugnok.data.sources.csv_files.columns import Column
+from gpugnok.data.sources.csv_files.formats import MARKERS, family_of
+from gpugnok.data.sources.csv_files.layout import CsvLayout, Record
+from gpugnok.data.sql_text import identifier
+from gpugnok.errors import InputError
 
-_FIRST_BLOCK_BYTES = 64 << 10
-_BLOCK_BYTES = 2 << 20
-# RE2 is quick only while its automaton fits a few megabytes.
-_MOST_PATTERN_COLUMNS = 256
-_MOST_THREADS = 16
+_BATCH_BLOCKS, _MOST_THREADS, _MOST_FOOTER_LINES = 128, 16, 50
+_NOTE = re.compile(r"(?i)[*†©#]+ |\*+\w|```|(sources?|(foot)?notes?|exported|generated)\b.*[: ]")
+_TOTAL = re.compile(r"(?i)(grand |sub)?(totals?|sum|summe|gesamt|totale|totaal|合計|合计):?")
 
 
-class Untidy(Exception):
-    """The file needs a tidy copy."""
+class FileScan:
+    def __init__(self, layout: CsvLayout, columns: list[Column], copy: Path) -> None:
+        """Add the file's cells to `columns`. If DuckDB cannot read it, write its rows to `copy`."""
+        self.layout, self.columns, self.where = layout, columns, repr(str(layout.file))
+        #: The last lines, if they are no rows; and the last rows, if they are called totals.
+        self.footer: list[Record] = []
+        self.totals: list[tuple[Column, str, int]] = []
+        #: What DuckDB is to read, and what it needs to be told.
+        self.path, self.skip, self.longest = layout.file, len(layout.above), 0
+        self.separator, self.end = layout.separator.replace(" ", "\t"), layout.end
 
+        usable = layout.encoding == "utf_8" and self.skip <= 1
+        for at, (block, changed) in enumerate(blocks := self._cleaned()):
+            if changed or not usable or "".join(layout.above).count('"') % 2:
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                draft = copy.with_name(token_hex(4))  # a query may be reading an earlier copy
+                with draft.open("w", encoding="utf-8", newline="") as file:
+                    file.writelines(chain(islice(layout.blocks(), at), [block]))
+                    file.writelines(block for block, _ in blocks)
+                self.path, self.skip = draft.replace(copy), 0
 
-@dataclass(frozen=True)
-class Rows:
-    """A file that DuckDB can read, and what it needs to be told."""
+    def _cleaned(self) -> Iterator[tuple[str, bool]]:
+        """Each block as DuckDB is to read it, and whether that differs from the file."""
+        line, source = self.skip, self.layout.blocks()
+        size = _BATCH_BLOCKS * min(current_config().thread_count, _MOST_THREADS)
+        batches = chain(iter(lambda: list(islice(source, size)), []), [[]])
+        for blocks, following in pairwise(batches):
+            fits = self._fit(blocks, pattern := self._pattern())
+            for at, block in enumerate(blocks):
+                cleaned, last = block, not following and at == len(blocks) - 1
+                if last or not fits[at]:
+                    rows = self._rows(block, line, last)
+                    if pattern != (pattern := self._pattern()):
+                        fits[at:] = self._fit(blocks[at:], pattern)
+                    if not fits[at] or self.footer:
+                        cleaned = "".join(map(self._written, rows))
+                yield cleaned, cleaned is not block
+                line += block.count(self.end[-1])
+                self.longest = max(self.longest, 4 * len(cleaned))
 
-    path: Path
-    separator: str
-    end: str
-    skip: int
-    #: No line is longer than this.
-    longest: int
+    def _written(self, row: list[str]) -> str:
+        return self.separator.join(map(identifier, row)) + self.end  # CSV quotes as SQL does
 
+    def _pattern(self) -> str:
+        cells = (column.pattern(self.separator, at > 0) for at, column in enumerate(self.columns))
+        return f"^(?:(?:{re.escape(self.separator).join(cells)})?(?:{self.end}|$))*$"
 
-def scan(layout: CsvLayout, columns: Sequence[Evidence], copy: Path | None = None) -> Rows:
-    """Add the cells of the file, or of its tidy copy, to the evidence."""
-    separator, skip = layout.separator.replace(" ", "\t"), 0 if copy else layout.skip
-    if not copy and (layout.encoding != "utf-8-sig" or separator != layout.separator):
-        raise Untidy
-    threads, longest = min(current_config().thread_count, _MOST_THREADS), 0
-    with open_bytes(copy or layout.file) as stream, ThreadPoolExecutor(threads) as pool:
-        above = b"".join(stream.readline(MOST_LINE_BYTES) for _ in range(skip))
-        if not skip and not copy and stream.peek(3).startswith(b"\xef\xbb\xbf"):
-            raise Untidy
-        blocks, pattern, last = _blocks(stream), None, b""
-        first = next(blocks, b"")
-        end = "\r\n" if copy or (above or first).partition(b"\n")[0].endswith(b"\r") else "\n"
-        reader = _Reader(layout, separator, end, is_copy=copy is not None)
-        lines = above.split(end.encode())
-        if len(lines) != skip + 1 or not all(map(reader.is_regular, lines)):
-            raise Untidy
-        batch = [first]
-        while batch:
-            expected = list(pool.map(partial(reader.expected_rows, pattern), batch))
-            for column in columns if any(expected) else ():
-                column.pass_over(sum(expected))
-            for block, rows in zip(batch, expected, strict=True):
-                if not rows and block:
-                    reader.add(block, columns)
-                longest, last = max(longest, len(block)), block
-            pattern = pattern if all(expected) else reader.pattern(columns)
-            batch = list(islice(blocks, 2 * threads))
-    if not copy and reader.ends_in_footer(last):
-        raise Untidy
-    return Rows(copy or layout.file, separator, end, skip, max(longest, len(above)))
+    def _fit(self, blocks: list[str], pattern: str) -> list[bool]:
+        """Whether each matches, and has neither the header again nor an escape."""
+        layout, end = self.layout, self.end
+        unwanted = [end + layout.above[-1]] if layout.header else []
+        unwanted += ["\\"] * bool(layout.escape)
 
+        def fit(at: int) -> list[bool]:
+            part = blocks[at : at + _BATCH_BLOCKS]
+            fits = zip(part, pc.match_substring_regex(part, pattern).to_pylist(), strict=True)
+            return [
+                fit and not any(u in f"{end}{block}{end}" for u in unwanted) for block, fit in fits
+            ]
 
-def _blocks(stream: io.BufferedReader) -> Iterator[bytes]:
-    """Each ends with a line that is not inside quotes, unless the file's quotes are unsound."""
-    size = _FIRST_BLOCK_BYTES
-    while block := stream.read(size):
-        parts = [block, stream.readline(MOST_LINE_BYTES)]
-        quotes = sum(part.count(b'"') for part in parts if b'"' in part)
-        spare = MOST_LINE_BYTES
-        while quotes % 2 and spare > 0 and (line := stream.readline(spare)):
-            parts.append(line)
-            quotes, spare = quotes + line.count(b'"'), spare - len(line)
-        yield b"".join(parts)
-        size = _BLOCK_BYTES
+        with ThreadPoolExecutor(_MOST_THREADS) as pool, suppress(pa.ArrowInvalid):
+            return list(chain(*pool.map(fit, range(0, len(blocks), _BATCH_BLOCKS))))
+        return [False] * len(blocks)  # the pattern is too long for RE2
 
+    def _rows(self, block: str, before: int, last: bool) -> list[list[str]]:
+        """Those of a block, which are added to the profiles."""
+        layout, gap = self.layout, re.escape(self.separator)
+        spaced = layout.separator == " " or bool(re.search(f'{gap} +"[^"{gap}\r\n]', block))
+        if re.search(f"(?m)^{gap}", block):  # the query leaves out blank rows
+            self.columns[0].markers.add("")
+        lines, header = io.StringIO(block, newline=""), [*map(str.strip, layout.header)]
+        records = [
+            record
+            for record in layout.records(lines, spaced, before)
+            if (len(record.cells) == len(self.columns) or not record.is_comment)
+            and (record.cells[0].strip() not in header or [*map(str.strip, record.cells)] != header)
+        ]
+        if last and len(self.columns) > 1:
+            self.footer = [*takewhile(self._may_be_footer, records[::-1][:_MOST_FOOTER_LINES])][
+                ::-1
+            ]
+        rows = self._added(records := records[: len(records) - len(self.footer)])
+        while self.footer and self._is_row(self.footer[0], records):
+            records.append(self.footer.pop(0))
+            rows += self._added(records[-1:])
+        return rows
 
-def _as_array(block: bytes) -> pa.Array:
-    offsets = pa.array([0, len(block)], pa.int32()).buffers()[1]
-    return pa.Array.from_buffers(pa.binary(), 1, [None, offsets, pa.py_buffer(block)])
+    def _may_be_footer(self, record: Record) -> bool:
+        (label, *rest), fits = record.filled, len(record.cells) == len(self.columns)
+        alone = not rest and label in record.cells[0] and not (label in MARKERS or family_of(label))
+        noted = _NOTE.match(label) and not (fits and any(map(family_of, rest)))
+        return bool(alone or noted or _TOTAL.fullmatch(label))
 
-
-@dataclass(frozen=True)
-class _Reader:
-    layout: CsvLayout
-    separator: str
-    end: str
-    is_copy: bool
-
-    def pattern(self, columns: Sequence[Evidence]) -> str | None:
-        if len(columns) > _MOST_PATTERN_COLUMNS:
-            return None
-        cells = [column.expected(self.separator) for column in columns]
-        if None in cells:
-            return None
-        return self._lines(re.escape(self.separator).join(f"(?:{cell})" for cell in cells))
-
-    def _lines(self, row: str) -> str:
-        blank = "?" * (len(self.layout.names) > 1)  # in one column, DuckDB reads it as a row
-        return f"^(?:(?:{row}){blank}(?:{self.end}|$))*$"
-
-    def _fits(self, block: bytes, pattern: str) -> bool:
-        try:
-            _as_array(block).cast(pa.string())  # which checks that it is UTF-8
-            return pc.match_substring_regex(_as_array(block), pattern)[0].as_py()
-        except pa.ArrowInvalid:
+    def _is_row(self, record: Record, above: list[Record]) -> bool:
+        """Whether a possible footer fits the table. A total that does is checked by its sums."""
+        label, *rest = record.filled
+        at = next(at for at, cell in enumerate(record.cells) if label in cell)
+        if len(record.cells) != len(self.columns) or self.columns[at].conventions:
             return False
+        if _TOTAL.fullmatch(label) and rest:
+            self.totals.append((self.columns[at], record.cells[at], record.line))
+            return True
+        return not above or (record.line == above[-1].end + 1 and not _NOTE.match(label))
 
-    def is_regular(self, block: bytes) -> bool:
-        """Whether its encoding, quotes and line ends are sound."""
-        cell = f'(?:[^"\\r\\n\\x{ord(self.separator):02x}]*|"(?:[^"]|"")*")'
-        pattern = self._lines(f"{cell}(?:{re.escape(self.separator)}{cell})*")
-        return self._fits(block.removeprefix(b"\xef\xbb\xbf"), pattern)
+    def _added(self, records: list[Record]) -> list[list[str]]:
+        rows, lines = [*map(self._fitted, records)], [record.line for record in records]
+        for column, cells in zip(self.columns, zip(*rows, strict=True), strict=False):
+            column.add(cells, lines, self.where)
+        return rows
 
-    def expected_rows(self, pattern: str | None, block: bytes) -> int:
-        """About how many rows it has, or 0 if any is not as the pattern expects."""
-        if pattern is None or not self._fits(block, pattern):
-            return 0
-        empty = (self.separator * (len(self.layout.names) - 1) + self.end).encode()
-        if self._fits(empty, pattern) and b"\n" + empty in b"\n" + block:
-            return 0
-        return max(block.count(b"\n", 0, 4096) * len(block) // min(len(block), 4096), 1)
-
-    def add(self, block: bytes, columns: Sequence[Evidence]) -> None:
-        if not self.is_copy and not self.is_regular(block):
-            raise Untidy
-        names = [str(at) for at in range(len(columns))]
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(block),
-                pyarrow.csv.ReadOptions(
-                    column_names=names, block_size=len(block) + 1, use_threads=False
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self.separator,
-                    newlines_in_values=True,
-                    ignore_empty_lines=len(names) > 1,
-                ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-            )
-        except pa.ArrowInvalid:
-            raise Untidy from None
-        cells = [column.combine_chunks() for column in table.columns]
-        if not self.is_copy:
-            for texts in ([""] * len(cells), self.layout.header):
-                if texts and _has_row(cells, texts):
-                    raise Untidy
-        for evidence, column in zip(columns, cells, strict=True):
-            evidence.add(column, self.layout.file)
-
-    def ends_in_footer(self, block: bytes) -> bool:
-        line = block.rstrip().rpartition(b"\n")[2].decode(errors="replace")
-        records = read_records(io.StringIO(line, newline=""), self.separator)
-        return any(may_be_footer(record, len(self.layout.names)) for record in records)
-
-
-def _has_row(columns: Sequence[pa.Array], texts: Sequence[str]) -> bool:
-    rows = None
-    for column, text in zip(columns, texts, strict=True):
-        same = pc.equal(pc.utf8_trim_whitespace(column), text.strip())
-        rows = same if rows is None else pc.and_(rows, same)
-        if not pc.any(rows).as_py():
-            return False
-    return True
+    def _fitted(self, record: Record) -> list[str]:
+        """A line's last separators may be spare or absent, if no name or value goes with them."""
+        cells, width, separator = record.cells, len(self.columns), self.layout.separator
+        spare = cells[width:] or self.layout.header[len(cells) :] or "?" * (width - len(cells))
+        if not "".join(spare).strip():
+            return (cells + [""] * width)[:width]
+        remedy = "add the missing separators, or remove the line"
+        if len(cells) > width:
+            remedy = f"quote any value that holds {separator!r}, or name the extra column"
+        raise InputError(
+            f"{self.where}, line {record.line}: it has {len(cells)} field{'s' * (len(cells) > 1)}, "
+            f"but the table has {width} column{'s' * (width > 1)}; {remedy}. The line starts "
+            + repr(separator.join(cells)[:60])
+        )

@@ -1,5 +1,8 @@
 """The controls of a tree's growth, as options and in a search."""
 
+import json
+
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -52,3 +55,18 @@ def test_a_search_varies_them(gate):
 def test_a_monotone_category_is_refused(gate):
     statement = CREATE.format("gradient_boosting", "^monotonic_cst = {'town': 1}")
     assert "monotonic_cst constrains column 'town'" in str(refusal(gate, statement))
+
+
+@pytest.mark.parametrize("positive", ["TRUE", "FALSE"])
+@pytest.mark.parametrize("written", ["{{'AGE': {}}}", "[{}, 0, 0]", "GRID({{'age': {}}})"])
+def test_a_direction_is_that_of_the_positive_class(gate, positive, written):
+    direction = 1 if positive == "TRUE" else -1
+    options = f"monotonic_cst = {written.format(direction)}, positive_class = {positive}"
+    gate.sql(CREATE.format("gradient_boosting", f"{options}, interaction_cst = [['Age', 'debt']]"))
+    sweep = "SELECT i / 10 AS age, 0 AS debt, 't1' AS town FROM range(-20, 20) r(i)"
+    found = gate.sql(f"SELECT probability FROM predict('m', ({sweep})) ORDER BY age")
+    steps = direction * np.diff(found["probability"])
+    assert steps.min() >= 0 and steps.sum() > 0.05
+    if "GRID" in written:
+        trials = gate.sql("SELECT monotonic_cst FROM trials('m')")
+        assert json.loads(trials[0][0].as_py()) == {"age": direction}

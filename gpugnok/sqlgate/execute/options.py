@@ -1,7 +1,7 @@
 """`OPTIONS (…)`: which go to the estimator, and which the gate acts on itself."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +58,9 @@ _TUPLES = ("hidden_layer_sizes", "order", "seasonal_order")
 class Options:
     kind: ModelType
     given: dict[str, Option]  # under each option's main name
+    #: Once the rows are read: the features' names, and the index of the positive class.
+    features: Sequence[str] = ()
+    positive: int = 1
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.given[key].value if key in self.given else default
@@ -75,7 +78,7 @@ class Options:
         values: dict[str, Any] = {"device": device, "random_state": 0}
         if type_name == "sarima" and not {"order", "seasonal_order"} & self.given.keys():
             values["season_length"] = "auto"
-        values |= {key: _parameter(key, self.get(key)) for key in self.given}
+        values |= {key: self._parameter(key, self.get(key)) for key in self.given}
         values |= {option_of(key): tried[0] for key, tried in self.grid().items()}
         values.pop("verbose", None)  # the gate draws the bar, and a stored model stays quiet
         return estimator.set_params(
@@ -86,11 +89,42 @@ class Options:
         """By the estimator's names for its parameters."""
         return {
             "scoring" if key == _STOPPING_METRIC else key: [
-                _parameter(key, value) for value in option.value.values
+                self._parameter(key, value) for value in option.value.values
             ]
             for key, option in self.given.items()
             if isinstance(option.value, Grid)
         }
+
+    def oriented(self, key: str, value: Any) -> Any:
+        """In SQL a direction is that of the positive class, and in an estimator that of the greater
+        label. This turns either into the other."""
+        if key != "monotonic_cst" or self.positive == 1:
+            return value
+        if isinstance(value, dict):
+            return {name: self.oriented(key, own) for name, own in value.items()}
+        if isinstance(value, list):
+            return [self.oriented(key, own) for own in value]
+        return -value if value in (-1, 1) and not isinstance(value, bool) else value
+
+    def _parameter(self, key: str, value: Any) -> Any:
+        if key == _STOPPING_METRIC and isinstance(value, str):
+            return (SCORERS[CLASSIFICATION] | SCORERS[REGRESSION]).get(value, value)
+        if key in ("monotonic_cst", "interaction_cst"):
+            return self.oriented(key, self._with_feature_names(value))
+        return tuple(value) if key in _TUPLES and isinstance(value, list) else value
+
+    def _with_feature_names(self, value: Any) -> Any:
+        """Columns as the query spells them, since SQL ignores their case."""
+        spellings = {name.lower(): name for name in self.features}
+
+        def spelt(name: Any) -> Any:
+            return spellings.get(name.lower(), name) if isinstance(name, str) else name
+
+        if isinstance(value, dict):
+            return {spelt(name): own for name, own in value.items()}
+        if isinstance(value, list):
+            return [[*map(spelt, own)] if isinstance(own, list) else own for own in value]
+        return value
 
     def named_in(self, message: str) -> Option | None:
         """The option that an estimator's complaint is about: the first one that it names."""
@@ -137,12 +171,6 @@ def read_options(written: list[Option], kind: ModelType) -> Options:
     if (idle := [key for key in OF_SEARCH if key in given.keys() - usable]) and not options.grid():
         raise options.refusal(idle[0], f"{idle[0]} is for a search; write GRID(…) for some option")
     return options
-
-
-def _parameter(key: str, value: Any) -> Any:
-    if key == _STOPPING_METRIC and isinstance(value, str):
-        return (SCORERS[CLASSIFICATION] | SCORERS[REGRESSION]).get(value, value)
-    return tuple(value) if key in _TUPLES and isinstance(value, list) else value
 
 
 def _own(kind: ModelType) -> tuple[str, ...]:

@@ -59,7 +59,10 @@ def outcome(fitted: Any, task: str, options: Options) -> tuple[Any, list[Column]
     return best, [
         ("rank", "BIGINT", results["rank_test_score"][order].tolist()),
         *(
-            _column(options.given[option_of(key)].key.text, [own[key] for own in tried])
+            _column(
+                options.given[option_of(key)].key.text,
+                [options.oriented(key, own[key]) for own in tried],
+            )
             for key in options.grid()
         ),
         ("score", "DOUBLE", (sign * results["mean_test_score"][order]).tolist()),

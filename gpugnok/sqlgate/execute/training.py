@@ -72,11 +72,12 @@ def train(
             )
 
         task = _task(options, roles, rows)
+        positive = _positive(task, rows, roles, options)
+        options = replace(options, features=roles.features, positive=positive)
         estimator = options.estimator(type_name, task, device)
         label_type = "DOUBLE" if roles.label is None else roles.stored_type(roles.label)
         own = own_return_type(task, label_type)
         probes = _predictions(task, estimator, rows, roles, options) if statement.returns else []
-        positive = _positive(task, rows, roles, options)
         returns = return_type(database, statement.returns, own, probes)
 
         bar = progress_bar(type_name) if options.get("verbose", progress) else nullcontext()

@@ -281,9 +281,17 @@ def test_files_have_a_filename_column_when_it_is_asked_for(connection, tmp_path,
         "SELECT t.x FROM '*.csv' t WHERE t.filename = 'b.csv'": [(2,)],
         "SELECT *, 'é' AS filename FROM 'a.csv'": [(1, "é")],
         "SELECT filename FROM 'own.tsv'": [("cat.png",)],
+        "SELECT own.filename FROM 'own.tsv'": [("cat.png",)],
+        "SELECT filename, x FROM 'a.csv', (SELECT 'b') t(filename)": [("b", 1)],
+        "SELECT filename, sum(x) FROM '*.csv' GROUP BY 1 ORDER BY 1, 2": [
+            ("a.csv", 1),
+            ("b.csv", 2),
+        ],
         "FROM '*.csv'": [(1,), (2,)],
     }.items():
         assert connection.sql(csv_files.with_own_reader(sql)).fetchall() == rows
+    for sql in "COPY t (filename) FROM 'a.csv'", "INSERT INTO t (filename) SELECT * FROM 'a.csv'":
+        assert csv_files.with_own_reader(sql) == sql
 
 
 def test_a_bad_column_stops_only_the_queries_that_use_it(read):

@@ -8,7 +8,7 @@ loads Numba or scikit-learn, and Arrow is loaded with the first file.
 import re
 import secrets
 import threading
-from itertools import pairwise
+from itertools import dropwhile, pairwise, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,7 @@ _MOST_REMEMBERED = 256
 _remembered: dict[tuple[object, ...], "Query | str"] = {}
 _lock = threading.Lock()
 _MOST_OPTIONS = 16
+_CLAUSES = ("select", "where", "group", "order", ")")
 _CSV_PATH = re.compile(r"(?i)'(?:[^']|'')*\.[ct]sv(?:\.gz|\.zst)?'")
 
 
@@ -120,15 +121,20 @@ def with_own_reader(sql: str) -> str:
     for at, pair in enumerate(pairwise(words)):
         if pair[0] == "read_csv_auto" and pair[1].startswith("("):
             tokens[at] = tokens[at].lower().replace("read_csv_auto", "read_csv     ")
-    tables = [
-        at + 1
-        for at, word in enumerate(words)
-        if word in ("from", "join") and not words[at + 1].startswith("(")
-    ]
-    asked = any(word == "filename" and before != "as" for before, word in pairwise(words))
-    if asked and len(tables) == 1 and (path := _CSV_PATH.match(tokens[tables[0]])):
-        tokens[tables[0]] = f"read_csv_auto({path[0]}, filename := true){path.string[path.end() :]}"
-        for at in range(len(words) - 3):  # the star now has it
-            if words[at : at + 4] == ["*", ",", "filename", "from"]:
-                tokens[at + 1 : at + 3] = " ", " "
+    if at := _asked_for_filename(words):
+        tokens[at] = _CSV_PATH.sub(r"read_csv_auto(\g<0>, filename := true)", tokens[at], 1)
+        if words[at - 4 : at - 1] == ["*", ",", "filename"]:  # the star now has it
+            tokens[at - 3 : at - 1] = " ", " "
     return "".join(tokens)
+
+
+def _asked_for_filename(words: list[str]) -> int:
+    """Where a query's only table is, if it is CSV and nothing else gives `filename`; else 0."""
+    tables = [at for at, w in enumerate(words, 1) if w in ("from", "join") and words[at] != "("]
+    if len(tables) != 1 or not _CSV_PATH.match(words[at := tables[0]]):
+        return 0
+    pairs = list(pairwise(dropwhile(lambda word: word not in ("select", "from"), words)))
+    stem = Path(words[at].strip("'")).name.partition(".")[0]  # a call would lose that name
+    alone = "," not in takewhile(lambda word: word not in _CLAUSES, words[at:])
+    asked = any(word == "filename" for _, word in pairs) and words[1] != "copy"
+    return at if asked and alone and not {("as", "filename"), (stem, ".")} & set(pairs) else 0

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 from sklearn import metrics as oracle
 
+import gpugnok as gg
 from tests.support.sql_gate import column, connect, metrics, refusal, row
 
 RNG = np.random.default_rng(5)
@@ -165,3 +166,22 @@ def test_the_new_names_are_not_reserved():
 )
 def test_refusals(gate, marked, cause):
     assert cause in refusal(gate, marked)
+
+
+@pytest.mark.parametrize("wide", ["HUGEINT", "UHUGEINT", "DECIMAL(20, 0)"])
+def test_wide_integers_that_a_double_would_merge_stay_apart(gate, wide):
+    gate.sql(
+        f"CREATE OR REPLACE TABLE wide AS SELECT ((1::BIGINT << 53) + i % 2)::{wide} AS id,"
+        " 9.0 * (i % 2) + hash(i) % 7 / 9 AS x FROM range(60) t(i);"
+        "CREATE OR REPLACE MODEL c TYPE 'logistic_regression' OPTIONS (label = id) AS FROM wide;"
+        "CREATE OR REPLACE MODEL v TYPE 'linear_regression' "
+        " OPTIONS (label = x, categorical = id) AS FROM wide;"
+        "CREATE OR REPLACE MODEL s TYPE 'arima' OPTIONS (series = id, order = [0, 0, 0])"
+        " AS FROM wide"
+    )
+    assert column(gate, "SELECT bool_and(c(x) = id AND abs(v(id) - x) < 1) FROM wide") == [True]
+    assert metrics(gate, "'c', wide")["accuracy"] == 1
+    assert column(gate, "SELECT id FROM forecast('s', 1)") == [2**53, 2**53 + 1]
+    beyond = f"SELECT x, (id::HUGEINT * 2000)::{wide} AS label FROM wide"
+    with pytest.raises(gg.InputError, match="out of range|Failed to cast"):
+        gate.sql(f"CREATE MODEL beyond TYPE 'logistic_regression' AS {beyond}")

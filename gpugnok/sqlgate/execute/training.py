@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
+from duckdb.sqltypes import BIGINT
 
 from gpugnok.config import is_count
 from gpugnok.data.sources import Source, count_rows
@@ -41,6 +42,7 @@ from gpugnok.sqlgate.parse.positions import StatementError, placed
 from gpugnok.sqlgate.parse.statements import CreateModel, Forwarded
 
 _ANY_NUMBER = 1234.5678901234567
+_WIDE = re.compile(r"U?HUGEINT|DECIMAL\((1[6-9]|[23]\d),0\)")
 _ABOUT_Y = re.compile(r"(^(Unknown label type: continuous\. )?|(?<=: ))y(?= (has|holds|needs) )")
 
 
@@ -61,6 +63,8 @@ def train(
         source = database.bind(query)
         roles = assign_roles(source, statement, options)
         arguments = argument_names(database, statement, roles)
+        given_label = None if roles.label is None else roles.stored_type(roles.label)
+        roles = _with_exact_labels(roles, options)
         holdout = read_holdout(options, roles)
         key = [f"{split_key(holdout, roles)} AS {identifier(SPLIT_KEY)}"] if holdout else []
         selected = roles.selected() + key
@@ -76,7 +80,7 @@ def train(
         options = replace(options, features=roles.features, positive=positive)
         estimator = options.estimator(type_name, task, device)
         label_type = "DOUBLE" if roles.label is None else roles.stored_type(roles.label)
-        own = own_return_type(task, label_type)
+        own = own_return_type(task, given_label or label_type)
         probes = _predictions(task, estimator, rows, roles, options) if statement.returns else []
         returns = return_type(database, statement.returns, own, probes)
 
@@ -147,6 +151,16 @@ def _naming(label: str | None) -> Iterator[None]:
         name = f"column {label!r}, the label,"
         error.args = (_ABOUT_Y.sub(lambda _: name, str(error), count=1),)
         raise
+
+
+def _with_exact_labels(roles: Roles, options: Options) -> Roles:
+    """Classes, categories and series' keys of a wide integer type are read as BIGINT. As DOUBLE,
+    which other such columns become, those above 2⁵³ would merge."""
+    tasks = [options.get("task")] if "task" in options.given else list(options.kind.classes)
+    keys = roles.features if tasks == [FORECASTING] else roles.categorical
+    names = [*keys, roles.label] if tasks == [CLASSIFICATION] else keys
+    wide = [n for n, kind in roles.types.items() if n in names and _WIDE.fullmatch(str(kind))]
+    return replace(roles, types=roles.types | dict.fromkeys(wide, BIGINT))
 
 
 def _task(options: Options, roles: Roles, rows: Source) -> str:

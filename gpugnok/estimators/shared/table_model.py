@@ -221,9 +221,16 @@ class TableModel:
     def _label_totals(self, rows: pa.Table) -> Array:
         if self.weight is not None:
             return self._totals(self._truth(rows), self._weights(rows))
+        column = rows[self.label]
         if self.task == REGRESSION:
+            if pa.types.is_floating(column.type):  # summed in float64, with no copy
+                return np.array([pc.sum(column).as_py(), len(column)])
             return self._totals(self._truth(rows), None)
-        labels, counts = pc.value_counts(rows[self.label]).flatten()
+        if pa.types.is_boolean(column.type):  # counting bits is far quicker than hashing them
+            trues = pc.sum(column).as_py()
+            labels, counts = pa.array([False, True]), pa.array([len(column) - trues, trues])
+        else:
+            labels, counts = pc.value_counts(column).flatten()
         return self._totals(self._truth(pa.table({self.label: labels})), counts.to_numpy())
 
     def _totals(self, truth: Array, weights: Array | None) -> Array:

@@ -183,5 +183,5 @@ def test_wide_integers_that_a_double_would_merge_stay_apart(gate, wide):
     assert metrics(gate, "'c', wide")["accuracy"] == 1
     assert column(gate, "SELECT id FROM forecast('s', 1)") == [2**53, 2**53 + 1]
     beyond = f"SELECT x, (id::HUGEINT * 2000)::{wide} AS label FROM wide"
-    with pytest.raises(gg.InputError, match="out of range|Failed to cast"):
+    with pytest.raises(gg.InputError, match=r"out of range|Failed to cast"):
         gate.sql(f"CREATE MODEL beyond TYPE 'logistic_regression' AS {beyond}")

@@ -4,7 +4,7 @@ These are functions because every method of an estimator is part of the public i
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpugnok.algos.metrics import scoring
 from gpugnok.data.binding import Binding
@@ -16,6 +16,9 @@ from gpugnok.engine.placement import Placement
 from gpugnok.estimators.shared.base import Estimator, FitSize, ModelColumn, Rounds
 from gpugnok.estimators.shared.predicting import Classifier, Predictor, Regressor
 from gpugnok.estimators.shared.trees import TreeModel
+
+if TYPE_CHECKING:
+    from gpugnok.data.transform import Transform
 
 # Parameters on their way, accumulators, and a thread's scratch.
 _FIXED_BYTES = 1 << 20
@@ -42,6 +45,16 @@ def takes_offset(model: Any) -> bool:
 def offset_column(model: Estimator) -> str | None:
     """A column that a fitted model reads beside its features."""
     return model._offset_column
+
+
+def feature_transform(model: Estimator) -> "Transform | None":
+    """What makes a fitted model's features from the raw columns."""
+    return model._feature_transform
+
+
+def set_feature_transform(model: Estimator, transform: "Transform | None") -> None:
+    """For a model that was fitted on the transform's features."""
+    model._feature_transform = transform
 
 
 def default_metric(model: Estimator) -> str | None:

@@ -21,7 +21,9 @@ _CLASSES = estimator_classes()
 def load(path: str | os.PathLike[str], device: str = "auto") -> Any:
     """Open a model or `Moments` that was written by `save`.
 
-    The file holds only arrays and text, so no code from it runs.
+    The file holds only arrays and text, so no Python code from it runs. A model that was trained
+    with a SQL `TRANSFORM` takes the raw columns. Its expressions are checked here, and can read
+    nothing but the row.
 
     Parameters
     ----------
@@ -79,4 +81,12 @@ def _restore(kind: type[Estimator], contents: model_file.Contents, device: str) 
         model.n_features_in_ = len(model._encoding.rules)
     model._check_restored()
     model.n_features_in_ = width
+    if "_training_ranges" in fitted:
+        model._training_ranges = fitted["_training_ranges"].reshape(2, width)
+    if "transform" in contents.description:
+        from gpugnok.data.transform import Transform
+
+        model._feature_transform = transform = Transform(**contents.section("transform"))
+        if not transform.types().keys() >= set(names):
+            raise ValueError("the transform does not make the model's features")
     return model

@@ -52,6 +52,7 @@ class Explainable(Predictor):
         with self._scoring(X) as (rows, _):
             values, expected = self._shap_values(rows)
         base_values = np.repeat(expected[None], len(values), axis=0)
+        X = X if self._offset_column is None else self._features_of(X)
         if self._takes_offset and (found := offsets_for(X, None, len(values), self._offset_column)):
             base_values += found.values.reshape(-1, *[1] * expected.ndim)
         return Explanation(values, base_values, self._source_names())

@@ -29,6 +29,7 @@ from gpugnok.data.encoding.learning import Recipe
 from gpugnok.data.encoding.schema import Encoding, Level
 from gpugnok.data.frames import is_cudf
 from gpugnok.data.inputs import as_table, as_weights
+from gpugnok.data.ranges import warn_outside
 from gpugnok.data.statistics import Statistics, finite_ranges, measure, refuse_infinite
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.remote import RemoteTable
@@ -51,6 +52,8 @@ from gpugnok.ops.common.scores import Coefficients, affine
 
 if TYPE_CHECKING:
     import onnx
+
+    from gpugnok.data.transform import Transform
 
 Task = Literal["numbers", "classes"] | None
 
@@ -136,6 +139,9 @@ class Estimator(CompatibleEstimator):
 
     _encoding: Encoding | None = None
     _offset_column: str | None = None
+    #: What makes its features from raw columns, and their ranges, if it was trained in SQL.
+    _feature_transform: "Transform | None" = None
+    _training_ranges: Array | None = None
 
     partitions: int | str
     device: str
@@ -160,7 +166,8 @@ class Estimator(CompatibleEstimator):
     def to_onnx(self, *, offset: bool = False) -> "onnx.ModelProto":
         """Convert the fitted model, with its encoding of the columns, to ONNX.
 
-        It needs the `onnx` package. ARIMA has no ONNX form, and raises `InputError`.
+        It needs the `onnx` package. ARIMA, and a model with a SQL `TRANSFORM`, have no ONNX
+        form, and raise `InputError`.
 
         Parameters
         ----------
@@ -177,6 +184,7 @@ class Estimator(CompatibleEstimator):
             k-means, or the `components` of PCA.
         """
         check_is_fitted(self)
+        export.refuse_transform(self, "ONNX")
         export.require("onnx")
         from gpugnok.estimators.export.onnx_model import to_onnx
 
@@ -233,6 +241,8 @@ class Estimator(CompatibleEstimator):
 
         `Binding.of(training.table).read` reads validation rows in the same way.
         """
+        if resume and self._feature_transform is not None:
+            raise InputError("a model with a TRANSFORM cannot go on training; train it anew in SQL")
         bar = progress_bar(self._algorithm) if parameters.verbosity(self.verbose) else nullcontext()
         data = self._prepare(X, sample_weight, resume, categorical=self._categorical_columns())
         columns, faults, trial = data.statistics, data.faults, data.trial
@@ -283,7 +293,8 @@ class Estimator(CompatibleEstimator):
 
     def _adopt(self, table: Columns, **fitted: Any) -> None:
         """Take on a finished fit. Nothing is set before, so a failed fit leaves the last whole."""
-        self.__dict__.pop("feature_names_in_", None)
+        for name in ("feature_names_in_", "_feature_transform", "_training_ranges"):
+            self.__dict__.pop(name, None)
         if table.names is not None:
             self.feature_names_in_ = np.array(table.names, dtype=object)
         self.__dict__.update(
@@ -298,8 +309,11 @@ class Estimator(CompatibleEstimator):
     ) -> Iterator[tuple[Partitions, Table]]:
         """New rows, bound to the model's columns and encoded as its training rows were."""
         check_is_fitted(self)
+        X = self._features_of(X) if bind else X
         with Partitions(self._scored_rows(X, sample_weight, bind, offset)) as rows:
             table = cast(Table, rows.placement.source)
+            if bind and self._training_ranges is not None:
+                warn_outside(self._training_ranges, table.source)
             try:
                 yield rows, table
             except AccumulatorOverflow:
@@ -313,6 +327,9 @@ class Estimator(CompatibleEstimator):
                 raise InputError(
                     f"{column} has values too far from the model's for {table.dtype}"
                 ) from None
+
+    def _features_of(self, X: Any) -> Any:
+        return X if self._feature_transform is None else self._feature_transform.apply(X)
 
     def _scored_rows(self, X: Any, sample_weight: Any, bind: bool, offset: Any) -> Placement:
         """Any offsets are their only targets."""

@@ -11,9 +11,10 @@ from gpugnok.arrays import Array, DType
 from gpugnok.data.binding import listed
 from gpugnok.data.dataset import PreparedDataset, select
 from gpugnok.data.encoding.learning import Recipe, encoded_statistics, learn
-from gpugnok.data.encoding.profile import profile_columns
+from gpugnok.data.encoding.profile import ColumnProfile, profile_columns
 from gpugnok.data.frames import Frame, as_frame
 from gpugnok.data.offsets import Offsets, column_offsets
+from gpugnok.data.ranges import training_ranges
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.coded import through
 from gpugnok.engine.shared_cache import SharedCache
@@ -40,8 +41,11 @@ class FrameFeatures:
         )
         return self._made.once(recipe, lambda: self._encoded(recipe))
 
+    def profile(self) -> ColumnProfile:
+        return self._made.once("profile", lambda: profile_columns(self._rows, self.weights))
+
     def _encoded(self, recipe: Recipe) -> Table:
-        seen = self._made.once("profile", lambda: profile_columns(self._rows, self.weights))
+        seen = self.profile()
         encoding, self.missing = learn(self._rows, self.weights, recipe, seen)
         table = self._made.once(encoding and encoding.key, lambda: through(self._rows, encoding))
         if self.weights is None and recipe.categories != "codes":
@@ -74,7 +78,9 @@ def fit_encoded(
     found = FrameFeatures(table, rows, weights, standardize, np.dtype(dtype) if dtype else None)
     found.offsets = None if offset is None else column_offsets(table, offset)
     y = None if label is None else cast(Frame, as_frame(table)).column(label)
-    vars(fit_features(estimator, found, y)).pop("labels_", None)
+    fitted = fit_features(estimator, found, y)
+    vars(fitted).pop("labels_", None)
+    fitted._training_ranges = training_ranges(rows, found.profile())
     return found.missing
 
 

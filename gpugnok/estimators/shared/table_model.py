@@ -256,7 +256,8 @@ class TableModel:
 
     def _encoded(self, rows: pa.Table) -> Array:
         """The rows in the units in which the model measures distances."""
-        table = self.estimator._binding().read(rows.select(self.features))
+        features = self.estimator._features_of(rows.select(self.features))
+        table = self.estimator._binding().read(features)
         encoded = np.empty((table.count, table.width), table.dtype)
         table.on_host(Traffic()).read_into(0, encoded)
         return encoded

@@ -96,6 +96,7 @@ class TreeModel(TreeInspection):
             times as days since 1970-01-01. It gives predictions, or classes' probabilities.
         """
         check_is_fitted(self)
+        export.refuse_transform(self, "Treelite")
         export.require("treelite")
         from gpugnok.estimators.export.treelite_model import to_treelite
 

@@ -3,9 +3,10 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from datetime import date, datetime
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,10 @@ from gpugnok.errors import InputError
 
 FORMAT = "gpugnok-model"
 #: A file has the first version that can hold its model, so that more releases can read it.
-FORMAT_VERSION, NEWEST_VERSION = 1, 2
+FORMAT_VERSION, NEWEST_VERSION = 1, 3
+# An earlier reader would skip the transform, and score the raw columns.
+_TRANSFORM_VERSION = 3
+_MOST_HEADER_BYTES = 100_000_000  # as in safetensors
 
 #: Values that are stored as their text, and what reads each back. A datetime is also a date.
 _AS_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
@@ -34,6 +38,13 @@ _AS_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
 class Contents:
     description: dict[str, Any]
     tensors: Mapping[str, Array]
+    version: int = FORMAT_VERSION
+
+    def with_entry(self, name: str, value: Any) -> bytes:
+        """The file with this entry in its description, or for None without it."""
+        others = {key: item for key, item in self.description.items() if key != name}
+        entry = {} if value is None else {name: value}
+        return assembled(others | entry, self.tensors, self.version)
 
     def section(self, name: str) -> dict[str, Any]:
         """A part of the description, with its tensors put back in it."""
@@ -49,15 +60,17 @@ def to_bytes(estimator: Any) -> bytes:
     if hasattr(directions := settings.get("monotonic_cst"), "items"):
         settings["monotonic_cst"] = dict(directions.items())  # a Series would lose its names
     stored = (*estimator._stored, "n_features_in_")
-    encoding = estimator._encoding
+    stored += ("_training_ranges",) * (estimator._training_ranges is not None)
+    encoding, transform = estimator._encoding, estimator._feature_transform
     return encode(
         estimator._algorithm,
         getattr(estimator, "feature_names_in_", None),
         estimator.report_.to_dict(),
-        estimator._format_version,
+        _TRANSFORM_VERSION if transform else estimator._format_version,
         parameters=settings,
         fitted={name: getattr(estimator, name) for name in stored if hasattr(estimator, name)},
         encoding=encoding.stored() if encoding else {},
+        **({"transform": asdict(transform)} if transform else {}),
     )
 
 
@@ -162,7 +175,14 @@ def parse(data: bytes, origin: str) -> Contents:
     text = header.get("model", "")
     if header.get("sha256") != _checksum(text, tensors):
         raise InputError(f"{origin} is damaged: its content does not match its checksum")
-    return Contents(json.loads(text), tensors)
+    return Contents(json.loads(text), tensors, int(header["format_version"]))
+
+
+def is_model_file(path: Path) -> bool:
+    """By its header alone."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return length <= _MOST_HEADER_BYTES and f'"format":"{FORMAT}"'.encode() in file.read(length)
 
 
 def _checksum(text: str, tensors: Mapping[str, Array]) -> str:

@@ -21,6 +21,7 @@ from duckdb.sqltypes import DuckDBPyType
 from gpugnok.data.dataset import Dataset
 from gpugnok.data.frames import as_frame, is_cudf
 from gpugnok.data.inputs import on_host
+from gpugnok.data.sources import Source
 from gpugnok.data.sql_text import identifier, literal
 from gpugnok.errors import InputError
 
@@ -102,11 +103,6 @@ class Transform:
             rows = connection.from_arrow(raw).project(", ".join(read))
             return self._features(rows).to_arrow_table()
 
-    def apply_within(self, rows: pa.Table, others: list[str]) -> pa.Table:
-        """The features, followed by these other columns of the rows."""
-        features = self.apply(rows)
-        return pa.table(features.columns + rows.select(others).columns, [*self.expressions, *others])
-
     def _features(self, rows: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:
         made = rows.project(", ".join(map(_bracketed, self.expressions.values())))
         pairs = zip(self.expressions, made.types, strict=True)
@@ -145,6 +141,7 @@ class Transform:
         names = list(self.inputs)
         if isinstance(data, Dataset):
             raise InputError("this model has a TRANSFORM, so it takes raw rows and not a Dataset")
+        data = data.select(names).to_arrow() if isinstance(data, Source) else data
         if (frame := as_frame(data)) is not None:
             labels = names if frame.has_names else frame.labels
             columns = [frame.column(label) for label in labels]
@@ -154,6 +151,21 @@ class Transform:
         if len(columns) != len(names):
             raise InputError(f"X must be rows of the columns that TRANSFORM reads: {names}")
         return pa.table([*map(_as_arrow, columns, names)], names)
+
+
+def transformed(
+    batches: Iterator[pa.Table], transform: Transform | None, kept: list[str | None]
+) -> Iterator[pa.Table]:
+    """Each batch's features, followed by those of the `kept` columns that it has."""
+    for rows in batches:
+        if transform is None:
+            yield rows
+            continue
+        features = transform.apply(rows)
+        others = rows.select([name for name in kept if name in rows.column_names])
+        yield pa.table(
+            features.columns + others.columns, [*transform.expressions, *others.schema.names]
+        )
 
 
 def columns_read(expression: str, columns: list[str]) -> list[str]:

@@ -27,6 +27,7 @@ from gpugnok.sqlgate.parse.statements import (
     ExportModel,
     Forwarded,
     ImportModel,
+    RenameModel,
     RestoreVersion,
     ShowModels,
     Span,
@@ -117,8 +118,8 @@ class Session:
 
     def _execute(self, statement: Statement) -> StatementResult:
         match statement:
-            case CreateModel():
-                return StatementResult(listings.created(self._create(statement)))
+            case CreateModel() | ImportModel() | RestoreVersion():
+                return StatementResult(listings.created(self._put_in_use(statement)))
             case ShowModels():
                 return StatementResult(listings.shown(self.catalog.current()))
             case DescribeModel(name=name):
@@ -128,17 +129,19 @@ class Session:
             case CancelTraining(name=name):
                 with placed(name.offset):
                     return StatementResult(runs.cancel(self.catalog, name.text))
-            case RestoreVersion(name=name, number=number):
+            case RenameModel(name=name, other=other):
                 self._require(name)
-                return StatementResult(listings.created(self.catalog.restore(name.text, number)))
-            case ImportModel():
-                return StatementResult(listings.created(self._import(statement)))
-            case ExportModel(name=name, path=path):
+                with self._workspace(anywhere=True, quiet=True) as workspace, placed(other.offset):
+                    workspace.functions.check_name_is_free(other)
+                    self.catalog.rename(name.text, other.text)
+                    if callers := workspace.functions.callers(name.text):
+                        warn(f"{name.text!r} is still called by {callers}", UserWarning)
+            case ExportModel(name=name, path=path, as_onnx=as_onnx):
                 version = self._require(name)
                 from gpugnok.sqlgate.execute.transfer import export
 
                 with placed(path.offset):
-                    export(self.catalog, version, _file(path))
+                    export(self.catalog, version, _file(path), as_onnx=as_onnx)
             case DropModel(name=name, if_exists=if_exists):
                 if not if_exists or self.catalog.find(name.text):
                     self._require(name)
@@ -166,6 +169,30 @@ class Session:
             (table,) = apart.run(statement)
             return table
         return None
+
+    def _put_in_use(self, statement: CreateModel | ImportModel | RestoreVersion) -> Version:
+        before = self.catalog.find(statement.name.text)
+        match statement:
+            case CreateModel():
+                version = self._create(statement)
+            case ImportModel():
+                version = self._import(statement)
+            case RestoreVersion():
+                version = self._restore(statement)
+        if before and before.definition.arguments != version.definition.arguments:
+            with self._workspace(anywhere=True, quiet=True) as workspace:
+                workspace.functions.warn_of_new_arguments(before.definition, version.definition)
+        return version
+
+    def _restore(self, statement: RestoreVersion) -> Version:
+        self._require(statement.name)
+        number: Any = statement.number
+        if isinstance(number, Forwarded):
+            with self._workspace(anywhere=True) as workspace:
+                (rows,) = workspace.run(number.spliced("SELECT ", slice(None), at=0, verb="SELECT"))
+            if rows.shape != (1, 1) or (number := rows[0][0].as_py()) is None:
+                raise InputError("the query must give one version's number, and it gave none")
+        return self.catalog.restore(statement.name.text, number)
 
     def _create(self, statement: CreateModel) -> Version:
         name = statement.name

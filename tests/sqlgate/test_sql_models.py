@@ -383,7 +383,7 @@ def test_a_bad_file_is_not_imported_and_no_other_file_is_overwritten(gate, tmp_p
     for bad, cause in [
         (content[:-9], "cut short"),
         (content[:-1] + bytes([content[-1] ^ 1]), "damaged"),
-        (content.replace(b'"format_version":"1"', b'"format_version":"3"'), "upgrade gpugnok"),
+        (content.replace(b'"format_version":"1"', b'"format_version":"9"'), "upgrade gpugnok"),
         (redefined(returns="INT); DROP TABLE t; --"), "is not a type"),
         (redefined(classes=[1, 2, 3]), "another model"),
         (redefined(report={}), "not a valid model"),

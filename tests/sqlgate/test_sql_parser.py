@@ -125,7 +125,7 @@ def test_statements_split_where_duckdb_splits_them():
         ("CREATE MODEL m TYPE 'kmeans' AS^; SELECT 1", "the training query"),
         ("CREATE OR REPLACE MODEL ^IF NOT EXISTS m TYPE 'kmeans' AS FROM t", "not both"),
         ("DROP MODEL m ^CASCADE", "the end of the statement"),
-        ("SELECT 1; ALTER MODEL m ^CANCEL", "CANCEL TRAINING or RESTORE VERSION"),
+        ("SELECT 1; ALTER MODEL m ^CANCEL", "CANCEL TRAINING, RESTORE VERSION or RENAME TO"),
         ("ALTER MODEL m RESTORE VERSION ^1.5", "a version's number"),
         ("EXPORT MODEL m ^FROM 'file'", "TO 'file'"),
         ("IMPORT MODEL m FROM ^file", "single quotes"),

@@ -90,7 +90,9 @@ class TableModel:
 
     def explained_features(self) -> list[str]:
         """An offset is part of the baseline."""
-        return [name for name in self.features if name != self.estimator._offset_column]
+        transform = self.estimator._feature_transform
+        features = transform.expressions if transform else self.features
+        return [name for name in features if name != self.estimator._offset_column]
 
     def explain(self, rows: pa.Table, classes: Array | None = None) -> Contributions:
         """The SHAP values of one raw score for each row.

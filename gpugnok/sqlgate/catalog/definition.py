@@ -21,6 +21,8 @@ class Definition:
     arguments: list[str]
     returns: str
     report: dict[str, Any]
+    #: The SQL type and the expression of each feature that `TRANSFORM` makes from those columns.
+    transform: dict[str, list[str]] = field(default_factory=dict)
     query: str = ""
     options: str = ""
     categorical: list[str] = field(default_factory=list)
@@ -48,6 +50,11 @@ class Definition:
     roc_curve: list[list[float | None]] = field(default_factory=list)
     #: The columns of `trials('name')`: each a name, a SQL type and the values.
     trials: list[Any] = field(default_factory=list)
+
+    @property
+    def learnt_from(self) -> dict[str, str]:
+        """The SQL type of each column that the estimator was fitted on."""
+        return {name: sql_type for name, (sql_type, _) in self.transform.items()} or self.features
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> Self:

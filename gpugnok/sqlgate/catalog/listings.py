@@ -118,8 +118,12 @@ def described(version: Version, numbers: list[int]) -> Listing:
     }
     role = "series" if definition.task == "forecasting" else "column"
     for name, sql_type in definition.features.items():
-        is_category = role == "column" and (sql_type == "VARCHAR" or name in definition.categorical)
-        facts[f"{role} {name}"] = sql_type + ", categorical" * is_category
+        facts[f"{role} {name}"] = sql_type
+    role = "feature" if definition.transform else role
+    for name, sql_type in definition.learnt_from.items():
+        is_category = role != "series" and (sql_type == "VARCHAR" or name in definition.categorical)
+        made = definition.transform.get(name, [])[1:]
+        facts[f"{role} {name}"] = ": ".join([sql_type + ", categorical" * is_category, *made])
     facts |= {"options": definition.options, "query": definition.query}
     if definition.trials:
         (_, _, ranks), *varied = definition.trials[:-_TRIAL_RESULTS]

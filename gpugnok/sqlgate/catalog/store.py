@@ -25,7 +25,7 @@ SCHEMA_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"gnok")
 BUSY_SECONDS = 30.0
 
-# A row of `versions` never changes and its id is never used again, so an id is a safe cache key.
+# Only a version's name can change, and its id is never used again, so an id is a safe cache key.
 # `definition` and `facts` are JSON, whose unknown keys readers skip: a new fact needs no new schema
 # version.
 _SCHEMA = (
@@ -167,6 +167,21 @@ class Catalog:
                 return version
         known = ", ".join(map(str, self.numbers(name)))
         raise InputError(f"model {name!r} has no version {number}; its versions are {known}")
+
+    def rename(self, name: str, other: str) -> None:
+        """With all its versions. Its past runs keep the name under which they ran."""
+        keys = fold(other), fold(name)
+        with self.writing() as connection:
+            taken = "SELECT 1 FROM models WHERE model_key = ? AND model_key <> ?"
+            if connection.execute(taken, keys).fetchall():
+                raise InputError(f"model {other!r} exists; drop it first, or choose another name")
+            connection.execute("UPDATE models SET model_key = ? WHERE model_key = ?", keys)
+            rows = "SELECT id, definition FROM versions WHERE model_key = ?"
+            for version_id, text in connection.execute(rows, keys[1:]).fetchall():
+                connection.execute(
+                    "UPDATE versions SET model_key = ?, definition = ? WHERE id = ?",
+                    (keys[0], json.dumps(json.loads(text) | {"name": other}), version_id),
+                )
 
     def drop(self, name: str) -> None:
         with self.writing() as connection:

@@ -1,12 +1,13 @@
 """The part that each column of a training query plays, and checks of the signature against them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from duckdb import DuckDBPyRelation
 from duckdb.sqltypes import DuckDBPyType
 
 from gpugnok.data.sql_text import identifier, literal
+from gpugnok.data.transform import Transform, columns_read
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators.shared.tasks import (
     FORECASTING,
@@ -14,10 +15,10 @@ from gpugnok.estimators.shared.tasks import (
 )
 from gpugnok.sqlgate.catalog.listings import list_literal
 from gpugnok.sqlgate.execute.database import Database
-from gpugnok.sqlgate.execute.expressions import as_trained
+from gpugnok.sqlgate.execute.expressions import as_trained, fetched_type
 from gpugnok.sqlgate.execute.options import Options
 from gpugnok.sqlgate.parse.lexer import fold
-from gpugnok.sqlgate.parse.positions import StatementError, suggestion
+from gpugnok.sqlgate.parse.positions import StatementError, placed, suggestion
 from gpugnok.sqlgate.parse.statements import CreateModel, Span
 
 Family = Literal["boolean", "whole", "fractional", "text", "date", "time", "clock"]
@@ -46,15 +47,27 @@ class Roles:
     regressors: list[str]
     #: It is also the last of the `features`, as every call of the model needs it.
     offset: str | None = None
+    #: It reads the `features`, and makes the columns that `categorical` and `offset` name.
+    transform: Transform | None = None
+
+    def transformed(self) -> "Roles":
+        """The roles in the rows that the transform makes."""
+        if self.transform is None:
+            return self
+        made = self.transform.types()
+        roles = replace(self, types=self.types | made, features=list(made))
+        _check_types(roles, is_series=False)
+        return roles
 
     def stored_type(self, name: str) -> str:
         return "VARCHAR" if family(self.types[name]) == "text" else str(self.types[name])
 
     def selected(self) -> list[str]:
         """SQL for the columns that training reads."""
+        names = *self.features, self.label, self.weight, self.time, *self.regressors
         return [
             f"{as_trained(identifier(name), self.stored_type(name))} AS {identifier(name)}"
-            for name in (*self.features, self.label, self.weight, self.time, *self.regressors)
+            for name in dict.fromkeys(names)
             if name
         ]
 
@@ -76,14 +89,16 @@ def assign_roles(rows: DuckDBPyRelation, statement: CreateModel, options: Option
         spelling[fold(name)] = name
     types = dict(zip(rows.columns, rows.types, strict=True))
     taken: dict[str, str] = {}
+    made = {fold(name): name for name in statement.transform}
 
     def named(key: str) -> list[str]:
         value, names = options.get(key, []), []
+        known = spelling | made if key in ("offset", "categorical") else spelling
         for typed in value if isinstance(value, list) else [value]:
-            if fold(typed) not in spelling:
+            if fold(typed) not in known:
                 cause = f"the query has no column {typed!r}{suggestion(typed, types)} for {key}"
                 raise options.refusal(key, cause)
-            names.append(name := spelling[fold(typed)])
+            names.append(name := known[fold(typed)])
             if taken.setdefault(name, key) != key and (taken[name], key) != ("time", "split_by"):
                 raise options.refusal(key, f"column {name!r} is already named by {taken[name]}")
         return list(dict.fromkeys(names))
@@ -94,6 +109,8 @@ def assign_roles(rows: DuckDBPyRelation, statement: CreateModel, options: Option
     series, regressors, offset = named("series"), named("regressors"), named("offset")
     free = [name for name in types if name not in taken]
     is_series = FORECASTING in options.kind.classes
+    if is_series and made:
+        raise InputError("a forecast has no TRANSFORM; compute its columns in the query")
     if is_series and time is None:
         dated = [name for name in free if family(types[name]) in ("date", "time")]
         time = free.pop(free.index(dated[0])) if len(dated) == 1 else None
@@ -108,9 +125,29 @@ def assign_roles(rows: DuckDBPyRelation, statement: CreateModel, options: Option
         raise InputError("the query has no column left to learn from")
 
     features, categorical = series if is_series else free + offset, named("categorical")
-    roles = Roles(types, features, categorical, label, weight, split_by, time, regressors, *offset)
+    special = label, weight, split_by, time, regressors, next(iter(offset), None)
+    roles = Roles(types, features, categorical, *special)
+    if made:
+        return _with_transform(roles, statement.transform)
     _check_types(roles, is_series)
     return roles
+
+
+def _with_transform(roles: Roles, features: dict[str, Span]) -> Roles:
+    expressions = {name: expression.text for name, expression in features.items()}
+    read: list[str] = []
+    for name, expression in features.items():
+        with placed(expression.offset):
+            read += columns_read(expression.text, list(roles.types))
+            if roles.label in read:
+                raise InputError(f"a feature cannot be made from {roles.label!r}, the label")
+            if fold(name) in map(fold, filter(None, (roles.label, roles.weight))):
+                raise InputError(f"{name!r} is the label or the weight; rename the feature")
+    if roles.offset and roles.offset not in expressions:
+        expressions[roles.offset] = identifier(roles.offset)
+        read.append(roles.offset)
+    inputs = {name: fetched_type(roles.stored_type(name)) for name in roles.types if name in read}
+    return replace(roles, features=list(inputs), transform=Transform(inputs, expressions))
 
 
 def argument_names(database: Database, statement: CreateModel, roles: Roles) -> list[str]:

@@ -19,15 +19,21 @@ def reading(value: str, sql_type: str, *, exact: bool = False) -> str:
     return f"CAST({value} AS {sql_type})"
 
 
+def fetched_type(sql_type: str) -> str:
+    """The type in which training fetches a column, which passes through Arrow whole."""
+    return "DOUBLE" if sql_type.startswith(("DECIMAL", "HUGEINT", "UHUGEINT")) else sql_type
+
+
 def as_trained(value: str, sql_type: str) -> str:
-    """A value in the type in which training fetches a column, which passes through Arrow whole."""
-    is_wide = sql_type.startswith(("DECIMAL", "HUGEINT", "UHUGEINT"))
-    return f"CAST({value} AS {'DOUBLE' if is_wide else sql_type})"
+    return f"CAST({value} AS {fetched_type(sql_type)})"
 
 
 def features(definition: Definition, values: list[str]) -> list[str]:
+    """A transform converts numbers itself, to the very types that it was trained on."""
     return [
-        reading(value, sql_type, exact=name in definition.categorical)
+        value
+        if definition.transform and not sql_type.startswith(("VARCHAR", "DATE", "TIME"))
+        else reading(value, sql_type, exact=name in definition.categorical)
         for value, (name, sql_type) in zip(values, definition.features.items(), strict=True)
     ]
 

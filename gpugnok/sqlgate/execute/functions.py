@@ -15,13 +15,14 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from gpugnok.data.sql_text import identifier, literal
-from gpugnok.errors import InputError, without_row_numbers
+from gpugnok.errors import InputError, warn, without_row_numbers
 from gpugnok.estimators.registry import model_types
 from gpugnok.estimators.shared.tasks import (
     CLASSIFICATION,
     FORECASTING,
 )
 from gpugnok.sqlgate.catalog import listings, runs
+from gpugnok.sqlgate.catalog.definition import Definition
 from gpugnok.sqlgate.catalog.store import Catalog, Version
 from gpugnok.sqlgate.execute import expressions
 from gpugnok.sqlgate.execute.database import Database
@@ -38,8 +39,8 @@ _UNLISTED_BUILT_INS = ("construct_array", "date", "ifnull", "try", "unlist")
 _TRANSACTION_ENDS = ("COMMIT", "END", "ROLLBACK", "ABORT")
 _BRING_DEFINITIONS = ("ATTACH", "IMPORT")
 _DEFINITIONS = (
-    "SELECT sql FROM duckdb_views() WHERE NOT internal UNION ALL"
-    " SELECT macro_definition FROM duckdb_functions() WHERE NOT internal"
+    "SELECT view_name, sql FROM duckdb_views() WHERE NOT internal UNION ALL"
+    " SELECT function_name, macro_definition FROM duckdb_functions() WHERE NOT internal"
 )
 
 
@@ -85,7 +86,7 @@ class ModelFunctions:
         refuse_misuse(statement, self._catalog)
         self._note([statement.text])
         if not self._knows_definitions and self._catalog.read("SELECT 1 FROM models LIMIT 1"):
-            self._note(text for (text,) in self._database.execute(_DEFINITIONS) if text)
+            self._note(text for _, text in self._database.execute(_DEFINITIONS) if text)
             self._knows_definitions = True
         self._knows_definitions &= statement.verb not in _BRING_DEFINITIONS
         current = self._catalog.current_ids(self._called)
@@ -110,6 +111,26 @@ class ModelFunctions:
             if taken not in own:
                 cause = f"{taken!r} is already a SQL function or keyword; choose another name"
                 raise StatementError(cause, name.offset)
+
+    def callers(self, name: str) -> str:
+        """The views and macros that call a model's function, as a message lists them."""
+        own = {fold(name), fold(name) + PROBA}
+        found = self._database.execute(_DEFINITIONS)
+        return ", ".join(repr(user) for user, text in found if own & called_names(text or ""))
+
+    def warn_of_new_arguments(self, before: Definition, after: Definition) -> None:
+        """If arguments have changed places, or others have come while something calls the model."""
+        old, new = ([*map(fold, entry.arguments)] for entry in (before, after))
+        has_moved = any(name in old and old.index(name) != at for at, name in enumerate(new))
+        if old != new and ((callers := self.callers(after.name)) or has_moved):
+            named = ", ".join(f"{name} := …" for name in after.arguments[:2])
+            warn(
+                f"the arguments of model {after.name!r} were ({', '.join(before.arguments)}), and"
+                f" are now ({', '.join(after.arguments)}). Calls that pass them by position must"
+                f" change{callers and ', so look at '}{callers}; named arguments, as in"
+                f" {after.name}({named}), hold in any order",
+                UserWarning,
+            )
 
     def is_users(self, name: str) -> bool:
         """Whether a model or a macro has this name, and so goes before a function of the gate."""

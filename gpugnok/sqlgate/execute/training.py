@@ -13,9 +13,11 @@ from gpugnok.config import is_count
 from gpugnok.data.sources import Source, count_rows
 from gpugnok.data.spooling import batch_rows
 from gpugnok.data.sql_text import identifier
+from gpugnok.data.transform import transformed
 from gpugnok.engine.progress import progress_bar, stop_if_cancelled
 from gpugnok.engine.report import Report
 from gpugnok.errors import InputError, without_row_numbers
+from gpugnok.estimators.interface import set_feature_transform
 from gpugnok.estimators.shared import forecasting, table_training
 from gpugnok.estimators.shared.encoded import fit_encoded
 from gpugnok.estimators.shared.table_model import TableModel, positive_index
@@ -37,7 +39,7 @@ from gpugnok.sqlgate.execute.holdout import read_holdout, split_key
 from gpugnok.sqlgate.execute.model_types import model_type, own_return_type
 from gpugnok.sqlgate.execute.options import Options, read_options
 from gpugnok.sqlgate.execute.scoring import StoredModel, measured
-from gpugnok.sqlgate.execute.transfer import learnt_facts
+from gpugnok.sqlgate.execute.transfer import described_transform, learnt_facts
 from gpugnok.sqlgate.parse.positions import StatementError, placed
 from gpugnok.sqlgate.parse.statements import CreateModel, Forwarded
 
@@ -69,10 +71,14 @@ def train(
         key = [f"{split_key(holdout, roles)} AS {identifier(SPLIT_KEY)}"] if holdout else []
         selected = roles.selected() + key
         relation, size = source.project(", ".join(selected)), batch_rows(len(selected))
+        roles = roles.transformed()
         with closing(database.batches(relation, query, size)) as batches:
             series = _series_columns(roles) if FORECASTING in kind.classes else None
+            parts_read = transformed(
+                batches, roles.transform, [roles.label, roles.weight, SPLIT_KEY]
+            )
             rows, test, dropped, unlabelled = table_training.split(
-                batches, roles.label, holdout, series
+                parts_read, roles.label, holdout, series
             )
 
         task = _task(options, roles, rows)
@@ -124,10 +130,14 @@ def train(
             trials=trials,
             **learnt_facts(estimator, task),
         )
-        content = to_bytes(estimator)
         if report["faults"]:  # that device has had its chance, and its warning
             estimator.device = "cpu"
-        return _evaluated(StoredModel(definition, estimator), rows, test, folds), content
+        definition = _evaluated(StoredModel(definition, estimator), rows, test, folds)
+        if roles.transform:  # only now, as the rows so far were its results
+            set_feature_transform(estimator, roles.transform)
+            made = described_transform(estimator)
+            definition = replace(definition, features=roles.transform.inputs, transform=made)
+        return definition, to_bytes(estimator)
 
 
 @contextmanager

@@ -54,7 +54,7 @@ def _spelt(model: StoredModel, feature: str, level: Level | None) -> str | None:
     """A category as SQL writes it. The encoding has dates and times as days."""
     if level is None:
         return None
-    sql_type = model.definition.features[feature]
+    sql_type = model.definition.learnt_from[feature]
     if sql_type.startswith(("DATE", "TIME")) and not isinstance(level, str):
         # A number of days in float64 is good to a microsecond or so.
         stamp = str(np.datetime64(round(level * _MILLISECONDS_A_DAY), "ms"))
@@ -82,7 +82,7 @@ def _importances(model: StoredModel) -> list[Column]:
     each = model.estimator.feature_importances_ if has_own else definition.sensitivities
     if not len(each):
         raise InputError(f"model {definition.name!r} was fitted in Python, and has no importances")
-    ranked = ranked_importances(model.features, each)
+    ranked = ranked_importances(list(definition.learnt_from), each)
     return [("feature", "VARCHAR", [*ranked]), ("importance", "DOUBLE", [*ranked.values()])]
 
 

@@ -13,6 +13,7 @@ from gpugnok.sqlgate.parse.statements import (
     Grid,
     ImportModel,
     Option,
+    RenameModel,
     RestoreVersion,
     ShowModels,
     Span,
@@ -61,7 +62,7 @@ class _Parser:
         if self._accept("ALTER", "MODEL"):
             return self._finished(self._alter_model(offset, self._model_name()))
         if self._accept("EXPORT", "MODEL"):
-            return self._finished(ExportModel(offset, self._model_name(), self._path("TO")))
+            return self._finished(self._export_model(offset, self._model_name(), self._path("TO")))
         if self._accept("IMPORT", "MODEL"):
             return self._finished(ImportModel(offset, self._model_name(), self._path("FROM")))
         return self._rest()
@@ -69,12 +70,27 @@ class _Parser:
     def _alter_model(self, offset: int, name: Span) -> Statement:
         if self._accept("CANCEL", "TRAINING"):
             return CancelTraining(offset, name)
+        if self._accept("RENAME", "TO"):
+            return RenameModel(offset, name, self._model_name())
         if not self._accept("RESTORE", "VERSION"):
-            raise self._unexpected("CANCEL TRAINING or RESTORE VERSION")
+            raise self._unexpected("CANCEL TRAINING, RESTORE VERSION or RENAME TO")
+        if self._peek().text == "(":
+            query, self._index = self._rest(), len(self._tokens)
+            return RestoreVersion(offset, name, query)
         digits = self._peek().text
         if self._peek().kind != "number" or not digits.isdigit() or len(digits) > 18:
-            raise self._unexpected("a version's number")
+            raise self._unexpected("a version's number, or (a query of one)")
         return RestoreVersion(offset, name, int(self._take().text))
+
+    def _export_model(self, offset: int, name: Span, path: Span) -> ExportModel:
+        if not self._accept("("):
+            return ExportModel(offset, name, path)
+        self._expect("FORMAT", "FORMAT onnx")
+        if fold(self._peek().text) not in ("onnx", "'onnx'"):
+            raise self._unexpected("onnx, the one format besides gpugnok's own")
+        self._take()
+        self._expect(")", "')'")
+        return ExportModel(offset, name, path, as_onnx=True)
 
     def _path(self, preposition: str) -> Span:
         self._expect(preposition, f"{preposition} 'file'")
@@ -87,17 +103,34 @@ class _Parser:
             raise StatementError("use OR REPLACE or IF NOT EXISTS, not both", condition.start)
         name = self._model_name()
         signature = self._signature() if self._accept("(") else None
-        returns = self._type(until=("TYPE", "OPTIONS", "AS")) if self._accept("RETURNS") else None
+        stops = ("TRANSFORM", "TYPE", "OPTIONS", "AS")
+        returns = self._type(until=stops) if self._accept("RETURNS") else None
+        transform = self._transform() if self._accept("TRANSFORM") else {}
         self._expect("TYPE", "TYPE, as in TYPE 'kmeans'")
         model_type = self._string("the model's type in single quotes, such as 'kmeans'")
         options = self._options() if self._accept("OPTIONS") else []
         self._expect("AS", "AS and the training query")
         if self._peek() is self._end:
             raise self._unexpected("the training query")
-        query = self._rest()
-        return CreateModel(
-            offset, name, or_replace, if_not_exists, signature, returns, model_type, options, query
-        )
+        head = offset, name, or_replace, if_not_exists, signature, returns, transform
+        return CreateModel(*head, model_type, options, self._rest())
+
+    def _transform(self) -> dict[str, Span]:
+        self._expect("(", "'(' and the features, as in TRANSFORM (ln(age) AS age, town)")
+        features: dict[str, Span] = {}
+        while not features or not self._accept(")"):
+            start, expression = self._index, self._balanced("an expression", until=("AS",))
+            if self._index == start + 1 and self._peek().keyword != "AS":
+                self._index = start  # a column names itself
+            else:
+                self._expect("AS", "AS and the feature's name")
+            name = self._name("a column, or an expression AS a feature's name")
+            if fold(name.text) in map(fold, features):
+                raise StatementError(f"two features are named {name.text!r}", name.offset)
+            features[name.text] = expression
+            if self._peek().keyword != ")":
+                self._expect(",", "',' or ')'")
+        return features
 
     def _model_name(self) -> Span:
         if self._peek().keyword == "TYPE" and self._peek(1).kind == "string":
@@ -127,16 +160,20 @@ class _Parser:
 
     def _type(self, *, until: tuple[str, ...]) -> Span:
         """The text of a type, for DuckDB to interpret."""
-        first = last = self._peek()
-        if first.kind not in ("word", "name") or first.keyword in until:
+        if self._peek().kind not in ("word", "name"):
             raise self._unexpected("a type, such as DOUBLE")
-        depth = 0
+        return self._balanced("a type, such as DOUBLE", until=until)
+
+    def _balanced(self, expected: str, *, until: tuple[str, ...]) -> Span:
+        """The text up to a comma, a closing bracket or one of these words, outside any bracket."""
+        first, depth = self._peek(), 0
         while self._peek() is not self._end:
             if depth == 0 and self._peek().keyword in (",", ")", "]", *until):
                 break
-            last = self._take()
-            depth += (last.text in ("(", "[")) - (last.text in (")", "]"))
-        return Span(self._script[first.start : last.end], first.start)
+            depth += self._take().nesting
+        if self._peek() is first:
+            raise self._unexpected(expected)
+        return Span(self._script[first.start : self._peek(-1).end], first.start)
 
     def _options(self) -> list[Option]:
         self._expect("(", "'(' and the options")

@@ -73,6 +73,8 @@ class CreateModel(Statement):
     if_not_exists: bool
     signature: list[Argument] | None
     returns: Span | None
+    #: Each feature's name, and its expression.
+    transform: dict[str, Span]
     type: Span
     options: list[Option]
     query: Forwarded
@@ -97,13 +99,20 @@ class CancelTraining(Statement):
 @dataclass(frozen=True)
 class RestoreVersion(Statement):
     name: Span
-    number: int
+    number: int | Forwarded
+
+
+@dataclass(frozen=True)
+class RenameModel(Statement):
+    name: Span
+    other: Span
 
 
 @dataclass(frozen=True)
 class ExportModel(Statement):
     name: Span
     path: Span
+    as_onnx: bool = False
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ _CENTRES = np.eye(_WIDTH).tolist()
 _FITS: dict[str, tuple[str | None, str, dict[str, Any]]] = {
     "linear_regression": ("amount", "LinearRegression", {}),
     "logistic_regression": ("is_high", "LogisticRegression", {}),
+    "ridge": ("amount", "Ridge", {}),
+    "pca": (None, "PCA", {"n_components": 2}),
     "kmeans": (None, "KMeans", {"init": _CENTRES, "max_iter": 20, "tol": 0}),
     "gradient_boosting": ("is_high", "GradientBoostingClassifier", {"n_estimators": 10}),
 }
@@ -44,7 +46,7 @@ def _write(rows: Rows, path: Path) -> None:
 
 def _answer(model: Any) -> Answer:
     model = model.model("m") if hasattr(model, "sql") else model
-    names = ("coef_", "cluster_centers_", "feature_importances_")
+    names = ("coef_", "explained_variance_", "cluster_centers_", "feature_importances_")
     return Answer({"model": next(getattr(model, name) for name in names if hasattr(model, name))})
 
 

@@ -187,3 +187,19 @@ def test_davies_bouldin_finds_the_number_of_clusters(gate):
         " AS SELECT a + 30 * (hash(b) % 3) AS a FROM t"
     )
     assert column(gate, "SELECT k FROM trials('m')")[0] == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "label"),
+    [
+        ("logistic_regression", "scoring = 'auc'", ", label"),
+        ("kmeans", "scoring = 'davies_bouldin'", ""),
+    ],
+)
+def test_cv_of_a_transform_is_that_of_its_features(gate, kind, options, label):
+    rest = f"TYPE '{kind}' OPTIONS (cv = 2, {options}) AS SELECT"
+    gate.sql(f"CREATE MODEL stored TRANSFORM (a * b AS a) {rest} a, b{label} FROM t")
+    gate.sql(f"CREATE MODEL plain {rest} a * b AS a{label} FROM t")
+    assert metrics(gate, "'stored'") == pytest.approx(metrics(gate, "'plain'"))
+    scores = [row(gate, f"FROM trials('{name}')")["score"] for name in ("stored", "plain")]
+    assert scores[0] == pytest.approx(scores[1])

@@ -1,6 +1,8 @@
 """Around a fit on a stream of tables: holding rows out before it, and evaluating after it."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -23,6 +25,7 @@ MOST_EVALUATED_ROWS = 100_000
 #: With a hold-out, the last column has this name, and the values that `Holdout.choose` goes by.
 SPLIT_KEY = "gpugnok split key"
 _SHUFFLED_CELLS = 200_000
+_ABOUT_Y = re.compile(r"(^(Unknown label type: continuous\. )?|(?<=: ))y(?= (has|holds|needs) )")
 
 
 class TrainTest(NamedTuple):
@@ -62,6 +65,17 @@ def split(
         held = holdout.choose(rows.select([SPLIT_KEY]).to_arrow()[SPLIT_KEY])
     rows = rows.select(rows.schema.names[:-1])
     return TrainTest(filtered(rows, ~held), filtered(rows, held), dropped, unlabelled)
+
+
+@contextmanager
+def naming_label(label: str | None) -> Iterator[None]:
+    """To an estimator the label is `y`."""
+    try:
+        yield
+    except InputError as error:
+        name = f"column {label!r}, the label,"
+        error.args = (_ABOUT_Y.sub(lambda _: name, str(error), count=1),)
+        raise
 
 
 def classes(rows: Source, label: str) -> list[Any]:

@@ -45,7 +45,6 @@ from gpugnok.sqlgate.parse.statements import CreateModel, Forwarded
 
 _ANY_NUMBER = 1234.5678901234567
 _WIDE = re.compile(r"U?HUGEINT|DECIMAL\((1[6-9]|[23]\d),0\)")
-_ABOUT_Y = re.compile(r"(^(Unknown label type: continuous\. )?|(?<=: ))y(?= (has|holds|needs) )")
 
 
 def train(
@@ -92,7 +91,7 @@ def train(
 
         bar = progress_bar(type_name) if options.get("verbose", progress) else nullcontext()
         numbering = without_row_numbers() if dropped or holdout else nullcontext()
-        with bar, numbering, _naming(roles.label):
+        with bar, numbering, table_training.naming_label(roles.label):
             stop_if_cancelled()
             template = TableModel(
                 estimator, task, roles.features, roles.label, roles.weight, (), positive
@@ -150,17 +149,6 @@ def _blaming(options: Options, query: Forwarded) -> Iterator[None]:
     except InputError as error:
         option = options.named_in(str(error))
         raise StatementError(str(error), option.key.offset if option else query.offset) from None
-
-
-@contextmanager
-def _naming(label: str | None) -> Iterator[None]:
-    """To an estimator the label is `y`."""
-    try:
-        yield
-    except InputError as error:
-        name = f"column {label!r}, the label,"
-        error.args = (_ABOUT_Y.sub(lambda _: name, str(error), count=1),)
-        raise
 
 
 def _with_exact_labels(roles: Roles, options: Options) -> Roles:

@@ -14,7 +14,8 @@ from gpugnok.sqlgate.execute.options import option_names
 from gpugnok.sqlgate.parse.calls import SIGNATURES
 from gpugnok.sqlgate.parse.lexer import is_complete
 from gpugnok.sqlgate.session import Session
-from gpugnok.sqlgate.shell.commands import COMMANDS
+
+Commands = dict[str, tuple[str, str]]  # each dot command's argument, and what it does
 
 _HISTORY_LENGTH = 1000
 _LINE_BREAK = "\x1e"  # in the history file, which has a line for each statement
@@ -28,11 +29,11 @@ _WORDS = """
 """
 
 
-def statements(session: Session, tell: Callable[[str], None]) -> Iterator[str]:
+def statements(session: Session, tell: Callable[[str], None], commands: Commands) -> Iterator[str]:
     """What the user types, as each statement is completed."""
     script = ""
     with _line_editing(
-        lambda before, word: completions(session, script + before, word)
+        lambda before, word: completions(session, script + before, word, commands)
     ) as remember:
         while True:
             try:
@@ -53,14 +54,14 @@ def statements(session: Session, tell: Callable[[str], None]) -> Iterator[str]:
                 script = ""
 
 
-def completions(session: Session, before: str, word: str) -> list[str]:
+def completions(session: Session, before: str, word: str, commands: Commands) -> list[str]:
     """What `word` may become, after the text `before`."""
     typed = re.search(r"(?is).*\bTYPE\s*'(\w+)'\s*OPTIONS\s*\((?:[^()]|\([^()]*\))*$", before)
     called = re.search(r"(\w+)\s*\(\s*'$", before)
     if not before.strip() and word.startswith("."):
-        known = list(COMMANDS)
+        known = list(commands)
     elif before.strip() in (".mode", ".timer"):
-        known = COMMANDS[before.strip()][0].split("|")
+        known = commands[before.strip()][0].split("|")
     elif re.search(r"(?i)\bTYPE\s*'$", before):
         known = list(model_types())
     elif re.search(r"(?i)\bMODEL\s+$", before) or (called and called[1].lower() in _OF_MODELS):

@@ -1,13 +1,16 @@
 """Writing users' text into SQL, where it stays text; and finding the files that a path means."""
 
 import glob
+import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from gpugnok.errors import InputError
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Column = tuple[str, str, list[Any]]  # a name, a SQL type and the values
 
 
 def identifier(name: str) -> str:
@@ -22,6 +25,23 @@ def literal(value: object) -> str:
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(literal, value)) + "]"
     return "'" + str(value).replace("'", "''").replace("\0", "\\0") + "'"
+
+
+def select(columns: list[Column]) -> str:
+    """A query that gives these columns. NaN becomes NULL."""
+    return "SELECT " + ", ".join(
+        f"unnest({list_literal([v if v == v else None for v in values], sql_type)})"
+        f" AS {identifier(name)}"
+        for name, sql_type, values in columns
+    )
+
+
+def list_literal(values: list[Any], sql_type: str) -> str:
+    """As one string, so that no value is ever read as SQL."""
+    text = literal(json.dumps(values, default=str))
+    if sql_type.startswith(("TIME", "DATE")):  # from text, DuckDB reads every spelling of these
+        return f"CAST(CAST({text}::JSON AS VARCHAR[]) AS {sql_type}[])"
+    return f"CAST({text}::JSON AS {sql_type}[])"
 
 
 def file_list(files: Iterable[Path]) -> str:

@@ -32,6 +32,7 @@ from gpugnok.sqlgate.parse.statements import (
     ShowModels,
     Span,
     Statement,
+    TransferDatabase,
 )
 
 if TYPE_CHECKING:
@@ -142,6 +143,8 @@ class Session:
 
                 with placed(path.offset):
                     export(self.catalog, version, _file(path), as_onnx=as_onnx)
+            case TransferDatabase(folder=folder, whole=whole):
+                self._transfer_database(whole, _file(folder))
             case DropModel(name=name, if_exists=if_exists):
                 if not if_exists or self.catalog.find(name.text):
                     self._require(name)
@@ -191,7 +194,7 @@ class Session:
             with self._workspace(anywhere=True) as workspace:
                 (rows,) = workspace.run(number.spliced("SELECT ", slice(None), at=0, verb="SELECT"))
             if rows.shape != (1, 1) or (number := rows[0][0].as_py()) is None:
-                raise InputError("the query must give one version's number, and it gave none")
+                raise InputError("the query must give one version's number")
         return self.catalog.restore(statement.name.text, number)
 
     def _create(self, statement: CreateModel) -> Version:
@@ -228,6 +231,13 @@ class Session:
         version = self.catalog.add(*entry, replace=True)
         assert version is not None
         return version
+
+    def _transfer_database(self, statement: Forwarded, folder: Path) -> None:
+        from gpugnok.sqlgate.execute.transfer import with_models
+
+        with self._workspace(anywhere=False) as workspace:
+            with with_models(self.catalog, statement.verb, folder):
+                list(workspace.run(statement))
 
     def _require(self, name: Span) -> Version:
         with placed(name.offset):

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-from gpugnok.data.sql_text import identifier, literal
+from gpugnok.data.sql_text import select
 from gpugnok.sqlgate.catalog.definition import Definition
 from gpugnok.sqlgate.catalog.store import Version
 
@@ -72,25 +72,7 @@ class Listing:
 
 
 Rows: TypeAlias = "Listing | pa.Table"
-Column = tuple[str, str, list[Any]]  # a name, a SQL type and the values
 NOTHING = Listing((), [])
-
-
-def select(columns: list[Column]) -> str:
-    """A query that gives these columns. NaN becomes NULL."""
-    return "SELECT " + ", ".join(
-        f"unnest({list_literal([v if v == v else None for v in values], sql_type)})"
-        f" AS {identifier(name)}"
-        for name, sql_type, values in columns
-    )
-
-
-def list_literal(values: list[Any], sql_type: str) -> str:
-    """As one string, so that no value is ever read as SQL."""
-    text = literal(json.dumps(values, default=str))
-    if sql_type.startswith(("TIME", "DATE")):  # from text, DuckDB reads every spelling of these
-        return f"CAST(CAST({text}::JSON AS VARCHAR[]) AS {sql_type}[])"
-    return f"CAST({text}::JSON AS {sql_type}[])"
 
 
 def created(version: Version) -> Listing:
@@ -104,6 +86,19 @@ def shown(versions: list[Version]) -> Listing:
     return Listing.of(
         {name: _FACTS.get(name, "VARCHAR") for name in names}, [*map(_facts, versions)]
     )
+
+
+def history(versions: list[Version], in_use: Version) -> Listing:
+    columns = {"version": "BIGINT", "in_use": "BOOLEAN", "created": "TIMESTAMPTZ"}
+    rows = [
+        (item.number, item == in_use, item.definition.created, _metrics(item.definition))
+        for item in versions
+    ]
+    return Listing((*columns.items(), ("metrics", "MAP(VARCHAR, DOUBLE)")), rows)
+
+
+def _metrics(definition: Definition) -> dict[str, float | None]:
+    return {metric: value for metric, value, *_ in definition.metrics}
 
 
 def described(version: Version, numbers: list[int]) -> Listing:

@@ -10,13 +10,14 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from gpugnok.engine.interrupts import keeping_interrupts
 from gpugnok.engine.progress import Callback, Progress, with_callback
 from gpugnok.errors import InputError, TrainingCancelled
+from gpugnok.locks import holding, is_held
 from gpugnok.sqlgate.catalog.definition import now
 from gpugnok.sqlgate.catalog.listings import Listing
 from gpugnok.sqlgate.catalog.store import Catalog
@@ -45,7 +46,7 @@ class TrainingRun:
     @contextmanager
     def recorded(self, interrupt: Callable[[], None]) -> Iterator[None]:
         """Record the block as this run. `interrupt` stops a query, once the run is cancelled."""
-        with _holding(_lock_file(self._catalog, self.id)):
+        with holding(_lock_file(self._catalog, self.id)):
             try:
                 with self._catalog.writing() as connection:
                     connection.execute(
@@ -162,7 +163,7 @@ def _abandoned(catalog: Catalog) -> set[str]:
         run_id: _lock_file(catalog, run_id)
         for (run_id,) in catalog.read(f"SELECT run_id FROM runs WHERE {_LIVE}")
     }
-    freed = {run_id: path for run_id, path in locks.items() if path and not _is_held(path)}
+    freed = {run_id: path for run_id, path in locks.items() if path and not is_held(path)}
     for path in freed.values():
         with suppress(OSError):
             path.unlink()
@@ -173,28 +174,3 @@ def _lock_file(catalog: Catalog, run_id: str) -> Path | None:
     if catalog.path is None or not run_id.isalnum():
         return None
     return catalog.path.with_name(f"{catalog.path.name}-run-{run_id}")
-
-
-@contextmanager
-def _holding(path: Path | None) -> Iterator[None]:
-    """SQLite's own lock, on an empty file: it works on every system, and between threads too."""
-    with ExitStack() as stack:
-        if path is not None:
-            try:
-                lock = sqlite3.connect(path, isolation_level=None)
-                stack.callback(path.unlink, missing_ok=True)
-                stack.callback(lock.close)
-                lock.execute("PRAGMA journal_mode = OFF")
-                lock.execute("BEGIN EXCLUSIVE")
-            except sqlite3.Error as error:
-                raise InputError(f"cannot record the run in {path.parent}: {error}") from None
-        yield
-
-
-def _is_held(path: Path) -> bool:
-    try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", timeout=0, uri=True)) as probe:
-            probe.execute("PRAGMA schema_version")
-    except sqlite3.Error as error:
-        return error.sqlite_errorcode == sqlite3.SQLITE_BUSY
-    return False

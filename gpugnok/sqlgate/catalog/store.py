@@ -108,6 +108,9 @@ class Catalog:
             return self._version(*row)
         raise InputError(f"model {name!r} was dropped while it was in use")
 
+    def versions(self, name: str) -> list[Version]:
+        return [self.version(name, number) for number in self.numbers(name)]
+
     def numbers(self, name: str) -> list[int]:
         """Of all the versions of a model."""
         query = "SELECT version FROM versions WHERE model_key = ? ORDER BY version"
@@ -156,17 +159,11 @@ class Catalog:
 
     def restore(self, name: str, number: int) -> Version:
         """Put another version in use. None is deleted."""
+        version = self.version(name, number)
         with self.writing() as connection:
-            row = connection.execute(
-                "SELECT id, version, definition FROM versions WHERE model_key = ? AND version = ?",
-                (fold(name), number),
-            ).fetchone()
-            if row is not None:
-                version = self._version(*row)
-                connection.execute("REPLACE INTO models VALUES (?, ?)", (fold(name), version.id))
-                return version
-        known = ", ".join(map(str, self.numbers(name)))
-        raise InputError(f"model {name!r} has no version {number}; its versions are {known}")
+            replace = "REPLACE INTO models SELECT model_key, id FROM versions WHERE id = ?"
+            connection.execute(replace, (version.id,))
+        return version
 
     def rename(self, name: str, other: str) -> None:
         """With all its versions. Its past runs keep the name under which they ran."""
@@ -182,6 +179,13 @@ class Catalog:
                     "UPDATE versions SET model_key = ?, definition = ? WHERE id = ?",
                     (keys[0], json.dumps(json.loads(text) | {"name": other}), version_id),
                 )
+
+    def copy_to(self, other: "Catalog") -> None:
+        """In place of all that the other holds. Without models, no file is left."""
+        assert other.path is not None
+        other.path.unlink(missing_ok=True)
+        if self.names():
+            self.read("VACUUM INTO ?", str(other.path))
 
     def drop(self, name: str) -> None:
         with self.writing() as connection:

@@ -1,36 +1,25 @@
 """The part that each column of a training query plays, and checks of the signature against them."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 from duckdb import DuckDBPyRelation
 from duckdb.sqltypes import DuckDBPyType
 
-from gpugnok.data.sql_text import identifier, literal
+from gpugnok.data.sql_text import identifier, list_literal, literal
+from gpugnok.data.sql_types import ALL_FAMILIES, NUMBERS, family, holds
 from gpugnok.data.transform import Transform, columns_read
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators.shared.tasks import (
     FORECASTING,
     SUPERVISED,
 )
-from gpugnok.sqlgate.catalog.listings import list_literal
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.expressions import as_trained, fetched_type
 from gpugnok.sqlgate.execute.options import Options
 from gpugnok.sqlgate.parse.lexer import fold
 from gpugnok.sqlgate.parse.positions import StatementError, placed, suggestion
 from gpugnok.sqlgate.parse.statements import CreateModel, Span
-
-Family = Literal["boolean", "whole", "fractional", "text", "date", "time", "clock"]
-
-NUMBERS = ("boolean", "whole", "fractional")
-_INTEGERS = ("tinyint", "smallint", "integer", "bigint", "hugeint")
-# Along a chain, each family holds the values of those before it.
-_CHAINS = (NUMBERS, ("date", "time"), ("text",), ("clock",))
-_FAMILIES: dict[str, Family] = {
-    **{"boolean": "boolean", "float": "fractional", "double": "fractional", "date": "date"},
-    **{"varchar": "text", "enum": "text", "uuid": "text", "time": "clock"},
-}
 
 
 @dataclass(frozen=True)
@@ -70,15 +59,6 @@ class Roles:
             for name in dict.fromkeys(names)
             if name
         ]
-
-
-def family(sql_type: DuckDBPyType) -> Family | None:
-    """None for a type that no model takes."""
-    if sql_type.id.removeprefix("u") in _INTEGERS:
-        return "whole"
-    if sql_type.id == "decimal":
-        return "whole" if dict(sql_type.children)["scale"] == 0 else "fractional"
-    return "time" if sql_type.id.startswith("timestamp") else _FAMILIES.get(sql_type.id)
 
 
 def assign_roles(rows: DuckDBPyRelation, statement: CreateModel, options: Options) -> Roles:
@@ -165,7 +145,7 @@ def argument_names(database: Database, statement: CreateModel, roles: Roles) -> 
     names: dict[str, str] = {}
     for argument, feature in zip(statement.signature, features, strict=True):
         declared, actual = database.resolve_type(argument.type), roles.types[feature]
-        if not _holds(family(declared), family(actual)):
+        if not holds(family(declared), family(actual)):
             cause = f"the signature says {declared}, but column {feature!r} is {actual}"
             raise StatementError(cause, argument.type.offset)
         name = argument.name or Span(feature, argument.type.offset)
@@ -224,9 +204,11 @@ def _refuse_or_skip(spare: list[str], time: str | None) -> None:
 
 
 def _check_types(roles: Roles, is_series: bool) -> None:
-    anything = tuple(kind for chain in _CHAINS for kind in chain)
     wanted = [
-        *((name, anything, "numbers, booleans, text, dates and times") for name in roles.features),
+        *(
+            (name, ALL_FAMILIES, "numbers, booleans, text, dates and times")
+            for name in roles.features
+        ),
         (
             roles.label,
             NUMBERS if is_series else (*NUMBERS, "text"),
@@ -243,10 +225,3 @@ def _check_types(roles: Roles, is_series: bool) -> None:
                 f"column {name!r} is {roles.types[name]}, and this model takes {what};"
                 " convert it in the query"
             )
-
-
-def _holds(declared: Family | None, actual: Family | None) -> bool:
-    return any(
-        declared in chain and actual in chain and chain.index(declared) >= chain.index(actual)
-        for chain in _CHAINS
-    )

@@ -7,10 +7,11 @@ from dataclasses import replace
 import pyarrow as pa
 
 from gpugnok.algos.metrics.curves import RocCurve
+from gpugnok.data.sql_text import select
 from gpugnok.errors import InputError, without_row_numbers
 from gpugnok.estimators.shared.tasks import CLASSIFICATION
 from gpugnok.sqlgate.catalog.definition import Definition
-from gpugnok.sqlgate.catalog.listings import METRICS, Listing, select
+from gpugnok.sqlgate.catalog.listings import METRICS, Listing
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.scoring import StoredModel, measured
 from gpugnok.sqlgate.execute.streaming import model_rows, registered

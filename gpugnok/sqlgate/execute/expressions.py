@@ -1,8 +1,8 @@
 """The SQL on both sides of a model: what converts its inputs, and what spells its outputs."""
 
+from gpugnok.data.sql_text import list_literal
 from gpugnok.estimators.shared.tasks import CLASSIFICATION, CLUSTERING, PROJECTION
 from gpugnok.sqlgate.catalog.definition import Definition
-from gpugnok.sqlgate.catalog.listings import list_literal
 
 _EXACT = ("BIGINT", "UBIGINT")
 _AS_THEY_ARE = ("VARCHAR", "TIME", "TIMESTAMP WITH TIME ZONE")

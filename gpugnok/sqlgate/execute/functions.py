@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from gpugnok.data.sql_text import identifier, literal
+from gpugnok.data.sql_text import identifier, literal, select
 from gpugnok.errors import InputError, warn, without_row_numbers
 from gpugnok.estimators.registry import model_types
 from gpugnok.estimators.shared.tasks import (
@@ -26,6 +26,7 @@ from gpugnok.sqlgate.catalog.definition import Definition
 from gpugnok.sqlgate.catalog.store import Catalog, Version
 from gpugnok.sqlgate.execute import expressions
 from gpugnok.sqlgate.execute.database import Database
+from gpugnok.sqlgate.parse.calls import LISTINGS
 from gpugnok.sqlgate.parse.lexer import called_names, fold
 from gpugnok.sqlgate.parse.misuse import PROBA, refuse_misuse
 from gpugnok.sqlgate.parse.positions import StatementError
@@ -64,6 +65,8 @@ class ModelFunctions:
         database.add_function(f"{prefix}_table", self._table_query, "VARCHAR")
         self._tables: dict[str, tuple[str, Callable[..., str]]] = {
             "training_runs": ("", lambda: runs.listed(catalog).to_sql()),
+            "models": ("", lambda: listings.shown(catalog.current()).to_sql()),
+            "model_versions": ("model", self._history),
             "evaluate": ("model", self._evaluate),
             "weights": ("model", self._weights),
             "trials": ("model", self._trials),
@@ -73,7 +76,7 @@ class ModelFunctions:
         for name, (parameters, _) in self._tables.items():
             given = [literal(name), *filter(None, parameters.partition(" :=")[:1])]
             database.execute(
-                f"CREATE TEMP MACRO {name}({parameters}) AS TABLE"
+                f"CREATE TEMP MACRO {LISTINGS.get(name, name)}({parameters}) AS TABLE"
                 f" FROM query({prefix}_table({', '.join(given)}))"
             )
 
@@ -89,6 +92,8 @@ class ModelFunctions:
             self._note(text for _, text in self._database.execute(_DEFINITIONS) if text)
             self._knows_definitions = True
         self._knows_definitions &= statement.verb not in _BRING_DEFINITIONS
+        if statement.verb == "IMPORT":  # its views may call any model
+            self._called.update(self._catalog.names())
         current = self._catalog.current_ids(self._called)
         for key in sorted(current.keys() | self._declared.keys()):
             if self._declared.get(key) != current.get(key, 0):
@@ -202,21 +207,24 @@ class ModelFunctions:
 
         return stored(version.definition, "evaluate")
 
+    def _history(self, version: Version) -> str:
+        return listings.history(self._catalog.versions(version.definition.name), version).to_sql()
+
     def _weights(self, version: Version) -> str:
         from gpugnok.sqlgate.execute.weights import weights
 
-        return listings.select(weights(self._model(version)))
+        return select(weights(self._model(version)))
 
     def _trials(self, version: Version) -> str:
         if not version.definition.trials:
             cause = f"model {version.definition.name!r} did not come from a search"
             raise InputError(f"{cause}; write GRID(…) for an option's value, or give cv")
-        return listings.select(version.definition.trials)
+        return select(version.definition.trials)
 
     def _forecast(self, version: Version, h: Any, level: Any = 0.95) -> str:
         from gpugnok.sqlgate.execute.series import forecast
 
-        return listings.select(forecast(self._model(version), h, level))
+        return select(forecast(self._model(version), h, level))
 
     def _misused_predict(self, version: Version, rows: Any) -> str:
         raise InputError("predict takes a model's name in plain quotes: predict('name', rows)")

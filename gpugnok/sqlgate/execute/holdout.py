@@ -2,10 +2,11 @@
 
 from gpugnok.data.holdout import Holdout
 from gpugnok.data.sql_text import identifier
+from gpugnok.data.sql_types import family
 from gpugnok.draws import derive_key
 from gpugnok.estimators.shared.parameters import seed
 from gpugnok.estimators.shared.tasks import FORECASTING
-from gpugnok.sqlgate.execute.columns import Roles, family
+from gpugnok.sqlgate.execute.columns import Roles
 from gpugnok.sqlgate.execute.options import Options
 
 _DEFAULT_FRACTION = 0.2

@@ -8,13 +8,13 @@ from sklearn.metrics import get_scorer_names
 
 import gpugnok
 from gpugnok.data.sources import Source
+from gpugnok.data.sql_text import Column
 from gpugnok.engine.report import Report
 from gpugnok.estimators.shared.table_model import TableModel
 from gpugnok.estimators.shared.table_training import classes
 from gpugnok.estimators.shared.tasks import FORECASTING
 from gpugnok.search import scorers
 from gpugnok.search.scorers import OF_ONE_CLASS, SCORERS, FoldRecorder, scoring_of
-from gpugnok.sqlgate.catalog.listings import Column
 from gpugnok.sqlgate.execute.options import OF_SEARCH, Options, option_of
 from gpugnok.sqlgate.parse.positions import suggestion
 

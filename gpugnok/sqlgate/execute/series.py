@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpugnok.data.sql_text import literal
+from gpugnok.data.sql_text import Column, literal, select
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared import forecasting
 from gpugnok.estimators.shared.table_model import with_label
 from gpugnok.estimators.shared.tasks import FORECASTING
 from gpugnok.search.backtesting import METRICS, backtest
-from gpugnok.sqlgate.catalog.listings import Column, select
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.scoring import StoredModel
 from gpugnok.sqlgate.execute.streaming import model_rows

@@ -17,7 +17,7 @@ from duckdb import DuckDBPyRelation
 
 from gpugnok.config import config_context
 from gpugnok.data.spooling import spool
-from gpugnok.data.sql_text import identifier
+from gpugnok.data.sql_text import identifier, list_literal
 from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.errors import InputError, warn, without_row_numbers
 from gpugnok.estimators.shared.tasks import (
@@ -25,7 +25,6 @@ from gpugnok.estimators.shared.tasks import (
     FORECASTING,
 )
 from gpugnok.sqlgate.catalog.definition import Definition
-from gpugnok.sqlgate.catalog.listings import list_literal
 from gpugnok.sqlgate.execute import expressions
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.functions import forecasts_only

@@ -13,6 +13,7 @@ from gpugnok.config import is_count
 from gpugnok.data.sources import Source, count_rows
 from gpugnok.data.spooling import batch_rows
 from gpugnok.data.sql_text import identifier
+from gpugnok.data.sql_types import family
 from gpugnok.data.transform import transformed
 from gpugnok.engine.progress import progress_bar, stop_if_cancelled
 from gpugnok.engine.report import Report
@@ -33,7 +34,7 @@ from gpugnok.estimators.storage.model_file import to_bytes
 from gpugnok.search.scorers import FoldRecorder
 from gpugnok.sqlgate.catalog.definition import Definition, now
 from gpugnok.sqlgate.execute import searching
-from gpugnok.sqlgate.execute.columns import Roles, argument_names, assign_roles, family, return_type
+from gpugnok.sqlgate.execute.columns import Roles, argument_names, assign_roles, return_type
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.holdout import read_holdout, split_key
 from gpugnok.sqlgate.execute.model_types import model_type, own_return_type

@@ -1,5 +1,7 @@
 """Models on their way out of the catalog and into it: loading, `EXPORT MODEL`, `IMPORT MODEL`."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -45,9 +47,37 @@ def imported(name: str, path: Path) -> tuple[Definition, bytes]:
         content, origin = path.read_bytes(), repr(str(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    estimator = from_bytes(content, "cpu", origin)
     contents = model_file.parse(content, origin)
-    stored, definition = contents.description.get("sql"), _of_estimator(name, estimator, origin)
+    definition = _checked(name, content, contents.description.get("sql"), origin)
+    return replace(definition, created=now()), contents.with_entry("sql", None)
+
+
+@contextmanager
+def with_models(catalog: Catalog, verb: str, folder: Path) -> Iterator[None]:
+    """Around DuckDB's `EXPORT DATABASE` or `IMPORT DATABASE`: the catalog goes with the tables."""
+    with closing(Catalog(folder / "gpugnok")) as copy, ExitStack() as undo:
+        if verb == "EXPORT":
+            yield
+            catalog.copy_to(copy)
+            return
+        for current in copy.current():  # first, as views may call them
+            if catalog.find(name := current.definition.name):
+                raise InputError(
+                    f"model {name!r} exists, and is in {folder} too; drop or rename it"
+                )
+            undo.callback(catalog.drop, name)
+            for version in copy.versions(name):
+                content, stored = copy.model_file(version), asdict(version.definition)
+                definition = _checked(name, content, stored, f"model {name!r} in {folder}")
+                catalog.add(definition, content, replace=True)
+            catalog.restore(name, current.number)
+        yield
+        undo.pop_all()
+
+
+def _checked(name: str, content: bytes, stored: Any, origin: str) -> Definition:
+    """A model file's definition: the `stored` one, which must fit the model, or else its own."""
+    definition = _of_estimator(name, from_bytes(content, "cpu", origin), origin)
     try:
         if stored is not None:
             own = Definition.restored(stored)
@@ -56,12 +86,12 @@ def imported(name: str, path: Path) -> tuple[Definition, bytes]:
                 own.task != FORECASTING and list(own.features) != list(definition.features)
             ):
                 raise ValueError("its SQL definition is that of another model")
-            definition = replace(own, name=name, created=definition.created)
+            definition = replace(own, name=name)
         # An entry that cannot be listed would break SHOW MODELS for every model.
         listings.described(Version(0, 0, definition), [])
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{origin} is not a valid model: {error!r}") from None
-    return definition, contents.with_entry("sql", None)
+    return definition
 
 
 def learnt_facts(estimator: Any, task: str) -> dict[str, Any]:

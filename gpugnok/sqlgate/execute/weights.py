@@ -4,6 +4,7 @@ import numpy as np
 
 from gpugnok.arrays import Array
 from gpugnok.data.encoding.schema import Level
+from gpugnok.data.sql_text import Column
 from gpugnok.errors import InputError
 from gpugnok.estimators.interface import model_columns
 from gpugnok.estimators.registry import weights_kind
@@ -17,7 +18,6 @@ from gpugnok.estimators.shared.tasks import (
     FORECASTING,
     PROJECTION,
 )
-from gpugnok.sqlgate.catalog.listings import Column
 from gpugnok.sqlgate.execute.scoring import StoredModel
 from gpugnok.sqlgate.execute.series import key_columns
 

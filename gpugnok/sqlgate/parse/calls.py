@@ -32,6 +32,8 @@ SIGNATURES = {
     "forecast": _Signature(("h", "level", "future"), 1, "h, future := rows"),
     "backtest": _Signature(("rows", "horizon", "windows"), 2, "rows, horizon := h, windows := 3"),
 }
+#: Their macros go by other names, so that these stay free for the user's own.
+LISTINGS = {name: f"gpugnok_{name}" for name in ("models", "model_versions")}
 _MAYBE = re.compile("|".join(SIGNATURES), re.IGNORECASE)
 # Their text is kept and run later, when the rows that were scored now would be gone.
 _KEPT = re.compile(
@@ -64,6 +66,19 @@ class _Level:
     is_selecting: bool = False
     #: Where its commas are, among the tokens.
     commas: list[int] = field(default_factory=list)
+
+
+def with_listings(statement: Forwarded, is_users: Callable[[str], bool]) -> Forwarded:
+    """With calls of `LISTINGS` under the names of their macros."""
+    tokens = list(tokenize(statement.text)) if "model" in statement.text.lower() else []
+    for at in reversed(range(1, len(tokens) - 2)):
+        before, name, opened, first = tokens[at - 1 : at + 3]
+        key, is_source = name.text.lower(), before.keyword in ("FROM", "JOIN")
+        is_call = is_source or (before.keyword in (",", "(") and first.text[0] in "')")
+        if key in LISTINGS and opened.text == "(" and is_call and not is_users(key):
+            parts = slice(name.start), LISTINGS[key], slice(name.end, None)
+            statement = statement.spliced(*parts, at=name.start)
+    return statement
 
 
 def first_call(

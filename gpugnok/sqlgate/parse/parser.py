@@ -18,6 +18,7 @@ from gpugnok.sqlgate.parse.statements import (
     ShowModels,
     Span,
     Statement,
+    TransferDatabase,
     Value,
 )
 
@@ -65,7 +66,11 @@ class _Parser:
             return self._finished(self._export_model(offset, self._model_name(), self._path("TO")))
         if self._accept("IMPORT", "MODEL"):
             return self._finished(ImportModel(offset, self._model_name(), self._path("FROM")))
-        return self._rest()
+        whole = self._rest()
+        is_transfer = self._accept("EXPORT", "DATABASE") or self._accept("IMPORT", "DATABASE")
+        if is_transfer and self._peek().text.startswith("'"):  # else it names another database
+            return TransferDatabase(offset, self._string("a folder"), whole)
+        return whole
 
     def _alter_model(self, offset: int, name: Span) -> Statement:
         if self._accept("CANCEL", "TRAINING"):

@@ -122,5 +122,13 @@ class ImportModel(Statement):
 
 
 @dataclass(frozen=True)
+class TransferDatabase(Statement):
+    """`EXPORT DATABASE` or `IMPORT DATABASE`."""
+
+    folder: Span
+    whole: Forwarded
+
+
+@dataclass(frozen=True)
 class ShowModels(Statement):
     pass

@@ -1,6 +1,7 @@
-"""A lock on a file, which the system frees however its process ends."""
+"""Locks between processes, by way of SQLite. The system frees them however a process ends."""
 
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -31,3 +32,17 @@ def is_held(path: Path) -> bool:
     except sqlite3.Error as error:
         return error.sqlite_errorcode == sqlite3.SQLITE_BUSY
     return False
+
+
+def enter_wal_mode(connection: sqlite3.Connection, seconds: float) -> None:
+    # SQLite's own timeout does not cover two processes that switch the mode at once.
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+        else:
+            return

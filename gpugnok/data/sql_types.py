@@ -1,4 +1,4 @@
-"""DuckDB's types, grouped by how a model reads their values."""
+"""DuckDB's types, grouped by how a model reads their values, and the casts that do so."""
 
 from typing import Literal
 
@@ -15,6 +15,8 @@ _FAMILIES: dict[str, Family] = {
     **{"boolean": "boolean", "float": "fractional", "double": "fractional", "date": "date"},
     **{"varchar": "text", "enum": "text", "uuid": "text", "time": "clock"},
 }
+_EXACT = ("BIGINT", "UBIGINT")
+_AS_THEY_ARE = ("VARCHAR", "TIME", "TIMESTAMP WITH TIME ZONE")
 
 
 def family(sql_type: DuckDBPyType) -> Family | None:
@@ -31,3 +33,23 @@ def holds(declared: Family | None, actual: Family | None) -> bool:
         declared in chain and actual in chain and chain.index(declared) >= chain.index(actual)
         for chain in _CHAINS
     )
+
+
+def reading(value: str, sql_type: str, *, exact: bool = False) -> str:
+    """A value, for a column that had this type in training.
+
+    Numbers are DOUBLE whatever they were, since a cast to INTEGER would round 2.7 unseen. Only
+    large integers that are compared, as categories or classes, stay `exact`.
+    """
+    if sql_type not in _AS_THEY_ARE and not (exact and sql_type in _EXACT):
+        sql_type = "TIMESTAMP" if sql_type.startswith(("DATE", "TIMESTAMP")) else "DOUBLE"
+    return f"CAST({value} AS {sql_type})"
+
+
+def fetched_type(sql_type: str) -> str:
+    """The type in which training fetches a column, which passes through Arrow whole."""
+    return "DOUBLE" if sql_type.startswith(("DECIMAL", "HUGEINT", "UHUGEINT")) else sql_type
+
+
+def as_trained(value: str, sql_type: str) -> str:
+    return f"CAST({value} AS {fetched_type(sql_type)})"

@@ -235,9 +235,9 @@ class Session:
     def _transfer_database(self, statement: Forwarded, folder: Path) -> None:
         from gpugnok.sqlgate.execute.transfer import with_models
 
-        with self._workspace(anywhere=False) as workspace:
-            with with_models(self.catalog, statement.verb, folder):
-                list(workspace.run(statement))
+        models = with_models(self.catalog, statement.verb, folder)
+        with self._workspace(anywhere=False) as workspace, models:
+            list(workspace.run(statement))
 
     def _require(self, name: Span) -> Version:
         with placed(name.offset):

@@ -2,6 +2,7 @@
 
 Run it once for each format that is released. The folders that it has written never change, so
 types that join a format later get their own, with no catalog: `python record.py 1-NAME TYPE...`.
+Format 3 is that of a `TRANSFORM`: `python record.py 3 ridge decision_tree_regressor`.
 """
 
 import copy
@@ -132,6 +133,21 @@ def _dated_arima(rows):
     return model.fit(rows["y"], keys, X=rows.select(NUMBERS), time=time)
 
 
+def _transformed_models(rows):
+    """Models with a `TRANSFORM`, which only SQL trains."""
+    features = (
+        "exp(a) AS a, coalesce(gappy, b) AS b, lower(town) AS town, month(day) // 2 AS season"
+    )
+    with gg.connect(device="cpu") as gate:
+        gate.register("t", rows)
+        for kind in ("ridge", "decision_tree"):
+            gate.sql(
+                f"CREATE MODEL {kind} TRANSFORM ({features}) TYPE '{kind}' OPTIONS (label = 'y')"
+                " AS FROM t LIMIT 300"
+            )
+            yield gate.model(kind)
+
+
 def _record_catalog(folder, rows):
     database = folder / "catalog.duckdb"
     with gg.connect(database) as gate:
@@ -149,7 +165,7 @@ def record(folder, only):
     folder.mkdir()
     rows, expected = _rows(), {}
     pq.write_table(rows, folder / "rows.parquet")
-    for model in _models(rows):
+    for model in _transformed_models(rows) if folder.name == "3" else _models(rows):
         if not only or model._algorithm in only:
             model.save(folder / f"{model._algorithm}.safetensors")
             expected[model._algorithm] = answer(model, rows)

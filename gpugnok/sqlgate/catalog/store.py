@@ -8,7 +8,6 @@ import hashlib
 import json
 import sqlite3
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from gpugnok.errors import InputError
+from gpugnok.locks import enter_wal_mode
 from gpugnok.sqlgate.catalog.definition import Definition
 from gpugnok.sqlgate.parse.lexer import fold
 from gpugnok.sqlgate.parse.positions import suggestion
@@ -211,7 +211,7 @@ class Catalog:
     def writing(self) -> Iterator[sqlite3.Connection]:
         with self._connected() as connection:
             if not self._has_schema(connection):
-                _enter_wal_mode(connection)
+                enter_wal_mode(connection, BUSY_SECONDS)
             with connection:  # commits, or rolls back on any exception
                 connection.execute("BEGIN IMMEDIATE")
                 if not self._has_schema(connection):  # another process may have been first
@@ -258,17 +258,3 @@ class Catalog:
             f"{self.path} is not a usable model catalog ({cause}); restore it from a backup,"
             " or move it away to start with no models"
         )
-
-
-def _enter_wal_mode(connection: sqlite3.Connection) -> None:
-    # SQLite's own timeout does not cover two processes that switch the mode at once.
-    deadline = time.monotonic() + BUSY_SECONDS
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode = WAL")
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
-        else:
-            return

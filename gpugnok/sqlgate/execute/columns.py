@@ -7,7 +7,7 @@ from duckdb import DuckDBPyRelation
 from duckdb.sqltypes import DuckDBPyType
 
 from gpugnok.data.sql_text import identifier, list_literal, literal
-from gpugnok.data.sql_types import ALL_FAMILIES, NUMBERS, family, holds
+from gpugnok.data.sql_types import ALL_FAMILIES, NUMBERS, as_trained, family, fetched_type, holds
 from gpugnok.data.transform import Transform, columns_read
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators.shared.tasks import (
@@ -15,7 +15,6 @@ from gpugnok.estimators.shared.tasks import (
     SUPERVISED,
 )
 from gpugnok.sqlgate.execute.database import Database
-from gpugnok.sqlgate.execute.expressions import as_trained, fetched_type
 from gpugnok.sqlgate.execute.options import Options
 from gpugnok.sqlgate.parse.lexer import fold
 from gpugnok.sqlgate.parse.positions import StatementError, placed, suggestion

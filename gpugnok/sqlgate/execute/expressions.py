@@ -1,31 +1,9 @@
 """The SQL on both sides of a model: what converts its inputs, and what spells its outputs."""
 
 from gpugnok.data.sql_text import list_literal
+from gpugnok.data.sql_types import reading
 from gpugnok.estimators.shared.tasks import CLASSIFICATION, CLUSTERING, PROJECTION
 from gpugnok.sqlgate.catalog.definition import Definition
-
-_EXACT = ("BIGINT", "UBIGINT")
-_AS_THEY_ARE = ("VARCHAR", "TIME", "TIMESTAMP WITH TIME ZONE")
-
-
-def reading(value: str, sql_type: str, *, exact: bool = False) -> str:
-    """A value, for a column that had this type in training.
-
-    Numbers are DOUBLE whatever they were, since a cast to INTEGER would round 2.7 unseen. Only
-    large integers that are compared, as categories or classes, stay `exact`.
-    """
-    if sql_type not in _AS_THEY_ARE and not (exact and sql_type in _EXACT):
-        sql_type = "TIMESTAMP" if sql_type.startswith(("DATE", "TIMESTAMP")) else "DOUBLE"
-    return f"CAST({value} AS {sql_type})"
-
-
-def fetched_type(sql_type: str) -> str:
-    """The type in which training fetches a column, which passes through Arrow whole."""
-    return "DOUBLE" if sql_type.startswith(("DECIMAL", "HUGEINT", "UHUGEINT")) else sql_type
-
-
-def as_trained(value: str, sql_type: str) -> str:
-    return f"CAST({value} AS {fetched_type(sql_type)})"
 
 
 def features(definition: Definition, values: list[str]) -> list[str]:

@@ -18,6 +18,7 @@ from duckdb import DuckDBPyRelation
 from gpugnok.config import config_context
 from gpugnok.data.spooling import spool
 from gpugnok.data.sql_text import identifier, list_literal
+from gpugnok.data.sql_types import as_trained, reading
 from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.errors import InputError, warn, without_row_numbers
 from gpugnok.estimators.shared.tasks import (
@@ -96,19 +97,14 @@ def model_rows(
         # Keys are matched by value, so they get the very types that they had.
         typed = definition.features | dict.fromkeys(model.series_columns().regressors, "DOUBLE")
         typed |= {definition.time: definition.time_type} if definition.time else {}
-        read = {
-            name: expressions.as_trained(_column(source, name), kind)
-            for name, kind in typed.items()
-        }
+        read = {name: as_trained(_column(source, name), kind) for name, kind in typed.items()}
     else:
         read = dict(zip(definition.features, _features(definition, source), strict=True))
     if labelled and (label := definition.label) is not None:
         exact = definition.task == CLASSIFICATION
-        read[label] = expressions.reading(
-            _column(source, label), definition.label_type, exact=exact
-        )
+        read[label] = reading(_column(source, label), definition.label_type, exact=exact)
     if definition.weight is not None and fold(definition.weight) in map(fold, source.columns):
-        read[definition.weight] = expressions.reading(_column(source, definition.weight), "DOUBLE")
+        read[definition.weight] = reading(_column(source, definition.weight), "DOUBLE")
     relation = source.project(", ".join(f"{sql} AS {identifier(n)}" for n, sql in read.items()))
     return database.batches(relation, query, model.batch_rows())
 

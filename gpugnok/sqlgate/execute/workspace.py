@@ -11,7 +11,7 @@ from gpugnok.errors import InputError
 from gpugnok.sqlgate.catalog.store import Catalog
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.functions import ModelFunctions
-from gpugnok.sqlgate.parse.calls import Call, first_call
+from gpugnok.sqlgate.parse.calls import Call, first_call, with_listings
 from gpugnok.sqlgate.parse.misuse import hinting
 from gpugnok.sqlgate.parse.positions import placed
 from gpugnok.sqlgate.parse.statements import QUERY_VERBS, Forwarded
@@ -48,6 +48,7 @@ class QueryContext:
     def resolved(self, statement: Forwarded) -> Iterator[Forwarded]:
         """The statement as DuckDB can run it, while the block lasts."""
         self.functions.prepare(statement)
+        statement = with_listings(statement, self.functions.is_users)
         with hinting(statement), ExitStack() as cleanup:
             while call := first_call(statement, self.functions.is_users):
                 with placed(statement.place(call.start)):

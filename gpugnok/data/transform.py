@@ -90,27 +90,30 @@ class Transform:
 
     def types(self) -> dict[str, DuckDBPyType]:
         """Each feature's SQL type. Refuses an expression that does not fit the inputs' types."""
-        nulls = (f"NULL::{kind} AS {identifier(name)}" for name, kind in self.inputs.items())
-        with _connection() as connection:
-            features = self._features(connection.sql(f"SELECT {', '.join(nulls)}"))
-            return dict(zip(self.expressions, features.types, strict=True))
+        return self._bound(self._selected)
 
     def apply(self, data: Any) -> pa.Table:
         """The features. A frame's columns are matched by name, and an array's by position."""
         raw = self._raw_columns(data)
-        read = (self._read(name, raw[name].type) for name in self.inputs)
+        read = ", ".join(self._read(name, raw[name].type) for name in self.inputs)
+        query = f"SELECT {self._selected} FROM (SELECT {read} FROM raw)"
         with _connection() as connection:
-            rows = connection.from_arrow(raw).project(", ".join(read))
-            return self._features(rows).to_arrow_table()
+            return connection.register("raw", raw).sql(query).to_arrow_table()
 
-    def _features(self, rows: duckdb.DuckDBPyRelation) -> duckdb.DuckDBPyRelation:
-        made = rows.project(", ".join(map(_bracketed, self.expressions.values())))
-        pairs = zip(self.expressions, made.types, strict=True)
-        converted = (
-            f"CAST(#{at} AS {_CONVERTED.get(kind.id, kind)}) AS {identifier(name)}"
-            for at, (name, kind) in enumerate(pairs, 1)
-        )
-        return made.project(", ".join(converted))
+    @cached_property
+    def _selected(self) -> str:
+        """SQL for the features, in types that a model takes."""
+        bracketed = {name: _bracketed(text) for name, text in self.expressions.items()}
+        for name, kind in self._bound(", ".join(bracketed.values())).items():
+            if kind.id in _CONVERTED:
+                bracketed[name] += f"::{_CONVERTED[kind.id]}"
+        return ", ".join(f"{text} AS {identifier(name)}" for name, text in bracketed.items())
+
+    def _bound(self, selected: str) -> dict[str, DuckDBPyType]:
+        nulls = (f"NULL::{kind} AS {identifier(name)}" for name, kind in self.inputs.items())
+        with _connection() as connection:
+            features = connection.sql(f"SELECT {selected} FROM (SELECT {', '.join(nulls)})")
+            return dict(zip(self.expressions, features.types, strict=True))
 
     def _read(self, name: str, given: pa.DataType) -> str:
         """SQL for a column in its training type, on which the meaning of `//` or `-` depends."""
@@ -118,7 +121,8 @@ class Transform:
         is_number = pa.types.is_floating(given) or pa.types.is_decimal(given)
         may_round = is_number and re.fullmatch(_WHOLE, sql_type)
         if may_round and name not in self._operands:
-            return column  # it is a feature as it stands, and a feature may have a fraction
+            # It is a feature as it stands, and a feature may have a fraction.
+            return f"CAST({column} AS DOUBLE) AS {column}"
         value = f"CAST({column} AS {sql_type})"
         if may_round or (pa.types.is_timestamp(given) and sql_type == "DATE"):
             cause = literal(f"column {name!r} was {sql_type} in training, which cannot hold ")

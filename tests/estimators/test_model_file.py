@@ -107,9 +107,9 @@ def test_foreign_and_newer_files_are_refused(path, monkeypatch):
         from_bytes(safetensors.numpy.save({"x": X}))
     model = gg.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(model_file, "FORMAT_VERSION", 3)
+        patch.setattr(model_file, "FORMAT_VERSION", 9)
         model.save(path)
-    with pytest.raises(gg.InputError, match=r"model\.safetensors' has format version 3.*upgrade"):
+    with pytest.raises(gg.InputError, match=r"model\.safetensors' has format version 9.*upgrade"):
         gg.load(path)
 
 

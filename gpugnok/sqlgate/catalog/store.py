@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from gpugnok.errors import InputError
+from gpugnok.errors import InputError, warn
 from gpugnok.locks import enter_wal_mode
 from gpugnok.sqlgate.catalog.definition import Definition
 from gpugnok.sqlgate.parse.lexer import fold
@@ -180,12 +180,13 @@ class Catalog:
                     (keys[0], json.dumps(json.loads(text) | {"name": other}), version_id),
                 )
 
-    def copy_to(self, other: "Catalog") -> None:
-        """In place of all that the other holds. Without models, no file is left."""
-        assert other.path is not None
-        other.path.unlink(missing_ok=True)
-        if self.names():
-            self.read("VACUUM INTO ?", str(other.path))
+    def copy_to(self, path: Path) -> None:
+        """In place of any file there. Without models, no file is left."""
+        path.unlink(missing_ok=True)
+        if self.names() and path.parent.is_dir():
+            self.read("VACUUM INTO ?", str(path))
+        elif self.names():
+            warn("the models were left out: they are exported only to a local folder", UserWarning)
 
     def drop(self, name: str) -> None:
         with self.writing() as connection:

@@ -21,7 +21,7 @@ from gpugnok.estimators.shared.tasks import (
 from gpugnok.estimators.storage import exporting, model_file
 from gpugnok.sqlgate.catalog import listings
 from gpugnok.sqlgate.catalog.definition import Definition, now
-from gpugnok.sqlgate.catalog.store import Catalog, Version
+from gpugnok.sqlgate.catalog.store import SUFFIX, Catalog, Version
 from gpugnok.sqlgate.execute.model_types import own_return_type
 from gpugnok.sqlgate.execute.scoring import StoredModel
 from gpugnok.sqlgate.execute.series import time_type
@@ -58,7 +58,7 @@ def with_models(catalog: Catalog, verb: str, folder: Path) -> Iterator[None]:
     with closing(Catalog(folder / "gpugnok")) as copy, ExitStack() as undo:
         if verb == "EXPORT":
             yield
-            catalog.copy_to(copy)
+            catalog.copy_to(folder / f"gpugnok{SUFFIX}")
             return
         for current in copy.current():  # first, as views may call them
             if catalog.find(name := current.definition.name):

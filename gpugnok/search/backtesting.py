@@ -1,5 +1,6 @@
 """`gpugnok.backtest`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from gpugnok.arrays import Array
 from gpugnok.data.series_frames import key_columns, led_by
 from gpugnok.errors import InputError
 from gpugnok.estimators.arima import ARIMA
-from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared import forecasting, parameters
+from gpugnok.estimators.shared.table_model import with_label
 from gpugnok.search.rolling import RollingOrigins
 
 METRICS = ("mae", "rmse", "mase", "coverage")
@@ -97,6 +99,22 @@ def backtest(
     columns = (pa.array(part.reshape(-1), from_pandas=True) for part in figures)
     results = {"window": pa.array(numbers + 1), **dict(zip(METRICS, columns, strict=True))}
     return led_by(keys, results | {"error": pa.array(errors.reshape(-1), pa.string())})
+
+
+def backtest_table(
+    model: ARIMA,
+    rows: pa.Table,
+    columns: forecasting.SeriesColumns,
+    frames: Iterable[object],
+    settings: dict[str, Any],
+) -> tuple[list[list[Any]], dict[str, list[Any]]]:
+    """`backtest` on a table's named columns: the key of each result's series, and the results."""
+    if not len(labelled := with_label(rows, columns.label)):
+        raise InputError(f"none of the rows has a value in column {columns.label!r}")
+    unlabelled = rows.filter(rows[columns.label].is_null(nan_is_null=True))
+    keys, arguments = forecasting.fit_arguments(labelled, unlabelled, columns, frames)
+    results = backtest(model, **arguments, **settings).to_pydict()
+    return [key for key in keys for _ in range(max(results["window"]))], results
 
 
 def _window(

@@ -55,3 +55,12 @@ def arima_terms(estimator: Any) -> list[ArimaTerm]:
         for first, second in zip(plain, seasonal, strict=True)
     ]
     return [ArimaTerm(at, orders[at], *term) for at, *term in estimator._coefficient_table()]
+
+
+def day_and_clock(days: float) -> tuple[str, str]:
+    """A level that the encoding has as days, in ISO form. It is rounded to milliseconds."""
+    stamp = np.datetime64(0, "ms") + round(
+        days * (np.timedelta64(1, "D") / np.timedelta64(1, "ms"))
+    )
+    day, _, clock = str(stamp).removesuffix(".000").partition("T")
+    return day, clock

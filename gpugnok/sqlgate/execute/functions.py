@@ -17,10 +17,7 @@ import pyarrow as pa
 from gpugnok.data.sql_text import identifier, literal, select
 from gpugnok.errors import InputError, warn, without_row_numbers
 from gpugnok.estimators.registry import model_types
-from gpugnok.estimators.shared.tasks import (
-    CLASSIFICATION,
-    FORECASTING,
-)
+from gpugnok.estimators.shared.tasks import CLASSIFICATION, FORECASTING
 from gpugnok.sqlgate.catalog import listings, runs
 from gpugnok.sqlgate.catalog.definition import Definition
 from gpugnok.sqlgate.catalog.store import Catalog, Version

@@ -11,9 +11,7 @@ from gpugnok.arrays import Array
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared import forecasting
 from gpugnok.estimators.shared.table_model import TableModel
-from gpugnok.estimators.shared.tasks import (
-    FORECASTING,
-)
+from gpugnok.estimators.shared.tasks import FORECASTING
 from gpugnok.sqlgate.catalog.definition import Definition
 
 _STORED_POINTS = 200  # of a ROC curve

@@ -9,9 +9,8 @@ import pyarrow as pa
 from gpugnok.data.sql_text import Column, literal, select
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared import forecasting
-from gpugnok.estimators.shared.table_model import with_label
 from gpugnok.estimators.shared.tasks import FORECASTING
-from gpugnok.search.backtesting import METRICS, backtest
+from gpugnok.search.backtesting import METRICS, backtest_table
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.scoring import StoredModel
 from gpugnok.sqlgate.execute.streaming import model_rows
@@ -29,16 +28,9 @@ def query(
     rows = pa.concat_tables(model_rows(database, model, source, labelled=is_backtest))
     if not is_backtest:
         return select(forecast(model, future=rows, **given))
-    if not len(labelled := with_label(rows, columns.label)):
-        raise InputError(f"none of the rows has a value in column {columns.label!r}")
-    unlabelled = rows.filter(rows[columns.label].is_null(nan_is_null=True))
-    keys, arguments = forecasting.fit_arguments(
-        labelled, unlabelled, columns, database.frames.values()
-    )
-    results = backtest(model.estimator, **arguments, **given).to_pydict()
-    each = [key for key in keys for _ in range(max(results["window"]))]
+    keys, results = backtest_table(model.estimator, rows, columns, database.frames.values(), given)
     typed = {"window": "BIGINT", **dict.fromkeys(METRICS, "DOUBLE"), "error": "VARCHAR"}
-    return select([*_keyed(model, each), *((n, kind, results[n]) for n, kind in typed.items())])
+    return select([*_keyed(model, keys), *((n, kind, results[n]) for n, kind in typed.items())])
 
 
 def forecast(

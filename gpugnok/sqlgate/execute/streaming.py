@@ -21,10 +21,7 @@ from gpugnok.data.sql_text import identifier, list_literal
 from gpugnok.data.sql_types import as_trained, reading
 from gpugnok.engine.progress import stop_if_cancelled
 from gpugnok.errors import InputError, warn, without_row_numbers
-from gpugnok.estimators.shared.tasks import (
-    CLASSIFICATION,
-    FORECASTING,
-)
+from gpugnok.estimators.shared.tasks import CLASSIFICATION, FORECASTING
 from gpugnok.sqlgate.catalog.definition import Definition
 from gpugnok.sqlgate.execute import expressions
 from gpugnok.sqlgate.execute.database import Database

@@ -1,7 +1,5 @@
 """`weights('name')`: what a model has learnt, under the source columns' names."""
 
-import numpy as np
-
 from gpugnok.arrays import Array
 from gpugnok.data.encoding.schema import Level
 from gpugnok.data.sql_text import Column
@@ -10,18 +8,13 @@ from gpugnok.estimators.interface import model_columns
 from gpugnok.estimators.registry import weights_kind
 from gpugnok.estimators.shared.coefficient_table import (
     arima_terms,
+    day_and_clock,
     linear_coefficients,
     ranked_importances,
 )
-from gpugnok.estimators.shared.tasks import (
-    CLUSTERING,
-    FORECASTING,
-    PROJECTION,
-)
+from gpugnok.estimators.shared.tasks import CLUSTERING, FORECASTING, PROJECTION
 from gpugnok.sqlgate.execute.scoring import StoredModel
 from gpugnok.sqlgate.execute.series import key_columns
-
-_MILLISECONDS_A_DAY = 86_400_000
 
 
 def weights(model: StoredModel) -> list[Column]:
@@ -56,9 +49,7 @@ def _spelt(model: StoredModel, feature: str, level: Level | None) -> str | None:
         return None
     sql_type = model.definition.learnt_from[feature]
     if sql_type.startswith(("DATE", "TIME")) and not isinstance(level, str):
-        # A number of days in float64 is good to a microsecond or so.
-        stamp = str(np.datetime64(round(level * _MILLISECONDS_A_DAY), "ms"))
-        day, _, clock = stamp.removesuffix(".000").partition("T")
+        day, clock = day_and_clock(level)
         return {"DATE": day, "TIME": clock}.get(sql_type, f"{day} {clock}")
     return str(level).lower() if isinstance(level, bool) else str(level)
 

@@ -368,7 +368,7 @@ def test_misuse_from_python_is_an_input_error(gate, tmp_path):
 def test_the_manuals_examples_run(gate):
     page = (Path(__file__).parents[2] / "docs" / "sql.md").read_text()
     results = [gate.sql(script) for script in re.findall(r"```sql\n(.*?)```", page, re.DOTALL)]
-    assert [len(result) for result in results] == [5000, 4, 3, 1, 3 * 6, 3]
+    assert [len(result) for result in results] == [5000, 1, 4, 3, 1, 3 * 6, 3, 1]
 
 
 @pytest.mark.parametrize(

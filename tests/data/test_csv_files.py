@@ -84,7 +84,7 @@ SAME = {
     "comments": "# made by hand\n" + CLEAN + "# the end\n",
     "header again": CLEAN.replace(ROWS[1], HEADER + ROWS[1]),
     "header over two lines": CLEAN.replace("city", '"city\n"'),
-    "spaces": CLEAN.replace(",", ", ").replace(",  TX", ", TX"),
+    "joined files": CLEAN.replace(ROWS[1], "\ufeff" + HEADER + ROWS[1]),
     "pipes": written("|"),
     "sep=": "sep=;\n" + written(";"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
@@ -92,6 +92,8 @@ SAME = {
     "capitals": written(ok=["TRUE", "False", "TRUE"]),
 }
 ANNOUNCED = {
+    "spaces": CLEAN.replace(",", ", ").replace(",  TX", ", TX"),
+    "accounting format": written(amount=[" $1,234.50 ", " $(2,250.75)", " $0.25 "]),
     "decomposed accents": CLEAN.replace("ü", "u\u0308"),
     "decimal commas": written(";", amount=["1234,5", "-2250,75", "0,25"]),
     "thousands points": written(
@@ -173,6 +175,9 @@ def test_what_is_ambiguous_is_refused_with_its_place(read, content, message):
         ("1,2.5\n3,4\n", {"column0": [1, 3], "column1": [2.5, 4.0]}),
         ("\ufeff1,\n3,4\n", {"column0": [1, 3], "column1": [None, 4]}),
         ("x,2023,2024\na,5,7\n", {"x": ["a"], "2023": [5], "2024": [7]}),
+        ("x,2000,2005,2010\na,5,7,9\n", {"x": ["a"], "2000": [5], "2005": [7], "2010": [9]}),
+        ("a,b\nUp,good\nSource Code,fair\n", {"a": ["Up", "Source Code"], "b": ["good", "fair"]}),
+        ('a,b\n"p, ", "q"\nr, ""\ns, ", t"\n', {"a": ["p,", "r", "s"], "b": ["q", None, ", t"]}),
         (",a,A\n0,1,2\n", {"column0": [0], "a": [1], "A_1": [2]}),
         ("x\n1,5\n2,25\n", {"x": [1.5, 2.25]}),
         ("x y\n 1   2\n10  20\n", {"x": [1, 10], "y": [2, 20]}),
@@ -206,6 +211,7 @@ def test_small_files_are_read_as_people_would_read_them(read, content, expected)
         ["5 million", "12 million"],
         ["$5 m", "$7 m"],
         ["5 kg", "7 lb"],
+        ["(5", "$(7"],
         ["0", "1", "2", "3+"],
         ["1", "#DIV/0!", "3"],
         ["1,5", "2.5", "3,5"],
@@ -221,6 +227,13 @@ def test_what_is_not_plainly_a_number_stays_text(read, cells):
     numbers = ["7", "NA", "None", "Null"]
     rows = "".join(f'"{cell}",{n}\n' for cell, n in zip(cells * 4, numbers * 4, strict=False))
     assert read("a,n\n" + rows)["a"] == cells * 4
+
+
+@pytest.mark.parametrize("again", ["a,b", '"a","b"', 'a,"b"', '\ufeff"a",b', "\ufeffa,b"])
+@pytest.mark.parametrize("count", [1, 20_000])
+def test_a_repeated_header_is_left_out_of_text_however_it_is_quoted(read, again, count):
+    rows = "x,y\n" * count
+    assert read(f"a,b\n{rows}{again}\n{rows}")["a"] == ["x"] * 2 * count
 
 
 def test_addresses_stay_text_beside_decimal_commas(read):
@@ -252,6 +265,11 @@ def test_a_total_is_left_out_only_if_it_holds_the_sums(read):
         assert read("a,b\nx,1\ny,-1\nSubtotal,0\nTotal,0\n")["a"] == ["x", "y"]
     with pytest.warns(UserWarning, match="line 4: 'Total' was kept, as only some"):
         assert read(firms + "Total,FR,237,15\n")["firm"] == ["BP", "Shell", "Total"]
+
+
+def test_a_note_with_a_separator_is_left_out_if_it_does_not_fit_the_types(read):
+    with pytest.warns(UserWarning, match="line 3: 'Source: us' was left out"):
+        assert read("a,b\nx,1\nSource: us, mostly\n") == {"a": ["x"], "b": [1]}
 
 
 def test_a_second_line_of_the_header_is_named(read):

@@ -49,7 +49,8 @@ _NUMBERS = {
 }
 _DIGITS = f"[0-9.,](?:[0-9.,{_GAPS}]*[0-9])?[.,]?{_EXPONENT}"
 _AMOUNT = re.compile(
-    f"(?P<before>(?P<open>[(])?[-+−]?(?P<currency>{_CURRENCY})? ?[-−]?)(?P<digits>{_DIGITS})"
+    "(?=(?P<open>[^0-9]*[(])?)"  # accountants write ($5) and $(5)
+    f"(?P<before>[(]?[-+−]?(?P<currency>{_CURRENCY})? ?[-−(]?)(?P<digits>{_DIGITS})"
     "(?P<after>(?(open)[)]|[-−]?)"
     f"(?(currency)|(?P<unit>[ \u00a0]?(?:{_CURRENCY}|%|°[CF]?)|[ \u00a0][A-Za-zµΩ/²³]{{1,10}})?))"
 )
@@ -118,6 +119,11 @@ def family_of(text: str) -> str | None:
     if found is None or found.unit.isalpha():
         return None
     return "number" if found.types.keys() & {"plain", "point", "comma"} else "other"
+
+
+def is_value(text: str) -> bool:
+    """Whether a column of numbers, dates or booleans could hold it."""
+    return text in MARKERS or family_of(text) is not None
 
 
 def conversion(text: str, convention: str, kind: str) -> str | None:

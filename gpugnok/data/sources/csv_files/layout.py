@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import charset_normalizer
 import pyarrow as pa
 
-from gpugnok.data.sources.csv_files.formats import MARKERS, PADDING, family_of
+from gpugnok.data.sources.csv_files.formats import MARKERS, PADDING, family_of, is_value
 from gpugnok.errors import InputError
 
 _MOST_LINE_BYTES, _SAMPLE_BYTES, _BLOCK_CHARACTERS, _HEAD_LINES = 64 << 20, 256 << 10, 32 << 10, 400
@@ -83,15 +83,14 @@ class CsvLayout:
     def _text(self) -> io.TextIOWrapper:
         return io.TextIOWrapper(_open(self.file), self.encoding.replace("_8", "_8_sig"), newline="")
 
-    def records(
-        self, lines: Iterable[str], spaced: bool = True, before: int = -1
-    ) -> Iterator[Record]:
+    def records(self, lines: Iterable[str], before: int = -1) -> Iterator[Record]:
         """Those that are not blank. Given how many lines came `before`, quotes are checked."""
         if self.separator == " ":
             lines = (line.strip() + "\n" for line in lines)
         if self.escape:  # a backslash escapes only a quote or a backslash
             lines = (re.sub(r'(\\[\\"])|\\', lambda m: m[1] or r"\\", line) for line in lines)
         dialect: dict[str, Any] = {"delimiter": self.separator, "escapechar": self.escape}
+        spaced = before < 0 or self.separator == " "
         reader = csv.reader(lines, skipinitialspace=spaced, strict=before >= 0, **dialect)
         end = before = max(before, 0)
         try:
@@ -148,7 +147,7 @@ def _encoding(file: Path) -> str:
 def _separator(lines: list[str]) -> str:
     """The one that gives the most lines the same number of fields."""
     name, *rest = [line.strip() for line in lines if line.strip()] or [""]
-    if not set(name) & set(_SEPARATORS) and all(t in MARKERS or family_of(t) for t in rest):
+    if not set(name) & set(_SEPARATORS) and all(map(is_value, rest)):
         return ";" if any("," in text for text in rest) else ","  # one column of values
 
     def split(separator: str) -> list[list[str]]:
@@ -164,7 +163,7 @@ def _separator(lines: list[str]) -> str:
 
     if score(best := max(_SEPARATORS, key=score)):
         return best
-    values = all(family_of(c) or c in MARKERS for cells in split(" ")[1:] for c in cells)
+    values = all(map(is_value, chain(*split(" ")[1:])))
     return " " if values and score(" ") == len(split(" ")) > 1 else ","
 
 
@@ -192,8 +191,11 @@ def _first_record(
     def counts_up(record: Record) -> bool:
         """As years do above their columns, and pandas's own numbers."""
         texts = [text for text in record.at(typed) if text]
-        starts = len(texts) > 1 and re.fullmatch("0|(19|20)[0-9][0-9]", texts[0])
-        return bool(starts) and texts == [str(int(texts[0]) + n) for n in range(len(texts))]
+        if len(texts) < 2 or not re.fullmatch("0|(19|20)[0-9][0-9]", texts[0]):
+            return False
+        start, places = int(texts[0]), range(len(texts))
+        steps = (1, -1, 2, 5, 10) if start and len(texts) > 2 else (1,)
+        return any(texts == [str(start + step * n) for n in places] for step in steps)
 
     at = next((at for at, record in enumerate(records) if is_full(record)), 0)
     first, above = records[at], [r for r in records[:at] if not r.is_comment]

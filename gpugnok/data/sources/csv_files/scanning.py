@@ -8,7 +8,6 @@ import io
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from itertools import chain, islice, pairwise, takewhile
 from pathlib import Path
 from secrets import token_hex
@@ -18,14 +17,26 @@ import pyarrow.compute as pc
 
 from gpugnok.config import current_config
 from gpugnok.data.sources.csv_files.columns import Column
-from gpugnok.data.sources.csv_files.formats import MARKERS, family_of
+from gpugnok.data.sources.csv_files.formats import PADDING, family_of, is_value
 from gpugnok.data.sources.csv_files.layout import CsvLayout, Record
 from gpugnok.data.sql_text import identifier
 from gpugnok.errors import InputError
 
 _BATCH_BLOCKS, _MOST_THREADS, _MOST_FOOTER_LINES = 128, 16, 50
+#: Files that were joined may each have a byte order mark, which hides the quotes after it.
+_AROUND_NAMES = PADDING + '\r\n\ufeff"'
 _NOTE = re.compile(r"(?i)[*†©#]+ |\*+\w|```|(sources?|(foot)?notes?|exported|generated)\b.*[: ]")
 _TOTAL = re.compile(r"(?i)(grand |sub)?(totals?|sum|summe|gesamt|totale|totaal|合計|合计):?")
+
+
+def _matches(blocks: list[str], pattern: str) -> list[bool]:
+    parts = (blocks[at : at + _BATCH_BLOCKS] for at in range(0, len(blocks), _BATCH_BLOCKS))
+    try:
+        with ThreadPoolExecutor(_MOST_THREADS) as pool:
+            found = pool.map(lambda part: pc.match_substring_regex(part, pattern), parts)
+            return [match for part in found for match in part.to_pylist()]
+    except pa.ArrowInvalid:  # the pattern is too long for RE2
+        return [False] * len(blocks)
 
 
 class FileScan:
@@ -38,6 +49,7 @@ class FileScan:
         #: What DuckDB is to read, and what it needs to be told.
         self.path, self.skip, self.longest = layout.file, len(layout.above), 0
         self.separator, self.end = layout.separator.replace(" ", "\t"), layout.end
+        self._header = [name.strip(_AROUND_NAMES) for name in layout.header]
 
         usable = layout.encoding == "utf_8" and self.skip <= 1
         for at, (block, changed) in enumerate(blocks := self._cleaned()):
@@ -77,60 +89,60 @@ class FileScan:
 
     def _fit(self, blocks: list[str], pattern: str) -> list[bool]:
         """Whether each matches, and has neither the header again nor an escape."""
-        layout, end = self.layout, self.end
-        unwanted = [end + layout.above[-1]] if layout.header else []
-        unwanted += ["\\"] * bool(layout.escape)
-
-        def fit(at: int) -> list[bool]:
-            part = blocks[at : at + _BATCH_BLOCKS]
-            fits = zip(part, pc.match_substring_regex(part, pattern).to_pylist(), strict=True)
-            return [
-                fit and not any(u in f"{end}{block}{end}" for u in unwanted) for block, fit in fits
-            ]
-
-        with ThreadPoolExecutor(_MOST_THREADS) as pool, suppress(pa.ArrowInvalid):
-            return list(chain(*pool.map(fit, range(0, len(blocks), _BATCH_BLOCKS))))
-        return [False] * len(blocks)  # the pattern is too long for RE2
+        fits, unwanted = _matches(blocks, pattern), [r"\\"] * bool(self.layout.escape)
+        if self._header and _matches([self._written(self._header)], pattern)[0]:
+            edge = f"[{_AROUND_NAMES}]*"
+            names = f"{edge}{re.escape(self.separator)}{edge}".join(map(re.escape, self._header))
+            unwanted.append(f"{names}{edge}(?:{self.end}|$)")  # RE2 skips ahead to a literal start
+        if not unwanted:
+            return fits
+        found = _matches(blocks, "|".join(unwanted))
+        return [fit and not has for fit, has in zip(fits, found, strict=True)]
 
     def _rows(self, block: str, before: int, last: bool) -> list[list[str]]:
         """Those of a block, which are added to the profiles."""
-        layout, gap = self.layout, re.escape(self.separator)
-        spaced = layout.separator == " " or bool(re.search(f'{gap} +"[^"{gap}\r\n]', block))
+        gap = re.escape(self.separator)
+        if re.search(f'{gap} +"[^"{gap}\r\n]', block):  # inside the quotes, spaces are padding
+            block = re.sub(f'(?<![^{gap}\r\n])( *)"((?:[^"]|"")*")', r'"\1\2', block)
         if re.search(f"(?m)^{gap}", block):  # the query leaves out blank rows
             self.columns[0].markers.add("")
-        lines, header = io.StringIO(block, newline=""), [*map(str.strip, layout.header)]
         records = [
             record
-            for record in layout.records(lines, spaced, before)
+            for record in self.layout.records(io.StringIO(block, newline=""), before)
             if (len(record.cells) == len(self.columns) or not record.is_comment)
-            and (record.cells[0].strip() not in header or [*map(str.strip, record.cells)] != header)
+            and not self._is_header(record.cells)
         ]
         if last and len(self.columns) > 1:
-            self.footer = [*takewhile(self._may_be_footer, records[::-1][:_MOST_FOOTER_LINES])][
-                ::-1
-            ]
+            tail = reversed(records[-_MOST_FOOTER_LINES:])
+            self.footer = [*takewhile(self._may_be_footer, tail)][::-1]
         rows = self._added(records := records[: len(records) - len(self.footer)])
         while self.footer and self._is_row(self.footer[0], records):
             records.append(self.footer.pop(0))
             rows += self._added(records[-1:])
         return rows
 
+    def _is_header(self, cells: list[str]) -> bool:
+        names = (cell.strip(_AROUND_NAMES) for cell in cells)
+        return len(cells) == len(self._header) and all(map(str.__eq__, names, self._header))
+
     def _may_be_footer(self, record: Record) -> bool:
         (label, *rest), fits = record.filled, len(record.cells) == len(self.columns)
-        alone = not rest and label in record.cells[0] and not (label in MARKERS or family_of(label))
+        alone = not rest and label in record.cells[0] and not is_value(label)
         noted = _NOTE.match(label) and not (fits and any(map(family_of, rest)))
         return bool(alone or noted or _TOTAL.fullmatch(label))
 
     def _is_row(self, record: Record, above: list[Record]) -> bool:
         """Whether a possible footer fits the table. A total that does is checked by its sums."""
         label, *rest = record.filled
-        at = next(at for at, cell in enumerate(record.cells) if label in cell)
-        if len(record.cells) != len(self.columns) or self.columns[at].conventions:
+        typed = record.at(at for at, column in enumerate(self.columns) if column.conventions)
+        if len(record.cells) != len(self.columns) or not all(map(is_value, typed)):
             return False
         if _TOTAL.fullmatch(label) and rest:
+            at = next(at for at, cell in enumerate(record.cells) if label in cell)
             self.totals.append((self.columns[at], record.cells[at], record.line))
             return True
-        return not above or (record.line == above[-1].end + 1 and not _NOTE.match(label))
+        noted = _NOTE.match(label) and not rest
+        return not above or (record.line == above[-1].end + 1 and not noted)
 
     def _added(self, records: list[Record]) -> list[list[str]]:
         rows, lines = [*map(self._fitted, records)], [record.line for record in records]

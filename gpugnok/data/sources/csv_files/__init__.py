@@ -7,7 +7,7 @@ loads Numba or scikit-learn, and Arrow is loaded with the first file.
 
 import re
 import secrets
-import threading
+from functools import lru_cache
 from itertools import dropwhile, pairwise, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,10 +20,6 @@ if TYPE_CHECKING:
 
     from gpugnok.data.sources.csv_files.query import Query
 
-_MOST_REMEMBERED = 256
-#: DuckDB binds a query several times, and people ask about one file again and again.
-_remembered: dict[tuple[object, ...], "Query | str"] = {}
-_lock = threading.Lock()
 _MOST_OPTIONS = 16
 _CLAUSES = ("select", "where", "group", "order", ")")
 _CSV_PATH = re.compile(r"(?i)'(?:[^']|'')*\.[ct]sv(?:\.gz|\.zst)?'")
@@ -41,30 +37,21 @@ def select_sql(path_or_glob: Paths, scratch: Path, filename: bool = False) -> st
     if not files or not all(file.is_file() for file in files):  # they can be read only once
         return f"SELECT * FROM read_csv({literal(patterns)}, filename = {filename})"
 
+    stats = ((file.absolute(), file.stat()) for file in files)
+    state = tuple((path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats)
+    if not all(map(Path.exists, _query(tuple(files), scratch, state).copies)):
+        _query.cache_clear()
+    return _query(tuple(files), scratch, state).sql(filename)
+
+
+@lru_cache(256)  # DuckDB binds a query several times, and people ask about one file again and again
+def _query(files: tuple[Path, ...], scratch: Path, _state: object) -> "Query":
     from gpugnok.data.sources.csv_files.query import query_over
 
-    states = [((file, file.absolute()), file.stat()) for file in files]
-    key = (
-        scratch,
-        *((path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in states),
-    )
-    with _lock:
-        known = _remembered.pop(key, None)
-    if known is None or not (isinstance(known, str) or all(map(Path.exists, known.copies))):
-        try:
-            known = query_over(files, scratch)
-        except InputError as error:
-            known = str(error)
-        else:
-            for note in known.notes:
-                warn(note, UserWarning)
-    with _lock:
-        _remembered[key] = known
-        if len(_remembered) > _MOST_REMEMBERED:
-            del _remembered[next(iter(_remembered))]
-    if isinstance(known, str):
-        raise InputError(known)
-    return known.sql(filename)
+    query = query_over(files, scratch)
+    for note in query.notes:
+        warn(note, UserWarning)
+    return query
 
 
 def install(connection: "DuckDBPyConnection", scratch: Path) -> str:
@@ -78,12 +65,12 @@ def install(connection: "DuckDBPyConnection", scratch: Path) -> str:
     """
     from duckdb.func import FunctionNullHandling
 
-    def answer(want_error: bool, paths: Any, filename: bool) -> str | None:
+    def answer(paths: Any, filename: bool) -> str:
         # An exception would reach the user inside DuckDB's account of a Python traceback.
         try:
             return select_sql(paths, scratch, filename)
         except (InputError, OSError) as error:
-            return str(error) if want_error else None
+            return f"FROM query(error({literal(str(error))}))"
 
     name, text = f"gpugnok_csv_{secrets.token_hex(4)}", connection.sqltype("VARCHAR")
     connection.create_function(
@@ -91,12 +78,10 @@ def install(connection: "DuckDBPyConnection", scratch: Path) -> str:
     )
     # To a macro, `delim = ';'` is a comparison, so options cannot be passed on.
     options = ", ".join(f"option{at} := NULL" for at in range(_MOST_OPTIONS))
-    rows = (
-        f"FROM query(coalesce({name}(false, path, {{0}}), error({name}(true, path, {{0}}))))".format
-    )
     connection.execute(
-        f"CREATE OR REPLACE TEMP MACRO read_csv_auto(path) AS TABLE ({rows('false')}),"
-        f" (path, filename BOOLEAN) AS TABLE ({rows('filename')}),"
+        "CREATE OR REPLACE TEMP MACRO read_csv_auto"
+        f" (path) AS TABLE (FROM query({name}(path, false))),"
+        f" (path, filename BOOLEAN) AS TABLE (FROM query({name}(path, filename))),"
         f" (path, first_option, {options}) AS TABLE"
         " (FROM query(error('read_csv_auto takes no options here; call read_csv instead'"
         " || left(path::VARCHAR, 0))))"  # a constant error would be raised by this definition

@@ -57,25 +57,16 @@ _AMOUNT = re.compile(
 _MAGNITUDE = re.compile(r"[kKMB]|(?i:[mb]n|mio|mrd|thousand|[a-z]+illions?|lakhs?|crores?)")
 
 _DAY, _MONTH, _YEAR = "(?:0?[1-9]|[12][0-9]|3[01])", "(?:0?[1-9]|1[0-2])", "[0-9]{4}"
-_NAME = (
-    "(?i:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
-    "|sep(?:tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
-)
+_NAMES = "january|february|march|april|may|june|july|august|september|october|november|december"
+_SHORT_NAMES = "|".join(name[:3] for name in _NAMES.split("|"))
+_FIELDS = {"%d": _DAY, "%m": _MONTH, "%Y": _YEAR, "%y": "[0-9]{2}", ".": "[.]"}
+_FIELDS |= {"%b": f"(?i:{_SHORT_NAMES})", "%B": f"(?i:{_NAMES})"}
 _CLOCK = "(?:[01]?[0-9]|2[0-3]):[0-5][0-9](?::[0-5][0-9](?:[.][0-9]+)?)?"
 _ZONE, _ISO = "(?:Z|[-+][0-9]{2}(?::?[0-9]{2})?| UTC)", f"{_YEAR}-{_MONTH}-{_DAY}"
 ISO_DATES = {
     "DATE": _ISO,
     "TIMESTAMP": f"{_ISO}(?:[ T]{_CLOCK})?",
     "TIMESTAMPTZ": f"{_ISO}(?:[ T]{_CLOCK}{_ZONE}?)?",
-}
-_NUMERIC = "{0}/{1}/(?:[0-9][0-9]){{1,2}}|{0}-{1}-[0-9]{{4}}".format
-_DATES = {
-    _NUMERIC(_MONTH, _MONTH): ("day", "month"),
-    f"{_NUMERIC(_DAY, _MONTH)}|{_DAY}[.]{_MONTH}[.]{_YEAR}": ("day",),
-    _NUMERIC(_MONTH, _DAY): ("month",),
-    f"{_YEAR}(?:/{_MONTH}/|[.]{_MONTH}[.]){_DAY}": ("year",),
-    f"{_DAY}(?: {_NAME} |-{_NAME}-)(?:[0-9][0-9]){{1,2}}": ("named",),
-    f"{_NAME} {_DAY},? {_YEAR}": ("named",),
 }
 #: Short years come before long ones.
 _DATE_FORMATS = {
@@ -86,17 +77,22 @@ _DATE_FORMATS = {
     + ["%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"],
 }
 _CLOCK_FORMATS = ("", " %H:%M:%S", " %H:%M", " %H:%M:%S.%f", " %I:%M:%S %p", " %I:%M %p")
+_DATES = [
+    *((day.replace("%d", "%m"), ("day", "month")) for day in _DATE_FORMATS["month"]),
+    *((day, (convention,)) for convention, days in _DATE_FORMATS.items() for day in days),
+]
 _OTHERS = [
     Format("[-+]?(?i:inf|infinity)", {"plain": "DOUBLE"}),
     Format("(?i:true|false)", {"boolean": "BOOLEAN"}),
     Format(_CLOCK, {"clock": "TIME"}),
     *(Format(pattern, {"iso": kind}) for kind, pattern in ISO_DATES.items()),
     *(
-        Format(f"(?:{day}){clock}", dict.fromkeys(conventions, kind))
+        Format(re.sub("%.|[.]", lambda m: _FIELDS[m[0]], day) + clock, dict.fromkeys(sides, kind))
         for kind, clock in (("DATE", ""), ("TIMESTAMP", f" {_CLOCK}(?: (?i:[ap]m))?"))
-        for day, conventions in _DATES.items()
+        for day, sides in _DATES
     ),
 ]
+_OTHER = re.compile("|".join(f"({other.pattern})" for other in _OTHERS))
 
 
 def format_of(text: str) -> Format | None:
@@ -104,7 +100,8 @@ def format_of(text: str) -> Format | None:
     amount = _AMOUNT.fullmatch(text)
     digits = amount and next((p for p in _NUMBERS if re.fullmatch(p, amount["digits"])), None)
     if not amount or not digits:
-        return next((other for other in _OTHERS if re.fullmatch(other.pattern, text)), None)
+        other = _OTHER.fullmatch(text)
+        return _OTHERS[other.lastindex - 1] if other and other.lastindex else None
     if amount["before"] in ("", "-", "+") and not amount["after"]:
         return Format(f"[-+]?{digits}", _NUMBERS[digits])
     unit = (amount["currency"] or amount["unit"] or "").strip()

@@ -180,6 +180,8 @@ def test_what_is_ambiguous_is_refused_with_its_place(read, content, message):
         ('a,b\n"p, ", "q"\nr, ""\ns, ", t"\n', {"a": ["p,", "r", "s"], "b": ["q", None, ", t"]}),
         (",a,A\n0,1,2\n", {"column0": [0], "a": [1], "A_1": [2]}),
         ("x\n1,5\n2,25\n", {"x": [1.5, 2.25]}),
+        ('x\n1\n""\n3\n', {"x": [1, None, 3]}),
+        ('x\r\n\r\na\r\n""\r\n \r\nb\r\n\r\n', {"x": ["a", None, "b"]}),
         ("x y\n 1   2\n10  20\n", {"x": [1, 10], "y": [2, 20]}),
         ("name\nAda King\nAl; Bo\nCy\n", {"name": ["Ada King", "Al; Bo", "Cy"]}),
         ("zip,id\n02134,1\n10001," + "9" * 20, {"zip": ["02134", "10001"], "id": ["1", "9" * 20]}),

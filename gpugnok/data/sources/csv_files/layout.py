@@ -50,6 +50,7 @@ class Record(NamedTuple):
 class CsvLayout:
     def __init__(self, file: Path, escape: str | None) -> None:
         self.file, self.escape, self.encoding = file, escape, _encoding(file)
+        self._one_column = False
         csv.field_size_limit(max(csv.field_size_limit(), _MOST_LINE_BYTES))
         with self._text() as text:
             lines = list(islice(text, _HEAD_LINES)) or [""]
@@ -79,6 +80,7 @@ class CsvLayout:
             tries = (f"{stem}_{repeat}" if repeat else stem for repeat in range(at + 1))
             name = next(name for name in tries if name.lower() not in self.names)
             self.names[name.lower()] = name
+        self._one_column = len(self.names) == 1
 
     def _text(self) -> io.TextIOWrapper:
         return io.TextIOWrapper(_open(self.file), self.encoding.replace("_8", "_8_sig"), newline="")
@@ -95,7 +97,8 @@ class CsvLayout:
         end = before = max(before, 0)
         try:
             for cells in reader:
-                if "".join(cells).strip(PADDING):
+                # In a single column, "" is how pandas and Python write a missing value.
+                if "".join(cells).strip(PADDING) or (cells == [""] and self._one_column):
                     yield Record(end + 1, before + reader.line_num, cells)
                 end = before + reader.line_num
         except csv.Error:

@@ -159,7 +159,7 @@ class Query:
     def _filter(self, scan: FileScan) -> str:
         """What holds for every row, but for blank ones and for a total of the others."""
         first, rows = scan.columns[0], "true"
-        if "" in first.markers or first.untidy or len(scan.columns) == 1:
+        if len(scan.columns) > 1 and ("" in first.markers or first.untidy):
             rows = " OR ".join(f"{column.text} IS NOT NULL" for column in scan.columns)
         if not scan.totals:
             return rows

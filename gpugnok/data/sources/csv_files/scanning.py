@@ -88,8 +88,10 @@ class FileScan:
         return f"^(?:(?:{re.escape(self.separator).join(cells)})?(?:{self.end}|$))*$"
 
     def _fit(self, blocks: list[str], pattern: str) -> list[bool]:
-        """Whether each matches, and has neither the header again nor an escape."""
+        """Whether each matches, and holds nothing else that has to be rewritten."""
         fits, unwanted = _matches(blocks, pattern), [r"\\"] * bool(self.layout.escape)
+        if len(self.columns) == 1:  # DuckDB would take a blank line for a missing value
+            unwanted.append(f"(?:^|{self.end})[{PADDING}]*{self.end}|{self.end}[{PADDING}]+$")
         if self._header and _matches([self._written(self._header)], pattern)[0]:
             edge = f"[{_AROUND_NAMES}]*"
             names = f"{edge}{re.escape(self.separator)}{edge}".join(map(re.escape, self._header))

@@ -93,11 +93,7 @@ def _read(values: Any, title: str, any_type: bool, categorical: bool) -> Column:
     column = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
     kind = column.type
     if not any_type and not is_number(kind):
-        usable = is_text(kind) or _is.is_dictionary(kind) or _is.is_temporal(kind)
-        remedy = "pass the frame through gpugnok.Dataset, which encodes it, " if usable else ""
-        raise InputError(
-            f"{title} has type {kind}, not numbers; {remedy}convert it or leave it out"
-        )
+        raise InputError(f"{title} has type {kind}, not numbers; convert it or leave it out")
     if _is.is_dictionary(kind) or is_text(kind) or categorical:
         return _coded(column, title)
     return Column(_vectors(_as_numbers(column, title)), is_time=_is.is_temporal(kind))

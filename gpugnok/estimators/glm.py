@@ -92,9 +92,9 @@ class _GeneralisedLinear(Regressor, LinearInspection):
         Parameters
         ----------
         X : array-like, DataFrame, Source or Dataset
-            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Values must be
-            finite numbers. To use text or categorical columns, pass a `Dataset`, which encodes
-            them.
+            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Numbers must
+            be finite. A frame's text and categorical columns are one-hot encoded, and its dates
+            count days.
         y : array-like of shape (n_samples,), default=None
             The targets, within the family's range. May be omitted if `X` is a `Dataset` with a
             label.

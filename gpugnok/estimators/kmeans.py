@@ -132,9 +132,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         Parameters
         ----------
         X : array-like, DataFrame, Source or Dataset
-            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Values must be
-            finite numbers. To use text or categorical columns, pass a `Dataset`, which encodes
-            them.
+            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Numbers must
+            be finite. A frame's text and categorical columns are one-hot encoded, and its dates
+            count days.
         y : ignored, default=None
             Ignored. Accepted so that the estimator works in pipelines.
         sample_weight : array-like of shape (n_samples,), default=None
@@ -237,9 +237,9 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         Parameters
         ----------
         X : array-like, DataFrame, Source or Dataset
-            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Values must be
-            finite numbers. To use text or categorical columns, pass a `Dataset`, which encodes
-            them.
+            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Numbers must
+            be finite. A frame's text and categorical columns are one-hot encoded, and its dates
+            count days.
         y : ignored, default=None
             Ignored. Accepted so that the estimator works in pipelines.
         sample_weight : array-like of shape (n_samples,), default=None

@@ -160,9 +160,9 @@ class LogisticRegression(Classifier, LinearInspection):
         Parameters
         ----------
         X : array-like, DataFrame, Source or Dataset
-            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Values must be
-            finite numbers. To use text or categorical columns, pass a `Dataset`, which encodes
-            them.
+            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Numbers must
+            be finite. A frame's text and categorical columns are one-hot encoded, and its dates
+            count days.
         y : array-like of shape (n_samples,), default=None
             Class labels: numbers, text or booleans, of 2 to 4,096 classes. May be omitted if `X` is
             a `Dataset` with a label.

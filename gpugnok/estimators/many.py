@@ -78,8 +78,8 @@ class Models(Mapping[Any, Any]):
 def fit_many(estimator: Any, X: Any, y: Any = None, *, groups: Any) -> Models:
     """Fit a copy of an estimator to each group of rows.
 
-    `LinearRegression` and `Ridge`, with up to 63 features and targets, sum all groups together. Any
-    other estimator is fitted group by group on a pool of threads.
+    `LinearRegression` and `Ridge`, with up to 63 numeric features and targets, sum all groups
+    together. Any other estimator is fitted group by group on a pool of threads.
 
     Parameters
     ----------
@@ -220,14 +220,15 @@ def _fit_apart(estimator: Any, rows: _GroupedRows, groups: list[int]) -> dict[in
 
 def _fit_together(estimator: LinearRegression | Ridge, rows: _GroupedRows) -> dict[int, Any]:
     """The groups whose answer the batched pass can vouch for."""
-    table = as_table(rows.X)
+    table = as_table(rows.X, None, ())
     rows.check_length("X", table.count)
     if rows.y is None:
         name = type(estimator).__name__
         raise InputError(f"{name} requires y to be passed, but the target y is None")
     objective, targets = estimator._objective(), as_numbers(rows.y, table)
     too_wide = table.width + targets.table.width > MOST_COLUMNS
-    if too_wide or objective.positive or np.ndim(objective.l2):
+    encoded = table.dictionaries or table.times  # each group then learns its own encoding
+    if too_wide or encoded or objective.positive or np.ndim(objective.l2):
         return {}
     schema = MomentColumns(table.width, table.names, targets.flat)
     problem = estimator._problem(objective, schema)

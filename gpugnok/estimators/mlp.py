@@ -120,9 +120,9 @@ class _Perceptron(Estimator):
         Parameters
         ----------
         X : array-like, DataFrame, Source or Dataset
-            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Values must be
-            finite numbers. To use text or categorical columns, pass a `Dataset`, which encodes
-            them.
+            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Numbers must
+            be finite. A frame's text and categorical columns are one-hot encoded, and its dates
+            count days.
         y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
             Class labels (numbers, text or booleans) for a classifier, or one or more columns of
             numbers for a regressor. May be omitted if `X` is a `Dataset` with a label.

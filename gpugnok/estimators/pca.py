@@ -153,9 +153,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MomentsEstimator):
         Parameters
         ----------
         X : array-like, DataFrame, Source, Dataset or Moments
-            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Values must be
-            finite numbers. To use text or categorical columns, pass a `Dataset`, which encodes
-            them. `Moments` carry their own weights.
+            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Numbers must
+            be finite. A frame's text and categorical columns are one-hot encoded, and its dates
+            count days. `Moments` carry their own weights.
         y : ignored, default=None
             Ignored. Accepted so that the estimator works in pipelines.
         sample_weight : array-like of shape (n_samples,), default=None

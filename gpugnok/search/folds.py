@@ -1,11 +1,14 @@
 """A fold is a mask: the same placed rows, with a weight of zero for those that it leaves out."""
 
+from collections.abc import Hashable
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.data.dataset import Dataset, PreparedData
+from gpugnok.data.dataset import PreparedData
+from gpugnok.data.tables.base import Table
 from gpugnok.data.targets import Targets
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.shared_cache import SharedCache
@@ -33,8 +36,15 @@ class PreparedFolds:
         """All the rows, as `model.fit` would place them."""
         given, (categorical, categories) = self._given, interface.encoding_key(model)
         X = given.features.table_for(model) if given.features else given.X
-        key = id(X), categorical, isinstance(X, Dataset) and categories
-        return self._made.once(key, lambda: interface.prepare(model, X, given.sample_weight))
+
+        def prepared(key: Hashable) -> PreparedData:
+            return self._made.once(key, lambda: interface.prepare(model, X, given.sample_weight))
+
+        rows = id(X), categorical
+        # Rows with no categories are the same in every encoding.
+        first = self._made.once(rows, lambda: prepared((rows, categories)))
+        coded = not given.features and cast(Table, first.placement.source).source.dictionaries
+        return prepared((rows, categories)) if coded else first
 
     def masked(self, model: Estimator, mask: Mask | None) -> PreparedData:
         data = self.whole(model)

@@ -243,10 +243,8 @@ def replaced(values):
     [
         (lambda: replaced([1, None]), "column 'x' has 1 NaN or missing value, first in row 1"),
         (lambda: replaced(pa.chunked_array([[True], [None]], pa.bool_())), "'x' has 1 NaN"),
-        (lambda: replaced(["1", "2"]), "column 'x' has type string"),
-        (lambda: replaced(pa.array([1, 2], pa.timestamp("s"))), "column 'x' has type timestamp"),
+        (lambda: replaced([[1], [2]]), "column 'x' has type list"),
         (lambda: library("pandas").DataFrame({"x": [1, "b"]}), "column 'x' has type object"),
-        (lambda: library("pandas").DataFrame({"x": [1, 2]}, dtype="category"), "column 'x' has"),
         (lambda: library("polars").from_arrow(arrow()).lazy(), "collect its rows first"),
         (lambda: pa.table([[1], [2]], names=["x", "x"]), "more than one column 'x'"),
         (lambda: arrow().slice(0, 0), "0 sample"),

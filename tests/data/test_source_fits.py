@@ -176,7 +176,7 @@ def test_series_groups_and_moments(source, frame):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda s: gg.PCA().fit(s), "column 'city' has type string.*gpugnok.Dataset"),
+        (gg.Moments.of, "numbers only"),
         (lambda s: gg.PCA().fit(s.select(["gappy"])), "'gappy' has 500 NaN .* first in row 2501"),
         (lambda s: gg.PCA().fit(sources.part(s.select(["a"]), 0, 0)), "0 sample"),
         (lambda s: gg.Dataset(s, features=["z"]), "no column 'z'"),

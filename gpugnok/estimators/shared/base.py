@@ -371,7 +371,7 @@ class Estimator(CompatibleEstimator):
                 return prepared_for_model(X, self._binding())
             return prepared_for_fit(X, self._recipe().categories, categorical)
 
-        learning = not bind and not isinstance(X, Table) and (self._native or bool(categorical))
+        learning = not (bind or scoring or isinstance(X, Table))
         if bind:
             table = self._binding().read(X)
         else:

@@ -97,9 +97,9 @@ class LinearModel(MultiOutputMixin, Regressor, LinearInspection, MomentsEstimato
         Parameters
         ----------
         X : array-like, DataFrame, Source, Dataset or Moments
-            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Values must be
-            finite numbers. To use text or categorical columns, pass a `Dataset`, which encodes
-            them. `Moments` carry their own targets and weights.
+            Training rows, of shape (n_samples, n_features), on the host or on a GPU. Numbers must
+            be finite. A frame's text and categorical columns are one-hot encoded, and its dates
+            count days. `Moments` carry their own targets and weights.
         y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
             Target values, which are read in the float type of `X`. Omit them if `X` is `Moments`,
             or a `Dataset` with a label.

@@ -12,7 +12,16 @@ if TYPE_CHECKING:
     from gpugnok.data.dataset import Dataset
     from gpugnok.data.running import run
     from gpugnok.data.sources import Source, query, read
-    from gpugnok.errors import DeviceError, FallbackWarning, InputError, TrainingCancelled
+    from gpugnok.errors import (
+        DataWarning,
+        DeviceError,
+        FallbackWarning,
+        InputError,
+        ParameterWarning,
+        StatementWarning,
+        TrainingCancelled,
+        UnseenCategoryWarning,
+    )
     from gpugnok.estimators.arima import ARIMA
     from gpugnok.estimators.boosting import GradientBoostingClassifier, GradientBoostingRegressor
     from gpugnok.estimators.elastic_net import ElasticNet, Lasso
@@ -41,6 +50,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ARIMA",
     "PCA",
+    "DataWarning",
     "Dataset",
     "DecisionTreeClassifier",
     "DecisionTreeRegressor",
@@ -59,13 +69,16 @@ __all__ = [
     "MLPClassifier",
     "MLPRegressor",
     "Moments",
+    "ParameterWarning",
     "PoissonRegressor",
     "RandomForestClassifier",
     "RandomForestRegressor",
     "Ridge",
     "Source",
+    "StatementWarning",
     "TrainingCancelled",
     "TweedieRegressor",
+    "UnseenCategoryWarning",
     "backtest",
     "config_context",
     "connect",
@@ -94,6 +107,10 @@ _HOMES = {
     "run": "data.running",
     "Dataset": "data.dataset",
     "DeviceError": "errors",
+    "DataWarning": "errors",
+    "ParameterWarning": "errors",
+    "StatementWarning": "errors",
+    "UnseenCategoryWarning": "errors",
     "FallbackWarning": "errors",
     "GammaRegressor": "estimators.glm",
     "PoissonRegressor": "estimators.glm",

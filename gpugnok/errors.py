@@ -1,4 +1,4 @@
-"""The errors and the warning that gpugnok raises."""
+"""The errors and the warnings that gpugnok raises."""
 
 import re
 import sys
@@ -104,6 +104,70 @@ class FallbackWarning(UserWarning):
     >>> with warnings.catch_warnings():
     ...     warnings.simplefilter("ignore", gg.FallbackWarning)
     ...     model = gg.KMeans(2).fit([[0.0], [1.0], [5.0]])
+    """
+
+
+class DataWarning(UserWarning):
+    """The data was used, but perhaps not as you meant.
+
+    For example, rows were left out, a file's format was guessed, or values lie far outside those of
+    training.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> import gpugnok as gg
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("ignore", gg.DataWarning)
+    ...     model = gg.ARIMA((1, 0, 0)).fit([1.0, 3.0, 2.0, 5.0, 4.0, 4.0, 6.0, 3.0])
+    """
+
+
+class UnseenCategoryWarning(DataWarning):
+    """A column has categories that training did not see.
+
+    They are treated as missing values.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> import pyarrow as pa
+    >>> import gpugnok as gg
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("ignore", gg.UnseenCategoryWarning)
+    ...     model = gg.DecisionTreeRegressor().fit(pa.table({"city": ["Oslo", "Rome"]}), [1, 2])
+    ...     predicted = model.predict(pa.table({"city": ["Lima"]}))
+    """
+
+
+class ParameterWarning(UserWarning):
+    """A parameter has no effect, or does not suit the data.
+
+    The message names the parameter to change.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> import gpugnok as gg
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("ignore", gg.ParameterWarning)
+    ...     model = gg.GradientBoostingRegressor().fit([[0.0], [1.0]], [0.0, 1.0])
+    """
+
+
+class StatementWarning(UserWarning):
+    """A SQL statement ran, with an effect that you may not expect.
+
+    For example, a column was renamed, or a macro still calls a model by its old name.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> import gpugnok as gg
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("ignore", gg.StatementWarning)
+    ...     session = gg.connect()
+    >>> session.close()
     """
 
 

@@ -9,7 +9,7 @@ from gpugnok.arrays import Array
 from gpugnok.data.encoding.profile import ColumnProfile
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.host import HostTable
-from gpugnok.errors import warn
+from gpugnok.errors import DataWarning, warn
 
 # A few rows may well be questions about extremes.
 _LEAST_VALUES = 10
@@ -42,5 +42,5 @@ def warn_outside(ranges: Array, table: Table) -> None:
             f"most values of {table.title(int(column))} lie outside its training range,"
             f" {low[column]:.6g} to {high[column]:.6g}. If the training query converted it, convert"
             " it here too, or store the expression with the model in TRANSFORM (…)",
-            UserWarning,
+            DataWarning,
         )

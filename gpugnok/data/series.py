@@ -15,7 +15,7 @@ from gpugnok.data.series_keys import Groups, find, group, key_values, row_parts,
 from gpugnok.data.stamps import Stamps, read_stamps
 from gpugnok.data.targets import as_labels
 from gpugnok.data.time_axis import MOST_STEPS_A_ROW, SortedStamps, TimeAxis, spelt
-from gpugnok.errors import InputError, NoRows, warn
+from gpugnok.errors import DataWarning, InputError, NoRows, warn
 
 __all__ = [
     "Arranged",
@@ -67,7 +67,7 @@ def arrange(y: Any, series: Any = None, time: Any = None, season: int = 1) -> Ar
         except InputError as error:
             if stamps.origin != "index":
                 raise
-            warn(f"{error}. The index is ignored, and the rows keep their order", UserWarning)
+            warn(f"{error}. The index is ignored, and the rows keep their order", DataWarning)
     axis, lengths, places, misfits = laid_out or _by_row(groups)
     labels, stored = groups.labels, axis.entries() | {"key_names": json.dumps(groups.names)}
     del groups
@@ -156,7 +156,7 @@ def warn_of_other_dates(X: Any, axis: Mapping[str, Any] | None, steps: int, used
         warn(
             f"row {row:,} of X is dated {spelt(stamps.column[row])}, but is used for the forecast"
             f" at {stamp_title(axis, series[row], ahead[row] + 1)}, as rows are taken by position",
-            UserWarning,
+            DataWarning,
         )
 
 
@@ -307,7 +307,7 @@ def _warn_of_regressor(groups: Groups, stamps: Stamps | None) -> None:
             warn(
                 f"`series` holds values such as {column[-1]}, which are taken as the labels of"
                 f" {len(groups.labels):,} separate series; pass a regressor as X=",
-                UserWarning,
+                DataWarning,
             )
             return
 

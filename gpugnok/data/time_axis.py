@@ -14,7 +14,7 @@ from gpugnok.data import calendars
 from gpugnok.data.calendars import Calendar
 from gpugnok.data.series_keys import row_parts
 from gpugnok.data.stamps import DAY, Stamps, as_column
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import DataWarning, InputError, warn
 
 # Past this many steps for each row, the stamps are irregular rather than a series with gaps.
 MOST_STEPS_A_ROW = 20
@@ -230,7 +230,7 @@ class SortedStamps:
         lengths = (ends - positions[self.codes[begins]]) // grid.step + 1
         doubt = self._doubt(grid, positions, season)
         for message in filter(None, (self._coarser(lengths, season), doubt)):
-            warn(message, UserWarning)
+            warn(message, DataWarning)
         rows = np.maximum(self._ends[:, None] - 1 - np.arange(_OFFSET_ROWS), begins[:, None])
         # A short month brings the day forward, and a skipped hour puts the time of day back.
         days, clocks = np.divmod(offsets[self.codes[rows]], DAY)

@@ -31,7 +31,7 @@ from gpugnok.data.tables.host import HostTable
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.progress import progress_bar
 from gpugnok.engine.report import History
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import DataWarning, InputError, warn
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import arima_inputs as inputs
 from gpugnok.estimators.shared import parameters
@@ -233,7 +233,7 @@ class ARIMA(Estimator):
             Once, if some of several series cannot be fitted. `errors_` has the reasons.
         ConvergenceWarning
             Once, if any series did not converge.
-        UserWarning
+        DataWarning
             Once, if some series drop a regressor that is constant or collinear there.
         """
         max_iter = parameters.count("max_iter", self.max_iter)
@@ -320,7 +320,7 @@ class ARIMA(Estimator):
                 f"{passed.sum():,} values were passed over, as they fall on steps of the season "
                 f"that {series_title(self.series_, int(np.argmax(passed > 0)))} never had in the "
                 "fit; fit again to use them",
-                UserWarning,
+                DataWarning,
             )
         return self
 
@@ -552,7 +552,7 @@ class ARIMA(Estimator):
             found = f"{title} has an infinite value at position {batch.infinite[at]}"
             if len(batch) == 1:
                 raise InputError(f"{found}; mark it missing or drop it")
-            warn(f"{found}; such values count as missing", UserWarning)
+            warn(f"{found}; such values count as missing", DataWarning)
             finite = np.isfinite(batch.table).all(axis=1, keepdims=True)
             batch = measure(np.where(finite, batch.table, np.nan), arranged.lengths)
         return arranged, batch
@@ -600,7 +600,7 @@ class ARIMA(Estimator):
             warn(
                 f"regressors that are constant or collinear, after any differencing, are dropped "
                 f"and get a coefficient of 0: {', '.join(map(repr, names))} in {where}",
-                UserWarning,
+                DataWarning,
             )
 
     def _coefficient_table(self) -> list[Term]:

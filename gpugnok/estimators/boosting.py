@@ -6,6 +6,7 @@ from typing import Any
 from gpugnok.algos.metrics import scoring as metrics
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import boosting_objectives as objectives
+from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Training
 from gpugnok.estimators.shared.boosting_model import PATIENCE, BoostingModel
 from gpugnok.estimators.shared.offset_predicting import OffsetClassifier, OffsetRegressor
@@ -67,18 +68,19 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
     subsample : float, default=1.0
         The probability that a row is used in a round, above 0 and at most 1. Rows are drawn anew
         for each round.
-    early_stopping : bool, default=False
+    early_stopping : bool or "auto", default=False
         Whether to stop when the validation score no longer improves, and drop the rounds after the
         best one. The score is that of `X_val` if `fit` is given it, and otherwise of a
-        `validation_fraction` of the rows.
+        `validation_fraction` of the rows. "auto" stops early with `X_val` or over 10,000 rows.
     scoring : str or None, default="loss"
         What early stopping watches: the loss, or a metric under scikit-learn's name, such as
         "accuracy", "f1_macro" or, for two classes, "roc_auc". None means "accuracy".
     validation_fraction : float, default=0.1
         The share of the rows that is held out at random for early stopping, between 0 and 1. It is
         not used if `fit` is given `X_val`.
-    n_iter_no_change : int, default=10
-        Early stopping ends the fit after this many rounds in a row without an improvement.
+    n_iter_no_change : int or None, default=10
+        Early stopping ends the fit after this many rounds in a row without an improvement. None
+        is allowed without early stopping.
     tol : float, default=1e-7
         How far the validation score must rise above its best to count as an improvement.
     warm_start : bool, default=False
@@ -117,6 +119,20 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
     min_child_weight : float, default=0.0
         The minimum sum of hessians in a leaf, as in XGBoost. With the squared error, that is the
         sum of its rows' weights.
+    max_iter : int or None, default=None
+        The name of `n_estimators` in scikit-learn's histogram-based boosting. If given, it is used
+        in its place.
+    criterion : {"friedman_mse", "squared_error"}, default="friedman_mse"
+        It has no effect: a split's gain comes from the gradients and hessians of the loss.
+    min_weight_fraction_leaf : float, default=0.0
+        Only 0. See `min_child_weight` and `min_samples_leaf`.
+    min_impurity_decrease : float, default=0.0
+        Only 0. See `max_leaf_nodes` and `l2_regularization`.
+    init : None, default=None
+        Only None: boosting starts from the best constant. Pass another model's raw scores to `fit`
+        as `offset`.
+    ccp_alpha : float, default=0.0
+        Only 0, as trees are not pruned. Limit their growth instead, such as by `max_leaf_nodes`.
 
     Attributes
     ----------
@@ -175,10 +191,10 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
         l2_regularization: float = 0.0,
         cat_smooth: float = 10.0,
         subsample: float = 1.0,
-        early_stopping: bool = False,
+        early_stopping: bool | str = False,
         scoring: str | None = "loss",
         validation_fraction: float = 0.1,
-        n_iter_no_change: int = PATIENCE,
+        n_iter_no_change: int | None = PATIENCE,
         tol: float = 1e-7,
         warm_start: bool = False,
         class_weight: Any = None,
@@ -191,6 +207,12 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
         monotonic_cst: Any = None,
         interaction_cst: Any = None,
         min_child_weight: float = 0.0,
+        max_iter: int | None = None,
+        criterion: str = "friedman_mse",
+        min_weight_fraction_leaf: float = 0.0,
+        min_impurity_decrease: float = 0.0,
+        init: None = None,
+        ccp_alpha: float = 0.0,
     ) -> None:
         self.loss = loss
         self.learning_rate = learning_rate
@@ -220,6 +242,12 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
         self.monotonic_cst = monotonic_cst
         self.interaction_cst = interaction_cst
         self.min_child_weight = min_child_weight
+        self.max_iter = max_iter
+        self.criterion = criterion
+        self.min_weight_fraction_leaf = min_weight_fraction_leaf
+        self.min_impurity_decrease = min_impurity_decrease
+        self.init = init
+        self.ccp_alpha = ccp_alpha
 
     def decision_function(self, X: Any, *, offset: Any = None) -> Any:
         """Compute each row's raw scores.
@@ -363,10 +391,10 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
     subsample : float, default=1.0
         The probability that a row is used in a round, above 0 and at most 1. Rows are drawn anew
         for each round.
-    early_stopping : bool, default=False
+    early_stopping : bool or "auto", default=False
         Whether to stop when the validation score no longer improves, and drop the rounds after the
         best one. The score is that of `X_val` if `fit` is given it, and otherwise of a
-        `validation_fraction` of the rows.
+        `validation_fraction` of the rows. "auto" stops early with `X_val` or over 10,000 rows.
     scoring : str or None, default="loss"
         What early stopping watches: the loss, or a metric under scikit-learn's name, which is "r2",
         "neg_mean_squared_error", "neg_root_mean_squared_error" or "neg_mean_absolute_error". None
@@ -374,8 +402,9 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
     validation_fraction : float, default=0.1
         The share of the rows that is held out at random for early stopping, between 0 and 1. It is
         not used if `fit` is given `X_val`.
-    n_iter_no_change : int, default=10
-        Early stopping ends the fit after this many rounds in a row without an improvement.
+    n_iter_no_change : int or None, default=10
+        Early stopping ends the fit after this many rounds in a row without an improvement. None
+        is allowed without early stopping.
     tol : float, default=1e-7
         How far the validation score must rise above its best to count as an improvement.
     warm_start : bool, default=False
@@ -411,6 +440,23 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
     min_child_weight : float, default=0.0
         The minimum sum of hessians in a leaf, as in XGBoost. With the squared error, that is the
         sum of its rows' weights.
+    max_iter : int or None, default=None
+        The name of `n_estimators` in scikit-learn's histogram-based boosting. If given, it is used
+        in its place.
+    criterion : {"friedman_mse", "squared_error"}, default="friedman_mse"
+        It has no effect: a split's gain comes from the gradients and hessians of the loss.
+    min_weight_fraction_leaf : float, default=0.0
+        Only 0. See `min_child_weight` and `min_samples_leaf`.
+    min_impurity_decrease : float, default=0.0
+        Only 0. See `max_leaf_nodes` and `l2_regularization`.
+    init : None, default=None
+        Only None: boosting starts from the best constant. Pass another model's raw scores to `fit`
+        as `offset`.
+    ccp_alpha : float, default=0.0
+        Only 0, as trees are not pruned. Limit their growth instead, such as by `max_leaf_nodes`.
+    alpha : float or None, default=None
+        The name of `quantile` in scikit-learn's `GradientBoostingRegressor`. If given, it is used
+        in its place.
 
     Attributes
     ----------
@@ -468,10 +514,10 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         l2_regularization: float = 0.0,
         cat_smooth: float = 10.0,
         subsample: float = 1.0,
-        early_stopping: bool = False,
+        early_stopping: bool | str = False,
         scoring: str | None = "loss",
         validation_fraction: float = 0.1,
-        n_iter_no_change: int = PATIENCE,
+        n_iter_no_change: int | None = PATIENCE,
         tol: float = 1e-7,
         warm_start: bool = False,
         random_state: Any = None,
@@ -483,6 +529,13 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         monotonic_cst: Any = None,
         interaction_cst: Any = None,
         min_child_weight: float = 0.0,
+        max_iter: int | None = None,
+        criterion: str = "friedman_mse",
+        min_weight_fraction_leaf: float = 0.0,
+        min_impurity_decrease: float = 0.0,
+        init: None = None,
+        ccp_alpha: float = 0.0,
+        alpha: float | None = None,
     ) -> None:
         self.loss = loss
         self.quantile = quantile
@@ -514,6 +567,13 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         self.monotonic_cst = monotonic_cst
         self.interaction_cst = interaction_cst
         self.min_child_weight = min_child_weight
+        self.max_iter = max_iter
+        self.criterion = criterion
+        self.min_weight_fraction_leaf = min_weight_fraction_leaf
+        self.min_impurity_decrease = min_impurity_decrease
+        self.init = init
+        self.ccp_alpha = ccp_alpha
+        self.alpha = alpha
 
     def staged_predict(self, X: Any, *, offset: Any = None) -> Iterator[Any]:
         """Yield the predictions after each boosting round.
@@ -535,4 +595,9 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         return self._each_round(X, taken, offset)
 
     def _objective(self, run: Training, resume: bool) -> tuple[TreeObjective, dict[str, Any]]:
+        if self.alpha is not None and self.loss != "quantile":
+            # scikit-learn's default passes, except where it would set the Huber threshold.
+            unused = (None,) if self.loss == "huber" else (None, 0.9)
+            nearest = "it is the quantile of loss='quantile'; see huber_delta and l2_regularization"
+            parameters.supported("alpha", self.alpha, unused, nearest)
         return objectives.of_numbers(self, run, self._target(run)), {}

@@ -69,6 +69,10 @@ class DecisionTreeClassifier(AveragedClassifier, SingleTree):
         The impurity that splits lower. "entropy" and "log_loss" both mean the entropy, in bits.
     min_impurity_decrease : float, default=0.0
         The least that a split must lower the impurity, times its node's share of the tree's weight.
+    splitter : {"best"}, default="best"
+        Each split is the best of the columns searched. `max_features` draws those at random.
+    ccp_alpha : float, default=0.0
+        Only 0, as trees are not pruned. Limit their growth instead, such as by `max_leaf_nodes`.
 
     Attributes
     ----------
@@ -121,6 +125,8 @@ class DecisionTreeClassifier(AveragedClassifier, SingleTree):
         monotonic_cst: Any = None,
         criterion: str = "gini",
         min_impurity_decrease: float = 0.0,
+        splitter: str = "best",
+        ccp_alpha: float = 0.0,
     ) -> None:
         self.max_depth = max_depth
         self.min_samples_split = min_samples_split
@@ -138,6 +144,8 @@ class DecisionTreeClassifier(AveragedClassifier, SingleTree):
         self.monotonic_cst = monotonic_cst
         self.criterion = criterion
         self.min_impurity_decrease = min_impurity_decrease
+        self.splitter = splitter
+        self.ccp_alpha = ccp_alpha
 
 
 class DecisionTreeRegressor(AveragedRegressor, SingleTree):
@@ -187,10 +195,14 @@ class DecisionTreeRegressor(AveragedRegressor, SingleTree):
         For each column, 1 if the prediction may only rise with it,
         -1 if it may only fall, and 0 for no constraint. A dict maps some columns, by name or
         position, to those. A categorical column cannot be constrained.
-    criterion : {"squared_error"}, default="squared_error"
-        The impurity that splits lower.
+    criterion : {"squared_error", "friedman_mse"}, default="squared_error"
+        The impurity that splits lower. Both names mean the squared error.
     min_impurity_decrease : float, default=0.0
         The least that a split must lower the impurity, times its node's share of the tree's weight.
+    splitter : {"best"}, default="best"
+        Each split is the best of the columns searched. `max_features` draws those at random.
+    ccp_alpha : float, default=0.0
+        Only 0, as trees are not pruned. Limit their growth instead, such as by `max_leaf_nodes`.
 
     Attributes
     ----------
@@ -240,6 +252,8 @@ class DecisionTreeRegressor(AveragedRegressor, SingleTree):
         monotonic_cst: Any = None,
         criterion: str = "squared_error",
         min_impurity_decrease: float = 0.0,
+        splitter: str = "best",
+        ccp_alpha: float = 0.0,
     ) -> None:
         self.max_depth = max_depth
         self.min_samples_split = min_samples_split
@@ -256,6 +270,8 @@ class DecisionTreeRegressor(AveragedRegressor, SingleTree):
         self.monotonic_cst = monotonic_cst
         self.criterion = criterion
         self.min_impurity_decrease = min_impurity_decrease
+        self.splitter = splitter
+        self.ccp_alpha = ccp_alpha
 
 
 class RandomForestClassifier(AveragedClassifier, ForestModel):
@@ -330,6 +346,8 @@ class RandomForestClassifier(AveragedClassifier, ForestModel):
         The impurity that splits lower. "entropy" and "log_loss" both mean the entropy, in bits.
     min_impurity_decrease : float, default=0.0
         The least that a split must lower the impurity, times its node's share of the tree's weight.
+    ccp_alpha : float, default=0.0
+        Only 0, as trees are not pruned. Limit their growth instead, such as by `max_leaf_nodes`.
 
     Attributes
     ----------
@@ -391,6 +409,7 @@ class RandomForestClassifier(AveragedClassifier, ForestModel):
         monotonic_cst: Any = None,
         criterion: str = "gini",
         min_impurity_decrease: float = 0.0,
+        ccp_alpha: float = 0.0,
     ) -> None:
         self.n_estimators = n_estimators
         self.max_depth = max_depth
@@ -414,6 +433,7 @@ class RandomForestClassifier(AveragedClassifier, ForestModel):
         self.monotonic_cst = monotonic_cst
         self.criterion = criterion
         self.min_impurity_decrease = min_impurity_decrease
+        self.ccp_alpha = ccp_alpha
 
 
 class RandomForestRegressor(AveragedRegressor, ForestModel):
@@ -481,10 +501,12 @@ class RandomForestRegressor(AveragedRegressor, ForestModel):
         For each column, 1 if the prediction may only rise with it,
         -1 if it may only fall, and 0 for no constraint. A dict maps some columns, by name or
         position, to those. A categorical column cannot be constrained.
-    criterion : {"squared_error"}, default="squared_error"
-        The impurity that splits lower.
+    criterion : {"squared_error", "friedman_mse"}, default="squared_error"
+        The impurity that splits lower. Both names mean the squared error.
     min_impurity_decrease : float, default=0.0
         The least that a split must lower the impurity, times its node's share of the tree's weight.
+    ccp_alpha : float, default=0.0
+        Only 0, as trees are not pruned. Limit their growth instead, such as by `max_leaf_nodes`.
 
     Attributes
     ----------
@@ -543,6 +565,7 @@ class RandomForestRegressor(AveragedRegressor, ForestModel):
         monotonic_cst: Any = None,
         criterion: str = "squared_error",
         min_impurity_decrease: float = 0.0,
+        ccp_alpha: float = 0.0,
     ) -> None:
         self.n_estimators = n_estimators
         self.max_depth = max_depth
@@ -565,3 +588,4 @@ class RandomForestRegressor(AveragedRegressor, ForestModel):
         self.monotonic_cst = monotonic_cst
         self.criterion = criterion
         self.min_impurity_decrease = min_impurity_decrease
+        self.ccp_alpha = ccp_alpha

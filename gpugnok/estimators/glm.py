@@ -118,7 +118,7 @@ class _GeneralisedLinear(Regressor, LinearInspection):
             If the features lack full rank and there is no penalty.
         """
         family, alpha = self._family(), parameters.non_negative("alpha", self.alpha)
-        settings = Settings.of(self, _SOLVERS)
+        settings = Settings.of(self, _SOLVERS, self.l1_ratio)
         if family.link == Link.IDENTITY and not settings.intercept and not settings.warm:
             raise InputError(
                 f"link='identity' at power {family.power:g} needs fit_intercept=True, as every "

@@ -59,6 +59,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         which run the CUDA kernels slowly on the CPU, for tests.
     verbose : bool or int, default=False
         Whether to draw a progress bar on standard error.
+    copy_x : bool, default=True
+        Accepted for scikit-learn's sake. `X` is never changed.
+    algorithm : {"lloyd", "elkan"}, default="lloyd"
+        It has no effect, as both take the same steps to the same centres.
 
     Attributes
     ----------
@@ -114,6 +118,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
+        copy_x: bool = True,
+        algorithm: str = "lloyd",
     ) -> None:
         self.n_clusters = n_clusters
         self.init = init
@@ -125,6 +131,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
+        self.copy_x = copy_x
+        self.algorithm = algorithm
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Find the cluster centres.
@@ -159,6 +167,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         k = parameters.count("n_clusters", self.n_clusters)
         max_iter = parameters.count("max_iter", self.max_iter)
         tol = parameters.non_negative("tol", self.tol)
+        parameters.flag("copy_x", self.copy_x)
+        parameters.choice("algorithm", self.algorithm, ("lloyd", "elkan"))
         warm = parameters.flag("warm_start", self.warm_start) and hasattr(self, "cluster_centers_")
         given = self._given_centres(k, warm)
         runs, seed = self._runs(given), parameters.seed(self.random_state)

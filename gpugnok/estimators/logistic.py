@@ -10,6 +10,7 @@ from gpugnok.algos.linear.objective import NullModel
 from gpugnok.arrays import Array
 from gpugnok.data.encoding.learning import Recipe
 from gpugnok.engine.partitions import Partitions
+from gpugnok.errors import InputError
 from gpugnok.estimators.inspection.linear import LinearInspection
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
@@ -20,8 +21,8 @@ from gpugnok.estimators.shared.supervised import check_shapes, linear_recipe, li
 from gpugnok.estimators.shared.tasks import CLASSIFICATION
 from gpugnok.ops.base import RowBuffer
 
-# Those of scikit-learn that have our objective. Its "liblinear" also penalises the intercept.
-_SOLVERS = ("lbfgs", "newton-cg", "newton-cholesky", "sag", "saga")
+_SOLVERS = ("lbfgs", "newton-cg", "newton-cholesky", "sag", "saga", "liblinear")
+_L1_RATIOS = {"l2": 0.0, "l1": 1.0}
 
 
 class LogisticRegression(Classifier, LinearInspection):
@@ -44,7 +45,8 @@ class LogisticRegression(Classifier, LinearInspection):
         A weight for each class label, which multiplies `sample_weight`. "balanced" gives every
         class the same total weight. None, or a label that is left out, means a weight of 1.
     solver : str, default="lbfgs"
-        Any of scikit-learn's but "liblinear". It has no effect, as they all have one optimum.
+        Any of scikit-learn's. It has no effect, as they all have one optimum. "liblinear" would
+        penalise the intercept, so it needs `fit_intercept=False`.
     max_iter : int, default=100
         The maximum number of iterations.
     tol : float, default=1e-4
@@ -67,6 +69,13 @@ class LogisticRegression(Classifier, LinearInspection):
         which run the CUDA kernels slowly on the CPU, for tests.
     verbose : bool or int, default=False
         Whether to draw a progress bar on standard error.
+    penalty : {"auto", "l2", "l1", "elasticnet"} or None, default="auto"
+        The older way to choose the penalty. "l2" and "l1" take the place of `l1_ratio`, and None
+        that of `C=numpy.inf`. "auto" and "elasticnet" leave it to those two.
+    dual : bool, default=False
+        It has no effect, as the dual problem has the same optimum.
+    intercept_scaling : float, default=1
+        Accepted for scikit-learn's sake, and unused: the intercept is never penalised.
 
     Attributes
     ----------
@@ -127,7 +136,7 @@ class LogisticRegression(Classifier, LinearInspection):
         self,
         *,
         C: float = 1.0,
-        l1_ratio: float = 0.0,
+        l1_ratio: float | None = 0.0,
         fit_intercept: bool = True,
         class_weight: Any = None,
         solver: str = "lbfgs",
@@ -139,6 +148,9 @@ class LogisticRegression(Classifier, LinearInspection):
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
+        penalty: str | None = "auto",
+        dual: bool = False,
+        intercept_scaling: float = 1,
     ) -> None:
         self.C = C
         self.l1_ratio = l1_ratio
@@ -153,6 +165,9 @@ class LogisticRegression(Classifier, LinearInspection):
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
+        self.penalty = penalty
+        self.dual = dual
+        self.intercept_scaling = intercept_scaling
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the coefficients.
@@ -182,7 +197,7 @@ class LogisticRegression(Classifier, LinearInspection):
         LinAlgWarning
             If the features lack full rank and there is no penalty.
         """
-        penalty, settings = 1 / parameters.positive("C", self.C), Settings.of(self, _SOLVERS)
+        penalty, settings = self._settings()
         with (
             parameters.threads(self.n_jobs),
             self._training(X, sample_weight, y, resume=settings.warm) as run,
@@ -250,8 +265,28 @@ class LogisticRegression(Classifier, LinearInspection):
         """
         return self._final(X, taken)
 
+    def _settings(self) -> tuple[float, Settings]:
+        """With the strength of the penalty."""
+        strength = 1 / parameters.positive("C", self.C)
+        if self.penalty not in (None, "deprecated"):  # that is scikit-learn's "auto"
+            parameters.choice("penalty", self.penalty, ("auto", *_L1_RATIOS, "elasticnet"))
+        if self.l1_ratio is None and self.penalty == "elasticnet":
+            raise InputError("penalty='elasticnet' needs an l1_ratio from 0 to 1, not None")
+        parameters.flag("dual", self.dual)
+        parameters.positive("intercept_scaling", self.intercept_scaling)
+        settings = Settings.of(self, _SOLVERS, 0.0 if self.l1_ratio is None else self.l1_ratio)
+        if self.solver == "liblinear" and settings.intercept:
+            raise InputError(
+                "solver='liblinear' would penalise the intercept; use solver='lbfgs', which here "
+                "takes every penalty, or fit_intercept=False"
+            )
+        if self.penalty is None:
+            return 0.0, settings
+        return strength, settings._replace(l1_ratio=_L1_RATIOS.get(self.penalty, settings.l1_ratio))
+
     def _recipe(self) -> Recipe:
-        return linear_recipe(self.fit_intercept, penalised=np.inf != self.C)
+        penalised = np.inf != self.C and self.penalty is not None
+        return linear_recipe(self.fit_intercept, penalised)
 
     def _raw_scores(self, rows: Partitions) -> RowBuffer:
         return linear_scores(self, rows, flat=len(self.classes_) == 2)

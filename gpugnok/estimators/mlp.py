@@ -72,6 +72,12 @@ class _Perceptron(Estimator):
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
+        solver: str = "adam",
+        learning_rate: str = "constant",
+        power_t: float = 0.5,
+        momentum: float = 0.9,
+        nesterovs_momentum: bool = True,
+        max_fun: int = 15000,
     ) -> None:
         self.hidden_layer_sizes = hidden_layer_sizes
         self.activation = activation
@@ -92,6 +98,12 @@ class _Perceptron(Estimator):
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
+        self.solver = solver
+        self.learning_rate = learning_rate
+        self.power_t = power_t
+        self.momentum = momentum
+        self.nesterovs_momentum = nesterovs_momentum
+        self.max_fun = max_fun
 
     @property
     def loss_(self) -> float:
@@ -220,6 +232,10 @@ class _Perceptron(Estimator):
         return [parameters.count(name, size) for size in (given if several else [given])]
 
     def _schedule(self) -> mlp.EpochSchedule:
+        nearest = "Adam is the only solver; tune its learning_rate_init and batch_size"
+        parameters.supported("solver", self.solver, ("adam",), nearest)
+        schedules, nearest = ("constant", "invscaling", "adaptive"), "set learning_rate_init"
+        parameters.supported("learning_rate", self.learning_rate, schedules, nearest)
         auto = isinstance(self.batch_size, str) and self.batch_size == "auto"
         adam = Adam(
             parameters.finite_positive("learning_rate_init", self.learning_rate_init),
@@ -331,6 +347,18 @@ class MLPClassifier(Classifier, _Perceptron):
         which run the CUDA kernels slowly on the CPU, for tests.
     verbose : bool or int, default=False
         Whether to draw a progress bar on standard error.
+    solver : {"adam"}, default="adam"
+        The optimiser. Adam is the only one.
+    learning_rate : {"constant", "invscaling", "adaptive"}, default="constant"
+        Unused, as in scikit-learn when the solver is Adam. The step size is `learning_rate_init`.
+    power_t : float, default=0.5
+        Unused, as in scikit-learn when the solver is Adam.
+    momentum : float, default=0.9
+        Unused, as in scikit-learn when the solver is Adam. See `beta_1`.
+    nesterovs_momentum : bool, default=True
+        Unused, as in scikit-learn when the solver is Adam.
+    max_fun : int, default=15000
+        Unused, as in scikit-learn when the solver is Adam.
 
     Attributes
     ----------
@@ -404,6 +432,12 @@ class MLPClassifier(Classifier, _Perceptron):
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
+        solver: str = "adam",
+        learning_rate: str = "constant",
+        power_t: float = 0.5,
+        momentum: float = 0.9,
+        nesterovs_momentum: bool = True,
+        max_fun: int = 15000,
     ) -> None:
         super().__init__(
             hidden_layer_sizes,
@@ -425,6 +459,12 @@ class MLPClassifier(Classifier, _Perceptron):
             partitions=partitions,
             device=device,
             verbose=verbose,
+            solver=solver,
+            learning_rate=learning_rate,
+            power_t=power_t,
+            momentum=momentum,
+            nesterovs_momentum=nesterovs_momentum,
+            max_fun=max_fun,
         )
         self.class_weight = class_weight
 
@@ -504,6 +544,20 @@ class MLPRegressor(Regressor, _Perceptron):
         which run the CUDA kernels slowly on the CPU, for tests.
     verbose : bool or int, default=False
         Whether to draw a progress bar on standard error.
+    solver : {"adam"}, default="adam"
+        The optimiser. Adam is the only one.
+    learning_rate : {"constant", "invscaling", "adaptive"}, default="constant"
+        Unused, as in scikit-learn when the solver is Adam. The step size is `learning_rate_init`.
+    power_t : float, default=0.5
+        Unused, as in scikit-learn when the solver is Adam.
+    momentum : float, default=0.9
+        Unused, as in scikit-learn when the solver is Adam. See `beta_1`.
+    nesterovs_momentum : bool, default=True
+        Unused, as in scikit-learn when the solver is Adam.
+    max_fun : int, default=15000
+        Unused, as in scikit-learn when the solver is Adam.
+    loss : {"squared_error"}, default="squared_error"
+        The loss to minimise. There is no other.
 
     Attributes
     ----------
@@ -553,6 +607,65 @@ class MLPRegressor(Regressor, _Perceptron):
     #: Whether y had one dimension, as predictions then have.
     _flat: bool
 
+    def __init__(
+        self,
+        hidden_layer_sizes: int | Sequence[int] = (100,),
+        activation: str = "relu",
+        *,
+        alpha: float = 1e-4,
+        batch_size: int | str = "auto",
+        learning_rate_init: float = 1e-3,
+        max_iter: int = 200,
+        shuffle: bool = True,
+        tol: float = 1e-4,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        n_iter_no_change: int = 10,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        warm_start: bool = False,
+        random_state: Any = None,
+        partitions: int | str = 1,
+        device: str = "auto",
+        verbose: bool | int = False,
+        solver: str = "adam",
+        learning_rate: str = "constant",
+        power_t: float = 0.5,
+        momentum: float = 0.9,
+        nesterovs_momentum: bool = True,
+        max_fun: int = 15000,
+        loss: str = "squared_error",
+    ) -> None:
+        super().__init__(
+            hidden_layer_sizes,
+            activation,
+            alpha=alpha,
+            batch_size=batch_size,
+            learning_rate_init=learning_rate_init,
+            max_iter=max_iter,
+            shuffle=shuffle,
+            tol=tol,
+            early_stopping=early_stopping,
+            validation_fraction=validation_fraction,
+            n_iter_no_change=n_iter_no_change,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            warm_start=warm_start,
+            random_state=random_state,
+            partitions=partitions,
+            device=device,
+            verbose=verbose,
+            solver=solver,
+            learning_rate=learning_rate,
+            power_t=power_t,
+            momentum=momentum,
+            nesterovs_momentum=nesterovs_momentum,
+            max_fun=max_fun,
+        )
+        self.loss = loss
+
     def _raw_scores(self, rows: Partitions) -> RowBuffer:
         return self._scores(rows, self._flat and self.n_outputs_ == 1)
 
@@ -565,6 +678,8 @@ class MLPRegressor(Regressor, _Perceptron):
         return tags
 
     def _objective(self, run: Training, targets: Targets, warm: bool) -> _Objective:
+        nearest = "PoissonRegressor and gradient boosting have the Poisson loss"
+        parameters.supported("loss", self.loss, ("squared_error",), nearest)
         mean, _, factors = _scaling(targets)
         loss = NetworkLoss(0, np.concatenate([mean, factors]))
         return _Objective(loss, len(mean), run.columns.weight)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpugnok.engine.devices import parse_device
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import InputError, StatementWarning, warn
 from gpugnok.sqlgate.catalog import listings, runs
 from gpugnok.sqlgate.catalog.listings import NOTHING, Rows
 from gpugnok.sqlgate.catalog.store import SUFFIX, Catalog, Version
@@ -136,7 +136,7 @@ class Session:
                     workspace.functions.check_name_is_free(other)
                     self.catalog.rename(name.text, other.text)
                     if callers := workspace.functions.callers(name.text):
-                        warn(f"{name.text!r} is still called by {callers}", UserWarning)
+                        warn(f"{name.text!r} is still called by {callers}", StatementWarning)
             case ExportModel(name=name, path=path, as_onnx=as_onnx):
                 version = self._require(name)
                 from gpugnok.sqlgate.execute.transfer import export
@@ -260,7 +260,10 @@ class Session:
                 return
             if not quiet:
                 cause = f"another process holds the lock on {self._path}"
-                warn(f"{cause}: this statement sees files and models, but no tables", UserWarning)
+                warn(
+                    f"{cause}: this statement sees files and models, but no tables",
+                    StatementWarning,
+                )
             with closing(self._open(None, self._frames)) as apart:
                 yield apart
 

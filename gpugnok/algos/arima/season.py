@@ -13,7 +13,7 @@ from scipy.special import fdtrc
 
 from gpugnok.arrays import Array
 from gpugnok.data.time_axis import TimeAxis
-from gpugnok.errors import warn
+from gpugnok.errors import ParameterWarning, warn
 
 # A longer season makes a state too large to search orders with.
 _LONGEST = 400
@@ -73,7 +73,7 @@ def _elected(voters: list[Array], seasons: list[int], level: float) -> int:
             f"season_length='auto' chose {winner if winner > 1 else 'no season'} for all series,"
             f" but {len(outvoted):,} of the {len(voters):,} that it examined have another season,"
             f" such as {outvoted[0]}; fit series of different seasons apart",
-            UserWarning,
+            ParameterWarning,
         )
     return winner
 

@@ -12,7 +12,7 @@ from gpugnok.data.encoding.profile import ColumnProfile, profile_columns
 from gpugnok.data.encoding.schema import Category, Encoding, Level
 from gpugnok.data.statistics import Statistics, refuse_non_finite
 from gpugnok.data.tables.base import Table
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import DataWarning, InputError, warn
 
 MOST_INDICATORS = 1024
 MOST_CODES = 65_536
@@ -131,7 +131,7 @@ def _levels(
     levels, total = sorted(weights, key=lambda level: (-weights[level], level)), weights.total()
     if stray is not None:
         remedy = "convert it to numbers, or list it as categorical"
-        warn(f"{advice}. It is used as {len(levels):,} categories; {remedy}", UserWarning)
+        warn(f"{advice}. It is used as {len(levels):,} categories; {remedy}", DataWarning)
     absent = int(seen.counts[column][0] + counts[blank].sum())
     return tuple(levels), [weights[level] / total for level in levels], absent
 

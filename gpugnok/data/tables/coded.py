@@ -13,7 +13,7 @@ from gpugnok.data.encoding.schema import Category, Encoding
 from gpugnok.data.tables.base import Table
 from gpugnok.data.tables.sparse import compressed
 from gpugnok.engine.memory.sparse_rows import SparseRows
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import InputError, UnseenCategoryWarning, warn
 from gpugnok.fallback.common.packing import expand_rows
 from gpugnok.kernels.runtime.stream import Traffic
 
@@ -95,7 +95,7 @@ class CodedTable(Table):
                 warn(
                     f"{self.source.title(column)} has values that training did not see, such as "
                     f"{example!r}; they are treated as missing",
-                    UserWarning,
+                    UnseenCategoryWarning,
                 )
 
 

@@ -16,7 +16,7 @@ from gpugnok.data.targets import as_labels
 from gpugnok.engine.cluster.placement import place
 from gpugnok.engine.placement import Placement
 from gpugnok.engine.shards import Shard, ShardMap
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import DataWarning, InputError, warn
 from gpugnok.kernels.runtime.stream import Traffic
 
 #: Each step of a filter updates the products of every pair of regressors.
@@ -124,7 +124,7 @@ def as_batch(arranged: Arranged, regressors: Table | None, names: Sequence[str])
         warn(
             f"{np.count_nonzero(lacking):,} of {count:,} rows lack a regressor, such as {name!r} "
             f"in {series_title(arranged.labels, at)}, so their values count as missing",
-            UserWarning,
+            DataWarning,
         )
     table[missing | lacking] = np.nan
     return measure(table, arranged.lengths)

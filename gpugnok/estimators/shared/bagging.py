@@ -9,7 +9,7 @@ from sklearn.metrics import accuracy_score, r2_score
 from gpugnok.algos.tree.forests import bootstrap_thresholds
 from gpugnok.algos.tree.grower import EVERY_ROW
 from gpugnok.arrays import Array
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import InputError, ParameterWarning, warn
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Training
 
@@ -62,7 +62,7 @@ def out_of_bag_attributes(run: Training, predicted: Array) -> dict[str, Any]:
         warn(
             f"{missed:,} of {len(known):,} rows were drawn for every tree, so their out-of-bag "
             "predictions are NaN and oob_score_ leaves them out; raise n_estimators",
-            UserWarning,
+            ParameterWarning,
         )
     if classes is None:
         name, metric, kept, chosen = "oob_prediction_", r2_score, predicted[:, 0], predicted[:, 0]

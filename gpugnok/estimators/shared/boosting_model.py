@@ -15,7 +15,7 @@ from gpugnok.algos.tree.losses import LOSSES
 from gpugnok.config import is_count
 from gpugnok.draws import derive_key
 from gpugnok.engine.partitions import Partitions
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import InputError, ParameterWarning, warn
 from gpugnok.estimators.shared import boosting_objectives as objectives
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Rounds, Training
@@ -28,6 +28,8 @@ from gpugnok.ops.tree.ensemble import ScaleSums, Trees
 from gpugnok.ops.tree.gradients import TreeObjective
 
 PATIENCE = 10
+#: Past this many rows, `early_stopping="auto"` holds some out, as in scikit-learn.
+_AUTO_STOPPING_ROWS = 10_000
 
 
 class BoostingModel(TreeModel):
@@ -52,12 +54,15 @@ class BoostingModel(TreeModel):
     l2_regularization: float
     cat_smooth: float
     subsample: float
-    early_stopping: bool
+    early_stopping: bool | str
     scoring: str | None
     validation_fraction: float
-    n_iter_no_change: int
+    n_iter_no_change: int | None
     tol: float
     warm_start: bool
+    max_iter: int | None
+    min_weight_fraction_leaf: float
+    init: None
 
     def fit(
         self,
@@ -103,6 +108,7 @@ class BoostingModel(TreeModel):
             The fitted estimator.
         """
         resume = parameters.flag("warm_start", self.warm_start) and hasattr(self, "_trees")
+        self._refuse_unsupported()
         schedule = self._schedule(resume)
         stopping, before = schedule.patience is not None, schedule.rounds.start
         left_out = round((1 - parameters.share("subsample", self.subsample, whole=True)) * 2**32)
@@ -119,6 +125,8 @@ class BoostingModel(TreeModel):
             parameters.threads(self.n_jobs),
             self._training(X, sample_weight, y, resume=resume, offset=offset) as run,
         ):
+            if self.early_stopping == "auto" and holding and _rows(run) <= _AUTO_STOPPING_ROWS:
+                schedule, stopping, held = replace(schedule, patience=None, metric=None), False, 0.0
             offsets = run.targets.offsets if run.targets else None
             objective, fitted = self._objective(run, resume)
             grower = planner(run, objective, resume)
@@ -186,38 +194,52 @@ class BoostingModel(TreeModel):
             warn(
                 f"no tree found a split, so the model is a constant; min_samples_leaf asks for "
                 f"{leaf_rows:,} of the {count:,} rows in each leaf, so lower it or give more rows",
-                UserWarning,
+                ParameterWarning,
             )
 
     def _planned_rounds(self) -> Rounds:
-        nested = is_count(self.n_estimators) and self.early_stopping is False
-        return Rounds(
-            parameters.count_or_one(self.n_estimators), "n_estimators" if nested else None
-        )
+        name, given = self._rounds_parameter()
+        nested = is_count(given) and self.early_stopping is False
+        return Rounds(parameters.count_or_one(given), name if nested else None)
+
+    def _rounds_parameter(self) -> tuple[str, Any]:
+        name = "n_estimators" if self.max_iter is None else "max_iter"
+        return name, getattr(self, name)
+
+    def _refuse_unsupported(self) -> None:
+        for name, value, nearest in (
+            ("min_weight_fraction_leaf", 0, "use min_child_weight or min_samples_leaf"),
+            ("min_impurity_decrease", 0, "use max_leaf_nodes or l2_regularization"),
+            ("init", None, "pass the first model's raw scores to fit and predict as offset"),
+        ):
+            parameters.supported(name, getattr(self, name), (value,), nearest)
 
     def _schedule(self, resume: bool) -> boosting.BoostingSchedule:
         if not isinstance(self.loss, str) or self.loss not in self._losses:
             choices = ", ".join(map(repr, self._losses))
             raise InputError(f"loss must be one of {choices}; not {self.loss!r}")
-        rounds = parameters.count("n_estimators", self.n_estimators)
+        name, given = self._rounds_parameter()
+        rounds = parameters.count(name, given)
         if resume and self.loss != self._loss:
             raise InputError(f"a warm start needs the same loss: {self._loss!r}")
         if resume and rounds < self._rounds:
-            raise InputError(
-                f"n_estimators is {rounds}, but a warm start has {self._rounds} rounds"
-            )
+            raise InputError(f"{name} is {rounds}, but a warm start has {self._rounds} rounds")
         rate = parameters.finite_positive("learning_rate", self.learning_rate)
-        stopping = parameters.flag("early_stopping", self.early_stopping)
-        patience = parameters.count("n_iter_no_change", self.n_iter_no_change)
+        auto = isinstance(self.early_stopping, str) and self.early_stopping == "auto"
+        stopping = auto or parameters.flag("early_stopping", self.early_stopping)
+        patience = PATIENCE
+        if stopping or self.n_iter_no_change is not None:
+            patience = parameters.count("n_iter_no_change", self.n_iter_no_change)
         if not stopping and patience != PATIENCE:
             warn(
-                f"n_iter_no_change={patience} has no effect unless early_stopping=True", UserWarning
+                f"n_iter_no_change={patience} has no effect unless early_stopping=True",
+                ParameterWarning,
             )
         # As in scikit-learn, None stands for what `score` gives.
         metric = self._metrics[0] if self.scoring is None else self.scoring
         metric = parameters.choice("scoring", metric, ("loss", *self._metrics))
         if not stopping and self.scoring not in ("loss", None):
-            warn(f"scoring={metric!r} has no effect unless early_stopping=True", UserWarning)
+            warn(f"scoring={metric!r} has no effect unless early_stopping=True", ParameterWarning)
         return boosting.BoostingSchedule(
             range(self._rounds if resume else 0, rounds),
             rate,
@@ -267,3 +289,9 @@ class BoostingModel(TreeModel):
         self._derive_validation_score()
         if self._loss not in self._losses:
             raise ValueError(f"the loss is {self._loss!r}")
+
+
+def _rows(run: Training) -> int:
+    """Those of positive weight, so that a search's fold counts only its own."""
+    weights = run.rows.placement.weights
+    return run.rows.count if weights is None else int(np.count_nonzero(weights))

@@ -72,7 +72,8 @@ def of_numbers(model: Any, run: Training, target: Statistics) -> TreeObjective:
         delta = parameters.finite_positive("huber_delta", model.huber_delta)
         return replace(median, kind=LossKind.HUBER, parameter=delta * unit)
     if model.loss == "quantile":
-        return replace(median, quantile=parameters.share("quantile", model.quantile))
+        name = "quantile" if model.alpha is None else "alpha"
+        return replace(median, quantile=parameters.share(name, getattr(model, name)))
     return median
 
 

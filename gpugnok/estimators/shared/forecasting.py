@@ -18,7 +18,7 @@ from gpugnok.data.series_keys import find, key_names, key_values
 from gpugnok.data.stamps import Stamps, in_own_zone
 from gpugnok.data.targets import encode_labels
 from gpugnok.data.time_axis import TimeAxis
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import DataWarning, InputError, warn
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Estimator
 from gpugnok.estimators.shared.table_model import with_label
@@ -110,7 +110,7 @@ def evaluate(estimator: Any, rows: pa.Table, columns: SeriesColumns) -> Evaluati
     if skipped := len(rows) - np.count_nonzero(usable):
         warn(
             f"{skipped:,} of {len(rows):,} rows have no forecast, and are not evaluated",
-            UserWarning,
+            DataWarning,
         )
 
     truth = _numbers(rows, [columns.label])[usable, 0]

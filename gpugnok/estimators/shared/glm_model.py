@@ -26,13 +26,13 @@ class Settings(NamedTuple):
     warm: bool
 
     @classmethod
-    def of(cls, model: Any, solvers: tuple[str, ...]) -> "Settings":
+    def of(cls, model: Any, solvers: tuple[str, ...], l1_ratio: Any) -> "Settings":
         if not isinstance(model.solver, str) or model.solver not in solvers:
             raise InputError(f"solver must be one of {', '.join(solvers)}, not {model.solver!r}")
-        if (l1_ratio := parameters.non_negative("l1_ratio", model.l1_ratio)) > 1:
-            raise InputError(f"l1_ratio must be from 0 to 1, not {model.l1_ratio!r}")
+        if parameters.non_negative("l1_ratio", l1_ratio) > 1:
+            raise InputError(f"l1_ratio must be from 0 to 1, not {l1_ratio!r}")
         return cls(
-            l1_ratio,
+            float(l1_ratio),
             parameters.flag("fit_intercept", model.fit_intercept),
             parameters.count("max_iter", model.max_iter),
             parameters.non_negative("tol", model.tol),

@@ -74,6 +74,14 @@ def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     return value
 
 
+def supported(name: str, value: Any, values: tuple[Any, ...], nearest: str) -> None:
+    """Refuse the other values of a scikit-learn parameter, which would change the model."""
+    if not (value is None or isinstance(value, str | Real)) or value not in values:
+        raise InputError(
+            f"{name} must be {' or '.join(map(repr, values))}, not {value!r}: {nearest}"
+        )
+
+
 def verbosity(value: Any) -> bool:
     if not isinstance(value, int | np.integer | np.bool_) or value < 0:
         raise InputError(f"verbose must be true, false or a whole number, not {value!r}")

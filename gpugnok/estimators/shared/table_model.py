@@ -16,7 +16,7 @@ from gpugnok.arrays import Array
 from gpugnok.data.spooling import batch_rows
 from gpugnok.data.statistics import refuse_non_finite
 from gpugnok.draws import host_generator
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import DataWarning, InputError, warn
 from gpugnok.estimators.shared.tasks import CLASSIFICATION, CLUSTERING, PROJECTION, REGRESSION
 from gpugnok.kernels.runtime.stream import Traffic
 
@@ -217,7 +217,7 @@ class TableModel:
             warn(
                 f"in {unseen:,} of {len(truth):,} rows, column {self.label!r} is none of the"
                 f" model's classes ({', '.join(shown)}); they count as mistakes",
-                UserWarning,
+                DataWarning,
             )
 
     def _label_totals(self, rows: pa.Table) -> Array:

@@ -65,6 +65,8 @@ class TreeModel(TreeInspection):
     interaction_cst: Any = None
     min_child_weight: float = 0.0
     n_jobs: int | None = None
+    splitter: str = "best"
+    ccp_alpha: float = 0.0
 
     _trees: Trees
     _binning: Binning
@@ -138,8 +140,11 @@ class TreeModel(TreeInspection):
             raise InputError(
                 f"max_leaf_nodes must be None or a count of at least 2, not {leaves!r}"
             )
-        criteria = ("gini", "entropy", "log_loss") if self._by_class else ("squared_error",)
-        entropy = parameters.choice("criterion", self.criterion, criteria) != criteria[0]
+        entropy = self._uses_entropy()
+        nearest = "max_features searches columns that are drawn at random"
+        parameters.supported("splitter", self.splitter, ("best",), nearest)
+        nearest = "trees are not pruned, so limit their growth by max_leaf_nodes"
+        parameters.supported("ccp_alpha", self.ccp_alpha, (0,), nearest)
         min_gain = parameters.non_negative("min_impurity_decrease", self.min_impurity_decrease)
         min_hessian = parameters.non_negative("min_child_weight", self.min_child_weight)
         seed = parameters.seed(self.random_state)
@@ -179,6 +184,16 @@ class TreeModel(TreeInspection):
             return Grower(bins, growth, splits, seed)
 
         return plan
+
+    def _uses_entropy(self) -> bool:
+        if self._by_class:
+            criteria = ("gini", "entropy", "log_loss")
+            return parameters.choice("criterion", self.criterion, criteria) != "gini"
+        if self.criterion != "deprecated":  # the default of scikit-learn's boosting
+            nearest = "gradient boosting has other losses, such as 'absolute_error' and 'poisson'"
+            criteria_of_numbers = ("squared_error", "friedman_mse")
+            parameters.supported("criterion", self.criterion, criteria_of_numbers, nearest)
+        return False
 
     def _constraints(self, run: Training, objective: TreeObjective) -> Array:
         """One for each column, or none if nothing is constrained."""

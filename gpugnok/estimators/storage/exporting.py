@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import InputError, StatementWarning, warn
 from gpugnok.estimators.storage import model_file
 from gpugnok.files import write_atomically
 
@@ -12,7 +12,9 @@ from gpugnok.files import write_atomically
 def write_own(path: Path, content: bytes) -> None:
     _write(path, content, model_file.is_model_file)
     if path.suffix.lower() == ".onnx":
-        warn(f"{path} is in gpugnok's own format; add (FORMAT onnx) to write ONNX", UserWarning)
+        warn(
+            f"{path} is in gpugnok's own format; add (FORMAT onnx) to write ONNX", StatementWarning
+        )
 
 
 def write_onnx(path: Path, estimator: Any) -> None:

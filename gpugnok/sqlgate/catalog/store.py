@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import InputError, StatementWarning, warn
 from gpugnok.locks import enter_wal_mode
 from gpugnok.sqlgate.catalog.definition import Definition
 from gpugnok.sqlgate.parse.lexer import fold
@@ -186,7 +186,10 @@ class Catalog:
         if self.names() and path.parent.is_dir():
             self.read("VACUUM INTO ?", str(path))
         elif self.names():
-            warn("the models were left out: they are exported only to a local folder", UserWarning)
+            warn(
+                "the models were left out: they are exported only to a local folder",
+                StatementWarning,
+            )
 
     def drop(self, name: str) -> None:
         with self.writing() as connection:

@@ -9,7 +9,7 @@ from duckdb.sqltypes import DuckDBPyType
 from gpugnok.data.sql_text import identifier, list_literal, literal
 from gpugnok.data.sql_types import ALL_FAMILIES, NUMBERS, as_trained, family, fetched_type, holds
 from gpugnok.data.transform import Transform, columns_read
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import InputError, StatementWarning, warn
 from gpugnok.estimators.shared.tasks import (
     FORECASTING,
     SUPERVISED,
@@ -199,7 +199,7 @@ def _refuse_or_skip(spare: list[str], time: str | None) -> None:
         raise InputError(
             f"no column is named as the time; write OPTIONS (time = …) for one of {names}"
         )
-    warn(f"the forecast does not use {names}; OPTIONS (regressors = […]) would", UserWarning)
+    warn(f"the forecast does not use {names}; OPTIONS (regressors = […]) would", StatementWarning)
 
 
 def _check_types(roles: Roles, is_series: bool) -> None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from gpugnok.data.sql_text import identifier, literal, select
-from gpugnok.errors import InputError, warn, without_row_numbers
+from gpugnok.errors import InputError, StatementWarning, warn, without_row_numbers
 from gpugnok.estimators.registry import model_types
 from gpugnok.estimators.shared.tasks import CLASSIFICATION, FORECASTING
 from gpugnok.sqlgate.catalog import listings, runs
@@ -131,7 +131,7 @@ class ModelFunctions:
                 f" are now ({', '.join(after.arguments)}). Calls that pass them by position must"
                 f" change{callers and ', so look at '}{callers}; named arguments, as in"
                 f" {after.name}({named}), hold in any order",
-                UserWarning,
+                StatementWarning,
             )
 
     def is_users(self, name: str) -> bool:

@@ -20,7 +20,7 @@ from gpugnok.data.spooling import spool
 from gpugnok.data.sql_text import identifier, list_literal
 from gpugnok.data.sql_types import as_trained, reading
 from gpugnok.engine.progress import stop_if_cancelled
-from gpugnok.errors import InputError, warn, without_row_numbers
+from gpugnok.errors import InputError, StatementWarning, warn, without_row_numbers
 from gpugnok.estimators.shared.tasks import CLASSIFICATION, FORECASTING
 from gpugnok.sqlgate.catalog.definition import Definition
 from gpugnok.sqlgate.execute import expressions
@@ -116,7 +116,10 @@ def _titles(definition: Definition, function: str, added: list[str], given: list
         numbered = (f"{name}_{number}" for number in count(1))
         titles.append(next(title for title in chain([name], numbered) if title not in taken))
         if titles[-1] != name:
-            warn(f"the rows keep their {name!r}; that of {function} is {titles[-1]!r}", UserWarning)
+            warn(
+                f"the rows keep their {name!r}; that of {function} is {titles[-1]!r}",
+                StatementWarning,
+            )
     return titles
 
 

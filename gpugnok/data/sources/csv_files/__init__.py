@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpugnok.data.sql_text import Paths, literal, matching_files, patterns_of
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import DataWarning, InputError, warn
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -50,7 +50,7 @@ def _query(files: tuple[Path, ...], scratch: Path, _state: object) -> "Query":
 
     query = query_over(files, scratch)
     for note in query.notes:
-        warn(note, UserWarning)
+        warn(note, DataWarning)
     return query
 
 

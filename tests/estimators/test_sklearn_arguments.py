@@ -1,0 +1,96 @@
+"""scikit-learn's arguments are accepted where they give its model, and refused elsewhere."""
+
+import inspect
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from sklearn import linear_model
+from sklearn.utils import all_estimators
+
+import gpugnok as gg
+
+pytestmark = pytest.mark.host_only
+
+X = np.random.default_rng(0).normal(size=(120, 3))
+y = 1 + (X[:, 0] + np.random.default_rng(1).normal(size=120) > 0)
+PEERS = {name: kind for name, kind in all_estimators() if name.removeprefix("Hist") in gg.__all__}
+
+
+@pytest.mark.parametrize("name", PEERS)
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_every_default_of_scikit_learn_is_accepted(name):
+    defaults = {key: p.default for key, p in inspect.signature(PEERS[name]).parameters.items()}
+    defaults |= {key: 3 for key in ("n_estimators", "max_iter") if key in defaults}
+    assert getattr(gg, name.removeprefix("Hist"))(**defaults).fit(X, y).n_features_in_ == 3
+
+
+@pytest.mark.parametrize(
+    ("model", "nearest"),
+    [
+        (gg.DecisionTreeClassifier(splitter="random"), "max_features"),
+        (gg.RandomForestRegressor(ccp_alpha=0.1), "max_leaf_nodes"),
+        (gg.DecisionTreeRegressor(criterion="poisson"), "gradient boosting"),
+        (gg.GradientBoostingClassifier(init=gg.LogisticRegression()), "offset"),
+        (gg.GradientBoostingClassifier(min_impurity_decrease=0.1), "l2_regularization"),
+        (gg.GradientBoostingRegressor(min_weight_fraction_leaf=0.1), "min_child_weight"),
+        (gg.GradientBoostingRegressor(loss="huber", alpha=0.9), "huber_delta"),
+        (gg.GradientBoostingRegressor(alpha=0.5), "l2_regularization"),
+        (gg.LogisticRegression(solver="liblinear"), "lbfgs"),
+        (gg.MLPClassifier(solver="lbfgs"), "adam"),
+        (gg.MLPClassifier(learning_rate=0.1), "learning_rate_init"),
+        (gg.MLPRegressor(loss="poisson"), "PoissonRegressor"),
+        (gg.KMeans(algorithm="full"), "lloyd"),
+    ],
+    ids=str,
+)
+def test_a_value_that_we_lack_names_the_nearest(model, nearest):
+    with pytest.raises(gg.InputError, match=nearest):
+        model.fit(X, y)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"penalty": "l1", "solver": "saga"},
+        {"penalty": "l2", "l1_ratio": None},
+        {"penalty": "elasticnet", "l1_ratio": 0.5, "solver": "saga"},
+        {"penalty": None},
+        {"solver": "liblinear", "fit_intercept": False, "dual": True},
+    ],
+    ids=str,
+)
+def test_logistic_penalties_are_those_of_scikit_learn(given):
+    given = given | {"C": 0.1, "tol": 1e-8, "max_iter": 5000}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        peer = linear_model.LogisticRegression(**given).fit(X, y)
+    np.testing.assert_allclose(
+        gg.LogisticRegression(**given).fit(X, y).coef_, peer.coef_, atol=1e-5
+    )
+
+
+def test_boosting_takes_the_other_names_of_its_parameters():
+    ours = gg.GradientBoostingRegressor(loss="quantile", quantile=0.8, n_estimators=4)
+    theirs = gg.GradientBoostingRegressor(loss="quantile", alpha=0.8, max_iter=4)
+    np.testing.assert_array_equal(*(m.fit(X, X[:, 0]).predict(X) for m in (ours, theirs)))
+
+
+@pytest.mark.parametrize(("rows", "stops"), [(10_000, False), (10_001, True)])
+def test_automatic_early_stopping_goes_by_the_number_of_rows(rows, stops):
+    x = np.random.default_rng(0).normal(size=(rows, 1))
+    auto, chosen = (
+        gg.GradientBoostingRegressor(early_stopping=given, n_estimators=2).fit(x, x[:, 0])
+        for given in ("auto", stops)
+    )
+    np.testing.assert_array_equal(auto.predict(x), chosen.predict(x))
+
+
+def test_warnings_have_classes_of_their_own():
+    with pytest.warns(gg.ParameterWarning, match="no effect"):
+        gg.GradientBoostingClassifier(n_estimators=1, n_iter_no_change=3).fit(X, y)
+    model = gg.DecisionTreeRegressor().fit(pa.table({"city": ["Oslo", "Rome"]}), [1, 2])
+    with pytest.warns(gg.UnseenCategoryWarning, match="Lima") as caught:
+        model.predict(pa.table({"city": ["Lima"]}))
+    assert {gg.DataWarning, UserWarning} < set(caught[0].category.__mro__)

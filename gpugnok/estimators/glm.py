@@ -172,8 +172,7 @@ class _GeneralisedLinear(Regressor, LinearInspection):
         predictions : ndarray of shape (n_samples,)
             The inverse link of the raw scores. For rows on a GPU, it is a CuPy array on that GPU.
         """
-        with self._scoring(X, offset=offset) as (rows, _):
-            return taken(rows, self._means(rows, offset=rows.placement.targets is not None))
+        return self._predicted(X, self._offset_means, taken, offset)
 
     def score(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None
@@ -241,6 +240,9 @@ class _GeneralisedLinear(Regressor, LinearInspection):
 
     def _raw_scores(self, rows: Partitions) -> RowBuffer:
         return self._means(rows, offset=False)
+
+    def _offset_means(self, rows: Partitions) -> RowBuffer:
+        return self._means(rows, offset=rows.placement.targets is not None)
 
     def _means(self, rows: Partitions, offset: bool) -> RowBuffer:
         op = InverseLink(linear_scores(self, rows, flat=True), self._log_link, offset)

@@ -1,6 +1,7 @@
 """`gpugnok.KMeans`."""
 
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, cast
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
@@ -13,11 +14,13 @@ from gpugnok.data.inputs import as_host_array
 from gpugnok.data.statistics import finite_ranges
 from gpugnok.data.tables.base import Table
 from gpugnok.draws import derive_key
+from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Estimator, FitSize, Training
 from gpugnok.estimators.shared.tasks import CLUSTERING
+from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.kmeans import lloyd as ops
 
 _SEEDINGS = ("k-means++", "random")
@@ -237,9 +240,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             Each row's index into `cluster_centers_`, as int32. For rows on a GPU, it is a CuPy
             array on that GPU.
         """
-        with self._scoring(X) as (rows, table):
-            kmeans.label(rows, self._centres_for(table))
-            return rows.deliver(ops.LABELS)
+        return self._predicted(X, self._nearest, lambda rows, labels: rows.deliver(labels))
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Find the cluster centres, and assign each training row to the nearest.
@@ -279,13 +280,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         distances : ndarray of shape (n_samples, n_clusters)
             The distances. For rows on a GPU, it is a CuPy array on that GPU.
         """
-        with self._scoring(X) as (rows, table):
-            centres = self._centres_for(table)
-            ranges = finite_ranges(rows, table)
-            _refuse_overflow(table, kmeans.spans(ranges, centres), 1.0)
-            distances = ops.Distances(ops.Centres.of(centres, rows.dtype))
-            rows.map(distances)
-            return self._transformed(X, rows, distances.output)
+        return self._predicted(X, self._distances, partial(self._transformed, X))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Compute the negative inertia of `X`, so that higher is better.
@@ -323,6 +318,17 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
 
     def _check_restored(self) -> None:
         _checked_centres(self.cluster_centers_, "cluster_centers_", width=self.n_features_in_)
+
+    def _nearest(self, rows: Partitions) -> RowBuffer:
+        kmeans.label(rows, self._centres_for(cast(Table, rows.placement.source)))
+        return ops.LABELS
+
+    def _distances(self, rows: Partitions) -> RowBuffer:
+        table = cast(Table, rows.placement.source)
+        centres = self._centres_for(table)
+        _refuse_overflow(table, kmeans.spans(finite_ranges(rows, table), centres), 1.0)
+        rows.map(distances := ops.Distances(ops.Centres.of(centres, rows.dtype)))
+        return distances.output
 
     def _centres_for(self, table: Table) -> Array:
         centres = _checked_centres(self.cluster_centers_, "cluster_centers_", width=table.width)

@@ -2,7 +2,7 @@
 
 from functools import partial
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -13,6 +13,8 @@ from gpugnok.algos.linear.moments import DOUBLE, Summary, summarise
 from gpugnok.algos.linear.pca import principal_components
 from gpugnok.arrays import Array
 from gpugnok.config import is_count
+from gpugnok.data.tables.base import Table
+from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.errors import InputError
 from gpugnok.estimators.moments import (
@@ -24,6 +26,7 @@ from gpugnok.estimators.moments import (
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.tasks import PROJECTION
+from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.common.scores import Score
 
 _SOLVERS = ("auto", "full", "covariance_eigh", "arpack", "randomized")
@@ -210,11 +213,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MomentsEstimator):
             Each row's coordinates along the components. For rows on a GPU, it is a CuPy array on
             that GPU.
         """
-        with self._scoring(X) as (rows, table):
-            coef = self.components_ / self._stretch()[:, None] * self._factors()
-            op = Score(self._coefficients(table, self.mean_, coef, np.zeros(len(coef))))
-            rows.reduce(op).fetch()
-            return self._transformed(X, rows, op.output)
+        return self._predicted(X, self._coordinates, partial(self._transformed, X))
 
     def inverse_transform(self, X: Any) -> Any:
         """Map coordinates along the components back to the original columns.
@@ -274,6 +273,13 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MomentsEstimator):
             noise = self.noise_variance_
             cost += (np.trace(spread) - along.sum()) / noise + rest * np.log(noise)
         return float(-cost / 2)
+
+    def _coordinates(self, rows: Partitions) -> RowBuffer:
+        table = cast(Table, rows.placement.source)
+        coef = self.components_ / self._stretch()[:, None] * self._factors()
+        op = Score(self._coefficients(table, self.mean_, coef, np.zeros(len(coef))))
+        rows.reduce(op).fetch()
+        return op.output
 
     def _stretch(self) -> Array:
         deviations = np.sqrt(self.explained_variance_)

@@ -44,6 +44,7 @@ from gpugnok.errors import DeviceError, FallbackWarning, InputError, warn
 from gpugnok.estimators import export
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
+from gpugnok.estimators.shared.serving import Finish, Scorer, drop_predictor, serve
 from gpugnok.estimators.storage import model_file
 from gpugnok.files import write_atomically
 from gpugnok.fixedpoint import AccumulatorOverflow
@@ -293,6 +294,7 @@ class Estimator(CompatibleEstimator):
 
     def _adopt(self, table: Columns, **fitted: Any) -> None:
         """Take on a finished fit. Nothing is set before, so a failed fit leaves the last whole."""
+        drop_predictor(self)
         for name in ("feature_names_in_", "_feature_transform", "_training_ranges"):
             self.__dict__.pop(name, None)
         if table.names is not None:
@@ -302,6 +304,13 @@ class Estimator(CompatibleEstimator):
         )
         if table.encoding is not None:
             self.__dict__.pop("_summary", None)  # moments merge only in the source's own units
+
+    def _predicted(self, X: Any, scorer: Scorer, finish: Finish, offset: Any = None) -> Any:
+        """A result for each new row: from the prepared predictor, or else from the engine."""
+        if (served := serve(self, X, scorer, finish, offset)) is not None:
+            return served
+        with self._scoring(X, offset=offset) as (rows, _):
+            return finish(rows, scorer(rows))
 
     @contextmanager
     def _scoring(

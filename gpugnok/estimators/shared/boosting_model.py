@@ -19,7 +19,7 @@ from gpugnok.errors import InputError, ParameterWarning, warn
 from gpugnok.estimators.shared import boosting_objectives as objectives
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Rounds, Training
-from gpugnok.estimators.shared.predicting import Finish
+from gpugnok.estimators.shared.serving import Finish
 from gpugnok.estimators.shared.trees import TreeModel
 from gpugnok.estimators.shared.validation_rows import ValidationData, validation_rows
 from gpugnok.fixedpoint import AccumulatorOverflow

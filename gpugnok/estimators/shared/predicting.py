@@ -1,6 +1,6 @@
 """From a supervised model's scores to what its user gets."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -14,13 +14,11 @@ from gpugnok.data.targets import Targets, as_labels
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared.base import Estimator, Task
+from gpugnok.estimators.shared.serving import Finish
 from gpugnok.estimators.shared.supervised import check_classes, class_weights, truth_and_weights
 from gpugnok.kernels.runtime.kernel import C_TYPES
 from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.common.scores import ChooseClass, Softmax
-
-#: Makes the user's result from the scores, which are in this row buffer.
-Finish = Callable[[Partitions, RowBuffer], Any]
 
 
 class Classes(NamedTuple):
@@ -51,8 +49,7 @@ class Predictor(Estimator):
         return [self._raw_scores(rows)]
 
     def _final(self, X: Any, finish: Finish, offset: Any = None) -> Any:
-        with self._scoring(X, offset=offset) as (rows, _):
-            return finish(rows, self._raw_scores(rows))
+        return self._predicted(X, self._raw_scores, finish, offset)
 
 
 class Classifier(ClassifierMixin, Predictor):

@@ -19,6 +19,8 @@ from gpugnok.fallback.runtime.jit import compiled
 from gpugnok.fallback.runtime.scratch import aligned_zeros
 from gpugnok.ops.common.scores import ChooseClass, Coefficients, Score, Softmax
 
+_SIGNS = np.array([[-1], [1]], np.float32)
+
 
 class Scoring:
     """Writes rows' scores into a row-major result."""
@@ -57,19 +59,29 @@ def _score(values: Array, scratch: StripScratch, batch: Array, scores: Array) ->
             write_batch(lines, scores, top, count, first)
 
 
-def _by_class(scores: Array) -> Array:
-    """A line for each class, so that NumPy's loops run along the rows."""
-    return np.stack([np.zeros_like(scores), scores]) if scores.ndim == 1 else scores.T.copy()
+def _gaps(scores: Array) -> Array:
+    """Each score less its row's best. A line for each class makes NumPy loop along the rows."""
+    if scores.ndim == 1:
+        return np.minimum(_SIGNS * scores, 0)
+    gaps = scores.T.copy()
+    gaps -= gaps.max(axis=0)
+    return gaps
 
 
 @cpu_kernel.register
 def _(op: Softmax, width: int, dtype: DType) -> CpuKernel:
     def run(chunk: Chunk) -> int:
-        gaps = _by_class(chunk.row_buffers[op.scores])
-        gaps -= gaps.max(axis=0)
-        powers, below = np.exp(gaps), gaps < 0
+        gaps = _gaps(chunk.row_buffers[op.scores])
+        powers = np.exp(gaps)
         # All but one best class, summed apart from its 1 so that a small rest keeps its digits.
-        rest = (powers * below).sum(axis=0) + (op.classes - 1 - below.sum(axis=0, dtype=dtype))
+        if len(gaps) == 2:
+            rest = np.minimum(powers[0], powers[1])
+        else:
+            below = gaps < 0
+            lesser = powers * below
+            # NumPy adds the lines in order, unless they have one value each.
+            rest = lesser.sum(axis=0) if chunk.count > 1 else lesser.cumsum(axis=0)[-1]
+            rest += op.classes - 1 - below.sum(axis=0, dtype=dtype)
         result = gaps - np.log1p(rest) if op.logarithm else powers / (1 + rest)
         chunk.row_buffers[op.output][:] = result.T
         return 0

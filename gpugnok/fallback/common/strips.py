@@ -59,8 +59,10 @@ def turn(
     """
     strip, lanes = simd.strip_rows(rows), simd.lanes(rows)
     if count < strip:
-        for i in range(strip * width):
-            spare[i] = rows[i if i < count * width else i % width]
+        for r in range(strip):
+            row, copy = simd.advance(rows, r * width * (r < count)), simd.advance(spare, r * width)
+            for j in range(width):
+                copy[j] = row[j]
         rows = spare
     for top in range(0, strip, lanes):
         for j in range(0, width, lanes):

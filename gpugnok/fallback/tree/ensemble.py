@@ -37,6 +37,8 @@ _LOCKSTEP_DEPTH = 8
 # are at it, a byte to a row. That needs the tile's bins by column, which this many trees repay for
 # each column.
 _MOST_SWEPT_NODES, _SWEPT_ROWS, _TREES_A_COLUMN = 255, 128, 0.1
+# A sweep costs the same however few rows it moves, so fewer than this walk.
+_LEAST_SWEPT_ROWS = 32
 
 
 @cpu_kernel.register
@@ -55,7 +57,8 @@ def _(op: AddTrees, width: int, dtype: DType) -> CpuKernel:
             return 0
         weights = chunk.weights if op.weighted_only else chunk.weights[:0]
         own_bins, own_sums = chunk.row_buffers[bins], chunk.row_buffers[sums]
-        _add_trees(own_bins, weights, *model, swept, draws, chunk.first_row, own_sums)
+        own_swept = swept if chunk.count >= _LEAST_SWEPT_ROWS else swept[:0]
+        _add_trees(own_bins, weights, *model, own_swept, draws, chunk.first_row, own_sums)
         return 1
 
     return run

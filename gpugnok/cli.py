@@ -71,6 +71,11 @@ def _parser() -> ArgumentParser:
 
     about = "show which GPUs can be used, why others cannot, and whether the kernels work"
     commands.add_parser("doctor", help=about, description=about).set_defaults(action=_doctor)
+
+    about = "compile every model ahead of use, on all cores"
+    warm = commands.add_parser("warm", help=about, description=about, allow_abbrev=False)
+    warm.set_defaults(action=_warm)
+    warm.add_argument("--device", default="auto", metavar="D", help="auto, cpu, cuda or cuda:0")
     return parser
 
 
@@ -103,6 +108,14 @@ def _doctor(given: Namespace) -> int:
     from gpugnok import doctor
 
     return 0 if doctor.run(Console()) else 1
+
+
+def _warm(given: Namespace) -> int:
+    from gpugnok.doctor.warming import warm
+
+    for family in warm(given.device):
+        print(f"compiled {family}", flush=True)
+    return 0
 
 
 def _shell(runner: "Runner") -> None:

@@ -1,8 +1,11 @@
 """DuckDB's types, grouped by how a model reads their values, and the casts that do so."""
 
+import re
 from typing import Literal
 
 from duckdb.sqltypes import DuckDBPyType
+
+from gpugnok.data.sql_text import identifier, literal
 
 Family = Literal["boolean", "whole", "fractional", "text", "date", "time", "clock"]
 
@@ -16,6 +19,7 @@ _FAMILIES: dict[str, Family] = {
     **{"varchar": "text", "enum": "text", "uuid": "text", "time": "clock"},
 }
 _EXACT = ("BIGINT", "UBIGINT")
+_WIDE = re.compile(r"U?HUGEINT|DECIMAL\((1[6-9]|[23]\d),0\)")
 _AS_THEY_ARE = ("VARCHAR", "TIME", "TIMESTAMP WITH TIME ZONE")
 
 
@@ -26,6 +30,11 @@ def family(sql_type: DuckDBPyType) -> Family | None:
     if sql_type.id == "decimal":
         return "whole" if dict(sql_type.children)["scale"] == 0 else "fractional"
     return "time" if sql_type.id.startswith("timestamp") else _FAMILIES.get(sql_type.id)
+
+
+def is_wide(sql_type: DuckDBPyType) -> bool:
+    """Whether it holds whole numbers that its `fetched_type` cannot tell apart."""
+    return bool(_WIDE.fullmatch(str(sql_type)))
 
 
 def holds(declared: Family | None, actual: Family | None) -> bool:
@@ -53,3 +62,16 @@ def fetched_type(sql_type: str) -> str:
 
 def as_trained(value: str, sql_type: str) -> str:
     return f"CAST({value} AS {fetched_type(sql_type)})"
+
+
+def training_column(name: str, sql_type: str, is_narrowed: bool) -> str:
+    """SQL that selects a column for training. A wide one `is_narrowed` to BIGINT, or refused."""
+    column = identifier(name)
+    if not is_narrowed:
+        return f"{as_trained(column, sql_type)} AS {column}"
+    cause = literal(f"column {name!r} must fit BIGINT to be read exactly, and it holds ")
+    remedy = literal("; cast it to VARCHAR for labels, or to DOUBLE for amounts")
+    return (
+        f"CASE WHEN {column} IS NOT NULL THEN coalesce(TRY_CAST({column} AS BIGINT),"
+        f" error({cause} || {column} || {remedy})) END AS {column}"
+    )

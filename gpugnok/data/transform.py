@@ -118,7 +118,7 @@ class Transform:
     def _read(self, name: str, given: pa.DataType) -> str:
         """SQL for a column in its training type, on which the meaning of `//` or `-` depends."""
         column, sql_type = identifier(name), self.inputs[name]
-        is_number = pa.types.is_floating(given) or pa.types.is_decimal(given)
+        is_number = pa.types.is_floating(given) or (pa.types.is_decimal(given) and given.scale > 0)
         may_round = is_number and re.fullmatch(_WHOLE, sql_type)
         if may_round and name not in self._operands:
             # It is a feature as it stands, and a feature may have a fraction.

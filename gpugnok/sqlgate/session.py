@@ -6,7 +6,7 @@ DuckDB and the estimators are imported only by the statements that need them.
 import os
 import threading
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +15,7 @@ from gpugnok.errors import InputError, StatementWarning, warn
 from gpugnok.sqlgate.catalog import listings, runs
 from gpugnok.sqlgate.catalog.listings import NOTHING, Rows
 from gpugnok.sqlgate.catalog.store import SUFFIX, Catalog, Version
-from gpugnok.sqlgate.parse.lexer import called_names
+from gpugnok.sqlgate.parse.lexer import called_names, fold
 from gpugnok.sqlgate.parse.parser import parse
 from gpugnok.sqlgate.parse.positions import StatementError, locate, placed
 from gpugnok.sqlgate.parse.statements import (
@@ -143,8 +143,8 @@ class Session:
 
                 with placed(path.offset):
                     export(self.catalog, version, _file(path), as_onnx=as_onnx)
-            case TransferDatabase(folder=folder, whole=whole):
-                self._transfer_database(whole, _file(folder))
+            case TransferDatabase():
+                self._transfer_database(statement)
             case DropModel(name=name, if_exists=if_exists):
                 if not if_exists or self.catalog.find(name.text):
                     self._require(name)
@@ -232,12 +232,14 @@ class Session:
         assert version is not None
         return version
 
-    def _transfer_database(self, statement: Forwarded, folder: Path) -> None:
+    def _transfer_database(self, statement: TransferDatabase) -> None:
         from gpugnok.sqlgate.execute.transfer import with_models
 
-        models = with_models(self.catalog, statement.verb, folder)
-        with self._workspace(anywhere=False) as workspace, models:
-            list(workspace.run(statement))
+        models = with_models(self.catalog, statement.whole.verb, _file(statement.folder))
+        with self._workspace(anywhere=False) as workspace:
+            own = workspace.database.name  # an attached database has no models
+            with models if fold(statement.database or own) == fold(own) else nullcontext():
+                list(workspace.run(statement.whole))
 
     def _require(self, name: Span) -> Version:
         with placed(name.offset):

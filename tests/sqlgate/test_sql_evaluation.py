@@ -32,13 +32,17 @@ def gate():
         yield gate
 
 
-def test_training_and_describe_name_the_positive_class(gate):
-    assert row(gate, create("plain"))["positive_class"] == "stayed"
-    assert {"property": "positive_class", "value": "churned"} in gate.sql(
-        "DESCRIBE MODEL m"
-    ).to_pylist()
-    flag = create("flag", ", positive_class = FALSE", columns="age, fate = 'stayed' AS fate")
-    assert row(gate, flag)["positive_class"] == "false"
+def test_training_and_describe_name_the_positive_class(gate, caplog):
+    assert list(row(gate, create("plain")))[-1] == "run_id"  # as for every other model
+    assert "the positive class is 'stayed'" in caplog.text
+    caplog.clear()
+    gate.sql(create("plain", ", positive_class = 'stayed'"))
+    gate.sql(create("flag", columns="age, fate = 'stayed' AS fate"))
+    assert not caplog.text
+    gate.sql(create("flag", ", positive_class = FALSE", columns="age, fate = 'stayed' AS fate"))
+    for name, label in [("m", "churned"), ("flag", "false")]:
+        described = gate.sql(f"DESCRIBE MODEL {name}").to_pylist()
+        assert {"property": "positive_class", "value": label} in described
 
 
 @pytest.mark.parametrize(("version", "positive"), [(1, "stayed"), (2, "churned")])
@@ -161,6 +165,7 @@ def test_the_new_names_are_not_reserved():
         ("FROM ^predict('m', t, 0.3)", "by name version or threshold"),
         ("FROM ^evaluate('m', threshold := 0.3)", "threshold needs rows"),
         ("FROM ^roc_curve('three')", "has 3"),
+        ("FROM ^explain_predict(m, t)", "name in plain quotes"),
         ("FROM ^confusion_matrix('r', t)", "does regression"),
     ],
 )
@@ -182,6 +187,13 @@ def test_wide_integers_that_a_double_would_merge_stay_apart(gate, wide):
     assert column(gate, "SELECT bool_and(c(x) = id AND abs(v(id) - x) < 1) FROM wide") == [True]
     assert metrics(gate, "'c', wide")["accuracy"] == 1
     assert column(gate, "SELECT id FROM forecast('s', 1)") == [2**53, 2**53 + 1]
+    for features in ("id", "id % 2 AS id"):
+        gate.sql(
+            f"CREATE OR REPLACE MODEL v TRANSFORM ({features}) TYPE 'linear_regression'"
+            " OPTIONS (label = x, categorical = id) AS FROM wide"
+        )
+        scored = "SELECT max(abs(v(id) - x) + abs(prediction - x)) < 2 FROM predict('v', wide)"
+        assert column(gate, scored) == [True]
     beyond = f"SELECT x, (id::HUGEINT * 2000)::{wide} AS label FROM wide"
-    with pytest.raises(gg.InputError, match=r"out of range|Failed to cast"):
+    with pytest.raises(gg.InputError, match="column 'label' must fit BIGINT"):
         gate.sql(f"CREATE MODEL beyond TYPE 'logistic_regression' AS {beyond}")

@@ -38,6 +38,7 @@ def test_a_script_restores_the_best_version(gate):
     gate.sql("ALTER MODEL m RESTORE VERSION (SELECT arg_max(version, metrics['r2']) FROM history)")
     assert column(gate, "SELECT in_use FROM history") == [False, True, False]
     assert column(gate, "SELECT m(3)") == pytest.approx([6])
+    gate.sql("ALTER MODEL m RESTORE VERSION (SELECT 2::HUGEINT)")
     for query in ("SELECT 1 WHERE false", "SELECT version FROM history", "SELECT 1.5", "SELECT 9"):
         with pytest.raises(gg.InputError, match=r"version|one row|More than"):
             gate.sql(f"ALTER MODEL m RESTORE VERSION ({query})")
@@ -83,8 +84,11 @@ def test_arguments_that_change_under_a_view_get_a_warning(gate):
 def test_models_go_with_an_exported_database(gate, tmp_path):
     gate.sql("CREATE MODEL n TRANSFORM (b * b AS c) TYPE 'ridge' AS SELECT b, label FROM t")
     gate.sql("ALTER MODEL m RESTORE VERSION 2; CREATE VIEW v AS SELECT m(a), n(b) FROM t")
-    for _ in range(2):
-        gate.sql(f"EXPORT DATABASE '{tmp_path}/out' (FORMAT parquet)")
+    for named in ("", "Data TO"):
+        gate.sql(f"EXPORT DATABASE {named} '{tmp_path}/out' (FORMAT parquet)")
+    gate.sql(f"ATTACH ':memory:' AS side; EXPORT DATABASE side TO '{tmp_path}/side'")
+    gate.sql(f"EXPORT DATABASE data TO '{tmp_path}/named'")
+    assert {file.parent.name for file in tmp_path.glob("*/*.models")} == {"out", "named"}
     with gg.connect(device="cpu") as other:
         other.sql("CREATE TABLE t (x INT)")
         with pytest.raises(gg.InputError, match="already exists"):
@@ -93,9 +97,12 @@ def test_models_go_with_an_exported_database(gate, tmp_path):
         other.sql(f"DROP TABLE t; IMPORT DATABASE '{tmp_path}/out'")
         for query in ("FROM v", "SHOW MODELS", "FROM model_versions('m')"):
             assert other.sql(query) == gate.sql(query)
-        with pytest.raises(gg.InputError, match="model 'm' exists"):
+        other.sql("ALTER MODEL m RESTORE VERSION 1; DROP VIEW v; DROP TABLE t")
+        with pytest.warns(UserWarning, match="model 'm' exists") as caught:
             other.sql(f"IMPORT DATABASE '{tmp_path}/out'")
-        assert column(other, "SHOW MODELS") == ["m", "n"]
+        assert len(caught) == 1  # n is the same in both
+        assert column(other, "SELECT version FROM models()") == [1, 1]
+        assert other.sql("FROM t") == gate.sql("FROM t")
 
 
 def test_onnx_is_written_when_it_is_asked_for(gate, tmp_path):

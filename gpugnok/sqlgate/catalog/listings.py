@@ -76,9 +76,7 @@ NOTHING = Listing((), [])
 
 
 def created(version: Version) -> Listing:
-    facts = _facts(version)
-    more = {} if facts["positive_class"] is None else {"positive_class": "VARCHAR"}
-    return Listing.of(_FACTS | more, [facts])
+    return Listing.of(_FACTS, [_facts(version)])
 
 
 def shown(versions: list[Version]) -> Listing:

@@ -98,13 +98,13 @@ class Catalog:
             raise InputError(f"there is no model {name!r}{hint}; SHOW MODELS lists them")
         return version
 
-    def version(self, name: str, number: object) -> Version:
+    def version(self, name: str, number: Any) -> Version:
         """Any version of a model, in use or not."""
-        if number not in (known := self.numbers(name)) or type(number) is not int:
+        if number not in (known := self.numbers(name)) or isinstance(number, bool):
             shown, listed = "NULL" if number is None else repr(number), ", ".join(map(str, known))
             raise InputError(f"model {name!r} has no version {shown}; its versions are {listed}")
         query = "SELECT id, version, definition FROM versions WHERE model_key = ? AND version = ?"
-        for row in self.read(query, fold(name), number):
+        for row in self.read(query, fold(name), int(number)):
             return self._version(*row)
         raise InputError(f"model {name!r} was dropped while it was in use")
 

@@ -4,16 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from duckdb import DuckDBPyRelation
-from duckdb.sqltypes import DuckDBPyType
+from duckdb.sqltypes import BIGINT, DuckDBPyType
 
+from gpugnok.data import sql_types
 from gpugnok.data.sql_text import identifier, list_literal, literal
-from gpugnok.data.sql_types import ALL_FAMILIES, NUMBERS, as_trained, family, fetched_type, holds
+from gpugnok.data.sql_types import ALL_FAMILIES, NUMBERS, family, fetched_type, holds
 from gpugnok.data.transform import Transform, columns_read
 from gpugnok.errors import InputError, StatementWarning, warn
-from gpugnok.estimators.shared.tasks import (
-    FORECASTING,
-    SUPERVISED,
-)
+from gpugnok.estimators.shared.tasks import CLASSIFICATION, FORECASTING, SUPERVISED
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.options import Options
 from gpugnok.sqlgate.parse.lexer import fold
@@ -37,6 +35,19 @@ class Roles:
     offset: str | None = None
     #: It reads the `features`, and makes the columns that `categorical` and `offset` name.
     transform: Transform | None = None
+    #: Wide integers that are read as BIGINT. As DOUBLE, those above 2⁵³ would merge.
+    narrowed: tuple[str, ...] = ()
+
+    def exact(self, names: list[Any]) -> "Roles":
+        wide = [n for n, kind in self.types.items() if n in names and sql_types.is_wide(kind)]
+        types = self.types | dict.fromkeys(wide, BIGINT)
+        return replace(self, types=types, narrowed=(*self.narrowed, *wide))
+
+    def with_exact_keys(self, options: Options) -> "Roles":
+        """For the columns whose values are compared: classes, categories and series' keys."""
+        tasks = [options.get("task")] if "task" in options.given else list(options.kind.classes)
+        keys = self.features if tasks == [FORECASTING] else self.categorical
+        return self.exact([*keys, self.label] if tasks == [CLASSIFICATION] else keys)
 
     def transformed(self) -> "Roles":
         """The roles in the rows that the transform makes."""
@@ -54,7 +65,7 @@ class Roles:
         """SQL for the columns that training reads."""
         names = *self.features, self.label, self.weight, self.time, *self.regressors
         return [
-            f"{as_trained(identifier(name), self.stored_type(name))} AS {identifier(name)}"
+            sql_types.training_column(name, self.stored_type(name), name in self.narrowed)
             for name in dict.fromkeys(names)
             if name
         ]
@@ -125,6 +136,7 @@ def _with_transform(roles: Roles, features: dict[str, Span]) -> Roles:
     if roles.offset and roles.offset not in expressions:
         expressions[roles.offset] = identifier(roles.offset)
         read.append(roles.offset)
+    roles = roles.exact(read)
     inputs = {name: fetched_type(roles.stored_type(name)) for name in roles.types if name in read}
     return replace(roles, features=list(inputs), transform=Transform(inputs, expressions))
 

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _INTERRUPT_EVERY_SECONDS = 0.05
 _OUTPUT_ROWS = 1 << 16
-_OWN_FILE = "SELECT path FROM duckdb_databases() WHERE database_name = current_database()"
+_OWN = "SELECT database_name, path FROM duckdb_databases() WHERE database_name = current_database()"
 _LOCK_CONFLICT = re.compile("Could not set lock on file|used by another process")
 
 
@@ -49,10 +49,11 @@ class Database:
             self._connection.execute("SET enable_progress_bar = false")
             # The cache would keep what has been read, and grow with the files.
             self._connection.execute("SET enable_external_file_cache = false")
+            ((self.name, own_file),) = self._connection.execute(_OWN).fetchall()
             if path is None:  # else it spills into the working directory
                 spill = literal(str(scratch / f"duckdb-{id(self):x}"))
                 self._connection.execute(f"SET temp_directory = {spill}")
-            elif self._connection.execute(_OWN_FILE).fetchall() == [(None,)]:
+            elif own_file is None:
                 # DuckDB opens a file of rows as a view in memory, where new tables would be lost.
                 self._connection.close()
                 raise InputError(

@@ -1,13 +1,12 @@
 """`CREATE MODEL`: check all that can be checked, run the query once, fit and evaluate."""
 
-import re
+import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
-from duckdb.sqltypes import BIGINT
 
 from gpugnok.config import is_count
 from gpugnok.data.sources import Source, count_rows
@@ -45,7 +44,8 @@ from gpugnok.sqlgate.parse.positions import StatementError, placed
 from gpugnok.sqlgate.parse.statements import CreateModel, Forwarded
 
 _ANY_NUMBER = 1234.5678901234567
-_WIDE = re.compile(r"U?HUGEINT|DECIMAL\((1[6-9]|[23]\d),0\)")
+_POSITIVE_NOTICE = "model %r: the positive class is %r; the option positive_class can make it %r"
+_log = logging.getLogger("gpugnok")
 
 
 def train(
@@ -66,7 +66,7 @@ def train(
         roles = assign_roles(source, statement, options)
         arguments = argument_names(database, statement, roles)
         given_label = None if roles.label is None else roles.stored_type(roles.label)
-        roles = _with_exact_labels(roles, options)
+        roles = roles.with_exact_keys(options)
         holdout = read_holdout(options, roles)
         key = [f"{split_key(holdout, roles)} AS {identifier(SPLIT_KEY)}"] if holdout else []
         selected = roles.selected() + key
@@ -137,6 +137,9 @@ def train(
             set_feature_transform(estimator, roles.transform)
             made = described_transform(estimator)
             definition = replace(definition, features=roles.transform.inputs, transform=made)
+        classes = definition.classes
+        if len(classes) == 2 and classes != [0, 1] and "positive_class" not in options.given:
+            _log.warning(_POSITIVE_NOTICE, definition.name, *reversed(classes))
         return definition, to_bytes(estimator)
 
 
@@ -150,16 +153,6 @@ def _blaming(options: Options, query: Forwarded) -> Iterator[None]:
     except InputError as error:
         option = options.named_in(str(error))
         raise StatementError(str(error), option.key.offset if option else query.offset) from None
-
-
-def _with_exact_labels(roles: Roles, options: Options) -> Roles:
-    """Classes, categories and series' keys of a wide integer type are read as BIGINT. As DOUBLE,
-    which other such columns become, those above 2⁵³ would merge."""
-    tasks = [options.get("task")] if "task" in options.given else list(options.kind.classes)
-    keys = roles.features if tasks == [FORECASTING] else roles.categorical
-    names = [*keys, roles.label] if tasks == [CLASSIFICATION] else keys
-    wide = [n for n, kind in roles.types.items() if n in names and _WIDE.fullmatch(str(kind))]
-    return replace(roles, types=roles.types | dict.fromkeys(wide, BIGINT))
 
 
 def _task(options: Options, roles: Roles, rows: Source) -> str:

@@ -6,18 +6,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from gpugnok.errors import InputError
+from gpugnok.errors import InputError, StatementWarning, warn
 from gpugnok.estimators.interface import feature_transform, target_count
 from gpugnok.estimators.loading import from_bytes
 from gpugnok.estimators.registry import sql_type
 from gpugnok.estimators.shared import forecasting
 from gpugnok.estimators.shared.sql_columns import column_types, type_of
-from gpugnok.estimators.shared.tasks import (
-    CLASSIFICATION,
-    FORECASTING,
-    PROJECTION,
-    SUPERVISED,
-)
+from gpugnok.estimators.shared.tasks import CLASSIFICATION, FORECASTING, PROJECTION, SUPERVISED
 from gpugnok.estimators.storage import exporting, model_file
 from gpugnok.sqlgate.catalog import listings
 from gpugnok.sqlgate.catalog.definition import Definition, now
@@ -61,10 +56,12 @@ def with_models(catalog: Catalog, verb: str, folder: Path) -> Iterator[None]:
             catalog.copy_to(folder / f"gpugnok{SUFFIX}")
             return
         for current in copy.current():  # first, as views may call them
-            if catalog.find(name := current.definition.name):
-                raise InputError(
-                    f"model {name!r} exists, and is in {folder} too; drop or rename it"
-                )
+            if present := catalog.find(name := current.definition.name):
+                if catalog.model_file(present) != copy.model_file(current):
+                    warn(
+                        f"model {name!r} exists, so the exported one is left out", StatementWarning
+                    )
+                continue
             undo.callback(catalog.drop, name)
             for version in copy.versions(name):
                 content, stored = copy.model_file(version), asdict(version.definition)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpugnok.sqlgate.catalog.store import Catalog
+from gpugnok.sqlgate.parse.calls import SIGNATURES
 from gpugnok.sqlgate.parse.lexer import Token, fold, tokenize, unquote
 from gpugnok.sqlgate.parse.positions import StatementError
 from gpugnok.sqlgate.parse.statements import Forwarded
@@ -14,23 +15,13 @@ _QUALIFIERS = ("OR", "REPLACE", "TEMP", "TEMPORARY", "UNIQUE", "IF", "NOT", "EXI
 # After these, a name and a bracket are no call.
 _BEFORE_OTHER_NAMES = ("TABLE", "EXISTS", "ON", "REFERENCES", "PRIMARY", "FOREIGN", ".")
 _BIGQUERY_CALL = re.compile(r"\bML\s*\.\s*(\w+)\s*\(", re.IGNORECASE)
+_UNKNOWN_TABLE_FUNCTION = re.compile(r"Table Function with name (\w+) does not exist")
 _OUR_SPELLINGS = {
-    **{name.upper(): f"{name}('name', rows)" for name in ("predict", "explain_predict")},
-    **{
-        name.upper(): f"{name}('name' [, rows])"
-        for name in ("evaluate", "confusion_matrix", "roc_curve")
-    },
-    **dict.fromkeys(
-        (
-            "WEIGHTS",
-            "FEATURE_IMPORTANCE",
-            "CENTROIDS",
-            "PRINCIPAL_COMPONENTS",
-            "ARIMA_COEFFICIENTS",
-        ),
-        "weights('name')",
-    ),
-    **dict.fromkeys(("TRAINING_INFO", "FEATURE_INFO"), "DESCRIBE MODEL name"),
+    "PREDICT|EXPLAIN_PREDICT": "{}('name', rows)",
+    "EVALUATE|CONFUSION_MATRIX|ROC_CURVE": "{}('name' [, rows])",
+    "WEIGHTS|FEATURE_IMPORTANCE|ARIMA_COEFFICIENTS": "weights('name')",
+    "CENTROIDS|PRINCIPAL_COMPONENTS": "weights('name')",
+    "TRAINING_INFO|FEATURE_INFO": "DESCRIBE MODEL name",
     "FORECAST": "forecast('name', h)",
     "TRIAL_INFO": "trials('name')",
 }
@@ -43,10 +34,14 @@ def hinting(statement: Forwarded) -> Iterator[None]:
         yield
     except StatementError as error:
         call = _BIGQUERY_CALL.search(statement.text)
-        if call is None or (ours := _OUR_SPELLINGS.get(name := call[1].upper())) is None:
-            raise
-        cause = f"ML.{name} is BigQuery's spelling, and here it is {ours}. {error}"
-        raise StatementError(cause, statement.place(call.start())) from None
+        for names, ours in _OUR_SPELLINGS.items():
+            if call and (name := call[1].upper()) in names.split("|"):
+                hint = f"ML.{name} is BigQuery's spelling, and here it is {ours.format(fold(name))}"
+                raise StatementError(f"{hint}. {error}", statement.place(call.start())) from None
+        if (unknown := _UNKNOWN_TABLE_FUNCTION.search(str(error))) and unknown[1] in SIGNATURES:
+            cause = f"{unknown[1]} takes a model's name in plain quotes: {unknown[1]}('name', …)"
+            raise StatementError(cause, error.offset) from None
+        raise
 
 
 def refuse_misuse(statement: Forwarded, catalog: Catalog) -> None:

@@ -67,9 +67,11 @@ class _Parser:
         if self._accept("IMPORT", "MODEL"):
             return self._finished(ImportModel(offset, self._model_name(), self._path("FROM")))
         whole = self._rest()
-        is_transfer = self._accept("EXPORT", "DATABASE") or self._accept("IMPORT", "DATABASE")
-        if is_transfer and self._peek().text.startswith("'"):  # else it names another database
-            return TransferDatabase(offset, self._string("a folder"), whole)
+        if self._accept("EXPORT", "DATABASE") or self._accept("IMPORT", "DATABASE"):
+            database = unquote(self._take()) if self._peek(1).keyword == "TO" else None
+            self._accept("TO")
+            if self._peek().text.startswith("'"):
+                return TransferDatabase(offset, self._string("a folder"), whole, database)
         return whole
 
     def _alter_model(self, offset: int, name: Span) -> Statement:

@@ -127,6 +127,7 @@ class TransferDatabase(Statement):
 
     folder: Span
     whole: Forwarded
+    database: str | None  # that of `EXPORT DATABASE name TO`
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,9 @@ class Columns(Protocol):
     def names(self) -> tuple[str, ...] | None: ...
 
     @property
+    def labels(self) -> tuple[str, ...] | None: ...
+
+    @property
     def width(self) -> int: ...
 
     @property
@@ -37,11 +40,13 @@ class Binding:
     encoding: Encoding | None
     #: How messages name the model.
     owner: str = "the model"
+    #: As in a `Table`.
+    labels: tuple[str, ...] | None = None
 
     @classmethod
     def of(cls, table: Columns) -> Self:
         width = table.width if table.encoding is None else table.encoding.source_width
-        return cls(table.names, width, table.encoding)
+        return cls(table.names, width, table.encoding, labels=table.labels)
 
     @property
     def categorical(self) -> list[int]:
@@ -49,7 +54,8 @@ class Binding:
 
     def fits(self, table: Table) -> bool:
         """Whether a table that is already read can serve."""
-        ordered = not self.names or not table.names or self.names == table.names
+        own, given = self.names or self.labels, table.names or table.labels
+        ordered = not own or not given or own == given
         return ordered and set(self.categorical) <= set(table.dictionaries)
 
     def read(self, data: Any) -> Table:
@@ -57,7 +63,7 @@ class Binding:
         if isinstance(data, Table):
             table = data.source
         else:
-            table = as_table(data, self.names, self.categorical, self._check_width)
+            table = as_table(data, self.names, self.categorical, self._check_width, self.labels)
         self._check_width(table.width)
         self._check_times(table)
         bound = through(table, self.encoding)

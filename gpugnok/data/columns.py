@@ -1,6 +1,7 @@
 """One column of a frame, as vectors that compiled code can read."""
 
 from collections.abc import Container, Iterator, Sequence
+from datetime import date, time, timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
+from gpugnok.data.column_types import as_arrow, is_pandas
 from gpugnok.errors import InputError
 from gpugnok.fallback.runtime.pool import share_out
 
@@ -23,6 +25,8 @@ class Column(NamedTuple):
     #: Text or numbers. As in Arrow, an entry may be NULL, repeated or unused.
     dictionary: pa.Array | None = None
     is_time: bool = False
+    #: Whether its type says that it is categorical, as text does not.
+    is_declared: bool = False
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -66,6 +70,16 @@ def numbers_of(column: pa.Array) -> Array:
     return _as_numbers(column, "").to_numpy(zero_copy_only=False)
 
 
+def days_of(values: Array, title: str) -> Array:
+    """Of a vector of dates, times, durations or periods."""
+    return np.concatenate(_vectors(_as_numbers(as_arrow(values, title), title)))
+
+
+def is_time_value(value: Any) -> bool:
+    kinds = date, time, timedelta, np.datetime64, np.timedelta64
+    return isinstance(value, kinds) or is_pandas(value, "Period")
+
+
 def plain_values(column: pa.Array | pa.ChunkedArray) -> Array:
     """Of any type, with None or NaN for what is missing."""
     if _is.is_dictionary(column.type):
@@ -89,27 +103,13 @@ def _read(values: Any, title: str, any_type: bool, categorical: bool) -> Column:
         plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"
         if plain and not categorical:
             return Column([np.asarray(values)])
-        values = _to_arrow(values, title, plain)
-    column = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
+    column = as_arrow(values, title, categorical)
     kind = column.type
     if not any_type and not is_number(kind):
         raise InputError(f"{title} has type {kind}, not numbers; convert it or leave it out")
     if _is.is_dictionary(kind) or is_text(kind) or categorical:
-        return _coded(column, title)
+        return _coded(column, title)._replace(is_declared=_is.is_dictionary(kind))
     return Column(_vectors(_as_numbers(column, title)), is_time=_is.is_temporal(kind))
-
-
-def _to_arrow(values: Any, title: str, plain: bool) -> pa.Array | pa.ChunkedArray:
-    if plain:
-        values = np.asarray(values, values.dtype.newbyteorder("="))
-    elif isinstance(values, np.ndarray) and values.dtype.kind in "UT":
-        values = values.astype(object)  # Arrow would end fixed-width text at its first NUL
-    try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, TypeError, OverflowError, UnicodeError) as error:
-        raise InputError(
-            f"{title} has type {values.dtype}, and its values are not of one kind ({error})"
-        ) from None
 
 
 def _coded(column: pa.ChunkedArray, title: str) -> Column:

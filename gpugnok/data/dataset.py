@@ -255,7 +255,9 @@ class Dataset:
         with self._lock:
             if (categories, declared) not in self._prepared:
                 if declared != table.declared:
-                    table = as_table(self._input, table.names, sorted(declared))
+                    table = as_table(
+                        self._input, table.names, sorted(declared), labels=table.labels
+                    )
                 table = for_training(table, self._placement.weights, categories)
                 data = self._prepared.setdefault(_key(table), PreparedData(self._beside(table)))
                 self._prepared[categories, declared] = data

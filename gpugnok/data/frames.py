@@ -1,7 +1,7 @@
 """Columns out of pandas, Polars, Arrow and cuDF frames, without a copy where their type allows."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import compress
 from numbers import Integral
@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from gpugnok.arrays import Array
 from gpugnok.config import current_config
+from gpugnok.data.column_types import objects
 from gpugnok.data.columns import is_number, is_sparse_column, read_columns
 from gpugnok.data.sources import Source, runs_of
 from gpugnok.data.tables.base import Table
@@ -21,7 +22,7 @@ from gpugnok.data.tables.host import HostTable
 from gpugnok.data.tables.remote import DaskTable, FileTable, computed, is_dask, settled
 from gpugnok.data.tables.source import read_column, read_table
 from gpugnok.data.tables.sparse import SparseTable
-from gpugnok.errors import InputError
+from gpugnok.errors import InputError, warn
 from gpugnok.kernels.runtime.stream import Traffic
 
 
@@ -63,9 +64,35 @@ class Frame:
             raise InputError("the frame has no feature columns")
         self._check(labels)
 
+    def bound(self, names: Sequence[str] | None, labels: Sequence[str] | None) -> Sequence[Any]:
+        """Its own labels for the columns that a model knows by `names`, or else by `labels`."""
+        if names is not None and self.has_names:
+            return names
+        if (wanted := names or labels) is None:
+            return self.labels
+        own = {str(label): label for label in self.labels}
+        is_same_width = len(wanted) == len(self.labels)
+        has_all = len(own) == len(self.labels) and own.keys() >= set(wanted)
+        # Labels 0, 1, 2… may be mere positions, which cannot tell which column is the extra one.
+        if has_all and (is_same_width or not _count_up(wanted)):
+            return [own[text] for text in wanted]
+        if labels and is_same_width and not _count_up(labels) and not _count_up(list(own)):
+            warn(
+                f"the frame's columns are {_listed(self.labels)}, but in training they were "
+                f"{_listed(labels)}; they are matched by position",
+                UserWarning,
+            )
+        return self.labels
+
     def table(self, labels: Sequence[Any], categorical: Sequence[Any] | None = None) -> Table:
         """Only numbers are taken, unless `categorical` is a list, which may be empty."""
         self._check_features(labels)
+        table = self._table(labels, categorical)
+        if table.names is None and len(set(texts := tuple(map(str, labels)))) == len(texts):
+            table.labels = texts
+        return table
+
+    def _table(self, labels: Sequence[Any], categorical: Sequence[Any] | None) -> Table:
         # As in scikit-learn, a model's columns have names only when all their labels are text.
         names = labels if all(isinstance(label, str) for label in labels) else None
         declared = positions(categorical or (), names, len(labels))
@@ -106,8 +133,7 @@ class SourceFrame(Frame):
         self._check([label])
         return read_column(self._native.select([label]))
 
-    def table(self, labels: Sequence[Any], categorical: Sequence[Any] | None = None) -> Table:
-        self._check_features(labels)
+    def _table(self, labels: Sequence[Any], categorical: Sequence[Any] | None) -> Table:
         source = self._native.select(labels)
         declared = positions(categorical or (), labels, len(labels))
         read = partial(
@@ -128,8 +154,7 @@ class DaskFrame(Frame):
         self._check([label])
         return computed(self._native[label])
 
-    def table(self, labels: Sequence[Any], categorical: Sequence[Any] | None = None) -> Table:
-        self._check_features(labels)
+    def _table(self, labels: Sequence[Any], categorical: Sequence[Any] | None) -> Table:
         rows = self._native[list(labels)]
         if categorical or any(getattr(kind, "kind", "O") not in "biuf" for kind in rows.dtypes):
             return cast(Frame, as_frame(computed(rows))).table(labels, categorical)
@@ -161,8 +186,9 @@ def is_cudf(data: Any) -> bool:
 
 def as_frame(data: Any) -> Frame | None:
     """`data` as a frame, or None if it is not one."""
-    if isinstance(data, np.ndarray):
-        return None
+    if isinstance(data, list | tuple | np.ndarray):
+        is_vector = getattr(data, "ndim", 1) == 1 and len(data)
+        return _of_records(data) if is_vector and isinstance(data[0], Mapping) else None
     if isinstance(data, Source):
         return SourceFrame(data)
     if is_dask(data):
@@ -180,7 +206,30 @@ def as_frame(data: Any) -> Frame | None:
     frame = nw.from_native(data, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         raise InputError(f"a {type(data).__name__} is lazy; collect its rows first")
-    return as_frame(frame.to_arrow()) if isinstance(frame, nw.DataFrame) else None
+    if not isinstance(frame, nw.DataFrame):
+        return None
+    beyond_arrow = [n for n, k in frame.schema.items() if k in (nw.Int128, nw.UInt128, nw.Object)]
+    if not beyond_arrow:
+        return as_frame(frame.to_arrow())
+    columns = {
+        name: objects(frame[name].to_list()) if name in beyond_arrow else frame[name].to_arrow()
+        for name in frame.columns
+    }
+    return Frame(columns, frame.columns, on_device=False)
+
+
+def _of_records(records: Any) -> Frame:
+    """A key that a record lacks is a missing value."""
+    for row, record in enumerate(records):
+        if not isinstance(record, Mapping):
+            raise InputError(f"row 0 is a dict, but row {row} is a {type(record).__name__}")
+    keys = dict.fromkeys(key for record in records for key in record)
+    columns = {key: objects([record.get(key) for record in records]) for key in keys}
+    return Frame(columns, list(keys), on_device=False)
+
+
+def _count_up(labels: Sequence[str]) -> bool:
+    return all(label == str(at) for at, label in enumerate(labels))
 
 
 def _listed(labels: Sequence[Any], most: int = 10) -> str:

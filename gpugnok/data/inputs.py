@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpugnok.arrays import Array
-from gpugnok.data.columns import plain_values, read_columns
+from gpugnok.data.columns import is_time_value, plain_values, read_columns
 from gpugnok.data.frames import as_frame, is_cudf, positions, titled
 from gpugnok.data.sparse_input import is_device_sparse, is_sparse
 from gpugnok.data.tables.base import Table
@@ -27,13 +27,14 @@ def as_table(
     names: Sequence[str] | None = None,
     categorical: Sequence[Any] | None = None,
     check_width: Callable[[int], None] = lambda width: None,
+    labels: Sequence[str] | None = None,
 ) -> Table:
-    """A frame with named columns gives those in `names`, in that order; anything else gives all.
+    """A frame gives the columns in `names` or `labels`, in that order; anything else gives all.
 
     Only numbers are taken, unless there is a list, however empty, of `categorical` columns.
     """
     if isinstance(data, Joined):
-        first = as_table(data.parts[0], names, categorical, check_width)
+        first = as_table(data.parts[0], names, categorical, check_width, labels)
         return joined(first, data.parts[1:], categorical)
     if is_sparse(data):
         rows = SparseTable.of_matrix(data)
@@ -41,9 +42,8 @@ def as_table(
         declared = positions(categorical or (), None, rows.width)
         return rows.with_categories(declared) if declared else rows
     if (frame := as_frame(data)) is not None:
-        labels = names if names is not None and frame.has_names else frame.labels
-        check_width(len(labels))
-        return frame.table(labels, categorical)
+        check_width(len(chosen := frame.bound(names, labels)))
+        return frame.table(chosen, categorical)
     if (
         is_dask(data)
         and not categorical
@@ -60,18 +60,27 @@ def as_table(
         data, home = array.download(Traffic()), array.memory.device
     if categorical and isinstance(data, list | tuple):
         data = np.array(data, object)
-    mixed = categorical and isinstance(data, np.ndarray) and data.dtype.kind in "OUT"
+    times = set() if categorical is None else _time_columns(data)
+    mixed = (categorical or times) and isinstance(data, np.ndarray) and data.dtype.kind in "OUT"
     matrix = data if mixed else _host_array(data, "X")
     _check_matrix(matrix.shape)
-    if not categorical:
+    if not categorical and not times:
         return HostTable(matrix)
 
     check_width(width := matrix.shape[1])
-    declared, titles = positions(categorical, None, width), titled(range(width))
-    columns = [c if at in declared else _host_array(c, titles[at]) for at, c in enumerate(matrix.T)]
+    declared, titles = positions(categorical or (), None, width), titled(range(width))
+    kept = declared | times
+    columns = [c if at in kept else _host_array(c, titles[at]) for at, c in enumerate(matrix.T)]
     table = HostTable.of(read_columns(columns, titles, declared), None, declared)
     table.home = home
     return table
+
+
+def _time_columns(data: Any) -> set[int]:
+    """Of a matrix of objects, which is what `to_numpy` makes of a frame with dates."""
+    if not isinstance(data, np.ndarray) or data.dtype.kind != "O" or data.ndim != 2:
+        return set()
+    return {at for at, value in enumerate(data[:1].flat) if is_time_value(value)}
 
 
 def joined(first: Table, inputs: Sequence[Any], categorical: Sequence[Any] | None) -> Table:
@@ -82,7 +91,7 @@ def joined(first: Table, inputs: Sequence[Any], categorical: Sequence[Any] | Non
             raise InputError(f"the new rows have {width} features, and the earlier {first.width}")
 
     declared = None if categorical is None else sorted(first.declared)
-    parts = [as_table(data, first.names, declared, check_width) for data in inputs]
+    parts = [as_table(data, first.names, declared, check_width, first.labels) for data in inputs]
     for part in parts:
         check_width(part.width)
     return JoinedTable([*(first.parts if isinstance(first, JoinedTable) else [first]), *parts])

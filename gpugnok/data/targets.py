@@ -3,14 +3,17 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pyarrow as pa
 from sklearn.exceptions import DataConversionWarning
 
 from gpugnok.arrays import Array
-from gpugnok.data.columns import plain_values
+from gpugnok.data.column_types import is_pandas
+from gpugnok.data.columns import days_of, is_time_value, plain_values
 from gpugnok.data.encoding.schema import Encoding
 from gpugnok.data.frames import as_frame, is_cudf
 from gpugnok.data.inputs import as_host_array, is_on_device, on_host, unwrapped
@@ -55,7 +58,7 @@ def as_numbers(y: Any, features: Table) -> Targets:
         _check_dimensions(array.shape)
         table, flat = DeviceTable([array]), len(array.shape) == 1
     else:
-        values = as_host_array(_plain(y), "y")
+        values = as_quantities(y)
         _check_dimensions(values.shape)
         flat = values.ndim == 1
         table = HostTable(values[:, None] if flat else values)
@@ -64,6 +67,14 @@ def as_numbers(y: Any, features: Table) -> Targets:
     if table.dtype != features.dtype:
         table = table.encoded(Encoding.identity(table.width, features.dtype))
     return Targets(table, flat)
+
+
+def as_quantities(y: Any) -> Array:
+    """A regression's targets on the host. Dates and durations count days, as features do."""
+    y = _plain(unwrapped(y))
+    if isinstance(y, np.ndarray) and y.ndim == 1 and len(y) and is_time_value(y[0]):
+        return days_of(y, "y")
+    return as_host_array(y, "y")
 
 
 def as_given(y: Any) -> Array:
@@ -128,10 +139,11 @@ def _spooled_classes(y: Source, features: Table, weights: Array | None) -> Targe
 
 
 def _check_classes(classes: Array) -> None:
-    text = classes.dtype.kind in "OTU" and isinstance(classes[0], str)
-    if not text and classes.dtype.kind not in "biuf":
+    first = classes[0]
+    is_known = isinstance(first, str) or is_time_value(first) or is_pandas(first, "Interval")
+    if not is_known and classes.dtype.kind not in "biuf":
         raise InputError(
-            f"Unknown label type: {type(classes[0]).__name__}; use numbers, text or booleans"
+            f"Unknown label type: {type(first).__name__}; use numbers, text, booleans or dates"
         )
     if classes.dtype.kind == "f" and not np.all(classes == np.rint(classes)):
         example = classes[classes != np.rint(classes)][0]
@@ -151,6 +163,9 @@ def encode_labels(labels: Any, title: str, first_row: int = 0) -> tuple[Array, A
             present = np.bincount(codes) > 0 if high - low > 1 else np.ones(high - low + 1, bool)
             classes = (np.flatnonzero(present) + low).astype(values.dtype)
             return classes, codes if present.all() else (np.cumsum(present) - 1)[codes]
+
+    if is_pandas(values[0], "Interval", "Period"):
+        return _encode_spans(values, title)
 
     try:
         column = pa.array(values + 0.0 if values.dtype.kind == "f" else values, from_pandas=True)
@@ -176,6 +191,20 @@ def encode_labels(labels: Any, title: str, first_row: int = 0) -> tuple[Array, A
     return classes, np.argsort(order)[encoded.indices.to_numpy()]
 
 
+def _encode_spans(values: Array, title: str) -> tuple[Array, Array]:
+    """pandas' intervals and periods stay as they are, so that predictions compare with them."""
+    import pandas as pd
+
+    codes, distinct = pd.factorize(values)
+    if codes.min() < 0:
+        raise InputError(f"{title} is missing in row {codes.argmin()}; drop such rows")
+    try:
+        order = np.argsort(distinct)
+    except (TypeError, ValueError):
+        raise InputError(f"Unknown label type: {title} must hold values of one kind") from None
+    return distinct[order], np.argsort(order)[codes]
+
+
 def as_labels(labels: Any, title: str) -> Array:
     """A vector on the host, of any type."""
     labels = unwrapped(_only_column(labels))
@@ -195,7 +224,8 @@ def as_labels(labels: Any, title: str) -> Array:
         values = values[:, 0]
     if values.ndim != 1:
         raise InputError(f"{title} should be a 1d array, but its shape is {values.shape}")
-    return values
+    is_decimal = len(values) and isinstance(values[0], Decimal)
+    return as_host_array(values, title) if is_decimal else values
 
 
 def joined_targets(earlier: Any, new: Any) -> Array:
@@ -222,12 +252,22 @@ def _only_column(labels: Any) -> Any:
 
 
 def _plain(column: Any) -> Any:
-    """Arrow columns and pandas's own types as NumPy, with None or NaN for what is missing."""
+    """A column of Arrow, pandas or Polars as NumPy, with None or NaN for what is missing."""
     column = computed(column)
     if hasattr(getattr(column, "dtype", None), "fill_value"):  # one of pandas' sparse columns
         return np.asarray(column)
-    if hasattr(column, "isna") and not isinstance(getattr(column, "dtype", None), np.dtype | None):
-        column = pa.array(column)
+    if nw.dependencies.is_polars_series(column):
+        if nw.from_native(column, series_only=True).dtype in (nw.Int128, nw.UInt128):
+            return np.array(column.to_list())
+        return column.to_numpy()
+    if hasattr(column, "isna") and (kind := getattr(column, "dtype", None)) is not None:
+        own = getattr(getattr(kind, "categories", None), "dtype", kind)
+        if isinstance(kind, np.dtype) or is_pandas(own, "IntervalDtype", "PeriodDtype"):
+            return np.asarray(column)
+        try:
+            column = pa.array(column)
+        except pa.ArrowException:  # the categories are of several kinds, which the caller refuses
+            return np.asarray(column)
     return plain_values(column) if isinstance(column, pa.Array | pa.ChunkedArray) else column
 
 

@@ -16,6 +16,7 @@ from gpugnok.arrays import Array
 from gpugnok.data.encoding.learning import Recipe
 from gpugnok.data.inputs import as_host_array
 from gpugnok.data.offsets import Offsets
+from gpugnok.data.targets import as_quantities
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators.inspection.linear import LinearInspection
@@ -203,7 +204,7 @@ class _GeneralisedLinear(Regressor, LinearInspection):
         means = as_host_array(self.predict(X, offset=offset), "the predictions").astype(float)
         if self._log_link:  # an exponential that underflows stands for a positive number
             means = np.maximum(means, np.finfo(float).tiny)
-        truth = as_host_array(truth, "y").astype(float)
+        truth = as_quantities(truth).astype(float)
         return float(d2_tweedie_score(truth, means, sample_weight=weights, power=self._power))
 
     def summary(self, level: float = 0.95) -> pa.Table:

@@ -76,6 +76,8 @@ def _restore(kind: type[Estimator], contents: model_file.Contents, device: str) 
     model.report_ = Report(contents.description["report"])
     if (names := contents.description["feature_names"]) is not None:
         model.feature_names_in_ = np.array(names, dtype=object).reshape(width)
+    if "_column_labels" in fitted:
+        model._column_labels = tuple(np.array(fitted["_column_labels"], object).reshape(width))
     if encoding := contents.section("encoding"):
         model._encoding = Encoding.restored(encoding, width)
         model.n_features_in_ = len(model._encoding.rules)

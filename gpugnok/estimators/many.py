@@ -230,7 +230,7 @@ def _fit_together(estimator: LinearRegression | Ridge, rows: _GroupedRows) -> di
     encoded = table.dictionaries or table.times  # each group then learns its own encoding
     if too_wide or encoded or objective.positive or np.ndim(objective.l2):
         return {}
-    schema = MomentColumns(table.width, table.names, targets.flat)
+    schema = MomentColumns(table.width, table.names, targets.flat, labels=table.labels)
     problem = estimator._problem(objective, schema)
     beside = np.empty((table.count, targets.table.width + 1), table.dtype)
     with np.errstate(over="ignore"):

@@ -52,6 +52,7 @@ class MomentColumns:
     encoding: Encoding | None = None
     #: Only where there are several: a lone target may go by any name.
     target_names: tuple[str, ...] | None = None
+    labels: tuple[str, ...] | None = None
 
 
 Layout = MomentColumns  # pickles of Moments from release 0.1.0 use this name
@@ -260,7 +261,12 @@ def _schema(run: Training) -> MomentColumns:
     table, targets = run.table, run.targets
     names = targets.table.names if targets and targets.table.width > 1 else None
     return MomentColumns(
-        table.width, table.names, targets is None or targets.flat, table.encoding, names
+        table.width,
+        table.names,
+        targets is None or targets.flat,
+        table.encoding,
+        names,
+        table.labels,
     )
 
 
@@ -274,6 +280,8 @@ def _merged(
         described = (f"{features} features and {targets} targets" for features, targets in shapes)
         raise InputError("cannot add moments of {} to moments of {}".format(*described))
     features = _places(schema.names, other_schema.names, schema.width)
+    if schema.labels and set(schema.labels) == set(other_schema.labels or ()):
+        features = _places(schema.labels, other_schema.labels, schema.width)
     targets = _places(schema.target_names, other_schema.target_names, shapes[0][1])
     return summary + other.select(np.append(features, schema.width + targets)), replace(
         schema,
@@ -378,16 +386,16 @@ class MomentsEstimator(Estimator):
         summary, schema = moments._content
         if self._task is None:
             return summary.select(np.arange(schema.width)), MomentColumns(
-                schema.width, schema.names, True
+                schema.width, schema.names, True, labels=schema.labels
             )
         if len(summary.mean) == schema.width:
             raise InputError("these Moments have no targets; make them with Moments.of(X, y)")
         return summary, schema
 
     def _fitted_schema(self) -> MomentColumns:
-        names = tuple(getattr(self, "feature_names_in_", ())) or None
+        names, labels = self._names(), self._column_labels
         flat = np.ndim(getattr(self, "intercept_", 0)) == 0
-        return MomentColumns(self.n_features_in_, names, flat, None, self._target_names)
+        return MomentColumns(self.n_features_in_, names, flat, None, self._target_names, labels)
 
     def _check_restored(self) -> None:
         if isinstance(stored := self.__dict__.get("_summary"), dict):

@@ -495,6 +495,10 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
     def feature_names_in_(self) -> Any:
         return self.best_estimator_.feature_names_in_
 
+    @feature_names_in_.setter
+    def feature_names_in_(self, names: Any) -> None:  # SHAP's explainers set it, on a copy
+        self.best_estimator_.feature_names_in_ = names
+
     def __sklearn_tags__(self) -> Any:
         tags, inner = super().__sklearn_tags__(), get_tags(self.estimator)
         for name in ("estimator_type", "classifier_tags", "regressor_tags", "transformer_tags"):

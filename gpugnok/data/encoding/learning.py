@@ -14,7 +14,7 @@ from gpugnok.data.statistics import Statistics, refuse_non_finite
 from gpugnok.data.tables.base import Table
 from gpugnok.errors import DataWarning, InputError, warn
 
-MOST_INDICATORS = 1024
+MOST_INDICATORS, MOST_DECLARED_INDICATORS = 1024, 4096
 MOST_CODES = 65_536
 # With fewer levels than this, a column is too short to tell an identifier from a category.
 _LEAST_IDENTIFIERS = 20
@@ -137,18 +137,20 @@ def _levels(
 
 
 def _check_count(title: str, levels: int, rows: int, native: bool, declared: bool) -> None:
-    most = MOST_CODES if native else MOST_INDICATORS
+    most_declared = MOST_CODES if native else MOST_DECLARED_INDICATORS
+    most = most_declared if native or declared else MOST_INDICATORS
     if levels >= _LEAST_IDENTIFIERS and 2 * levels > rows and (not declared or levels > most):
-        remedy = "" if levels > most else ", or list it as categorical if it is not one"
+        remedy = "" if levels > most_declared else ", or list it as categorical if it is not one"
         raise InputError(
             f"{title} looks like an identifier: it has {levels:,} distinct values in {rows:,} "
             f"rows; leave it out{remedy}"
         )
     if levels > most:
-        trees = ", use a tree model" if levels <= MOST_CODES else ""
+        others = ", list it as categorical" if levels <= most_declared else ""
+        others += ", use a tree model" if levels <= MOST_CODES else ""
         raise InputError(
             f"{title} has {levels:,} distinct values, and the limit is {most:,}; if it is not an "
-            f"identifier, group its rare values{trees} or leave it out"
+            f"identifier, group its rare values{others} or leave it out"
         )
 
 

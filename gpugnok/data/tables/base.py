@@ -27,6 +27,8 @@ class Table(ABC):
     cluster: Any = None
     #: "y" for targets, to tell them from the features in messages.
     role = ""
+    #: A frame's column labels as text, if it has no `names` because some labels are not text.
+    labels: tuple[str, ...] | None = None
     #: The columns that hold places in a dictionary, or −1. No model reads those directly.
     dictionaries: Mapping[int, pa.Array] = MappingProxyType({})
     #: Those of them that the user called categorical.

@@ -25,7 +25,7 @@ class CodedTable(Table):
     def __init__(self, source: Table, encoding: Encoding) -> None:
         super().__init__(source.count, [encoding.dtype] * len(encoding.rules), source.names)
         self.home, self._source, self._host = source.home, source, source.doubles()
-        self.encoding, self.rules = encoding, encoding.rules
+        self.encoding, self.rules, self.labels = encoding, encoding.rules, source.labels
         self._origins = [column for column, _ in encoding.columns]
         categories = {category.column: category for category in encoding.categories}
         coded = {c.column: len(c.levels) for c in encoding.categories if not c.indicators}

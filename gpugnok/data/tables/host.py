@@ -54,7 +54,7 @@ class HostTable(Table):
             at: c.dictionary for at, c in enumerate(columns) if c.dictionary is not None
         }
         table.times = tuple(at for at, column in enumerate(columns) if column.is_time)
-        table.declared = frozenset(declared)
+        table.declared = frozenset(declared) | {at for at, c in enumerate(columns) if c.is_declared}
         numbers = {c.chunks[0].dtype for c in columns if c.dictionary is None}
         table.dtype = np.dtype("f4" if numbers == {np.dtype("f4")} else "f8")
         return table

@@ -35,7 +35,7 @@ class JoinedTable(Table):
         self._starts = list(accumulate((part.count for part in parts), initial=0))
         dtype = np.result_type(*(part.dtype for part in parts))
         super().__init__(self._starts[-1], [dtype] * first.width, first.names)
-        self.times, self.declared = first.times, first.declared
+        self.times, self.declared, self.labels = first.times, first.declared, first.labels
         for part in parts[1:]:
             _check_kinds(first, part)
         #: For each part and column with a dictionary: its entries' places in the joined one.

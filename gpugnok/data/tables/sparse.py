@@ -66,7 +66,8 @@ class SparseTable(Table):
         entries = np.concatenate(values, dtype=np.float32 if single else np.float64)
         arrays = entries, np.concatenate(rows), np.cumsum([0, *map(len, rows)])
         table = cls.of_matrix(sparse.csc_array(arrays, (len(columns[0]), len(columns))), names)
-        table.dictionaries, table.declared = coded, listed
+        table.dictionaries = coded
+        table.declared = listed | {at for at, column in read.items() if column.is_declared}
         table.times = tuple(at for at, column in read.items() if column.is_time)
         return table
 

@@ -42,7 +42,7 @@ class _Dictionary:
                 "distinct values; leave it out"
             )
         lookup = np.array([*known, -1], np.int32)
-        return Column([lookup[chunk] for chunk in column.chunks], own)
+        return column._replace(chunks=[lookup[chunk] for chunk in column.chunks])
 
     def values(self) -> pa.Array:
         return pa.array(list(self._places), self._type)

@@ -76,7 +76,8 @@ def _predictions(graph: Graph, inputs: Inputs, model: Any, offset: bool) -> None
 
 def _classes(graph: Graph, scores: str, model: Classifier) -> None:
     kind = model.classes_.dtype
-    labels = model.classes_.astype(kind.name if kind.kind in "biuf" else object)
+    is_number, classes = kind.kind in "biuf", model.classes_
+    labels = classes.astype(kind.name) if is_number else np.array([*map(str, classes)], object)
     if model._logits and len(labels) == 2:  # the first class scores zero
         scores = graph.op("Mul", scores, np.array([0.0, 1.0]))
     best = graph.op("ArgMax", scores, axis=1, keepdims=0)

@@ -63,4 +63,4 @@ class Explainable(Predictor):
 
     def _source_names(self) -> list[str]:
         numbered = (f"x{at}" for at in range(self.n_features_in_))
-        return list(getattr(self, "feature_names_in_", numbered))
+        return list(self._names() or numbered)

@@ -139,6 +139,8 @@ class Estimator(CompatibleEstimator):
     _task: Task = None
 
     _encoding: Encoding | None = None
+    #: Those of a frame whose labels are not all text, and so are not `feature_names_in_`.
+    _column_labels: tuple[str, ...] | None = None
     _offset_column: str | None = None
     #: What makes its features from raw columns, and their ranges, if it was trained in SQL.
     _feature_transform: "Transform | None" = None
@@ -211,7 +213,7 @@ class Estimator(CompatibleEstimator):
 
     def _model_columns(self) -> list[ModelColumn]:
         width = self.n_features_in_
-        names = getattr(self, "feature_names_in_", [f"x{at}" for at in range(width)])
+        names = self._names() or [f"x{at}" for at in range(width)]
         if self._encoding is None:
             return [ModelColumn(name, None) for name in names]
         return [ModelColumn(names[at], level) for at, level in self._encoding.columns]
@@ -295,10 +297,17 @@ class Estimator(CompatibleEstimator):
     def _adopt(self, table: Columns, **fitted: Any) -> None:
         """Take on a finished fit. Nothing is set before, so a failed fit leaves the last whole."""
         drop_predictor(self)
-        for name in ("feature_names_in_", "_feature_transform", "_training_ranges"):
+        for name in (
+            "feature_names_in_",
+            "_column_labels",
+            "_feature_transform",
+            "_training_ranges",
+        ):
             self.__dict__.pop(name, None)
         if table.names is not None:
             self.feature_names_in_ = np.array(table.names, dtype=object)
+        if table.labels is not None:
+            self._column_labels = table.labels
         self.__dict__.update(
             fitted, n_features_in_=Binding.of(table).width, _encoding=table.encoding
         )
@@ -392,9 +401,13 @@ class Estimator(CompatibleEstimator):
             table = for_training(table, weights, self._recipe().categories)
         return PreparedData((self._plan_scoring if scoring else self._plan)(table, weights))
 
+    def _names(self) -> tuple[str, ...] | None:
+        names = getattr(self, "feature_names_in_", None)  # SHAP's explainers set it to None
+        return None if names is None else tuple(names) or None
+
     def _binding(self) -> Binding:
-        names = tuple(getattr(self, "feature_names_in_", ())) or None
-        return Binding(names, self.n_features_in_, self._encoding, type(self).__name__)
+        width, owner = self.n_features_in_, type(self).__name__
+        return Binding(self._names(), width, self._encoding, owner, self._column_labels)
 
     def _plan(self, table: Table, weights: Array | None) -> Placement:
         return place(table, weights, self.partitions, self.device)

@@ -3,12 +3,12 @@
 from functools import partial
 from typing import Any
 
-from sklearn.metrics import accuracy_score, r2_score
+from sklearn.metrics import r2_score
 
 from gpugnok.data.inputs import as_host_array
-from gpugnok.data.targets import as_labels
+from gpugnok.data.targets import as_labels, as_quantities
 from gpugnok.estimators.shared.predicting import Classifier, Regressor, taken
-from gpugnok.estimators.shared.supervised import truth_and_weights
+from gpugnok.estimators.shared.supervised import accuracy, truth_and_weights
 
 
 class OffsetClassifier(Classifier):
@@ -100,7 +100,7 @@ class OffsetClassifier(Classifier):
         """
         truth, weights = truth_and_weights(X, y, sample_weight)
         predicted = as_labels(self.predict(X, offset=offset), "the predictions")
-        return float(accuracy_score(as_labels(truth, "y"), predicted, sample_weight=weights))
+        return accuracy(truth, predicted, weights)
 
 
 class OffsetRegressor(Regressor):
@@ -152,4 +152,4 @@ class OffsetRegressor(Regressor):
         """
         truth, weights = truth_and_weights(X, y, sample_weight)
         predicted = as_host_array(self.predict(X, offset=offset), "the predictions")
-        return float(r2_score(as_host_array(truth, "y"), predicted, sample_weight=weights))
+        return float(r2_score(as_quantities(truth), predicted, sample_weight=weights))

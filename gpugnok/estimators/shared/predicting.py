@@ -5,17 +5,22 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.metrics import accuracy_score, r2_score
+from sklearn.metrics import r2_score
 from sklearn.utils.metaestimators import available_if
 
 from gpugnok.arrays import Array
 from gpugnok.data.inputs import as_host_array
-from gpugnok.data.targets import Targets, as_labels
+from gpugnok.data.targets import Targets, as_quantities
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared.base import Estimator, Task
 from gpugnok.estimators.shared.serving import Finish
-from gpugnok.estimators.shared.supervised import check_classes, class_weights, truth_and_weights
+from gpugnok.estimators.shared.supervised import (
+    accuracy,
+    check_classes,
+    class_weights,
+    truth_and_weights,
+)
 from gpugnok.kernels.runtime.kernel import C_TYPES
 from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.common.scores import ChooseClass, Softmax
@@ -134,8 +139,7 @@ class Classifier(ClassifierMixin, Predictor):
             The weighted share of rows whose label is predicted correctly.
         """
         truth, weights = truth_and_weights(X, y, sample_weight)
-        labels = as_labels(truth, "y"), as_labels(self.predict(X), "the predictions")
-        return float(accuracy_score(*labels, sample_weight=weights))
+        return accuracy(truth, self.predict(X), weights)
 
     def _weigh_classes(self, targets: Targets | None, warm: bool, least: int = 2) -> Classes:
         assert targets and targets.classes is not None and targets.class_totals is not None
@@ -206,5 +210,5 @@ class Regressor(RegressorMixin, Predictor):
             the mean, and negative for a worse one.
         """
         truth, weights = truth_and_weights(X, y, sample_weight)
-        values = as_host_array(truth, "y"), as_host_array(self.predict(X), "the predictions")
+        values = as_quantities(truth), as_host_array(self.predict(X), "the predictions")
         return float(r2_score(*values, sample_weight=weights))

@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from sklearn.metrics import accuracy_score
+from sklearn.utils import check_consistent_length
 
 from gpugnok.arrays import Array
 from gpugnok.data.dataset import Dataset, contents, weights_of
 from gpugnok.data.encoding.learning import Recipe
 from gpugnok.data.inputs import as_host_array
+from gpugnok.data.targets import as_labels, encode_labels
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared import parameters
@@ -76,6 +79,18 @@ def truth_and_weights(X: Any, y: Any, sample_weight: Any) -> tuple[Any, Array | 
     if y is None:
         raise InputError("score requires y to be passed, but the target y is None")
     return y, None if sample_weight is None else as_host_array(sample_weight, "sample_weight")
+
+
+def accuracy(y: Any, predictions: Any, weights: Array | None) -> float:
+    truth, predicted = as_labels(y, "y"), as_labels(predictions, "the predictions")
+    if predicted.dtype.kind in "biuf" or isinstance(predicted[0], str):
+        return float(accuracy_score(truth, predicted, sample_weight=weights))
+    # scikit-learn takes no dates, times or intervals as classes.
+    check_consistent_length(truth, predicted, weights)
+    classes, codes = encode_labels(truth, "y")
+    if type(classes[0]) is not type(predicted[0]):
+        raise InputError(f"y holds {classes[0]!r}, but the classes are like {predicted[0]!r}")
+    return float(np.average(classes[codes] == predicted, weights=weights))
 
 
 def check_shapes(model: Any) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields, is_dataclass
-from datetime import date, datetime
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,15 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpugnok import __version__
 from gpugnok.arrays import Array
+from gpugnok.data.column_types import is_pandas
 from gpugnok.data.inputs import as_host_array
 from gpugnok.errors import InputError
 
 FORMAT = "gpugnok-model"
 #: A file has the first version that can hold its model, so that more releases can read it.
 FORMAT_VERSION, NEWEST_VERSION = 1, 3
-# An earlier reader would skip the transform, and score the raw columns.
+# An earlier reader would skip the transform, and score the raw columns. Nor would it know classes
+# that are times of day, intervals or periods.
 _TRANSFORM_VERSION = 3
 _MOST_HEADER_BYTES = 100_000_000  # as in safetensors
 
@@ -30,6 +32,7 @@ _MOST_HEADER_BYTES = 100_000_000  # as in safetensors
 _AS_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
     "$datetime": (datetime, datetime.fromisoformat),
     "$date": (date, date.fromisoformat),
+    "$time": (time, time.fromisoformat),
     "$decimal": (Decimal, Decimal),
 }
 
@@ -60,13 +63,16 @@ def to_bytes(estimator: Any) -> bytes:
     if hasattr(directions := settings.get("monotonic_cst"), "items"):
         settings["monotonic_cst"] = dict(directions.items())  # a Series would lose its names
     stored = (*estimator._stored, "n_features_in_")
-    stored += ("_training_ranges",) * (estimator._training_ranges is not None)
+    optional = "_training_ranges", "_column_labels"
+    stored += tuple(name for name in optional if getattr(estimator, name) is not None)
+    first_class = getattr(estimator, "classes_", [None])[0]
+    is_newest = isinstance(first_class, time) or is_pandas(first_class, "Interval", "Period")
     encoding, transform = estimator._encoding, estimator._feature_transform
     return encode(
         estimator._algorithm,
         getattr(estimator, "feature_names_in_", None),
         estimator.report_.to_dict(),
-        _TRANSFORM_VERSION if transform else estimator._format_version,
+        _TRANSFORM_VERSION if transform or is_newest else estimator._format_version,
         parameters=settings,
         fitted={name: getattr(estimator, name) for name in stored if hasattr(estimator, name)},
         encoding=encoding.stored() if encoding else {},
@@ -121,6 +127,12 @@ def _described(value: Any, path: str, tensors: dict[str, Array]) -> Any:
         return {"$pairs": each(map(list, value.items()))}
     if is_dataclass(value):
         return _fields({f.name: getattr(value, f.name) for f in fields(value)}, path, tensors)
+    if is_pandas(value, "Interval"):
+        return {"$interval": each([value.left, value.right, value.closed])}
+    if is_pandas(value, "Period"):
+        return {"$period": [value.ordinal, value.freqstr]}
+    if isinstance(value, timedelta):
+        return {"$seconds": value.total_seconds()}
     for tag, (kind, _) in _AS_TEXT.items():
         if isinstance(value, kind):
             return {tag: str(value)}
@@ -153,6 +165,16 @@ def _restored(value: Any, tensors: Mapping[str, Array]) -> Any:
             return np.fromiter(items, object, len(items)).astype(kind).reshape(shape)
         case {"$ticks": ticks, "type": name} if np.dtype(name).kind in "Mm":
             return ticks.astype(name)
+        case {"$seconds": seconds}:
+            return timedelta(seconds=seconds)
+        case {"$interval": [left, right, closed]}:
+            import pandas as pd
+
+            return pd.Interval(*pd.Index([left, right]).tolist(), closed)
+        case {"$period": [ordinal, frequency]}:
+            import pandas as pd
+
+            return pd.Period(ordinal=ordinal, freq=frequency)
         case entries:
             tag = next(iter(entries.keys() & _AS_TEXT), None)
             return entries if tag is None else _AS_TEXT[tag][1](entries[tag])

@@ -314,6 +314,13 @@ def test_files_have_a_filename_column_when_it_is_asked_for(connection, tmp_path,
         assert csv_files.with_own_reader(sql) == sql
 
 
+def test_folders_named_like_partitions_give_columns(read, tmp_path):
+    for year, encoding in (2023, "utf-8"), (2024, "utf-16"):
+        (tmp_path / f"year={year}").mkdir()
+        (tmp_path / f"year={year}" / "a.csv").write_text("x,y,\n1,a,\n", encoding)
+    assert read(None, "*/a.csv") == {"x": [1, 1], "y": ["a", "a"], "year": [2023, 2024]}
+
+
 def test_a_bad_column_stops_only_the_queries_that_use_it(read):
     assert read(written(day=["02/01/2024"] * 3), columns="count") == {"count": TABLE["count"]}
 

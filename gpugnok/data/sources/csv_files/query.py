@@ -65,24 +65,29 @@ class Query:
             missing = self._markers_among_text()
             changes = {c.name: self._read(c, shown, missing.get(c, set())) for c in columns}
             self._filters = {scan: self._filter(scan) for scan in self._scans}
+            alike = groupby(
+                self._scans, lambda s: (s.columns, s.separator, s.end, s.skip, self._filters[s])
+            )
+            self._groups = [(group := list(scans), self._selected(group)) for _, scans in alike]
         if changed := [f"column {name!r} has {how}" for name, how in changes.items() if how]:
             self.notes.append(f"{self._where}: {'; '.join(changed)}")
 
     def sql(self, filename: bool) -> str:
-        def select(scans: list[FileScan]) -> str:
-            names = {column: identifier(column.name) for column in scans[0].columns}
-            spare = [names.pop(c) for c in names.keys() & self._unnamed if not (c.seen or c.words)]
-            star = f"* EXCLUDE ({', '.join(spare)})" if spare else "*"
-            star += f" REPLACE ({', '.join(f'{self._values[c]} AS {names[c]}' for c in names)})"
+        def select(scans: list[FileScan], values: str) -> str:
             if filename and "filename" not in self._columns:
                 given = {str(scan.path.absolute()): str(scan.layout.file) for scan in scans}
-                star += f", (MAP {literal(given)})[filename] AS filename"
-            return f"SELECT {star} FROM {self._call(scans)} WHERE {self._filters[scans[0]]}"
+                values += f", (MAP {literal(given)})[filename] AS filename"
+            return f"SELECT {values} FROM {self._call(scans)} WHERE {self._filters[scans[0]]}"
 
-        alike = groupby(
-            self._scans, lambda s: (s.columns, s.separator, s.end, s.skip, self._filters[s])
-        )
-        return " UNION ALL BY NAME ".join(select(list(scans)) for _, scans in alike)
+        return " UNION ALL BY NAME ".join(select(*group) for group in self._groups)
+
+    def _selected(self, scans: list[FileScan]) -> str:
+        """Each column is listed, as DuckDB takes quadratic time over `* REPLACE`."""
+        columns = scans[0].columns
+        kept = [c for c in columns if c.seen or c.words or c not in self._unnamed]
+        from_folders = self._duckdb.sql(f"FROM {self._call(scans)}").columns[len(columns) :]
+        values = [f"{self._values[c]} AS {identifier(c.name)}" for c in kept]
+        return ", ".join([*values, *map(identifier, from_folders)])
 
     def _scanned(self, file: Path, scratch: Path, escape: str | None) -> FileScan:
         where, path = repr(str(file)), file.absolute()

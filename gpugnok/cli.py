@@ -15,7 +15,7 @@ from gpugnok.config import config_context
 from gpugnok.errors import DeviceError, InputError, TrainingCancelled
 
 if TYPE_CHECKING:
-    from gpugnok.script_runner import Runner
+    from gpugnok.sqlgate.shell.commands import Runner
 
 INTERRUPTED = 130  # 128 + SIGINT, as shells report it
 PIPE_CLOSED = 141  # 128 + SIGPIPE
@@ -80,8 +80,8 @@ def _parser() -> ArgumentParser:
 
 
 def _sql(given: Namespace) -> int:
-    from gpugnok.script_runner import Runner, decode_script
     from gpugnok.sqlgate.session import Session
+    from gpugnok.sqlgate.shell.commands import Runner, decode_script
 
     if len(given.command) + len(given.file) > 1:
         raise InputError("give one -c or one -f; separate statements with ';'")
@@ -119,11 +119,10 @@ def _warm(given: Namespace) -> int:
 
 
 def _shell(runner: "Runner") -> None:
-    from gpugnok.script_runner import COMMANDS
     from gpugnok.sqlgate.shell.repl import statements
 
     _tell(f"gpugnok {__version__}. End a statement with ';'. Ctrl-C cancels; .help tells more.")
-    for script in statements(runner.session, _tell, COMMANDS):
+    for script in statements(runner.session, _tell):
         _warn_once.cache_clear()
         try:
             runner.run(script)

@@ -5,7 +5,7 @@ DuckDB and the estimators are imported only by the statements that need them.
 
 import os
 import threading
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,25 +15,11 @@ from gpugnok.errors import InputError, StatementWarning, warn
 from gpugnok.sqlgate.catalog import listings, runs
 from gpugnok.sqlgate.catalog.listings import NOTHING, Rows
 from gpugnok.sqlgate.catalog.store import SUFFIX, Catalog, Version
+from gpugnok.sqlgate.parse import statements as ast
 from gpugnok.sqlgate.parse.lexer import called_names, fold
 from gpugnok.sqlgate.parse.parser import parse
 from gpugnok.sqlgate.parse.positions import StatementError, locate, placed
-from gpugnok.sqlgate.parse.statements import (
-    QUERY_VERBS,
-    CancelTraining,
-    CreateModel,
-    DescribeModel,
-    DropModel,
-    ExportModel,
-    Forwarded,
-    ImportModel,
-    RenameModel,
-    RestoreVersion,
-    ShowModels,
-    Span,
-    Statement,
-    TransferDatabase,
-)
+from gpugnok.sqlgate.parse.statements import QUERY_VERBS, Forwarded, Span, Statement
 
 if TYPE_CHECKING:
     from gpugnok.data.sources.spool import Scratch
@@ -87,7 +73,8 @@ class Session:
                 if isinstance(statement, Forwarded):
                     yield from self._forward(statement, in_parts)
                 else:
-                    yield self._execute(statement)
+                    rows = self._execute(statement)
+                    yield StatementResult(rows, is_status=rows is NOTHING)
         except InputError as error:
             raise locate(error, script, offset) from None
 
@@ -103,53 +90,46 @@ class Session:
 
         return load(self.catalog, version, self._device).estimator
 
-    def table_and_column_names(self) -> list[str]:
+    def look_up(self, query: str) -> list[str]:
+        """The names that a query of DuckDB's own catalog gives."""
         with self._workspace(anywhere=True, quiet=True) as workspace:
-            query = "SELECT table_name, column_name FROM duckdb_columns() WHERE NOT internal"
-            return [name for pair in workspace.database.execute(query) for name in pair]
+            return [name for (name,) in workspace.database.execute(query)]
 
-    def function_names(self) -> list[str]:
-        with self._workspace(anywhere=True, quiet=True) as workspace:
-            query = "SELECT DISTINCT function_name AS f FROM duckdb_functions() WHERE f ~ ?"
-            return [
-                name
-                for (name,) in workspace.database.execute(query, "[a-z]\\w*")
-                if not name.startswith("gpugnok_")
-            ]
-
-    def _execute(self, statement: Statement) -> StatementResult:
+    def _execute(self, statement: Statement) -> Rows:
         match statement:
-            case CreateModel() | ImportModel() | RestoreVersion():
-                return StatementResult(listings.created(self._put_in_use(statement)))
-            case ShowModels():
-                return StatementResult(listings.shown(self.catalog.current()))
-            case DescribeModel(name=name):
-                return StatementResult(
-                    listings.described(self._require(name), self.catalog.numbers(name.text))
-                )
-            case CancelTraining(name=name):
+            case ast.CreateModel():
+                return self._put_in_use(self._create, statement)
+            case ast.ImportModel():
+                return self._put_in_use(self._import, statement)
+            case ast.RestoreVersion():
+                return self._put_in_use(self._restore, statement)
+            case ast.ShowModels():
+                return listings.shown(self.catalog.current())
+            case ast.DescribeModel(name=name):
+                return listings.described(self._require(name), self.catalog.numbers(name.text))
+            case ast.CancelTraining(name=name):
                 with placed(name.offset):
-                    return StatementResult(runs.cancel(self.catalog, name.text))
-            case RenameModel(name=name, other=other):
+                    return runs.cancel(self.catalog, name.text)
+            case ast.RenameModel(name=name, other=other):
                 self._require(name)
                 with self._workspace(anywhere=True, quiet=True) as workspace, placed(other.offset):
                     workspace.functions.check_name_is_free(other)
                     self.catalog.rename(name.text, other.text)
                     if callers := workspace.functions.callers(name.text):
                         warn(f"{name.text!r} is still called by {callers}", StatementWarning)
-            case ExportModel(name=name, path=path, as_onnx=as_onnx):
+            case ast.ExportModel(name=name, path=path, as_onnx=as_onnx):
                 version = self._require(name)
                 from gpugnok.sqlgate.execute.transfer import export
 
                 with placed(path.offset):
                     export(self.catalog, version, _file(path), as_onnx=as_onnx)
-            case TransferDatabase():
+            case ast.TransferDatabase():
                 self._transfer_database(statement)
-            case DropModel(name=name, if_exists=if_exists):
+            case ast.DropModel(name=name, if_exists=if_exists):
                 if not if_exists or self.catalog.find(name.text):
                     self._require(name)
                     self.catalog.drop(name.text)
-        return StatementResult(NOTHING, is_status=True)
+        return NOTHING
 
     def _forward(self, statement: Forwarded, in_parts: bool) -> Iterator[StatementResult]:
         if (runs_alone := self._listed_apart(statement)) is not None:
@@ -173,21 +153,15 @@ class Session:
             return table
         return None
 
-    def _put_in_use(self, statement: CreateModel | ImportModel | RestoreVersion) -> Version:
+    def _put_in_use(self, act: Callable[[Any], Version], statement: ast.OfModel) -> Rows:
         before = self.catalog.find(statement.name.text)
-        match statement:
-            case CreateModel():
-                version = self._create(statement)
-            case ImportModel():
-                version = self._import(statement)
-            case RestoreVersion():
-                version = self._restore(statement)
+        version = act(statement)
         if before and before.definition.arguments != version.definition.arguments:
             with self._workspace(anywhere=True, quiet=True) as workspace:
                 workspace.functions.warn_of_new_arguments(before.definition, version.definition)
-        return version
+        return listings.created(version)
 
-    def _restore(self, statement: RestoreVersion) -> Version:
+    def _restore(self, statement: ast.RestoreVersion) -> Version:
         self._require(statement.name)
         number: Any = statement.number
         if isinstance(number, Forwarded):
@@ -197,7 +171,7 @@ class Session:
                 raise InputError("the query must give one version's number")
         return self.catalog.restore(statement.name.text, number)
 
-    def _create(self, statement: CreateModel) -> Version:
+    def _create(self, statement: ast.CreateModel) -> Version:
         name = statement.name
         if (statement.or_replace or self.catalog.find(name.text) is None) and (
             version := self._train(statement)
@@ -208,7 +182,7 @@ class Session:
         cause = f"model {name.text!r} exists; CREATE OR REPLACE MODEL stores a new version of it"
         raise StatementError(cause, name.offset)
 
-    def _train(self, statement: CreateModel) -> Version | None:
+    def _train(self, statement: ast.CreateModel) -> Version | None:
         with self._workspace(anywhere=True) as workspace:
             database = workspace.database
             workspace.functions.check_name_is_free(statement.name)
@@ -221,7 +195,7 @@ class Session:
                 # The model is written once, after all else, so a failure costs nothing stored.
                 return self.catalog.add(*trained, replace=statement.or_replace, also=run.succeed)
 
-    def _import(self, statement: ImportModel) -> Version:
+    def _import(self, statement: ast.ImportModel) -> Version:
         from gpugnok.sqlgate.execute.transfer import imported
 
         with self._workspace(anywhere=True, quiet=True) as workspace:
@@ -232,7 +206,7 @@ class Session:
         assert version is not None
         return version
 
-    def _transfer_database(self, statement: TransferDatabase) -> None:
+    def _transfer_database(self, statement: ast.TransferDatabase) -> None:
         from gpugnok.sqlgate.execute.transfer import with_models
 
         models = with_models(self.catalog, statement.whole.verb, _file(statement.folder))
@@ -274,7 +248,10 @@ class Session:
         from gpugnok.sqlgate.execute.workspace import QueryContext
 
         self._scratch = self._scratch or Scratch()
-        return QueryContext(path, self._scratch, self.catalog, self._device, frames)
+        workspace = QueryContext(path, self._scratch, self.catalog, self._device)
+        for name, frame in frames.items():
+            workspace.database.register(name, frame)
+        return workspace
 
 
 def _file(path: Span) -> Path:

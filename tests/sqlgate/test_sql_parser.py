@@ -208,7 +208,7 @@ def test_a_mangled_statement_parses_or_is_refused_with_a_place(whole):
         try:
             for statement in parse(text):
                 if isinstance(statement, Forwarded):
-                    first_call(statement)
+                    first_call(statement, lambda name: False)
         except StatementError as error:
             assert 0 <= error.offset <= len(text)
             refused += 1

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pytest
 
 from gpugnok.cli import run
-from gpugnok.script_runner import COMMANDS
 from gpugnok.sqlgate.session import Session
 from gpugnok.sqlgate.shell.output import write_table
 from gpugnok.sqlgate.shell.repl import completions
@@ -97,7 +96,7 @@ def test_functions_and_commands_are_completed():
             ("", ".mo", [".mode", ".models"]),
             (".mode ", "j", ["json"]),
         ]:
-            assert completions(session, before, word, COMMANDS) == expected
+            assert completions(session, before, word) == expected
 
 
 def test_bigquerys_spelling_gets_ours_unless_it_is_the_users_own():

@@ -11,6 +11,7 @@ from gpugnok.data.sql_text import identifier, list_literal, literal
 from gpugnok.data.sql_types import ALL_FAMILIES, NUMBERS, family, fetched_type, holds
 from gpugnok.data.transform import Transform, columns_read
 from gpugnok.errors import InputError, StatementWarning, warn
+from gpugnok.estimators.shared.forecasting import SeriesColumns
 from gpugnok.estimators.shared.tasks import CLASSIFICATION, FORECASTING, SUPERVISED
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.options import Options
@@ -57,6 +58,9 @@ class Roles:
         roles = replace(self, types=self.types | made, features=list(made))
         _check_types(roles, is_series=False)
         return roles
+
+    def series(self) -> SeriesColumns:
+        return SeriesColumns(self.features, self.label, self.time, self.regressors)
 
     def stored_type(self, name: str) -> str:
         return "VARCHAR" if family(self.types[name]) == "text" else str(self.types[name])
@@ -109,8 +113,12 @@ def assign_roles(rows: DuckDBPyRelation, statement: CreateModel, options: Option
         label = _label(free, others)
         free.remove(label)
         taken[label] = "label"
-    if is_series and free:
-        _refuse_or_skip(free, time)
+    if is_series and (spare := ", ".join(map(repr, free))):
+        if time is None:
+            cause = "no column is named as the time"
+            raise InputError(f"{cause}; write OPTIONS (time = …) for one of {spare}")
+        cause = f"the forecast does not use {spare}"
+        warn(f"{cause}; OPTIONS (regressors = […]) would", StatementWarning)
     if not is_series and not free:
         raise InputError("the query has no column left to learn from")
 
@@ -173,10 +181,8 @@ def argument_names(database: Database, statement: CreateModel, roles: Roles) -> 
     return list(names.values())
 
 
-def return_type(database: Database, written: Span | None, own: str, values: list[Any]) -> str:
+def return_type(database: Database, written: Span, own: str, values: list[Any]) -> str:
     """The type that `RETURNS` names, if each of these predictions survives the trip through it."""
-    if written is None:
-        return own
     declared = database.resolve_type(written)
     item = dict(declared.children)["child"] if declared.id == "list" else declared
     fits = isinstance(item, DuckDBPyType) and item.id != "enum" and family(item) is not None
@@ -203,15 +209,6 @@ def _label(free: list[str], others: int | None) -> str:
     raise InputError(
         f"no column is named as the label; write OPTIONS (label = {example}), or select it AS label"
     )
-
-
-def _refuse_or_skip(spare: list[str], time: str | None) -> None:
-    names = ", ".join(map(repr, spare))
-    if time is None:
-        raise InputError(
-            f"no column is named as the time; write OPTIONS (time = …) for one of {names}"
-        )
-    warn(f"the forecast does not use {names}; OPTIONS (regressors = […]) would", StatementWarning)
 
 
 def _check_types(roles: Roles, is_series: bool) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 _INTERRUPT_EVERY_SECONDS = 0.05
 _OUTPUT_ROWS = 1 << 16
+_new_worker = partial(ThreadPoolExecutor, 1, "gpugnok-query")
 _OWN = "SELECT database_name, path FROM duckdb_databases() WHERE database_name = current_database()"
 _LOCK_CONFLICT = re.compile("Could not set lock on file|used by another process")
 
@@ -123,10 +125,16 @@ class Database:
             self._connection.register(name, frame)
         self.frames[name] = frame
 
-    def unregister(self, name: str) -> None:
-        self.frames.pop(name, None)
-        with suppress(duckdb.Error):  # a failed transaction drops it by its rollback
-            self._connection.unregister(name)
+    @contextmanager
+    def registered(self, rows: object) -> Iterator[str]:
+        """A name for the rows, while the block lasts."""
+        with self._translated():
+            self._connection.register(name := f"gpugnok_scored_{secrets.token_hex(4)}", rows)
+        try:
+            yield name
+        finally:
+            with suppress(duckdb.Error):  # a failed transaction drops it by its rollback
+                self._connection.unregister(name)
 
     def add_function(self, name: str, function: Callable[..., pa.Array], returns: str) -> None:
         """Define a function of any Arrow arguments, NULLs included."""
@@ -206,10 +214,6 @@ class Database:
             _, location = _read_error(error)
             return location and (location[0] - len(prefix), location[1])
         return None
-
-
-def _new_worker() -> Executor:
-    return ThreadPoolExecutor(1, "gpugnok-query")
 
 
 def _fetch(relation: duckdb.DuckDBPyRelation | None) -> pa.Table:

@@ -14,7 +14,7 @@ from gpugnok.sqlgate.catalog.definition import Definition
 from gpugnok.sqlgate.catalog.listings import METRICS, Listing
 from gpugnok.sqlgate.execute.database import Database
 from gpugnok.sqlgate.execute.scoring import StoredModel, measured
-from gpugnok.sqlgate.execute.streaming import model_rows, registered
+from gpugnok.sqlgate.execute.streaming import model_rows
 from gpugnok.sqlgate.parse.statements import Forwarded
 
 FUNCTIONS = ("evaluate", "confusion_matrix", "roc_curve")
@@ -28,7 +28,7 @@ def of_rows(
         evaluation = model.evaluate(batches)
     if function == "roc_curve" and (curve := evaluation.roc_curve):  # it may be long
         points = pa.table([pa.array(part, from_pandas=True) for part in curve], curve._fields)
-        return f"FROM {registered(database, points, cleanup)}"
+        return f"FROM {cleanup.enter_context(database.registered(points))}"
     return stored(replace(model.definition, **measured(evaluation, "given rows")), function)
 
 

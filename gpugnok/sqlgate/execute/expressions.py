@@ -25,6 +25,11 @@ def prediction(definition: Definition, value: str, values: str) -> str:
     return f"CAST({values if definition.task == PROJECTION else value} AS {definition.returns})"
 
 
+def own_return_type(task: str, label_type: str) -> str:
+    types = {CLASSIFICATION: label_type, CLUSTERING: "INTEGER", PROJECTION: "DOUBLE[]"}
+    return types.get(task, "DOUBLE")
+
+
 def probabilities(definition: Definition, values: str) -> str:
     return f"map({_classes(definition)}, {values})"
 

@@ -32,8 +32,8 @@ from gpugnok.sqlgate.parse.statements import Forwarded, Span
 if TYPE_CHECKING:
     from gpugnok.sqlgate.execute.scoring import StoredModel
 
-# Calls that DuckDB's parser rewrites, and that none of its tables list.
-_UNLISTED_BUILT_INS = ("construct_array", "date", "ifnull", "try", "unlist")
+# Calls that DuckDB's parser or the gate rewrites, and that none of DuckDB's tables list.
+_UNLISTED_BUILT_INS = ("construct_array", "date", "ifnull", "predict", "try", "unlist")
 _TRANSACTION_ENDS = ("COMMIT", "END", "ROLLBACK", "ABORT")
 _BRING_DEFINITIONS = ("ATTACH", "IMPORT")
 _DEFINITIONS = (
@@ -68,7 +68,6 @@ class ModelFunctions:
             "weights": ("model", self._weights),
             "trials": ("model", self._trials),
             "forecast": ("model, h, level := 0.95", self._forecast),
-            "predict": ("model, rows", self._misused_predict),
         }
         for name, (parameters, _) in self._tables.items():
             given = [literal(name), *filter(None, parameters.partition(" :=")[:1])]
@@ -222,9 +221,6 @@ class ModelFunctions:
         from gpugnok.sqlgate.execute.series import forecast
 
         return select(forecast(self._model(version), h, level))
-
-    def _misused_predict(self, version: Version, rows: Any) -> str:
-        raise InputError("predict takes a model's name in plain quotes: predict('name', rows)")
 
     def _model(self, version: Version) -> "StoredModel":
         from gpugnok.sqlgate.execute.transfer import load

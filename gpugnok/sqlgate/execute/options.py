@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpugnok.estimators.interface import takes_offset
-from gpugnok.estimators.registry import ModelType
+from gpugnok.estimators.registry import ModelType, model_types
 from gpugnok.estimators.shared.tasks import CLASSIFICATION, FORECASTING, REGRESSION, SUPERVISED
 from gpugnok.search.scorers import SCORERS
 from gpugnok.sqlgate.parse.positions import StatementError, suggestion
-from gpugnok.sqlgate.parse.statements import Grid, Option, Value
+from gpugnok.sqlgate.parse.statements import Grid, Option, Span, Value
 
 Rule = tuple[Callable[[Value], bool], str]
 
@@ -147,7 +147,11 @@ def option_names(kind: ModelType) -> dict[str, str]:
     return main_names | {spelt: name for spelt, name in spellings.items() if name in main_names}
 
 
-def read_options(written: list[Option], kind: ModelType) -> Options:
+def read_options(written: list[Option], model_type: Span) -> Options:
+    name, known = model_type.text.lower(), model_types()
+    if (kind := known.get(name)) is None:
+        cause = f"unknown model type {name!r}{suggestion(name, known)}; the types are"
+        raise StatementError(f"{cause} {', '.join(map(repr, known))}", model_type.offset)
     main_names = option_names(kind)
     given: dict[str, Option] = {}
     for option in written:

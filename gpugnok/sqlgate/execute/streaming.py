@@ -5,7 +5,6 @@ transaction. So the rows are scored first, into a spool, which the statement the
 """
 
 import re
-import secrets
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from contextvars import copy_context
@@ -75,14 +74,8 @@ def predict(
         ),
         *(f"{sql} AS {title}" for sql, title in zip(added.values(), titles, strict=True)),
     ]
-    return f"SELECT {', '.join(selected)} FROM {registered(database, scored, cleanup)} AS scored"
-
-
-def registered(database: Database, rows: object, cleanup: ExitStack) -> str:
-    """A name for the rows, until `cleanup` is closed."""
-    database.register(name := f"gpugnok_scored_{secrets.token_hex(4)}", rows)
-    cleanup.callback(database.unregister, name)
-    return name
+    name = cleanup.enter_context(database.registered(scored))
+    return f"SELECT {', '.join(selected)} FROM {name} AS scored"
 
 
 def model_rows(

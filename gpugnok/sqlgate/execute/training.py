@@ -18,29 +18,21 @@ from gpugnok.engine.progress import progress_bar, stop_if_cancelled
 from gpugnok.engine.report import Report
 from gpugnok.errors import InputError, without_row_numbers
 from gpugnok.estimators.interface import set_feature_transform
-from gpugnok.estimators.shared import forecasting, table_training
+from gpugnok.estimators.shared import forecasting, table_training, tasks
 from gpugnok.estimators.shared.encoded import fit_encoded
 from gpugnok.estimators.shared.table_model import TableModel, positive_index
 from gpugnok.estimators.shared.table_training import SPLIT_KEY
-from gpugnok.estimators.shared.tasks import (
-    CLASSIFICATION,
-    CLUSTERING,
-    FORECASTING,
-    PROJECTION,
-    REGRESSION,
-)
 from gpugnok.estimators.storage.model_file import to_bytes
-from gpugnok.search.scorers import FoldRecorder
 from gpugnok.sqlgate.catalog.definition import Definition, now
 from gpugnok.sqlgate.execute import searching
 from gpugnok.sqlgate.execute.columns import Roles, argument_names, assign_roles, return_type
 from gpugnok.sqlgate.execute.database import Database
+from gpugnok.sqlgate.execute.expressions import own_return_type
 from gpugnok.sqlgate.execute.holdout import read_holdout, split_key
-from gpugnok.sqlgate.execute.model_types import model_type, own_return_type
 from gpugnok.sqlgate.execute.options import Options, read_options
 from gpugnok.sqlgate.execute.scoring import StoredModel, measured
 from gpugnok.sqlgate.execute.transfer import described_transform, learnt_facts
-from gpugnok.sqlgate.parse.positions import StatementError, placed
+from gpugnok.sqlgate.parse.positions import StatementError
 from gpugnok.sqlgate.parse.statements import CreateModel, Forwarded
 
 _ANY_NUMBER = 1234.5678901234567
@@ -58,9 +50,8 @@ def train(
     progress: bool,
 ) -> tuple[Definition, bytes]:
     """The new model's catalog entry, and its model file. `query` is the statement's, rewritten."""
-    with placed(statement.type.offset):
-        kind = model_type(type_name := statement.type.text.lower())
-    options = read_options(statement.options, kind)
+    options = read_options(statement.options, statement.type)
+    type_name = statement.type.text.lower()
     with _blaming(options, query):
         source = database.bind(query)
         roles = assign_roles(source, statement, options)
@@ -73,7 +64,7 @@ def train(
         relation, size = source.project(", ".join(selected)), batch_rows(len(selected))
         roles = roles.transformed()
         with closing(database.batches(relation, query, size)) as batches:
-            series = _series_columns(roles) if FORECASTING in kind.classes else None
+            series = roles.series() if tasks.FORECASTING in options.kind.classes else None
             parts_read = transformed(
                 batches, roles.transform, [roles.label, roles.weight, SPLIT_KEY]
             )
@@ -86,9 +77,10 @@ def train(
         options = replace(options, features=roles.features, positive=positive)
         estimator = options.estimator(type_name, task, device)
         label_type = "DOUBLE" if roles.label is None else roles.stored_type(roles.label)
-        own = own_return_type(task, given_label or label_type)
-        probes = _predictions(task, estimator, rows, roles, options) if statement.returns else []
-        returns = return_type(database, statement.returns, own, probes)
+        returns = own_return_type(task, given_label or label_type)
+        if statement.returns:
+            probes = _predictions(task, estimator, rows, roles, options)
+            returns = return_type(database, statement.returns, returns, probes)
 
         bar = progress_bar(type_name) if options.get("verbose", progress) else nullcontext()
         numbering = without_row_numbers() if dropped or holdout else nullcontext()
@@ -132,7 +124,10 @@ def train(
         )
         if report["faults"]:  # that device has had its chance, and its warning
             estimator.device = "cpu"
-        definition = _evaluated(StoredModel(definition, estimator), rows, test, folds)
+        model = StoredModel(definition, estimator)
+        definition = replace(definition, sensitivities=table_training.sensitivities(model, rows))
+        evaluation = table_training.assess(model, rows, test, folds.evaluation if folds else None)
+        definition = replace(definition, prior=list(model.prior), **measured(*evaluation))
         if roles.transform:  # only now, as the rows so far were its results
             set_feature_transform(estimator, roles.transform)
             made = described_transform(estimator)
@@ -156,17 +151,17 @@ def _blaming(options: Options, query: Forwarded) -> Iterator[None]:
 
 
 def _task(options: Options, roles: Roles, rows: Source) -> str:
-    tasks = list(options.kind.classes)
-    if (task := options.get("task")) not in (None, *tasks):
-        raise options.refusal("task", f"this type does {tasks[0]} only")
-    if roles.label is None or tasks == [FORECASTING]:
-        return tasks[0]
+    possible = list(options.kind.classes)
+    if (task := options.get("task")) not in (None, *possible):
+        raise options.refusal("task", f"this type does {possible[0]} only")
+    if roles.label is None or possible == [tasks.FORECASTING]:
+        return possible[0]
     kind = family(roles.types[roles.label])
-    if task is None and len(tasks) > 1:
+    if task is None and len(possible) > 1:
         is_class = kind in ("text", "boolean") or table_training.is_zero_or_one(rows, roles.label)
-        task = CLASSIFICATION if is_class else REGRESSION
-    task = task or tasks[0]
-    if task == REGRESSION and kind == "text":
+        task = tasks.CLASSIFICATION if is_class else tasks.REGRESSION
+    task = task or possible[0]
+    if task == tasks.REGRESSION and kind == "text":
         raise InputError(
             f"column {roles.label!r}, the label, is text, and regression needs numbers;"
             " convert it, or use a type that classifies"
@@ -178,7 +173,7 @@ def _positive(task: str, rows: Source, roles: Roles, options: Options) -> int:
     """The index of the positive class."""
     if "positive_class" not in options.given:
         return 1
-    classes = table_training.classes(rows, str(roles.label)) if task == CLASSIFICATION else []
+    classes = table_training.classes(rows, str(roles.label)) if task == tasks.CLASSIFICATION else []
     return positive_index(classes, options.get("positive_class"))
 
 
@@ -186,16 +181,12 @@ def _predictions(
     task: str, estimator: Any, rows: Source, roles: Roles, options: Options
 ) -> list[Any]:
     """Enough of them to tell whether a type holds them all."""
-    if task == CLASSIFICATION:
+    if task == tasks.CLASSIFICATION:
         return table_training.classes(rows, str(roles.label))
-    if task == CLUSTERING:
+    if task == tasks.CLUSTERING:
         counts = options.grid().get("n_clusters", [estimator.n_clusters])
         return [*(k - 1 for k in counts if is_count(k)), 0]
-    return [[_ANY_NUMBER] if task == PROJECTION else _ANY_NUMBER]
-
-
-def _series_columns(roles: Roles) -> forecasting.SeriesColumns:
-    return forecasting.SeriesColumns(roles.features, roles.label, roles.time, roles.regressors)
+    return [[_ANY_NUMBER] if task == tasks.PROJECTION else _ANY_NUMBER]
 
 
 def _fit(estimator: Any, rows: Source, roles: Roles, options: Options) -> int:
@@ -211,12 +202,3 @@ def _fit(estimator: Any, rows: Source, roles: Roles, options: Options) -> int:
         dtype=options.get("dtype"),
         categorical=roles.categorical,
     )
-
-
-def _evaluated(
-    model: StoredModel, rows: Source, test: Source | None, folds: FoldRecorder | None
-) -> Definition:
-    sensitivities = table_training.sensitivities(model, rows)
-    evaluation = table_training.assess(model, rows, test, folds.evaluation if folds else None)
-    learnt = {"prior": list(model.prior), "sensitivities": sensitivities, **measured(*evaluation)}
-    return replace(model.definition, **learnt)

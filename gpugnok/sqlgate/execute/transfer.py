@@ -17,7 +17,7 @@ from gpugnok.estimators.storage import exporting, model_file
 from gpugnok.sqlgate.catalog import listings
 from gpugnok.sqlgate.catalog.definition import Definition, now
 from gpugnok.sqlgate.catalog.store import SUFFIX, Catalog, Version
-from gpugnok.sqlgate.execute.model_types import own_return_type
+from gpugnok.sqlgate.execute.expressions import own_return_type
 from gpugnok.sqlgate.execute.scoring import StoredModel
 from gpugnok.sqlgate.execute.series import time_type
 from gpugnok.sqlgate.parse.lexer import fold

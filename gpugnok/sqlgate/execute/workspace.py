@@ -1,6 +1,6 @@
 """One DuckDB connection with the gate's functions in it: where queries run and models train."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -18,20 +18,11 @@ from gpugnok.sqlgate.parse.statements import QUERY_VERBS, Forwarded
 
 
 class QueryContext:
-    def __init__(
-        self,
-        path: Path | None,
-        scratch: Scratch,
-        catalog: Catalog,
-        device: str,
-        frames: Mapping[str, object],
-    ) -> None:
+    def __init__(self, path: Path | None, scratch: Scratch, catalog: Catalog, device: str) -> None:
         self._catalog, self._device = catalog, device
         self._scratch = scratch  # its folder goes when nothing refers to it
         self.database = Database(path, scratch.path)
         self.functions = ModelFunctions(self.database, catalog)
-        for name, frame in frames.items():
-            self.database.register(name, frame)
 
     def close(self) -> None:
         self.database.close()

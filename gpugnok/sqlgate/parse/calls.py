@@ -81,9 +81,7 @@ def with_listings(statement: Forwarded, is_users: Callable[[str], bool]) -> Forw
     return statement
 
 
-def first_call(
-    statement: Forwarded, is_users: Callable[[str], bool] = lambda name: False
-) -> Call | None:
+def first_call(statement: Forwarded, is_users: Callable[[str], bool]) -> Call | None:
     """The call that ends first, whose rows therefore depend on no other call. `is_users` tells
     whether the user has a function of some name, which goes before one that is not reserved."""
     if not _MAYBE.search(statement.text):
@@ -100,10 +98,10 @@ def first_call(
         elif words[at] == "WITH" and _starts_expressions(words[at + 1 : at + 4]):
             levels[-1].with_start = token.start
         elif token.nesting < 0 and len(levels) > 1:
-            inner, level = levels.pop(), levels[-1]
-            opened = inner.opened
+            level, inner = levels[-2:]
             if _is_call(tokens, words, inner, is_users):
-                return _call(statement, tokens, words, inner, at, levels)
+                return _call(statement, tokens, words, at, levels)
+            opened = levels.pop().opened
             if level.with_start is not None and words[opened - 1] in ("AS", "MATERIALIZED"):
                 level.visible = slice(level.with_start, token.end)
                 level.with_start = level.with_start if words[at + 1] == "," else None
@@ -160,13 +158,9 @@ def _is_bare(word: str) -> bool:
 
 
 def _call(
-    statement: Forwarded,
-    tokens: list[Token],
-    words: list[str],
-    inner: _Level,
-    closed: int,
-    levels: list[_Level],
+    statement: Forwarded, tokens: list[Token], words: list[str], closed: int, levels: list[_Level]
 ) -> Call:
+    *levels, inner = levels
     opened = inner.opened
     head, name = tokens[opened - 1], tokens[opened + 1]
     signature = SIGNATURES[function := head.text.lower()]

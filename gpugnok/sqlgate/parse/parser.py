@@ -1,26 +1,9 @@
 """Recursive descent over the gate's statements. All other SQL is forwarded unread."""
 
+from gpugnok.sqlgate.parse import statements as ast
 from gpugnok.sqlgate.parse.lexer import Token, fold, split, unquote
 from gpugnok.sqlgate.parse.positions import StatementError
-from gpugnok.sqlgate.parse.statements import (
-    Argument,
-    CancelTraining,
-    CreateModel,
-    DescribeModel,
-    DropModel,
-    ExportModel,
-    Forwarded,
-    Grid,
-    ImportModel,
-    Option,
-    RenameModel,
-    RestoreVersion,
-    ShowModels,
-    Span,
-    Statement,
-    TransferDatabase,
-    Value,
-)
+from gpugnok.sqlgate.parse.statements import Forwarded, Span, Statement, Value
 
 MAX_LIST_DEPTH = 8
 MAX_NUMBER_LENGTH = 100
@@ -54,56 +37,56 @@ class _Parser:
             return self._create_model(offset, or_replace=True)
         if self._accept("DROP", "MODEL"):
             if_exists = self._accept("IF", "EXISTS")
-            return self._finished(DropModel(offset, self._model_name(), if_exists))
+            return self._finished(ast.DropModel(offset, self._model_name(), if_exists))
         if self._accept("SHOW", "MODELS"):
-            return self._finished(ShowModels(offset))
+            return self._finished(ast.ShowModels(offset))
         # `DESCRIBE model` and `DESCRIBE model.t` are about the user's tables.
         if self._peek(2).kind != "symbol" and self._accept("DESCRIBE", "MODEL"):
-            return self._finished(DescribeModel(offset, self._model_name()))
+            return self._finished(ast.DescribeModel(offset, self._model_name()))
         if self._accept("ALTER", "MODEL"):
             return self._finished(self._alter_model(offset, self._model_name()))
         if self._accept("EXPORT", "MODEL"):
             return self._finished(self._export_model(offset, self._model_name(), self._path("TO")))
         if self._accept("IMPORT", "MODEL"):
-            return self._finished(ImportModel(offset, self._model_name(), self._path("FROM")))
+            return self._finished(ast.ImportModel(offset, self._model_name(), self._path("FROM")))
         whole = self._rest()
         if self._accept("EXPORT", "DATABASE") or self._accept("IMPORT", "DATABASE"):
             database = unquote(self._take()) if self._peek(1).keyword == "TO" else None
             self._accept("TO")
             if self._peek().text.startswith("'"):
-                return TransferDatabase(offset, self._string("a folder"), whole, database)
+                return ast.TransferDatabase(offset, self._string("a folder"), whole, database)
         return whole
 
     def _alter_model(self, offset: int, name: Span) -> Statement:
         if self._accept("CANCEL", "TRAINING"):
-            return CancelTraining(offset, name)
+            return ast.CancelTraining(offset, name)
         if self._accept("RENAME", "TO"):
-            return RenameModel(offset, name, self._model_name())
+            return ast.RenameModel(offset, name, self._model_name())
         if not self._accept("RESTORE", "VERSION"):
             raise self._unexpected("CANCEL TRAINING, RESTORE VERSION or RENAME TO")
         if self._peek().text == "(":
             query, self._index = self._rest(), len(self._tokens)
-            return RestoreVersion(offset, name, query)
+            return ast.RestoreVersion(offset, name, query)
         digits = self._peek().text
         if self._peek().kind != "number" or not digits.isdigit() or len(digits) > 18:
             raise self._unexpected("a version's number, or (a query of one)")
-        return RestoreVersion(offset, name, int(self._take().text))
+        return ast.RestoreVersion(offset, name, int(self._take().text))
 
-    def _export_model(self, offset: int, name: Span, path: Span) -> ExportModel:
+    def _export_model(self, offset: int, name: Span, path: Span) -> ast.ExportModel:
         if not self._accept("("):
-            return ExportModel(offset, name, path)
+            return ast.ExportModel(offset, name, path)
         self._expect("FORMAT", "FORMAT onnx")
         if fold(self._peek().text) not in ("onnx", "'onnx'"):
             raise self._unexpected("onnx, the one format besides gpugnok's own")
         self._take()
         self._expect(")", "')'")
-        return ExportModel(offset, name, path, as_onnx=True)
+        return ast.ExportModel(offset, name, path, as_onnx=True)
 
     def _path(self, preposition: str) -> Span:
         self._expect(preposition, f"{preposition} 'file'")
         return self._string("a file's name in single quotes")
 
-    def _create_model(self, offset: int, *, or_replace: bool) -> CreateModel:
+    def _create_model(self, offset: int, *, or_replace: bool) -> ast.CreateModel:
         condition = self._peek()
         if_not_exists = self._accept("IF", "NOT", "EXISTS")
         if or_replace and if_not_exists:
@@ -120,7 +103,7 @@ class _Parser:
         if self._peek() is self._end:
             raise self._unexpected("the training query")
         head = offset, name, or_replace, if_not_exists, signature, returns, transform
-        return CreateModel(*head, model_type, options, self._rest())
+        return ast.CreateModel(*head, model_type, options, self._rest())
 
     def _transform(self) -> dict[str, Span]:
         self._expect("(", "'(' and the features, as in TRANSFORM (ln(age) AS age, town)")
@@ -147,14 +130,14 @@ class _Parser:
             raise StatementError("a model's name has no schema or database", name.offset)
         return name
 
-    def _signature(self) -> list[Argument]:
+    def _signature(self) -> list[ast.Argument]:
         arguments = [self._argument()]
         while self._accept(","):
             arguments.append(self._argument())
         self._expect(")", "',' or ')'")
         return arguments
 
-    def _argument(self) -> Argument:
+    def _argument(self) -> ast.Argument:
         first, second = self._peek(), self._peek(1)
         stops = ("RETURNS", "TYPE")
         named = (
@@ -163,7 +146,7 @@ class _Parser:
             and (first.keyword, second.keyword) not in _TWO_WORD_TYPES
         )
         name = self._name("an argument's name or type") if named else None
-        return Argument(name, self._type(until=stops))
+        return ast.Argument(name, self._type(until=stops))
 
     def _type(self, *, until: tuple[str, ...]) -> Span:
         """The text of a type, for DuckDB to interpret."""
@@ -182,9 +165,9 @@ class _Parser:
             raise self._unexpected(expected)
         return Span(self._script[first.start : self._peek(-1).end], first.start)
 
-    def _options(self) -> list[Option]:
+    def _options(self) -> list[ast.Option]:
         self._expect("(", "'(' and the options")
-        options: list[Option] = []
+        options: list[ast.Option] = []
         while not self._accept(")"):
             key = self._name("an option's name")
             self._expect("=", f"'=' and a value for {key.text}")
@@ -194,16 +177,16 @@ class _Parser:
                 else self._value(0)
             )
             text = self._script[key.offset : self._peek(-1).end]
-            options.append(Option(Span(fold(key.text), key.offset), value, text))
+            options.append(ast.Option(Span(fold(key.text), key.offset), value, text))
             if self._peek().keyword != ")":
                 self._expect(",", "',' or ')'")
         return options
 
-    def _grid(self) -> Grid:
+    def _grid(self) -> ast.Grid:
         opening, values = self._peek(), self._value(0)
         if not isinstance(values, list) or not values:
             raise StatementError("GRID needs at least one value", opening.start)
-        return Grid(values)
+        return ast.Grid(values)
 
     def _value(self, depth: int) -> Value:
         token = self._peek()

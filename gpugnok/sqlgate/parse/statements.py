@@ -67,8 +67,12 @@ class Forwarded(Statement):
 
 
 @dataclass(frozen=True)
-class CreateModel(Statement):
+class OfModel(Statement):
     name: Span
+
+
+@dataclass(frozen=True)
+class CreateModel(OfModel):
     or_replace: bool
     if_not_exists: bool
     signature: list[Argument] | None
@@ -81,43 +85,36 @@ class CreateModel(Statement):
 
 
 @dataclass(frozen=True)
-class DropModel(Statement):
-    name: Span
+class DropModel(OfModel):
     if_exists: bool
 
 
-@dataclass(frozen=True)
-class DescribeModel(Statement):
-    name: Span
+class DescribeModel(OfModel):
+    """`DESCRIBE MODEL name`."""
+
+
+class CancelTraining(OfModel):
+    """`ALTER MODEL name CANCEL TRAINING`."""
 
 
 @dataclass(frozen=True)
-class CancelTraining(Statement):
-    name: Span
-
-
-@dataclass(frozen=True)
-class RestoreVersion(Statement):
-    name: Span
+class RestoreVersion(OfModel):
     number: int | Forwarded
 
 
 @dataclass(frozen=True)
-class RenameModel(Statement):
-    name: Span
+class RenameModel(OfModel):
     other: Span
 
 
 @dataclass(frozen=True)
-class ExportModel(Statement):
-    name: Span
+class ExportModel(OfModel):
     path: Span
     as_onnx: bool = False
 
 
 @dataclass(frozen=True)
-class ImportModel(Statement):
-    name: Span
+class ImportModel(OfModel):
     path: Span
 
 
@@ -130,6 +127,5 @@ class TransferDatabase(Statement):
     database: str | None  # that of `EXPORT DATABASE name TO`
 
 
-@dataclass(frozen=True)
 class ShowModels(Statement):
-    pass
+    """`SHOW MODELS`."""

@@ -14,13 +14,14 @@ from gpugnok.sqlgate.execute.options import option_names
 from gpugnok.sqlgate.parse.calls import SIGNATURES
 from gpugnok.sqlgate.parse.lexer import is_complete
 from gpugnok.sqlgate.session import Session
-
-Commands = dict[str, tuple[str, str]]  # each dot command's argument, and what it does
+from gpugnok.sqlgate.shell.commands import COMMANDS
 
 _HISTORY_LENGTH = 1000
 _LINE_BREAK = "\x1e"  # in the history file, which has a line for each statement
 _LEAVING = ("exit", "quit")
 _OF_MODELS = (*SIGNATURES, "model_versions")
+_COLUMNS = "SELECT unnest([table_name, column_name]) FROM duckdb_columns() WHERE NOT internal"
+_FUNCTIONS = r"SELECT function_name AS f FROM duckdb_functions() WHERE f ~ '[a-z]\w*'"
 _WORDS = """
     ALTER AS CANCEL COPY CREATE DESCRIBE DISTINCT DROP EXISTS EXPORT FROM GRID GROUP HAVING IMPORT
     INSERT JOIN LIMIT MODEL MODELS OPTIONS ORDER REPLACE RESTORE RETURNS SELECT SHOW SUMMARIZE TABLE
@@ -29,11 +30,11 @@ _WORDS = """
 """
 
 
-def statements(session: Session, tell: Callable[[str], None], commands: Commands) -> Iterator[str]:
+def statements(session: Session, tell: Callable[[str], None]) -> Iterator[str]:
     """What the user types, as each statement is completed."""
     script = ""
     with _line_editing(
-        lambda before, word: completions(session, script + before, word, commands)
+        lambda before, word: completions(session, script + before, word)
     ) as remember:
         while True:
             try:
@@ -54,14 +55,14 @@ def statements(session: Session, tell: Callable[[str], None], commands: Commands
                 script = ""
 
 
-def completions(session: Session, before: str, word: str, commands: Commands) -> list[str]:
+def completions(session: Session, before: str, word: str) -> list[str]:
     """What `word` may become, after the text `before`."""
     typed = re.search(r"(?is).*\bTYPE\s*'(\w+)'\s*OPTIONS\s*\((?:[^()]|\([^()]*\))*$", before)
     called = re.search(r"(\w+)\s*\(\s*'$", before)
     if not before.strip() and word.startswith("."):
-        known = list(commands)
+        known = list(COMMANDS)
     elif before.strip() in (".mode", ".timer"):
-        known = commands[before.strip()][0].split("|")
+        known = COMMANDS[before.strip()][0].split("|")
     elif re.search(r"(?i)\bTYPE\s*'$", before):
         known = list(model_types())
     elif re.search(r"(?i)\bMODEL\s+$", before) or (called and called[1].lower() in _OF_MODELS):
@@ -75,13 +76,13 @@ def completions(session: Session, before: str, word: str, commands: Commands) ->
         # Readline closes the quote after a lone match, and a folder's name is not the end.
         known += [f"{name}*" for name in known if name.endswith("/")]
     else:
-        names = (*session.catalog.names(), *session.table_and_column_names())
+        names = (*session.catalog.names(), *session.look_up(_COLUMNS))
         # Else CREA and FRO would have many endings.
         is_keyword = word.isupper() and any(each.startswith(word) for each in _WORDS.split())
-        functions = () if is_keyword else (*_OF_MODELS, *session.function_names())
+        functions = () if is_keyword else (*_OF_MODELS, *session.look_up(_FUNCTIONS))
         known = [
             *_WORDS.split(),
-            *(f"{name}(" for name in functions),
+            *(f"{name}(" for name in functions if not name.startswith("gpugnok_")),
             *(name if name.isidentifier() else identifier(name) for name in names),
         ]
     return sorted(

@@ -2,7 +2,7 @@
 
 Run it once for each format that is released. The folders that it has written never change, so
 types that join a format later get their own, with no catalog: `python record.py 1-NAME TYPE...`.
-Format 3 is that of a `TRANSFORM`: `python record.py 3 ridge decision_tree_regressor`.
+Format 3 is that of a `TRANSFORM`: `python record.py 3`, whose catalog has such models too.
 """
 
 import copy
@@ -45,6 +45,23 @@ _TRAINING = """
     CREATE MODEL sales TYPE 'arima' OPTIONS (time = 'day', series = 'town', order = [1, 0, 0])
       AS SELECT town, day, y FROM t;
 """
+_TRANSFORM_QUERIES = [
+    "SELECT mood(a, town, day), mood_proba(a, town, day)['low'] FROM t LIMIT 9",
+    "SELECT probability, contributions['a'] FROM explain_predict('mood', t) LIMIT 9",
+    "SELECT probability FROM predict('mood', t, version := 1) LIMIT 9",
+    "SELECT version, in_use, metrics['recall'] FROM model_versions('mood')",
+    "FROM confusion_matrix('mood')",
+    "SELECT true_positive_rate, false_positive_rate FROM roc_curve('mood') LIMIT 9",
+    "SELECT feature, category, weight FROM weights('mood')",
+]
+_TRANSFORM_TRAINING = """
+    CREATE VIEW labelled AS SELECT a, town, day, if(y > 1, 'high', 'low') AS label FROM t;
+    CREATE MODEL mood TRANSFORM (a, town, year(day) AS year) TYPE 'decision_tree'
+      OPTIONS (max_depth = 2) AS FROM labelled;
+    CREATE OR REPLACE MODEL mood TRANSFORM (exp(a) AS a, lower(town) AS town, month(day) AS month)
+      TYPE 'logistic_regression' OPTIONS (positive_class = 'high', test_fraction = 0.2)
+      AS FROM labelled;
+"""
 
 
 def answer(model, rows):
@@ -76,9 +93,10 @@ def _dated_answer(model, rows):
     return [plain(model.summary()), p_values, forecasts(model), forecasts(updated)]
 
 
-def results(gate, rows):
+def results(gate, rows, folder):
     gate.register("t", rows)
-    return [[column.to_pylist() for column in gate.sql(query).columns] for query in QUERIES]
+    queries = _TRANSFORM_QUERIES if folder.name == "3" else QUERIES
+    return [[column.to_pylist() for column in gate.sql(query).columns] for query in queries]
 
 
 def _rows():
@@ -152,9 +170,10 @@ def _record_catalog(folder, rows):
     database = folder / "catalog.duckdb"
     with gg.connect(database) as gate:
         gate.register("t", rows)
-        gate.sql(_TRAINING)
-        expected = results(gate, rows)
-        gate.sql("ALTER MODEL groups RESTORE VERSION 2")
+        gate.sql(_TRANSFORM_TRAINING if folder.name == "3" else _TRAINING)
+        expected = results(gate, rows, folder)
+        if folder.name != "3":
+            gate.sql("ALTER MODEL groups RESTORE VERSION 2")
     database.unlink()  # it has no tables, and its format is DuckDB's own
     with closing(sqlite3.connect(f"{database}.models")) as catalog:
         catalog.execute("VACUUM")

@@ -62,4 +62,4 @@ def test_a_catalog_answers_as_it_did(file, tmp_path):
     expected, rows = recorded(file.parent)
     shutil.copy(file, tmp_path)
     with gg.connect(tmp_path / file.stem) as gate:
-        assert_same(results(gate, rows), expected["catalog"])
+        assert_same(results(gate, rows, file.parent), expected["catalog"])

@@ -39,7 +39,9 @@ def scorer_for(estimator: Any, scoring: Any) -> Scorer:
         more = {"sample_weight": weights} if weighs and weights is not None else {}
         # As in scikit-learn, a function of a model that has no targets need not take any.
         given = (X,) if y is None and _takes_two(scorer) else (X, y)
-        return float(scorer(model, *given, **more))
+        if isinstance(found := scorer(model, *given, **more), dict):
+            raise InputError("a scorer must give one number; for several, make scoring a dict")
+        return float(found)
 
     def score(model: Any, X: Any, y: Any, weights: Array | None) -> float:
         if metric is not scorer and str(getattr(metric, "__module__", "")).startswith("sklearn."):
@@ -84,7 +86,8 @@ class CopiedTrials:
         X = X.to_arrow() if isinstance(X, Source) else rereadable(X)
         self.on_cluster = current_config().cluster is not None
         self._data = X, y, None if weights is None else as_host_array(weights, "sample_weight")
-        self._scorer, self.count = scorer_for(estimator, validation.scoring), row_count(X)
+        self._scorers = [scorer_for(estimator, scoring) for scoring in validation.scorings]
+        self.count = row_count(X)
         numbers = encode_labels(y, "y")[1] if is_classifier(estimator) else None
         self._splits = list(
             splits(validation.cv, self.count, numbers, data.groups, validation.seed)
@@ -101,8 +104,9 @@ class CopiedTrials:
         X, y, weights = self._data if fold is None else self._rows(self._splits[fold][0])
         model.fit(X, y, **({} if weights is None else {"sample_weight": weights}))
 
-    def evaluate(self, model: Any, fold: int, stops: Sequence[int]) -> list[float]:
-        return [self._scorer(model, *self._rows(self._splits[fold][1]))]
+    def evaluate(self, model: Any, fold: int, stops: Sequence[int], side: int) -> list[list[float]]:
+        rows = self._rows(self._splits[fold][side])
+        return [[scorer(model, *rows)] for scorer in self._scorers]
 
     def _rows(self, numbers: Array) -> list[Any]:
         return [take(values, numbers) for values in self._data]

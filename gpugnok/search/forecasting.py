@@ -14,7 +14,7 @@ from gpugnok.estimators.arima import ARIMA
 from gpugnok.estimators.shared.forecasting import mean_of_fitted
 from gpugnok.search.rolling import LEVEL, RollingOrigins
 from gpugnok.search.splits import held_share
-from gpugnok.search.trials import Capacity, SearchData
+from gpugnok.search.trials import VALIDATION, Capacity, SearchData
 
 _METRICS = {
     "neg_mean_absolute_error": metrics.mean_absolute_error,
@@ -31,10 +31,11 @@ _MODELS = 2
 class ForecastTrials:
     on_cluster = False
 
-    def __init__(self, first: ARIMA, data: SearchData, scoring: Any, cv: Any) -> None:
-        if scoring is not None and scoring not in (known := [*_METRICS, *_OF_MODEL]):
+    def __init__(self, first: ARIMA, data: SearchData, scorings: Sequence[Any], cv: Any) -> None:
+        known = [*_METRICS, *_OF_MODEL]
+        self._scorings = [known[0] if scoring is None else scoring for scoring in scorings]
+        if any(scoring not in known for scoring in self._scorings):
             raise InputError(f"scoring for series must be one of {', '.join(known)}")
-        self._scoring = scoring or next(iter(_METRICS))
         labels = [given for given in (data.y, data.series) if given is not None] or [None]
         if data.sample_weight is not None or data.groups is not None or len(labels) > 1:
             raise InputError(
@@ -66,7 +67,11 @@ class ForecastTrials:
         else:
             self._rolling.fit(model, self._origins[fold])
 
-    def evaluate(self, model: Any, fold: int, stops: Sequence[int]) -> list[float]:
+    def evaluate(self, model: Any, fold: int, stops: Sequence[int], side: int) -> list[list[float]]:
+        assert side == VALIDATION
+        return [self._scores(scoring, model, fold) for scoring in self._scorings]
+
+    def _scores(self, scoring: str, model: Any, fold: int) -> list[float]:
         """A series that the model could not fit is forecast as its last value."""
         rolling, origins = self._rolling, self._origins[fold]
         truth, forecasts, errors = rolling.forecast(model, origins, self._horizons)
@@ -76,11 +81,11 @@ class ForecastTrials:
             raise InputError(f"fold {fold} holds out only missing values")
         if all(scored):
             raise InputError(f"no series could be fitted in fold {fold}: {scored[0]}")
-        if self._scoring == "log_likelihood":
+        if scoring == "log_likelihood":
             return [mean_of_fitted(model, model.loglik_)]
-        if self._scoring == "neg_aicc":
+        if scoring == "neg_aicc":
             return [-mean_of_fitted(model, model.aicc_)]
-        if self._scoring == "neg_coverage_error":  # more is not better: wide intervals cover all
+        if scoring == "neg_coverage_error":  # more is not better: wide intervals cover all
             inside = (forecasts.lower <= truth) & (truth <= forecasts.upper)
             return [-abs(float(inside[held].mean()) - LEVEL)]
         known = np.flatnonzero(rolling.before(origins) & np.isfinite(rolling.values))
@@ -89,7 +94,7 @@ class ForecastTrials:
         is_own = (ends - rolling.lengths <= latest) & (latest < ends)
         last = np.where(is_own, rolling.values[latest], 0)
         found = np.where(np.isnan(forecasts.mean), last[:, None], forecasts.mean)
-        if self._scoring == "neg_mean_absolute_scaled_error":
+        if scoring == "neg_mean_absolute_scaled_error":
             series, scales = np.nonzero(held)[0], rolling.naive_errors(model, origins)
             return [-evaluation.forecasting(truth[held], found[held], series, scales)["mase"]]
-        return [-float(_METRICS[self._scoring](truth[held], found[held]))]
+        return [-float(_METRICS[scoring](truth[held], found[held]))]

@@ -6,16 +6,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import islice
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import MetaEstimatorMixin, clone
-from sklearn.exceptions import FitFailedWarning, NotFittedError
+from sklearn.base import clone
+from sklearn.exceptions import FitFailedWarning
 from sklearn.metrics import make_scorer
 from sklearn.model_selection import ParameterGrid, ParameterSampler
 from sklearn.utils import get_tags
-from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.config import is_count
 from gpugnok.data.dataset import Dataset, contents
@@ -26,16 +25,18 @@ from gpugnok.errors import InputError, warn
 from gpugnok.estimators.arima import ARIMA
 from gpugnok.estimators.interface import takes_offset
 from gpugnok.estimators.shared import parameters
-from gpugnok.estimators.shared.base import CompatibleEstimator, Estimator
+from gpugnok.estimators.shared.base import Estimator
 from gpugnok.estimators.shared.encoded import FrameFeatures, categorical_columns, fit_features
 from gpugnok.estimators.shared.predicting import Classifier
 from gpugnok.estimators.shared.supervised import truth_and_weights
 from gpugnok.search import results
+from gpugnok.search.best_model import BestModelMethods
 from gpugnok.search.copied import CopiedTrials, scorer_for
 from gpugnok.search.forecasting import ForecastTrials
 from gpugnok.search.placed import PlacedTrials
 from gpugnok.search.scheduler import Candidate, Scheduler
 from gpugnok.search.scorers import OF_ONE_CLASS
+from gpugnok.search.selection import Selection
 from gpugnok.search.trials import CrossValidation, SearchData, Trials, families
 
 _ALGORITHM = "grid_search"
@@ -45,16 +46,7 @@ _UNPLACED: dict[str, Any] = {"partitions": [], "shard_map_version": 0}
 _PLACING = {"partitions": 1, "device": "auto"}
 
 
-def _if_best_has(name: str) -> Callable[[Callable[..., Any]], Any]:
-    """Make a method available only where the search refits a model that has it too."""
-
-    def has(self: "GridSearch") -> bool:
-        return bool(self.refit and getattr(getattr(self, "best_estimator_", self.estimator), name))
-
-    return available_if(has)
-
-
-class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
+class GridSearch(BestModelMethods):
     """Search an estimator's parameters by validation, and keep the best model.
 
     For gpugnok's estimators, the rows are placed on the devices once. Candidates share the work
@@ -69,10 +61,11 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
     param_grid : dict or list of dict
         Maps each parameter's name to a list of values to try. A list of such dicts searches each of
         them. A random search also takes SciPy distributions as values.
-    scoring : str, callable or None, default=None
+    scoring : str, callable, list, dict or None, default=None
         The name of one of scikit-learn's scorers, or a function of `(estimator, X, y)`; higher is
         better. None means accuracy for a classifier, R² for a regressor, "neg_mean_absolute_error"
-        for `ARIMA`, and otherwise the estimator's own `score`.
+        for `ARIMA`, and otherwise the estimator's own `score`. For several metrics, give a list of
+        names, or a dict from names of your own to scorers.
     cv : float, int, splitter, iterable of splits or None, default=None
         How rows are held out. A float is a share that is held out once, at random; None means 0.2.
         An int is a number of folds, which are not shuffled, and are stratified for a classifier. A
@@ -89,9 +82,10 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
     max_runtime_secs : float or None, default=None
         Stop after this many seconds, once at least one candidate has finished. The refit takes
         further time. None sets no limit.
-    refit : bool, default=True
+    refit : bool, str or callable, default=True
         Whether to train the best candidate on all the rows. `predict`, `score`, `save` and the like
-        need this.
+        need this. With several metrics, give the name of the one that chooses the best, or False. A
+        function takes `cv_results_` and returns the best row.
     random_state : int, numpy.random.Generator, numpy.random.RandomState or None, default=0
         Seeds the hold-out, the draws of a random search, and the candidates that have no seed of
         their own.
@@ -103,6 +97,16 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         estimator's own.
     verbose : bool or int, default=False
         Whether to draw a progress bar on standard error.
+    n_jobs : int or None, default=None
+        The CPU threads of the whole search. None or a negative number takes the `threads` setting,
+        which by default is all cores. `parallelism` sets how many models share them.
+    pre_dispatch : int or str, default="2*n_jobs"
+        Accepted for scikit-learn's sake, and unused.
+    error_score : float or "raise"
+        The scores of a candidate that fails, NaN by default. It is ranked last whatever they are.
+        "raise" stops the search with the first error.
+    return_train_score : bool, default=False
+        Whether `cv_results_` also has the scores on each fold's training rows. Not for `ARIMA`.
 
     Attributes
     ----------
@@ -115,7 +119,8 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
     best_params_ : dict
         The best candidate's values from `param_grid`.
     best_score_ : float
-        The best candidate's mean validation score.
+        The best candidate's mean validation score. Absent if `refit` is a function. With several
+        metrics and `refit=False`, there are no `best_` attributes.
     best_index_ : int
         The best candidate's row in `cv_results_`.
     n_splits_ : int
@@ -124,6 +129,8 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         The seconds taken to train `best_estimator_`. Present only if `refit` is true.
     classes_ : ndarray of shape (n_classes,)
         The class labels of `best_estimator_`, if it is a classifier.
+    multimetric_ : bool
+        Whether `scoring` is a list or a dict.
     n_features_in_ : int
         The number of columns seen by `best_estimator_`.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -156,11 +163,15 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         strategy: str = "grid",
         max_models: int | None = None,
         max_runtime_secs: float | None = None,
-        refit: bool = True,
+        refit: bool | str | Callable[[dict[str, Any]], int] = True,
         random_state: Any = 0,
         partitions: int | str = 1,
         device: str = "auto",
         verbose: bool | int = False,
+        n_jobs: int | None = None,
+        pre_dispatch: int | str = "2*n_jobs",
+        error_score: float | str = math.nan,
+        return_train_score: bool = False,
     ) -> None:
         self.estimator = estimator
         self.param_grid = param_grid
@@ -175,6 +186,10 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         self.partitions = partitions
         self.device = device
         self.verbose = verbose
+        self.n_jobs = n_jobs
+        self.pre_dispatch = pre_dispatch
+        self.error_score = error_score
+        self.return_train_score = return_train_score
 
     def fit(
         self,
@@ -233,34 +248,49 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         )
 
     def _fit(self, data: SearchData) -> Self:
+        with parameters.threads(self.n_jobs):
+            return self._search(data)
+
+    def _search(self, data: SearchData) -> Self:
         if isinstance(self.estimator, type) or not hasattr(self.estimator, "get_params"):
             raise InputError(f"estimator must be a model, such as KMeans(); not {self.estimator!r}")
         began, seed = time.monotonic(), parameters.seed(self.random_state)
         parallelism, deadline = self._parallelism(), began + self._seconds()
-        refit, settings = parameters.flag("refit", self.refit), self._settings(seed)
+        selection, settings = Selection.of(self.scoring, self.refit), self._settings(seed)
+        train_scores = parameters.flag("return_train_score", self.return_train_score)
+        error_score = self._error_score()
         records = [Candidate(self._candidate(own, seed)) for own in settings]
         losses: list[float] = []
         costs, run_id = results.Costs(), new_run_id()
         callback = progress.Callback(on_end=costs.add)
 
-        trials = self._trials(records[0].model, data, seed)
-        scheduler = Scheduler(trials, records, parallelism, callback)
+        trials = self._trials(
+            records[0].model, data, CrossValidation([*selection.scorings.values()], self.cv, seed)
+        )
+        scheduler = Scheduler(trials, records, parallelism, callback, train_scores)
+        watched = [*selection.scorings].index(selection.watched)
+        announce = _announcer(records, run_id, losses, watched, self.error_score == "raise")
         with (
             progress.progress_bar(_ALGORITHM)
             if parameters.verbosity(self.verbose)
             else nullcontext()
         ):
             related = families([record.model for record in records], settings)
-            scheduler.run(related, deadline, _announcer(records, run_id, losses))
+            scheduler.run(related, deadline, announce)
 
         ended = [at for at, r in enumerate(records) if r.error or scheduler.finished(r)]
         table = results.table(
-            [records[at] for at in ended], [settings[at] for at in ended], trials.folds
+            [records[at] for at in ended],
+            [settings[at] for at in ended],
+            trials.folds,
+            [*selection.scorings],
+            train_scores,
+            error_score,
         )
-        _complain(table)
-        best = int(np.argmin(table["rank_test_score"]))
-        fitted = {"best_params_": table["params"][best], "best_index_": best, "cv_results_": table}
-        if refit:
+        _complain(table, selection.watched)
+        fitted: dict[str, Any] = selection.best(table) | {"cv_results_": table}
+        if self.refit:
+            best = fitted["best_index_"]
             model, before = clone(records[ended[best]].model), time.monotonic()
             with progress.with_callback(callback):
                 trials.train(model, None)
@@ -280,158 +310,21 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
             "faults": scheduler.faults + costs.faults,
             "parallelism": scheduler.most,
         }
-        for stale in ("best_estimator_", "refit_time_"):
+        for stale in (
+            "best_estimator_",
+            "refit_time_",
+            "best_index_",
+            "best_params_",
+            "best_score_",
+        ):
             self.__dict__.pop(stale, None)
         self.__dict__.update(fitted, n_splits_=trials.folds, report_=Report(facts))
-        self.best_score_ = float(table["mean_test_score"][best])
         return self
 
-    best_estimator_: Any
     best_params_: dict[str, Any]
+    best_score_: float
     cv_results_: dict[str, Any]
     report_: Report
-
-    @_if_best_has("predict")
-    def predict(self, *arguments: Any, **options: Any) -> Any:
-        """Call `predict` of the best model.
-
-        Available only if `refit` is true and the model has this method.
-
-        Parameters
-        ----------
-        *arguments : tuple
-            That method's positional arguments: the rows, `X`.
-        **options : dict
-            Its keyword arguments.
-
-        Returns
-        -------
-        predictions : ndarray
-            The best model's prediction for each row.
-        """
-        return self._best().predict(*arguments, **options)
-
-    @_if_best_has("predict_proba")
-    def predict_proba(self, *arguments: Any, **options: Any) -> Any:
-        """Call `predict_proba` of the best model.
-
-        Available only if `refit` is true and the model has this method.
-
-        Parameters
-        ----------
-        *arguments : tuple
-            That method's positional arguments: the rows, `X`.
-        **options : dict
-            Its keyword arguments.
-
-        Returns
-        -------
-        probabilities : ndarray of shape (n_samples, n_classes)
-            The best model's class probabilities.
-        """
-        return self._best().predict_proba(*arguments, **options)
-
-    @_if_best_has("decision_function")
-    def decision_function(self, *arguments: Any, **options: Any) -> Any:
-        """Call `decision_function` of the best model.
-
-        Available only if `refit` is true and the model has this method.
-
-        Parameters
-        ----------
-        *arguments : tuple
-            That method's positional arguments: the rows, `X`.
-        **options : dict
-            Its keyword arguments.
-
-        Returns
-        -------
-        scores : ndarray of shape (n_samples,) or (n_samples, n_classes)
-            The best model's raw scores.
-        """
-        return self._best().decision_function(*arguments, **options)
-
-    @_if_best_has("transform")
-    def transform(self, *arguments: Any, **options: Any) -> Any:
-        """Call `transform` of the best model.
-
-        Available only if `refit` is true and the model has this method.
-
-        Parameters
-        ----------
-        *arguments : tuple
-            That method's positional arguments: the rows, `X`.
-        **options : dict
-            Its keyword arguments.
-
-        Returns
-        -------
-        transformed : ndarray
-            The rows as the best model transforms them.
-        """
-        return self._best().transform(*arguments, **options)
-
-    @_if_best_has("forecast")
-    def forecast(self, *arguments: Any, **options: Any) -> Any:
-        """Call `forecast` of the best model.
-
-        Available only if `refit` is true and the model has this method.
-
-        Parameters
-        ----------
-        *arguments : tuple
-            That method's positional arguments: the number of steps, `h`.
-        **options : dict
-            Its keyword arguments.
-
-        Returns
-        -------
-        forecasts : ndarray of shape (h,) or (n_series, h)
-            The best model's forecasts.
-        """
-        return self._best().forecast(*arguments, **options)
-
-    @_if_best_has("forecast_interval")
-    def forecast_interval(self, *arguments: Any, **options: Any) -> Any:
-        """Call `forecast_interval` of the best model.
-
-        Available only if `refit` is true and the model has this method.
-
-        Parameters
-        ----------
-        *arguments : tuple
-            That method's positional arguments: the number of steps, `h`, and optionally `level`.
-        **options : dict
-            Its keyword arguments.
-
-        Returns
-        -------
-        lower : ndarray of shape (h,) or (n_series, h)
-            The lower bounds.
-        upper : ndarray of shape (h,) or (n_series, h)
-            The upper bounds.
-        """
-        return self._best().forecast_interval(*arguments, **options)
-
-    @_if_best_has("forecast_frame")
-    def forecast_frame(self, *arguments: Any, **options: Any) -> Any:
-        """Call `forecast_frame` of the best model.
-
-        Available only if `refit` is true and the model has this method.
-
-        Parameters
-        ----------
-        *arguments : tuple
-            That method's positional arguments: the number of steps, `h`.
-        **options : dict
-            Its keyword arguments.
-
-        Returns
-        -------
-        forecasts : pyarrow.Table
-            The best model's forecasts, with their keys and times.
-        """
-        return self._best().forecast_frame(*arguments, **options)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Score the best model on `X`, by the search's own `scoring`.
@@ -455,7 +348,10 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         score : float
             The score; higher is better.
         """
-        best, scoring = self._best(), self.scoring
+        best, selection = self._best(), Selection.of(self.scoring, self.refit)
+        if selection.metric is None:
+            raise InputError("with several metrics, score needs refit to name one of them")
+        scoring = selection.scorings[selection.metric]
         if isinstance(best, ARIMA):
             raise InputError("a search of ARIMA scores only what it holds out; see best_score_")
         if isinstance(best, Classifier) and scoring in list(OF_ONE_CLASS):
@@ -477,23 +373,9 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         """
         self._best().save(path)
 
-    def _best(self) -> Any:
-        check_is_fitted(self)
-        if not hasattr(self, "best_estimator_"):
-            raise NotFittedError("this search kept no model; fit it with refit=True")
-        return self.best_estimator_
-
     @property
-    def classes_(self) -> Any:
-        return self.best_estimator_.classes_
-
-    @property
-    def n_features_in_(self) -> int:
-        return self.best_estimator_.n_features_in_
-
-    @property
-    def feature_names_in_(self) -> Any:
-        return self.best_estimator_.feature_names_in_
+    def multimetric_(self) -> bool:
+        return "mean_test_score" not in self.cv_results_ or isinstance(self.scoring, Mapping)
 
     @feature_names_in_.setter
     def feature_names_in_(self, names: Any) -> None:  # SHAP's explainers set it, on a copy
@@ -513,6 +395,13 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
         if isinstance(given, bool) or given not in (0, "auto"):
             raise InputError(f"parallelism must be a count of models, 0 or 'auto'; not {given!r}")
         return 0
+
+    def _error_score(self) -> float:
+        if isinstance(self.error_score, Real):
+            return float(self.error_score)
+        if self.error_score != "raise":
+            raise InputError(f"error_score must be a number or 'raise', not {self.error_score!r}")
+        return math.nan
 
     def _seconds(self) -> float:
         given = self.max_runtime_secs
@@ -558,16 +447,18 @@ class GridSearch(MetaEstimatorMixin, CompatibleEstimator):
             changes["verbose"] = False
         return model.set_params(**changes)
 
-    def _trials(self, first: Any, data: SearchData, seed: int) -> Trials:
+    def _trials(self, first: Any, data: SearchData, validation: CrossValidation) -> Trials:
         if data.offset is not None and not takes_offset(first):
             raise InputError(f"a search of {type(first).__name__} takes no offset")
         if isinstance(first, ARIMA):
-            return ForecastTrials(first, data, self.scoring, self.cv)
+            if self.return_train_score:
+                raise InputError("return_train_score is not for ARIMA; add the metric 'neg_aicc'")
+            return ForecastTrials(first, data, validation.scorings, self.cv)
         for name in ("series", "time", "regressors"):
             if getattr(data, name) is not None:
                 raise InputError(f"`{name}` is only for a search of ARIMA")
         kind = PlacedTrials if isinstance(first, Estimator) else CopiedTrials
-        return kind(first, data, CrossValidation(self.scoring, self.cv, seed))
+        return kind(first, data, validation)
 
 
 @categorical_columns.register
@@ -591,12 +482,17 @@ def _listed(values: Any) -> Any:
     return list(values) if isinstance(values, range) else values
 
 
-def _announcer(records: list[Candidate], run_id: str, losses: list[float]) -> Callable[[int], None]:
+def _announcer(
+    records: list[Candidate], run_id: str, losses: list[float], metric: int, raises: bool
+) -> Callable[[int], None]:
     """Each candidate that ends is an iteration, and its loss is the best score so far, negated."""
 
     def announce(member: int) -> None:
         record = records[member]
-        own = math.nan if record.error else -np.mean([r.score for r in record.results.values()])
+        if record.error and raises:
+            raise record.error
+        scores = [result.scores[metric] for result in record.results.values()]
+        own = math.nan if record.error else -np.mean(scores)
         losses.append(float(np.fmin(own, losses[-1] if losses else math.nan)))
         now = run_id, _ALGORITHM, len(losses), len(records), losses[-1]
         progress.announce(progress.Progress(*now))
@@ -604,12 +500,12 @@ def _announcer(records: list[Candidate], run_id: str, losses: list[float]) -> Ca
     return announce
 
 
-def _complain(table: dict[str, Any]) -> None:
+def _complain(table: dict[str, Any], metric: str) -> None:
     failed = [
         (own, error) for own, error in zip(table["params"], table["error"], strict=True) if error
     ]
     first = "the first is {}: {}".format(*failed[0]) if failed else "every score is NaN"
-    if np.isnan(table["mean_test_score"]).all():
+    if len(failed) == len(table["params"]) or np.isnan(table[f"mean_test_{metric}"]).all():
         raise InputError(f"none of the {len(table['params']):,} candidates has a score; {first}")
     if failed:
         summary = f"{len(failed):,} of {len(table['params']):,} candidates failed; {first}"

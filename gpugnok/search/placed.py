@@ -27,7 +27,7 @@ from gpugnok.errors import NoRows
 from gpugnok.estimators import interface
 from gpugnok.estimators.shared.base import Estimator, FitSize
 from gpugnok.ops.tree.binning import WORD_BINS
-from gpugnok.search.copied import scorer_for
+from gpugnok.search.copied import Scorer, scorer_for
 from gpugnok.search.folds import Mask, PreparedFolds
 from gpugnok.search.splits import splits
 from gpugnok.search.trials import Capacity, CrossValidation, SearchData
@@ -42,15 +42,20 @@ _SMALL_FITS, _LARGE_FITS, _LARGE_BYTES = 4, 2, 1 << 30
 class PlacedTrials:
     def __init__(self, first: Estimator, data: SearchData, validation: CrossValidation) -> None:
         """The rows are placed as the `first` candidate needs them."""
-        X, y, (scoring, cv, seed) = data.X, data.y, validation
+        X, y, (scorings, cv, seed) = data.X, data.y, validation
         self._classes = True if is_classifier(first) else False if is_regressor(first) else None
         names = metrics.OF_CLASSES if self._classes else metrics.OF_NUMBERS
-        self._metric = scoring or interface.default_metric(first)
-        on_rows = scoring is None if self._classes is None else self._metric in names
-        on_rows &= data.offset is None and not has_offsets(X)
+        has_offset = data.offset is not None or has_offsets(X)
         self._offsets: Offsets | None = None
-        self._scorer = None if on_rows else scorer_for(first, scoring)
-        X = X if on_rows else rereadable(X)
+        #: Each metric's name, and its scorer unless it is computed where the rows are.
+        self._metrics: list[tuple[Any, Scorer | None]] = []
+        for scoring in scorings:
+            name = scoring or interface.default_metric(first)
+            on_rows = not has_offset and (
+                scoring is None if self._classes is None else name in names
+            )
+            self._metrics.append((name, None if on_rows else scorer_for(first, scoring)))
+        X = rereadable(X) if any(scorer for _, scorer in self._metrics) else X
         given = contents(X) if isinstance(X, Dataset) else DatasetContents(X, y, [0])
         self._given = given if y is None else given._replace(y=y)
 
@@ -96,18 +101,27 @@ class PlacedTrials:
         mask = None if fold is None else self._masks[fold][0]
         model.fit(_as_dataset(self._prepared.masked(model, mask)))
 
-    def evaluate(self, model: Any, fold: int, stops: Sequence[int]) -> list[float]:
-        if self._scorer is not None:
-            return self._evaluate_copies(model, self._masks[fold][1], stops)
-        held = self._prepared.masked(model, self._masks[fold][1])
-        if self._classes is None:
-            return [float(model.score(_as_dataset(held)))]
-        assert self._metric is not None  # a model with no default metric has a scorer
-        return interface.evaluate(model, self._metric, held, stops)
+    def evaluate(self, model: Any, fold: int, stops: Sequence[int], side: int) -> list[list[float]]:
+        mask = self._masks[fold][side]
+        return [
+            self._evaluate_copies(scorer, model, mask, stops)
+            if scorer
+            else self._evaluate_placed(name, model, mask, stops)
+            for name, scorer in self._metrics
+        ]
 
-    def _evaluate_copies(self, model: Any, held: Mask, stops: Sequence[int]) -> list[float]:
+    def _evaluate_placed(
+        self, metric: str, model: Any, mask: Mask, stops: Sequence[int]
+    ) -> list[float]:
+        rows = self._prepared.masked(model, mask)
+        if self._classes is None:
+            return [float(model.score(_as_dataset(rows)))]
+        return interface.evaluate(model, metric, rows, stops)
+
+    def _evaluate_copies(
+        self, scorer: Scorer, model: Any, held: Mask, stops: Sequence[int]
+    ) -> list[float]:
         """Any other scorer takes rows as the user gave them."""
-        assert self._scorer is not None
         numbers = np.repeat(np.arange(self.count), held.repeats)
         X, y, starts = self._given
         X = take_joined(X, starts, numbers) if isinstance(X, Joined) else take(X, numbers)
@@ -115,7 +129,7 @@ class PlacedTrials:
         models: list[Any] = [interface.first_rounds(model, stop) for stop in stops] or [model]
         if self._offsets is not None:
             models = [WithOffset(each, self._offsets.values[numbers]) for each in models]
-        return [self._scorer(each, X, y, weights) for each in models]
+        return [scorer(each, X, y, weights) for each in models]
 
 
 class WithOffset:

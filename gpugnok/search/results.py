@@ -15,28 +15,46 @@ from gpugnok.search.scheduler import Candidate
 
 
 def table(
-    records: Sequence[Candidate], settings: list[dict[str, Any]], folds: int
+    records: Sequence[Candidate],
+    settings: list[dict[str, Any]],
+    folds: int,
+    metrics: Sequence[str],
+    train_scores: bool,
+    error_score: float,
 ) -> dict[str, Any]:
-    """A candidate that failed has NaN for its figures, the last rank, and its `error`."""
-    figures = np.full((len(records), folds, 3), np.nan)
-    for line, record in zip(figures, records, strict=True):
-        if record.error is None:
-            line[:] = [record.results[fold] for fold in range(folds)]
+    """A candidate that failed has `error_score`, no times, the last rank, and its `error`."""
+    sides = ("test", "train") if train_scores else ("test",)
+    scores = [f"{side}_{metric}" for side in sides for metric in metrics]
+    names = [*scores, "fit_time", "score_time"]
+    figures = np.full((len(records), folds, len(names)), np.nan)
+    figures[..., : len(scores)] = error_score
+    for lines, record in zip(figures, records, strict=True):
+        for fold, result in record.results.items() if record.error is None else ():
+            lines[fold] = [
+                *result.scores,
+                *result.train_scores,
+                result.fit_seconds,
+                result.score_seconds,
+            ]
     columns: dict[str, Any] = {"params": settings}
     for name in sorted({name for own in settings for name in own}):
         values = columns[f"param_{name}"] = np.ma.masked_all(len(settings), object)
         for at, own in enumerate(settings):
             if name in own:
                 values[at] = own[name]
-    columns |= {f"split{fold}_test_score": figures[:, fold, 0] for fold in range(folds)}
-    for at, name in enumerate(("test_score", "fit_time", "score_time")):
+    for at, name in enumerate(names):
+        if name in scores:
+            columns |= {f"split{fold}_{name}": figures[:, fold, at] for fold in range(folds)}
         with np.errstate(invalid="ignore"):  # a score may be infinite
             columns[f"mean_{name}"] = figures[..., at].mean(axis=1)
             columns[f"std_{name}"] = figures[..., at].std(axis=1)
-    means = columns["mean_test_score"]
-    scored = ~np.isnan(means)
-    ranks = columns["rank_test_score"] = np.full(len(means), np.count_nonzero(scored) + 1, np.int32)
-    ranks[scored] = rankdata(-means[scored], "min")
+    for name in scores[: len(metrics)]:
+        means = columns[f"mean_{name}"]
+        scored = ~np.isnan(means) & [record.error is None for record in records]
+        ranks = columns[f"rank_{name}"] = np.full(
+            len(means), np.count_nonzero(scored) + 1, np.int32
+        )
+        ranks[scored] = rankdata(-means[scored], "min")
     columns["error"] = [record.error and str(record.error) for record in records]
     return columns
 

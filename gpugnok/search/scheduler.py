@@ -43,10 +43,15 @@ class _Task:
 
 class Scheduler:
     def __init__(
-        self, trials: Trials, records: Sequence[Candidate], parallelism: int, callback: Callback
+        self,
+        trials: Trials,
+        records: Sequence[Candidate],
+        parallelism: int,
+        callback: Callback,
+        train_scores: bool = False,
     ) -> None:
         """A `parallelism` of 0 adapts to the hardware and its memory."""
-        self._trials, self._records = trials, records
+        self._trials, self._records, self._train_scores = trials, records, train_scores
         self._callback = replace(callback, cancel=threading.Event())
         self._limit, self._budget = (
             Capacity(parallelism, math.inf) if parallelism else trials.capacity()
@@ -115,7 +120,7 @@ class Scheduler:
         # A worker serves one model at a time, with all of its threads.
         share = {} if self._trials.on_cluster else {"threads": threads}
         with config_context(**share), with_callback(callback, alone=True):
-            return run(self._trials, model, task.fold, task.family.stops)
+            return run(self._trials, model, task.fold, task.family.stops, self._train_scores)
 
     def _collect(self, future: Future[list[TrialResult]]) -> list[int]:
         """Book a task's outcome, and give the candidates that it ends."""

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple, Protocol
 from gpugnok.estimators.interface import planned_rounds
 from gpugnok.estimators.shared.encoded import FrameFeatures
 
+#: The sides of a fold.
+TRAINING, VALIDATION = range(2)
+
 
 class SearchData(NamedTuple):
     """The arguments of a search's `fit`."""
@@ -25,7 +28,8 @@ class SearchData(NamedTuple):
 
 
 class CrossValidation(NamedTuple):
-    scoring: Any
+    #: One for each metric.
+    scorings: Sequence[Any]
     cv: Any
     seed: int
 
@@ -33,7 +37,9 @@ class CrossValidation(NamedTuple):
 class TrialResult(NamedTuple):
     """One candidate on one fold."""
 
-    score: float
+    #: One for each metric; of the training rows, none unless they were asked for.
+    scores: Sequence[float]
+    train_scores: Sequence[float]
     fit_seconds: float
     score_seconds: float
 
@@ -60,8 +66,9 @@ class Trials(Protocol):
     def train(self, model: Any, fold: int | None) -> None:
         """On the fold's training rows, or with None on all rows."""
 
-    def evaluate(self, model: Any, fold: int, stops: Sequence[int]) -> list[float]:
-        """The model's score; or, given ascending `stops`, its score after each of those rounds."""
+    def evaluate(self, model: Any, fold: int, stops: Sequence[int], side: int) -> list[list[float]]:
+        """For each metric, the model's score on one side of the fold; or, given ascending `stops`,
+        its score after each of those rounds."""
 
 
 @dataclass(frozen=True)
@@ -95,15 +102,23 @@ def families(models: Sequence[Any], settings: Sequence[dict[str, Any]]) -> list[
     return found
 
 
-def run(trials: Trials, model: Any, fold: int, stops: Sequence[int]) -> list[TrialResult]:
+def run(
+    trials: Trials, model: Any, fold: int, stops: Sequence[int], train_scores: bool
+) -> list[TrialResult]:
     """A prefix is charged its share of the whole model's time."""
+    shares = [stop / stops[-1] for stop in stops] or [1.0]
     began = time.perf_counter()
     trials.train(model, fold)
     trained = time.perf_counter()
-    scores = trials.evaluate(model, fold, stops)
-    scoring = (time.perf_counter() - trained) / len(scores)
-    shares = [stop / stops[-1] for stop in stops] or [1.0]
+    held = trials.evaluate(model, fold, stops, VALIDATION)
+    scoring = (time.perf_counter() - trained) / len(shares)
+    seen = trials.evaluate(model, fold, stops, TRAINING) if train_scores else []
     return [
-        TrialResult(score, (trained - began) * share, scoring)
-        for score, share in zip(scores, shares, strict=True)
+        TrialResult(
+            [scores[at] for scores in held],
+            [scores[at] for scores in seen],
+            (trained - began) * share,
+            scoring,
+        )
+        for at, share in enumerate(shares)
     ]

@@ -30,6 +30,21 @@ class Statistics:
         joined: dict[str, Any] = {n: np.append(getattr(self, n), getattr(other, n)) for n in names}
         return replace(self, **joined)
 
+    def followed_by(self, other: "Statistics") -> "Statistics":
+        """Of these rows followed by the other's, in the same columns."""
+        weight, gap = self.weight + other.weight, other.mean - self.mean
+        own, share = self.weight / weight, other.weight / weight
+        within = np.hypot(own**0.5 * self.deviation, share**0.5 * other.deviation)
+        return Statistics(
+            np.minimum(self.low, other.low),
+            np.maximum(self.high, other.high),
+            self.mean + share * gap,
+            np.hypot(within, (own * share) ** 0.5 * gap),
+            weight,
+            max(self.max_weight, other.max_weight),
+            self.rows + other.rows,
+        )
+
 
 def measure(rows: Partitions, table: Table, ranges: Ranges | None = None) -> Statistics:
     """Of the placement's features or its targets, whichever `table` is."""

@@ -108,6 +108,18 @@ def as_classes(y: Any, features: Table, weights: Array | None) -> Targets:
     return Targets(HostTable(codes.astype(features.dtype)[:, None]), True, classes, totals)
 
 
+def among_classes(targets: Targets, classes: Array) -> Targets:
+    """The same labels, numbered by their places in `classes`, which may have more."""
+    assert targets.classes is not None
+    numbers = {label: at for at, label in enumerate(classes.tolist())}
+    if unknown := [label for label in targets.classes.tolist() if label not in numbers]:
+        raise InputError(f"y has {unknown[0]!r}, which is not among the classes {classes}")
+    places = np.array([numbers[label] for label in targets.classes.tolist()])
+    codes = places.astype(targets.table.dtype)[targets.table.column(0).astype(np.intp)]
+    totals = np.bincount(places, targets.class_totals, len(classes)).astype(np.float64)
+    return Targets(HostTable(codes[:, None]), True, classes, totals)
+
+
 def _spooled_classes(y: Source, features: Table, weights: Array | None) -> Targets:
     """One reading finds the classes, and a second numbers the rows."""
     _check_length(count_rows(y), features)

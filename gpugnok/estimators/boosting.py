@@ -148,6 +148,12 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
         Likewise the metric of `scoring`, or the negative of the loss. Greater is better.
     feature_importances_ : ndarray of shape (n_features,)
         Each column's share of the gain of all splits. All are zero if there was no split.
+    n_classes_ : int
+        The number of classes.
+    n_estimators_ : int
+        The number of rounds that the model has, after any early stopping.
+    n_trees_per_iteration_ : int
+        The number of trees in a round.
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -470,6 +476,10 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         Likewise the metric of `scoring`, or the negative of the loss. Greater is better.
     feature_importances_ : ndarray of shape (n_features,)
         Each column's share of the gain of all splits. All are zero if there was no split.
+    n_estimators_ : int
+        The number of rounds that the model has, after any early stopping.
+    n_trees_per_iteration_ : int
+        The number of trees in a round.
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)

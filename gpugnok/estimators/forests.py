@@ -80,6 +80,10 @@ class DecisionTreeClassifier(AveragedClassifier, SingleTree):
         The class labels, sorted.
     feature_importances_ : ndarray of shape (n_features,)
         Each column's share of the gain of all splits. All are zero if there was no split.
+    n_classes_ : int
+        The number of classes.
+    n_outputs_ : int
+        The number of targets, which is 1.
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -208,6 +212,8 @@ class DecisionTreeRegressor(AveragedRegressor, SingleTree):
     ----------
     feature_importances_ : ndarray of shape (n_features,)
         Each column's share of the gain of all splits. All are zero if there was no split.
+    n_outputs_ : int
+        The number of targets, which is 1.
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -360,6 +366,12 @@ class RandomForestClassifier(AveragedClassifier, ForestModel):
     feature_importances_ : ndarray of shape (n_features,)
         Each column's share of the gain of a tree's splits, averaged over the trees. All are zero if
         there was no split.
+    n_classes_ : int
+        The number of classes.
+    n_outputs_ : int
+        The number of targets, which is 1.
+    estimators_ : list of DecisionTreeClassifier
+        The trees, each as a fitted model. The list is built on each access.
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -383,6 +395,7 @@ class RandomForestClassifier(AveragedClassifier, ForestModel):
 
     _algorithm = "random_forest_classifier"
     _sql = _FOREST
+    _tree_class = DecisionTreeClassifier
 
     def __init__(
         self,
@@ -517,6 +530,10 @@ class RandomForestRegressor(AveragedRegressor, ForestModel):
     feature_importances_ : ndarray of shape (n_features,)
         Each column's share of the gain of a tree's splits, averaged over the trees. All are zero if
         there was no split.
+    n_outputs_ : int
+        The number of targets, which is 1.
+    estimators_ : list of DecisionTreeRegressor
+        The trees, each as a fitted model. The list is built on each access.
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -540,6 +557,7 @@ class RandomForestRegressor(AveragedRegressor, ForestModel):
 
     _algorithm = "random_forest_regressor"
     _sql = _FOREST._replace(task=REGRESSION)
+    _tree_class = DecisionTreeRegressor
 
     def __init__(
         self,

@@ -1,19 +1,23 @@
 """`gpugnok.MLPClassifier` and `gpugnok.MLPRegressor`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.algos.mlp import training as mlp
 from gpugnok.arrays import Array
-from gpugnok.data.statistics import finite_ranges
+from gpugnok.data.dataset import PreparedData
+from gpugnok.data.statistics import Statistics, finite_ranges
 from gpugnok.data.tables.base import Table
-from gpugnok.data.targets import Targets
+from gpugnok.data.targets import Targets, among_classes, encode_labels
 from gpugnok.engine.partitions import Partitions
+from gpugnok.engine.placement import Placement
 from gpugnok.errors import InputError, warn
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
@@ -38,6 +42,21 @@ class _Objective(NamedTuple):
     weight: float
 
 
+class _Stream(NamedTuple):
+    """What one call of `partial_fit` leaves for the next."""
+
+    adam: mlp.AdamState | None = None
+    #: Of a regressor's targets so far.
+    targets: Statistics | None = None
+
+
+class _BatchLabels(NamedTuple):
+    """A classifier's `y`, which need not have all of its classes."""
+
+    y: Any
+    classes: Array
+
+
 class _Perceptron(Estimator):
     _stored: ClassVar[tuple[str, ...]] = (
         *("coefs_", "intercepts_", "_activation", "n_iter_", "best_iteration_"),
@@ -49,6 +68,7 @@ class _Perceptron(Estimator):
     loss_curve_: list[float]
     #: As it was in the fit, whatever the parameter has been set to since.
     _activation: str
+    _stream = _Stream()
 
     def __init__(
         self,
@@ -108,6 +128,17 @@ class _Perceptron(Estimator):
     @property
     def loss_(self) -> float:
         return self.loss_curve_[-1]
+
+    @property
+    def best_loss_(self) -> float:
+        return min(self.loss_curve_)
+
+    @property
+    def out_activation_(self) -> str:
+        if not hasattr(self, "classes_"):
+            check_is_fitted(self)
+            return "identity"
+        return "logistic" if self.n_outputs_ == 1 else "softmax"
 
     @property
     def n_layers_(self) -> int:
@@ -172,13 +203,9 @@ class _Perceptron(Estimator):
 
         with self._training(X, sample_weight, y, resume=warm) as run:
             assert run.targets is not None
-            loss, outputs, weight = self._objective(run, run.targets, warm)
-            network = Network((run.table.width, *hidden, outputs), self.activation)
-            if network.size > _MOST_PARAMETERS:
-                raise InputError(f"hidden_layer_sizes gives {network.size:,} parameters: too many")
-            start = self._warm_start(network, run.targets) if warm else None
+            problem = self._problem(run, run.targets, hidden, warm)
+            start = self._warm_start(problem.network, run.targets) if warm else None
             earlier = self.loss_curve_ if warm else []
-            problem = mlp.NetworkProblem(network, loss, run.columns, weight)
             with validation_rows(run, given, _refuse_non_finite) as rows:
                 validation = None if rows is None else mlp.Validation(rows, ValidationSplit())
                 if stopping and not given:
@@ -189,23 +216,58 @@ class _Perceptron(Estimator):
         if not fit.history.converged:
             epochs = schedule.max_iter
             warn(f"no convergence in {epochs} epochs: raise max_iter", ConvergenceWarning)
-        layers = network.layers(fit.parameters)
-        own = self._finish(layers[-1], run.targets)
-        self._adopt(
-            run.table,
-            coefs_=[layer[:-1].copy() for layer in layers],
-            intercepts_=[layer[-1].copy() for layer in layers],
-            _activation=network.activation,
-            n_iter_=len(fit.history.loss),
-            best_iteration_=fit.best_iteration,
-            loss_curve_=[*earlier, *fit.history.loss],
-            validation_loss_curve_=fit.validation_losses,
-            report_=report,
-            **own,
-        )
+        fitted = self._attributes(problem.network, fit, run.targets, earlier)
+        self._adopt(run.table, report_=report, **fitted)
+        self.__dict__.pop("_stream", None)
         return self
 
-    def _objective(self, run: Training, targets: Targets, warm: bool) -> _Objective:
+    def _fit_batch(self, X: Any, y: Any, sample_weight: Any) -> Self:
+        hidden, schedule = self._hidden(), replace(self._schedule(), max_iter=1)
+        if parameters.flag("early_stopping", self.early_stopping):
+            raise InputError("partial_fit runs one epoch, so it needs early_stopping=False")
+        warm, (adam, seen) = hasattr(self, "coefs_"), self._stream
+        with self._training(X, sample_weight, y, resume=warm) as run:
+            targets = run.targets
+            assert targets is not None
+            if seen and targets.statistics and seen.mean.shape == targets.statistics.mean.shape:
+                targets = replace(targets, statistics=seen.followed_by(targets.statistics))
+            problem = self._problem(run, targets, hidden, warm, least_classes=1)
+            start = self._warm_start(problem.network, targets) if warm else None
+            earlier = self.loss_curve_ if warm else []
+            fit = mlp.train(run.rows, problem, schedule, None, start, len(earlier), adam)
+            report = run.rows.report(fit.history)
+        fitted = self._attributes(problem.network, fit, targets, earlier)
+        stream = _Stream(fit.adam, targets.statistics)
+        self._adopt(run.table, report_=report, _stream=stream, **fitted)
+        return self
+
+    def _problem(
+        self, run: Training, targets: Targets, hidden: list[int], warm: bool, least_classes: int = 2
+    ) -> mlp.NetworkProblem:
+        loss, outputs, weight = self._objective(run, targets, warm, least_classes)
+        network = Network((run.table.width, *hidden, outputs), self.activation)
+        if network.size > _MOST_PARAMETERS:
+            raise InputError(f"hidden_layer_sizes gives {network.size:,} parameters: too many")
+        return mlp.NetworkProblem(network, loss, run.columns, weight)
+
+    def _attributes(
+        self, network: Network, fit: mlp.NetworkFit, targets: Targets, earlier: list[float]
+    ) -> dict[str, Any]:
+        layers = network.layers(fit.parameters)
+        own = self._finish(layers[-1], targets)
+        return own | {
+            "coefs_": [layer[:-1].copy() for layer in layers],
+            "intercepts_": [layer[-1].copy() for layer in layers],
+            "_activation": network.activation,
+            "n_iter_": len(fit.history.loss),
+            "best_iteration_": fit.best_iteration,
+            "loss_curve_": [*earlier, *fit.history.loss],
+            "validation_loss_curve_": fit.validation_losses,
+        }
+
+    def _objective(
+        self, run: Training, targets: Targets, warm: bool, least_classes: int
+    ) -> _Objective:
         raise NotImplementedError
 
     def _resume(self, last: Array, targets: Targets) -> None:
@@ -382,6 +444,10 @@ class MLPClassifier(Classifier, _Perceptron):
         The number of layers, counting the input and the output.
     n_outputs_ : int
         The number of output units: 1 for two classes, and otherwise one for each class.
+    best_loss_ : float
+        The least of `loss_curve_`.
+    out_activation_ : str
+        "logistic" for two classes, and "softmax" for more.
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -468,11 +534,56 @@ class MLPClassifier(Classifier, _Perceptron):
         )
         self.class_weight = class_weight
 
+    def partial_fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, classes: Any = None
+    ) -> Self:
+        """Train for one epoch on a batch of rows, going on from the last call or `fit`.
+
+        Adam's moments carry over between calls. They start afresh after `fit` or `gpugnok.load`.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            A batch of rows. Its columns are encoded as those of the first batch were.
+        y : array-like of shape (n_samples,), default=None
+            Class labels. May be omitted if `X` is a `Dataset` with a label.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally.
+        classes : array-like of shape (n_classes,), default=None
+            Every label that any batch may have. The first call needs it.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
+        known = getattr(self, "classes_", None)
+        if classes is not None:
+            classes = encode_labels(classes, "classes")[0]
+            if known is not None and not np.array_equal(classes, known):
+                raise InputError(f"classes is {classes}, but the model has {known}")
+            known = classes
+        if known is None or len(known) < 2:
+            raise InputError("the first call of partial_fit needs classes, with at least 2 labels")
+        if isinstance(self.class_weight, str):
+            raise InputError("partial_fit cannot count the classes; make class_weight a mapping")
+        return self._fit_batch(X, _BatchLabels(y, known), sample_weight)
+
+    def _with_targets(
+        self, X: Any, data: PreparedData, y: Any, offset: Any = None
+    ) -> tuple[Placement, Targets]:
+        if not isinstance(y, _BatchLabels):
+            return super()._with_targets(X, data, y, offset)
+        targets = among_classes(super()._with_targets(X, data, y.y, offset)[1], y.classes)
+        return data.placement.with_targets(targets.table), targets
+
     def _raw_scores(self, rows: Partitions) -> RowBuffer:
         return self._scores(rows, flat=len(self.classes_) == 2)
 
-    def _objective(self, run: Training, targets: Targets, warm: bool) -> _Objective:
-        classes, weights, totals = self._weigh_classes(targets, warm)
+    def _objective(
+        self, run: Training, targets: Targets, warm: bool, least_classes: int
+    ) -> _Objective:
+        classes, weights, totals = self._weigh_classes(targets, warm, least_classes)
         loss = NetworkLoss(len(classes), weights)
         return _Objective(loss, _outputs(classes), float((totals * weights).sum()))
 
@@ -579,6 +690,10 @@ class MLPRegressor(Regressor, _Perceptron):
         The number of layers, counting the input and the output.
     n_outputs_ : int
         The number of targets.
+    best_loss_ : float
+        The least of `loss_curve_`.
+    out_activation_ : str
+        Always "identity".
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -666,6 +781,28 @@ class MLPRegressor(Regressor, _Perceptron):
         )
         self.loss = loss
 
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Train for one epoch on a batch of rows, going on from the last call or `fit`.
+
+        Adam's moments carry over between calls. They start afresh after `fit` or `gpugnok.load`.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            A batch of rows. Its columns are encoded as those of the first batch were.
+        y : array-like of shape (n_samples,) or (n_samples, n_targets), default=None
+            The targets, which are standardised by the mean and deviation of all batches so far.
+            May be omitted if `X` is a `Dataset` with a label.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A non-negative weight for each row; None weighs all rows equally.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
+        return self._fit_batch(X, y, sample_weight)
+
     def _raw_scores(self, rows: Partitions) -> RowBuffer:
         return self._scores(rows, self._flat and self.n_outputs_ == 1)
 
@@ -677,7 +814,9 @@ class MLPRegressor(Regressor, _Perceptron):
         tags.target_tags.multi_output = True
         return tags
 
-    def _objective(self, run: Training, targets: Targets, warm: bool) -> _Objective:
+    def _objective(
+        self, run: Training, targets: Targets, warm: bool, least_classes: int
+    ) -> _Objective:
         nearest = "PoissonRegressor and gradient boosting have the Poisson loss"
         parameters.supported("loss", self.loss, ("squared_error",), nearest)
         mean, _, factors = _scaling(targets)

@@ -281,6 +281,71 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, MomentsEstimator):
         rows.reduce(op).fetch()
         return op.output
 
+    def score_samples(self, X: Any) -> Any:
+        """Compute each row's log-likelihood under probabilistic PCA.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Returns
+        -------
+        log_likelihoods : ndarray of shape (n_samples,)
+            Minus infinity if the model has no variance in some direction. For rows on a GPU, it is
+            a CuPy array on that GPU.
+        """
+        variances = self._variances()
+        whitening = self._covariance_to(-0.5) if variances.all() else np.zeros((1, len(variances)))
+        with self._scoring(X) as (rows, table):
+            coef = whitening * self._factors()
+            op = Score(self._coefficients(table, self.mean_, coef, np.zeros(len(coef))))
+            rows.reduce(op).fetch()
+            whitened = rows.deliver(op.output)
+        constant = np.log(2 * np.pi * variances).sum() if variances.all() else np.inf
+        return -((whitened * whitened).sum(axis=1) + float(constant)) / 2
+
+    def get_covariance(self) -> Array:
+        """Compute the columns' covariance under probabilistic PCA. `whiten` does not change it.
+
+        Returns
+        -------
+        covariance : ndarray of shape (n_features, n_features)
+            It has `explained_variance_` along the components, and `noise_variance_` in every other
+            direction.
+        """
+        return self._covariance_to(1)
+
+    def get_precision(self) -> Array:
+        """Compute the inverse of `get_covariance`.
+
+        Returns
+        -------
+        precision : ndarray of shape (n_features, n_features)
+            The inverse of the covariance.
+
+        Raises
+        ------
+        InputError
+            If the model has no variance in some direction.
+        """
+        if not self._variances().all():
+            raise InputError("the covariance is singular; keep fewer components than X has rank")
+        return self._covariance_to(-1)
+
+    def _variances(self) -> Array:
+        """The eigenvalues of the covariance."""
+        check_is_fitted(self)
+        kept, width = self.components_.shape
+        return np.append(self.explained_variance_, np.full(width - kept, self.noise_variance_))
+
+    def _covariance_to(self, power: float) -> Array:
+        variances, (kept, width) = self._variances() ** power, self.components_.shape
+        noise = variances[-1] if kept < width else 0.0
+        along = self.components_.T * (variances[:kept] - noise)
+        return along @ self.components_ + noise * np.eye(width)
+
     def _stretch(self) -> Array:
         deviations = np.sqrt(self.explained_variance_)
         if not self.whiten:

@@ -244,3 +244,7 @@ class BestModelMethods(MetaEstimatorMixin, CompatibleEstimator):
     @property
     def feature_names_in_(self) -> Any:
         return self.best_estimator_.feature_names_in_
+
+    @feature_names_in_.setter
+    def feature_names_in_(self, names: Any) -> None:  # SHAP's explainers set it, on a copy
+        self.best_estimator_.feature_names_in_ = names

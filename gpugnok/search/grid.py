@@ -377,10 +377,6 @@ class GridSearch(BestModelMethods):
     def multimetric_(self) -> bool:
         return "mean_test_score" not in self.cv_results_ or isinstance(self.scoring, Mapping)
 
-    @feature_names_in_.setter
-    def feature_names_in_(self, names: Any) -> None:  # SHAP's explainers set it, on a copy
-        self.best_estimator_.feature_names_in_ = names
-
     def __sklearn_tags__(self) -> Any:
         tags, inner = super().__sklearn_tags__(), get_tags(self.estimator)
         for name in ("estimator_type", "classifier_tags", "regressor_tags", "transformer_tags"):

@@ -59,12 +59,21 @@ class Validation:
 
 
 @dataclass(frozen=True)
+class AdamState:
+    #: None before the first step.
+    moments: Array | None = None
+    steps: int = 0
+
+
+@dataclass(frozen=True)
 class NetworkFit:
     parameters: Array
     history: History
     validation_losses: list[float]
     #: The epochs that `parameters` have had in this fit.
     best_iteration: int
+    #: After the last epoch.
+    adam: AdamState
 
 
 def hold_out(rows: Partitions, fraction: float, seed: int) -> Validation:
@@ -92,7 +101,9 @@ def train(
     validation: Validation | None,
     start: Array | None = None,
     epochs_done: int = 0,
+    adam: AdamState | None = None,
 ) -> NetworkFit:
+    adam = adam or AdamState()
     network, columns = problem.network, problem.columns
     holdout = validation.holdout if validation else ValidationSplit()
     steps = ceil_div(rows.count - holdout.held, schedule.batch_size)
@@ -101,7 +112,7 @@ def train(
     ceiling = _loss_ceiling(problem)
     start = random_start(network, schedule.seed) if start is None else start
 
-    state = rows.apply(Known(first_state(start.astype(rows.dtype))))
+    state = rows.apply(Known(first_state(start.astype(rows.dtype), adam.moments)))
     history, scores, kept = History(), list[float](), (start, 0)
     stopping = EarlyStopping(schedule.patience, schedule.tol)
     for epoch, _ in enumerate(rows.iterations(schedule.max_iter, history)):
@@ -109,12 +120,12 @@ def train(
         row_bytes = rows.width * rows.dtype.itemsize
         batches = MiniBatches(rows.cuts, steps, row_bytes, key, holdout, rows.sparse)
         op = Epoch(
-            network, rows.dtype, problem.loss, batches, schedule.adam, steps_done=epoch * steps,
+            network, rows.dtype, problem.loss, batches, schedule.adam, steps_done=adam.steps,
             batch_weight=batch_weight, alpha=schedule.alpha, max_feature=max_feature,
         )  # fmt: skip
         next_state = rows.chain(op, state)
         try:
-            parameters, loss = rows.checkpoint(next_state)
+            parameters, loss, moments = rows.checkpoint(next_state)
             if loss > ceiling and epochs_done:  # a warm start may begin far from its new rows
                 at_start = _mean_loss(rows, problem, start, ValidationSplit())
                 ceiling = max(ceiling, _DIVERGENCE * at_start)
@@ -125,6 +136,7 @@ def train(
         if math.isnan(loss):
             raise InputError("every row of positive weight was held out for validation")
         state = next_state  # type: ignore[assignment]
+        adam = AdamState(moments, adam.steps + steps)
 
         penalty = schedule.alpha * _squares(network, parameters) / (2 * batch_weight)
         loss = _per_target(problem, loss) + penalty
@@ -133,7 +145,7 @@ def train(
         if stopping.update(score) or not validation:
             kept = parameters, epoch + 1
         history.done(loss=loss, converged=stopping.should_stop)
-    return NetworkFit(kept[0], history, scores if validation else [], kept[1])
+    return NetworkFit(kept[0], history, scores if validation else [], kept[1], adam)
 
 
 def _validate(validation: Validation, problem: NetworkProblem, parameters: Array) -> float:

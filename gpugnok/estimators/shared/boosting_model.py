@@ -182,6 +182,14 @@ class BoostingModel(TreeModel):
         )
         return self
 
+    @property
+    def n_estimators_(self) -> int:
+        return self._rounds
+
+    @property
+    def n_trees_per_iteration_(self) -> int:
+        return self._round_trees
+
     def _prepare_validation(
         self, bins: Binning, objective: TreeObjective, rows: Partitions
     ) -> None:

@@ -1,7 +1,7 @@
 """The fit that decision trees and forests share. A decision tree is a forest of one."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -17,7 +17,7 @@ from gpugnok.estimators.shared.bagging import OUT_OF_BAG_ATTRIBUTES, Bagging, ou
 from gpugnok.estimators.shared.base import Rounds, Training
 from gpugnok.estimators.shared.trees import TreeClassifier, TreeModel, TreeRegressor, unit_for
 from gpugnok.ops.base import RowBuffer
-from gpugnok.ops.tree.ensemble import ScaleSums, Trees
+from gpugnok.ops.tree.ensemble import FEATURE, LEAF_RULE, RULE, ScaleSums, Trees
 from gpugnok.ops.tree.gradients import LossKind, TreeObjective
 
 
@@ -95,6 +95,11 @@ class _Averaged(TreeModel):
         self._adopt(run.table, _base=objective.base, _binning=grower.binning, **fitted)
         return self
 
+    @property
+    def n_outputs_(self) -> int:
+        check_is_fitted(self)
+        return 1
+
     def _check_same_draws(self, rows: int) -> None:
         if self._draws is None or np.any(self._draws[:, 2] != rows):
             raise InputError(
@@ -129,6 +134,24 @@ def _total_weight(run: Training, objective: TreeObjective) -> float:
 class AveragedClassifier(TreeClassifier, _Averaged):
     _by_class = True
     _logits = False
+
+    def predict_log_proba(self, X: Any) -> Any:
+        """Predict the natural logarithm of each class's probability.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Returns
+        -------
+        log_probabilities : ndarray of shape (n_samples, n_classes)
+            The logarithm of `predict_proba`. It is minus infinity for a class that is in none of
+            the row's leaves.
+        """
+        with np.errstate(divide="ignore"):
+            return np.log(self.predict_proba(X))
 
     def _objective(self, run: Training, resume: bool) -> _Objective:
         classes = self._weigh_classes(run.targets, resume, least=1)
@@ -188,6 +211,27 @@ class ForestModel(_Averaged):
     n_estimators: int
     bootstrap: bool
     warm_start: bool
+    _tree_class: ClassVar[type[SingleTree]]
+
+    @property
+    def estimators_(self) -> list[SingleTree]:
+        check_is_fitted(self)
+        settings = self._tree_class().get_params()
+        left_out = {*self.get_params(), "_draws", *OUT_OF_BAG_ATTRIBUTES} - settings.keys()
+        shared = {name: value for name, value in vars(self).items() if name not in left_out}
+        members = [self._tree_class() for _ in range(self._rounds)]
+        for at, member in enumerate(members):
+            tree = self._trees[at : at + 1]
+            member.__dict__.update(shared, _trees=tree, _gains=self._gains_of(tree))
+        return members
+
+    def _gains_of(self, tree: Trees) -> Array:
+        """By column. They are NaN if the tree was stored without them."""
+        if len(tree.gains) != len(tree.nodes):
+            return np.full(self.n_features_in_, np.nan)
+        splits = tree.nodes[:, RULE] != LEAF_RULE
+        columns = self._binning.columns[tree.nodes[splits, FEATURE]]
+        return np.bincount(columns, tree.gains[splits], self.n_features_in_).astype(np.float64)
 
     def _check_restored(self) -> None:
         super()._check_restored()

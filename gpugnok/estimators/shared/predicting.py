@@ -6,7 +6,6 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils.metaestimators import available_if
 
 from gpugnok.arrays import Array
 from gpugnok.data.inputs import as_host_array
@@ -99,11 +98,8 @@ class Classifier(ClassifierMixin, Predictor):
         """
         return self._final(X, self._probabilities)
 
-    @available_if(lambda self: self._logits)  # type: ignore[untyped-decorator,unused-ignore]
     def predict_log_proba(self, X: Any) -> Any:
         """Predict the natural logarithm of each class's probability.
-
-        Decision trees and random forests do not have this method.
 
         Parameters
         ----------

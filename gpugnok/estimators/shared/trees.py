@@ -263,6 +263,10 @@ class TreeModel(TreeInspection):
 
 
 class TreeClassifier(Classifier, TreeModel):
+    @property
+    def n_classes_(self) -> int:
+        return len(self.classes_)
+
     def _class_weights(self, classes: Classes) -> Array:
         """Empty if all are one, which spares the kernels a lookup."""
         return classes.weights[: 0 if np.all(classes.weights == 1) else None]

@@ -79,12 +79,15 @@ class EpochResult(NamedTuple):
     parameters: Array
     #: The weighted mean over the epoch's steps, without the penalty.
     loss: float
+    #: Adam's two, end to end.
+    moments: Array
 
 
-def first_state(parameters: Array) -> Array:
+def first_state(parameters: Array, moments: Array | None = None) -> Array:
     """The header, the parameters, and Adam's two moments of each."""
     state = np.zeros(HEADER_CELLS + ceil_div(3 * parameters.nbytes, 8), np.uint64)
-    state[HEADER_CELLS:].view(parameters.dtype)[: len(parameters)] = parameters
+    values = parameters if moments is None else np.concatenate([parameters, moments])
+    state[HEADER_CELLS:].view(parameters.dtype)[: len(values)] = values
     return state
 
 
@@ -129,8 +132,9 @@ class Epoch(Rounds[EpochResult]):
     def decode(self, accumulators: Array) -> EpochResult:
         check_overflow(accumulators)
         loss, weight = accumulators[1:3].view(np.float64).tolist()
-        parameters = accumulators[HEADER_CELLS:].view(self.dtype)[: self.network.size]
-        return EpochResult(parameters.copy(), loss / weight if weight else math.nan)
+        values, size = accumulators[HEADER_CELLS:].view(self.dtype), self.network.size
+        mean = loss / weight if weight else math.nan
+        return EpochResult(values[:size].copy(), mean, values[size : 3 * size])
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,7 @@ from gpugnok.data.dataset import PreparedData
 from gpugnok.data.statistics import Statistics, finite_ranges
 from gpugnok.data.tables.base import Table
 from gpugnok.data.targets import Targets, among_classes, encode_labels
+from gpugnok.engine.memory.capacity import system_room
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
 from gpugnok.errors import InputError, warn
@@ -30,7 +31,9 @@ from gpugnok.ops.mlp.batching import ValidationSplit
 from gpugnok.ops.mlp.network import ACTIVATIONS, Adam, Forward, Network, NetworkLoss
 
 _AUTO_BATCH = 200
-_MOST_PARAMETERS = 2**31 - 1
+_MOST_PARAMETERS = 1_000_000_000
+# Asking the system how much memory is free takes longer than a small network's step.
+_FEW_PARAMETERS = 400_000
 _CURVES = ("loss_curve_", "validation_loss_curve_")
 _SQL = SqlType(("mlp", "dnn"), CLASSIFICATION, standardize=True, weights="sensitivities")
 
@@ -246,8 +249,7 @@ class _Perceptron(Estimator):
     ) -> mlp.NetworkProblem:
         loss, outputs, weight = self._objective(run, targets, warm, least_classes)
         network = Network((run.table.width, *hidden, outputs), self.activation)
-        if network.size > _MOST_PARAMETERS:
-            raise InputError(f"hidden_layer_sizes gives {network.size:,} parameters: too many")
+        _check_size(network, run.table.dtype.itemsize)
         return mlp.NetworkProblem(network, loss, run.columns, weight)
 
     def _attributes(
@@ -855,3 +857,16 @@ def _scaling(targets: Targets) -> tuple[Array, Array, Array]:
     varies = (columns.high > columns.low) & (columns.deviation > np.finfo(dtype).tiny)
     mean = np.where(varies, columns.mean, columns.low).astype(dtype).astype(np.float64)
     return mean, columns.deviation * varies, 1 / np.where(varies, columns.deviation, np.inf)
+
+
+def _check_size(network: Network, itemsize: int) -> None:
+    if network.size < _FEW_PARAMETERS:
+        return
+    # At the least: a first value in float64, and then the value, its gradient and Adam's moments.
+    room = system_room() // (8 + 4 * itemsize)
+    if network.size > min(room, _MOST_PARAMETERS):
+        memory = f", or {room:,} in the memory that is free" if room < _MOST_PARAMETERS else ""
+        raise InputError(
+            f"hidden_layer_sizes gives {network.size:,} parameters, and the limit is "
+            f"{_MOST_PARAMETERS:,}{memory}"
+        )

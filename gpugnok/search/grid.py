@@ -40,6 +40,7 @@ from gpugnok.search.selection import Selection
 from gpugnok.search.trials import CrossValidation, SearchData, Trials, families
 
 _ALGORITHM = "grid_search"
+_MOST_CANDIDATES = 1_000_000
 _RANDOM_DRAWS = 10
 #: Where no model of ours was refitted, these stand for its report.
 _UNPLACED: dict[str, Any] = {"partitions": [], "shard_map_version": 0}
@@ -412,12 +413,19 @@ class GridSearch(BestModelMethods):
             # As lists, the values are the same objects in every candidate that has them.
             grids = [{name: _listed(values) for name, values in g.items()} for g in grids]
             if self.strategy == "grid":
-                settings = list(islice(ParameterGrid(grids), most))
+                ParameterGrid(grids)  # checks their form
+                count = _checked_count(min(most or math.inf, _size(grids)))
+                # The first candidates use only the first values, and a range may be very long.
+                firsts = [{name: values[:count] for name, values in g.items()} for g in grids]
+                settings = list(islice(ParameterGrid(firsts), count))
             else:
                 drawn = any(hasattr(values, "rvs") for grid in grids for values in grid.values())
-                count = min(most or _RANDOM_DRAWS, math.inf if drawn else len(ParameterGrid(grids)))
+                size = math.inf if drawn else len(ParameterGrid(grids))
+                count = _checked_count(min(most or _RANDOM_DRAWS, size))
                 settings = list(ParameterSampler(grids, count, random_state=seed % 2**32))
-        except (AttributeError, TypeError, ValueError) as error:
+        except InputError:
+            raise
+        except (AttributeError, OverflowError, TypeError, ValueError) as error:
             raise InputError(f"param_grid must map names to lists of values: {error}") from None
         if not settings:
             raise InputError("param_grid has no candidates")
@@ -475,7 +483,21 @@ def _(search: GridSearch, features: FrameFeatures, y: Any) -> Any:
 def _listed(values: Any) -> Any:
     if isinstance(values, np.ndarray) and values.ndim == 1:
         return values.tolist()
-    return list(values) if isinstance(values, range) else values
+    return list(values) if isinstance(values, range) and not values[_MOST_CANDIDATES:] else values
+
+
+def _size(grids: list[Any]) -> int:
+    """`len(ParameterGrid(grids))`, which would overflow."""
+    return sum(math.prod(map(len, grid.values())) for grid in grids)
+
+
+def _checked_count(count: float) -> int:
+    if count > _MOST_CANDIDATES:
+        raise InputError(
+            f"the search has {count:,} candidates, and the limit is {_MOST_CANDIDATES:,}; "
+            'set a lower max_models, and strategy="random" to draw them from the whole grid'
+        )
+    return int(count)
 
 
 def _announcer(

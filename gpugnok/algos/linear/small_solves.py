@@ -13,6 +13,8 @@ from typing import Any
 import scipy.linalg  # noqa: F401  (its BLAS must be loaded before the libraries are listed)
 from threadpoolctl import ThreadpoolController
 
+from gpugnok.forks import freed_at_fork
+
 # Up to this many unknowns a factorisation takes a few milliseconds on one thread.
 _MOST_UNKNOWNS = 512
 
@@ -36,7 +38,7 @@ class _OneThread:
     """The setting belongs to the process, so the last of overlapping fits restores it."""
 
     def __init__(self) -> None:
-        self._lock, self._holders = threading.Lock(), 0
+        self._lock, self._holders = freed_at_fork(threading.Lock()), 0
         self._before: list[int] = []
 
     @contextmanager

@@ -15,6 +15,7 @@ from gpugnok.arrays import Array, DType
 from gpugnok.config import current_config
 from gpugnok.engine.memory.temporary import SpoolFile
 from gpugnok.errors import DeviceFault
+from gpugnok.forks import freed_at_fork
 from gpugnok.kernels.runtime.device import Device
 
 # Asking the system how much is free takes longer than a small pass.
@@ -31,7 +32,8 @@ _CONTAINERS = (
     ),
 )
 
-_accounting = threading.RLock()  # reentrant, as garbage collection may free an array inside it
+# Reentrant, as garbage collection may free an array inside it.
+_accounting = freed_at_fork(threading.RLock())
 _held_bytes = 0
 _host_limit: int | None = None
 
@@ -49,6 +51,11 @@ def device_room(device: Device) -> int:
 def host_room(share: float = _HOST_SHARE) -> int:
     """The bytes that gpugnok may still hold in the host's memory."""
     return int(min(_allowance(), share * _available_bytes()))
+
+
+def system_room() -> int:
+    """The bytes that the host can give to what cannot be streamed, whatever `memory_limit` is."""
+    return _available_bytes()
 
 
 def has_room(nbytes: int) -> bool:

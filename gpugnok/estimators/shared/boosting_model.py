@@ -1,5 +1,6 @@
 """The fit and the scoring that both boosting estimators share."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -210,6 +211,10 @@ class BoostingModel(TreeModel):
         nested = is_count(given) and self.early_stopping is False
         return Rounds(parameters.count_or_one(given), name if nested else None)
 
+    def _most_rounds(self) -> int:
+        """With early stopping, a huge number is a common way to say "no limit"."""
+        return parameters.MOST_TREES if self.early_stopping is False else sys.maxsize
+
     def _rounds_parameter(self) -> tuple[str, Any]:
         name = "n_estimators" if self.max_iter is None else "max_iter"
         return name, getattr(self, name)
@@ -227,7 +232,7 @@ class BoostingModel(TreeModel):
             choices = ", ".join(map(repr, self._losses))
             raise InputError(f"loss must be one of {choices}; not {self.loss!r}")
         name, given = self._rounds_parameter()
-        rounds = parameters.count(name, given)
+        rounds = parameters.count(name, given, self._most_rounds())
         if resume and self.loss != self._loss:
             raise InputError(f"a warm start needs the same loss: {self._loss!r}")
         if resume and rounds < self._rounds:

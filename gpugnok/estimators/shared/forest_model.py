@@ -248,7 +248,7 @@ class ForestModel(_Averaged):
 
     def _settings(self) -> _Settings:
         return _Settings(
-            parameters.count("n_estimators", self.n_estimators),
+            parameters.count("n_estimators", self.n_estimators, parameters.MOST_TREES),
             Bagging.of(self),
             parameters.flag("warm_start", self.warm_start),
         )

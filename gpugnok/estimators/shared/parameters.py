@@ -11,10 +11,14 @@ from sklearn.utils import check_random_state
 from gpugnok.config import config_context, is_count
 from gpugnok.errors import InputError
 
+MOST_TREES = 1_000_000
 
-def count(name: str, value: Any) -> int:
+
+def count(name: str, value: Any, most: float = math.inf) -> int:
     if not is_count(value):
         raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
+    if value > most:
+        raise InputError(f"{name} is {value:,}, and the limit is {most:,}")
     return int(value)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpugnok.arrays import Array, round_up
+from gpugnok.forks import freed_at_fork
 from gpugnok.kernels.emulator import compiler, requests
 from gpugnok.kernels.runtime.device import Buffer
 from gpugnok.kernels.runtime.kernel import MAX_THREADS, Kernel
@@ -18,7 +19,7 @@ from gpugnok.kernels.runtime.kernel import MAX_THREADS, Kernel
 _STACK_BYTES = (64 << 10) + 320
 
 #: The scheduler's state is static, so emulated devices do one thing at a time.
-lock = threading.RLock()
+lock = freed_at_fork(threading.RLock())
 
 # Launches take turns at running blocks and threads forwards, backwards and shuffled.
 _orders = itertools.count()

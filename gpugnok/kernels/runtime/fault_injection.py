@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gpugnok.errors import DeviceFault, FaultKind
+from gpugnok.forks import freed_at_fork
 from gpugnok.kernels.runtime.device import Device
 
 
@@ -17,7 +18,7 @@ class _InjectedFault:
 
 
 _injected: list[_InjectedFault] = []
-_lock = threading.Lock()
+_lock = freed_at_fork(threading.Lock())
 
 
 @contextmanager

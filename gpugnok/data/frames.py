@@ -74,9 +74,9 @@ class Frame:
         is_same_width = len(wanted) == len(self.labels)
         has_all = len(own) == len(self.labels) and own.keys() >= set(wanted)
         # Labels 0, 1, 2… may be mere positions, which cannot tell which column is the extra one.
-        if has_all and (is_same_width or not _count_up(wanted)):
+        if has_all and (is_same_width or not count_up(wanted)):
             return [own[text] for text in wanted]
-        if labels and is_same_width and not _count_up(labels) and not _count_up(list(own)):
+        if labels and is_same_width and not count_up(labels) and not count_up(list(own)):
             warn(
                 f"the frame's columns are {_listed(self.labels)}, but in training they were "
                 f"{_listed(labels)}; they are matched by position",
@@ -228,7 +228,8 @@ def _of_records(records: Any) -> Frame:
     return Frame(columns, list(keys), on_device=False)
 
 
-def _count_up(labels: Sequence[str]) -> bool:
+def count_up(labels: Sequence[str]) -> bool:
+    """Whether they are 0, 1, 2…, as in a frame that was made from an array."""
     return all(label == str(at) for at, label in enumerate(labels))
 
 

@@ -46,6 +46,13 @@ def rereadable(X: Any) -> Any:
     return X.read_all() if isinstance(X, pa.RecordBatchReader) else X
 
 
+def without_columns(frame: Any, names: Sequence[str]) -> Any:
+    if isinstance(frame, list | tuple | np.ndarray):
+        return [{key: record[key] for key in record if key not in names} for record in frame]
+    whole = pa.Table.from_batches([frame]) if isinstance(frame, pa.RecordBatch) else frame
+    return nw.from_native(whole, eager_only=True).drop(names).to_native()
+
+
 def take(values: Any, numbers: Array) -> Any:
     """The rows with these numbers, in the kind of container that they came in."""
     if values is None:

@@ -176,7 +176,9 @@ def encode_labels(labels: Any, title: str, first_row: int = 0) -> tuple[Array, A
             classes = (np.flatnonzero(present) + low).astype(values.dtype)
             return classes, codes if present.all() else (np.cumsum(present) - 1)[codes]
 
-    if is_pandas(values[0], "Interval", "Period"):
+    # `pd.cut` makes NaN of a value that is in no interval.
+    known = (v for v in values if not isinstance(v, float))
+    if values.dtype.kind == "O" and is_pandas(next(known, None), "Interval", "Period"):
         return _encode_spans(values, title)
 
     try:

@@ -5,9 +5,7 @@ from contextvars import copy_context
 from functools import cached_property
 from typing import Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
-import pyarrow as pa
 from sklearn.base import clone
 from sklearn.exceptions import FitFailedWarning
 
@@ -19,7 +17,7 @@ from gpugnok.config import config_context, current_config
 from gpugnok.data.dataset import Dataset
 from gpugnok.data.frames import Frame, as_frame
 from gpugnok.data.inputs import as_table
-from gpugnok.data.selection import indexable, rereadable, take
+from gpugnok.data.selection import indexable, rereadable, take, without_columns
 from gpugnok.data.sources import Source
 from gpugnok.data.tables.host import HostTable
 from gpugnok.data.targets import as_numbers, encode_labels
@@ -151,8 +149,7 @@ class _GroupedRows:
                 raise InputError("y and groups can name columns only if X is a frame")
             several = [frame.column(name) for name in several]
             y, groups = (frame.column(v) if isinstance(v, str) else v for v in (y, groups))
-            whole = pa.Table.from_batches([X]) if isinstance(X, pa.RecordBatch) else X
-            X = nw.from_native(whole, eager_only=True).drop(named).to_native()
+            X = without_columns(X, named)
         self.X, self.y = X, y
         self.keys, self.codes = _combinations(several) if several else _distinct(groups)
 

@@ -84,7 +84,7 @@ def test_any_type_is_a_class(kind, tmp_path):
     assert len(model.classes_) == 3
     assert model.score(X, y) == 1
     assert model.score(X[:, ::-1], y) == 0.5
-    if isinstance(y, pd.Series) and kind != "zoned":
+    if isinstance(y, pd.Series) and kind not in ("zoned", "date"):  # these come back as NumPy dates
         assert (y == model.predict(X)).all()
 
 
@@ -162,3 +162,24 @@ def test_a_model_without_its_feature_names_takes_a_frame_s_values(mixed, searche
     expected = model.fit(mixed, CODES).predict_proba(mixed)
     model.feature_names_in_ = None
     np.testing.assert_array_equal(model.predict_proba(mixed.to_numpy()), expected)
+
+
+def test_a_label_outside_every_interval_is_named():
+    with pytest.raises(gg.InputError, match="y is missing in row 0"):
+        gg.LogisticRegression().fit(CODES[:, None], pd.cut(CODES, [0, 1, 2]))
+
+
+def test_records_may_hold_the_groups_and_the_target(mixed):
+    rows = mixed.assign(y=mixed.n**2)
+    found, expected = (
+        gg.fit_many(gg.Ridge(), X, "y", groups="city") for X in (rows.to_dict("records"), rows)
+    )
+    assert [m.coef_.tolist() for m in found.values()] == [expected[g].coef_.tolist() for g in "abc"]
+
+
+def test_regressors_are_bound_by_labels_that_are_not_text():
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 2)), columns=[2021, 2022])
+    model = gg.ARIMA((0, 0, 0)).fit(X[2021] + 9 * X[2022] + np.sin(X.index), X=X)
+    np.testing.assert_array_equal(
+        model.forecast(3, X=X[:3].iloc[:, ::-1]), model.forecast(3, X=X[:3])
+    )

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpugnok.algos.arima.batch import Batch, measure
 from gpugnok.arrays import Array
-from gpugnok.data.frames import as_frame
+from gpugnok.data.frames import as_frame, count_up
 from gpugnok.data.inputs import as_host_array, as_table
 from gpugnok.data.series import Arranged, series_title
 from gpugnok.data.tables.base import Table
@@ -44,7 +44,8 @@ def training_regressors(X: Any) -> tuple[Table | None, Regressors]:
         )
     if table.width > MOST_REGRESSORS:
         raise InputError(f"X has {table.width:,} columns; ARIMA takes at most {MOST_REGRESSORS}")
-    names = table.names or [f"x{at}" for at in range(table.width)]
+    labels = table.labels if table.labels and not count_up(table.labels) else None
+    names = table.names or labels or _numbered(table.width)
     if table.width == 1 and isinstance(own := getattr(X, "name", None), str) and own:
         return table, Regressors((own,), True)
     return table, Regressors(tuple(names), table.names is not None)
@@ -59,10 +60,16 @@ def bound_regressors(X: Any, known: Regressors) -> Table | None:
         return None
     if not known.names:
         raise InputError("X was given, but the model was fitted without regressors")
-    table = as_table(_as_matrix(X), known.names if known.by_name else None)
+    is_numbered = known.names == _numbered(len(known.names))
+    labels = None if known.by_name or is_numbered else known.names
+    table = as_table(_as_matrix(X), known.names if known.by_name else None, labels=labels)
     if table.width != len(known.names):
         raise InputError(f"X has {table.width} columns, but the model's regressors are {listed}")
     return table
+
+
+def _numbered(width: int) -> tuple[str, ...]:
+    return tuple(f"x{at}" for at in range(width))
 
 
 def check_aligned(X: Any, y: Any) -> None:

@@ -143,6 +143,11 @@ class Partitions:
             with suppress(DeviceFault):  # the next op meets it too
                 self._executor.expect(example())
 
+    @property
+    def on_cpu(self) -> bool:
+        """Whether this process's CPU runs the ops."""
+        return not (self.placement.devices or isinstance(self.placement, ClusterPlacement))
+
     def fetch_all(self, first: Pending[Result], second: Pending[Other]) -> tuple[Result, Other]:
         """Fetch two results with one wait."""
         found = self._guard(
@@ -304,14 +309,12 @@ class Partitions:
             try:
                 return action(self._executor or self._open(unreported), *arguments)
             except DeviceFault as error:
-                on_cluster = isinstance(self.placement, ClusterPlacement)
-                on_cpu = not self.placement.devices and not on_cluster
-                if on_cpu and unreported:
+                if self.on_cpu and unreported:
                     raise DeviceError(
                         f"{unreported[0][0]}. The only copy of the rows was on {error.device}, "
                         "so the CPU cannot finish; pass rows from the host to survive such a fault"
                     ) from None
-                may_fall_back = not on_cpu and current_config().on_fault != "raise"
+                may_fall_back = not self.on_cpu and current_config().on_fault != "raise"
                 if not may_fall_back and not isinstance(error, OutOfMemory):
                     raise
                 if error.kind == "oom" and progress.must_give_way():

@@ -15,7 +15,7 @@ from gpugnok.algos.tree.binning import Binning
 from gpugnok.algos.tree.grower import Grower, turn_words
 from gpugnok.algos.tree.quantization import power_of_two_under
 from gpugnok.arrays import Array, ceil_div
-from gpugnok.config import is_count
+from gpugnok.config import current_config, is_count
 from gpugnok.data.binding import listed
 from gpugnok.data.statistics import Statistics
 from gpugnok.data.targets import as_labels
@@ -151,6 +151,15 @@ class TreeModel(TreeInspection):
 
         def plan(run: Training, objective: TreeObjective, resume: bool) -> Grower:
             rows, constraints = run.rows, self._constraints(run, objective)
+            split_rows, leaf_rows = (_rows_meant(given, rows) for given in least.values())
+            most_leaves = min(rows.count // leaf_rows, 2**depth if 0 <= depth < 64 else rows.count)
+            # A limit that cannot bind leaves the same tree, which grows faster without it.
+            max_leaves = int(leaves) if leaves and leaves < most_leaves else 0
+            if rows.on_cpu:
+                from gpugnok.fallback.tree.ahead import compile_for_trees
+
+                general, cores = entropy or len(constraints) > 0, current_config().thread_count
+                compile_for_trees(rows.dtype, objective.kind, general, max_leaves > 0, cores)
             # A warm start adds the earlier trees to the rows, which takes bins with no bundles.
             bins, usage = (
                 (self._binning, None)
@@ -159,9 +168,7 @@ class TreeModel(TreeInspection):
             )
             n_classes = len(objective.base) * (objective.kind == LossKind.CLASSES)
             (n_outputs,), layout = objective.pairs.shape, bins.apply_for_training(rows, usage)
-            split_rows, leaf_rows = (_rows_meant(given, rows) for given in least.values())
             max_features = _columns_searched(self.max_features, len(bins.cuts))
-            most_leaves = min(rows.count // leaf_rows, 2**depth if 0 <= depth < 64 else rows.count)
             splits = SplitParameters(
                 max_depth=min(depth, rows.count),
                 min_samples_split=min(max(split_rows, 2 * leaf_rows), rows.count + 1),
@@ -173,8 +180,7 @@ class TreeModel(TreeInspection):
                 # These two are in the source's units, until the pairs' are known.
                 min_child_hessian=min_hessian,
                 min_gain=min_gain,
-                # A limit that cannot bind leaves the same tree, which grows faster without it.
-                max_leaves=int(leaves) if leaves and leaves < most_leaves else 0,
+                max_leaves=max_leaves,
                 entropy=entropy,
                 pairwise=isinstance(self.interaction_cst, str)
                 and self.interaction_cst == "pairwise",

@@ -34,7 +34,7 @@ _LOOKS_A_YIELD, _IDLE_LOOKS = 256, 40_000
 _LINE_WORDS = 8
 _FUNCTION, _STATE, _THREADS, _DISMISSED = range(4)
 _UNFINISHED, _SHARES = _LINE_WORDS, 2 * _LINE_WORDS
-_SIGNATURE = (types.int64,) * 3
+STEP_SIGNATURE = (types.int64,) * 3
 
 
 class StepState(Struct):
@@ -50,8 +50,8 @@ _as_state = StepState.caster()
 @cache
 def entry_point(step: Any) -> int:
     """The address of a step's machine code. It is compiled, or loaded, on the first call."""
-    step.compile(_SIGNATURE)
-    result = step.overloads[_SIGNATURE]
+    step.compile(STEP_SIGNATURE)
+    result = step.overloads[STEP_SIGNATURE]
     return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
 
 
@@ -103,13 +103,13 @@ def team_of(threads: int) -> Team:
 @typed_intrinsic
 def call_step(_: Any, function: Any, state: Any, task: Any, thread: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = context.call_conv.get_function_type(types.int64, _SIGNATURE)
+        kind = context.call_conv.get_function_type(types.int64, STEP_SIGNATURE)
         callee = builder.inttoptr(values[0], kind.as_pointer())
         result, error = (cgutils.alloca_once(builder, own.pointee) for own in kind.args[:2])
         builder.call(callee, [result, error, *values[1:]])
         return builder.load(result)
 
-    return types.int64(types.int64, *_SIGNATURE), emit
+    return types.int64(types.int64, *STEP_SIGNATURE), emit
 
 
 def _atomic(operation: str) -> Any:

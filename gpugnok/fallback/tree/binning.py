@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 
 from gpugnok.arrays import BLOCK_ROWS, Array, DType
 from gpugnok.fallback.runtime import shares
@@ -65,6 +65,13 @@ def _count_below(_: Any, cuts: Any, value: Any) -> Any:
         return builder.ctpop(builder.zext(builder.bitcast(below, ir.IntType(_RUN)), ir.IntType(64)))
 
     return types.int64(cuts, cuts.dtype), emit
+
+
+def signature(dtype: DType) -> tuple[Any, ...]:
+    """That of `_bin`, for compiling it ahead."""
+    real, bins = from_dtype(dtype), types.uint8[:, ::1]
+    rows = types.Array(real, 2, "C", readonly=True)
+    return rows, real[:, ::1], types.int32[:, ::1], bins, bins, types.uint64[::1]
 
 
 @compiled

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 
 from gpugnok.arrays import Array, DType
 from gpugnok.fallback.common.hashing import mix
@@ -100,6 +100,15 @@ def _step(table: Pointer, rules: Pointer, row: Pointer, at: int) -> int:
     node = advance(table, 4 * at)
     found = row[node[FEATURE]]
     return node[CHILD] + (rules[node[RULE] * MASK_WORDS + (found >> 5)] >> (found & 31) & 1)
+
+
+def signature(dtype: DType) -> tuple[Any, ...]:
+    """That of `_add_trees`, for compiling it ahead."""
+    real, word = from_dtype(dtype), types.int64
+    weights = types.Array(real, 1, "C", readonly=True)
+    model = types.int32[:, ::1], types.uint32[:, ::1], real[:, ::1], word[:, ::1]
+    rest = types.int32[::1], types.boolean[::1], types.uint64[:, ::1], word, real[:, ::1]
+    return types.uint8[:, ::1], weights, *model, *rest
 
 
 @compiled

@@ -3,6 +3,7 @@ float64 whatever the rows' type, so that it is compiled once."""
 
 import struct
 import threading
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -134,6 +135,7 @@ def _(op: ComputeGradients, width: int, dtype: DType) -> CpuKernel:
         _constants.setdefault(objective, (arrays, [*map(_address, arrays)]))
     base, class_weights = _constants[objective][1]
     n_groups = update.layout.n_groups if update else 0
+    step = gradient_step(loss_group(objective.kind))
     trees = (*update.trees, update.values) if update else (None,) * 3
 
     def run(chunk: Chunk) -> int:
@@ -154,7 +156,7 @@ def _(op: ComputeGradients, width: int, dtype: DType) -> CpuKernel:
             *(objective.held_key, objective.unit, objective.quantile, objective.parameter),
             *(op.quantization or (0.0,) * 4),
         )
-        team_of(threads).run(_compute_gradients, own.state_address)
+        team_of(threads).run(step, own.state_address)
         for thread in range(threads):
             chunk.accumulators += accumulators[thread]
         return int(update is not None)
@@ -236,67 +238,88 @@ def _nearest(value: float) -> int64:
     return int64(bits_of(value + _ROUNDER)) - int64(bits_of(_ROUNDER))
 
 
-@compiled
-def _compute_gradients(state: int, task: int, thread: int) -> int:
-    """A task is a block. It has no function of its own, which Numba would optimise twice."""
-    job, top = _as_pass(state), task * BLOCK_ROWS
-    if task == PLAN:
-        job.cycles = 15 * job.n_rows * job.n_outputs
-        return -(-job.n_rows // BLOCK_ROWS)
-    scratch, count = (
-        advance(job.scratch, thread * _SCRATCH_WORDS),
-        min(BLOCK_ROWS, job.n_rows - top),
-    )
-    y, weights, held = _line(scratch, _TARGETS), _line(scratch, _WEIGHTS), _line(scratch, _HELD)
-    losses, spare, outputs = _line(scratch, _LOSSES), _line(scratch, _SPARE), job.n_outputs
-    gradients, hessians = _line(scratch, _GRADIENTS), _line(scratch, _HESSIANS)
-    for line in range(_SPARE + 1 if count < BLOCK_ROWS else 0):
-        clear_words(_line(scratch, line), BLOCK_ROWS)
-    _weigh(job, top, count, y, weights, held)
-    if job.kind == _CLASSES:
-        pairs, scale, most = advance(as_words(job.pairs), top), job.hessian_scale, job.max_hessian
-        for i in range(count):
-            weight = _nearest(min(max(weights[i] * scale, 1.0), most))
-            pairs[i] = (_nearest(y[i]) << HESSIAN_BITS | weight) & -int64(weights[i] > 0)
+def loss_group(kind: int) -> int:
+    """The regression losses share a step, which is `SQUARED`'s."""
+    return int(kind) if kind in (_CLASSES, _LOGISTIC, _SOFTMAX) else _SQUARED
+
+
+@cache
+def gradient_step(group: int) -> Any:
+    """Each group of losses has its own, so that a fit does not wait for the others to compile."""
+    by_class, logistic, softmax = (group == kind for kind in (_CLASSES, _LOGISTIC, _SOFTMAX))
+
+    def step(state: int, task: int, thread: int) -> int:
+        """A task is a block. It has no function of its own, which Numba would optimise twice."""
+        job, top = _as_pass(state), task * BLOCK_ROWS
+        if task == PLAN:
+            job.cycles = 15 * job.n_rows * job.n_outputs
+            return -(-job.n_rows // BLOCK_ROWS)
+        scratch, count = (
+            advance(job.scratch, thread * _SCRATCH_WORDS),
+            min(BLOCK_ROWS, job.n_rows - top),
+        )
+        y, weights, held = _line(scratch, _TARGETS), _line(scratch, _WEIGHTS), _line(scratch, _HELD)
+        losses, spare, outputs = _line(scratch, _LOSSES), _line(scratch, _SPARE), job.n_outputs
+        gradients, hessians = _line(scratch, _GRADIENTS), _line(scratch, _HESSIANS)
+        for line in range(_SPARE + 1 if count < BLOCK_ROWS else 0):
+            clear_words(_line(scratch, line), BLOCK_ROWS)
+        _weigh(job, top, count, y, weights, held)
+        if by_class:
+            pairs, scale, most = (
+                advance(as_words(job.pairs), top),
+                job.hessian_scale,
+                job.max_hessian,
+            )
+            for i in range(count):
+                weight = _nearest(min(max(weights[i] * scale, 1.0), most))
+                pairs[i] = (_nearest(y[i]) << HESSIAN_BITS | weight) & -int64(weights[i] > 0)
+            return 0
+
+        for output in range(outputs if job.tiles else 0):
+            _add_tree(job, output, top, count, as_bytes(spare), as_indices(losses))
+        if softmax:
+            _normalise(job, scratch, top, count)
+        squares = curvature = 0.0
+        n_weighted = count if job.weights | job.class_weights | job.held_threshold else 0
+        for output in range(outputs):
+            sums = _line(scratch, _SUMS)
+            _read(job, job.sums, top * outputs + output, outputs, count, sums)
+            if job.has_offsets:
+                _read(job, job.targets, 2 * top + 1, int64(2), count, spare)
+                for i in range(count):
+                    sums[i] += spare[i]
+            if logistic:
+                _differentiate_logistic(job, scratch, count)
+            elif softmax:
+                _differentiate_softmax(job, scratch, output, count)
+            else:
+                _differentiate(job, scratch, output, count)
+                if job.kind != _QUANTILE:
+                    _count_magnitudes(scratch, count)
+            if job.pairs:
+                _quantize(job, scratch, advance(as_words(job.pairs), top * outputs + output), count)
+            for i in range(n_weighted):  # a row of no weight may hold anything
+                gradients[i] = gradients[i] * weights[i] if weights[i] > 0 else 0.0
+                hessians[i] = hessians[i] if weights[i] > 0 else 0.0
+            squares += _dot(gradients, gradients, count)
+            curvature += _dot(hessians, weights, count)
+
+        for i in range(n_weighted):
+            losses[i], spare[i] = losses[i] if weights[i] + held[i] > 0 else 0.0, 1.0
+        for which in range(EXACT_SUMS):
+            if which >= SQUARED_GRADIENTS:
+                value = squares if which == SQUARED_GRADIENTS else curvature
+            elif which == WEIGHT and not n_weighted:
+                value = float64(count)
+            elif which < 2 or job.held_threshold:
+                value = _dot(spare if which & 1 else losses, held if which & 2 else weights, count)
+            else:
+                continue
+            add_exact(as_unsigned(scratch), 1 + which * EXACT_DIGITS, value)
         return 0
 
-    for output in range(outputs if job.tiles else 0):
-        _add_tree(job, output, top, count, as_bytes(spare), as_indices(losses))
-    if job.kind == _SOFTMAX:
-        _normalise(job, scratch, top, count)
-    squares = curvature = 0.0
-    n_weighted = count if job.weights | job.class_weights | job.held_threshold else 0
-    for output in range(outputs):
-        sums = _line(scratch, _SUMS)
-        _read(job, job.sums, top * outputs + output, outputs, count, sums)
-        if job.has_offsets:
-            _read(job, job.targets, 2 * top + 1, int64(2), count, spare)
-            for i in range(count):
-                sums[i] += spare[i]
-        _differentiate(job, scratch, output, count)
-        if job.kind < _LOGISTIC and job.kind != _QUANTILE:
-            _count_magnitudes(scratch, count)
-        if job.pairs:
-            _quantize(job, scratch, advance(as_words(job.pairs), top * outputs + output), count)
-        for i in range(n_weighted):  # a row of no weight may hold anything
-            gradients[i] = gradients[i] * weights[i] if weights[i] > 0 else 0.0
-            hessians[i] = hessians[i] if weights[i] > 0 else 0.0
-        squares += _dot(gradients, gradients, count)
-        curvature += _dot(hessians, weights, count)
-
-    for i in range(n_weighted):
-        losses[i], spare[i] = losses[i] if weights[i] + held[i] > 0 else 0.0, 1.0
-    for which in range(EXACT_SUMS):
-        if which >= SQUARED_GRADIENTS:
-            value = squares if which == SQUARED_GRADIENTS else curvature
-        elif which == WEIGHT and not n_weighted:
-            value = float64(count)
-        elif which < 2 or job.held_threshold:
-            value = _dot(spare if which & 1 else losses, held if which & 2 else weights, count)
-        else:
-            continue
-        add_exact(as_unsigned(scratch), 1 + which * EXACT_DIGITS, value)
-    return 0
+    step.__qualname__ = f"gradient_step_{group}"
+    return compiled(step)
 
 
 @inner
@@ -388,34 +411,57 @@ def _normalise(job: _Pass, scratch: Words, top: int, count: int) -> None:
 
 
 @inner
-def _differentiate(job: _Pass, scratch: Words, output: int, count: int) -> None:
-    """The table of losses: each row's loss, negative gradient and hessian, for a weight of one."""
+def _differentiate_logistic(job: _Pass, scratch: Words, count: int) -> None:
+    y, sums, losses = _line(scratch, _TARGETS), _line(scratch, _SUMS), _line(scratch, _LOSSES)
+    gradients, hessians = _line(scratch, _GRADIENTS), _line(scratch, _HESSIANS)
+    spare, origin = _line(scratch, _SPARE), job.base[0]
+    for i in range(count):
+        sums[i] = (origin + sums[i]) * (2 * y[i] - 1)  # the margin
+        spare[i] = -abs(sums[i])
+    _exponentiate(spare, count)
+    _log_of_one_more(spare, losses, count)
+    for i in range(count):
+        more = 1 / (1.0 + spare[i])
+        less = spare[i] * more
+        losses[i] += max(-sums[i], 0.0)
+        gradients[i], hessians[i] = (
+            (2 * y[i] - 1) * (less if sums[i] > 0 else more),
+            less * more,
+        )
+    _round_hessians(hessians, count)
+
+
+@inner
+def _differentiate_softmax(job: _Pass, scratch: Words, output: int, count: int) -> None:
     y, sums, losses = _line(scratch, _TARGETS), _line(scratch, _SUMS), _line(scratch, _LOSSES)
     gradients, hessians = _line(scratch, _GRADIENTS), _line(scratch, _HESSIANS)
     spare, normalisers = _line(scratch, _SPARE), _line(scratch, _NORMALISERS)
+    origin = job.base[output]
+    for i in range(count):
+        spare[i] = min(origin + sums[i] - normalisers[i], 0.0)
+        losses[i] = -spare[i] if y[i] == output else losses[i]
+    _exponentiate(spare, count)
+    for i in range(count):
+        gradients[i], hessians[i] = (y[i] == output) - spare[i], spare[i] * (1 - spare[i])
+    _round_hessians(hessians, count)
+
+
+@inner
+def _round_hessians(hessians: Doubles, count: int) -> None:
+    for i in range(count):
+        hessians[i] = (
+            max(np.rint(hessians[i] * 2.0**PROBABILITY_BITS), 1.0) * 2.0**-PROBABILITY_BITS
+        )
+
+
+@inner
+def _differentiate(job: _Pass, scratch: Words, output: int, count: int) -> None:
+    """Each row's regression loss, negative gradient and hessian, for a weight of one."""
+    y, sums, losses = _line(scratch, _TARGETS), _line(scratch, _SUMS), _line(scratch, _LOSSES)
+    gradients, hessians = _line(scratch, _GRADIENTS), _line(scratch, _HESSIANS)
+    spare = _line(scratch, _SPARE)
     kind, origin, unit, quantile = job.kind, job.base[output], job.unit, job.quantile
-    if kind == _LOGISTIC:
-        for i in range(count):
-            sums[i] = (origin + sums[i]) * (2 * y[i] - 1)  # the margin
-            spare[i] = -abs(sums[i])
-        _exponentiate(spare, count)
-        _log_of_one_more(spare, losses, count)
-        for i in range(count):
-            more = 1 / (1.0 + spare[i])
-            less = spare[i] * more
-            losses[i] += max(-sums[i], 0.0)
-            gradients[i], hessians[i] = (
-                (2 * y[i] - 1) * (less if sums[i] > 0 else more),
-                less * more,
-            )
-    elif kind == _SOFTMAX:
-        for i in range(count):
-            spare[i] = min(origin + sums[i] - normalisers[i], 0.0)
-            losses[i] = -spare[i] if y[i] == output else losses[i]
-        _exponentiate(spare, count)
-        for i in range(count):
-            gradients[i], hessians[i] = (y[i] == output) - spare[i], spare[i] * (1 - spare[i])
-    elif kind == _POISSON:
+    if kind == _POISSON:
         for i in range(count):
             mean = np.exp(origin + sums[i])
             losses[i], spare[i] = mean - y[i] * (origin + sums[i]), max(mean, y[i]) * unit
@@ -440,11 +486,6 @@ def _differentiate(job: _Pass, scratch: Words, output: int, count: int) -> None:
             residual = (y[i] - origin - sums[i]) * unit
             gradients[i] = spare[i] = slope = min(max(residual, -delta), delta)
             losses[i], hessians[i] = slope * (residual - slope / 2), 1.0
-
-    for i in range(count if kind >= _LOGISTIC else 0):
-        hessians[i] = (
-            max(np.rint(hessians[i] * 2.0**PROBABILITY_BITS), 1.0) * 2.0**-PROBABILITY_BITS
-        )
 
 
 @inner

@@ -79,14 +79,36 @@ def turn_strip(rows: Pointer, count: int, width: int, scratch: StripScratch) -> 
 
 
 @inner
+def start_batch(scratch: StripScratch, first: int) -> tuple[Any, ...]:
+    """The offsets of four scores, for each row of the strip."""
+    offsets, x = (
+        simd.pointer_to(scratch.offsets),
+        simd.load_strip(simd.pointer_to(scratch.columns), 0),
+    )
+    s0, s1 = simd.splat(offsets[first], x), simd.splat(offsets[first + 1], x)
+    return s0, s1, simd.splat(offsets[first + 2], x), simd.splat(offsets[first + 3], x)
+
+
+@inner
+def add_column(
+    batch: tuple[Any, ...], columns: Pointer, lines: Pointer, pitch: int, j: int
+) -> tuple[Any, ...]:
+    """Add column j's terms to four scores, whose coefficients are in `lines`."""
+    x = simd.load_strip(columns, j * simd.strip_rows(columns))
+    return (
+        simd.fma(x, simd.splat(lines[j], x), batch[0]),
+        simd.fma(x, simd.splat(lines[pitch + j], x), batch[1]),
+        simd.fma(x, simd.splat(lines[2 * pitch + j], x), batch[2]),
+        simd.fma(x, simd.splat(lines[3 * pitch + j], x), batch[3]),
+    )
+
+
+@inner
 def score_batch(rows: Pointer, width: int, scratch: StripScratch, first: int) -> tuple[Any, ...]:
     """Four scores for each row of the strip. The first batches also prefetch the next strip."""
-    columns, offsets = simd.pointer_to(scratch.columns), simd.pointer_to(scratch.offsets)
-    strip, pitch = simd.strip_rows(columns), scratch.origin.size
-    line = simd.advance(simd.pointer_to(scratch.negated), first * pitch)
-    x = simd.load_strip(columns, 0)
-    s0, s1 = simd.splat(offsets[first], x), simd.splat(offsets[first + 1], x)
-    s2, s3 = simd.splat(offsets[first + 2], x), simd.splat(offsets[first + 3], x)
+    columns, pitch = simd.pointer_to(scratch.columns), scratch.origin.size
+    strip, batch = simd.strip_rows(columns), start_batch(scratch, first)
+    lines = simd.advance(simd.pointer_to(scratch.negated), first * pitch)
     cache_line = simd.CACHE_LINE_BYTES * strip // simd.STRIP_BYTES
     fetched = first // BATCH * width * 2 * cache_line
     for j in range(width):
@@ -94,12 +116,8 @@ def score_batch(rows: Pointer, width: int, scratch: StripScratch, first: int) ->
             simd.prefetch(rows, strip * width + fetched)
             simd.prefetch(rows, strip * width + fetched + cache_line)
             fetched += 2 * cache_line
-        x = simd.load_strip(columns, j * strip)
-        s0 = simd.fma(x, simd.splat(line[j], x), s0)
-        s1 = simd.fma(x, simd.splat(line[pitch + j], x), s1)
-        s2 = simd.fma(x, simd.splat(line[2 * pitch + j], x), s2)
-        s3 = simd.fma(x, simd.splat(line[3 * pitch + j], x), s3)
-    return s0, s1, s2, s3
+        batch = add_column(batch, columns, lines, pitch, j)
+    return batch
 
 
 @inner

@@ -10,8 +10,9 @@ from gpugnok.fallback.common.accumulators import Pointer, add_exact, add_scaled
 from gpugnok.fallback.common.strips import (
     BATCH,
     StripScratch,
+    add_column,
     prepare,
-    score_batch,
+    start_batch,
     store_batch,
     turn_strip,
     write_batch,
@@ -26,6 +27,9 @@ from gpugnok.ops.kmeans.lloyd import FINGERPRINT_OFFSET, INERTIA_OFFSET, SUMS_OF
 # Adding to a sum that the last row just stored waits on that store. So neighbouring rows add to
 # different copies of the sums: up to this many, while all fit well inside the first cache.
 _MOST_COPIES, _COPIES_BYTES = 8, 8 << 10
+# Rows are fetched this many strips ahead: the first half of a strip while one is labelled, and the
+# second while it is summed. Spread so evenly, the requests overlap all the arithmetic.
+_STRIPS_AHEAD = 2
 
 
 @inner
@@ -39,13 +43,32 @@ def _label_strip(rows: Pointer, count: int, width: int, scratch: StripScratch) -
     columns = turn_strip(rows, count, width, scratch)
     like = simd.load_strip(columns, 0)
     best, label = simd.splat(np.inf, like), simd.splat_label(0, like)
-    for c in range(0, scratch.offsets.size, BATCH):
-        s0, s1, s2, s3 = score_batch(rows, width, scratch, c)
+    strip, pitch, scores = simd.strip_rows(rows), scratch.origin.size, scratch.offsets.size
+    ahead = simd.advance(rows, _STRIPS_AHEAD * strip * width)
+    step = (strip * BATCH // 2 + scores - 1) // scores
+    for c in range(0, scores, BATCH):
+        batch = start_batch(scratch, c)
+        lines = simd.advance(simd.pointer_to(scratch.negated), c * pitch)
+        for j in range(width):
+            simd.prefetch_far(ahead, j * step)
+            batch = add_column(batch, columns, lines, pitch, j)
+        ahead = simd.advance(ahead, width * step)
+        s0, s1, s2, s3 = batch
         best, label = _keep_better(s0, c, best, label)
         best, label = _keep_better(s1, c + 1, best, label)
         best, label = _keep_better(s2, c + 2, best, label)
         best, label = _keep_better(s3, c + 3, best, label)
     simd.store(simd.pointer_to(scratch.labels), 0, label)
+
+
+@inner
+def _second_half_ahead(rows: Pointer, width: int) -> Pointer:
+    return simd.advance(rows, (2 * _STRIPS_AHEAD + 1) * (simd.strip_rows(rows) // 2) * width)
+
+
+@inner
+def _add_to(sums: Pointer, at: int, terms: Any) -> None:
+    simd.store(sums, at, simd.add(simd.load_like(sums, at, terms), terms))
 
 
 @cpu_kernel.register
@@ -77,7 +100,7 @@ def _assign_and_sum(
     origin, negated = simd.pointer_to(scratch.origin), simd.pointer_to(scratch.negated)
     labels, weights = simd.pointer_to(scratch.labels), simd.pointer_to(row_weights)
     accumulators, strip = simd.pointer_to(out), simd.strip_rows(origin)
-    weighted = row_weights.size > 0
+    weighted, lanes = row_weights.size > 0, simd.lanes(origin)
     zeros, fingerprint = simd.load_first_pair(origin, 0, 0), uint64(0)
 
     for start in range(0, n, BLOCK_ROWS):
@@ -87,25 +110,42 @@ def _assign_and_sum(
             rows, count = simd.advance(simd.pointer_to(values), top * width), min(strip, stop - top)
             _label_strip(rows, count, width, scratch)
 
-            squares = zeros
-            for j in range(0, width, 2 * simd.lanes(rows)):
-                shift = simd.load_like(origin, j, zeros)
+            own_weights, ahead = simd.advance(weights, top), _second_half_ahead(rows, width)
+            for r in range(count):
+                z = uint64(first_row + top + r) * uint64(0x9E3779B97F4A7C15)
+                counted = not weighted or own_weights[r] > 0
+                fingerprint += (z ^ z >> uint64(29)) * uint64(labels[r] * counted)
+
+            if width <= lanes and not weighted:  # the loop below, in one register for two
+                narrow_squares, narrow_shift = simd.load_first(origin, 0, 0), simd.load(origin, 0)
                 for r in range(count):
-                    label, weight = labels[r], weights[top + r] if weighted else 1.0
+                    simd.prefetch_far(ahead, r * width >> 1)
+                    slot = (r & copies - 1) * k + labels[r]
+                    row = simd.subtract(simd.load_first(rows, r * width, width), narrow_shift)
+                    gap = simd.add(row, simd.load(negated, labels[r] * pitch))
+                    _add_to(residuals, slot * pitch, gap)
+                    narrow_squares = simd.fma(gap, gap, narrow_squares)
+                    cluster_weights[slot] += 1.0
+                inertia += simd.total(narrow_squares)
+                continue
+
+            squares = zeros
+            for j in range(0, width, 2 * lanes):
+                shift, step = simd.load_like(origin, j, zeros), min(width - j, 2 * lanes)
+                for r in range(count):
+                    simd.prefetch_far(ahead, j * strip + r * step >> 1)
+                    label, weight = labels[r], own_weights[r] if weighted else 1.0
                     if not weight > 0:
                         continue
                     slot = (r & copies - 1) * k + label
                     x = simd.subtract(simd.load_first_pair(rows, r * width + j, width - j), shift)
                     term = residual = simd.add(x, simd.load_like(negated, label * pitch + j, x))
                     if weighted:
-                        term = simd.multiply(simd.splat(weights[top + r], x), residual)
-                    at = slot * pitch + j
-                    simd.store(residuals, at, simd.add(simd.load_like(residuals, at, x), term))
+                        term = simd.multiply(simd.splat(own_weights[r], x), residual)
+                    _add_to(residuals, slot * pitch + j, term)
                     squares = simd.fma(term, residual, squares)
                     if j == 0:
                         cluster_weights[slot] += weight
-                        z = uint64(first_row + top + r) * uint64(0x9E3779B97F4A7C15)
-                        fingerprint += (z ^ z >> uint64(29)) * uint64(label)
             inertia += simd.total(squares)
 
         add_exact(accumulators, INERTIA_OFFSET, inertia)
@@ -164,9 +204,11 @@ def _nearest(
         for top in range(start, stop, strip):
             rows, count = simd.advance(simd.pointer_to(values), top * width), min(strip, stop - top)
             _label_strip(rows, count, width, scratch)
+            ahead = _second_half_ahead(rows, width)
             for r in range(count):
                 squares = simd.splat(0, simd.load(origin, 0))
                 for j in range(0, width, simd.lanes(rows)):
+                    simd.prefetch_far(ahead, r * width + j >> 1)
                     x = simd.load_first(rows, r * width + j, width - j)
                     x = simd.subtract(x, simd.load(origin, j))
                     residual = simd.add(x, simd.load(negated, found[r] * pitch + j))

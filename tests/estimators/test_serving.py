@@ -84,13 +84,31 @@ def test_frames_are_bound_by_name_and_by_value(kind, monkeypatch):
     forbid_placement(monkeypatch)
     for at in range(0, 60, 3):
         rows = frame[at : at + 1 + at % 2]
-        for form in (rows, rows.iloc[:, ::-1], pa.table(rows), pl.from_pandas(rows)):
+        others = pa.table(rows), pl.from_pandas(rows), pa.table(rows).to_pylist()
+        for form in (rows, rows.iloc[:, ::-1], *others):
             assert_same(model.predict_proba(form), whole[at : at + len(rows)])
     with pytest.warns(UserWarning, match="training did not see, such as 'new'"):
         unseen = model.predict_proba(frame[:1].assign(text="new"))
     assert_same(unseen, model.predict_proba(frame[:1].assign(text=None)))
     with pytest.raises(gg.InputError, match="no column 'n'"):
         model.predict(frame[:1].rename(columns={"n": "m"}))
+
+
+@pytest.mark.parametrize("encoded", [False, True])
+@pytest.mark.parametrize("kind", ["f4", "f8", "f2", "i1", "u8", "?", "Int64", "float32[pyarrow]"])
+def test_columns_of_any_type_are_read_as_in_a_large_frame(kind, encoded):
+    frame = pd.DataFrame({"a": X[:, 0], "b": np.abs(X[:, 1] * 3).round(), "c": X[:, 2]})
+    model = gg.LinearRegression(device="cpu")
+    if encoded:
+        frame["c"] = (X[:, 2] * 2).astype(int)
+        model.fit(gg.Dataset(frame, categorical=["c"], device="cpu"), Y)
+    else:
+        model.fit(frame, Y)
+    frame = frame.astype({"b": kind}).assign(unused="text")
+    for form in (frame, pa.table(frame)):
+        whole = model.predict(form)
+        for at in range(4):
+            assert_same(model.predict(form[at : at + 2]), whole[at : at + 2])
 
 
 @pytest.mark.parametrize("name", ["poisson", "boosting"])

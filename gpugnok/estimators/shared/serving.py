@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from gpugnok.arrays import BLOCK_ROWS, Array
 from gpugnok.data.dataset import offsets_for
 from gpugnok.data.ranges import warn_outside
+from gpugnok.data.small_frames import SmallFrameReader
 from gpugnok.data.tables.base import Table
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.placement import Placement
@@ -52,14 +53,16 @@ class PreparedPredictor:
         self._attributes = tuple(own.values())
         # What users can change in place, such as `coef_`, or the list `coefs_` and its arrays.
         public = [own.get(name) for name in model._stored if not name.startswith(_UNWATCHED)]
-        lists = [v for v in public if isinstance(v, list)]
+        lists = [v for v in public if isinstance(v, list) and v and np.ndim(v[0])]
         values = [*public, *chain.from_iterable(lists)]
-        self._lists = [(items, tuple(items)) for items in lists]
-        self._arrays = [(v, v.tobytes()) for v in values if isinstance(v, np.ndarray)]
+        self._lists, self._items = lists, [tuple(items) for items in lists]
+        self._arrays = [value for value in values if isinstance(value, np.ndarray)]
+        self._contents = [array.tobytes() for array in self._arrays]
 
         self._binding = model._binding()
-        coded = model._feature_transform, model._training_ranges, model._encoding
-        self._takes_matrices = all(part is None for part in (*coded, model._offset_column))
+        self._frames = SmallFrameReader(self._binding)
+        needs = model._feature_transform, model._training_ranges, model._offset_column
+        self._needs_table = any(need is not None for need in needs)
         width = self._binding.width if model._encoding is None else len(model._encoding.rules)
         self.most_rows = min(max(_MOST_CELLS // width, 1), BLOCK_ROWS)
         self._recordings: dict[Hashable, _Recording] = {}
@@ -67,17 +70,18 @@ class PreparedPredictor:
     def is_current(self, model: Any) -> bool:
         return (
             _same(self._attributes, vars(model).values())
-            and all(_same(items, now) for now, items in self._lists)
-            and all(array.tobytes() == contents for array, contents in self._arrays)
+            and all(map(_same, self._lists, self._items))
+            and [array.tobytes() for array in self._arrays] == self._contents
         )
 
     def predict(self, model: Any, X: Any, scorer: Scorer, finish: Finish, offset: Any) -> Any:
         """None if a score is not finite."""
-        if offset is None and self._is_ready(X):
-            values, name = X.view(), scorer.__name__
-            values.flags.writeable = False
-            if recording := self._recordings.get((name, X.dtype, False)):
-                return _replay(recording, SmallBatch(values, None), finish)
+        values = self._plain(X) if offset is None and not self._needs_table else None
+        if (
+            values is not None
+            and (key := (scorer.__name__, values.dtype, False)) in self._recordings
+        ):
+            return _replay(self._recordings[key], SmallBatch(values, None), finish)
 
         X = model._features_of(X)
         table, offsets = self._binding.read(X), None
@@ -99,16 +103,16 @@ class PreparedPredictor:
                 self._recordings[key] = _Recording(rows.ops.copy(), scores, [])
             return finish(rows, scores)
 
-    def _is_ready(self, X: Any) -> bool:
-        """Whether the kernels can read it as it is."""
-        return (
-            self._takes_matrices
-            and type(X) is np.ndarray
-            and X.shape[1:] == (self._binding.width,)
-            and X.dtype in _FLOATS
-            and X.flags.c_contiguous
-            and X.flags.aligned
-        )
+    def _plain(self, X: Any) -> Array | None:
+        """The rows as the kernels read them, if that takes no table."""
+        if type(X) is not np.ndarray:
+            return self._frames.read(X)
+        binding = self._binding
+        if binding.encoding is not None or X.shape[1] != binding.width or X.dtype not in _FLOATS:
+            return None
+        values = X.view() if X.flags.c_contiguous and X.flags.aligned else X.copy()
+        values.flags.writeable = False
+        return values
 
 
 #: By the model's `id`. Outside the model, they are neither pickled nor copied with it.

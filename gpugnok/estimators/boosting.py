@@ -154,6 +154,8 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
         The number of rounds that the model has, after any early stopping.
     n_trees_per_iteration_ : int
         The number of trees in a round.
+    max_features_ : int
+        The number of columns that `max_features` stands for.
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -480,6 +482,8 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         The number of rounds that the model has, after any early stopping.
     n_trees_per_iteration_ : int
         The number of trees in a round.
+    max_features_ : int
+        The number of columns that `max_features` stands for.
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)

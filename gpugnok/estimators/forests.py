@@ -84,6 +84,8 @@ class DecisionTreeClassifier(AveragedClassifier, SingleTree):
         The number of classes.
     n_outputs_ : int
         The number of targets, which is 1.
+    max_features_ : int
+        The number of columns that `max_features` stands for.
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -214,6 +216,8 @@ class DecisionTreeRegressor(AveragedRegressor, SingleTree):
         Each column's share of the gain of all splits. All are zero if there was no split.
     n_outputs_ : int
         The number of targets, which is 1.
+    max_features_ : int
+        The number of columns that `max_features` stands for.
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -372,6 +376,8 @@ class RandomForestClassifier(AveragedClassifier, ForestModel):
         The number of targets, which is 1.
     estimators_ : list of DecisionTreeClassifier
         The trees, each as a fitted model. The list is built on each access.
+    max_features_ : int
+        The number of columns that `max_features` stands for.
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -534,6 +540,8 @@ class RandomForestRegressor(AveragedRegressor, ForestModel):
         The number of targets, which is 1.
     estimators_ : list of DecisionTreeRegressor
         The trees, each as a fitted model. The list is built on each access.
+    max_features_ : int
+        The number of columns that `max_features` stands for.
     n_features_in_ : int
         The number of columns seen in `fit`, before any encoding.
     feature_names_in_ : ndarray of shape (n_features,)

@@ -1,5 +1,6 @@
 """`gpugnok.MLPClassifier` and `gpugnok.MLPRegressor`."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -301,6 +302,7 @@ class _Perceptron(Estimator):
         schedules, nearest = ("constant", "invscaling", "adaptive"), "set learning_rate_init"
         parameters.supported("learning_rate", self.learning_rate, schedules, nearest)
         auto = isinstance(self.batch_size, str) and self.batch_size == "auto"
+        endless = isinstance(self.n_iter_no_change, float) and self.n_iter_no_change == np.inf
         adam = Adam(
             parameters.finite_positive("learning_rate_init", self.learning_rate_init),
             parameters.below_one("beta_1", self.beta_1),
@@ -314,7 +316,7 @@ class _Perceptron(Estimator):
             parameters.flag("shuffle", self.shuffle),
             parameters.count("max_iter", self.max_iter),
             parameters.non_negative("tol", self.tol),
-            parameters.count("n_iter_no_change", self.n_iter_no_change),
+            sys.maxsize if endless else parameters.count("n_iter_no_change", self.n_iter_no_change),
             parameters.seed(self.random_state),
         )
 
@@ -385,7 +387,8 @@ class MLPClassifier(Classifier, _Perceptron):
         The share of the rows that is held out at random for early stopping, between 0 and 1. It is
         not used if `fit` is given `X_val`.
     n_iter_no_change : int, default=10
-        The fit stops after this many epochs in a row without an improvement.
+        The fit stops after this many epochs in a row without an improvement; never with
+        `numpy.inf`.
     beta_1 : float, default=0.9
         The decay rate of Adam's estimate of the gradient's first moment, at least 0 and below 1.
     beta_2 : float, default=0.999
@@ -634,7 +637,8 @@ class MLPRegressor(Regressor, _Perceptron):
         The share of the rows that is held out at random for early stopping, between 0 and 1. It is
         not used if `fit` is given `X_val`.
     n_iter_no_change : int, default=10
-        The fit stops after this many epochs in a row without an improvement.
+        The fit stops after this many epochs in a row without an improvement; never with
+        `numpy.inf`.
     beta_1 : float, default=0.9
         The decay rate of Adam's estimate of the gradient's first moment, at least 0 and below 1.
     beta_2 : float, default=0.999

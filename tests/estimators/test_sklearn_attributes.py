@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import multivariate_normal
 from sklearn import decomposition, neural_network
+from sklearn.exceptions import ConvergenceWarning
 
 import gpugnok as gg
 
@@ -24,6 +25,30 @@ def test_a_forest_is_the_mean_of_its_estimators():
     importances = np.mean([tree.feature_importances_ for tree in trees], axis=0)
     np.testing.assert_allclose(forest.feature_importances_, importances, atol=1e-6)
     np.testing.assert_array_equal(trees[2].apply(X), forest.apply(X)[:, 2])
+
+
+def test_a_decision_path_runs_from_the_root_to_the_leaf():
+    forest = gg.RandomForestClassifier(3, random_state=0).fit(X, y)
+    (paths, starts), nodes = forest.decision_path(X), forest.dump_trees().to_pylist()
+    expected = np.zeros((len(X), len(nodes)), int)
+    for row, passed in zip(X, expected, strict=True):
+        for first in starts[:-1]:
+            node = nodes[first]
+            passed[first] = 1
+            while node["feature"] is not None:
+                goes_left = row[int(node["feature"][1:])] <= node["threshold"]
+                at = first + node["left" if goes_left else "right"]
+                node, passed[at] = nodes[at], 1
+    np.testing.assert_array_equal(paths.toarray(), expected)
+    last = forest.estimators_[-1]
+    np.testing.assert_array_equal(last.decision_path(X).toarray(), expected[:, starts[-2] :])
+    assert last.max_features_ == 2
+
+
+def test_a_network_of_endless_patience_runs_every_epoch():
+    model = gg.MLPClassifier(2, tol=1e9, max_iter=15, n_iter_no_change=np.inf)
+    with pytest.warns(ConvergenceWarning):
+        assert model.fit(X, y).n_iter_ == 15
 
 
 def test_boosting_counts_the_rounds_that_it_kept():

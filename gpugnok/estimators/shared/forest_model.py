@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from scipy.sparse import csr_matrix
 from sklearn.utils.validation import check_is_fitted
 
 from gpugnok.algos.tree.forests import forest, out_of_bag_means
@@ -12,6 +13,7 @@ from gpugnok.config import is_count
 from gpugnok.engine.partitions import Partitions
 from gpugnok.engine.report import History
 from gpugnok.errors import InputError
+from gpugnok.estimators.inspection.paths import path_indicator
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.bagging import OUT_OF_BAG_ATTRIBUTES, Bagging, out_of_bag_attributes
 from gpugnok.estimators.shared.base import Rounds, Training
@@ -182,6 +184,22 @@ class AveragedRegressor(TreeRegressor, _Averaged):
 
 
 class SingleTree(_Averaged):
+    def decision_path(self, X: Any) -> csr_matrix:
+        """Mark the nodes that each row passes, from the root to its leaf.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Returns
+        -------
+        indicator : scipy.sparse.csr_matrix of shape (n_samples, n_nodes)
+            A column for each row of `dump_trees`, with 1 where the row passes that node.
+        """
+        return path_indicator(self.apply(X), self._trees)
+
     def get_depth(self) -> int:
         """Return the depth of the fitted tree.
 
@@ -224,6 +242,24 @@ class ForestModel(_Averaged):
             tree = self._trees[at : at + 1]
             member.__dict__.update(shared, _trees=tree, _gains=self._gains_of(tree))
         return members
+
+    def decision_path(self, X: Any) -> tuple[csr_matrix, Array]:
+        """Mark the nodes that each row passes, from the root to its leaf.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame, Source or Dataset
+            Rows, of shape (n_samples, n_features). Named columns are matched to the training
+            columns by name, and others by position.
+
+        Returns
+        -------
+        indicator : scipy.sparse.csr_matrix of shape (n_samples, n_nodes)
+            A column for each row of `dump_trees`, with 1 where the row passes that node.
+        n_nodes_ptr : ndarray of shape (n_estimators + 1,)
+            Each tree's first column, and then the end.
+        """
+        return path_indicator(self.apply(X), self._trees), self._trees.starts[:, 0].copy()
 
     def _gains_of(self, tree: Trees) -> Array:
         """By column. They are NaN if the tree was stored without them."""

@@ -85,6 +85,10 @@ class TreeModel(TreeInspection):
         check_is_fitted(self)
         return self._gains / (self._gains.sum() or 1)
 
+    @property
+    def max_features_(self) -> int:
+        return _columns_searched(self.max_features, self.n_features_in_)
+
     def to_treelite(self) -> "treelite.Model":
         """Convert the fitted trees to Treelite, which nvForest and TL2cgen read.
 

@@ -22,7 +22,7 @@ from gpugnok.data.tables.host import HostTable
 from gpugnok.data.tables.remote import DaskTable, FileTable, computed, is_dask, settled
 from gpugnok.data.tables.source import read_column, read_table
 from gpugnok.data.tables.sparse import SparseTable
-from gpugnok.errors import InputError, warn
+from gpugnok.errors import DataWarning, InputError, warn
 from gpugnok.kernels.runtime.stream import Traffic
 
 
@@ -80,7 +80,7 @@ class Frame:
             warn(
                 f"the frame's columns are {_listed(self.labels)}, but in training they were "
                 f"{_listed(labels)}; they are matched by position",
-                UserWarning,
+                DataWarning,
             )
         return self.labels
 

@@ -16,7 +16,7 @@ ROWS = "SELECT hash(range) % 999 / 9 AS x, (hash(-range) % 999 + x) / 9 AS label
 QUICK = f"CREATE OR REPLACE MODEL m TYPE 'linear_regression' AS {ROWS}"
 ENDLESS = (
     "CREATE OR REPLACE MODEL m TYPE 'gradient_boosting'"
-    f" OPTIONS (n_estimators = 100_000_000, max_depth = 1) AS {ROWS}"
+    f" OPTIONS (n_estimators = 1_000_000, max_depth = 1) AS {ROWS}"
 )
 LATEST = "SELECT last(status) AS status FROM training_runs()"
 
@@ -116,7 +116,7 @@ def test_another_process_trains_beside_a_run_and_sees_it_end(database, ending, c
 def test_a_full_disk_fails_the_run_and_keeps_the_earlier_version(database):
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    large = ENDLESS.replace("100_000_000, max_depth = 1", "100, min_samples_leaf = 1")
+    large = ENDLESS.replace("1_000_000, max_depth = 1", "100, min_samples_leaf = 1")
     with connect(database) as gate:
         before = column(gate, large.replace(" m ", " warm ") + "; DROP MODEL warm; SELECT m(1)")
         room = 60_000 + database.with_suffix(".duckdb.models-wal").stat().st_size

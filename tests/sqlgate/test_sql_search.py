@@ -91,7 +91,7 @@ def test_other_types_are_searched_too(gate, model, rows, count):
 
 
 def test_cancelling_stops_every_candidate(gate):
-    options = "n_estimators = GRID(1, 100_000_000), max_depth = GRID(1, 2), parallelism = 2"
+    options = "n_estimators = GRID(1, 1_000_000), max_depth = GRID(1, 2), parallelism = 2"
     timer = threading.Timer(1, gate.sql, ["ALTER MODEL m CANCEL TRAINING"])
     timer.start()
     with pytest.raises(gg.TrainingCancelled):

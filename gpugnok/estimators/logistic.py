@@ -277,8 +277,8 @@ class LogisticRegression(Classifier, LinearInspection):
         settings = Settings.of(self, _SOLVERS, 0.0 if self.l1_ratio is None else self.l1_ratio)
         if self.solver == "liblinear" and settings.intercept:
             raise InputError(
-                "solver='liblinear' would penalise the intercept; use solver='lbfgs', which here "
-                "takes every penalty, or fit_intercept=False"
+                "solver must not be 'liblinear', which would penalise the intercept; use 'lbfgs', "
+                "which here takes every penalty, or fit_intercept=False"
             )
         if self.penalty is None:
             return 0.0, settings

@@ -51,6 +51,9 @@ def compile_together(wanted: Iterable[Wanted], cores: int) -> None:
     if len(waiting) < 2:
         return
     with ExitStack() as stack:
+        if gc.isenabled():  # the compiler's many objects would have it scan the heap repeatedly
+            gc.disable()
+            stack.callback(gc.enable)
         helpers = []
         with suppress(OSError, RuntimeError):  # no further process or thread is to be had
             for _ in range(min(cores - 1, len(waiting) - 1, _MOST_HELPERS)):

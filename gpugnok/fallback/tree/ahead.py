@@ -31,5 +31,7 @@ def tree_kernels(dtype: DType, loss: LossKind, general: bool, best_first: bool) 
         (histograms, "subtract_histograms", step, ()),
         (team, "take_step", step, ()),
         (programs, "_take_steps", step * 2, ()),
+        (team, "_help", step, ()),
+        (nodes, "copy_by_depth", step[:2], ()),
     ]
     return [Wanted(module.__name__, *rest) for module, *rest in kernels]  # type: ignore[arg-type]

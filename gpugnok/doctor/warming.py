@@ -102,6 +102,7 @@ def _least_squares(X: Array, y: Array, device: str) -> None:
         _rehearse(model, X, y, device)
     _rehearse(gg.Ridge(), X, y, device, sample_weight=np.abs(y))
     _rehearse(gg.Ridge(), wide, y[: len(wide)], device)
+    _rehearse(gg.Ridge(), X, y.astype(np.float64), device)
     for rows in (np.asfortranarray(X), sparse.csr_matrix(X * (X > 1)), _with_text(X)):
         _rehearse(gg.Ridge(), rows, y, device)
 

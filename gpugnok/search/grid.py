@@ -103,8 +103,8 @@ class GridSearch(BestModelMethods):
         which by default is all cores. `parallelism` sets how many models share them.
     pre_dispatch : int or str, default="2*n_jobs"
         Accepted for scikit-learn's sake, and unused.
-    error_score : float or "raise"
-        The scores of a candidate that fails, NaN by default. It is ranked last whatever they are.
+    error_score : float, "raise" or None, default=None
+        The scores of a candidate that fails; None means NaN. It is ranked last whatever they are.
         "raise" stops the search with the first error.
     return_train_score : bool, default=False
         Whether `cv_results_` also has the scores on each fold's training rows. Not for `ARIMA`.
@@ -171,7 +171,7 @@ class GridSearch(BestModelMethods):
         verbose: bool | int = False,
         n_jobs: int | None = None,
         pre_dispatch: int | str = "2*n_jobs",
-        error_score: float | str = math.nan,
+        error_score: float | str | None = None,
         return_train_score: bool = False,
     ) -> None:
         self.estimator = estimator
@@ -396,7 +396,7 @@ class GridSearch(BestModelMethods):
     def _error_score(self) -> float:
         if isinstance(self.error_score, Real):
             return float(self.error_score)
-        if self.error_score != "raise":
+        if self.error_score not in (None, "raise"):
             raise InputError(f"error_score must be a number or 'raise', not {self.error_score!r}")
         return math.nan
 

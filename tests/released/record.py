@@ -3,6 +3,7 @@
 Run it once for each format that is released. The folders that it has written never change, so
 types that join a format later get their own, with no catalog: `python record.py 1-NAME TYPE...`.
 Format 3 is that of a `TRANSFORM`: `python record.py 3`, whose catalog has such models too.
+The folders in `_VARIANTS` hold what only some models of a type store, and are named alone too.
 """
 
 import copy
@@ -11,9 +12,11 @@ import json
 import sqlite3
 import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -73,7 +76,20 @@ def answer(model, rows):
     if isinstance(model, gg.ARIMA):
         return [model.series_.tolist(), np.array(model.forecast_interval(3)).tolist()]
     methods = [m for m in ("predict", "predict_proba", "transform") if hasattr(model, m)]
-    return [getattr(model, method)(rows.slice(0, 9)).tolist() for method in methods]
+    X = rows.slice(0, 9)
+    if getattr(model, "_column_labels", None):
+        X = _by_year(X).iloc[:, ::-1]
+    return [_plain(getattr(model, method)(X)) for method in methods]
+
+
+def _plain(values):
+    """A class that JSON lacks is compared by its `repr`, which also shows its type."""
+    return json.loads(json.dumps(values.tolist(), default=repr))
+
+
+def _by_year(rows):
+    """A frame whose labels are not text."""
+    return rows.select(NUMBERS).to_pandas().set_axis([2021, 2022, 2023], axis=1)
 
 
 def _dated_answer(model, rows):
@@ -166,6 +182,68 @@ def _transformed_models(rows):
             yield gate.model(kind)
 
 
+def _frame_models(rows):
+    """Encodings that are learnt in Python, labels that are not text, and training in batches."""
+    y, mixed = rows["y"].to_numpy(), rows.select(["a", "town", "day"])
+    stream = gg.MLPClassifier((3,), random_state=0)
+    for part in (slice(0, 300), slice(300, 600)):
+        stream.partial_fit(rows.select(NUMBERS)[part], y[part] > 1, classes=[False, True])
+    return [
+        gg.LinearRegression().fit(mixed, y),
+        gg.MLPRegressor((3,), tol=1, random_state=0).fit(rows.select(["a", "town"]), y),
+        gg.Ridge().fit(_by_year(rows), y),
+        gg.KMeans(2, random_state=0).fit(_by_year(rows)),
+        stream,
+    ]
+
+
+def _controlled_trees(rows):
+    """The controls of growth, out-of-bag scores, a metric for early stopping, and an offset."""
+    y, X = rows["y"].to_numpy(), rows.select(["a", "gappy", "town"])
+    tree = {"max_leaf_nodes": 4, "monotonic_cst": {"a": 1}, "random_state": 0}
+    boosting = {"n_estimators": 3, "interaction_cst": [["a", "town"]], "min_child_weight": 2.0}
+    forest = gg.RandomForestClassifier(8, criterion="entropy", max_samples=0.2, oob_score=True)
+    stopped = gg.GradientBoostingClassifier(early_stopping=True, scoring="roc_auc", cat_smooth=1.0)
+    exposed = gg.Dataset(rows, features=X.column_names, offset="c")
+    return [
+        gg.DecisionTreeRegressor(min_impurity_decrease=0.01, **tree).fit(X, y),
+        forest.set_params(**tree).fit(X, y > 1),
+        stopped.set_params(**boosting, **tree).fit(X, y > 1),
+        gg.GradientBoostingRegressor(loss="tweedie", power=1.2, **boosting, **tree).fit(
+            exposed, np.maximum(y, 0)
+        ),
+    ]
+
+
+def _boosted(loss, rows):
+    model = gg.GradientBoostingRegressor(loss=loss, n_estimators=2, max_depth=2, huber_delta=0.5)
+    return [model.fit(rows.select(NUMBERS), abs(rows["y"].to_numpy()))]
+
+
+def _models_of_odd_classes(rows):
+    """Periods, times of day, and intervals of numbers and of durations."""
+    X, y = rows.select(NUMBERS), rows["y"].to_numpy()
+    codes, tree = np.digitize(y, [0, 1.5]), {"max_depth": 2, "random_state": 0}
+    months = pd.Series(pd.period_range("2024-01", periods=3, freq="M")[codes])
+    times = pa.array([dt.time(8 + int(code), 30) for code in codes])
+    waits = pd.Series(pd.interval_range(pd.Timedelta(0), periods=3, freq="h")[codes])
+    return [
+        gg.LogisticRegression().fit(X, pd.Series(pd.cut(y, [-20, 0, 1.5, 20]))),
+        gg.DecisionTreeClassifier(**tree).fit(X, months),
+        gg.GradientBoostingClassifier(n_estimators=2, learning_rate=1, **tree).fit(X, times),
+        gg.RandomForestClassifier(2, **tree).fit(X, waits),
+    ]
+
+
+_VARIANTS = {
+    "1-frames": _frame_models,
+    "2-controls": _controlled_trees,
+    "2-gamma": partial(_boosted, "gamma"),
+    "2-huber": partial(_boosted, "huber"),
+    "3-classes": _models_of_odd_classes,
+}
+
+
 def _record_catalog(folder, rows):
     database = folder / "catalog.duckdb"
     with gg.connect(database) as gate:
@@ -183,12 +261,13 @@ def _record_catalog(folder, rows):
 def record(folder, only):
     folder.mkdir()
     rows, expected = _rows(), {}
-    pq.write_table(rows, folder / "rows.parquet")
-    for model in _transformed_models(rows) if folder.name == "3" else _models(rows):
+    scored = rows.slice(0, 9) if folder.name in _VARIANTS else rows
+    pq.write_table(scored, folder / "rows.parquet")
+    for model in {"3": _transformed_models, **_VARIANTS}.get(folder.name, _models)(rows):
         if not only or model._algorithm in only:
             model.save(folder / f"{model._algorithm}.safetensors")
             expected[model._algorithm] = answer(model, rows)
-    if not only:
+    if not only and folder.name not in _VARIANTS:
         expected["catalog"] = _record_catalog(folder, rows)
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in expected.items())
     (folder / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -80,7 +80,8 @@ def check_onnx(model, rows):
     assert list(found) == list(expected)
     for name, values in expected.items():
         if name == "label":
-            assert found[name].tolist() == values.tolist()
+            labels = values.tolist() if values.dtype.kind in "biuf" else [*map(str, values)]
+            assert found[name].tolist() == labels
         else:
             assert_close(found[name], values)
 

@@ -37,8 +37,9 @@ TREES = [name for name, kind in KINDS.items() if hasattr(kind, "to_treelite")]
 
 def small(name, **more):
     model = KINDS[name]()
-    wanted = {"n_estimators": 6, "max_iter": 8, "hidden_layer_sizes": (5, 4), "random_state": 0}
-    wanted |= {"n_clusters": 4, "alpha": 0.01}
+    is_ensemble = hasattr(model, "n_estimators")
+    wanted = {"n_estimators": 6} if is_ensemble else {"max_iter": 8, "alpha": 0.01}
+    wanted |= {"n_clusters": 4, "hidden_layer_sizes": (5, 4), "random_state": 0}
     return model.set_params(**{k: v for k, v in wanted.items() if hasattr(model, k)} | more)
 
 
@@ -313,7 +314,15 @@ def test_a_model_from_sql(kind):
 )
 def test_a_released_model(file):
     model, rows = gg.load(file), pq.read_table(file.parent / "rows.parquet")
-    check(model, rows)
+    if file.parent.name == "3":
+        with pytest.raises(gg.InputError, match="TRANSFORM"):
+            model.to_onnx()
+    elif not hasattr(model, "feature_names_in_"):
+        check(model, np.column_stack(rows.select(["a", "b", "c"]).columns))
+    elif model._offset_column:
+        check_onnx(model, rows)
+    else:
+        check(model, rows)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import boosting_objectives as objectives
 from gpugnok.estimators.shared import parameters
 from gpugnok.estimators.shared.base import Training
-from gpugnok.estimators.shared.boosting_model import PATIENCE, BoostingModel
+from gpugnok.estimators.shared.boosting_model import PATIENCE, ROUNDS, BoostingModel
 from gpugnok.estimators.shared.offset_predicting import OffsetClassifier, OffsetRegressor
 from gpugnok.estimators.shared.predicting import taken
 from gpugnok.estimators.shared.tasks import CLASSIFICATION, REGRESSION
@@ -120,8 +120,8 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
         The minimum sum of hessians in a leaf, as in XGBoost. With the squared error, that is the
         sum of its rows' weights.
     max_iter : int or None, default=None
-        The name of `n_estimators` in scikit-learn's histogram-based boosting. If given, it is used
-        in its place.
+        The name of `n_estimators` in scikit-learn's histogram-based boosting. Give one or the
+        other.
     criterion : {"friedman_mse", "squared_error"}, default="friedman_mse"
         It has no effect: a split's gain comes from the gradients and hessians of the loss.
     min_weight_fraction_leaf : float, default=0.0
@@ -189,7 +189,7 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
         *,
         loss: str = "log_loss",
         learning_rate: float = 0.1,
-        n_estimators: int = 100,
+        n_estimators: int = ROUNDS,
         max_depth: int | None = 6,
         min_samples_split: float = 2,
         min_samples_leaf: float = 20,
@@ -449,8 +449,8 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         The minimum sum of hessians in a leaf, as in XGBoost. With the squared error, that is the
         sum of its rows' weights.
     max_iter : int or None, default=None
-        The name of `n_estimators` in scikit-learn's histogram-based boosting. If given, it is used
-        in its place.
+        The name of `n_estimators` in scikit-learn's histogram-based boosting. Give one or the
+        other.
     criterion : {"friedman_mse", "squared_error"}, default="friedman_mse"
         It has no effect: a split's gain comes from the gradients and hessians of the loss.
     min_weight_fraction_leaf : float, default=0.0
@@ -463,8 +463,8 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
     ccp_alpha : float, default=0.0
         Only 0, as trees are not pruned. Limit their growth instead, such as by `max_leaf_nodes`.
     alpha : float or None, default=None
-        The name of `quantile` in scikit-learn's `GradientBoostingRegressor`. If given, it is used
-        in its place.
+        The name of `quantile` in scikit-learn's `GradientBoostingRegressor`. Give one or the
+        other.
 
     Attributes
     ----------
@@ -518,7 +518,7 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         huber_delta: float = 1.0,
         power: float = 1.5,
         learning_rate: float = 0.1,
-        n_estimators: int = 100,
+        n_estimators: int = ROUNDS,
         max_depth: int | None = 6,
         min_samples_split: float = 2,
         min_samples_leaf: float = 20,

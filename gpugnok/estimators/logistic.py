@@ -10,7 +10,7 @@ from gpugnok.algos.linear.objective import NullModel
 from gpugnok.arrays import Array
 from gpugnok.data.encoding.learning import Recipe
 from gpugnok.engine.partitions import Partitions
-from gpugnok.errors import InputError
+from gpugnok.errors import InputError, ParameterWarning, warn
 from gpugnok.estimators.inspection.linear import LinearInspection
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import parameters
@@ -46,7 +46,8 @@ class LogisticRegression(Classifier, LinearInspection):
         class the same total weight. None, or a label that is left out, means a weight of 1.
     solver : str, default="lbfgs"
         Any of scikit-learn's. It has no effect, as they all have one optimum. "liblinear" would
-        penalise the intercept, so it needs `fit_intercept=False`.
+        penalise the intercept, and fit each class against the rest, so it needs
+        `fit_intercept=False` and two classes.
     max_iter : int, default=100
         The maximum number of iterations.
     tol : float, default=1e-4
@@ -203,6 +204,11 @@ class LogisticRegression(Classifier, LinearInspection):
             self._training(X, sample_weight, y, resume=settings.warm) as run,
         ):
             classes, weights, totals = self._weigh_classes(run.targets, settings.warm)
+            if self.solver == "liblinear" and len(classes) > 2:
+                raise InputError(
+                    f"solver must not be 'liblinear' for {len(classes):,} classes; use 'lbfgs', "
+                    "which is multinomial, or wrap the model in OneVsRestClassifier"
+                )
             null = NullModel.of_classes(weights, totals, run.columns.rows)
             found = solve(self, run, null, penalty / null.weight, settings)
             report = run.rows.report(found.fit.history)
@@ -281,8 +287,14 @@ class LogisticRegression(Classifier, LinearInspection):
                 "which here takes every penalty, or fit_intercept=False"
             )
         if self.penalty is None:
+            if strength not in (0, 1):
+                warn(f"C={self.C!r} has no effect with penalty=None", ParameterWarning)
             return 0.0, settings
-        return strength, settings._replace(l1_ratio=_L1_RATIOS.get(self.penalty, settings.l1_ratio))
+        l1_ratio = _L1_RATIOS.get(self.penalty, settings.l1_ratio)
+        if settings.l1_ratio not in (0, l1_ratio):
+            unused = f"l1_ratio={self.l1_ratio!r} has no effect with penalty={self.penalty!r}"
+            warn(f"{unused}; use penalty='elasticnet'", ParameterWarning)
+        return strength, settings._replace(l1_ratio=l1_ratio)
 
     def _recipe(self) -> Recipe:
         penalised = np.inf != self.C and self.penalty is not None

@@ -37,6 +37,8 @@ def test_every_default_of_scikit_learn_is_accepted(name):
         (gg.GradientBoostingRegressor(min_weight_fraction_leaf=0.1), "min_child_weight"),
         (gg.GradientBoostingRegressor(loss="huber", alpha=0.9), "huber_delta"),
         (gg.GradientBoostingRegressor(alpha=0.5), "l2_regularization"),
+        (gg.GradientBoostingRegressor(n_estimators=3, max_iter=5), "keep one"),
+        (gg.GradientBoostingRegressor(loss="quantile", quantile=0.1, alpha=0.9), "keep one"),
         (gg.LogisticRegression(solver="liblinear"), "lbfgs"),
         (gg.MLPClassifier(solver="lbfgs"), "adam"),
         (gg.MLPClassifier(learning_rate=0.1), "learning_rate_init"),
@@ -56,19 +58,34 @@ def test_a_value_that_we_lack_names_the_nearest(model, nearest):
         {"penalty": "l1", "solver": "saga"},
         {"penalty": "l2", "l1_ratio": None},
         {"penalty": "elasticnet", "l1_ratio": 0.5, "solver": "saga"},
-        {"penalty": None},
+        {"penalty": None, "C": 1.0},
         {"solver": "liblinear", "fit_intercept": False, "dual": True},
     ],
     ids=str,
 )
 def test_logistic_penalties_are_those_of_scikit_learn(given):
-    given = given | {"C": 0.1, "tol": 1e-8, "max_iter": 5000}
+    given = {"C": 0.1, "tol": 1e-8, "max_iter": 5000} | given
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         peer = linear_model.LogisticRegression(**given).fit(X, y)
     np.testing.assert_allclose(
         gg.LogisticRegression(**given).fit(X, y).coef_, peer.coef_, atol=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [({"penalty": None, "C": 0.1}, {"C": np.inf}), ({"penalty": "l2", "l1_ratio": 0.5}, {})],
+)
+def test_a_parameter_that_the_penalty_overrides_gets_a_warning(given, meant):
+    with pytest.warns(gg.ParameterWarning, match="has no effect with penalty="):
+        model = gg.LogisticRegression(**given).fit(X, y)
+    np.testing.assert_array_equal(model.coef_, gg.LogisticRegression(**meant).fit(X, y).coef_)
+
+
+def test_liblinear_is_refused_where_it_would_fit_each_class_against_the_rest():
+    with pytest.raises(gg.InputError, match="OneVsRestClassifier"):
+        gg.LogisticRegression(solver="liblinear", fit_intercept=False).fit(X, np.arange(120) % 3)
 
 
 def test_boosting_takes_the_other_names_of_its_parameters():

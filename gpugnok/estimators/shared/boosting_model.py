@@ -28,7 +28,7 @@ from gpugnok.ops.base import RowBuffer
 from gpugnok.ops.tree.ensemble import ScaleSums, Trees
 from gpugnok.ops.tree.gradients import TreeObjective
 
-PATIENCE = 10
+ROUNDS, PATIENCE = 100, 10
 #: Past this many rows, `early_stopping="auto"` holds some out, as in scikit-learn.
 _AUTO_STOPPING_ROWS = 10_000
 
@@ -233,6 +233,11 @@ class BoostingModel(TreeModel):
             raise InputError(f"loss must be one of {choices}; not {self.loss!r}")
         name, given = self._rounds_parameter()
         rounds = parameters.count(name, given, self._most_rounds())
+        if self.n_estimators not in (ROUNDS, rounds):
+            raise InputError(
+                f"n_estimators={self.n_estimators!r} and max_iter={rounds} both set the number of "
+                "rounds; keep one"
+            )
         if resume and self.loss != self._loss:
             raise InputError(f"a warm start needs the same loss: {self._loss!r}")
         if resume and rounds < self._rounds:

@@ -73,6 +73,11 @@ def of_numbers(model: Any, run: Training, target: Statistics) -> TreeObjective:
         return replace(median, kind=LossKind.HUBER, parameter=delta * unit)
     if model.loss == "quantile":
         name = "quantile" if model.alpha is None else "alpha"
+        if model.quantile not in (None, getattr(model, name)):
+            raise InputError(
+                f"quantile={model.quantile!r} and alpha={model.alpha!r} both set the quantile; "
+                "keep one"
+            )
         return replace(median, quantile=parameters.share(name, getattr(model, name)))
     return median
 

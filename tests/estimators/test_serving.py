@@ -161,6 +161,14 @@ def test_a_changed_model_predicts_anew(name, method, change):
     assert_same(call(X[:4]), call(X)[:4])
 
 
+def test_columns_that_are_renamed_in_place_are_bound_anew():
+    frame = pd.DataFrame(X[:, :2], columns=["a", "b"])
+    model = gg.LinearRegression(device="cpu").fit(frame, Y)
+    model.predict(frame[:4])
+    model.feature_names_in_[:] = "b", "a"
+    assert_same(model.predict(frame[:4]), model.predict(frame)[:4])
+
+
 def test_a_named_device_is_honoured(monkeypatch):
     model = fitted("linear")
     model.predict(X[:1])

@@ -52,7 +52,8 @@ class PreparedPredictor:
         own = vars(model)
         self._attributes = tuple(own.values())
         # What users can change in place, such as `coef_`, or the list `coefs_` and its arrays.
-        public = [own.get(name) for name in model._stored if not name.startswith(_UNWATCHED)]
+        names = *model._stored, "feature_names_in_"
+        public = [own.get(name) for name in names if not name.startswith(_UNWATCHED)]
         lists = [v for v in public if isinstance(v, list) and v and np.ndim(v[0])]
         values = [*public, *chain.from_iterable(lists)]
         self._lists, self._items = lists, [tuple(items) for items in lists]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpugnok.algos.metrics import scoring as metrics
+from gpugnok.errors import ParameterWarning, warn
 from gpugnok.estimators.registry import SqlType
 from gpugnok.estimators.shared import boosting_objectives as objectives
 from gpugnok.estimators.shared import parameters
@@ -14,6 +15,8 @@ from gpugnok.estimators.shared.predicting import taken
 from gpugnok.estimators.shared.tasks import CLASSIFICATION, REGRESSION
 from gpugnok.estimators.shared.trees import TreeClassifier, TreeRegressor
 from gpugnok.ops.tree.gradients import TreeObjective
+
+_SKLEARN_ALPHA = 0.9  # its default
 
 _SQL = SqlType(
     ("gradient_boosting",),
@@ -124,8 +127,6 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
         other.
     criterion : {"friedman_mse", "squared_error"}, default="friedman_mse"
         It has no effect: a split's gain comes from the gradients and hessians of the loss.
-    min_weight_fraction_leaf : float, default=0.0
-        Only 0. See `min_child_weight` and `min_samples_leaf`.
     min_impurity_decrease : float, default=0.0
         Only 0. See `max_leaf_nodes` and `l2_regularization`.
     init : None, default=None
@@ -217,7 +218,6 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
         min_child_weight: float = 0.0,
         max_iter: int | None = None,
         criterion: str = "friedman_mse",
-        min_weight_fraction_leaf: float = 0.0,
         min_impurity_decrease: float = 0.0,
         init: None = None,
         ccp_alpha: float = 0.0,
@@ -252,7 +252,6 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
         self.min_child_weight = min_child_weight
         self.max_iter = max_iter
         self.criterion = criterion
-        self.min_weight_fraction_leaf = min_weight_fraction_leaf
         self.min_impurity_decrease = min_impurity_decrease
         self.init = init
         self.ccp_alpha = ccp_alpha
@@ -453,8 +452,6 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         other.
     criterion : {"friedman_mse", "squared_error"}, default="friedman_mse"
         It has no effect: a split's gain comes from the gradients and hessians of the loss.
-    min_weight_fraction_leaf : float, default=0.0
-        Only 0. See `min_child_weight` and `min_samples_leaf`.
     min_impurity_decrease : float, default=0.0
         Only 0. See `max_leaf_nodes` and `l2_regularization`.
     init : None, default=None
@@ -545,7 +542,6 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         min_child_weight: float = 0.0,
         max_iter: int | None = None,
         criterion: str = "friedman_mse",
-        min_weight_fraction_leaf: float = 0.0,
         min_impurity_decrease: float = 0.0,
         init: None = None,
         ccp_alpha: float = 0.0,
@@ -583,7 +579,6 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         self.min_child_weight = min_child_weight
         self.max_iter = max_iter
         self.criterion = criterion
-        self.min_weight_fraction_leaf = min_weight_fraction_leaf
         self.min_impurity_decrease = min_impurity_decrease
         self.init = init
         self.ccp_alpha = ccp_alpha
@@ -609,9 +604,12 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         return self._each_round(X, taken, offset)
 
     def _objective(self, run: Training, resume: bool) -> tuple[TreeObjective, dict[str, Any]]:
-        if self.alpha is not None and self.loss != "quantile":
-            # scikit-learn's default passes, except where it would set the Huber threshold.
-            unused = (None,) if self.loss == "huber" else (None, 0.9)
-            nearest = "it is the quantile of loss='quantile'; see huber_delta and l2_regularization"
-            parameters.supported("alpha", self.alpha, unused, nearest)
+        if self.loss == "huber":
+            parameters.supported("alpha", self.alpha, (None,), "set the threshold by huber_delta")
+        elif self.loss != "quantile" and self.alpha not in (None, _SKLEARN_ALPHA):
+            warn(
+                f"alpha={self.alpha!r} has no effect unless loss='quantile'; the penalty is "
+                "l2_regularization",
+                ParameterWarning,
+            )
         return objectives.of_numbers(self, run, self._target(run)), {}

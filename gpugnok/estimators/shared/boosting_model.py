@@ -62,7 +62,6 @@ class BoostingModel(TreeModel):
     tol: float
     warm_start: bool
     max_iter: int | None
-    min_weight_fraction_leaf: float
     init: None
 
     def fit(
@@ -221,7 +220,6 @@ class BoostingModel(TreeModel):
 
     def _refuse_unsupported(self) -> None:
         for name, value, nearest in (
-            ("min_weight_fraction_leaf", 0, "use min_child_weight or min_samples_leaf"),
             ("min_impurity_decrease", 0, "use max_leaf_nodes or l2_regularization"),
             ("init", None, "pass the first model's raw scores to fit and predict as offset"),
         ):

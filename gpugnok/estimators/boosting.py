@@ -123,8 +123,8 @@ class GradientBoostingClassifier(OffsetClassifier, TreeClassifier, BoostingModel
         The minimum sum of hessians in a leaf, as in XGBoost. With the squared error, that is the
         sum of its rows' weights.
     max_iter : int or None, default=None
-        The name of `n_estimators` in scikit-learn's histogram-based boosting. Give one or the
-        other.
+        The name of `n_estimators` in scikit-learn's histogram-based boosting. It counts only while
+        `n_estimators` is left at its default.
     criterion : {"friedman_mse", "squared_error"}, default="friedman_mse"
         It has no effect: a split's gain comes from the gradients and hessians of the loss.
     min_impurity_decrease : float, default=0.0
@@ -448,8 +448,8 @@ class GradientBoostingRegressor(OffsetRegressor, TreeRegressor, BoostingModel):
         The minimum sum of hessians in a leaf, as in XGBoost. With the squared error, that is the
         sum of its rows' weights.
     max_iter : int or None, default=None
-        The name of `n_estimators` in scikit-learn's histogram-based boosting. Give one or the
-        other.
+        The name of `n_estimators` in scikit-learn's histogram-based boosting. It counts only while
+        `n_estimators` is left at its default.
     criterion : {"friedman_mse", "squared_error"}, default="friedman_mse"
         It has no effect: a split's gain comes from the gradients and hessians of the loss.
     min_impurity_decrease : float, default=0.0

@@ -29,6 +29,11 @@ def test_every_default_of_scikit_learn_is_accepted(name):
     assert getattr(gg, name.removeprefix("Hist"))(**defaults).fit(X, y).n_features_in_ == 3
 
 
+def test_two_numbers_of_rounds_are_announced():
+    with pytest.warns(gg.ParameterWarning, match="max_iter=5 has no effect"):
+        assert gg.GradientBoostingRegressor(n_estimators=3, max_iter=5).fit(X, y).n_iter_ == 3
+
+
 def test_an_alpha_that_the_loss_ignores_is_announced():
     with pytest.warns(gg.ParameterWarning, match="l2_regularization"):
         model = gg.GradientBoostingRegressor(n_estimators=3, alpha=0.5).fit(X, y)
@@ -45,7 +50,6 @@ def test_an_alpha_that_the_loss_ignores_is_announced():
         (gg.GradientBoostingClassifier(init=gg.LogisticRegression()), "offset"),
         (gg.GradientBoostingClassifier(min_impurity_decrease=0.1), "l2_regularization"),
         (gg.GradientBoostingRegressor(loss="huber", alpha=0.9), "huber_delta"),
-        (gg.GradientBoostingRegressor(n_estimators=3, max_iter=5), "keep one"),
         (gg.GradientBoostingRegressor(loss="quantile", quantile=0.1, alpha=0.9), "keep one"),
         (gg.LogisticRegression(solver="liblinear"), "lbfgs"),
         (gg.MLPClassifier(solver="lbfgs"), "adam"),

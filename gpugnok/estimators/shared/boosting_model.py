@@ -215,7 +215,8 @@ class BoostingModel(TreeModel):
         return parameters.MOST_TREES if self.early_stopping is False else sys.maxsize
 
     def _rounds_parameter(self) -> tuple[str, Any]:
-        name = "n_estimators" if self.max_iter is None else "max_iter"
+        is_unset = is_count(self.n_estimators) and self.n_estimators == ROUNDS
+        name = "max_iter" if is_unset and self.max_iter is not None else "n_estimators"
         return name, getattr(self, name)
 
     def _refuse_unsupported(self) -> None:
@@ -231,10 +232,11 @@ class BoostingModel(TreeModel):
             raise InputError(f"loss must be one of {choices}; not {self.loss!r}")
         name, given = self._rounds_parameter()
         rounds = parameters.count(name, given, self._most_rounds())
-        if self.n_estimators not in (ROUNDS, rounds):
-            raise InputError(
-                f"n_estimators={self.n_estimators!r} and max_iter={rounds} both set the number of "
-                "rounds; keep one"
+        if self.max_iter not in (None, rounds):
+            warn(
+                f"max_iter={self.max_iter!r} has no effect beside n_estimators={rounds}, which "
+                "also sets the number of rounds; keep one",
+                ParameterWarning,
             )
         if resume and self.loss != self._loss:
             raise InputError(f"a warm start needs the same loss: {self._loss!r}")

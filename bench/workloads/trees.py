@@ -185,6 +185,14 @@ _QUANTILES = Model(
     {SKLEARN: partial(peers.sklearn_boosting, quantile=_QUANTILE)},
     *(20, 6, 0.02, _signal),
 )
+_WATCHED = Model(
+    "Huber trees with a watched R²",
+    lambda trees, depth, **more: gg.GradientBoostingRegressor(
+        loss="huber", n_estimators=trees, max_depth=depth, early_stopping=True, scoring="r2", **more
+    ),
+    {},
+    *(20, 6, 0.02, _signal),
+)
 _OUTLYING = Model(
     "a regression forest with an outlier",
     lambda trees, depth, **more: gg.RandomForestRegressor(trees, max_depth=depth, **more),
@@ -271,6 +279,7 @@ def _cases(setting: Setting) -> Iterator[Case | tuple[Case, ...]]:
     yield _TREE.host_case("tree", job)
     yield _FOREST.host_case("forest", job, CUML)
     yield _QUANTILES.host_case("quantile", fits.Job(job.rows, _signal))
+    yield _WATCHED.host_case("huber", fits.Job(job.rows, _signal))
     yield _OUTLYING.host_case("outlier", fits.Job(job.rows, _with_outlier))
     yield _explanation_case(_BOOSTING.job(setting, setting.rows(20_000)))
     job = _BOOSTING.job(setting, setting.rows(1_000_000))

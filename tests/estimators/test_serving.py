@@ -9,7 +9,6 @@ from functools import cache, partial
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 from sklearn.exceptions import NotFittedError
@@ -84,6 +83,7 @@ def test_frames_are_bound_by_name_and_by_value(kind, monkeypatch):
     forbid_placement(monkeypatch)
     for at in range(0, 60, 3):
         rows = frame[at : at + 1 + at % 2]
+        pl = pytest.importorskip("polars")
         others = pa.table(rows), pl.from_pandas(rows), pa.table(rows).to_pylist()
         for form in (rows, rows.iloc[:, ::-1], *others):
             assert_same(model.predict_proba(form), whole[at : at + len(rows)])

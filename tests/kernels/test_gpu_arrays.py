@@ -129,8 +129,9 @@ def test_groups_and_splits_may_be_on_a_card():
 @isolated
 def test_scorers_written_for_numpy_take_rows_on_a_card():
     plug_in(Card())
-    logistic = gg.LogisticRegression(), {"C": [1.0]}
-    pipeline = make_pipeline(gg.PCA(3), logistic[0]), {"pca__n_components": [3]}
+    # Left to choose, a model would score the few host rows on the CPU, whose last bits differ.
+    logistic = gg.LogisticRegression(device="cuda"), {"C": [1.0]}
+    pipeline = make_pipeline(gg.PCA(3, device="cuda"), logistic[0]), {"pca__n_components": [3]}
     own = make_scorer(lambda truth, found: matthews_corrcoef(truth, found))
     for job, scoring in [
         (logistic, "matthews_corrcoef"),

@@ -34,7 +34,9 @@ def _named(module: str, name: str, **settings: Any) -> Maker:
 
 
 def _glum(alpha: float, l1_ratio: float) -> Any:
-    return require("glum").GeneralizedLinearRegressor(alpha=alpha, l1_ratio=l1_ratio)
+    """Its default tolerance stops the lasso on flights 0.4% short of the minimum."""
+    kind = require("glum").GeneralizedLinearRegressor
+    return kind(alpha=alpha, l1_ratio=l1_ratio, gradient_tol=1e-6)
 
 
 def _case(

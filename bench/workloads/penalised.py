@@ -34,9 +34,11 @@ def _named(module: str, name: str, **settings: Any) -> Maker:
 
 
 def _glum(alpha: float, l1_ratio: float) -> Any:
-    """Its default tolerance stops the lasso on flights 0.4% short of the minimum."""
-    kind = require("glum").GeneralizedLinearRegressor
-    return kind(alpha=alpha, l1_ratio=l1_ratio, gradient_tol=1e-6)
+    model = require("glum").GeneralizedLinearRegressor(alpha=alpha, l1_ratio=l1_ratio)
+    if l1_ratio:  # in float32 its coordinate descent does not converge on flights
+        fit = model.fit
+        model.fit = lambda X, y: fit(X.astype(np.float64), y.astype(np.float64))
+    return model
 
 
 def _case(

@@ -3,12 +3,8 @@
 from functools import partial
 from typing import Any
 
-from sklearn.metrics import r2_score
-
-from gpugnok.data.inputs import as_host_array
-from gpugnok.data.targets import as_labels, as_quantities
 from gpugnok.estimators.shared.predicting import Classifier, Regressor, taken
-from gpugnok.estimators.shared.supervised import accuracy, truth_and_weights
+from gpugnok.estimators.shared.supervised import accuracy, r_squared, truth_and_weights
 
 
 class OffsetClassifier(Classifier):
@@ -99,8 +95,7 @@ class OffsetClassifier(Classifier):
             The weighted share of rows whose label is predicted correctly.
         """
         truth, weights = truth_and_weights(X, y, sample_weight)
-        predicted = as_labels(self.predict(X, offset=offset), "the predictions")
-        return accuracy(truth, predicted, weights)
+        return accuracy(truth, self.predict(X, offset=offset), weights)
 
 
 class OffsetRegressor(Regressor):
@@ -151,5 +146,4 @@ class OffsetRegressor(Regressor):
             the mean, and negative for a worse one.
         """
         truth, weights = truth_and_weights(X, y, sample_weight)
-        predicted = as_host_array(self.predict(X, offset=offset), "the predictions")
-        return float(r2_score(as_quantities(truth), predicted, sample_weight=weights))
+        return r_squared(truth, self.predict(X, offset=offset), weights)

@@ -5,11 +5,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.metrics import r2_score
 
 from gpugnok.arrays import Array
-from gpugnok.data.inputs import as_host_array
-from gpugnok.data.targets import Targets, as_quantities
+from gpugnok.data.targets import Targets
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared.base import Estimator, Task
@@ -18,6 +16,7 @@ from gpugnok.estimators.shared.supervised import (
     accuracy,
     check_classes,
     class_weights,
+    r_squared,
     truth_and_weights,
 )
 from gpugnok.kernels.runtime.kernel import C_TYPES
@@ -206,5 +205,4 @@ class Regressor(RegressorMixin, Predictor):
             the mean, and negative for a worse one.
         """
         truth, weights = truth_and_weights(X, y, sample_weight)
-        values = as_quantities(truth), as_host_array(self.predict(X), "the predictions")
-        return float(r2_score(*values, sample_weight=weights))
+        return r_squared(truth, self.predict(X), weights)

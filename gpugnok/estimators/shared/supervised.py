@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import accuracy_score
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import check_consistent_length
 
 from gpugnok.arrays import Array
 from gpugnok.data.dataset import Dataset, contents, weights_of
 from gpugnok.data.encoding.learning import Recipe
 from gpugnok.data.inputs import as_host_array
-from gpugnok.data.targets import as_labels, encode_labels
+from gpugnok.data.targets import as_labels, as_quantities, encode_labels
 from gpugnok.engine.partitions import Partitions
 from gpugnok.errors import InputError
 from gpugnok.estimators.shared import parameters
@@ -91,6 +91,11 @@ def accuracy(y: Any, predictions: Any, weights: Array | None) -> float:
     if type(classes[0]) is not type(predicted[0]):
         raise InputError(f"y holds {classes[0]!r}, but the classes are like {predicted[0]!r}")
     return float(np.average(classes[codes] == predicted, weights=weights))
+
+
+def r_squared(y: Any, predictions: Any, weights: Array | None) -> float:
+    truth, predicted = as_quantities(y), as_host_array(predictions, "the predictions")
+    return float(r2_score(truth, predicted, sample_weight=weights))
 
 
 def check_shapes(model: Any) -> None:
